@@ -1,0 +1,1 @@
+"""The built-in tiers. Installed as `racktel.pipelines`."""

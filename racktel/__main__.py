@@ -1,0 +1,3 @@
+from racktel.cli.main import main
+
+main(prog_name="racktel")

@@ -1,0 +1,1 @@
+"""The `racktel` command. Data goes to stdout, logs to stderr."""

@@ -1,0 +1,53 @@
+"""Finds subcommands by entry point, and turns errors into exit statuses."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from racktel import __version__, registry
+from racktel.errors import ConfigError, RacktelError, describe
+
+# Before anything imports them: BLAS would start a thread a core, gRPC would log to stderr.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return registry.names("commands")
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in registry.names("commands"):
+            return None
+        command: click.Command = registry.load("commands", cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except (RacktelError, OSError) as error:
+            click.echo(f"racktel: {describe(error)}", err=True)
+            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="racktel", message="%(prog)s %(version)s")
+def main() -> None:
+    """An OpenTelemetry collector for HPC nodes, storage servers and DPUs.
+
+    \b
+    Examples:
+      racktel demo            all three tiers on this machine, with simulated data
+      racktel collect node    what this machine's sources report, once
+      racktel run node        the node tier; /metrics is on localhost:9464
+    """
+    logging.basicConfig(
+        stream=sys.stderr,
+        format="%(asctime)s %(levelname)s %(name)s: %(message)s",
+        datefmt="%Y-%m-%dT%H:%M:%S%z",
+    )

@@ -1,0 +1,1 @@
+"""From YAML in the OpenTelemetry Collector's form to checked, typed settings."""

@@ -1,0 +1,201 @@
+"""Turns nodes into the types that a settings class declares."""
+
+import dataclasses
+import difflib
+import math
+import re
+import types
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+from racktel.config.document import Node, expand, expand_to_node, is_reference
+from racktel.config.settings import (
+    ByteSize,
+    Duration,
+    Secret,
+    Settings,
+    parse_byte_size,
+    parse_duration,
+)
+
+T = TypeVar("T")
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def bind(node: Node, kind: type[T], path: str) -> T:
+    """Raises ConfigError with the file, line and path of the key that is wrong."""
+    bound: T = _bind(node, kind, path)
+    return bound
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest right word, or else all of them."""
+    choices = sorted(known)
+    near = difflib.get_close_matches(word.lower(), choices, 1, 0.6)
+    if near:
+        return f"did you mean `{near[0]}`?"
+    return f"expected one of: {', '.join(choices)}" if choices else "none is expected here"
+
+
+def mapping(node: Node, path: str, keys: Iterable[str] | None = None) -> dict[str, Node]:
+    """The children of a mapping, which may be empty, and may have only `keys`."""
+    if is_reference(node):
+        node = expand_to_node(node, path)
+    if node.content is None:
+        return {}
+    if not isinstance(node.content, dict):
+        raise node.error(path, "expected a mapping of `key: value` lines")
+    if keys is not None:
+        known = set(keys)
+        for key, child in node.content.items():
+            if key not in known:
+                raise child.error(path, f"unknown key `{key}`; {suggest(key, known)}")
+    return node.content
+
+
+def field_types(kind: type[Settings]) -> dict[str, Any]:
+    return _field_types(cast(Any, kind))
+
+
+@cache
+def _field_types(kind: type[Settings]) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def is_settings(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Settings)
+
+
+def _bind(node: Node, kind: Any, path: str) -> Any:
+    origin = get_origin(kind)
+    if kind is Any:
+        return _untyped(node, path)
+    if origin in (Union, types.UnionType):
+        return _union(node, get_args(kind), path)
+    if is_settings(kind):
+        return _settings(node, kind, path)
+    if origin is dict:
+        item = get_args(kind)[1]
+        return {key: _bind(n, item, f"{path}.{key}") for key, n in mapping(node, path).items()}
+    if origin is list:
+        item = get_args(kind)[0]
+        return [_bind(n, item, f"{path}[{i}]") for i, n in enumerate(sequence(node, path))]
+    if isinstance(node.content, list | dict):
+        raise node.error(path, "expected a single value; quote text that has brackets or braces")
+    text = expand(node, path)
+    try:
+        return _choice(text, get_args(kind)) if origin is Literal else _SCALARS[kind](text)
+    except ValueError as error:
+        raise node.error(path, f"{error}; found `{text[:60]}`") from None
+
+
+def sequence(node: Node, path: str) -> list[Node]:
+    """The items of a list. One value stands for a list of one."""
+    if is_reference(node):
+        expanded = expand_to_node(node, path)
+        if expanded.content is None or isinstance(expanded.content, list):
+            node = expanded
+    if node.content is None:
+        return []
+    return node.content if isinstance(node.content, list) else [node]
+
+
+def _settings(node: Node, kind: type[Settings], path: str) -> Settings:
+    kinds = field_types(kind)
+    given = mapping(node, path, kinds)
+    values = {}
+    for field in dataclasses.fields(kind):
+        child, wanted = given.get(field.name), kinds[field.name]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        # An empty value means the default, but an empty block switches its part on.
+        is_block = any(map(is_settings, (wanted, *get_args(wanted)))) and not _is_list(wanted)
+        if child is not None and (child.content is not None or is_block):
+            values[field.name] = _bind(child, wanted, f"{path}.{field.name}".lstrip("."))
+        elif required:
+            raise node.error(path, f"`{field.name}` is required: {field.metadata.get('doc', '')}")
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise node.error(path, str(error)) from None
+
+
+def _is_list(kind: Any) -> bool:
+    return get_origin(kind) is list
+
+
+def _union(node: Node, options: tuple[Any, ...], path: str) -> Any:
+    """Picks the option by the node's shape. An empty scalar is None where None is allowed."""
+    real = [option for option in options if option is not type(None)]
+    blocks = [option for option in real if is_settings(option) or get_origin(option) is dict]
+    lists = [option for option in real if _is_list(option)]
+    scalars = [option for option in real if option not in blocks + lists]
+    if isinstance(node.content, list):
+        fitting = lists
+    elif isinstance(node.content, str):
+        if len(real) < len(options) and str not in real and not expand(node, path):
+            return None
+        fitting = scalars
+    else:
+        fitting = blocks
+    return _bind(node, (fitting or real)[0], path)
+
+
+def _untyped(node: Node, path: str) -> Any:
+    if isinstance(node.content, list):
+        return [_untyped(child, path) for child in node.content]
+    if isinstance(node.content, dict):
+        return {key: _untyped(child, f"{path}.{key}") for key, child in node.content.items()}
+    if node.content is None:
+        return None
+    text = expand(node, path)
+    if node.quoted:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"-?[0-9]+\.[0-9]+([eE][-+]?[0-9]+)?", text) else text
+
+
+def _choice(text: str, choices: tuple[str, ...]) -> str:
+    for choice in choices:
+        if choice.lower() == text.strip().lower():
+            return choice
+    raise ValueError(f"expected one of: {', '.join(choices)}")
+
+
+def _boolean(text: str) -> bool:
+    if text.strip().lower() not in _BOOLEANS:
+        raise ValueError("expected true or false")
+    return _BOOLEANS[text.strip().lower()]
+
+
+def _integer(text: str) -> int:
+    try:
+        return int(text, 16 if text.strip().lower().startswith("0x") else 10)
+    except ValueError:
+        raise ValueError("expected a whole number") from None
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(float(text)):
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("expected a number")
+
+
+_SCALARS: dict[Any, Callable[[str], Any]] = {
+    str: str,
+    Secret: Secret,
+    bool: _boolean,
+    int: _integer,
+    float: _number,
+    Duration: parse_duration,
+    ByteSize: parse_byte_size,
+}

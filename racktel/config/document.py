@@ -1,0 +1,157 @@
+"""Reads YAML into nodes that remember their file and line, and expands `${...}` references."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import yaml
+
+from racktel.errors import BadData, ConfigError
+from racktel.textfile import read_text
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_DEPTH = 32
+MAX_NODES = 500_000  # counted after aliases are expanded
+
+_REFERENCE = re.compile(r"\$\$|\$\{([^{}]*)\}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_log = logging.getLogger("racktel.config")
+
+Content: TypeAlias = "str | list[Node] | dict[str, Node] | None"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A scalar stays text until a setting says what it is, so `0123` can be a password."""
+
+    content: Content
+    where: str  # file:line
+    quoted: bool = False
+    literal: bool = False  # the result of a reference, which is not expanded again
+
+    def error(self, path: str, message: str) -> ConfigError:
+        return ConfigError(
+            f"{self.where}: {path}: {message}" if path else f"{self.where}: {message}"
+        )
+
+
+def read_document(path: str) -> Node:
+    try:
+        return parse_document(read_text(path, MAX_FILE_BYTES), path)
+    except BadData as error:
+        raise ConfigError(str(error)) from None
+
+
+def parse_document(text: str, name: str) -> Node:
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own text quotes the line, which may hold a password.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
+        raise ConfigError(f"{name}:{line}: invalid YAML: {problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{name}:{line}: a control character; save the file as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{name}: nested more than {MAX_DEPTH} levels deep") from None
+    if root is None:
+        return Node(None, f"{name}:1")
+    return _Converter(name).convert(root, root.start_mark.line, 0)
+
+
+class _Converter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._nodes = 0
+
+    def convert(self, node: yaml.Node, line: int, depth: int) -> Node:
+        where = f"{self._name}:{line + 1}"
+        self._nodes += 1
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{where}: nested more than {MAX_DEPTH} levels deep")
+        if self._nodes > MAX_NODES:
+            raise ConfigError(f"{where}: more than {MAX_NODES:,} values")
+        if isinstance(node, yaml.ScalarNode):
+            return Node(None if node.tag.endswith(":null") else node.value, where, bool(node.style))
+        if isinstance(node, yaml.SequenceNode):
+            return Node([self.convert(n, n.start_mark.line, depth + 1) for n in node.value], where)
+        inherited: dict[str, Node] = {}
+        own: dict[str, Node] = {}
+        for key, value in node.value:
+            child = self.convert(value, key.start_mark.line, depth + 1)
+            if not isinstance(key, yaml.ScalarNode):
+                raise child.error("", "a key must be plain text; quote a value that has braces")
+            if key.tag.endswith(":merge"):
+                for base in child.content if isinstance(child.content, list) else [child]:
+                    if not isinstance(base.content, dict):
+                        raise child.error("", "`<<` takes a mapping")
+                    inherited = base.content | inherited
+            elif key.value in own:
+                raise child.error("", f"`{key.value}` is given twice (also {own[key.value].where})")
+            else:
+                own[key.value] = child
+        return Node(inherited | own, where)
+
+
+def merge(base: Node, override: Node) -> Node:
+    """Mappings merge key by key; anything else that is given replaces."""
+    if override.content is None and isinstance(base.content, dict):
+        return base
+    if not (isinstance(base.content, dict) and isinstance(override.content, dict)):
+        return override
+    merged = dict(base.content)
+    for key, child in override.content.items():
+        merged[key] = merge(merged[key], child) if key in merged else child
+    return Node(merged, override.where)
+
+
+def is_reference(node: Node) -> bool:
+    """Whether the whole value is one reference, which may then stand for a list or mapping."""
+    if node.literal or not isinstance(node.content, str):
+        return False
+    return node.content != "$$" and _REFERENCE.fullmatch(node.content) is not None
+
+
+def expand(node: Node, path: str) -> str:
+    """A scalar's text with its references replaced."""
+    text = node.content if isinstance(node.content, str) else ""
+    if node.literal:
+        return text
+    return _REFERENCE.sub(lambda m: "$" if m[1] is None else _resolve(m[1], node, path), text)
+
+
+def expand_to_node(node: Node, path: str) -> Node:
+    """What a whole-value reference holds, read as YAML."""
+    return _literal(parse_document(expand(node, path), f"{node.where}: {node.content}"))
+
+
+def _literal(node: Node) -> Node:
+    content = node.content
+    if isinstance(content, list):
+        content = [_literal(child) for child in content]
+    elif isinstance(content, dict):
+        content = {key: _literal(child) for key, child in content.items()}
+    return replace(node, content=content, literal=True)
+
+
+def _resolve(reference: str, node: Node, path: str) -> str:
+    scheme, colon, rest = reference.partition(":")
+    if not colon or rest.startswith("-"):
+        scheme, rest = "env", reference
+    if scheme == "yaml":
+        return rest
+    if scheme == "file":
+        try:
+            return read_text(rest, MAX_FILE_BYTES).rstrip("\n")
+        except BadData as error:
+            raise node.error(path, str(error)) from None
+    name, has_default, default = rest.partition(":-")
+    if scheme != "env" or not _VARIABLE.fullmatch(name):
+        raise node.error(path, "a reference is ${env:NAME} or ${file:PATH}; write $$ for a plain $")
+    if name not in os.environ and not has_default:
+        _log.warning("%s: %s: the variable %s is not set, so it is empty", node.where, path, name)
+    return os.environ.get(name, default)

@@ -1,0 +1,1 @@
+"""Acknowledged means safe: routing, queueing and retrying, written once for all exporters."""

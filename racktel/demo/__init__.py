@@ -1,0 +1,1 @@
+"""The demo and its simulators. Every number that they make is invented, and says so."""

@@ -1,0 +1,116 @@
+"""Starts the three built-in tiers and the simulators as separate processes, and watches them."""
+
+import contextlib
+import json
+import math
+import os
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+
+from racktel.demo.children import Children, free_port
+from racktel.demo.summary import scrape, summarise
+from racktel.shm import sysv
+from racktel.shm.format import MAX_PID
+
+JOB = "simulated-ior"
+_RANKS = 4
+_REFRESH_SECONDS = 2
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+def run_demo(seconds: float | None) -> None:
+    # Far from DAOS's fixed keys and from every pid, and from another demo's.
+    key_offset = 0x4000_0000 + os.getpid() % 128 * MAX_PID
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="racktel-demo-") as folder:
+        children = Children(Path(folder))
+        try:
+            ports = _start(children, Path(folder), key_offset)
+            _watch(children, ports, folder, seconds)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            for number in _STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            children.stop()
+            for name, process in children.processes.items():
+                if name.startswith("rank"):  # one that was killed could not remove its own
+                    with contextlib.suppress(OSError):
+                        sysv.remove(sysv.find(process.pid + key_offset))
+
+
+def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:
+    ports = {"cluster": free_port(8889), "node": free_port(9464), "devices": free_port()}
+    ports |= {"sidecar grpc": free_port(4317), "sidecar http": free_port(4318)}
+    ports |= {
+        f"{tier} {way}": free_port() for tier in ("node", "cluster") for way in ("grpc", "http")
+    }
+    address = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+
+    def start_tier(tier: str, overrides: object, **variables: str) -> None:
+        (folder / f"{tier}-demo.yaml").write_text(json.dumps(overrides))
+        variables |= {
+            "RACKTEL_HOST": "simulated-node",
+            "RACKTEL_INTERVAL": "2s",
+            "RACKTEL_OTLP_GRPC": address[f"{tier} grpc"],
+            "RACKTEL_OTLP_HTTP": address[f"{tier} http"],
+            "RACKTEL_PROMETHEUS": address.get(tier, ""),
+        }
+        children.start(tier, ["racktel", "run", tier, f"{tier}-demo.yaml"], variables)
+
+    children.start("devices", ["racktel.demo.devices", address["devices"]], {})
+    start_tier("cluster", {})
+    children.wait_for_port(ports["devices"])
+    children.wait_for_port(ports["cluster grpc"])
+    marking = {"key": "racktel.simulated", "action": "upsert", "value": True}
+    start_tier(
+        "node",
+        {
+            "receivers": {"daos": {"key_offset": key_offset}},
+            "processors": {"resource/simulated": {"attributes": [marking]}},
+            "service": {"pipelines": {"metrics": {"processors": ["resource/simulated"]}}},
+        },
+        RACKTEL_CLUSTER=f"http://{address['cluster http']}",
+        RACKTEL_SPDK=f"http://{address['devices']}",
+        RACKTEL_BMC=f"http://{address['devices']}",
+        RACKTEL_BMC_INTERVAL="2s",
+    )
+    start_tier("sidecar", {}, RACKTEL_NODE=f"http://{address['node http']}")
+    for rank in range(_RANKS):
+        children.start(f"rank{rank}", ["racktel.demo.rank", JOB, str(key_offset)], {})
+    children.wait_for_port(ports["sidecar grpc"])
+    endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address['sidecar grpc']}"}
+    children.start("application", ["racktel.demo.application"], endpoint)
+    return ports
+
+
+def _watch(children: Children, ports: dict[str, int], folder: str, seconds: float | None) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    console.print(
+        "racktel is running as three tiers: sidecar -> node -> cluster. All data is simulated.\n"
+        f"  Everything, for Prometheus  http://127.0.0.1:{ports['cluster']}/metrics\n"
+        f"  The node's own view         http://127.0.0.1:{ports['node']}/metrics\n"
+        f"  Send your own OTLP to       127.0.0.1:{ports['sidecar grpc']} (gRPC)"
+        f" or http://127.0.0.1:{ports['sidecar http']}\n"
+        f"  Each process's log          {folder}\n"
+        "Press Ctrl-C to stop.\n",
+        markup=False,
+    )
+    end = time.monotonic() + (math.inf if seconds is None else seconds)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            children.check()
+            table = summarise(scrape(ports["cluster"]))
+            if console.is_terminal:
+                live.update(table, refresh=True)
+            else:
+                console.print(table)
+            if time.monotonic() >= end:
+                return
+            time.sleep(_REFRESH_SECONDS)

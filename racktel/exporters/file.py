@@ -1,0 +1,113 @@
+"""The `file` exporter."""
+
+import asyncio
+import contextlib
+import glob
+import os
+import stat
+import struct
+import threading
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from racktel.component import Context
+from racktel.config.settings import Duration, Settings, setting
+from racktel.delivery.exporter import Exporter, PushSettings
+from racktel.model.batch import Batch
+from racktel.model.otlp_json import to_json
+from racktel.net.compression import compress
+
+
+class RotationSettings(Settings):
+    max_megabytes: float = setting("Start a new file past this size.", default=100)
+    max_days: int = setting("Delete older files; 0 keeps them.", default=0)
+    max_backups: int = setting("Old files to keep; 0 keeps all.", default=100)
+    localtime: bool = setting("Name old files by local time, not UTC.", default=False)
+
+
+class FileSettings(PushSettings):
+    path: str = setting("The file to write.")
+    format: Literal["json", "proto"] = setting(
+        "An OTLP/JSON request a line, or protobuf after a 4-byte length.", default="json"
+    )
+    append: bool = setting("Keep what the file holds at start.", default=False)
+    compression: Literal["none", "zstd"] = setting(
+        "With zstd, each request is packed and follows a 4-byte length.", default="none"
+    )
+    rotation: RotationSettings | None = setting("Off unless the key is there.", default=None)
+    flush_interval: Duration = setting(
+        "Accepted for compatibility: each write is synced before it is acknowledged.",
+        default=Duration(1),
+    )
+
+
+class FileExporter(Exporter[FileSettings]):
+    """Writes OTLP to a file, in the Collector's formats."""
+
+    def __init__(self, settings: FileSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._path = Path(settings.path)
+        self._descriptor = -1
+        self._writing = threading.Lock()  # each signal has its own sender
+
+    async def start(self) -> None:
+        self._open(0 if self.settings.append or self.settings.rotation else os.O_TRUNC)
+
+    async def stop(self) -> None:
+        if self._descriptor >= 0 and self._writing.acquire(timeout=1):
+            os.close(self._descriptor)
+            self._descriptor = -1
+            self._writing.release()
+
+    async def send(self, batch: Batch) -> None:
+        settings = self.settings
+        record = to_json(batch.message()) if settings.format == "json" else batch.encode()
+        if settings.format == "json" and settings.compression == "none":
+            record += b"\n"
+        else:
+            record = compress(settings.compression, record)
+            record = struct.pack(">I", len(record)) + record
+        await asyncio.to_thread(self._write, record)
+
+    def _open(self, flags: int) -> None:
+        self._descriptor = os.open(
+            self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o640
+        )
+
+    def _write(self, record: bytes) -> None:
+        with self._writing:
+            status, rotation = os.fstat(self._descriptor), self.settings.rotation
+            size, is_file = status.st_size, stat.S_ISREG(status.st_mode)
+            if (
+                rotation
+                and is_file
+                and size
+                and size + len(record) > rotation.max_megabytes * 2**20
+            ):
+                self._rotate(rotation)
+                size = 0
+            try:
+                rest = memoryview(record)
+                while rest:
+                    rest = rest[os.write(self._descriptor, rest) :]
+                if is_file:
+                    os.fdatasync(self._descriptor)
+            except OSError:
+                with contextlib.suppress(OSError):  # half a record would spoil the next one
+                    os.ftruncate(self._descriptor, size)
+                raise
+
+    def _rotate(self, rotation: RotationSettings) -> None:
+        path, full = self._path, self._descriptor
+        now = datetime.now(None if rotation.localtime else UTC)
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(path.with_stem(f"{path.stem}-{now:%Y-%m-%dT%H-%M-%S.%f}"))
+        self._open(0)
+        os.close(full)
+        pattern = f"{glob.escape(path.stem)}-????-??-??T??-??-??.*{glob.escape(path.suffix)}"
+        for place, old in enumerate(sorted(path.parent.glob(pattern), reverse=True)):
+            days = (time.time() - old.stat().st_mtime) / 86400
+            if 0 < rotation.max_backups <= place or 0 < rotation.max_days < days:
+                old.unlink()

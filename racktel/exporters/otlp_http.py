@@ -1,0 +1,82 @@
+"""The `otlp_http` exporter."""
+
+from typing import Literal
+
+from google.protobuf.message import DecodeError
+
+from racktel.component import Context, Rejected
+from racktel.config.settings import Secret, setting
+from racktel.delivery.exporter import Exporter, PushSettings
+from racktel.errors import BadData, ConfigError
+from racktel.model.batch import Batch
+from racktel.model.otlp_json import parse_json, to_json
+from racktel.model.schema import response_class
+from racktel.model.signal import Signal
+from racktel.net.address import parse_url
+from racktel.net.compression import compress
+from racktel.net.http_client import HttpClient, header_values
+from racktel.net.otlp_status import http_error, rejected_in
+from racktel.net.tls import ClientTls
+
+
+class OtlpHttpSettings(PushSettings):
+    endpoint: str = setting("Base URL; `/v1/<signal>` is added.", default="")
+    metrics_endpoint: str = setting("The whole URL for metrics.", default="")
+    logs_endpoint: str = setting("The whole URL for logs.", default="")
+    traces_endpoint: str = setting("The whole URL for traces.", default="")
+    headers: dict[str, Secret] = setting("Sent with every request.", default={})
+    compression: Literal["gzip", "zstd", "none"] = setting(
+        "zstd costs a seventh of gzip's CPU, but not every backend takes it.", default="gzip"
+    )
+    encoding: Literal["proto", "json"] = setting("The form of the body.", default="proto")
+    tls: ClientTls = setting("For `https` endpoints.", default=ClientTls())
+
+    def url(self, signal: Signal) -> str:
+        whole: str = getattr(self, f"{signal}_endpoint").strip()
+        return whole or (self.endpoint and f"{self.endpoint.strip().rstrip('/')}/v1/{signal}")
+
+    def check(self) -> None:
+        super().check()
+        header_values(self.headers)
+        urls = [url for signal in Signal if (url := self.url(signal))]
+        if not urls:
+            raise ValueError("`endpoint` is required, such as http://collector:4318")
+        for url in urls:
+            parse_url(url)
+
+
+class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
+    """Sends OTLP over HTTP. With zstd, this is how racktel's tiers talk to each other."""
+
+    def __init__(self, settings: OtlpHttpSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._client = HttpClient(settings.tls)
+        self._headers = header_values(settings.headers)
+        is_json = settings.encoding == "json"
+        self._headers["Content-Type"] = "application/json" if is_json else "application/x-protobuf"
+        if settings.compression != "none":
+            self._headers["Content-Encoding"] = settings.compression
+
+    def check_signal(self, signal: Signal) -> None:
+        if not self.settings.url(signal):
+            raise ConfigError(f"exporters.{self.id}: set `endpoint` or `{signal}_endpoint`")
+
+    async def stop(self) -> None:
+        await self._client.close()
+
+    async def send(self, batch: Batch) -> Rejected | None:
+        settings = self.settings
+        body = to_json(batch.message()) if settings.encoding == "json" else batch.encode()
+        body = compress(settings.compression, body)
+        reply = await self._client.request("POST", settings.url(batch.signal), self._headers, body)
+        if not 200 <= reply.status < 300:
+            raise http_error(reply.status, reply.body, reply.retry_after)
+        if not reply.body:
+            return None
+        kind = response_class(batch.signal)
+        try:
+            is_json = "json" in reply.headers.get("Content-Type", "")
+            response = parse_json(reply.body, kind) if is_json else kind.FromString(reply.body)
+        except (BadData, DecodeError):
+            return Rejected(0, "its reply is not OTLP; is the endpoint right?")
+        return rejected_in(batch.signal, response)

@@ -1,0 +1,73 @@
+"""The `prometheus` exporter: serves the latest values at /metrics."""
+
+import asyncio
+import time
+import zlib
+
+from aiohttp import web
+
+from racktel.component import Context, Sink
+from racktel.config.settings import Duration, setting
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+from racktel.net.http_server import HttpListener, ListenerSettings
+from racktel.prometheus.labels import Labeller, MappingSettings
+from racktel.prometheus.store import SeriesStore
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class PrometheusSettings(ListenerSettings, MappingSettings):
+    const_labels: dict[str, str] = setting("Labels for every series.", default={})
+    send_timestamps: bool = setting("Give each sample its own time.", default=False)
+    metric_expiration: Duration = setting(
+        "A series with no update for this long is no longer served.", default=Duration(300)
+    )
+    without_scope_info: bool = setting("Leave out the `otel_scope_*` labels.", default=False)
+    enable_open_metrics: bool = setting(
+        "Accepted for compatibility: the text format is always served.", default=False
+    )
+    max_series: int = setting("New series past this are dropped and counted.", default=5_000_000)
+
+    def check(self) -> None:
+        super().check()
+        if not self.metric_expiration:
+            raise ValueError("`metric_expiration` must be above 0")
+
+
+class PrometheusExporter(Sink[PrometheusSettings]):
+    """Serves the latest value of every series at `/metrics`. Deltas are added up."""
+
+    signals = frozenset({Signal.METRICS})
+
+    def __init__(self, settings: PrometheusSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        labeller = Labeller(settings, settings.const_labels, not settings.without_scope_info)
+        self.store = SeriesStore(
+            labeller, self.stats, settings.metric_expiration, settings.max_series
+        )
+        self.listener = HttpListener(settings, {"/metrics": self._scrape}, self.log)
+
+    async def start(self) -> None:
+        await self.listener.start()
+
+    async def stop(self) -> None:
+        await self.listener.stop()
+
+    def consume(self, batch: Batch) -> None:
+        self.store.update(batch, time.monotonic())
+
+    async def _scrape(self, request: web.BaseRequest) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})
+        gzip = None
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            response.headers["Content-Encoding"] = "gzip"
+            gzip = zlib.compressobj(1, wbits=31)
+        await response.prepare(request)
+        if request.method == "HEAD":
+            return response
+        for chunk in self.store.render(time.monotonic(), self.settings.send_timestamps):
+            await response.write(gzip.compress(chunk) if gzip else chunk)
+            await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements
+        await response.write_eof(gzip.flush() if gzip else b"")
+        return response

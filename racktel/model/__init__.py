@@ -1,0 +1,1 @@
+"""Telemetry as it moves through the collector. Nothing here does I/O."""

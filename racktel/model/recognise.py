@@ -1,0 +1,127 @@
+"""Recognises ScopeMetrics messages that differ from an earlier one only in times and values."""
+
+import time
+import zlib
+from dataclasses import dataclass
+
+from racktel.caching import BoundedCache
+from racktel.model import schema
+from racktel.model.layout import Frame, Layout
+from racktel.model.learn import learn
+from racktel.model.signal import Signal
+from racktel.model.template import Indices, take_apart
+from racktel.model.wire import Irregular
+
+_SHAPES_PER_LENGTH = 16
+_BYTES_PER_SERIES = 500  # a series' objects, and what exporters compile from it
+_LEARNING_SHARE = 0.05  # of one core, for layouts that no component has asked for
+_LEARNING_BURST_SECONDS = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class _Known:
+    shape: "_Shape"
+    checksum: int
+    blank: bytes
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class _Shape:
+    """Messages of one length with holes in the same places, such as hosts with other devices."""
+
+    length: int
+    offsets: Indices
+    members: dict[int, _Known]
+
+    def find(self, blank: bytearray) -> _Known | None:
+        # The checksum only picks a candidate; every byte is compared.
+        if len(self.members) == 1:
+            known: _Known | None = next(iter(self.members.values()))
+        else:
+            known = self.members.get(zlib.crc32(blank))
+        return known if known and blank == known.blank else None
+
+
+class Recogniser:
+    """A bounded memory of layouts, by their encoded form. Use it from one thread."""
+
+    def __init__(self, capacity_bytes: int = 384 * 2**20) -> None:
+        self.cache: BoundedCache[_Known, _Known] = BoundedCache(capacity_bytes, self._forget)
+        self._shapes: dict[int, list[_Shape]] = {}
+        self._sightings: BoundedCache[tuple[int, int], int] = BoundedCache(16384)
+        self._budget = _LEARNING_BURST_SECONDS
+        self._budget_at = time.monotonic()
+
+    def recognise(self, encoded: bytes) -> Frame | None:
+        """The frame of a known message. Such a message is valid, as only its holes are new."""
+        shapes = self._shapes.get(len(encoded), [])
+        for place, shape in enumerate(shapes):
+            blank, row = take_apart(encoded, shape.offsets)
+            if known := shape.find(blank):
+                if place:
+                    shapes.insert(0, shapes.pop(place))
+                self.cache.get(known)
+                return Frame(known.layout, row, encoded)
+        return None
+
+    def notice(self, encoded: bytes, items: int) -> Frame | None:
+        """Note a valid message that was not recognised, and learn it if it seems to repeat."""
+        key = len(encoded), items
+        misses = self._sightings.put(key, (self._sightings.get(key) or 0) + 1)
+        # At the 2nd, 4th, 8th... miss, so series that never repeat cost next to nothing.
+        if misses < 2 or misses & (misses - 1):
+            return None
+        now = time.monotonic()
+        earned = (now - self._budget_at) * _LEARNING_SHARE
+        self._budget = min(self._budget + earned, _LEARNING_BURST_SECONDS)
+        self._budget_at = now
+        if self._budget <= 0:
+            self._sightings.put(key, misses - 1)
+            return None
+        frame = self._learn(encoded)
+        self._budget -= time.monotonic() - now
+        return frame
+
+    def decode(self, encoded: bytes) -> Frame:
+        """The frame of any valid message."""
+        return self.recognise(encoded) or self._learn(encoded)
+
+    def _learn(self, encoded: bytes) -> Frame:
+        try:
+            layout, offsets = learn(encoded)
+        except Irregular:
+            message = schema.scope_class(Signal.METRICS).FromString(encoded)
+            message.DiscardUnknownFields()
+            return self.decode(message.SerializeToString())
+        blank, row = take_apart(encoded, offsets)
+        # Exemplars and exponential buckets change in every message, so those never repeat.
+        if not any(series.rest for series in layout.series):
+            self._remember(bytes(blank), len(encoded), offsets, layout)
+        return Frame(layout, row, encoded)
+
+    def _remember(self, blank: bytes, length: int, offsets: Indices, layout: Layout) -> None:
+        shapes = self._shapes.setdefault(length, [])
+        wanted = offsets.tobytes()
+        shape = next((s for s in shapes if s.offsets.tobytes() == wanted), None)
+        if shape is None:
+            shape = _Shape(length, offsets, {})
+            shapes.insert(0, shape)
+            del shapes[_SHAPES_PER_LENGTH:]
+        known = _Known(shape, zlib.crc32(blank), blank, layout)
+        shape.members[known.checksum] = known
+        self.cache.put(known, known, 2000 + len(blank) + _BYTES_PER_SERIES * layout.count)
+
+    def _forget(self, known: _Known) -> None:
+        shape = known.shape
+        if shape.members.get(known.checksum) is known:
+            del shape.members[known.checksum]
+        shapes = self._shapes.get(shape.length, [])
+        if not shape.members and shape in shapes:
+            shapes.remove(shape)
+            if not shapes:
+                del self._shapes[shape.length]
+
+
+# One for the process: a layout learnt by a receiver also serves what comes back from a queue.
+RECOGNISER = Recogniser()

@@ -1,0 +1,81 @@
+"""Who the data is about: a host, a job, a process."""
+
+import os
+import socket
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.resource.v1 import resource_pb2
+
+from racktel.caching import BoundedCache
+from racktel.errors import BadData
+from racktel.model import wire
+from racktel.model.attributes import Value, encode_attributes, value_of
+
+CLUSTER = "cluster.name"
+HOST = "host.name"
+JOB = "job.id"
+PID = "process.pid"
+TID = "thread.id"
+SERVICE = "service.name"
+INSTANCE = "service.instance.id"
+DAOS_RANK = "daos.rank"
+DAOS_JOB = "daos.job.id"
+SIMULATED = "racktel.simulated"
+
+
+def local_host_name() -> str:
+    """This machine's name in the data. RACKTEL_HOST overrides it, as in a container."""
+    return os.environ.get("RACKTEL_HOST") or socket.gethostname()
+
+
+class Resource:
+    """An immutable, encoded Resource message. Equal ones are usually the same object."""
+
+    def __init__(self, encoded: bytes, schema_url: str) -> None:
+        self.encoded = encoded
+        self.schema_url = schema_url
+        # The fields of a ResourceMetrics, ResourceLogs or ResourceSpans other than its scopes.
+        self.fields = wire.delimited(1, encoded) + wire.text(3, schema_url)
+
+    @staticmethod
+    def parse(encoded: bytes, schema_url: str = "") -> "Resource":
+        known = _known.get((encoded, schema_url))
+        if known is not None:
+            return known
+        try:
+            resource_pb2.Resource.FromString(encoded)
+        except DecodeError as error:
+            raise BadData(f"invalid resource: {error}") from None
+        weight = 1000 + 8 * (len(encoded) + len(schema_url))
+        return _known.put((encoded, schema_url), Resource(encoded, schema_url), weight)
+
+    @staticmethod
+    def of(attributes: Mapping[str, Value]) -> "Resource":
+        return Resource.parse(encode_attributes(1, tuple(attributes.items())))
+
+    @cached_property
+    def attributes(self) -> Mapping[str, Value]:
+        message = resource_pb2.Resource.FromString(self.encoded)
+        return MappingProxyType({pair.key: value_of(pair.value) for pair in message.attributes})
+
+    def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
+        """This resource with `attributes` in place of its own, and its other fields kept."""
+        rest = resource_pb2.Resource.FromString(self.encoded)
+        rest.ClearField("attributes")
+        encoded = encode_attributes(1, tuple(attributes.items())) + rest.SerializeToString()
+        return Resource.parse(encoded, self.schema_url)
+
+    def __hash__(self) -> int:
+        return hash(self.fields)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resource) and self.fields == other.fields
+
+    def __repr__(self) -> str:
+        return f"Resource({dict(self.attributes)})"
+
+
+_known: BoundedCache[tuple[bytes, str], Resource] = BoundedCache(64 * 2**20)

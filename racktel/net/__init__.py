@@ -1,0 +1,1 @@
+"""Listeners and clients that components share."""

@@ -1,0 +1,33 @@
+"""Addresses as users write them."""
+
+import re
+from urllib.parse import SplitResult, urlsplit
+
+
+def split_address(endpoint: str, default_port: int | None = None) -> tuple[str, int]:
+    """`host:port`, `[v6]:port` or `:port` (every interface). Raises ValueError."""
+    found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/\s@]*))(?::([0-9]{1,5}))?", endpoint.strip())
+    port = int(found[3]) if found and found[3] else default_port
+    if not found or port is None or port > 65535:
+        raise ValueError(f"`{without_login(endpoint)}` is not an address such as localhost:4317")
+    return found[1] or found[2] or "0.0.0.0", port
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def without_login(url: str) -> str:
+    """A URL that is fit for a log or a label: no user, password or query."""
+    return re.sub(r"^([a-zA-Z][\w+.-]*://)?.*@", r"\1", url, flags=re.DOTALL).partition("?")[0]
+
+
+def parse_url(url: str, schemes: tuple[str, ...] = ("http", "https")) -> SplitResult:
+    """Raises ValueError unless it has one of the schemes, a host and a usable port."""
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in schemes and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise ValueError(f"`{without_login(url)}` is not a URL such as {schemes[0]}://host:port")

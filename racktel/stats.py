@@ -1,0 +1,46 @@
+"""What one component has done. Nothing is dropped without a counter and a reason."""
+
+import logging
+import time
+from collections import Counter
+
+from racktel.model.signal import Signal
+
+_REPEAT_SECONDS = 60
+
+
+class Stats:
+    """Reasons become labels, so take them from a small fixed set; details go in `detail`."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        # Events: accepted, refused (receivers); incoming, outgoing (processors); sent (exporters).
+        self.items: Counter[tuple[str, Signal]] = Counter()
+        self.dropped: Counter[tuple[str, Signal]] = Counter()
+        self.errors: Counter[str] = Counter()
+        self.last_error = ""
+        self.last_error_at = 0.0
+        self._quiet_until: dict[str, float] = {}
+
+    def count(self, event: str, signal: Signal, items: int) -> None:
+        self.items[event, signal] += items
+
+    def drop(self, reason: str, signal: Signal, items: int, detail: str = "") -> None:
+        self.dropped[reason, signal] += items
+        what = signal.item_name.replace("_", " ")
+        self._report(reason, f"dropped {items:,} {what} ({reason}): {detail}".removesuffix(": "))
+
+    def error(self, reason: str, detail: str) -> None:
+        self.errors[reason] += 1
+        self._report(reason, detail)
+
+    def _report(self, reason: str, message: str) -> None:
+        # Messages quote what peers sent, which must not forge log lines or steer a terminal.
+        self.last_error = "".join(c if c.isprintable() else " " for c in message[:1000])
+        self.last_error_at = time.time()
+        now = time.monotonic()
+        if now >= self._quiet_until.get(reason, 0.0):
+            self._quiet_until[reason] = now + _REPEAT_SECONDS
+            self._log.warning("%s", self.last_error)
+        else:
+            self._log.debug("%s", self.last_error)

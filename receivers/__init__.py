@@ -1,0 +1,1 @@
+"""The sources that come with racktel. Installed as `racktel.receivers`."""

@@ -1,0 +1,1 @@
+"""DAOS clients and engines, read from their System V shared memory without libdaos."""

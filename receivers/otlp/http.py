@@ -1,0 +1,71 @@
+"""OTLP/HTTP, with protobuf or JSON bodies."""
+
+import asyncio
+import math
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from racktel.component import Receiver
+from racktel.errors import BadData, TryAgain
+from racktel.model.batch import Batch
+from racktel.model.otlp_json import parse_json, to_json
+from racktel.model.schema import request_class
+from racktel.model.signal import Signal
+from racktel.net.http_server import BodyReader, HttpListener
+from racktel.net.otlp_status import response_for, status_for
+
+from .settings import HttpSettings
+
+_PROTOBUF, _JSON = "application/x-protobuf", "application/json"
+
+
+class OtlpHttpServer(HttpListener):
+    def __init__(self, settings: HttpSettings, receiver: Receiver[Any]) -> None:
+        routes = {
+            "/" + getattr(settings, f"{signal}_url_path").lstrip("/"): partial(self._export, signal)
+            for signal in Signal
+        }
+        super().__init__(settings, routes, receiver.log)
+        self._ack_timeout = settings.ack_timeout
+        self._outlet = receiver.context.outlet
+        self._stats = receiver.stats
+        self._reader = BodyReader(settings)
+        self._parsing_json = asyncio.Lock()
+
+    async def _export(self, signal: Signal, request: web.BaseRequest) -> web.Response:
+        if request.method != "POST":
+            return web.Response(status=405, text="use POST\n", headers={"Allow": "POST"})
+        content_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        if content_type not in (_PROTOBUF, _JSON):
+            return web.Response(status=415, text=f"Content-Type must be {_PROTOBUF} or {_JSON}\n")
+        if not self._outlet.accepts(signal):
+            return _reply(404, status_for(BadData(f"no pipeline takes {signal}"))[1], content_type)
+        try:
+            async with self._reader.body(request) as body:
+                if content_type == _JSON:
+                    body = await self._from_json(signal, body)
+                batch = Batch.decode(signal, body, {"client.address": request.remote or ""})
+                del body
+                rejected = await self._outlet.deliver(batch, self._ack_timeout)
+        except (BadData, TryAgain) as error:
+            reason = "refused" if isinstance(error, TryAgain) else "bad_request"
+            self._stats.error(reason, f"{signal} from {request.remote}: {error}")
+            reply = _reply(*status_for(error), content_type)
+            if isinstance(error, TryAgain) and error.retry_after:
+                reply.headers["Retry-After"] = str(math.ceil(error.retry_after))
+            return reply
+        return _reply(200, response_for(signal, rejected), content_type)
+
+    async def _from_json(self, signal: Signal, body: bytes) -> bytes:
+        # Slow and hungry for memory: off the loop, so polls keep time, and one at a time.
+        async with self._parsing_json:
+            message = await asyncio.to_thread(parse_json, body or b"{}", request_class(signal))
+        encoded: bytes = message.SerializeToString()
+        return encoded
+
+
+def _reply(status: int, message: Any, content_type: str) -> web.Response:
+    body = to_json(message) if content_type == _JSON else message.SerializeToString()
+    return web.Response(status=status, body=body, content_type=content_type)

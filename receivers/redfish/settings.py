@@ -1,0 +1,116 @@
+"""The `redfish` source's settings, and the list of BMCs that they describe."""
+
+import re
+from typing import NamedTuple
+
+from racktel.config.settings import Duration, Secret, Settings, setting
+from racktel.errors import BadData
+from racktel.hostlist import expand_hosts
+from racktel.net.address import parse_url
+from racktel.net.tls import ClientTls
+from racktel.polling.source import SourceSettings
+
+MAX_BMCS = 20_000
+MAX_FILE_BYTES = 4 * 2**20
+
+
+class Endpoint(NamedTuple):
+    """One BMC, with the shared settings filled in."""
+
+    url: str  # scheme, host and port
+    host: str
+    username: str
+    password: Secret
+    tls: ClientTls
+
+
+class TargetSettings(Settings):
+    endpoint: str = setting("The BMC's URL; it may hold a range, as in https://bmc[001-128].")
+    host: str = setting(
+        "The host that it belongs to, or a range of as many. Empty means this machine.", default=""
+    )
+    username: str = setting("Instead of the shared one.", default="")
+    password: Secret = setting("Instead of the shared one.", default=Secret())
+    tls: ClientTls | None = setting("Instead of the shared ones.", default=None)
+
+    def pairs(self) -> list[tuple[str, str]]:
+        if "@" in self.endpoint:
+            raise ValueError("give the login as `username` and `password`, not in `endpoint`")
+        urls = [_origin(url) for url in expand_hosts(self.endpoint, MAX_BMCS)]
+        hosts = expand_hosts(self.host, MAX_BMCS) or [""] * len(urls)
+        if not urls or len(hosts) != len(urls):
+            raise ValueError(f"`endpoint` names {len(urls)} BMCs, and `host` {len(hosts)} hosts")
+        return list(zip(urls, hosts, strict=True))
+
+    def check(self) -> None:
+        self.pairs()
+
+
+class RedfishSettings(SourceSettings):
+    collection_interval: Duration = setting(
+        "Polls fall on multiples of this on the wall clock.", default=Duration(30)
+    )
+    targets: list[TargetSettings] = setting("The BMCs.", default=[])
+    targets_file: str = setting(
+        "More BMCs, one `URL [host]` a line, ranges allowed. It is read again when it changes.",
+        default="",
+    )
+    username: str = setting("The login for all BMCs.", default="")
+    password: Secret = setting("Its password.", default=Secret())
+    tls: ClientTls = setting("For all BMCs.", default=ClientTls())
+    max_requests: int = setting("Requests in flight to one BMC.", default=2)
+    request_timeout: Duration = setting("The limit for one request.", default=Duration(25))
+    health_interval: Duration = setting(
+        "For systems, chassis, processors, memory and drives; 0 leaves them out.",
+        default=Duration(600),
+    )
+    discovery_interval: Duration = setting(
+        "How often to look for sensors that came or went.", default=Duration(6 * 3600)
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not (self.targets or self.targets_file):
+            raise ValueError("name the BMCs with `targets` or `targets_file`")
+        if not 1 <= self.max_requests <= 16 or not self.request_timeout:
+            raise ValueError("`max_requests` is from 1 to 16, and `request_timeout` above 0")
+        self.endpoints([])
+
+    def endpoints(self, from_file: list[TargetSettings]) -> list[Endpoint]:
+        """A BMC that is named twice is polled once, as it was first named."""
+        found: dict[str, Endpoint] = {}
+        for target in self.targets + from_file:
+            login = target.username or self.username, target.password or self.password
+            for url, host in target.pairs():
+                found.setdefault(url, Endpoint(url, host, *login, target.tls or self.tls))
+            if len(found) > MAX_BMCS:
+                raise ValueError(f"more than {MAX_BMCS:,} BMCs are named")
+        return list(found.values())
+
+
+def _origin(url: str) -> str:
+    parts = parse_url(url if "://" in url else f"https://{url}")
+    return f"{parts.scheme}://{parts.netloc.lower()}"
+
+
+def parse_targets(text: str, name: str) -> list[TargetSettings]:
+    """Columns are split by spaces, commas or semicolons. A title or heading on top is skipped."""
+    targets: list[TargetSettings] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = re.findall(r"(?:\[[^\[\]]*\]|[^\s,;\"])+", line.partition("#")[0])
+        if not cells:
+            continue
+        try:
+            # The scheme is required here: a stray word must never be sent the password.
+            if "://" not in cells[0]:
+                if not targets and not re.search(r"[0-9.]", cells[0]):
+                    continue
+                raise ValueError("expected a URL such as https://bmc1, then optionally its host")
+            if len(cells) > 2:
+                raise ValueError("expected a URL and at most one host")
+            targets.append(TargetSettings(endpoint=cells[0], host="".join(cells[1:])))
+        except ValueError as error:
+            raise BadData(f"{name}:{number}: {error}") from None
+    if not targets and re.search(r"^\s*[^#\s]", text, re.MULTILINE):
+        raise BadData(f"{name}: no line starts with a URL such as https://bmc1")
+    return targets

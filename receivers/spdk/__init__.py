@@ -1,0 +1,1 @@
+"""SPDK targets, through their JSON-RPC interface."""
