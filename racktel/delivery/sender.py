@@ -144,6 +144,7 @@ class Sender:
                 self._give_up(entry, "retries_exhausted", refusal)
         self._retry_at = now + wait
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), wait)
+            async with asyncio.timeout(wait):  # Python 3.11's wait_for can swallow a cancellation
+                await self._hurry.wait()
         self._hurry.clear()
         self._retry_at = 0.0

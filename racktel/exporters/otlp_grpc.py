@@ -20,7 +20,7 @@ from racktel.net.tls import ClientTls
 
 
 class OtlpGrpcSettings(PushSettings):
-    endpoint: str = setting("host:port; `http://` in front means plain text.")
+    endpoint: str = setting("host:port; `http://` in front means plain text.", default="")
     timeout: Duration = setting("The limit for one attempt.", default=Duration(10))
     headers: dict[str, Secret] = setting("Sent as metadata with every request.", default={})
     compression: Literal["gzip", "none"] = setting("How requests are packed.", default="gzip")
@@ -34,6 +34,8 @@ class OtlpGrpcSettings(PushSettings):
 
     def check(self) -> None:
         super().check()
+        if not self.endpoint:
+            raise ValueError("`endpoint` is required, such as collector:4317")
         self.address()
         if not all(value.isascii() for value in header_values(self.headers).values()):
             raise ValueError("gRPC allows only ASCII in `headers`")

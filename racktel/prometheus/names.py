@@ -62,9 +62,7 @@ class Naming:
 
     def _escaped(self, words: list[str]) -> str:
         name = "_".join(re.findall(r"[A-Za-z0-9:_]+", self.namespace) + words)
-        if not name.strip("_"):
-            return ""
-        return f"_{name}" if name[0].isdigit() else name
+        return f"_{name}" if name[:1].isdigit() else name
 
     def label(self, key: str) -> str:
         if not key.strip("_"):

@@ -91,7 +91,11 @@ class _Table:
         order = np.argsort(lines.ids[new])
         new = new[order]
         places = np.searchsorted(self.columns["id"], lines.ids[new])
-        added: dict[str, Any] = {"id": lines.ids[new], "born": self._births + order, "seen": -np.inf}
+        added: dict[str, Any] = {
+            "id": lines.ids[new],
+            "born": self._births + order,
+            "seen": -np.inf,
+        }
         added |= {"head": lines.heads[new], "family": lines.families[new], "value": 0, "time": 0}
         self.columns = {n: np.insert(c, places, added[n]) for n, c in self.columns.items()}
         self._births += len(new)

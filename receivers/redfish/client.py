@@ -104,14 +104,12 @@ class BmcClient:
             reply = await self._follow(
                 "POST", sessions, {"Content-Type": "application/json"}, login
             )
-            if reply.status == 401:
-                raise self._refused()
             if reply.status < 300 and (token := reply.headers.get("X-Auth-Token")):
                 self._session_link = reply.headers.get("Location")
                 with contextlib.suppress(Unreadable):
                     self._session_link = self._session_link or link_in(_parse("", reply.body))
                 return {"X-Auth-Token": token}
-        # No sessions here, or none free.
+        # No sessions here, or none free. A BMC with only Basic answers 401, as for a bad password.
         self._try_session_at = time.monotonic() + _SESSION_RETRY
         return {"Authorization": basic_login(bmc.username, bmc.password)}
 
@@ -125,6 +123,8 @@ class BmcClient:
     def _refused(self) -> Unavailable:
         if not self._bmc.username:
             return Unavailable("it wants a login; set `username` and `password`")
+        if "Authorization" in (self._credentials or {}):
+            self._try_session_at = 0.0
         advice = f"not trying again for {_LOCKOUT_PAUSE}s, so as not to lock the account"
         return self._pause(
             _LOCKOUT_PAUSE, f"it refused the login of `{self._bmc.username}`; {advice}"

@@ -1,0 +1,58 @@
+"""Names, labels, types and values against DAOS's own exporter, on every capture."""
+
+import math
+import re
+
+import pytest
+
+from racktel.prometheus.store import render_batch
+from racktel.receivers.daos.source import DaosSource
+from racktel.testing import build
+from tests.conformance.reference import load_daos_capture, read
+from tests.support import parse_exposition, sample, shared
+
+CAPTURES = sorted(path.name for path in shared("daos/captures").iterdir())
+pytestmark = pytest.mark.usefixtures("private_ipc")
+
+
+async def exported(capture):
+    load_daos_capture(capture)
+    source = build(DaosSource, {"names": capture[:3]})
+    text = b"".join(render_batch(await source.poll_now())).decode()
+    await source.close()
+    assert not source.stats.errors
+    return "\n".join(line for line in text.split("\n") if "racktel_" not in line)
+
+
+@pytest.mark.parametrize("capture", [c for c in CAPTURES if not re.search("aarch64|unreg", c)])
+async def test_equal_to_the_real_exporter(capture):
+    [oracle] = shared("daos/captures", capture).glob("*.prom.gz")
+    theirs, ours = read(oracle).decode(), await exported(capture)
+    added = {"host", "instance", "daos_jobid", *(["jobid"] if capture.startswith("2.6") else [])}
+    expected = {k: 0 if math.isnan(v) else v for k, v in parse_exposition(theirs).items()}
+    assert parse_exposition(ours, added) == pytest.approx(expected, rel=1e-12)
+    assert set(re.findall("^# TYPE.*", ours, re.M)) == set(re.findall("^# TYPE.*", theirs, re.M))
+
+
+@pytest.mark.parametrize("capture", [c for c in CAPTURES if "aarch64" in c])
+async def test_aarch64_equals_daos_metrics(capture):
+    series = parse_exposition(await exported(capture))
+    rows = [line.split(",") for line in shared("daos/captures", capture, "clients.csv").open()]
+    values = {row[0]: row[2] for row in rows[1:] if row[1:2] in (["counter"], ["gauge"])}
+    checked = 0
+    for path, number in values.items():
+        if found := re.search(
+            r"/(xferred/\w+|dfs/ops/\w+|demo/(counter|gauge|linked/counter))$", path
+        ):
+            name = found[1].replace("xferred", "pool_xferred").replace("/", "_").lower()
+            assert sample(series, f"client_{name}") == int(number)
+            checked += 1
+        elif found := re.search(r"/io/latency/(\w+)/(\w+)$", path):
+            assert sample(series, f"client_io_latency_{found[1]}", size=found[2]) == int(number)
+    assert checked >= 3
+
+
+@pytest.mark.parametrize("capture", [c for c in CAPTURES if "unreg" in c])
+async def test_unlinked_clients_are_found(capture):
+    series = parse_exposition(await exported(capture))
+    assert len([1 for name, _ in series if name == "client_pool_xferred_update"]) == 2

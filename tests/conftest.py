@@ -1,0 +1,40 @@
+import ctypes
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Processes, unavailable
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=100,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CLONE_NEWIPC = 0x08000000
+
+
+@pytest.fixture
+def processes(tmp_path):
+    started = Processes(tmp_path)
+    yield started
+    started.stop_all()
+
+
+@pytest.fixture
+def private_ipc():
+    """This thread and its children get System V keys of their own, which vanish afterwards."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    original = os.open("/proc/thread-self/ns/ipc", os.O_RDONLY)
+    try:
+        if libc.unshare(CLONE_NEWIPC):
+            unavailable("an IPC namespace (run as root, or under `unshare --map-root-user --ipc`)")
+        yield
+        assert libc.setns(original, CLONE_NEWIPC) == 0
+    finally:
+        os.close(original)

@@ -1,0 +1,128 @@
+"""The commands, as separate processes."""
+
+import json
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from racktel import __version__
+from tests.support import RACKTEL, ROOT, eventually, free_port, parse_exposition, racktel, sample
+
+
+@pytest.fixture
+def devices(processes):
+    port = free_port()
+    processes.start(sys.executable, "-m", "racktel.demo.devices", f"127.0.0.1:{port}", port=port)
+    return f"http://127.0.0.1:{port}"
+
+
+def test_version_and_components():
+    assert racktel("--version").stdout == f"racktel {__version__}\n"
+    assert "redfish" in racktel("components").stdout
+    assert "dpu_bytes_read" in racktel("components", "spdk").stdout
+
+
+def test_the_reference_is_up_to_date():
+    written = (ROOT / "docs/reference.md").read_text()
+    assert racktel("components", "--markdown").stdout == written, "run `make docs`"
+
+
+@pytest.mark.parametrize("command", ["run", "validate", "collect"])
+def test_a_wrong_configuration_is_one_line_and_status_2(command, tmp_path):
+    (tmp_path / "c.yaml").write_text("receivers:\n  daos:\n    nams: 2.6\n")
+    result = racktel(command, "c.yaml", cwd=tmp_path)
+    expected = "racktel: c.yaml:3: receivers.daos: unknown key `nams`; did you mean `names`?\n"
+    assert (result.returncode, result.stderr) == (2, expected)
+
+
+def test_collect_in_every_format(devices, tmp_path):
+    config = tmp_path / "c.yaml"
+    config.write_text(f"receivers: {{spdk: {{endpoint: '{devices}'}}}}")
+
+    def output(form):
+        result = racktel("collect", config, "--format", form)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    series = parse_exposition(output("prometheus"))
+    assert sample(series, "dpu_num_blocks", name="Simulated0") == 2**24
+    assert "16777216" in output("table") and "=16777216" in output("influx")
+    assert json.loads(output("otlp-json"))["resourceMetrics"]
+    config.write_text(f"receivers: {{spdk: {{endpoint: 'http://127.0.0.1:{free_port()}'}}}}")
+    result = racktel("collect", config)
+    assert result.returncode == 1 and "cannot connect" in result.stderr
+
+
+def test_sigterm_drains_what_waited_for_a_dead_destination(processes, devices, tmp_path):
+    port, out = free_port(), tmp_path / "out.json"
+    node = processes.racktel(f"""
+receivers: {{spdk: {{endpoint: "{devices}", collection_interval: 24h}}}}
+exporters:
+  otlp_http:
+    endpoint: http://127.0.0.1:{port}
+    retry_on_failure: {{initial_interval: 1h, max_interval: 1h}}
+service: {{pipelines: {{metrics: {{receivers: [spdk], exporters: [otlp_http]}}}}}}
+""")
+    eventually(lambda: "cannot send" in node.log.read_text())
+    config = f"""
+receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{port}"}}}}}}}}
+exporters: {{file: {{path: {out}}}, debug: {{verbosity: normal}}}}
+service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [file, debug]}}}}}}
+"""
+    cluster = processes.racktel(config)
+    node.terminate()
+    assert node.wait(30) == 0
+    assert "dpu_bytes_read" in out.read_text() and "dpu_bytes_read" in cluster.log.read_text()
+    (tmp_path / "again.yaml").write_text(config)
+    second = racktel("run", tmp_path / "again.yaml")
+    assert second.returncode == 1 and "cannot listen" in second.stderr
+
+
+@pytest.mark.usefixtures("private_ipc")
+def test_the_demo_shows_every_source_and_leaves_nothing_behind(processes):
+    demo = processes.start(*RACKTEL, "demo", env={"COLUMNS": 120})
+
+    def last_summary_is_whole():
+        assert demo.poll() is None, demo.log.read_text()
+        last = demo.log.read_text().rpartition("At the cluster tier")[2]
+        return "Sources up" in last and "waiting" not in last
+
+    eventually(last_summary_is_whole, 120)
+    children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children").read_text().split()
+    keys = [int(line.split()[0]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    assert len(children) >= 9 and keys and min(keys) >= 0x4000_0000
+    demo.send_signal(signal.SIGINT)
+    assert demo.wait(90) == 0
+    assert not any(Path(f"/proc/{pid}").exists() for pid in children)
+    assert len(Path("/proc/sysvipc/shm").read_text().splitlines()) == 1
+
+
+def test_the_wheel_holds_the_whole_tree(tmp_path):
+    folders = {"racktel": "racktel", "receivers": "racktel/receivers"}
+    folders["pipelines"] = "racktel/pipelines"
+    source = tmp_path / "source"
+    source.mkdir()
+    subprocess.run(
+        ["cp", "-r", *folders, "pyproject.toml", "README.md", source], cwd=ROOT, check=True
+    )
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    [wheel] = tmp_path.glob("*-py3-none-any.whl")
+    expected = {
+        f"{package}/{path.relative_to(source / folder)}"
+        for folder, package in folders.items()
+        for path in (source / folder).rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert {
+        name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name
+    } == expected
+
+
+def test_the_engine_imports_no_receiver():
+    sources = (ROOT / "racktel").rglob("*.py")
+    assert [path for path in sources if "from racktel.receivers" in path.read_text()] == []

@@ -1,0 +1,118 @@
+import pytest
+
+from racktel.config.load import built_in_configs, load_config, load_receivers, read_configs
+from racktel.errors import ConfigError
+from racktel.hostlist import expand_hosts
+from racktel.service import Service
+
+VALID = """receivers:
+  spdk:
+    endpoint: http://127.0.0.1:1
+    password: 0123
+    collection_interval: 1m30s
+exporters:
+  debug:
+service:
+  pipelines:
+    metrics: {receivers: [spdk], exporters: [debug]}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        return load_config(read_configs([str(tmp_path / "c.yaml")]))
+
+    return load
+
+
+def spdk(config):
+    return config.pipelines[0].receivers[0].settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(load, encoding):
+    settings = spdk(load(VALID.replace("\n", " \r\n\r\n"), encoding))
+    assert (settings.password.reveal(), settings.collection_interval) == ("0123", 90)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "password:",
+            "pasword:",
+            r"c.yaml:4: receivers.spdk: .*`pasword`; did you mean `password`",
+        ),
+        ("1m30s", "90", r"c.yaml:5: receivers.spdk.collection_interval: expected a duration"),
+        ("  debug:", "  debog:", r"c.yaml:7: .*unknown type `debog`; did you mean `debug`"),
+        ("[spdk]", "[spkd]", r"c.yaml:10: .*`spkd` is not defined"),
+        ("metrics:", "logs:", r"`spdk` does not handle logs"),
+        ("[debug]", "[]", r"at least one of `exporters`"),
+        ("    password", "\tpassword", r"c.yaml:4: invalid YAML.*not tabs"),
+        ("collection_interval: 1m30s", "password: x", r"c.yaml:5: `password` is given twice"),
+        ("0123", "${file:/no/such}", r"c.yaml:4: .*cannot read /no/such"),
+        ("0123", "[" * 40 + "]" * 40, r"nested more than 32"),
+        ("http://127.0.0.1:1", "ftp://u:secret@x", r"`ftp://x` is not a URL"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        load(VALID.replace(old, new))
+
+
+def test_aliases_cannot_blow_up(load):
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    with pytest.raises(ConfigError, match="more than 500,000 values"):
+        load("\n".join(["a0: &a0 [x]", *levels]))
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("${env:SECRET}", "p$$a${HOME}'\"é: [x"),
+        ("<${SECRET}>", "<p$$a${HOME}'\"é: [x>"),
+        ("${env:UNSET:-fall:back}", "fall:back"),
+        ("${env:EMPTY:-unused}", ""),
+        ("a$$b$c", "a$b$c"),
+        ("${file:FILE}", "from a file"),
+    ],
+)
+def test_references(load, monkeypatch, tmp_path, written, expected):
+    monkeypatch.setenv("SECRET", "p$$a${HOME}'\"é: [x")
+    monkeypatch.setenv("EMPTY", "")
+    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbffrom a file\r\n")
+    settings = spdk(load(VALID.replace("0123", written.replace("FILE", f"{tmp_path}/secret"))))
+    assert settings.password.reveal() == expected
+    assert not expected or expected not in repr(settings)
+
+
+def test_later_files_merge_over_earlier_ones(tmp_path):
+    (tmp_path / "site.yaml").write_text("receivers: {daos: {names: 2.6}}")
+    receivers = load_receivers(read_configs(["node", str(tmp_path / "site.yaml")]))
+    [daos] = [receiver.settings for receiver in receivers if receiver.id == "daos"]
+    assert (daos.names, daos.collection_interval) == ("2.6", 10)
+
+
+@pytest.mark.parametrize("tier", built_in_configs())
+def test_the_built_in_configurations_are_valid(tier):
+    assert Service(load_config(read_configs([tier]))).section("receivers")
+
+
+def test_one_variable_joins_a_node_to_a_cluster(monkeypatch):
+    def exporters():
+        pipelines = load_config(read_configs(["node"])).pipelines
+        return {exporter.id for pipeline in pipelines for exporter in pipeline.exporters}
+
+    assert "otlp_http/cluster" not in exporters()
+    monkeypatch.setenv("RACKTEL_CLUSTER", "http://127.0.0.1:1")
+    assert "otlp_http/cluster" in exporters()
+
+
+def test_host_ranges():
+    assert expand_hosts("r[1-2]n[08-09],x") == ["r1n08", "r1n09", "r2n08", "r2n09", "x"]
+    assert expand_hosts("https://[::1]:8[0,1]") == ["https://[::1]:80", "https://[::1]:81"]
+    for wrong in "n[1-999999999999]", "n[3-1]", "n[1-2", "n[a]":
+        with pytest.raises(ValueError):
+            expand_hosts(wrong)

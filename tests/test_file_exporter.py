@@ -1,0 +1,39 @@
+import json
+
+import zstandard
+
+from racktel.exporters.file import FileExporter
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+from racktel.testing import build
+from tests.otlp_data import log_texts, logs
+
+
+async def write(settings, *texts):
+    exporter = build(FileExporter, settings)
+    await exporter.start()
+    for text in texts:
+        await exporter.send(logs(text))
+    await exporter.stop()
+
+
+async def test_json_lines_are_truncated_or_appended(tmp_path):
+    path = tmp_path / "out.json"
+    await write({"path": str(path)}, "lost")
+    await write({"path": str(path)}, "a")
+    await write({"path": str(path), "append": True}, "b")
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    records = [line["resourceLogs"][0]["scopeLogs"][0]["logRecords"][0] for line in lines]
+    assert [record["body"]["stringValue"] for record in records] == ["a", "b"]
+
+
+async def test_packed_protobuf_rotates(tmp_path):
+    rotation = {"max_megabytes": 0.00001, "max_backups": 2}
+    settings = {"path": str(tmp_path / "out.pb"), "format": "proto", "compression": "zstd"}
+    await write(settings | {"rotation": rotation}, *"abcde")
+    kept = []
+    for path in sorted(tmp_path.iterdir()):
+        record = path.read_bytes()
+        assert int.from_bytes(record[:4]) == len(record) - 4
+        kept += log_texts(Batch.decode(Signal.LOGS, zstandard.decompress(record[4:])))
+    assert kept == ["c", "d", "e"]
