@@ -44,7 +44,8 @@ class Naming:
         if self.strategy == "NoTranslation":
             return "_".join(filter(None, (self.namespace, metric.name)))
         if self.strategy == "UnderscoreEscapingWithoutSuffixes":
-            return self._escaped(re.findall(r"[A-Za-z0-9:_]+", metric.name))
+            name = self._escaped(re.findall(r"[A-Za-z0-9:_]+", metric.name))
+            return name if name.strip("_") or name == metric.name else ""
         is_ratio = metric.kind is Kind.GAUGE and metric.unit == "1"
         last = "total" if metric.monotonic else "ratio" if is_ratio else ""
         main, per = _unit_words(metric.unit)

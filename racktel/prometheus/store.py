@@ -74,7 +74,6 @@ class _Table:
         self.middle = text.line_middle(labels)
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
         self.rows: WeakKeyDictionary[_Lines, Indices] = WeakKeyDictionary()
-        self._births = 0
 
     def __len__(self) -> int:
         return len(self.columns["id"])
@@ -87,18 +86,17 @@ class _Table:
         rows = np.minimum(np.searchsorted(ids, lines.ids), len(ids) - 1)
         return np.where(ids[rows] == lines.ids, rows, -1)
 
-    def insert(self, lines: _Lines, new: Indices) -> None:
+    def insert(self, lines: _Lines, new: Indices, births: int) -> None:
         order = np.argsort(lines.ids[new])
         new = new[order]
         places = np.searchsorted(self.columns["id"], lines.ids[new])
         added: dict[str, Any] = {
             "id": lines.ids[new],
-            "born": self._births + order,
+            "born": births + order,
             "seen": -np.inf,
         }
         added |= {"head": lines.heads[new], "family": lines.families[new], "value": 0, "time": 0}
         self.columns = {n: np.insert(c, places, added[n]) for n, c in self.columns.items()}
-        self._births += len(new)
         self.rows.clear()
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
@@ -118,6 +116,7 @@ class SeriesStore:
         self._tables: dict[Labels, _Table] = {}
         self._order: _Order | None = None
         self._expired_at = 0.0
+        self._births = 0
 
     def update(self, batch: Batch, now: float) -> None:
         if now - self._expired_at > self._expiry / 4:
@@ -161,7 +160,8 @@ class SeriesStore:
             why = f"there are already {self.series:,} series; raise `max_series`"
             self._stats.drop("max_series", Signal.METRICS, len(set(lines.series[new])), why)
         elif len(new):
-            table.insert(lines, new)
+            table.insert(lines, new, self._births)
+            self._births += len(new)
             self.series += len(new)
             self._order = None
             rows = table.find(lines)
@@ -219,11 +219,12 @@ class _Order:
 
     def __init__(self, tables: list[_Table], stats: Stats) -> None:
         self._tables = tables
-        families = self._column("family").tolist()
-        ranks, headers = _rank_families(dict.fromkeys(families), stats)
+        born, column = self._column("born"), self._column("family")
+        ranks, headers = _rank_families(dict.fromkeys(column[np.argsort(born)].tolist()), stats)
+        families = column.tolist()
         rank = np.fromiter(map(ranks.__getitem__, families), np.int64, len(families))
         owner = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        rows = np.lexsort((self._column("born"), owner, rank))
+        rows = np.lexsort((born, owner, rank))
         self._rows = rows[rank[rows] >= 0]
         self._heads = self._column("head")[self._rows]
         self._middles = np.fromiter((table.middle for table in tables), object)[owner[self._rows]]
