@@ -48,6 +48,7 @@ class Context:
     outlet: Outlet
     # All components of the collector. The list is complete by the time `start` is called.
     components: "Sequence[Component[Any]]" = field(default_factory=list)
+    stats: Stats | None = None  # the component's own, for the helpers that it uses
 
     def extension(self, name: str, kind: type[T]) -> T:
         for other in self.components:
@@ -77,7 +78,7 @@ class Component(Generic[S]):
         self.context = context
         self.id = context.id
         self.log = logging.getLogger(f"racktel.{context.section}.{context.id}")
-        self.stats = Stats(self.log)
+        self.stats = context.stats = Stats(self.log)
 
     def validate(self) -> None:
         """Check what involves other components. Raises ConfigError."""

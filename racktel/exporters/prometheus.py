@@ -46,7 +46,9 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         self.store = SeriesStore(
             labeller, self.stats, settings.metric_expiration, settings.max_series
         )
-        self.listener = HttpListener(settings, {"/metrics": self._scrape}, self.log)
+        self.listener = HttpListener(
+            settings, {"/metrics": self._scrape}, self.log, context=context
+        )
 
     async def start(self) -> None:
         await self.listener.start()

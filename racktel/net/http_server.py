@@ -4,30 +4,59 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 
 from aiohttp import web
 
-from racktel.config.settings import ByteSize, Duration, Settings, setting
-from racktel.errors import BadData, RacktelError, TooLarge, TryAgain
+from racktel.component import Context
+from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
+from racktel.errors import BadData, ConfigError, RacktelError, TooLarge, TryAgain
 from racktel.net.address import split_address
+from racktel.net.auth import AuthSettings, authenticator, make_origin
 from racktel.net.compression import decompress
+from racktel.net.connections import GuardedServer
+from racktel.net.cors import CorsSettings
+from racktel.net.http_client import header_values
+from racktel.net.tls import HANDSHAKE_SECONDS, ServerTls, certificate_name, server_context
+from racktel.stats import Stats
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-_IDLE_SECONDS = 120
 _SHUTDOWN_SECONDS = 5
 # A malformed request is the sender's fault and gets its 400; aiohttp would log a traceback.
 _quiet_log = logging.getLogger("aiohttp.racktel")
 _quiet_log.setLevel(logging.CRITICAL)
 
 
-class ListenerSettings(Settings):
-    """Subclasses give `endpoint` their own default."""
+class EndpointSettings(Settings):
+    """What HTTP and gRPC listeners share. Subclasses give `endpoint` their own default."""
 
     endpoint: str = setting("Address to listen on, as host:port.")
+    tls: ServerTls = setting("On once it has a certificate.", default=ServerTls())
+    auth: AuthSettings = setting("Who may connect.", default=AuthSettings())
+    max_connections: int = setting("The most open connections.", default=30_000)
 
     def check(self) -> None:
         split_address(self.endpoint)
+        if not 0 < self.max_connections < 2**31:
+            raise ValueError("`max_connections` must be above 0")
+
+
+class ListenerSettings(EndpointSettings):
+    read_header_timeout: Duration = setting(
+        "The limit for a new connection's first request to begin.", default=Duration(20)
+    )
+    write_timeout: Duration = setting(
+        "How long a client may leave its reply unread.", default=Duration(30)
+    )
+    idle_timeout: Duration = setting("Close a connection unused this long.", default=Duration(120))
+    keep_alives_enabled: bool = setting("Allow several requests a connection.", default=True)
+    cors: CorsSettings = setting("Which web pages may call it.", default=CorsSettings())
+    response_headers: dict[str, Secret] = setting("Added to every reply.", default={})
+
+    def check(self) -> None:
+        super().check()
+        header_values(self.response_headers)
 
 
 class IntakeSettings(ListenerSettings):
@@ -45,10 +74,34 @@ class IntakeSettings(ListenerSettings):
         "How long a sender waits for its data to be safe; keep it under the sender's timeout.",
         default=Duration(8),
     )
+    compression_algorithms: list[str] = setting(
+        "Take only these encodings; by default gzip, zstd, zlib and deflate.", default=[]
+    )
+    include_metadata: bool = setting(
+        "Let processors read request headers, as `metadata.<name>`.", default=False
+    )
+
+
+class _Request(web.BaseRequest):
+    ATTRS = web.BaseRequest.ATTRS | {"origin", "reply_headers"}
+    origin: dict[str, str]
+    reply_headers: Mapping[str, str] = {}
+
+    async def _prepare_hook(self, response: web.StreamResponse) -> None:
+        for name, value in self.reply_headers.items():  # here, so that streamed replies get them
+            response.headers.setdefault(name, value)
+
+
+def origin_of(request: web.BaseRequest) -> dict[str, str]:
+    """What is known of the sender: `client.address`, `auth.*` and `metadata.*`."""
+    return getattr(request, "origin", None) or make_origin(request.remote or "")
 
 
 class HttpListener:
-    """`routes` maps an exact path to its handler; `fallback` gets all other paths."""
+    """`routes` maps an exact path to its handler; `fallback` gets all other paths.
+
+    It does TLS and authentication itself; the latter needs the component's `context`.
+    """
 
     def __init__(
         self,
@@ -56,38 +109,111 @@ class HttpListener:
         routes: Mapping[str, Handler],
         log: logging.Logger,
         fallback: Handler | None = None,
+        context: Context | None = None,
     ) -> None:
         self.port = 0
         self._settings = settings
         self._routes = routes
         self._fallback = fallback
         self._log = log
-        self._runner: web.ServerRunner | None = None
+        self._context = context
+        self._report = Stats(log).error
+        self._tls = server_context(settings.tls, self._handshake_failed)
+        self._reply_headers = header_values(settings.response_headers)
+        self._include_metadata = isinstance(settings, IntakeSettings) and settings.include_metadata
+        self._server: GuardedServer | None = None
+        self._socket: asyncio.Server | None = None
+
+    def _handshake_failed(self, why: str) -> None:
+        self._report("tls", f"a TLS handshake failed: {why}")
 
     async def start(self) -> None:
-        server = web.Server(
+        settings, loop = self._settings, asyncio.get_running_loop()
+        if self._context:
+            authenticator(self._context, settings.auth, server=True)
+            if self._context.stats:
+                self._report = self._context.stats.error
+        elif settings.auth.authenticator:
+            raise ConfigError("this listener cannot check `auth`, so it does not start")
+        self._server = GuardedServer(
             self._handle,
+            max_connections=settings.max_connections,
+            header_timeout=settings.read_header_timeout,
+            write_timeout=settings.write_timeout,
+            report=self._report,
+            request_factory=partial(_Request, loop=loop),
             access_log=None,
             logger=_quiet_log,
             auto_decompress=False,
-            keepalive_timeout=_IDLE_SECONDS,
+            keepalive_timeout=settings.idle_timeout or 86400,
         )
-        self._runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_SECONDS)
-        await self._runner.setup()
-        host, port = split_address(self._settings.endpoint)
+        host, port = split_address(settings.endpoint)
         try:
-            await web.TCPSite(self._runner, host, port, backlog=4096).start()
+            self._socket = await loop.create_server(
+                self._server,
+                host,
+                port,
+                backlog=4096,
+                ssl=self._tls,
+                ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
+            )
         except OSError as error:
             cause = (error.strerror or str(error)).rpartition(": ")[2]
-            raise RacktelError(f"cannot listen on {self._settings.endpoint}: {cause}") from None
-        self.port = self._runner.addresses[0][1]
-        self._log.info("listening for HTTP on %s:%d", host, self.port)
+            raise RacktelError(f"cannot listen on {settings.endpoint}: {cause}") from None
+        self.port = self._socket.sockets[0].getsockname()[1]
+        self._log.info(
+            "listening for %s on %s:%d", "HTTPS" if self._tls else "HTTP", host, self.port
+        )
 
     async def stop(self) -> None:
-        if self._runner:
-            await self._runner.cleanup()
+        if self._socket and self._server:
+            self._socket.close()
+            self._socket = None
+            await asyncio.sleep(0)  # lets requests that were just accepted begin
+            self._server.pre_shutdown()
+            await self._server.shutdown(_SHUTDOWN_SECONDS)
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: _Request) -> web.StreamResponse:
+        assert self._server
+        preflight = request.method == "OPTIONS"
+        cors = self._settings.cors.reply_headers(request.headers, preflight)
+        request.reply_headers = self._reply_headers | cors
+        if cors and preflight:  # browsers send no credentials with it
+            return web.Response(status=204)
+        if (refusal := await self._admit(request)) is not None:
+            return refusal
+        self._server.busy(request.protocol)
+        try:
+            response = await self._route(request)
+        finally:
+            self._server.idle(request.protocol)
+        if not self._settings.keep_alives_enabled:
+            response.force_close()
+        return response
+
+    async def _admit(self, request: _Request) -> web.Response | None:
+        """Notes who the sender is, or gives the refusal."""
+        login, address = "", request.remote or ""
+        certificate = certificate_name(request.get_extra_info("peercert")) if self._tls else ""
+        checker = self._context and authenticator(self._context, self._settings.auth, server=True)
+        if checker:
+            credentials = request.headers.get(checker.header, "")
+            try:
+                found = await checker.authenticate(credentials)
+            except TryAgain as error:
+                return web.Response(status=503, text=f"{error}\n", headers={"Retry-After": "1"})
+            if found is None:
+                why = "wrong credentials" if credentials else "no credentials"
+                self._report("unauthenticated", f"refused {address}: {why}")
+                challenge = {"WWW-Authenticate": checker.challenge}
+                return web.Response(status=401, text=f"{why}\n", headers=challenge)
+            login = found
+        headers = request.headers.items() if self._include_metadata else ()
+        secret = checker.header if checker else ""
+        request.origin = make_origin(address, login, certificate, headers, secret)
+        return None
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         handler = self._routes.get(request.path, self._fallback)
         if handler is None:
             return web.Response(status=404, text=f"not found; try {', '.join(self._routes)}\n")
@@ -114,6 +240,10 @@ class BodyReader:
         too_large = f"the body is larger than the limit of {limit:,} bytes"
         if (request.content_length or 0) > limit:
             raise TooLarge(too_large)
+        encoding = request.headers.get("Content-Encoding", "").strip().lower()
+        allowed = self._settings.compression_algorithms
+        if allowed and encoding and encoding not in allowed:
+            raise BadData(f"Content-Encoding `{encoding[:30]}` is not in `compression_algorithms`")
         held = 0
 
         def hold(size: int) -> None:
@@ -136,7 +266,7 @@ class BodyReader:
                 raise TryAgain("the body arrived too slowly") from None
             except web.RequestPayloadError:
                 raise BadData("the body's framing is broken") from None
-            body = decompress(request.headers.get("Content-Encoding", ""), b"".join(pieces), limit)
+            body = decompress(encoding, b"".join(pieces), limit)
             pieces.clear()
             hold(len(body) - held)
             yield body

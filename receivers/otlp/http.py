@@ -13,7 +13,7 @@ from racktel.model.batch import Batch
 from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import request_class
 from racktel.model.signal import Signal
-from racktel.net.http_server import BodyReader, HttpListener
+from racktel.net.http_server import BodyReader, HttpListener, origin_of
 from racktel.net.otlp_status import response_for, status_for
 
 from .settings import HttpSettings
@@ -27,7 +27,7 @@ class OtlpHttpServer(HttpListener):
             "/" + getattr(settings, f"{signal}_url_path").lstrip("/"): partial(self._export, signal)
             for signal in Signal
         }
-        super().__init__(settings, routes, receiver.log)
+        super().__init__(settings, routes, receiver.log, context=receiver.context)
         self._ack_timeout = settings.ack_timeout
         self._outlet = receiver.context.outlet
         self._stats = receiver.stats
@@ -46,7 +46,7 @@ class OtlpHttpServer(HttpListener):
             async with self._reader.body(request) as body:
                 if content_type == _JSON:
                     body = await self._from_json(signal, body)
-                batch = Batch.decode(signal, body, {"client.address": request.remote or ""})
+                batch = Batch.decode(signal, body, origin_of(request))
                 del body
                 rejected = await self._outlet.deliver(batch, self._ack_timeout)
         except (BadData, TryAgain) as error:
