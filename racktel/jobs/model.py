@@ -1,0 +1,153 @@
+"""What the job store answers with. Times are Unix seconds; what is not known is None or empty."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from racktel.hostlist import expand_hosts
+
+# Besides the scheduler's own states. ENDED: the nodes saw the end, and there is no accounting.
+# UNKNOWN: the nodes fell silent without reporting an end.
+RUNNING, ENDED, UNKNOWN = "RUNNING", "ENDED", "UNKNOWN"
+
+
+class Severity(IntEnum):
+    NOTE = 1
+    WARNING = 2
+    CRITICAL = 3
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Describes a timeline, a summary metric, or a number of the record."""
+
+    name: str
+    title: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str  # stable, such as `idle_nodes`
+    severity: Severity
+    title: str
+    evidence: str
+    advice: str
+    signal: str = ""  # the timeline that shows it
+    hosts: tuple[str, ...] = ()  # the first few concerned
+
+
+@dataclass(frozen=True)
+class IoSize:
+    """A job's DAOS transfers of one direction and size class."""
+
+    operation: str  # read or write
+    size: str  # DAOS's upper bound, from 256B to GT4MB
+    count: int
+    latency: float | None  # mean, in seconds
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a job. A requeued or reused id has several, which `key` tells apart."""
+
+    key: int
+    id: str  # as the scheduler shows it, such as 1004_2
+    raw_id: str = ""  # as the nodes know it
+    cluster: str = ""
+    name: str = ""
+    user: str = ""
+    uid: int | None = None
+    account: str = ""
+    queue: str = ""
+    state: str = UNKNOWN
+    exit_code: str = ""  # status:signal
+    submit: float | None = None
+    start: float | None = None
+    end: float | None = None
+    last_seen: float | None = None  # the newest sample; None if there are no timelines
+    time_limit: float | None = None
+    runtime: float | None = None
+    wait: float | None = None
+    nodes: int | None = None
+    node_hours: float | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    memory: int | None = None  # bytes allocated, over all nodes
+    nodelist: str = ""  # as in node[001-004]
+    shared: bool = False  # it shared a node with another job
+    simulated: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)  # see catalog.METRICS
+    findings: tuple[Finding, ...] = ()  # the gravest first
+    daos_io: tuple[IoSize, ...] = ()
+
+    @property
+    def hosts(self) -> list[str]:
+        return expand_hosts(self.nodelist)
+
+    @property
+    def running(self) -> bool:
+        return self.state == RUNNING
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """`values[h, t]` is the mean on `hosts[h]` over the interval that ends at `times[t]`.
+
+    The first interval begins at `start`. NaN means no reading.
+    """
+
+    signal: Signal
+    hosts: tuple[str, ...]
+    start: float
+    times: NDArray[np.float64]
+    values: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    """Every condition that is given must hold."""
+
+    id: str = ""
+    cluster: str = ""
+    user: str = ""
+    account: str = ""
+    queue: str = ""
+    host: str = ""
+    state: str = ""
+    name: str = ""  # the whole name
+    since: float | None = None  # jobs that were still running then, or began later
+    until: float | None = None  # jobs that began before
+    # A name of catalog.NUMBERS to its lowest and highest value, both included; None is open.
+    ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    with_findings: bool = False
+
+
+class Page(NamedTuple):
+    jobs: list[Job]
+    total: int
+    more: bool  # counting stopped at `total`
+
+
+class Histogram(NamedTuple):
+    signal: Signal
+    edges: list[float]  # one more than `counts`
+    counts: list[int]
+    logarithmic: bool
+
+
+class Host(NamedTuple):
+    name: str
+    cluster: str
+    last_seen: float
+
+
+class Overview(NamedTuple):
+    hosts: list[Host]  # by name
+    jobs: int
+    running: int
+    with_findings: int

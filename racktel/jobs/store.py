@@ -1,0 +1,131 @@
+"""The job store: the Python API that the commands, the exporter and the portal use."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Self
+
+import sqlalchemy as sa
+
+from racktel.jobs import digest, queries, rows, schema, writing
+from racktel.jobs.catalog import SIGNALS
+from racktel.jobs.database import Database
+from racktel.jobs.model import (
+    RUNNING,
+    Finding,
+    Histogram,
+    Host,
+    Job,
+    JobFilter,
+    Overview,
+    Page,
+    Timeline,
+)
+from racktel.jobs.records import Record
+from racktel.jobs.tracks import Samples
+from racktel.model.batch import Batch
+
+_ALL = JobFilter()
+
+
+class JobStore:
+    """`url` is a file name, sqlite:///FILE or postgresql://...; empty means the default.
+
+    It connects on first use. Calls block, may come from any thread, and raise StoreError if the
+    database fails, or ConfigError for an unknown name in a filter or an order.
+    """
+
+    def __init__(self, url: str = "", *, create: bool = True) -> None:
+        self.database = Database(url, create)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def search(
+        self, filter: JobFilter = _ALL, limit: int = 100, offset: int = 0, order: str = "-start"
+    ) -> Page:
+        """`order` is `start` or a name of catalog.NUMBERS; a leading `-` puts the largest first.
+
+        Ordering by a number leaves out the jobs that lack it.
+        """
+        with self.database.reading() as connection:
+            return queries.Search(connection, filter, order).page(limit, offset)
+
+    def each(self, filter: JobFilter = _ALL, order: str = "-start") -> Iterator[Job]:
+        """Every matching job, without holding them all in memory."""
+        with self.database.reading() as connection:
+            yield from queries.Search(connection, filter, order).each()
+
+    def histograms(self, filter: JobFilter = _ALL, names: Sequence[str] = ()) -> list[Histogram]:
+        """Of the newest 5,000 matches: run time, nodes, wait, the filter's ranges and `names`."""
+        wanted = dict.fromkeys(("runtime", "nodes", "wait", *filter.ranges, *names))
+        with self.database.reading() as connection:
+            return queries.Search(connection, filter, "-start").histograms(list(wanted))
+
+    def runs(self, id: str, cluster: str | None = None) -> list[Job]:
+        """Every run with that id or raw id, the newest first."""
+        found = self.search(JobFilter(id=id, cluster=cluster or ""), limit=1000).jobs if id else []
+        return sorted(found, key=lambda job: job.id != id)
+
+    def job(self, id: str, cluster: str | None = None) -> Job | None:
+        """The newest run."""
+        return next(iter(self.runs(id, cluster)), None)
+
+    def findings(self, job: Job) -> tuple[Finding, ...]:
+        return job.findings
+
+    def timelines(self, job: Job, signals: Iterable[str] = SIGNALS) -> dict[str, Timeline]:
+        """Those that the job has, in the order of catalog.SIGNALS."""
+        table = schema.timelines
+        query = sa.select(table.c.signal, table.c.data).where(
+            table.c.job == job.key, table.c.signal.in_(list(signals))
+        )
+        with self.database.reading() as connection:
+            found = {name: data for name, data in connection.execute(query)}
+        return {name: rows.unpack_timeline(name, found[name]) for name in SIGNALS if name in found}
+
+    def overview(self) -> Overview:
+        jobs, hosts = schema.jobs, schema.hosts
+        count = sa.select(sa.func.count()).select_from(jobs)
+        with self.database.reading() as connection:
+            return Overview(
+                [Host(*row) for row in connection.execute(hosts.select().order_by(hosts.c.name))],
+                connection.scalar(count) or 0,
+                connection.scalar(count.where(jobs.c.state == RUNNING)) or 0,
+                connection.scalar(count.where(jobs.c.severity.is_not(None))) or 0,
+            )
+
+    def add_batch(self, batch: Batch) -> None:
+        """Take metrics as the `job_store` exporter does. They show after `settle`."""
+        from racktel.jobs.live import Extractor
+
+        found = Extractor().extract(batch)
+        self.add_records(found.records)
+        self.add_samples(found.samples, found.hosts)
+
+    def add_records(self, records: Sequence[Record]) -> int:
+        """Take the scheduler's accounting. Returns how many runs were new."""
+        return writing.add_records(self.database, records)
+
+    def add_samples(
+        self, samples: Sequence[Samples], hosts: Mapping[tuple[str, str], float] | None = None
+    ) -> None:
+        """`hosts` says when each (name, cluster) last reported."""
+        writing.add_samples(self.database, samples, hosts or {})
+
+    def settle(self, progress: Callable[[int, int], None] | None = None) -> None:
+        """Bring every summary up to date with the samples added so far."""
+        waiting = list(digest.waiting(self.database))
+        for first in range(0, len(waiting), 20):
+            digest.digest(self.database, waiting[first : first + 20], time.time())
+            if progress:
+                progress(min(first + 20, len(waiting)), len(waiting))
+
+    def expire(self, jobs_before: float, timelines_before: float) -> int:
+        """Delete what ended before those times. Returns the number of jobs deleted."""
+        return writing.expire(self.database, jobs_before, timelines_before)

@@ -1,0 +1,1 @@
+"""The formats of TACC Stats (HPCPerfStats): raw files and daemon messages."""
