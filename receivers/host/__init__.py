@@ -1,0 +1,1 @@
+"""The `host` source: what the Linux kernel knows, under Telegraf's names."""
