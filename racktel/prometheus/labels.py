@@ -97,10 +97,11 @@ class Labeller:
     def of_resource(self, resource: Resource) -> ResourceLabels:
         known = self._resources.get(resource)
         return known or self._resources.put(
-            resource, self._translate(resource), 1000 + 4 * len(resource.fields)
+            resource, self.translate(resource), 1000 + 4 * len(resource.fields)
         )
 
-    def _translate(self, resource: Resource) -> ResourceLabels:
+    def translate(self, resource: Resource) -> ResourceLabels:
+        """As `of_resource`, for a caller that keeps a cache of its own."""
         given = resource.attributes
         text = {key: as_text(given.get(key)) for key in (*_SERVICE_KEYS, *IDENTITY_LABELS)}
         labels = self.of_attributes(given.items()) if self._copy_all else {}

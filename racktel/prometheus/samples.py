@@ -73,13 +73,16 @@ class Compiled(NamedTuple):
     unusable: int  # points with no possible name, or with bounds that do not fit their buckets
 
 
-def compile_samples(layout: Layout, labeller: Labeller) -> Compiled:
+def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Compiled:
+    """Exponential histograms are folded into classic ones, or without `fold` left out."""
     scope_labels = labeller.of_scope(layout.scope)
     families: dict[Metric, Family] = {}
     shared: dict[Labels, Labels] = {}
     samples, owners, recipes, unusable = [], [], [], 0
     for index, series in enumerate(layout.series):
         metric = series.metric
+        if not fold and metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
+            continue
         family = families.get(metric)
         if family is None:
             kind = _TYPES.get(metric.kind, "counter" if metric.monotonic else "gauge")

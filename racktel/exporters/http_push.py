@@ -1,0 +1,66 @@
+"""What the exporters share that POST a format other than OTLP."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from yarl import URL
+
+from racktel.component import Context
+from racktel.config.settings import Secret, setting
+from racktel.delivery.exporter import Exporter, PushSettings
+from racktel.errors import BadData, TryAgain
+from racktel.net.address import parse_url
+from racktel.net.auth import AuthSettings, client_headers
+from racktel.net.http_client import HttpClient, Reply, header_values
+from racktel.net.tls import ClientTls
+
+# Beside server errors. A refused login is retried: an expired token is an outage.
+_RETRIED = {401, 403, 408, 429}
+
+
+class HttpPushSettings(PushSettings):
+    endpoint: str = setting("The destination's URL.", default="")
+    headers: dict[str, Secret] = setting("Sent with every request.", default={})
+    tls: ClientTls = setting("For `https` endpoints.", default=ClientTls())
+    auth: AuthSettings = setting("How to log in.", default=AuthSettings())
+
+    def check(self) -> None:
+        super().check()
+        header_values(self.headers)
+        if not self.endpoint:
+            raise ValueError("`endpoint` is required: the destination's URL")
+        parse_url(self.endpoint)
+
+
+H = TypeVar("H", bound=HttpPushSettings)
+
+
+class HttpPushExporter(Exporter[H]):
+    def __init__(self, settings: H, context: Context) -> None:
+        super().__init__(settings, context)
+        self._client = HttpClient(settings.tls)
+        self._headers = {k.title(): v for k, v in header_values(settings.headers).items()}
+
+    def validate(self) -> None:
+        client_headers(self.context, self.settings.auth)
+
+    async def stop(self) -> None:
+        await self._client.close()
+
+    async def post(self, url: str | URL, headers: Mapping[str, str], body: bytes) -> Reply:
+        """`headers` are the protocol's, so the user's cannot replace them."""
+        login = client_headers(self.context, self.settings.auth)
+        address = url.strip() if isinstance(url, str) else url
+        return await self._client.request(
+            "POST", address, {**self._headers, **login, **headers}, body
+        )
+
+
+def failure(reply: Reply) -> BadData | TryAgain:
+    """The error for a reply that is not a success."""
+    message = f"HTTP {reply.status}: {reply.body[:300].decode(errors='replace').strip()}"
+    if 300 <= reply.status < 400:
+        return TryAgain(f"HTTP {reply.status}: redirects are not followed; correct `endpoint`")
+    if reply.status >= 500 or reply.status in _RETRIED:
+        return TryAgain(message, reply.retry_after)
+    return BadData(message)

@@ -1,0 +1,196 @@
+"""The `prometheus_remote_write` exporter."""
+
+import asyncio
+import re
+import time
+from typing import Literal
+
+import cramjam
+
+from racktel.component import Context, Rejected
+from racktel.config.settings import Duration, Secret, Settings, setting
+from racktel.errors import BadData, TryAgain
+from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
+from racktel.model.batch import Batch
+from racktel.model.layout import Frame
+from racktel.model.signal import Signal
+from racktel.net.tls import ClientTls
+from racktel.prometheus.labels import Enabled, Labeller, MappingSettings
+from racktel.prometheus.writer import MAX_RESOURCE_LABEL_BYTES, Request, Target, Writer
+
+_PROTOCOL_HEADERS = {
+    "Content-Encoding": "snappy",
+    "Content-Type": "application/x-protobuf",
+    "X-Prometheus-Remote-Write-Version": "0.1.0",
+}
+# Known by their text, because Prometheus 2 answers 500 to a sample that is too old.
+_MISTIMED = re.compile(
+    rb"out.of.order|out.of.bounds|too.old|duplicate.(sample|timestamp)|too.far.in", re.IGNORECASE
+)
+_NO_NATIVE_HISTOGRAMS = b"native histograms are disabled"
+
+
+class HttpSection(Settings):
+    endpoint: str = setting("As `endpoint` one level up.", default="")
+    headers: dict[str, Secret] = setting("As `headers` one level up.", default={})
+    tls: ClientTls = setting("As `tls` one level up.", default=ClientTls())
+    timeout: Duration = setting("As `timeout` one level up.", default=Duration(0))
+
+
+class RemoteWriteQueue(Settings):
+    enabled: bool = setting("Accepted for compatibility: see `sending_queue`.", default=True)
+    queue_size: int = setting("Accepted for compatibility: see `sending_queue`.", default=0)
+    num_consumers: int = setting("Accepted for compatibility: see `sending_queue`.", default=1)
+
+
+class WriteAheadLog(Settings):
+    directory: str = setting("Refused: `sending_queue.storage` keeps data on disk.", default="")
+    buffer_size: int = setting("Has no effect.", default=0)
+    truncate_frequency: Duration = setting("Has no effect.", default=Duration(0))
+
+    def check(self) -> None:
+        if self.directory:
+            raise ValueError(
+                "in place of `wal`, add a `file_storage` extension and name it in "
+                "`sending_queue.storage`"
+            )
+
+
+class RemoteWriteSettings(HttpPushSettings, MappingSettings):
+    external_labels: dict[str, str] = setting("Labels for every series.", default={})
+    target_info: Enabled = setting(
+        "Write each resource's other attributes as `target_info`, once a minute.",
+        default=Enabled(enabled=True),
+    )
+    disable_scope_info: bool = setting("Leave out the `otel_scope_*` labels.", default=False)
+    send_metadata: bool = setting("Send each metric's type and help text.", default=False)
+    native_histograms: bool = setting(
+        "Write exponential histograms as native ones; otherwise as classic ones.", default=True
+    )
+    sample_age_limit: Duration = setting(
+        "Drop and count data older than this, which the store would refuse together with the "
+        "rest of its request; 0 is no limit.",
+        default=Duration(0),
+    )
+    max_batch_size_bytes: int = setting("A request's size before compression.", default=3_000_000)
+    max_batch_request_parallelism: int = setting(
+        "The most requests at once. They never share a series.", default=5
+    )
+    protobuf_message: Literal["prometheus.WriteRequest"] = setting(
+        "Only remote write 1.0 is spoken.", default="prometheus.WriteRequest"
+    )
+    compression: Literal["snappy"] = setting("The protocol allows no other.", default="snappy")
+    http: HttpSection = setting("The Collector's newer place for four keys.", default=HttpSection())
+    remote_write_queue: RemoteWriteQueue = setting("The Collector's.", default=RemoteWriteQueue())
+    wal: WriteAheadLog = setting("The Collector's.", default=WriteAheadLog())
+
+    def check(self) -> None:
+        for key in "endpoint", "headers", "tls", "timeout":
+            if (nested := getattr(self.http, key)) != getattr(HttpSection(), key):
+                object.__setattr__(self, key, nested)
+        object.__setattr__(self, "http", HttpSection())
+        super().check()
+        if self.max_batch_size_bytes < 1024 or self.max_batch_request_parallelism < 1:
+            raise ValueError(
+                "`max_batch_size_bytes` must be at least 1024, `max_batch_request_parallelism` 1"
+            )
+
+
+class _NoNativeHistograms(TryAgain):
+    pass
+
+
+class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
+    """Writes to Prometheus, VictoriaMetrics, Mimir or Thanos, each series in order of time.
+
+    `endpoint` is the whole URL, such as `http://prometheus:9090/api/v1/write`.
+    """
+
+    signals = frozenset({Signal.METRICS})
+
+    def __init__(self, settings: RemoteWriteSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._writer = Writer(
+            Labeller(settings, settings.external_labels, not settings.disable_scope_info),
+            settings.max_batch_size_bytes,
+            target_info=settings.target_info.enabled,
+            native_histograms=settings.native_histograms,
+            metadata=settings.send_metadata,
+        )
+        # What the store took of a batch that then failed. Sent again, it would be out of order.
+        self._written: set[tuple[Target, Frame]] = set()
+
+    async def send(self, batch: Batch) -> Rejected | None:
+        frames, rejections = self._usable(batch)
+        try:
+            await self._write_all(frames, batch.size, rejections)
+        except _NoNativeHistograms:
+            self.log.warning("the store takes no native histograms, so it gets classic ones")
+            self._writer.fold_histograms()
+            await self._write_all(frames, batch.size, rejections)
+        self._written.clear()
+        if not rejections:
+            return None
+        return Rejected(sum(one.items for one in rejections), rejections[-1].message)
+
+    def _usable(self, batch: Batch) -> tuple[list[tuple[Target, Frame]], list[Rejected]]:
+        """The frames to write, oldest first, and what was wrong with the others."""
+        limit = self.settings.sample_age_limit
+        oldest_ns = int((time.time() - limit) * 1e9) if limit else 0
+        frames, rejections = [], []
+        for resource, frame in batch.frames():
+            target = self._writer.target(resource)
+            if target.size > MAX_RESOURCE_LABEL_BYTES:
+                why = f"a resource's labels are over {MAX_RESOURCE_LABEL_BYTES:,} bytes"
+                rejections.append(Rejected(frame.items, why))
+            elif limit and 0 < int(frame.times.max()) < oldest_ns:
+                rejections.append(Rejected(frame.items, "they are past `sample_age_limit`"))
+            else:
+                frames.append((target, frame))
+        frames.sort(key=lambda pair: pair[1].row.item(pair[1].items))
+        return frames, rejections
+
+    async def _write_all(
+        self, frames: list[tuple[Target, Frame]], otlp_bytes: int, rejections: list[Rejected]
+    ) -> None:
+        if self._written:
+            self._written &= set(frames)
+            frames = [pair for pair in frames if pair not in self._written]
+        # A request repeats the resource in each series, which about doubles OTLP's size.
+        wanted = 1 + 2 * otlp_bytes // self.settings.max_batch_size_bytes
+        count = min(wanted, self.settings.max_batch_request_parallelism)
+        if count == 1:
+            await self._write_lane(frames, rejections)
+            return
+        lanes = ([pair for pair in frames if pair[0].lane % count == n] for n in range(count))
+        writes = (self._write_lane(lane, rejections) for lane in lanes)
+        for outcome in await asyncio.gather(*writes, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _write_lane(
+        self, frames: list[tuple[Target, Frame]], rejections: list[Rejected]
+    ) -> None:
+        for request in self._writer.requests(frames):
+            if request.size and (rejected := await self._write(request)):
+                rejections.append(rejected)
+            if request.unusable:
+                why = "they have no Prometheus name, or are histograms that do not add up"
+                rejections.append(Rejected(request.unusable, why))
+            self._written.update(request.finished)
+
+    async def _write(self, request: Request) -> Rejected | None:
+        body = bytes(cramjam.snappy.compress_raw(request.encode()))
+        reply = await self.post(self.settings.endpoint, _PROTOCOL_HEADERS, body)
+        if 200 <= reply.status < 300:
+            return None
+        error = failure(reply)
+        if reply.status in (400, 409, 500) and _MISTIMED.search(reply.body):
+            # Splitting would send the good samples twice, and earn more such answers.
+            self.stats.error("out_of_order", f"{error}; widen the store's out-of-order window")
+            return Rejected(round(request.points), str(error))
+        if _NO_NATIVE_HISTOGRAMS in reply.body and self._writer.native_histograms:
+            raise _NoNativeHistograms(str(error))
+        if reply.status in (404, 405):
+            raise BadData(f"{error}; `endpoint` is the whole URL, such as .../api/v1/write")
+        raise error
