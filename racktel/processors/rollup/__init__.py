@@ -1,0 +1,1 @@
+"""Merges the series of many processes into one set."""

@@ -1,0 +1,219 @@
+"""One merged set of series, and what each of its members last reported."""
+
+import math
+
+import numpy as np
+
+from racktel.model.layout import Frame
+from racktel.model.resource import Resource
+from racktel.model.series import Scope
+from racktel.model.template import Indices, Words
+from racktel.processors.rollup.rules import Mask, Numbers, Role, Rules
+from racktel.processors.rollup.table import Table, extended
+
+_SECOND = 10**9
+_MILLISECOND = 10**6
+
+
+class Member:
+    """The latest reading of each slot that one resource has ever reported."""
+
+    def __init__(self) -> None:
+        self.slots: Indices = np.zeros(0, np.intp)
+        self.values: Numbers = np.zeros(0, np.longdouble)
+        self.times: Words = np.zeros(0, np.uint64)  # 0 until its first reading
+        self.starts: Words = np.zeros(0, np.uint64)
+        self.valid: Mask = np.zeros(0, np.bool_)
+        self.alive: Mask = np.zeros(0, np.bool_)
+        self.seen = 0.0  # when it last had news, on the monotonic clock
+        self.seen_ns = 0  # and on the wall clock
+        self._placed: tuple[Indices, Indices | slice] = self.slots, slice(None)
+
+    def missing(self, slots: Indices) -> int:
+        return 0 if slots is self._placed[0] else int((~np.isin(slots, self.slots)).sum())
+
+    def find(self, slots: Indices) -> Indices:
+        """Where these slots, all of which it has, stand in its arrays."""
+        order = np.argsort(self.slots)
+        found: Indices = order[np.searchsorted(self.slots, slots, sorter=order)]
+        return found
+
+    def place(self, slots: Indices) -> Indices | slice:
+        """As `find`, making room for new slots."""
+        if slots is not self._placed[0]:
+            is_new = not len(self.slots)
+            added = slots if is_new else slots[~np.isin(slots, self.slots)]
+            self.slots = slots if is_new else np.concatenate((self.slots, added))
+            for name in ("values", "times", "starts", "valid", "alive"):
+                setattr(self, name, extended(getattr(self, name), len(added)))
+            self._placed = slots, slice(None) if is_new else self.find(slots)
+        return self._placed[1]
+
+
+class Group:
+    """Totals grow by their members' increments, so no exit, restart or repeat lowers them."""
+
+    def __init__(self, resource: Resource, scope: Scope, start_ns: int) -> None:
+        self.resource = resource
+        self.table = Table(scope)
+        self.members: dict[Resource, Member] = {}
+        self.changed = False  # since the last snapshot
+        self.is_open = False  # a snapshot has gone out, and no markers after it
+        self.sent = -math.inf
+        self.seen = 0.0
+        self._start_ns = start_ns
+        self._reading_ns = self._sent_ns = 0
+        # By role: the total, the last sample, or the extreme of members that have gone.
+        self._kept: Numbers = np.zeros(0, np.longdouble)
+        self._kept_ns: Words = np.zeros(0, np.uint64)  # 0 while no sample or extreme is kept
+        self._has_moved: Mask = np.zeros(0, np.bool_)  # has ever left zero
+
+    def slots(self, rules: Rules) -> Indices:
+        slots = self.table.slots(rules)
+        if added := len(self.table) - len(self._kept):
+            self._kept = extended(self._kept, added)
+            self._kept_ns = extended(self._kept_ns, added)
+            self._has_moved = extended(self._has_moved, added)
+        return slots
+
+    def add(self, member: Member, rules: Rules, frame: Frame, horizon_ns: int) -> bool:
+        """Take a reading; False if it held nothing newer.
+
+        What a new member counted before `horizon_ns` may have been reported, so it is left out.
+        """
+        slots = self.slots(rules)
+        at = member.place(slots)
+        times, starts = frame.row[rules.time_words], frame.row[rules.start_words]
+        old, old_times, old_starts = member.values[at], member.times[at], member.starts[at]
+        values, usable = rules.read(frame)
+        fresh = times > old_times
+        if usable is not None:
+            fresh &= usable
+        if not fresh.any():
+            return False
+        valid = rules.always_valid | (values != 0)[rules.leader]
+        if not fresh.all():
+            values, starts = np.where(fresh, values, old), np.where(fresh, starts, old_starts)
+            times, valid = (
+                np.where(fresh, times, old_times),
+                np.where(fresh, valid, member.valid[at]),
+            )
+
+        reset = rules.rising & (values < old)
+        if starts.tobytes() != old_starts.tobytes():
+            # A start equal to its reading's time was a stand-in, so its change is no restart.
+            reset |= (starts > old_starts) & (old_starts != old_times) & (old_starts != 0)
+        if reset.any():
+            reset |= reset[rules.leader]
+            self._retire(slots, old, member.valid[at] & reset)
+            old = np.where(reset, 0, old)
+        before = old
+        if not old_times.all():
+            before = np.where(
+                (old_times == 0) & _began_before(starts, times, horizon_ns), values, old
+            )
+        self._kept[slots[rules.totals]] += values[rules.totals] - before[rules.totals]
+
+        if len(last := rules.last):
+            sampled = (values[rules.leader[last]] != old[rules.leader[last]]) | ~rules.led[last]
+            last = last[sampled & fresh[last] & (times[last] >= self._kept_ns[slots[last]])]
+            self._kept[slots[last]], self._kept_ns[slots[last]] = values[last], times[last]
+        self._has_moved[slots[values != 0]] = True
+        member.values[at], member.times[at], member.starts[at] = values, times, starts
+        member.valid[at] = valid
+        member.alive[at] |= fresh
+        self._reading_ns = max(self._reading_ns, int(times.max()))
+        return True
+
+    def end(self, member: Member, rules: Rules, frame: Frame) -> bool:
+        """Take end markers. The values stay, since a member may be back after a failed poll."""
+        slots, markers = self.table.ended_slots(rules)
+        own = np.isin(slots, member.slots)
+        at, times = member.find(slots[own]), frame.times[markers[own]]
+        ending = at[(times >= member.times[at]) & member.alive[at]]
+        member.alive[ending] = False
+        if len(ending):
+            self._reading_ns = max(self._reading_ns, int(times.max()))
+        return bool(len(ending))
+
+    def forget(self, resource: Resource) -> Member:
+        member = self.members.pop(resource)
+        self._retire(member.slots, member.values, member.valid)
+        self.changed |= bool(member.alive.any())
+        return member
+
+    def _retire(self, slots: Indices, values: Numbers, chosen: Mask) -> None:
+        """Keep the extremes of readings that are about to go.
+
+        They are not kept earlier, because a reading in mid-update can show a minimum of 0.
+        """
+        roles = self.table.roles[slots]
+        for role, pick in ((Role.LOWEST, np.minimum), (Role.HIGHEST, np.maximum)):
+            taken = chosen & (roles == role)
+            to, new = slots[taken], values[taken]
+            self._kept[to] = np.where(self._kept_ns[to] != 0, pick(self._kept[to], new), new)
+            self._kept_ns[to] = 1
+
+    @property
+    def has_life(self) -> bool:
+        return any(member.alive.any() for member in self.members.values())
+
+    def snapshot(self, now_ns: int, omit_zeros: bool) -> Frame:
+        values = self._merged()
+        without_samples = self.table.derive(values)
+        shown = np.ones(len(values), np.bool_)
+        if omit_zeros:
+            shown = self._has_moved | self._has_moved[self.table.leader]
+            shown[without_samples] = False
+        time_ns = self._next_time(min(self._reading_ns, now_ns))
+        self.changed, self.is_open = False, True
+        return self.table.frame(values, shown, time_ns, self._start_ns)
+
+    def markers(self, now_ns: int) -> list[Frame]:
+        self.is_open = False
+        if self.table.layout is None:
+            return []
+        ended = self.table.layout.ended
+        return [ended.frame(np.zeros(ended.cells, np.uint64), self._next_time(now_ns))]
+
+    def _next_time(self, time_ns: int) -> int:
+        # Stores keep milliseconds and want each series' times to rise.
+        self._sent_ns = max(time_ns, self._start_ns, self._sent_ns + _MILLISECOND)
+        return self._sent_ns
+
+    def _merged(self) -> Numbers:
+        merged, members = self._kept.copy(), list(self.members.values())
+        if not members:
+            return merged
+        slots = np.concatenate([member.slots for member in members])
+        values = np.concatenate([member.values for member in members])
+        valid = np.concatenate([member.valid for member in members])
+        alive = np.concatenate([member.alive for member in members])
+        roles = self.table.roles[slots]
+        chosen = np.flatnonzero(alive & (roles == Role.SUM))
+        np.add.at(merged, slots[chosen], values[chosen])
+        for living, lasting, pick in (
+            (Role.MIN, Role.LOWEST, np.minimum),
+            (Role.MAX, Role.HIGHEST, np.maximum),
+        ):
+            chosen = np.flatnonzero((alive & (roles == living)) | (valid & (roles == lasting)))
+            unset = chosen[self._kept_ns[slots[chosen]] == 0]
+            merged[slots[unset]] = values[unset]
+            pick.at(merged, slots[chosen], values[chosen])
+        return merged
+
+
+def _began_before(starts: Words, times: Words, horizon_ns: int) -> Mask:
+    if not horizon_ns:
+        return np.zeros(len(starts), np.bool_)
+    whole = starts % np.uint64(_SECOND) == 0  # so perhaps rounded down, as DAOS's are
+    latest = np.where(whole, starts + np.uint64(_SECOND - 1), starts)
+    unknown = (starts == times) & ~whole  # OTLP's way to say so
+    earlier: Mask = (latest <= horizon_ns) | unknown
+    return earlier
+
+
+def latest_start(member: Member) -> int:
+    """The horizon at which this member would count as having begun before."""
+    start = int(member.starts.max(initial=0))
+    return min(start if start % _SECOND else start + _SECOND - 1, member.seen_ns + _SECOND)

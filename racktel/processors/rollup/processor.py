@@ -1,0 +1,253 @@
+"""The `rollup` processor."""
+
+import asyncio
+import hashlib
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from racktel.caching import BoundedCache
+from racktel.component import Context, Processor
+from racktel.config.settings import Duration, Settings, setting
+from racktel.errors import describe
+from racktel.model import resource as keys
+from racktel.model.batch import Batch, Part
+from racktel.model.layout import Frame, PerLayout
+from racktel.model.resource import Resource
+from racktel.model.series import Scope
+from racktel.model.signal import Signal
+from racktel.processors.rollup.group import Group, Member, latest_start
+from racktel.processors.rollup.rules import GaugeRule, Rules
+from racktel.processors.rollup.table import Conflict
+from racktel.processors.scopes import frame_of, scope_name
+
+COLLECTOR = "racktel.collector"
+# What each costs, in units of one value of one member (about 50 bytes).
+_GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 60, 16
+
+
+class RollupSettings(Settings):
+    over: list[str] = setting(
+        "Resource attributes to merge over. A resource with none of them passes untouched.",
+        default=[keys.PID, keys.TID],
+    )
+    scopes: list[str] = setting(
+        "Instrumentation scopes to merge; `*` for all. Others pass untouched.",
+        default=["racktel.daos"],
+    )
+    omit_zeros: bool = setting("Leave out series that have never left zero.", default=False)
+    gauges: dict[str, GaugeRule] = setting(
+        "How gauges merge, by a regular expression on the name; the first match wins.", default={}
+    )
+    earlier_members: Literal["increments", "whole"] = setting(
+        "What a member that began before this collector adds. With `whole`, a restart of the "
+        "collector reports the member's past again.",
+        default="increments",
+    )
+    collector: str = setting(
+        "This collector's name in the output; the host's if empty.", default=""
+    )
+    min_interval: Duration = setting(
+        "Least time between two snapshots of one set.", default=Duration(1)
+    )
+    linger: Duration = setting(
+        "How long a set's series stay after its last member has ended.", default=Duration(120)
+    )
+    member_timeout: Duration = setting(
+        "How long a member that sends nothing is remembered.", default=Duration(300)
+    )
+    max_values: int = setting(
+        "Most values to remember, at about 50 bytes each. Past it, new members pass unmerged.",
+        default=4_000_000,
+    )
+
+    def check(self) -> None:
+        if not self.over or not self.scopes:
+            raise ValueError("`over` and `scopes` each need at least one name")
+        if self.member_timeout <= 0 or self.max_values <= 0:
+            raise ValueError("`member_timeout` and `max_values` must be above 0")
+        for pattern in self.gauges:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"`{pattern}` is not a regular expression: {error}") from None
+
+
+class _Full(Exception):
+    pass
+
+
+class RollupProcessor(Processor[RollupSettings]):
+    """Merges the series of a job's processes and threads into one set.
+
+    Totals never fall when members exit, restart, or arrive twice or late. The output is a
+    cumulative snapshot that names this collector and its start time, so queries sum across them.
+    """
+
+    signals = frozenset({Signal.METRICS})
+
+    def __init__(self, settings: RollupSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._rules = PerLayout(lambda layout: Rules(layout, settings.gauges))
+        self._shared: BoundedCache[Resource, tuple[Resource | None]] = BoundedCache(16 * 2**20)
+        self._groups: dict[tuple[Resource, Scope], Group] = {}
+        self._weight = 0
+        self._started_ns = time.time_ns()  # the start time of new sets
+        # A member that began before this may have been counted: before a restart, or forgotten.
+        self._horizon_ns = self._started_ns if settings.earlier_members == "increments" else 0
+        self._timer: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._timer = asyncio.create_task(self._keep_time())
+
+    async def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        # No end markers: they would hide the final totals from a scraper.
+        changed = [group for group in self._groups.values() if group.changed]
+        self._offer(self._snapshots(changed, time.monotonic()))
+
+    def process(self, batch: Batch) -> Batch:
+        now, scopes = time.monotonic(), self.settings.scopes
+        passed: list[Part] = []
+        touched: dict[Group, None] = {}
+        for resource, chunk in batch.parts:
+            shared = self._shared_by_members(resource)
+            if shared is None or not ("*" in scopes or scope_name(chunk) in scopes):
+                passed.append((resource, chunk))
+                continue
+            frame = frame_of(chunk)
+            rules = self._rules(frame.layout)
+            try:
+                if group := self._take(shared, resource, rules, frame, now):
+                    touched[group] = None
+            except (Conflict, _Full) as error:
+                reason = "conflict" if isinstance(error, Conflict) else "full"
+                self.stats.error(reason, f"passed on unmerged: {error}")
+                passed.append((resource, chunk))
+            else:
+                if rules.unmergeable:
+                    passed.append((resource, rules.unmergeable.apply(frame)))
+        due = [group for group in touched if self._is_due(group, now)]
+        return batch.with_parts([*passed, *self._snapshots(due, now)])
+
+    def _take(
+        self, shared: Resource, resource: Resource, rules: Rules, frame: Frame, now: float
+    ) -> Group | None:
+        group = self._groups.get((shared, frame.layout.scope))
+        member = group.members.get(resource) if group else None
+        has_news = False
+        if rules.entries:
+            group, member = self._admit(shared, resource, rules, frame.layout.scope, group, member)
+            has_news = group.add(member, rules, frame, self._horizon_ns)
+            # A repeat may be the retry of a refused request, whose snapshot went nowhere.
+            group.changed |= group.is_open
+            if not has_news:
+                self.stats.count("repeated", Signal.METRICS, len(rules.entries))
+        if group is None or member is None:
+            return None
+        if rules.ended:
+            has_news |= group.end(member, rules, frame)
+        if has_news:
+            group.changed = True
+            group.seen = member.seen = now
+            member.seen_ns = time.time_ns()
+        return group
+
+    def _admit(
+        self,
+        shared: Resource,
+        resource: Resource,
+        rules: Rules,
+        scope: Scope,
+        group: Group | None,
+        member: Member | None,
+    ) -> tuple[Group, Member]:
+        """Make room for the frame's series. Raises _Full or Conflict, having changed nothing."""
+        if group and member and group.table.knows(rules) and not member.missing(group.slots(rules)):
+            return group, member
+        cells = len(rules.leader)
+        weight = _SLOT_WEIGHT * (group.table.missing(rules) if group else cells)
+        weight += 0 if group else _GROUP_WEIGHT + len(shared.fields) // 10
+        weight += 0 if member else _MEMBER_WEIGHT + len(resource.fields) // 10
+        if self._weight + weight + cells > self.settings.max_values:
+            raise _Full(f"`max_values` ({self.settings.max_values:,}) is reached")
+        if group is None:
+            start_ns = self._started_ns
+            group = self._groups[shared, scope] = Group(
+                self._named(shared, start_ns), scope, start_ns
+            )
+        slots = group.slots(rules)
+        member = member or group.members.setdefault(resource, Member())
+        self._weight += weight + member.missing(slots)
+        return group, member
+
+    def _shared_by_members(self, resource: Resource) -> Resource | None:
+        """What is left of a resource once merged, or None if it is not to be."""
+        if known := self._shared.get(resource):
+            return known[0]
+        given, shared = resource.attributes, None
+        if any(key in given for key in self.settings.over):
+            dropped = {*self.settings.over, keys.INSTANCE, COLLECTOR}
+            # Told no job id, DAOS makes up <host>-<pid>, which would keep a job's ranks apart.
+            own_id = given.get(keys.DAOS_JOB)
+            is_made_up = keys.PID in dropped and str(own_id).endswith(f"-{given.get(keys.PID)}")
+            if is_made_up and given.get(keys.JOB) != own_id:
+                dropped |= {k for k in (keys.DAOS_JOB, keys.SERVICE) if given.get(k) == own_id}
+            shared = Resource.of({key: given[key] for key in sorted(given.keys() - dropped)})
+        return self._shared.put(resource, (shared,), 1000 + 4 * len(resource.fields))[0]
+
+    def _named(self, shared: Resource, start_ns: int) -> Resource:
+        collector = self.settings.collector or keys.local_host_name()
+        digest = hashlib.sha256(shared.encoded).hexdigest()[:12]
+        instance = f"{collector}/{self.id}/{start_ns // 10**6}/{digest}"
+        return Resource.of({**shared.attributes, COLLECTOR: collector, keys.INSTANCE: instance})
+
+    def _is_due(self, group: Group, now: float) -> bool:
+        return group.changed and now - group.sent >= self.settings.min_interval
+
+    def _snapshots(self, groups: Iterable[Group], now: float) -> Iterator[Part]:
+        for group in groups:
+            group.sent = now
+            yield group.resource, group.snapshot(time.time_ns(), self.settings.omit_zeros)
+
+    def _offer(self, parts: Iterable[Part]) -> None:
+        batch = Batch(Signal.METRICS, parts)
+        if batch.items:
+            self.stats.count("outgoing", batch.signal, batch.items)
+            self.context.outlet.offer(batch)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(min(max(self.settings.min_interval, 0.1), 1))
+            try:
+                self.tick(time.monotonic())
+            except Exception as error:
+                self.log.debug("failed", exc_info=True)
+                self.stats.error("internal", describe(error))
+
+    def tick(self, now: float) -> None:
+        """Send snapshots that were held back, forget silent members, and end finished sets."""
+        parts: list[Part] = []
+        for key, group in list(self._groups.items()):
+            self._forget_silent(group, now)
+            if self._is_due(group, now):
+                parts += self._snapshots([group], now)
+            elif not group.changed and now - group.seen >= self.settings.linger:
+                if group.is_open and not group.has_life:
+                    parts += [(group.resource, frame) for frame in group.markers(time.time_ns())]
+                if not group.members:
+                    del self._groups[key]
+                    self._weight -= _SLOT_WEIGHT * len(group.table)
+                    self._weight -= _GROUP_WEIGHT + len(key[0].fields) // 10
+        self._offer(parts)
+
+    def _forget_silent(self, group: Group, now: float) -> None:
+        limit = now - self.settings.member_timeout
+        for resource in [key for key, member in group.members.items() if member.seen < limit]:
+            member = group.forget(resource)
+            self._horizon_ns = max(self._horizon_ns, latest_start(member))
+            # A set that was forgotten counts from 0 again, so it needs a later start.
+            self._started_ns = max(self._started_ns, member.seen_ns)
+            self._weight -= len(member.slots) + _MEMBER_WEIGHT + len(resource.fields) // 10
