@@ -1,0 +1,1 @@
+"""The `influxdb` receiver: line protocol over HTTP."""
