@@ -22,6 +22,12 @@ class Route:
     senders: list[Sender]
     sinks: list[Sink[Any]]
 
+    def __post_init__(self) -> None:
+        for processor in self.processors:
+            if isinstance(max_items := getattr(processor, "max_batch_items", None), int):
+                for sender in self.senders:
+                    sender.limit_items(max_items)
+
     def process(self, batch: Batch) -> Batch | None:
         for processor in self.processors:
             processor.stats.count("incoming", batch.signal, batch.items)
@@ -102,7 +108,7 @@ class Router:
                 if not sender.required:
                     sender.queue.offer(result)
             route.show_sinks(result)
-        return [sender.queue.submit(one) for sender, batches in required.items() for one in batches]
+        return [sender.submit(one) for sender, batches in required.items() for one in batches]
 
     def _processed(self, batch: Batch) -> Iterator[tuple[Route, Batch]]:
         for route in self.routes[batch.signal]:

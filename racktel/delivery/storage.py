@@ -1,0 +1,25 @@
+"""What a disk queue needs of the extension that `sending_queue.storage` names."""
+
+from pathlib import Path
+from typing import Protocol
+
+from racktel.component import Context, Extension, S
+from racktel.delivery.queue_files import Result
+from racktel.model.signal import Signal
+
+
+class ManagedQueue(Protocol):
+    """What `racktel queue` can ask of a running queue."""
+
+    async def perform(self, action: str) -> Result: ...
+
+
+class QueueStorage(Extension[S]):
+    """A locked folder. Queues enter themselves in `queues` before it starts."""
+
+    folder: Path
+
+    def __init__(self, settings: S, context: Context) -> None:
+        super().__init__(settings, context)
+        self.queues: dict[tuple[str, Signal], ManagedQueue] = {}
+        self.default_max_bytes = 2**30
