@@ -169,4 +169,7 @@ async def test_a_reused_key_is_another_process(source):
     assert sample(await scrape(source), "client_io_count") == 5
     first.remove()
     client(100, 1)
-    assert sample(await scrape(source), "client_io_count") == 1
+    del first
+    found = [p for p in points(await source.poll_now()) if p.metric.name == "client_io_count"]
+    assert sorted(point.value for point in found) == [1, 5]
+    assert len({point.resource["service.instance.id"] for point in found}) == 2

@@ -1,5 +1,6 @@
 """DAOS's telemetry segments, byte by byte. The writer and the `daos` source both follow this."""
 
+import os
 import struct
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,6 +10,13 @@ AGENT_INDEX = 256
 AGENT_KEY = ENGINE_KEY + AGENT_INDEX
 MAX_PID = 2**22  # a client's key is its pid
 CLIENT_SEGMENT_BYTES = 638976
+CLIENT_SIZES = (CLIENT_SEGMENT_BYTES, 647168)  # on x86_64 and aarch64
+
+NEEDS_PRIVILEGE = "run as the daos_agent user or as root, or grant CAP_IPC_OWNER"
+NEEDS_HOST_IPC = (
+    "share the host's IPC namespace: `--ipc=host --pid=host` for Docker, `hostIPC` and `hostPID` "
+    "for Kubernetes, no `PrivateIPC` for systemd"
+)
 
 # Our one addition, which DAOS ignores: an unlinked process names its job in the only child
 # of this directory. The name carries the addition's version.
@@ -16,7 +24,7 @@ JOB_DIRECTORY = ".job-v1"
 
 HEADER = struct.Struct("<QIB3xQQQQ")  # base, key, flags, total, free, first free byte, root
 DELETED = 1  # header flag
-FREE_BYTES_AT, FIRST_FREE_AT = 24, 32
+FLAGS_AT, FREE_BYTES_AT, FIRST_FREE_AT = 12, 24, 32
 
 NODE = struct.Struct("<QQQII")  # first child, next sibling, name, type, key
 CHILD_AT, SIBLING_AT = 0, 8
@@ -54,3 +62,8 @@ class Architecture(NamedTuple):
 
 X86_64 = Architecture(104, 88, 72, 81)
 AARCH64 = Architecture(112, 96, 80, 89)
+
+
+def agent_socket() -> str:
+    folder = os.environ.get("DAOS_AGENT_DRPC_DIR") or "/var/run/daos_agent"
+    return os.path.join(folder, "daos_agent.sock")

@@ -3,7 +3,7 @@
 import platform
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from racktel.shm import format as layout
 from racktel.shm import sysv
@@ -17,12 +17,16 @@ class SegmentFull(MemoryError):
     """Space in a segment is never freed; ask for a larger one."""
 
 
-class Slots(NamedTuple):
+@dataclass(slots=True)
+class Slots:
     """Where a metric's numbers are, as indices into `SegmentWriter.words`."""
 
     value: int
     stats: int
     buckets: tuple[int, ...]
+
+    def move_to(self, other: "Slots") -> None:
+        self.value, self.stats, self.buckets = other.value, other.stats, other.buckets
 
 
 class SegmentWriter:
@@ -94,8 +98,15 @@ class SegmentWriter:
 
     def remove(self) -> None:
         """Readers that are attached still see the final values."""
-        self.memory[12] |= layout.DELETED
+        self.memory[layout.FLAGS_AT] |= layout.DELETED
         sysv.remove(self.shmid)
+
+    def detach(self) -> None:
+        """Carry on in a private copy, so that late writes do no harm."""
+        copy = bytearray(self._size)
+        copy[: self._used] = self.memory[: self._used]
+        self.memory = memoryview(copy)
+        self.words, self.doubles = self.memory.cast("Q"), self.memory.cast("d")
 
     def _histogram(self, bounds: Sequence[int]) -> tuple[int, list[tuple[int, int]]]:
         highs = [*bounds, _LAST_BOUND]

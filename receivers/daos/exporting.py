@@ -13,11 +13,10 @@ from racktel.model.layout import Frame
 from racktel.model.resource import Resource
 from racktel.model.template import Indices, Words
 
-from .discovery import Process
 from .names import Version, name_of
 from .plan import Member, Plan
-from .segments import Leaves, Listed, Problem
-from .tree import Path
+from .process import Process, Shape
+from .segments import Problem
 
 _NO_RANK = 2**32 - 1
 
@@ -34,10 +33,9 @@ class _Group(NamedTuple):
 class _Binding:
     """How one process is exported, for as long as its trees stay the same."""
 
-    shape: list[tuple[Path, Leaves]]
+    shape: Shape
     groups: list[_Group]
-    marks: dict[str, int]  # the words of `started_at` and `rank`
-    identity: tuple[str | None, int | None] = ("", None)
+    identity: tuple[str | None, str | None, int | None] = ("", None, None)
     resources: list[Resource] | None = None
 
 
@@ -46,7 +44,7 @@ class Exporter:
         self._version: Version = version
         self._attributes = attributes
         self._plans: BoundedCache[tuple[Member, ...], Plan] = BoundedCache(1_000_000)
-        self._bindings: dict[Listed, _Binding] = {}
+        self._bindings: dict[Process, _Binding] = {}
 
     def frames(
         self, processes: list[Process], time_ns: int, problem: Problem
@@ -54,16 +52,13 @@ class Exporter:
         rows: dict[Plan, list[tuple[Resource, int, Words]]] = {}
         known, self._bindings = self._bindings, {}
         for process in processes:
-            listed = process.segments[0][1].listed
-            shape = [(prefix, segment.leaves) for prefix, segment in process.segments]
-            binding = known.get(listed)
-            if binding is None or binding.shape != shape:
-                binding = self._bind(shape, process.is_engine, problem)
-            self._bindings[listed] = binding
-            words = np.concatenate([segment.values() for _, segment in process.segments])
-            marks = {name: int(words[word]) for name, word in binding.marks.items()}
-            start_ns = min(marks.get("started_at", 0) * 10**9, time_ns)
-            resources = self._resources(process, binding, marks.get("rank"))
+            binding = known.get(process)
+            if binding is None or binding.shape != process.shape:
+                binding = self._bind(process.shape, process.is_engine, problem)
+            self._bindings[process] = binding
+            words, start_ns = process.words, process.start_ns(time_ns)
+            rank = process.mark("rank") if process.is_engine else None
+            resources = self._resources(process, binding, rank)
             for group, resource in zip(binding.groups, resources, strict=True):
                 rows.setdefault(group.plan, []).append((resource, start_ns, words[group.words]))
         for plan, members in rows.items():
@@ -71,16 +66,12 @@ class Exporter:
             for (resource, start_ns, _), cells in zip(members, filled, strict=True):
                 yield resource, plan.layout.unsigned_frame(cells, time_ns, start_ns)
 
-    def _bind(
-        self, shape: list[tuple[Path, Leaves]], is_engine: bool, problem: Problem
-    ) -> _Binding:
+    def _bind(self, shape: Shape, is_engine: bool, problem: Problem) -> _Binding:
         threads: dict[str, tuple[list[Member], list[int]]] = {}
-        marks, word = {}, 0
+        word = 0
         for prefix, leaves in shape:
             for leaf in leaves.items:
                 path = prefix + leaf.path
-                if path == ("started_at",) or (is_engine and path == ("rank",)):
-                    marks[path[0]] = word
                 name, labels, thread = name_of(path, is_engine, self._version)
                 members, words = threads.setdefault(thread, ([], []))
                 members.append(Member(name, labels, leaf._replace(path=())))
@@ -96,19 +87,19 @@ class Exporter:
             if plan.clashes:
                 problem("duplicate", f"{plan.clashes} series have the name and labels of another")
             groups.append(_Group(thread, plan, np.array(words, np.intp)))
-        return _Binding(shape, groups, marks)
+        return _Binding(shape, groups)
 
     def _resources(self, process: Process, binding: _Binding, rank: int | None) -> list[Resource]:
-        if binding.resources is None or binding.identity != (process.job, rank):
-            binding.identity = process.job, rank
+        identity = process.job, process.daos_job, rank
+        if binding.resources is None or binding.identity != identity:
+            binding.identity = identity
             binding.resources = [self._resource(process, g.thread, rank) for g in binding.groups]
         return binding.resources
 
     def _resource(self, process: Process, thread: str, rank: int | None) -> Resource:
         attributes = dict(self._attributes)
-        own = f"engine{process.number}" if process.is_engine else str(process.number)
         attributes[keys.INSTANCE] = "/".join(
-            filter(None, (str(attributes[keys.INSTANCE]), own, thread))
+            filter(None, (str(attributes[keys.INSTANCE]), process.instance, thread))
         )
         if process.is_engine:
             if rank is not None and rank < _NO_RANK:
@@ -118,6 +109,8 @@ class Exporter:
         if thread:
             is_plain = str(int(thread)) == thread and int(thread) < 2**63
             attributes[keys.TID] = int(thread) if is_plain else thread
+        if process.daos_job and process.daos_job != process.job:
+            attributes[keys.DAOS_JOB] = process.daos_job
         if process.job:
             attributes[keys.JOB] = process.job
             if self._version == "2.6":  # whose label for it is `job`, which is the service's name

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,34 +10,17 @@ from racktel.errors import Absent, BadData
 from racktel.model.template import Words
 from racktel.shm import format as layout
 from racktel.shm import sysv
+from racktel.shm.sysv import Listed
 
 from .tree import Leaf, Path, parse_header, parse_tree
 
-LISTING = "/proc/sysvipc/shm"
 MAX_USED_BYTES = 64 * 2**20
 MAX_CLIENT_NODES = 20_000  # a full client segment has about 3,500
 MAX_ENGINE_NODES = 200_000
-_PARSING_SECONDS = 2.0  # in one poll
+_HEADER_SECONDS = 10.0  # a segment is listed before its creator has written the header
 
 Problem = Callable[[str, str], None]
-
-
-class Listed(NamedTuple):
-    """A line of the kernel's listing."""
-
-    key: int
-    shmid: int
-    size: int
-    creator_pid: int
-
-
-def list_segments() -> list[Listed]:
-    try:
-        with open(LISTING, "rb") as listing:
-            rows = [line.split(None, 5) for line in listing.read().splitlines()[1:]]
-    except FileNotFoundError:
-        raise Absent("this kernel has no System V shared memory") from None
-    return [Listed(int(r[0]) & 0xFFFF_FFFF, int(r[1]), int(r[3]), int(r[4])) for r in rows]
+Identity = tuple[int, int, int]
 
 
 class Leaves:
@@ -46,14 +28,30 @@ class Leaves:
 
     def __init__(self, items: tuple[Leaf, ...]) -> None:
         self.items = items
+        self.marks: dict[str, int] = {}  # the words of `started_at` and `rank`
+        word = 0
+        for leaf in items:
+            if leaf.path in (("started_at",), ("rank",)):
+                self.marks[leaf.path[0]] = word
+            word += leaf.words
+
+
+class SharedLeaves:
+    def __init__(self) -> None:
+        self._known: BoundedCache[tuple[Leaf, ...], Leaves] = BoundedCache(200_000)
+
+    def of(self, items: tuple[Leaf, ...]) -> Leaves:
+        return self._known.get(items) or self._known.put(items, Leaves(items), 1 + len(items))
 
 
 class Segment:
     """An attached segment. Its tree is parsed again only when its structure has changed."""
 
     def __init__(self, listed: Listed) -> None:
-        self.listed = listed
+        self.listed = listed  # as it was first seen
         self._memory, _ = sysv.attach(listed.shmid, listed.size)
+        header = parse_header(bytes(self._memory[: layout.HEADER.size]), listed.key, listed.size)
+        self.key = header.key if header else 0  # 0 unless it is DAOS telemetry
         self._words = np.frombuffer(self._memory, np.uint64, listed.size // 8)
         self._structure_words = np.empty(0, np.intp)
         self._structure: bytes | None = None
@@ -67,6 +65,10 @@ class Segment:
         self.unfinished = 0
         self.fault = ""
 
+    @property
+    def is_deleted(self) -> bool:
+        return bool(self._memory[layout.FLAGS_AT] & layout.DELETED)
+
     def is_current(self) -> bool:
         return self._words[self._structure_words].tobytes() == self._structure
 
@@ -74,17 +76,17 @@ class Segment:
         """Each leaf's words. One aligned load each, so no single value is torn."""
         return self._words[self._value_words]
 
-    def parse(self, max_nodes: int, shared: BoundedCache[tuple[Leaf, ...], Leaves]) -> bool:
-        """Whether it is DAOS telemetry. If it is but cannot be read, `fault` says why."""
+    def parse(self, max_nodes: int, shared: SharedLeaves) -> None:
+        """If it cannot be read, `fault` says why."""
         start = bytes(self._memory[: layout.HEADER.size])
-        header = parse_header(start, self.listed.key, self.listed.size)
-        if header is None:
-            return False
+        header = parse_header(start, self.key, self.listed.size)
         if start == self._refused_at:
-            return True
+            return
         began = time.monotonic()
         self._structure = self._refused_at = None
         try:
+            if header is None:
+                raise BadData("its header was overwritten")
             if header.used > MAX_USED_BYTES:
                 raise BadData(f"it uses more than {MAX_USED_BYTES:,} bytes")
             # Only the used part: touching the rest would make the kernel allocate it.
@@ -92,84 +94,118 @@ class Segment:
             tree = parse_tree(data, header, max_nodes)
         except BadData as error:
             self.fault, self._refused_at = str(error), start
-            return True
+            return
         finally:
             self.parse_seconds = time.monotonic() - began
-        items = tuple(tree.leaves)
-        self.leaves = shared.get(items) or shared.put(items, Leaves(items), 1 + len(items))
+        self.leaves = shared.of(tuple(tree.leaves))
         self.root_name, self.job, self.links = tree.root_name, tree.job, tree.links
         self.unfinished, self.fault = tree.unfinished, ""
         self._value_words = np.array(tree.value_words, np.intp)
         self._structure_words = np.array(tree.structure_words, np.intp)
         if not tree.unfinished:  # or a watched word may not be the one that is set last
             self._structure = np.frombuffer(data, np.uint64)[self._structure_words].tobytes()
-        return True
 
 
 class Segments:
-    """The attached segments, by key. Keys are reused, so each is checked against its shmid."""
+    """The attached segments. Whatever a pass does not use is detached at its end."""
 
     def __init__(self) -> None:
-        self.listed: dict[int, Listed] = {}
+        self.listing = b""
+        self.listed: dict[Identity, Listed] = {}
+        self.by_key: dict[int, Listed] = {}
         self.denied: list[Listed] = []
-        self._attached: dict[Listed, Segment] = {}
-        self._opened: dict[int, Segment | None] = {}
-        self._shared: BoundedCache[tuple[Leaf, ...], Leaves] = BoundedCache(200_000)
+        self.deferred: set[Identity] = set()
+        self._attached: dict[Identity, Segment] = {}
+        self._used: dict[Identity, Segment | None] = {}
+        self._opened: dict[Identity, Segment | None] = {}
+        self._foreign: dict[Identity, float] = {}  # since when it has not looked like telemetry
+        self._shared = SharedLeaves()
         self._problem: Problem = lambda reason, detail: None
         self._parsing_left = 0.0
 
-    def begin(self, problem: Problem) -> None:
+    def relist(self) -> None:
+        try:
+            listing = sysv.read_listing()
+        except FileNotFoundError:
+            raise Absent("this kernel has no System V shared memory") from None
+        if listing != self.listing:
+            self.listing = listing
+            self.listed = {one.identity: one for one in sysv.parse_listing(listing)}
+            self.by_key = {one.key: one for one in self.listed.values() if one.key}
+            self._foreign = {one: at for one, at in self._foreign.items() if one in self.listed}
+
+    def begin(self, problem: Problem, parsing_seconds: float) -> None:
         """Start a pass."""
-        self.listed = {listed.key: listed for listed in list_segments() if listed.key}
-        self.denied, self._opened, self._problem = [], {}, problem
-        self._parsing_left = _PARSING_SECONDS
+        self.relist()
+        self.denied, self.deferred, self._problem = [], set(), problem
+        self._used, self._opened, self._parsing_left = {}, {}, parsing_seconds
 
     def end(self) -> None:
-        """Detach from all that this pass did not use: a removed segment lives while attached."""
-        used = {self.listed[key] for key in self._opened}
-        self._attached = {one: kept for one, kept in self._attached.items() if one in used}
-        self._opened = {}
+        self._attached = {one: segment for one, segment in self._used.items() if segment}
+        self._used, self._opened = {}, {}
+
+    def release(self, identity: Identity) -> None:
+        """Detach when the pass ends, unless a process that shares the segment still holds it."""
+        self._used.pop(identity, None)
+        self._opened.pop(identity, None)
 
     def close(self) -> None:
-        self._attached, self._opened = {}, {}
+        self._attached, self._used, self._opened = {}, {}, {}
 
-    def cost(self, key: int) -> float:
+    def cost(self, identity: Identity) -> float:
         """Seconds that its last parse took."""
-        segment = self._attached.get(self.listed[key])
+        segment = self._attached.get(identity)
         return segment.parse_seconds if segment else 0.0
 
-    def open(self, key: int, max_nodes: int = MAX_CLIENT_NODES) -> Segment | None:
-        """The segment with an up-to-date tree, or None if it is gone, foreign or malformed."""
-        if key not in self._opened and key in self.listed:
-            self._opened[key] = self._open(self.listed[key], max_nodes)
-        return self._opened.get(key)
+    def attach(self, listed: Listed) -> Segment | None:
+        """None if it is gone, forbidden or not DAOS telemetry. Its tree is not read yet."""
+        identity = listed.identity
+        if identity not in self._used:
+            self._used[identity] = self._attached.get(identity) or self._attach(listed)
+        return self._used[identity]
 
-    def _open(self, listed: Listed, max_nodes: int) -> Segment | None:
-        segment = self._attached.get(listed)
-        if segment and segment.is_current():
-            return segment
-        name = f"segment 0x{listed.key:08x} of pid {listed.creator_pid}"
-        if self._parsing_left <= 0:
-            self._problem("deferred", f"too many trees changed at once; {name} waits a poll")
-            return segment if segment and segment.root_name and not segment.fault else None
+    def open_key(self, key: int, max_nodes: int = MAX_CLIENT_NODES) -> Segment | None:
+        listed = self.by_key.get(key)
+        return self.open(listed, max_nodes) if listed else None
+
+    def open(self, listed: Listed, max_nodes: int = MAX_CLIENT_NODES) -> Segment | None:
+        """The segment with an up-to-date tree, or None if there is none to be had."""
+        identity = listed.identity
+        if identity not in self._opened:
+            segment = self.attach(listed)
+            is_usable = segment and (segment.is_current() or self._parse(segment, max_nodes))
+            self._opened[identity] = segment if is_usable else None
+        return self._opened[identity]
+
+    def _attach(self, listed: Listed) -> Segment | None:
+        now = time.monotonic()
+        if now - self._foreign.get(listed.identity, now) > _HEADER_SECONDS:
+            return None
         try:
-            segment = segment or Segment(listed)
+            segment = Segment(listed)
         except PermissionError:
             self.denied.append(listed)
             return None
         except OSError:  # removed since it was listed
             return None
+        if segment.key:
+            self._foreign.pop(listed.identity, None)
+            return segment
+        self._foreign.setdefault(listed.identity, now)
+        return None
+
+    def _parse(self, segment: Segment, max_nodes: int) -> bool:
+        name = f"segment 0x{segment.key:08x} of pid {segment.listed.creator_pid}"
+        if self._parsing_left <= 0:
+            self.deferred.add(segment.listed.identity)
+            self._problem("deferred", f"too many trees changed at once; {name} waits a poll")
+            return bool(segment.root_name and not segment.fault)
         began = time.monotonic()
-        is_daos = segment.parse(max_nodes, self._shared)
+        segment.parse(max_nodes, self._shared)
         self._parsing_left -= time.monotonic() - began
-        if not is_daos:
-            self._attached.pop(listed, None)
-            return None
-        self._attached[listed] = segment
         if segment.fault:
             self._problem("malformed_segment", f"skipping {name}: {segment.fault}")
-            return None
-        if segment.unfinished:
+        elif segment.unfinished:
             count = segment.unfinished
             self._problem("unfinished_node", f"{name}: skipping {count} half-built or wild nodes")
-        return segment
+        return not segment.fault

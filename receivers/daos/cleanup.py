@@ -1,0 +1,44 @@
+"""Removes the segments of clients that have exited, where no agent does."""
+
+import time
+
+from racktel.shm import sysv
+
+from .segments import Identity, Problem, Segments
+
+_CROWDED = 0.75  # of the kernel's limit on segments
+
+
+class Cleaner:
+    def __init__(self, retain: float) -> None:
+        self.removed = 0
+        self._retain = retain
+        self._due: dict[Identity, float] = {}
+
+    def add(self, identity: Identity) -> None:
+        """A segment that was read as DAOS telemetry, whose creator has exited."""
+        self._due.setdefault(identity, time.monotonic() + self._retain)
+
+    def run(self, segments: Segments, problem: Problem) -> None:
+        if not self._due:
+            return
+        segments.relist()  # for attach counts that no longer include ours
+        is_crowded = len(segments.listed) >= _CROWDED * sysv.segment_limit()
+        now = time.monotonic()
+        for identity, due in list(self._due.items()):
+            listed = segments.listed.get(identity)
+            if listed is None or not listed.key:
+                del self._due[identity]
+            elif (is_crowded or due <= now) and not listed.attached:  # a child may still use it
+                del self._due[identity]
+                self._remove(listed, problem)
+
+    def _remove(self, listed: sysv.Listed, problem: Problem) -> None:
+        try:
+            sysv.remove(listed.shmid)
+            self.removed += 1
+        except PermissionError:
+            needs = "`cleanup` needs to run as its owner or as root, or with CAP_SYS_ADMIN"
+            problem("cleanup", f"may not remove segment 0x{listed.key:08x}; {needs}")
+        except OSError:  # someone else was first
+            pass
