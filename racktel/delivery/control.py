@@ -34,6 +34,15 @@ def try_lock(folder: Path) -> int | None:
     return descriptor
 
 
+def is_locked(folder: Path) -> bool:
+    with (folder / LOCK_NAME).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def lock_holder(folder: Path) -> str:
     with contextlib.suppress(OSError), (folder / LOCK_NAME).open(errors="replace") as file:
         if (holder := file.read(99).strip()) and holder.isprintable():
