@@ -1,0 +1,94 @@
+"""Processors: frequency, thermal throttling and RAPL energy."""
+
+import os
+import re
+from collections import Counter
+from functools import partial
+
+from . import metrics
+from .files import names, number, numbered, text
+from .part import Block, Column, Numbers, Part, block_of
+from .settings import HpcSettings
+
+_CPUS = "sys/devices/system/cpu"
+
+
+class Frequency(Part):
+    name = "cpufreq"
+
+    def discover(self) -> None:
+        folders = {
+            (("cpu", cpu),): folder
+            for cpu in numbered(f"{self.root}/{_CPUS}", "cpu")
+            if os.path.isdir(folder := f"{self.root}/{_CPUS}/cpu{cpu}/cpufreq")
+        }
+        self.add_numbers(
+            (f"{folder}/scaling_cur_freq", Column(metrics.CPU_FREQUENCY, labels, 1000))
+            for labels, folder in folders.items()
+        )
+        self.add_constants(
+            (Column(metric, labels, 1000), number(f"{folder}/{file}"))
+            for file, metric in metrics.CPU_FREQUENCY_LIMITS.items()
+            for labels, folder in folders.items()
+        )
+
+
+class Throttling(Part):
+    name = "throttle"
+
+    def discover(self) -> None:
+        paths: dict[Column, str] = {}  # every thread shows its core's and its package's count
+        for cpu in numbered(f"{self.root}/{_CPUS}", "cpu"):
+            folder = f"{self.root}/{_CPUS}/cpu{cpu}"
+            if os.path.isdir(counts := f"{folder}/thermal_throttle"):
+                package = "package", text(f"{folder}/topology/physical_package_id")
+                core = "core", text(f"{folder}/topology/core_id")
+                for column, file in (
+                    (Column(metrics.CORE_THROTTLES, (package, core)), "core"),
+                    (Column(metrics.PACKAGE_THROTTLES, (package,)), "package"),
+                ):
+                    paths.setdefault(column, f"{counts}/{file}_throttle_count")
+        self.add_numbers((path, column) for column, path in paths.items())
+
+
+class Rapl(Part):
+    name = "rapl"
+
+    def __init__(self, settings: HpcSettings) -> None:
+        super().__init__(settings)
+        self._last: dict[str, tuple[int, int]] = {}  # path: its last reading, and the wraps' sum
+
+    def discover(self) -> None:
+        top = "/sys/class/powercap"
+        seen: Counter[str] = Counter()
+        zones = []
+        # intel-rapl-mmio is left out: it shows a package's energy a second time.
+        for entry in names(self.root + top):
+            folder = f"{self.root}{top}/{entry}"
+            if entry.startswith("intel-rapl:") and (name := text(f"{folder}/name")):
+                if found := re.fullmatch(r"(\w+)-([0-9]+)(-die-[0-9]+)?", name):
+                    name, index = found[1], found[2]
+                else:
+                    index = str(seen[name])
+                    seen[name] += 1
+                metric = metrics.rapl_energy(re.sub(r"\W", "_", name, flags=re.ASCII))
+                labels = ("index", index), ("path", f"{top}/{entry}")
+                zones.append((f"{folder}/energy_uj", Column(metric, labels, per=10**6)))
+        numbers = Numbers(self, zones)
+        ranges = [number(f"{os.path.dirname(p)}/max_energy_range_uj") for p in numbers.paths]
+        if numbers.columns:
+            self.readers.append(partial(self._read, numbers, ranges))
+
+    def _read(self, numbers: Numbers, ranges: list[int | None]) -> Block:
+        values = numbers.values() or numbers.each()
+        totals = map(self._unwrap, numbers.paths, values, ranges)
+        return block_of(zip(numbers.columns, totals, strict=True))
+
+    def _unwrap(self, path: str, value: int | None, wraps_at: int | None) -> int | None:
+        if value is None:
+            return None
+        before, wrapped = self._last.get(path, (0, 0))
+        if value < before:
+            wrapped += wraps_at or 0
+        self._last[path] = value, wrapped
+        return value + wrapped
