@@ -12,6 +12,7 @@ import hashlib
 import http.client
 import itertools
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -203,11 +204,15 @@ class SmallDisk:
 
 
 def tier_config(port, next_port, directory=None, compression="zstd"):
-    storage = f"extensions: {{file_storage: {{directory: '{directory}'}}}}" if directory else ""
+    storage = (
+        f"extensions: {{file_storage: {{directory: '{directory}', timeout: 1000ms}}}}"
+        if directory
+        else ""
+    )
     pipeline = "{receivers: [otlp], exporters: [otlp_http/next]}"
     return f"""
 receivers:
-  otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{port}"}}}}}}
+  otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{port}", ack_timeout: 8000ms}}}}}}
 exporters:
   otlp_http/next:
     endpoint: http://127.0.0.1:{next_port}
@@ -306,8 +311,11 @@ class Trial:
 
         self.pause()
         before = reloads()
-        with self.configs[tier].open("a") as config:
-            config.write("# changed\n")
+        # Unchanged components would run on, so change the exporter and perhaps the others.
+        text = self.configs[tier].read_text()
+        for key in ["max_interval", *self.random.sample(["ack_timeout", "timeout", "none"], 2)]:
+            text = re.sub(rf"\b({key}: )(\d+)ms", lambda m: f"{m[1]}{int(m[2]) + 1}ms", text)
+        self.configs[tier].write_text(text)
         self.tiers[tier].send_signal(signal.SIGHUP)
         eventually(lambda: reloads() > before)
         self.faults["reload"] += 1

@@ -6,8 +6,10 @@ import time
 
 import pytest
 
-from racktel.component import Rejected
-from racktel.delivery.exporter import Exporter, PushSettings
+from racktel.component import Processor, Rejected
+from racktel.config.settings import Settings
+from racktel.delivery.backoff import Backoff
+from racktel.delivery.exporter import Exporter, PushSettings, RetrySettings
 from racktel.delivery.router import Route, Router
 from racktel.delivery.sender import Sender
 from racktel.errors import BadData, TryAgain
@@ -148,3 +150,35 @@ async def test_what_cannot_drain_at_shutdown_is_counted(connect):
     router.offer(logs("a", "b"))
     await connect.senders[0].stop(time.monotonic() + 0.05)
     assert destination.stats.dropped == {("shutdown", Signal.LOGS): 2}
+
+
+async def test_a_batch_processor_sets_the_size_of_requests(connect):
+    class Sizes(Processor[Settings]):
+        max_batch_items = 2
+
+    router, destination = connect({})
+    Route([build(Sizes)], connect.senders, [])
+    for texts in "a", "b", "c", "defgh":
+        router.offer(logs(*texts))
+    await connect.senders[0].stop(time.monotonic() + 30)
+    assert destination.texts == list("abcdefgh") and destination.requests[0] == ["a", "b"]
+    assert max(map(len, destination.requests)) == 2
+
+
+async def test_jitter_holds_polled_data_but_never_a_waiting_sender(connect, monkeypatch):
+    monkeypatch.setattr("random.uniform", lambda low, high: high)
+    router, destination = connect({"send_jitter": "1h"})
+    router.offer(logs("polled"))
+    await settle()
+    assert destination.texts == []
+    await router.deliver(logs("pushed"), 30)
+    router.offer(logs("last"))
+    await settle()
+    assert destination.texts == ["polled", "pushed"]
+    await connect.senders[0].stop(time.monotonic() + 30)
+    assert destination.texts[-1] == "last"
+
+
+def test_retries_are_spread_out_even_when_all_got_the_same_hint():
+    waits = [Backoff(RetrySettings()).next_wait(hint=10) for _ in range(1000)]
+    assert 10 <= min(waits) < 11 and 14 < max(waits) <= 15

@@ -1,6 +1,7 @@
 """The disk queue of one exporter and signal. A receipt resolves once its batch is synced."""
 
 import asyncio
+import contextlib
 import heapq
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from racktel.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack
 from racktel.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
 from racktel.delivery.queue_files import QueueFiles, Result, queue_folder, segment_size
 from racktel.delivery.records import Mark
+from racktel.delivery.segments import probe
 from racktel.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import MAX_SCOPES, Batch
@@ -45,7 +47,7 @@ class DiskQueue:
         self._release_timer: asyncio.TimerHandle | None = None
         self._disk_retry_at = 0.0
         self.disk_error = ""
-        storage.queues[exporter.id, signal] = self
+        storage.configured.add((exporter.id, signal))
 
     def __len__(self) -> int:
         return sum(lane.batches for lane in self._lanes)
@@ -71,15 +73,16 @@ class DiskQueue:
         return self._files.dead.waiting.batches if self._lanes else 0
 
     def open(self) -> None:
+        self._storage.claim()
         settings, capacity = self._settings, self.capacity_bytes
         folder = queue_folder(self._storage.folder, self._name, self._signal)
         self._files = QueueFiles(folder, capacity, settings.dead_letter_max_bytes or capacity // 8)
         for problem in self._files.recover():
             self._log.error("%s", problem)  # each one: the counter's own message is rate-limited
             self._stats.error("queue_damaged", f"the queue in {folder} was damaged")
-        # Each lane's oldest segment is partly delivered, and still takes its space.
+        # Each lane's oldest segment, of up to twice the usual size, is partly delivered.
         self._bound = Mark(
-            capacity - 2 * segment_size(capacity),
+            capacity - 4 * segment_size(capacity),
             settings.sizer == "requests" and settings.queue_size or 2**63,
             settings.sizer == "items" and settings.queue_size or 2**63,
         )
@@ -88,6 +91,7 @@ class DiskQueue:
         self._lanes = self._acknowledged, self._polled
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
+        self._storage.open_queues[self._name, self._signal] = self
         if len(self):
             self._log.info("%s batches of %s wait in %s", f"{len(self):,}", self._signal, folder)
 
@@ -103,6 +107,7 @@ class DiskQueue:
             await self._call(lane.log.finish, lane.head)
         await self._call(self._files.dead.finish, Mark())
         self._thread.shutdown()
+        del self._storage.open_queues[self._name, self._signal]
         if self._release_timer:
             self._release_timer.cancel()
 
@@ -165,14 +170,28 @@ class DiskQueue:
                 except Exception as error:
                     self._disk_failed(lane, error)
             self._arrived.set()
+            if self.disk_error and not last:
+                await self._check_disk()
 
     async def _write(self, lane: Lane) -> None:
-        group = [lane.unstage() for _ in range(len(lane.staged))]
-        group = [one for one in group if not (one.receipt and one.receipt.cancelled())]
-        if not group:
-            if lane.log.head < lane.head:
-                await self._call(lane.log.release, lane.head)
-            return
+        if not lane.staged and lane.log.head < lane.head:
+            await self._call(lane.log.release, lane.head)
+        left = len(lane.staged)  # no more, or a busy lane would starve the other
+        while left > 0 and lane.staged:
+            taken = lane.unstage_group()
+            left -= len(taken)
+            if group := [one for one in taken if not (one.receipt and one.receipt.cancelled())]:
+                await self._commit(lane, group)
+
+    async def _check_disk(self) -> None:
+        """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
+        if time.monotonic() >= self._disk_retry_at:
+            with contextlib.suppress(OSError):
+                await self._call(probe, self._storage.folder)
+                self._disk_works()
+        self._write_soon(_DISK_RETRY_SECONDS)
+
+    async def _commit(self, lane: Lane, group: list[Staged]) -> None:
         payloads = [one.payload for one in group]
         lane.writing(payloads)
         try:
@@ -188,6 +207,9 @@ class DiskQueue:
             lane.written(record, one.batch)
             if one.receipt and not one.receipt.done():
                 one.receipt.set_result(None)
+        self._disk_works()
+
+    def _disk_works(self) -> None:
         if self.disk_error:
             self._log.info("the queue of %s can be written again", self._signal)
             self.disk_error = ""

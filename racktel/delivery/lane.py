@@ -102,6 +102,13 @@ class Lane:
         self.staged_memory -= staged.batch.size + ENTRY_OVERHEAD
         return staged
 
+    def unstage_group(self) -> list[Staged]:
+        """The oldest, to share a sync: about a segment at most, since a file is freed as a whole."""
+        group, room = [self.unstage()], self.log.segment_bytes
+        while self.staged and (room := room - group[-1].payload.extent.offset) > 0:
+            group.append(self.unstage())
+        return group
+
     def writing(self, payloads: list[Payload]) -> None:
         """These are neither staged nor in the log for now, but still take room."""
         self._promised = reduce(Mark.plus, (one.extent for one in payloads), self.log.tail)

@@ -32,7 +32,7 @@ def queues_in(storage: Path) -> Iterator[tuple[str, Signal]]:
 
 def segment_size(max_bytes: int) -> int:
     """Space comes back a segment at a time, so each is a small part of the bound."""
-    return min(max_bytes // 32, MAX_SEGMENT_BYTES)
+    return min(max_bytes // 64, MAX_SEGMENT_BYTES)
 
 
 class QueueFiles:
@@ -43,7 +43,7 @@ class QueueFiles:
         self.polled = SegmentLog(folder / "polled", segment_size(max_bytes))
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
         self.logs = self.acknowledged, self.polled, self.dead
-        self._dead_room = max_dead_bytes - segment_size(max_dead_bytes)
+        self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)
 
     def recover(self) -> list[str]:
         """Make it ready for writing. Returns the damage that was found."""

@@ -26,7 +26,7 @@ class Route:
         for processor in self.processors:
             if isinstance(max_items := getattr(processor, "max_batch_items", None), int):
                 for sender in self.senders:
-                    sender.limit_items(max_items)
+                    sender.limit_items(max_items, processor.id)
 
     def process(self, batch: Batch) -> Batch | None:
         for processor in self.processors:

@@ -11,6 +11,7 @@ import contextlib
 import errno
 import os
 import re
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ class SegmentLog:
     def __init__(self, folder: Path, segment_bytes: int = MAX_SEGMENT_BYTES) -> None:
         self.folder = folder
         self.problems: list[str] = []  # damage that was seen while opening
-        self._segment_bytes = segment_bytes
+        self.segment_bytes = segment_bytes
         self._active = self._ledger = -1
         ledger = self.read_ledger()
         self._segments = self._list_segments()
@@ -51,6 +52,7 @@ class SegmentLog:
                 f"{folder / 'ledger'} is missing or damaged: delivered data may be sent again, "
                 "and a loss at the end of the queue cannot be counted"
             )
+        self._check_lengths()
         found = self._find_end()
         if found < self.tail and self.head < self.tail:
             lost = self.tail.minus(max(found, self.head))
@@ -79,10 +81,29 @@ class SegmentLog:
     def _path(self, segment: Mark) -> Path:
         return self.folder / "{:016x}-{:x}-{:x}.seg".format(*segment)
 
+    def _stored_end(self, segment: Mark) -> int:
+        try:
+            return segment.offset + self._path(segment).stat().st_size
+        except FileNotFoundError:
+            return segment.offset
+
+    def _check_lengths(self) -> None:
+        """Finds a cut or missing file now. Other damage shows when its record is read."""
+        reached = self.head.offset
+        for segment in self._segments:
+            if reached < segment.offset:
+                self.problems.append(
+                    f"{self.folder} is truncated or lacks a file: {segment.offset - reached:,} "
+                    f"bytes before {self._path(segment).name} are lost"
+                )
+            reached = max(reached, self._stored_end(segment))
+
     def _find_end(self) -> Mark:
         if not self._segments:
             return Mark()
         end = last = self._segments[-1]
+        if self._stored_end(last) == self.tail.offset:
+            return self.tail
         for record in self._segment_records(last, last.offset, 2**64):
             if record.payload.intact:
                 end = record.end
@@ -138,7 +159,7 @@ class SegmentLog:
         if self._active >= 0:
             status, length = os.fstat(self._active), self.tail.offset - self._segments[-1].offset
             # Someone may have deleted or shortened it, and new data must not go the same way.
-            if status.st_nlink and status.st_size == length < self._segment_bytes:
+            if status.st_nlink and status.st_size == length < self.segment_bytes:
                 return
         self.close()
         make_folder(self.folder)
@@ -175,7 +196,7 @@ class SegmentLog:
             del self._segments[0]
 
     def _active_is_full(self) -> bool:
-        return self.tail.offset - self._segments[-1].offset >= self._segment_bytes
+        return self.tail.offset - self._segments[-1].offset >= self.segment_bytes
 
     def append_and_release(self, payloads: Sequence[Payload], head: Mark) -> list[Record]:
         """Both in one trip to the thread, and usually with one write of the ledger."""
@@ -263,6 +284,18 @@ def _read_at(file: BinaryIO, place: int, length: int) -> bytes:
         if error.errno != errno.EIO:
             raise
         return bytes(length)
+
+
+def probe(folder: Path) -> None:
+    """Raises OSError unless a little can be written there."""
+    path = folder / f"probe-{threading.get_native_id()}"
+    try:
+        with path.open("wb") as file:
+            file.write(os.urandom(16 * _BLOCK))
+            file.flush()
+            os.fdatasync(file.fileno())
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def make_folder(folder: Path, mode: int = 0o700) -> None:

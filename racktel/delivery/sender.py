@@ -19,6 +19,7 @@ from racktel.model.split import split
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
+_REFUSAL_REMEMBERED_SECONDS = 5.0
 
 
 class Sender:
@@ -37,7 +38,9 @@ class Sender:
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
         self._retry_at = 0.0
+        self._full_until = 0.0
         self._max_items = 0
+        self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
         self._in_flight = False
@@ -48,12 +51,19 @@ class Sender:
         if sizes and sizes.max_size and sizes.sizer == "bytes":
             self._max_bytes = min(self._max_bytes, sizes.max_size)
         elif sizes:
-            self.limit_items(sizes.max_size)
+            self.limit_items(sizes.max_size, "sending_queue.batch")
 
-    def limit_items(self, max_items: int) -> None:
-        """No request will hold more items. The smallest limit wins."""
-        if max_items > 0:
-            self._max_items = min(self._max_items or max_items, max_items)
+    def limit_items(self, max_items: int, set_by: str = "") -> None:
+        """No request will hold more items; 0 lifts the limit of `set_by`. The smallest wins."""
+        self._item_limits[set_by] = max_items
+        self._max_items = min((n for n in self._item_limits.values() if n > 0), default=0)
+
+    @property
+    def refusing(self) -> bool:
+        """Whether senders are being told to try again."""
+        now = time.monotonic()
+        backing_off = not self.queue.durable and now < self._retry_at
+        return backing_off or bool(self.queue.disk_error) or now < self._full_until
 
     def status(self) -> dict[str, Any]:
         queue = self.queue
@@ -63,6 +73,7 @@ class Sender:
             "items": queue.items,
             "capacity_bytes": queue.capacity_bytes,
             "durable": queue.durable,
+            "refusing": self.refusing,
             "disk_error": queue.disk_error,
             "failing_since": self.failing_since,
             "dead_letters": queue.dead_letters,
@@ -73,7 +84,12 @@ class Sender:
         """Raises TryAgain unless these batches can be queued now with a hope of being safe."""
         if not self.queue.durable and (wait := self._retry_at - time.monotonic()) > 0:
             raise TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
-        self.queue.check_room(batches)
+        try:
+            self.queue.check_room(batches)
+        except TryAgain:
+            self._full_until = time.monotonic() + _REFUSAL_REMEMBERED_SECONDS
+            raise
+        self._full_until = 0.0
 
     def submit(self, batch: Batch) -> Receipt:
         self._awaited.set()
@@ -94,7 +110,9 @@ class Sender:
             return
         self._awaited.set()
         if self.queue.durable:
-            self._last_request_at = time.monotonic() + _PARTING_SECONDS
+            now = time.monotonic()
+            self._last_request_at = min(deadline, now + _PARTING_SECONDS)
+            deadline = max(deadline, now + _PARTING_SECONDS)  # a cut request would be sent twice
         else:
             self._backoff.reset()
             self._hurry.set()

@@ -15,11 +15,16 @@ class ManagedQueue(Protocol):
 
 
 class QueueStorage(Extension[S]):
-    """A locked folder. Queues enter themselves in `queues` before it starts."""
+    """A locked folder. It can outlive its queues, which a reload may replace."""
 
     folder: Path
 
     def __init__(self, settings: S, context: Context) -> None:
         super().__init__(settings, context)
-        self.queues: dict[tuple[str, Signal], ManagedQueue] = {}
+        self.configured: set[tuple[str, Signal]] = set()  # by exporter and signal
+        self.open_queues: dict[tuple[str, Signal], ManagedQueue] = {}
         self.default_max_bytes = 2**30
+
+    def claim(self) -> None:
+        """Called before each queue opens; until then the disk is not touched."""
+        raise NotImplementedError

@@ -68,15 +68,16 @@ class FileStorage(QueueStorage[FileStorageSettings]):
         self.folder = settings.folder()
         self._lock: int | None = None
         self._server: asyncio.Server | None = None
+        self._listening: asyncio.Task[None] | None = None
         self._answering = asyncio.Lock()
 
-    async def start(self) -> None:
-        if not self.queues:
+    def claim(self) -> None:
+        if self._lock is not None:
             return
         try:
             if self.settings.create_directory:
                 make_folder(self.folder, int(self.settings.directory_permissions, 8))
-            await self._take_lock()
+            self._take_lock()
         except OSError as error:
             raise RacktelError(
                 f"cannot keep queues in {self.folder}: {error.strerror}; set `directory`, "
@@ -84,12 +85,11 @@ class FileStorage(QueueStorage[FileStorageSettings]):
             ) from None
         self._check_file_system()
         self._report_unused_queues()
-        try:
-            await self._listen()
-        except OSError as error:
-            self.log.warning("`racktel queue` can change nothing until a stop: %s", describe(error))
+        self._listening = asyncio.create_task(self._listen())
 
     async def stop(self) -> None:
+        if self._listening:
+            await self._listening
         if self._server:
             self._server.close()
             self._server = None
@@ -100,7 +100,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
                 os.close(self._lock)
                 self._lock = None
 
-    async def _take_lock(self) -> None:
+    def _take_lock(self) -> None:
         deadline = time.monotonic() + self.settings.timeout
         while (lock := control.try_lock(self.folder)) is None:
             if time.monotonic() >= deadline:
@@ -108,7 +108,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
                     f"{self.folder} is in use by {control.lock_holder(self.folder)}; each "
                     "collector needs its own `directory`, `subdirectory` or RACKTEL_STATE_DIR"
                 )
-            await asyncio.sleep(0.05)
+            time.sleep(0.05)
         self._lock = lock
 
     def _check_file_system(self) -> None:
@@ -135,7 +135,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
         )
 
     def _report_unused_queues(self) -> None:
-        for key in set(queues_in(self.folder)) - set(self.queues):
+        for key in set(queues_in(self.folder)) - self.configured:
             folder = queue_folder(self.folder, *key)
             try:
                 files = QueueFiles(folder)
@@ -151,14 +151,17 @@ class FileStorage(QueueStorage[FileStorageSettings]):
 
     async def _listen(self) -> None:
         path = self.folder / control.SOCKET_NAME
-        path.unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as listener:
-            with control.socket_address(self.folder) as address:
-                listener.bind(address)
-            path.chmod(0o600)  # before it listens
-            self._server = await asyncio.start_unix_server(
-                self._answer, sock=listener.dup(), limit=control.MAX_MESSAGE_BYTES
-            )
+        try:
+            path.unlink(missing_ok=True)
+            with socket.socket(socket.AF_UNIX) as listener:
+                with control.socket_address(self.folder) as address:
+                    listener.bind(address)
+                path.chmod(0o600)  # before it listens
+                self._server = await asyncio.start_unix_server(
+                    self._answer, sock=listener.dup(), limit=control.MAX_MESSAGE_BYTES
+                )
+        except OSError as error:
+            self.log.warning("`racktel queue` can change nothing until a stop: %s", describe(error))
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         reply: dict[str, Any]
@@ -175,13 +178,13 @@ class FileStorage(QueueStorage[FileStorageSettings]):
         writer.close()
 
     async def _perform(self, key: tuple[str, Signal], action: str) -> object:
-        if self._server is None:
+        if self._lock is None:
             raise RacktelError("the collector is shutting down; try again")
-        if key in self.queues:
-            return await self.queues[key].perform(action)
+        if key in self.open_queues:
+            return await self.open_queues[key].perform(action)
         if key not in queues_in(self.folder):
             raise RacktelError("there is no such queue")
-        return await asyncio.to_thread(perform, queue_folder(self.folder, *key), action)
+        return perform(queue_folder(self.folder, *key), action)  # on the loop: no reload opens it
 
 
 def file_system_of(path: Path, mounts: str) -> str:
