@@ -2,10 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+_LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
 
 
 class BoundedCache(Generic[K, V]):
@@ -16,6 +19,8 @@ class BoundedCache(Generic[K, V]):
         self.weight = 0
         self._evicted = evicted
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        if capacity >= _LARGE:
+            _large.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -36,8 +41,17 @@ class BoundedCache(Generic[K, V]):
 
     def shrink(self, weight: int) -> None:
         """Evict the least recently used values until at most `weight` is left."""
-        while self.weight > weight:
+        while self.weight > weight and self._entries:
             _, (value, freed) = self._entries.popitem(last=False)
             self.weight -= freed
             if self._evicted:
                 self._evicted(value)
+
+
+_large: "WeakSet[BoundedCache[Any, Any]]" = WeakSet()
+
+
+def shrink_caches(share: float) -> None:
+    """Cut each large cache of the process to this share of what it holds."""
+    for cache in list(_large):
+        cache.shrink(int(cache.weight * share))

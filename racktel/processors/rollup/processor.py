@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -17,6 +16,7 @@ from racktel.model.layout import Frame, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Scope
 from racktel.model.signal import Signal
+from racktel.processors.patterns import pattern
 from racktel.processors.rollup.group import Group, Member, latest_start
 from racktel.processors.rollup.rules import GaugeRule, Rules
 from racktel.processors.rollup.table import Conflict
@@ -67,11 +67,8 @@ class RollupSettings(Settings):
             raise ValueError("`over` and `scopes` each need at least one name")
         if self.member_timeout <= 0 or self.max_values <= 0:
             raise ValueError("`member_timeout` and `max_values` must be above 0")
-        for pattern in self.gauges:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"`{pattern}` is not a regular expression: {error}") from None
+        for text in self.gauges:
+            pattern(text)
 
 
 class _Full(Exception):
@@ -192,7 +189,7 @@ class RollupProcessor(Processor[RollupSettings]):
             dropped = {*self.settings.over, keys.INSTANCE, COLLECTOR}
             # Told no job id, DAOS makes up <host>-<pid>, which would keep a job's ranks apart.
             own_id = given.get(keys.DAOS_JOB)
-            is_made_up = keys.PID in dropped and str(own_id).endswith(f"-{given.get(keys.PID)}")
+            is_made_up = keys.PID in dropped and str(own_id).endswith(f"-{given.get(keys.PID)!s}")
             if is_made_up and given.get(keys.JOB) != own_id:
                 dropped |= {k for k in (keys.DAOS_JOB, keys.SERVICE) if given.get(k) == own_id}
             shared = Resource.of({key: given[key] for key in sorted(given.keys() - dropped)})

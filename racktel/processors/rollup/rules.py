@@ -12,6 +12,7 @@ from racktel.model.attributes import Attributes
 from racktel.model.layout import Frame, Layout, Selection
 from racktel.model.series import COUNT, HAS_START, SUM, Kind, Series
 from racktel.model.template import Indices
+from racktel.processors.patterns import pattern
 
 # A long double has 64 bits of mantissa on x86_64 and 113 on aarch64. So it holds every
 # 64-bit integer exactly, and one array serves integers and doubles alike.
@@ -163,7 +164,10 @@ def _entries(series: dict[Key, Series], gauges: Mapping[str, GaugeRule]) -> dict
 
 
 def _gauge_role(name: str, has_statistics: bool, gauges: Mapping[str, GaugeRule]) -> Role:
-    for pattern, rule in (*gauges.items(), *_KNOWN_GAUGES.items()):
-        if re.search(pattern, name):
+    for text, rule in gauges.items():
+        if pattern(text).search(name):
+            return _GAUGE_ROLES[rule]
+    for text, rule in _KNOWN_GAUGES.items():
+        if re.search(text, name):
             return _GAUGE_ROLES[rule]
     return Role.LAST if has_statistics else Role.SUM

@@ -1,0 +1,201 @@
+"""The `cardinality` processor."""
+
+import time
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from racktel.component import Context, Processor
+from racktel.config.settings import Duration, Settings, setting
+from racktel.model import resource as keys
+from racktel.model.attributes import as_text
+from racktel.model.batch import Batch
+from racktel.model.layout import Frame, Layout, PerLayout
+from racktel.model.resource import Resource
+from racktel.model.signal import Signal
+from racktel.processors.subsets import subset
+
+Hashes = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_OFFENDERS_KEPT, _OFFENDERS_NAMED = 100, 3
+_LONGEST_NAME = 80
+
+
+class CardinalitySettings(Settings):
+    max_series: int = setting("Most series in all, at 24 bytes each.", default=2_000_000)
+    max_series_per_resource: int = setting("Most of one resource; 0 for any.", default=200_000)
+    max_series_per_metric: int = setting("Most with one metric name; 0 for any.", default=0)
+    max_resources: int = setting("Most resources, at about 600 bytes each.", default=200_000)
+    expiration: Duration = setting(
+        "A series that has not come for this long gives up its place.", default=Duration(300)
+    )
+
+    def check(self) -> None:
+        if min(self.max_series, self.max_resources, self.expiration) <= 0:
+            raise ValueError("`max_series`, `max_resources` and `expiration` must be above 0")
+        if min(self.max_series_per_resource, self.max_series_per_metric) < 0:
+            raise ValueError("a limit cannot be negative")
+
+
+class _Identities:
+    """A layout's series as hashes. Python keys them afresh in each process."""
+
+    def __init__(self, layout: Layout) -> None:
+        scope, series = layout.scope, layout.series
+        ids = [hash((scope, one.metric.name, frozenset(one.attributes))) for one in series]
+        self.ids: Hashes = np.array(ids, np.int64)
+        self.names: Hashes = np.array([hash(one.metric.name) for one in series], np.int64)
+        self.ended: Mask = np.array([one.ended for one in series], np.bool_)
+        self.has_markers = bool(self.ended.any())
+
+
+class _Admitted:
+    """The series of one resource, sorted by hash."""
+
+    __slots__ = ("ids", "names", "seen")
+
+    def __init__(self) -> None:
+        self.ids: Hashes = np.zeros(0, np.int64)
+        self.names: Hashes = self.ids
+        self.seen: NDArray[np.float64] = np.zeros(0)
+
+    def touch(self, ids: Hashes, now: float) -> tuple[Mask, NDArray[np.intp]]:
+        """Which of these are admitted, and the places of those that are."""
+        if not len(self.ids):
+            return np.zeros(len(ids), np.bool_), np.zeros(0, np.intp)
+        places = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
+        known = self.ids[places] == ids
+        self.seen[places[known]] = now
+        return known, places[known]
+
+    def add(self, ids: Hashes, names: Hashes, now: float) -> None:
+        order = np.argsort(ids)
+        places = np.searchsorted(self.ids, ids[order])
+        self.ids = np.insert(self.ids, places, ids[order])
+        self.names = np.insert(self.names, places, names[order])
+        self.seen = np.insert(self.seen, places, now)
+
+
+class CardinalityProcessor(Processor[CardinalitySettings]):
+    """Caps the number of series. Those already admitted go on; new ones are dropped and counted.
+
+    Its log line, which `racktel status` also shows, names the worst offenders.
+    """
+
+    signals = frozenset({Signal.METRICS})
+
+    def __init__(self, settings: CardinalitySettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.series = 0
+        self._identities = PerLayout(_Identities)
+        self._admitted: dict[int, _Admitted] = {}  # by the resource's hash
+        self._per_metric: Counter[int] = Counter()
+        self._offenders: Counter[tuple[str, str]] = (
+            Counter()
+        )  # dropped points, by metric and source
+        self._labels: dict[tuple[str, str], str] = {}
+        self._swept = time.monotonic()
+
+    def process(self, batch: Batch) -> Batch:
+        now = time.monotonic()
+        if now - self._swept > self.settings.expiration / 10:
+            self.sweep(now)
+        parts, dropped = [], 0
+        for resource, frame in batch.frames():
+            identities = self._identities(frame.layout)
+            keep = self._admit(resource, identities, now)
+            if keep.any():
+                parts.append((resource, subset(frame, keep)))
+            # A marker for a series that never got through ends nothing.
+            refused = np.flatnonzero(~keep & ~identities.ended).tolist()
+            if refused:
+                dropped += len(refused)
+                self._blame(resource, frame, refused)
+        if dropped:
+            self.stats.drop("cardinality", Signal.METRICS, dropped, self._report())
+        return batch.with_parts(parts)
+
+    def _admit(self, resource: Resource, identities: _Identities, now: float) -> Mask:
+        settings, key = self.settings, hash(resource)
+        admitted = self._admitted.get(key) or _Admitted()
+        keep, places = admitted.touch(identities.ids, now)
+        has_place = key in self._admitted or len(self._admitted) < settings.max_resources
+        if identities.has_markers:
+            gone = np.zeros(len(admitted.ids), np.bool_)
+            gone[places[identities.ended[keep]]] = True
+            self._release(admitted, gone)
+        if has_place and not keep.all():
+            room = settings.max_series - self.series
+            if settings.max_series_per_resource:
+                room = min(room, settings.max_series_per_resource - len(admitted.ids))
+            new = self._fitting(identities, np.flatnonzero(~keep & ~identities.ended), room)
+            if len(new):
+                admitted.add(identities.ids[new], identities.names[new], now)
+                self._admitted[key] = admitted
+                self.series += len(new)
+                keep |= np.isin(identities.ids, identities.ids[new])
+        if not len(admitted.ids):
+            self._admitted.pop(key, None)
+        return keep
+
+    def _fitting(
+        self, identities: _Identities, new: NDArray[np.intp], room: int
+    ) -> NDArray[np.intp]:
+        if room <= 0:
+            return new[:0]
+        new = new[np.sort(np.unique(identities.ids[new], return_index=True)[1])]
+        if not (limit := self.settings.max_series_per_metric):
+            return new[:room]
+        fitting: list[int] = []
+        for index, name in zip(new.tolist(), identities.names[new].tolist(), strict=True):
+            if len(fitting) < room and self._per_metric[name] < limit:
+                self._per_metric[name] += 1
+                fitting.append(index)
+        return np.array(fitting, np.intp)
+
+    def _release(self, admitted: _Admitted, gone: Mask) -> None:
+        self.series -= int(gone.sum())
+        for name in admitted.names[gone].tolist() if self.settings.max_series_per_metric else ():
+            self._per_metric[name] -= 1
+            if not self._per_metric[name]:
+                del self._per_metric[name]
+        admitted.ids, admitted.names = admitted.ids[~gone], admitted.names[~gone]
+        admitted.seen = admitted.seen[~gone]
+
+    def sweep(self, now: float) -> None:
+        """Free the places of series that have stopped, and let old offences fade."""
+        self._swept = now
+        for key, admitted in list(self._admitted.items()):
+            gone = admitted.seen < now - self.settings.expiration
+            if gone.any():
+                self._release(admitted, gone)
+            if not len(admitted.ids):
+                del self._admitted[key]
+        self._offenders = +Counter({key: count // 2 for key, count in self._offenders.items()})
+
+    def _blame(self, resource: Resource, frame: Frame, refused: list[int]) -> None:
+        named = (resource.attributes.get(key) for key in (keys.HOST, keys.SERVICE, keys.JOB))
+        source = "/".join(as_text(part) for part in named if part)[:_LONGEST_NAME]
+        series = [frame.layout.series[index] for index in refused]
+        for name, count in Counter(one.metric.name for one in series).most_common(_OFFENDERS_NAMED):
+            pairs = {pair for one in series if one.metric.name == name for pair in one.attributes}
+            offender = name[:_LONGEST_NAME], source
+            self._offenders[offender] += count
+            for label, _ in Counter(key for key, _ in pairs).most_common(1):
+                self._labels[offender] = label[:_LONGEST_NAME]
+        if max(len(self._offenders), len(self._labels)) > 2 * _OFFENDERS_KEPT:
+            self._offenders = Counter(dict(self._offenders.most_common(_OFFENDERS_KEPT)))
+            self._labels = {k: v for k, v in self._labels.items() if k in self._offenders}
+
+    def _report(self) -> str:
+        worst = []
+        for (name, source), count in self._offenders.most_common(_OFFENDERS_NAMED):
+            label = self._labels.get((name, source))
+            varied = f", most varied label `{label}`" if label else ""
+            worst.append(
+                f"{name} from {source or 'an unnamed resource'} ({count:,} points{varied})"
+            )
+        held = f"{self.series:,} series of {len(self._admitted):,} resources"
+        return f"new series are over a limit, with {held} admitted; worst: {'; '.join(worst)}"
