@@ -42,6 +42,7 @@ class HttpPushExporter(Exporter[H]):
         self._headers = {k.title(): v for k, v in header_values(settings.headers).items()}
 
     def validate(self) -> None:
+        super().validate()
         client_headers(self.context, self.settings.auth)
 
     async def stop(self) -> None:

@@ -1,0 +1,31 @@
+# A storage server that also runs a job.
+receivers:
+  host:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+  daos:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+
+processors:
+  rollup: {}
+  resource/simulated:
+    attributes: [{key: racktel.simulated, value: true, action: upsert}]
+
+exporters:
+  otlp_http/cluster:
+    endpoint: http://cluster:4338
+    compression: zstd
+    sending_queue: {storage: file_storage}
+    retry_on_failure: {max_interval: 5s}
+
+extensions:
+  file_storage: {}
+  health_check: {endpoint: "0.0.0.0:13133"}
+
+service:
+  extensions: [file_storage, health_check]
+  pipelines:
+    metrics: {receivers: [host], exporters: [otlp_http/cluster]}
+    metrics/simulated:
+      receivers: [daos]
+      processors: [resource/simulated, rollup]
+      exporters: [otlp_http/cluster]

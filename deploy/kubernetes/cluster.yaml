@@ -1,0 +1,87 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: racktel-cluster, namespace: racktel}
+data:
+  # No disk queue: a node is acknowledged once the store has its data, so a replica may go at any
+  # time. The store needs an out-of-order window, as in deploy/prometheus/prometheus.yml.
+  cluster.yaml: |
+    receivers:
+      otlp:
+        protocols:
+          http: {endpoint: "[${env:POD_IP}]:4338"}
+    exporters:
+      prometheus_remote_write:
+        endpoint: ${env:RACKTEL_REMOTE_WRITE}
+      otlp_http/backend:
+        only_if: ${env:RACKTEL_BACKEND:-}
+        endpoint: ${env:RACKTEL_BACKEND:-}
+      # Without a backend, logs and traces end here, as a line in the log for each batch.
+      debug: {sampling_initial: 1, sampling_thereafter: 0}
+    extensions:
+      health_check: {endpoint: "[${env:POD_IP}]:13135"}
+    service:
+      extensions: [health_check]
+      pipelines:
+        metrics: {receivers: [otlp], exporters: [prometheus_remote_write, otlp_http/backend]}
+        logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
+        traces: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: racktel-cluster, namespace: racktel}
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "13135"}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app.kubernetes.io/component: cluster}}
+      containers:
+        - name: racktel
+          image: racktel:local
+          args: [run, /etc/racktel/cluster.yaml]
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: RACKTEL_REMOTE_WRITE, value: "http://prometheus.monitoring.svc:9090/api/v1/write"}
+          ports:
+            - {name: otlp-http, containerPort: 4338}
+            - {name: status, containerPort: 13135}
+          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, failureThreshold: 60}
+          readinessProbe: {httpGet: {path: /, port: status}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /live, port: status}, timeoutSeconds: 10}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            runAsNonRoot: true
+            capabilities: {drop: [ALL]}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts: [{name: config, mountPath: /etc/racktel, readOnly: true}]
+      volumes: [{name: config, configMap: {name: racktel-cluster}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: racktel-cluster, namespace: racktel}
+spec:
+  selector: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}
+  sessionAffinity: ClientIP # a series of deltas is added up by one replica
+  ports: [{name: otlp-http, port: 4338, targetPort: otlp-http}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: racktel-cluster, namespace: racktel}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}

@@ -1,0 +1,61 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: racktel-node, namespace: racktel}
+data:
+  # Merged over the built-in node tier.
+  site.yaml: |
+    receivers:
+      host: {root_path: /host}
+      spdk: {endpoint: "unix:///host/var/tmp/spdk.sock", only_if: "${env:RACKTEL_HAS_SPDK:-}"}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: racktel-node, namespace: racktel}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: node}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: node}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "13133"}
+    spec:
+      hostIPC: true # DAOS's segments
+      hostPID: true # whether their processes still run, and the host's mounts
+      hostNetwork: true # the host's interfaces and sockets
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      enableServiceLinks: false # they would set variables that begin with RACKTEL_
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: racktel
+          image: racktel:local
+          args: [run, node, /etc/racktel/site.yaml]
+          env:
+            - {name: RACKTEL_HOST, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: RACKTEL_OTLP_HTTP, value: "[$(HOST_IP)]:4328"}
+            - {name: RACKTEL_STATUS, value: "[$(HOST_IP)]:13133"}
+            - {name: RACKTEL_CLUSTER, value: "http://racktel-cluster.racktel.svc:4338"}
+          ports:
+            - {name: otlp-http, containerPort: 4328}
+            - {name: status, containerPort: 13133}
+          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /live, port: status}, timeoutSeconds: 10}
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            # Kubernetes gives added capabilities only to user 0, which here has no other.
+            runAsUser: 0
+            capabilities: {drop: [ALL], add: [IPC_OWNER]}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/racktel, readOnly: true}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /var/lib/racktel}
+      volumes:
+        - {name: config, configMap: {name: racktel-node}}
+        - {name: host, hostPath: {path: /}}
+        - {name: state, hostPath: {path: /var/lib/racktel-node, type: DirectoryOrCreate}}
