@@ -46,6 +46,27 @@ class TargetSettings(Settings):
         self.pairs()
 
 
+class EventLogSettings(Settings):
+    interval: Duration = setting(
+        "How often to look for new entries; 0 is `collection_interval`.", default=Duration(0)
+    )
+    max_entries: int = setting(
+        "How far back to go in a log that comes in pages, at first and after an absence.",
+        default=1000,
+    )
+    skip: list[str] = setting(
+        "Patterns of log services that hold no events.",
+        default=["Journal", "PostCodes", "HostLogger", "*Dump*", "DebugTokenService"],
+    )
+    directory: str = setting(
+        "Where the positions are kept; by default `redfish` in the state directory.", default=""
+    )
+
+    def check(self) -> None:
+        if not 1 <= self.max_entries <= 10_000:
+            raise ValueError("`max_entries` is from 1 to 10,000")
+
+
 class RedfishSettings(SourceSettings):
     collection_interval: Duration = setting(
         "Polls fall on multiples of this on the wall clock.", default=Duration(30)
@@ -66,6 +87,9 @@ class RedfishSettings(SourceSettings):
     )
     discovery_interval: Duration = setting(
         "How often to look for sensors that came or went.", default=Duration(6 * 3600)
+    )
+    event_logs: EventLogSettings = setting(
+        "They are read when the receiver is in a logs pipeline.", default=EventLogSettings()
     )
 
     def check(self) -> None:

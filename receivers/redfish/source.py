@@ -3,9 +3,11 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from typing import ClassVar
 
 from racktel.component import Context
 from racktel.errors import BadData
+from racktel.model.signal import Signal
 from racktel.net.http_client import HttpClient
 from racktel.net.tls import ClientTls
 from racktel.polling.source import Source
@@ -13,6 +15,7 @@ from racktel.textfile import read_text
 
 from . import metrics
 from .bmc import Bmc
+from .event_logs import EventLogs
 from .settings import MAX_FILE_BYTES, RedfishSettings, parse_targets
 
 MAX_REPLY_BYTES = 8 * 2**20
@@ -22,9 +25,11 @@ class RedfishSource(Source[RedfishSettings]):
     """Reads temperatures, fans, voltages, power, supplies and health from BMCs.
 
     Series also get `rack`, `row`, `room` and `datacenter` where the chassis has a location.
+    In a logs pipeline it also passes on each entry of their event logs, once.
     """
 
     metrics = metrics.ALL
+    signals: ClassVar[frozenset[Signal]] = frozenset({Signal.METRICS, Signal.LOGS})
 
     def __init__(self, settings: RedfishSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -33,6 +38,13 @@ class RedfishSource(Source[RedfishSettings]):
         self._closing: set[asyncio.Task[None]] = set()
         self._file_version: object = self._version_on_disk()
         self._load()
+        self._event_logs = EventLogs(self, self.targets)
+
+    async def start(self) -> None:
+        if self.context.outlet.accepts(Signal.LOGS):
+            self._event_logs.start()
+        if self.context.outlet.accepts(Signal.METRICS):
+            await super().start()
 
     def targets(self) -> Sequence[Bmc]:
         version = self._version_on_disk()
@@ -43,6 +55,7 @@ class RedfishSource(Source[RedfishSettings]):
         return list(self._bmcs.values())
 
     async def close(self) -> None:
+        await self._event_logs.stop()
         await asyncio.gather(*(bmc.close() for bmc in self._bmcs.values()), *self._closing)
         for _, client in self._clients:
             await client.close()

@@ -33,7 +33,8 @@ _ELEMENT = re.compile(r'\[([^\s=\]"]{1,255})')
 _PARAMETER = re.compile(r' +([^\s=\]"]{1,255})="((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 _ESCAPE = re.compile(r'\\(["\\\]])')  # before any other character a backslash is itself
 _BSD_TIME = re.compile(
-    rf" ?({'|'.join(_MONTHS)}) {{1,2}}(\d\d?) (?:(\d{{4}}) )?(\d\d):(\d\d):(\d\d)(?:\.(\d{{1,9}}))?:?",
+    rf" ?({'|'.join(_MONTHS)})"
+    r" {1,2}(\d\d?) (?:(\d{4}) )?(\d\d):(\d\d):(\d\d)(?:\.(\d{1,9}))?:?",
     re.ASCII | re.IGNORECASE,
 )
 _HOST = re.compile(r" +([^\s\[\]]{1,255})(?<!:)(?= |\Z)")

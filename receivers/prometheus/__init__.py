@@ -1,0 +1,1 @@
+"""The `prometheus` source: scrapes existing exporters."""

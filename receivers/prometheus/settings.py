@@ -1,0 +1,165 @@
+"""The `prometheus` source's settings: a plain list of URLs, or Prometheus's own form."""
+
+from typing import Literal, NamedTuple
+from urllib.parse import urlencode
+
+from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
+from racktel.hostlist import expand_hosts
+from racktel.net.address import parse_url, without_login
+from racktel.net.http_client import basic_login, header_values
+from racktel.net.tls import ClientTls
+from racktel.polling.source import SourceSettings
+
+MAX_TARGETS = 20_000
+
+
+class StaticConfig(Settings):
+    targets: list[str] = setting("Each as host:port; ranges such as oss[01-16]:9191 work.")
+    labels: dict[str, str] = setting("Added to each of their series.", default={})
+
+
+class BasicAuth(Settings):
+    username: str = setting("The login.", default="")
+    password: Secret = setting("Its password.", default=Secret())
+
+
+class Authorization(Settings):
+    type: str = setting("The scheme of the header.", default="Bearer")
+    credentials: Secret = setting("The token.", default=Secret())
+
+
+class TlsConfig(Settings):
+    ca_file: str = setting("Trust these authorities instead of the system's.", default="")
+    cert_file: str = setting("Our certificate, for mutual TLS.", default="")
+    key_file: str = setting("Its private key.", default="")
+    server_name: str = setting("The name to expect in the certificate.", default="")
+    insecure_skip_verify: bool = setting("Accept any certificate.", default=False)
+
+    def as_client(self) -> ClientTls:
+        return ClientTls(
+            ca_file=self.ca_file,
+            cert_file=self.cert_file,
+            key_file=self.key_file,
+            server_name_override=self.server_name,
+            insecure_skip_verify=self.insecure_skip_verify,
+        )
+
+
+class Timing(Settings):
+    scrape_interval: Duration = setting("0 means `collection_interval`.", default=Duration(0))
+    scrape_timeout: Duration = setting("0 means `timeout`.", default=Duration(0))
+
+
+class ScrapeConfig(Timing):
+    job_name: str = setting("The `job` label.")
+    static_configs: list[StaticConfig] = setting("The targets.")
+    scheme: Literal["http", "https"] = setting("How to reach them.", default="http")
+    metrics_path: str = setting("The page.", default="/metrics")
+    params: dict[str, list[str]] = setting("Its query.", default={})
+    honor_labels: bool = setting(
+        "A page's own labels win over the target's; else they become `exported_*`.", default=False
+    )
+    honor_timestamps: bool = setting("Keep the times that a page gives.", default=True)
+    basic_auth: BasicAuth = setting("A login.", default=BasicAuth())
+    authorization: Authorization = setting("Or a token.", default=Authorization())
+    tls_config: TlsConfig = setting("For https.", default=TlsConfig())
+    sample_limit: int = setting("Instead of the shared one.", default=0)
+
+    def headers(self) -> dict[str, str]:
+        login, token = self.basic_auth, self.authorization
+        if login.username:
+            return {"Authorization": basic_login(login.username, login.password)}
+        header = f"{token.type} {token.credentials.reveal()}" if token.credentials else ""
+        return header_values({"Authorization": Secret(header)})
+
+
+class Page(NamedTuple):
+    """One target, with the shared settings filled in."""
+
+    url: str
+    job: str
+    interval: float
+    timeout: float
+    tls: ClientTls
+    headers: dict[str, str]
+    labels: dict[str, str]
+    honor_labels: bool
+    honor_timestamps: bool
+    sample_limit: int
+
+
+class PrometheusSettings(SourceSettings):
+    targets: list[str] = setting(
+        "URLs, which may hold ranges; without a path it is /metrics.", default=[]
+    )
+    tls: ClientTls = setting("For `targets`.", default=ClientTls())
+    headers: dict[str, Secret] = setting("Sent to `targets`.", default={})
+    config: dict[str, list[ScrapeConfig] | Timing] = setting(
+        "As in the Collector: `scrape_configs` with `static_configs`, and `global`.", default={}
+    )
+    sample_limit: int = setting("A page with more samples is refused.", default=500_000)
+    max_body_size: ByteSize = setting("So is a larger one.", default=ByteSize(64 * 2**20))
+
+    def check(self) -> None:
+        super().check()
+        for key, value in self.config.items():
+            if not isinstance(value, {"global": Timing, "scrape_configs": list}.get(key, type)):
+                raise ValueError(
+                    f"`config` takes `global` and a list `scrape_configs`, not `{key}`"
+                )
+        pages = self.pages()
+        if not pages:
+            raise ValueError("name what to scrape with `targets` or `config.scrape_configs`")
+        if min(page.interval for page in pages) < 0.01:
+            raise ValueError("`scrape_interval` must be at least 10ms")
+
+    def pages(self) -> list[Page]:
+        shared, jobs = self.config.get("global"), self.config.get("scrape_configs")
+        shared = shared if isinstance(shared, Timing) else Timing()
+        interval = shared.scrape_interval or self.collection_interval
+        timeout = shared.scrape_timeout or self.timeout
+        headers = header_values(self.headers)
+        plain = Page(
+            "", "", interval, timeout, self.tls, headers, {}, True, True, self.sample_limit
+        )
+        pages = [plain._replace(url=_url(one)) for one in _expanded(self.targets)]
+        for job in jobs if isinstance(jobs, list) else ():
+            common = plain._replace(
+                job=job.job_name,
+                interval=job.scrape_interval or interval,
+                timeout=job.scrape_timeout or timeout,
+                tls=job.tls_config.as_client(),
+                headers=job.headers(),
+                honor_labels=job.honor_labels,
+                honor_timestamps=job.honor_timestamps,
+                sample_limit=job.sample_limit or self.sample_limit,
+            )
+            query = f"?{urlencode(job.params, doseq=True)}" if job.params else ""
+            for group in job.static_configs:
+                for address in _expanded(group.targets):
+                    if "/" in address:
+                        raise ValueError(f"`{without_login(address)}` is not host:port")
+                    url = _url(f"{job.scheme}://{address}/{job.metrics_path.lstrip('/')}{query}")
+                    pages.append(common._replace(url=url, labels=group.labels))
+                if len(pages) > MAX_TARGETS:
+                    raise ValueError(f"more than {MAX_TARGETS:,} targets are named")
+        return list({(page.job, page.url): page for page in pages}.values())
+
+
+def _expanded(targets: list[str]) -> list[str]:
+    """Only the host may hold a range: a query has brackets and commas of its own."""
+    found: list[str] = []
+    for target in targets:
+        scheme, separator, rest = target.strip().partition("://")
+        prefix, rest = (scheme + separator, rest) if separator else ("", scheme)
+        address, slash, path = rest.partition("/")
+        hosts = [address] if "@" in address else expand_hosts(address, MAX_TARGETS) or [""]
+        found += [f"{prefix}{host}{slash}{path}" for host in hosts]
+        if len(found) > MAX_TARGETS:
+            raise ValueError(f"more than {MAX_TARGETS:,} targets are named")
+    return found
+
+
+def _url(target: str) -> str:
+    parts = parse_url(target if "://" in target else f"http://{target}")
+    return parts._replace(path=parts.path or "/metrics").geturl()
