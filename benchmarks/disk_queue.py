@@ -109,8 +109,8 @@ def compare(kind: type[Log] | type[Sqlite], folder: Path, payloads: list[Payload
             silent += bool(losses[-1]) and not complained
             shutil.rmtree(copy)
         print(
-            f"  {damage.__name__}: of {BACKLOG} batches, mean {sum(losses) / TRIALS:.1f} and at most "
-            f"{max(losses)} lost or altered; unreported in {silent} of {TRIALS} trials"
+            f"  {damage.__name__}: of {BACKLOG} batches, mean {sum(losses) / TRIALS:.1f} and "
+            f"at most {max(losses)} lost or altered; unreported in {silent} of {TRIALS} trials"
         )
 
 

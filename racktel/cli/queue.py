@@ -1,6 +1,7 @@
 """`racktel queue`."""
 
 import json
+import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -210,7 +211,7 @@ def purge(
     what = "dead letters" if dead else "waiting batches"
     if chosen and not yes:
         names = _printable(", ".join(found.name for found in chosen))
-        if not click.get_text_stream("stdin").isatty():
+        if not sys.stdin.isatty():
             raise ConfigError(f"this deletes the {what} of {names}; add --yes to go ahead")
         click.confirm(f"Delete the {what} of {names}?", abort=True, err=True)
     for found in chosen:

@@ -129,8 +129,8 @@ class PushSettings(Settings):
         addresses = list(dict.fromkeys(filter(None, map(str.strip, listed))))
         if len(addresses) > MAX_ENDPOINTS:
             raise ValueError(f"`endpoints` takes at most {MAX_ENDPOINTS}")
-        for signal in Signal:
-            if len(addresses) > 1 and getattr(self, f"{signal}_endpoint", ""):
+        for signal in Signal if len(addresses) > 1 else ():
+            if getattr(self, f"{signal}_endpoint", ""):
                 raise ValueError(f"`{signal}_endpoint` cannot be combined with `endpoints`")
         for address in addresses[1:]:
             dataclasses.replace(self, **dict[str, Any](endpoint=address, endpoints=[]))

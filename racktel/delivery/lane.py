@@ -103,7 +103,7 @@ class Lane:
         return staged
 
     def unstage_group(self) -> list[Staged]:
-        """The oldest, to share a sync: about a segment at most, since a file is freed as a whole."""
+        """The oldest, to share a sync: up to about a segment, since a file is freed whole."""
         group, room = [self.unstage()], self.log.segment_bytes
         while self.staged and (room := room - group[-1].payload.extent.offset) > 0:
             group.append(self.unstage())
