@@ -1,7 +1,7 @@
 """The kinds of component, and the contract between them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, get_args
 
@@ -49,11 +49,15 @@ class Context:
     # All components of the collector. The list is complete by the time `start` is called.
     components: "Sequence[Component[Any]]" = field(default_factory=list)
     stats: Stats | None = None  # the component's own, for the helpers that it uses
+    status: Callable[[], dict[str, Any]] = dict  # of the whole collector, as /status shows it
+    # The extensions that it has asked for. A reload that restarts one restarts this component too.
+    uses: set[str] = field(default_factory=set)
 
     def extension(self, name: str, kind: type[T]) -> T:
         for other in self.components:
             if other.context.section == "extensions" and other.id == name:
                 if isinstance(other, kind):
+                    self.uses.add(name)
                     return other
                 raise ConfigError(f"{self.id}: the extension `{name}` is of the wrong kind")
         raise ConfigError(f"{self.id}: `{name}` is not listed under service.extensions")
@@ -64,6 +68,7 @@ class Component(Generic[S]):
 
     settings_class: ClassVar[type[Settings]] = Settings
     signals: ClassVar[frozenset[Signal]] = ALL_SIGNALS
+    takes_any_keys: ClassVar[bool] = False  # its keys are neither checked nor read
     metrics: ClassVar[Sequence[Metric]] = ()  # what it reports, for the reference
 
     def __init_subclass__(cls) -> None:

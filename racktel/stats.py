@@ -34,6 +34,13 @@ class Stats:
         self.errors[reason] += 1
         self._report(reason, detail)
 
+    def inherit(self, earlier: "Stats") -> None:
+        """Carry on from the component that a reload replaced with this one."""
+        self.items.update(earlier.items)
+        self.dropped.update(earlier.dropped)
+        self.errors.update(earlier.errors)
+        self.last_error, self.last_error_at = earlier.last_error, earlier.last_error_at
+
     def _report(self, reason: str, message: str) -> None:
         # Messages quote what peers sent, which must not forge log lines or steer a terminal.
         self.last_error = "".join(c if c.isprintable() else " " for c in message[:1000])

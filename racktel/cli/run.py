@@ -1,14 +1,9 @@
 """`racktel run` and `racktel validate`."""
 
-import asyncio
-import gc
-import logging
 import resource
 import signal
 
 import click
-
-_log = logging.getLogger("racktel")
 
 
 @click.command()
@@ -16,7 +11,8 @@ _log = logging.getLogger("racktel")
 def run(configs: tuple[str, ...]) -> None:
     """Run a YAML file, or the built-in tier sidecar, node or cluster.
 
-    Several are merged in order. SIGTERM or Ctrl-C drains the queues and stops.
+    Several are merged in order. SIGTERM or Ctrl-C drains the queues and stops. SIGHUP reads
+    the files again; if they are wrong, the old configuration runs on.
 
     \b
     Examples:
@@ -24,31 +20,15 @@ def run(configs: tuple[str, ...]) -> None:
       RACKTEL_CLUSTER=http://collector:4328 racktel run node
       racktel run node site.yaml
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the files have yet to be read anyway
+
     import uvloop
+
+    from racktel.daemon import Daemon
 
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket for each node
-    uvloop.run(_serve(configs))
-
-
-async def _serve(configs: tuple[str, ...]) -> None:
-    from racktel.config.load import load_config, read_configs
-    from racktel.service import Service
-
-    stopping = asyncio.Event()
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    config = load_config(read_configs(configs))
-    _log.setLevel(config.service.telemetry.logs.level.upper())
-    service = Service(config)
-    await service.start()
-    # Layouts are many long-lived tuples, which the collector would otherwise scan again and again.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
-    _log.info("ready: %s", ", ".join(pipeline.id for pipeline in config.pipelines))
-    await stopping.wait()
-    _log.info("stopping: draining for up to %gs", config.service.shutdown_timeout)
-    await service.stop()
+    uvloop.run(Daemon(configs).run())
 
 
 @click.command()
@@ -69,4 +49,6 @@ def validate(configs: tuple[str, ...]) -> None:
         stages = pipeline.receivers, pipeline.processors, pipeline.exporters
         route = " -> ".join(", ".join(member.id for member in stage) for stage in stages if stage)
         click.echo(f"{pipeline.id}: {route}")
+    for name, why in config.left_out.items():
+        click.echo(f"left out {name}: {why}")
     click.echo("the configuration is valid")

@@ -15,6 +15,7 @@ from racktel.config.document import Node, merge, read_document
 from racktel.config.settings import Duration, Settings, setting
 from racktel.errors import ConfigError
 from racktel.model.signal import Signal
+from racktel.net.address import join_address, split_address
 
 _ID = re.compile(r"([a-zA-Z][0-9a-zA-Z_]{0,62})(?:/(\S{1,1024}))?")
 _STAGES = ("receivers", "processors", "exporters")
@@ -25,10 +26,59 @@ class LogSettings(Settings):
     level: Literal["debug", "info", "warn", "warning", "error"] = setting(
         "The least severe message to log.", default="info"
     )
+    encoding: Literal["console", "json"] = setting("Text, or JSON lines.", default="console")
+
+
+class PrometheusReader(Settings):
+    host: str = setting("Address to listen on.", default="localhost")
+    port: int = setting("Its port.", default=8888)
+    without_units: bool = setting("Accepted for compatibility: always so.", default=True)
+    without_type_suffix: bool = setting("Off adds `_total` to counters.", default=True)
+    without_scope_info: bool = setting("Accepted for compatibility: always so.", default=True)
+
+    def check(self) -> None:
+        split_address(self.endpoint())
+
+    def endpoint(self) -> str:
+        return join_address(self.host.strip("[]"), self.port)
+
+
+class ReaderExporter(Settings):
+    prometheus: PrometheusReader = setting("Serves `/metrics`.")
+
+
+class PullReader(Settings):
+    exporter: ReaderExporter = setting("How they are served.")
+
+
+class Reader(Settings):
+    pull: PullReader = setting("To push them, scrape this with the `prometheus` receiver.")
+
+
+class OwnMetricsSettings(Settings):
+    level: Literal["none", "basic", "normal", "detailed"] = setting(
+        "`none` switches `readers` off; the others are alike.", default="normal"
+    )
+    readers: list[Reader] = setting(
+        "Ports of their own; `health_check` serves them too.", default=[]
+    )
+    address: str = setting("The older form of one reader, as host:port.", default="")
+
+    def check(self) -> None:
+        self.listeners()
+
+    def listeners(self) -> list[PrometheusReader]:
+        found = [reader.pull.exporter.prometheus for reader in self.readers]
+        if self.address:
+            host, port = split_address(self.address)
+            found.append(PrometheusReader(host=host, port=port))
+        return [] if self.level == "none" else found
 
 
 class TelemetrySettings(Settings):
     logs: LogSettings = setting("The collector's own log.", default=LogSettings())
+    metrics: OwnMetricsSettings = setting("Its `otelcol_*` metrics.", default=OwnMetricsSettings())
+    resource: dict[str, str] = setting("Labels for their `target_info`.", default={})
 
 
 class ServiceSettings(Settings):
@@ -62,6 +112,7 @@ class Config:
     pipelines: list[PipelineConfig]
     extensions: list[ComponentConfig] = field(default_factory=list)
     service: ServiceSettings = field(default_factory=ServiceSettings)
+    left_out: dict[str, str] = field(default_factory=dict)  # by `only_if`: what, and why
 
 
 def built_in_configs() -> dict[str, Path]:
@@ -97,11 +148,8 @@ def load_config(document: Node) -> Config:
         raise node.error("service", "no pipeline has both a receiver and an exporter")
     extensions = service.get("extensions", Node(None, node.where))
     rest = replace(node, content={k: v for k, v in service.items() if k not in own_keys})
-    return Config(
-        pipelines,
-        loader.listed("extensions", extensions, "service.extensions"),
-        bind(rest, ServiceSettings, "service"),
-    )
+    listed = loader.listed("extensions", extensions, "service.extensions")
+    return Config(pipelines, listed, bind(rest, ServiceSettings, "service"), loader.left_out)
 
 
 def load_receivers(document: Node) -> list[ComponentConfig]:
@@ -118,6 +166,7 @@ class _Loader:
             section: mapping(self.top[section], section) if section in self.top else {}
             for section in registry.SECTIONS
         }
+        self.left_out: dict[str, str] = {}
         self._loaded: dict[tuple[str, str], ComponentConfig | None] = {}
         for section, components in self.defined.items():
             for name in components:
@@ -136,8 +185,12 @@ class _Loader:
             raise node.error(section, f"`{name}` is not an id of the form `type` or `type/name`")
         keys = dict(mapping(node, path))
         if _CONDITION in keys:
-            condition = bind(keys.pop(_CONDITION), str, f"{path}.{_CONDITION}")
+            written = keys.pop(_CONDITION)
+            condition = bind(written, str, f"{path}.{_CONDITION}")
             if condition.strip().lower() in ("", "false", "no", "off", "0"):
+                variables = re.findall(r"\$\{(?:env:)?(\w+)(?::-|\})", str(written.content))
+                state = "off" if condition.strip() else "not set"
+                self.left_out[path] = f"{' or '.join(variables) or '`only_if`'} is {state}"
                 return None
         known = registry.names(section)
         if parts[1] not in known:
@@ -146,6 +199,7 @@ class _Loader:
             kind = registry.load(section, parts[1])
         except ConfigError as error:
             raise node.error(path, str(error)) from None
+        keys = {} if kind.takes_any_keys else keys
         settings = bind(replace(node, content=keys), kind.settings_class, path)
         return ComponentConfig(section, name, kind, settings)
 
@@ -176,4 +230,7 @@ class _Loader:
             for member in stages[-1]:
                 if signal not in member.kind.signals:
                     raise listing.error(path, f"`{member.id}` does not handle {signal}")
-        return PipelineConfig(name, signal, *stages) if stages[0] and stages[2] else None
+        if stages[0] and stages[2]:
+            return PipelineConfig(name, signal, *stages)
+        self.left_out[f"pipeline {name}"] = f"it has no {'exporter' if stages[0] else 'receiver'}"
+        return None

@@ -5,7 +5,7 @@ from typing import Literal
 from google.protobuf.message import DecodeError
 
 from racktel.component import Context, Rejected
-from racktel.config.settings import Secret, setting
+from racktel.config.settings import ByteSize, Duration, Secret, setting
 from racktel.delivery.exporter import Exporter, PushSettings
 from racktel.errors import BadData, ConfigError
 from racktel.model.batch import Batch
@@ -13,7 +13,9 @@ from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import response_class
 from racktel.model.signal import Signal
 from racktel.net.address import parse_url
+from racktel.net.auth import AuthSettings, with_credentials
 from racktel.net.compression import compress
+from racktel.net.grpc_options import UNUSED
 from racktel.net.http_client import HttpClient, header_values
 from racktel.net.otlp_status import http_error, rejected_in
 from racktel.net.tls import ClientTls
@@ -25,11 +27,26 @@ class OtlpHttpSettings(PushSettings):
     logs_endpoint: str = setting("The whole URL for logs.", default="")
     traces_endpoint: str = setting("The whole URL for traces.", default="")
     headers: dict[str, Secret] = setting("Sent with every request.", default={})
-    compression: Literal["gzip", "zstd", "none"] = setting(
+    compression: Literal["gzip", "zstd", "zlib", "deflate", "none"] = setting(
         "zstd costs a seventh of gzip's CPU, but not every backend takes it.", default="gzip"
     )
     encoding: Literal["proto", "json"] = setting("The form of the body.", default="proto")
     tls: ClientTls = setting("For `https` endpoints.", default=ClientTls())
+    auth: AuthSettings = setting("How to log in.", default=AuthSettings())
+    proxy_url: Secret = setting("An HTTP proxy to go through.", default=Secret())
+    idle_conn_timeout: Duration = setting(
+        "Close a connection unused this long.", default=Duration(90)
+    )
+    disable_keep_alives: bool = setting("Use a new connection for each request.", default=False)
+    compression_params: dict[str, int] = setting(UNUSED, default={})
+    max_idle_conns: int = setting(UNUSED, default=0)
+    max_idle_conns_per_host: int = setting(UNUSED, default=0)
+    max_conns_per_host: int = setting(UNUSED, default=0)
+    read_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
+    write_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
+    force_attempt_http2: bool = setting(UNUSED, default=False)
+    http2_read_idle_timeout: Duration = setting(UNUSED, default=Duration(0))
+    http2_ping_timeout: Duration = setting(UNUSED, default=Duration(0))
 
     def url(self, signal: Signal) -> str:
         whole: str = getattr(self, f"{signal}_endpoint").strip()
@@ -42,7 +59,13 @@ class OtlpHttpSettings(PushSettings):
         if not urls:
             raise ValueError("`endpoint` is required, such as http://collector:4318")
         for url in urls:
-            parse_url(url)
+            parts = parse_url(url)
+            if parts.scheme == "http" and self.tls.has_certificate and not self.tls.insecure:
+                raise ValueError("a client certificate needs an https:// endpoint")
+            if parts.username and self.auth.authenticator:
+                raise ValueError("give a login in the URL or `auth`, not both")
+        if self.proxy_url:
+            parse_url(self.proxy_url.reveal())
 
 
 class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
@@ -50,7 +73,11 @@ class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
 
     def __init__(self, settings: OtlpHttpSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self._client = HttpClient(settings.tls)
+        self._client = HttpClient(
+            settings.tls,
+            proxy=settings.proxy_url.reveal(),
+            keepalive=0 if settings.disable_keep_alives else settings.idle_conn_timeout or 86400,
+        )
         self._headers = header_values(settings.headers)
         is_json = settings.encoding == "json"
         self._headers["Content-Type"] = "application/json" if is_json else "application/x-protobuf"
@@ -68,7 +95,8 @@ class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
         settings = self.settings
         body = to_json(batch.message()) if settings.encoding == "json" else batch.encode()
         body = compress(settings.compression, body)
-        reply = await self._client.request("POST", settings.url(batch.signal), self._headers, body)
+        headers = with_credentials(self._headers, self.context, settings.auth)
+        reply = await self._client.request("POST", settings.url(batch.signal), headers, body)
         if not 200 <= reply.status < 300:
             raise http_error(reply.status, reply.body, reply.retry_after)
         if not reply.body:

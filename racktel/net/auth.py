@@ -6,6 +6,7 @@ from racktel.component import Context, Extension, S
 from racktel.config.settings import Settings, setting
 from racktel.errors import ConfigError
 
+MAX_CREDENTIALS_FILE = 16 * 2**20
 _SECRET_HEADERS = {"authorization", "proxy-authorization", "cookie"}
 
 

@@ -15,7 +15,7 @@ from racktel import __version__
 from racktel.config.settings import Secret
 from racktel.errors import TooLarge, TryAgain
 from racktel.net.address import without_login
-from racktel.net.tls import ClientTls, client_context
+from racktel.net.tls import ClientTls, client_context, explain
 
 USER_AGENT = f"racktel/{__version__}"
 
@@ -58,7 +58,16 @@ class HttpClient:
     It sets no timeout: the engine puts one around every poll and every send.
     """
 
-    def __init__(self, tls: ClientTls | ssl.SSLContext, max_reply_bytes: int = 4 * 2**20) -> None:
+    def __init__(
+        self,
+        tls: ClientTls | ssl.SSLContext,
+        max_reply_bytes: int = 4 * 2**20,
+        *,
+        proxy: str = "",
+        keepalive: float = 90,
+    ) -> None:
+        self._proxy = proxy or None
+        self._keepalive = keepalive  # how long a connection may idle; 0 closes it after each use
         self._tls = tls
         self._max_reply_bytes = max_reply_bytes
         self._session: aiohttp.ClientSession | None = None
@@ -74,7 +83,8 @@ class HttpClient:
                 connector=aiohttp.TCPConnector(
                     ssl=self._tls if isinstance(self._tls, ssl.SSLContext) else True,
                     limit=0,
-                    keepalive_timeout=90,
+                    keepalive_timeout=self._keepalive or None,
+                    force_close=not self._keepalive,
                 ),
                 timeout=aiohttp.ClientTimeout(),
                 cookie_jar=aiohttp.DummyCookieJar(),
@@ -82,11 +92,12 @@ class HttpClient:
             )
         try:
             async with self._session.request(
-                method, url, headers=headers, data=body, allow_redirects=False
+                method, url, headers=headers, data=body, allow_redirects=False, proxy=self._proxy
             ) as response:
                 return Reply(response.status, response.headers, await self._read(response))
         except aiohttp.ClientError as error:
-            raise TryAgain(f"{without_login(str(url))}: {_cause(error)}") from None
+            cause = _cause(error, str(url).startswith("https:"))
+            raise TryAgain(f"{without_login(str(url))}: {cause}") from None
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         body = bytearray()
@@ -108,14 +119,18 @@ class HttpClient:
             self._session = None
 
 
-def _cause(error: aiohttp.ClientError) -> str:
+def _cause(error: aiohttp.ClientError, tls: bool) -> str:
     """aiohttp's own texts can hold the whole URL, with its secrets."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "not trusted")
         return f"certificate: {why}; set tls.ca_file, or tls.insecure_skip_verify"
+    if isinstance(error, aiohttp.ClientConnectorSSLError):
+        return f"the TLS handshake failed: {explain(error.os_error)}"
     if isinstance(error, aiohttp.ClientConnectorError):
         cause = error.os_error
         return f"cannot connect: {cause.strerror or type(cause).__name__}"
     if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError):
-        return "the connection was closed with no reply"
+        # In TLS 1.3 this is all that a client learns when its certificate is refused.
+        hint = "; does it want a client certificate, or another one?" if tls else ""
+        return f"the connection was closed with no reply{hint}"
     return f"broken reply ({type(error).__name__})"

@@ -12,7 +12,10 @@ from racktel.model.batch import Batch
 from racktel.model.schema import grpc_service
 from racktel.model.signal import Signal
 from racktel.net.address import join_address, split_address
+from racktel.net.auth import authenticator, make_origin
 from racktel.net.otlp_status import STATUS_TRAILER, response_for, status_for
+from racktel.net.tls import HANDSHAKE_SECONDS, load_server
+from racktel.net.watched import Watched
 
 from .settings import GrpcSettings
 
@@ -29,6 +32,30 @@ class OtlpGrpcServer:
         self._outlet = receiver.context.outlet
         self._server: grpc.aio.Server | None = None
         self._in_flight = 0
+        tls = settings.tls
+        self._certificates = None
+        if tls.enabled:
+            self._certificates = Watched(tls.files(), self._load_certificates, tls.reload_interval)
+
+    def _load_certificates(self) -> grpc.ServerCertificateConfiguration:
+        tls = self._settings.tls
+        load_server(tls)  # grpcio would not say what is wrong with a file
+        pair = tls.pem("key"), tls.pem("cert")
+        return grpc.ssl_server_certificate_configuration([pair], tls.pem("client_ca") or None)
+
+    def _bind(self, server: grpc.aio.Server, address: str) -> int:
+        if (certificates := self._certificates) is None:
+            return server.add_insecure_port(address)
+        in_use = certificates.get()
+
+        def renewed() -> Any:
+            nonlocal in_use
+            before, in_use = in_use, certificates.get()
+            return None if in_use is before else in_use
+
+        mutual = bool(self._settings.tls.client_ca_file)
+        credentials = grpc.dynamic_ssl_server_credentials(in_use, renewed, mutual)
+        return server.add_secure_port(address, credentials)
 
     async def start(self) -> None:
         settings = self._settings
@@ -37,6 +64,9 @@ class OtlpGrpcServer:
                 ("grpc.max_receive_message_length", settings.max_recv_msg_size_mib * 2**20),
                 ("grpc.max_concurrent_streams", settings.max_concurrent_streams),
                 ("grpc.so_reuseport", 0),  # or a second collector would silently take half
+                ("grpc.max_allowed_incoming_connections", settings.max_connections),
+                ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+                *settings.keepalive.options(),
             ]
         )
         for signal in filter(self._outlet.accepts, Signal):
@@ -45,17 +75,42 @@ class OtlpGrpcServer:
             server.add_generic_rpc_handlers([handler])
         host, port = split_address(settings.endpoint)
         try:
-            self.port = server.add_insecure_port(join_address(host, port))
+            self.port = self._bind(server, join_address(host, port))
         except RuntimeError:
             cause = "the address is in use, or not one of this machine's"
             raise RacktelError(f"cannot listen on {settings.endpoint}: {cause}") from None
         self._server = server
         await server.start()
-        self._receiver.log.info("listening for gRPC on %s:%d", host, self.port)
+        protocol = "gRPC with TLS" if self._certificates else "gRPC"
+        self._receiver.log.info("listening for %s on %s:%d", protocol, host, self.port)
 
     async def stop(self) -> None:
         if self._server:
             await self._server.stop(_SHUTDOWN_SECONDS)
+
+    async def _admit(self, call: Any, address: str) -> dict[str, str] | None:
+        """The sender's origin, or None once the call has been refused."""
+        settings = self._settings
+        checker = authenticator(self._receiver.context, settings.auth, server=True)
+        metadata = call.invocation_metadata() if checker or settings.include_metadata else ()
+        headers = [(name, value) for name, value in metadata if isinstance(value, str)]
+        login = certificate = ""
+        if checker:
+            credentials = dict(headers).get(checker.header, "")
+            if (found := await checker.authenticate(credentials)) is None:
+                why = "wrong credentials" if credentials else "no credentials"
+                self._receiver.stats.error("unauthenticated", f"refused {address}: {why}")
+                call.set_code(grpc.StatusCode.UNAUTHENTICATED)
+                call.set_details(why)
+                return None
+            login = found
+        if settings.tls.client_ca_file:
+            peer = call.auth_context()
+            keys = "x509_common_name", "x509_subject_alternative_name"
+            names = [name for key in keys for name in peer.get(key, ()) if name]
+            certificate = names[0].decode(errors="replace") if names else ""
+        shown = headers if settings.include_metadata else ()
+        return make_origin(address, login, certificate, shown, checker.header if checker else "")
 
     async def _export(self, signal: Signal, request: bytes, call: Any) -> bytes:
         timeout: float = self._settings.ack_timeout
@@ -66,7 +121,9 @@ class OtlpGrpcServer:
         try:
             if len(request) < self._in_flight > self._settings.max_in_flight_bytes:
                 raise TryAgain("too much data is in flight", 1)
-            batch = Batch.decode(signal, request, {"client.address": address})
+            if (origin := await self._admit(call, address)) is None:
+                return b""
+            batch = Batch.decode(signal, request, origin)
             rejected = await self._outlet.deliver(batch, timeout)
         except (BadData, TryAgain) as error:
             reason = "refused" if isinstance(error, TryAgain) else "bad_request"

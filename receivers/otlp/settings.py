@@ -1,10 +1,13 @@
 """The OTLP receiver's settings, under the Collector's keys."""
 
+from typing import Literal
+
 from racktel.config.settings import ByteSize, Duration, Settings, setting
-from racktel.net.http_server import IntakeSettings, ListenerSettings
+from racktel.net.grpc_options import UNUSED, ServerKeepalive, check_grpc_tls
+from racktel.net.http_server import EndpointSettings, IntakeSettings
 
 
-class GrpcSettings(ListenerSettings):
+class GrpcSettings(EndpointSettings):
     endpoint: str = setting("Address to listen on.", default="localhost:4317")
     max_recv_msg_size_mib: int = setting("The largest request, once decompressed.", default=16)
     max_concurrent_streams: int = setting("Calls at once on one connection.", default=100)
@@ -16,9 +19,17 @@ class GrpcSettings(ListenerSettings):
         "How long a sender waits for its data to be safe; less if its deadline is nearer.",
         default=Duration(8),
     )
+    include_metadata: bool = setting(
+        "Let processors read request metadata, as `metadata.<name>`.", default=False
+    )
+    keepalive: ServerKeepalive = setting("Idle and dead connections.", default=ServerKeepalive())
+    transport: Literal["tcp", "tcp4", "tcp6"] = setting(UNUSED, default="tcp")
+    read_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
+    write_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
 
     def check(self) -> None:
         super().check()
+        check_grpc_tls(self.tls)
         if not 0 < self.max_recv_msg_size_mib < 2048 or self.max_concurrent_streams < 1:
             raise ValueError("`max_recv_msg_size_mib` is 1 to 2047; streams are at least 1")
 
@@ -28,6 +39,7 @@ class HttpSettings(IntakeSettings):
     metrics_url_path: str = setting("Where metrics are posted.", default="/v1/metrics")
     logs_url_path: str = setting("Where logs are posted.", default="/v1/logs")
     traces_url_path: str = setting("Where traces are posted.", default="/v1/traces")
+    transport: Literal["tcp", "tcp4", "tcp6"] = setting(UNUSED, default="tcp")
 
 
 class Protocols(Settings):

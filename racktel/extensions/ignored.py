@@ -1,0 +1,13 @@
+"""Extensions of the Go Collector that mean nothing here."""
+
+from racktel.component import Extension
+from racktel.config.settings import Settings
+
+
+class Ignored(Extension[Settings]):
+    """Accepted with any keys so that a Collector's file runs unchanged. It does nothing."""
+
+    takes_any_keys = True
+
+    async def start(self) -> None:
+        self.log.warning("ignored: it inspects the Go Collector; see `racktel status` instead")

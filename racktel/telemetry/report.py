@@ -1,0 +1,150 @@
+"""A snapshot in words: the health verdict, and the page that `racktel status` prints."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_MAIN_EVENT = {"receivers": "accepted", "processors": "outgoing", "exporters": "sent"}
+
+
+def passed(component: dict[str, Any]) -> int:
+    """The items that it has passed on."""
+    return sum(component["items"].get(_MAIN_EVENT.get(component["section"]), {}).values())
+
+
+def health(status: dict[str, Any]) -> dict[str, Any]:
+    """Ready means that a sender would be acknowledged now. A disk queue with room is enough."""
+    failing = [
+        {
+            "exporter": component["id"],
+            "signal": queue["signal"],
+            "since": queue["failing_since"] and _timestamp(queue["failing_since"]),
+            "refusing": queue["refusing"],
+            "endpoints": [
+                {"endpoint": one["endpoint"], "since": _timestamp(one["failing_since"])}
+                for one in _failing_endpoints(queue)
+            ],
+            "error": queue["disk_error"] or component["last_error"],
+        }
+        for component in status["components"]
+        for queue in component["queues"]
+        if queue["failing_since"] or queue["refusing"] or _failing_endpoints(queue)
+    ]
+    running = status["state"] == "running"
+    verdict = "degraded" if failing or status["reload_error"] else "ok"
+    return {
+        "status": verdict if running else status["state"],
+        "live": True,
+        "ready": running and not any(one["refusing"] for one in failing),
+        "up_since": _timestamp(status["started_at"]),
+        "failing": failing,
+        "reload_error": status["reload_error"],
+    }
+
+
+def _failing_endpoints(queue: dict[str, Any]) -> list[dict[str, Any]]:
+    return [one for one in queue["endpoints"] if one["failing_since"]]
+
+
+def _timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _age(seconds: float) -> str:
+    for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def _size(size: float) -> str:
+    for unit in "B", "KiB", "MiB":
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def page(status: dict[str, Any], where: str) -> str:
+    verdict = health(status)
+    refusing = status["state"] == "running" and not verdict["ready"]
+    lines = [
+        f"{' '.join(status['configs']) or 'racktel'} on {status['host']} ({where}): "
+        + verdict["status"]
+        + (", refusing data" if refusing else ""),
+        f"racktel {status['version']}, pid {status['pid']}, "
+        f"up {_age(status['time'] - status['started_at'])}, {_size(status['memory_bytes'])}, "
+        f"{status['cpu_seconds']:.1f}s of CPU",
+        "",
+    ]
+    rows = [("COMPONENT", "ITEMS/S", "ITEMS", "REFUSED", "DROPPED", "ERRORS", "QUEUED", "STATE")]
+    notes = []
+    if status["reload_error"]:
+        notes.append(f"the last reload failed, so the old file runs: {status['reload_error']}")
+    for section in *_MAIN_EVENT, "extensions":
+        for component in (one for one in status["components"] if one["section"] == section):
+            name = f"{section[:-1]} {component['id']}"
+            name += f" ({component['pipeline']})" if component["pipeline"] else ""
+            if section in _MAIN_EVENT:
+                rows.append((name, *_cells(component)))
+            notes += (f"{name}: {note}" for note in _notes(component, status["time"]))
+    notes += (f"left out {name}: {why}" for name, why in status["left_out"].items())
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *numbers, state in rows:
+        cells = map(str.rjust, numbers, widths[1:])
+        lines.append("  ".join((name.ljust(widths[0]), *cells, state)).rstrip())
+    lines += ["", *notes] if notes else []
+    # Errors quote what peers sent, which must not steer the terminal.
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _cells(component: dict[str, Any]) -> tuple[Any, ...]:
+    queues, state = component["queues"], "ok"
+    if any(queue["failing_since"] for queue in queues):
+        state = "failing"
+    elif any(queue["refusing"] for queue in queues):
+        state = "full"
+    elif (targets := component.get("targets")) and targets["failing"]:
+        polled = targets["failing"] + targets["up"]
+        state = f"{targets['failing']} of {polled} failing" if polled > 1 else "failing"
+    elif targets and not targets["up"]:
+        state = "skipped"
+    counts = (
+        sum(component["items"].get("refused", {}).values()),
+        sum(sum(counts.values()) for counts in component["dropped"].values()),
+        sum(component["errors"].values()),
+    )
+    return (
+        f"{component.get('rate', 0):,.1f}",
+        f"{passed(component):,}",
+        *(f"{count:,}" if count else "-" for count in counts),
+        _size(sum(queue["bytes"] for queue in queues)) if queues else "-",
+        state,
+    )
+
+
+def _notes(component: dict[str, Any], now: float) -> Iterator[str]:
+    for queue in component["queues"]:
+        if since := queue["failing_since"]:
+            yield (
+                f"{queue['signal']} failing for {_age(now - since)}, since {_timestamp(since)}; "
+                f"{queue['items']:,} items wait {'on disk' if queue['durable'] else 'in memory'} "
+                f"({_size(queue['bytes'])} of {_size(queue['capacity_bytes'])})"
+            )
+        if queue["disk_error"]:
+            yield f"the {queue['signal']} queue cannot be written: {queue['disk_error']}"
+        if letters := queue["dead_letters"]:
+            yield f"{letters:,} rejected batches of {queue['signal']} are kept; see `racktel queue`"
+    endpoints = component["queues"][0]["endpoints"] if component["queues"] else []
+    for one in endpoints if len(endpoints) > 1 else ():
+        since = one["failing_since"] and f" for {_age(now - one['failing_since'])}"
+        yield f"{one['endpoint']} is {one['state']}{since or ''}"
+    for reason, counts in component["dropped"].items():
+        yield f"dropped {sum(counts.values()):,} ({reason})"
+    targets = component.get("targets", {})
+    for word, key in ("failing", "why_failing"), ("skipped", "why_absent"):
+        for target, why in targets.get(key, {}).items():
+            yield f"{word} {target}".rstrip() + f": {why}"
+    last = component["last_error"]
+    if last and not any(last.endswith(why) for why in targets.get("why_failing", {}).values()):
+        yield f"last error, {_age(now - component['last_error_at'])} ago: {last}"
