@@ -1,0 +1,1 @@
+"""Translates Telegraf's configuration into racktel's."""

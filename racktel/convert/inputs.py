@@ -1,0 +1,156 @@
+"""Telegraf's inputs as receivers."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from racktel.convert.table import Component, Table, Unsupported
+
+
+def _host(*parts: str, **settings: Any) -> list[Component]:
+    return [Component("host", {"parts": list(parts), **settings})]
+
+
+def _cpu(table: Table) -> list[Component]:
+    table.agrees(collect_cpu_time=False, report_active=False, core_tags=False)
+    return _host("cpu", **table.renamed(per_cpu="percpu", total_cpu="totalcpu"))
+
+
+def _net(table: Table) -> list[Component]:
+    ignored = table.take("ignore_protocol_stats", False)
+    return _host("net", protocol_stats=not ignored, **table.renamed("interfaces"))
+
+
+def _disk(table: Table) -> list[Component]:
+    return _host("disk", ignore_fs=table.texts("ignore_fs"), **table.renamed("mount_points"))
+
+
+def _diskio(table: Table) -> list[Component]:
+    table.agrees(skip_serial_number=True)
+    return _host("diskio", **table.renamed("devices"))
+
+
+def _ethtool(table: Table) -> list[Component]:
+    table.agrees(down_interfaces="skip")
+    return _host(
+        "ethtool",
+        ethtool_include=table.texts("interface_include"),
+        ethtool_exclude=table.texts("interface_exclude"),
+        ethtool_per_queue=True,
+    )
+
+
+def _kernel(table: Table) -> list[Component]:
+    extras = table.texts("collect")
+    for extra in extras:
+        if extra != "psi":
+            table.note(f"`{extra}` in `collect` is not carried over")
+    return _host("kernel", "pressure") if "psi" in extras else _host("kernel")
+
+
+def _system(table: Table) -> list[Component]:
+    table.note("users are not counted, so there is no system_n_users")
+    return _host("load")
+
+
+def _nginx(table: Table) -> list[Component]:
+    settings = table.renamed("urls") | table.duration("response_timeout", "timeout")
+    return [Component("nginx", settings | table.client_tls())]
+
+
+def _dns_query(table: Table) -> list[Component]:
+    if table.take("include_fields"):
+        table.note("`include_fields` is not carried over: addresses are strings, not metrics")
+    settings = table.renamed("servers", "domains", "record_type", "network", "port")
+    return [Component("dns_query", settings | table.duration("timeout"))]
+
+
+def _redfish(table: Table) -> list[Component]:
+    if table.take("computer_system_id"):
+        table.note("`computer_system_id` is not needed: every system and chassis is read")
+    settings = {"targets": [table.renamed(endpoint="address")]}
+    settings |= table.renamed("username", "password")
+    timeout = table.duration("timeout", "request_timeout")
+    return [Component("redfish", settings | timeout | table.client_tls())]
+
+
+def _http(table: Table) -> list[Component]:
+    if table.keys.get("data_format") == "prometheus":
+        table.take("data_format")
+        table.agrees(method="GET")
+        return _prometheus(table)
+    try:
+        method = json.loads(table.take("body", ""))["method"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        method = None
+    if method not in ("bdev_get_iostat", "bdev_get_bdevs"):
+        raise Unsupported("only SPDK's bdev calls and Prometheus pages have a racktel source")
+    if table.take("name_override") != "dpu":
+        table.note("SPDK's metrics are named dpu_*")
+    table.agrees(headers={"Content-Type": "application/json"}, method="POST", tag_keys=["name"])
+    for how_to_parse in "data_format", "json_strict", "json_query":
+        table.take(how_to_parse)
+    shared = table.renamed("username", "password") | table.duration("timeout") | table.client_tls()
+    return [Component("spdk", {"endpoint": url, **shared}) for url in table.texts("urls")]
+
+
+def _prometheus(table: Table) -> list[Component]:
+    if table.take("metric_version", 1) != 2:
+        table.note("metrics keep the exporter's own names")
+    settings = table.renamed(targets="urls", headers="http_headers")
+    settings |= table.duration("response_timeout", "timeout") | table.duration("timeout")
+    return [Component("prometheus", settings | table.client_tls())]
+
+
+def _influxdb_listener(table: Table) -> list[Component]:
+    if any(table.keys.get(key) for key in ("basic_username", "token", "token_shared_secret")):
+        raise Unsupported(
+            "it checks logins; add an `influxdb` receiver whose `auth` names a `basicauth` or"
+            " `bearertokenauth` extension"
+        )
+    table.take("parser_type")
+    port = 8086 if "v2" in table.name else 8186
+    settings = {"endpoint": table.take("service_address", f":{port}")}
+    if size := table.take("max_body_size"):
+        settings["max_request_body_size"] = size
+    return [Component("influxdb", settings | table.duration("read_timeout") | table.server_tls())]
+
+
+def _syslog(table: Table) -> list[Component]:
+    scheme, _, address = str(table.take("server", "tcp://127.0.0.1:6514")).partition("://")
+    transport = scheme.rstrip("46")
+    if transport not in ("udp", "tcp"):
+        raise Unsupported("only `udp://` and `tcp://` are listened on")
+    for recognised in "framing", "syslog_standard":
+        table.take(recognised)
+    table.note("messages become logs, not metrics")
+    listener = {"listen_address": address, **table.server_tls()}
+    trailer = table.renamed(non_transparent_framing_trailer="trailer")
+    return [Component("syslog", {transport: listener, **trailer})]
+
+
+def _opentelemetry(table: Table) -> list[Component]:
+    grpc = {"endpoint": table.take("service_address", "0.0.0.0:4317"), **table.server_tls()}
+    return [Component("otlp", {"protocols": {"grpc": grpc}})]
+
+
+INPUTS: dict[str, Callable[[Table], list[Component]]] = {
+    "cpu": _cpu,
+    "disk": _disk,
+    "diskio": _diskio,
+    "dns_query": _dns_query,
+    "ethtool": _ethtool,
+    "http": _http,
+    "influxdb_listener": _influxdb_listener,
+    "influxdb_v2_listener": _influxdb_listener,
+    "kernel": _kernel,
+    "mem": lambda table: _host("mem"),
+    "net": _net,
+    "netstat": lambda table: _host("netstat"),
+    "nginx": _nginx,
+    "opentelemetry": _opentelemetry,
+    "prometheus": _prometheus,
+    "redfish": _redfish,
+    "syslog": _syslog,
+    "system": _system,
+}

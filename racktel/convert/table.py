@@ -1,0 +1,119 @@
+"""Reads Telegraf's TOML, and remembers which of its keys were used."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from racktel.errors import ConfigError
+
+# Telegraf substitutes variables before it parses, so they may stand outside quotes.
+_STRING_COMMENT_OR_VARIABLE = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+(?:"{3,5})?'
+    r"|'''(?:[^']++|'(?!''))*+(?:'{3,5})?"
+    r'|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'[^'\n]*+'?|#[^\n]*+"
+    r"|(\$\{[^}\n'$]*+\}|\$[A-Za-z_]\w*+)",
+    re.DOTALL,
+)
+_DOLLAR = re.compile(r"\$\{(\w+)(?::?-([^}$]*)|:?\?[^}$]*)?\}|\$([A-Z_][A-Z0-9_]*)\b|\$")
+
+
+class Unsupported(Exception):
+    """A whole plugin cannot be carried over."""
+
+
+class Component(NamedTuple):
+    kind: str
+    settings: dict[str, Any]
+
+
+def parse_toml(text: str, name: str) -> dict[str, Any]:
+    quoted = _STRING_COMMENT_OR_VARIABLE.sub(lambda m: f"'{m[1]}'" if m[1] else m[0], text)
+    try:
+        parsed: dict[str, Any] = _with_our_references(tomllib.loads(quoted.replace("\xa0", " ")))
+    except ValueError as error:
+        raise ConfigError(f"{name} is not Telegraf's TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{name} is nested too deeply") from None
+    return parsed
+
+
+def _with_our_references(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_our_references(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_our_references(item) for item in value]
+    return _DOLLAR.sub(_reference, value) if isinstance(value, str) else value
+
+
+def _reference(found: re.Match[str]) -> str:
+    if found[3]:  # Telegraf leaves a bare $NAME as it is unless that variable is set
+        return f"${{env:{found[3]}:-{found[0]}}}"
+    if found[1]:
+        return f"${{env:{found[1]}}}" if found[2] is None else f"${{env:{found[1]}:-{found[2]}}}"
+    return "$$"
+
+
+class Table:
+    """One plugin's keys. Each is taken once; what is left over was not carried."""
+
+    def __init__(self, name: str, keys: dict[str, Any]) -> None:
+        self.name = name
+        self.keys = dict(keys)
+        self.notes: list[str] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.keys.pop(key, default)
+
+    def renamed(self, *same: str, **ours: str) -> dict[str, Any]:
+        """Those of the keys that are given: `same` as they are, the others as `ours=theirs`."""
+        names = dict(zip(same, same, strict=True)) | ours
+        found = {our: self.take(their) for our, their in names.items()}
+        return {key: value for key, value in found.items() if value not in (None, "")}
+
+    def texts(self, key: str) -> list[str]:
+        given = self.take(key, [])
+        return [str(item) for item in (given if isinstance(given, list) else [given])]
+
+    def duration(self, key: str, ours: str = "") -> dict[str, str]:
+        """Telegraf also takes a bare number of seconds."""
+        given = str(self.take(key, ""))
+        if re.fullmatch(r"0*\.?0*[a-z]*", given):
+            return {}
+        return {ours or key: f"{given}s" if re.fullmatch(r"[0-9.]+", given) else given}
+
+    def agrees(self, **behaviour: Any) -> None:
+        """Takes the keys whose values say what racktel does anyway."""
+        for key, value in behaviour.items():
+            if self.keys.get(key) == value:
+                del self.keys[key]
+
+    def client_tls(self) -> dict[str, Any]:
+        tls = self.renamed(
+            "insecure_skip_verify",
+            ca_file="tls_ca",
+            cert_file="tls_cert",
+            key_file="tls_key",
+            server_name_override="tls_server_name",
+        )
+        tls = {key: value for key, value in tls.items() if value}
+        return {"tls": tls} if tls else {}
+
+    def server_tls(self) -> dict[str, Any]:
+        tls = self.renamed(cert_file="tls_cert", key_file="tls_key")
+        authorities = self.texts("tls_allowed_cacerts")
+        if len(authorities) > 1:
+            self.note("only the first of `tls_allowed_cacerts` is used; join them in one file")
+        if authorities:
+            tls["client_ca_file"] = authorities[0]
+        return {"tls": tls} if tls else {}
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+
+    def report(self) -> Iterator[str]:
+        """It names keys, never values: those can be secrets."""
+        yield from (f"{self.name}: {note}" for note in self.notes)
+        if left := [key for key, value in self.keys.items() if value not in ("", [], {})]:
+            yield f"{self.name}: not carried over: {', '.join(f'`{key}`' for key in left)}"

@@ -1,0 +1,197 @@
+"""Puts Telegraf's plugins together as one configuration, and lists what was left behind."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from racktel import registry
+from racktel.config.bind import bind, field_types
+from racktel.config.document import parse_document
+from racktel.convert.inputs import INPUTS
+from racktel.convert.outputs import OUTPUTS
+from racktel.convert.table import Component, Table, Unsupported, parse_toml
+from racktel.errors import ConfigError
+from racktel.model.resource import HOST
+from racktel.model.signal import Signal
+
+MAX_PLUGINS = 2000
+
+
+class Conversion:
+    """`files` maps a name to its text. As with Telegraf's folder, their plugins add up."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self.notes: list[str] = []
+        self._sections: dict[str, dict[str, dict[str, Any]]] = {
+            "receivers": {},
+            "processors": {},
+            "exporters": {},
+        }
+        self._documents = [parse_toml(text, name) for name, text in files.items()]
+        agent = Table("agent", self._merged("agent"))
+        self._interval = {"collection_interval": "10s"}
+        self._interval |= agent.duration("interval", "collection_interval")
+        self._tags(agent, self._merged("global_tags"))
+        for table in self._plugins("inputs"):
+            self._convert(table, "receivers", INPUTS)
+        for table in self._plugins("outputs"):
+            self._convert(table, "exporters", OUTPUTS)
+        for section in "processors", "aggregators", "secretstores":
+            self.notes += [f"{table.name}: not carried over" for table in self._plugins(section)]
+        for document in self._documents:
+            self.notes += [f"`{key}` is no section of Telegraf's; left out" for key in document]
+        if not self._sections["receivers"]:
+            raise ConfigError("\n  ".join(["found no input that racktel can read", *self.notes]))
+        self._finish_agent(agent)
+        self._pipelines = {
+            str(signal): pipeline
+            for signal in (Signal.METRICS, Signal.LOGS)
+            if (pipeline := self._pipeline(signal))
+        }
+        self.notes = ["".join(c if c.isprintable() else "?" for c in note) for note in self.notes]
+
+    def as_yaml(self) -> str:
+        heading = ["Converted from Telegraf's configuration."]
+        if self.notes:
+            heading += ["What differs:", *(f"- {note}" for note in self.notes)]
+        sections = {name: own for name, own in self._sections.items() if own}
+        body = _dump(sections | {"service": {"pipelines": self._pipelines}})
+        return "".join(f"# {line}\n" for line in heading) + body
+
+    def _merged(self, section: str) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for document in self._documents:
+            if not isinstance(keys := document.pop(section, {}), dict):
+                raise ConfigError(f"`{section}` must be a table, written [{section}]")
+            merged |= keys
+        return merged
+
+    def _plugins(self, section: str) -> Iterator[Table]:
+        found: dict[str, list[Any]] = {}
+        for document in self._documents:
+            if not isinstance(plugins := document.pop(section, {}), dict):
+                raise ConfigError(f"`{section}` needs a plugin's name, as in [[{section}.name]]")
+            for name, given in plugins.items():
+                found.setdefault(name, []).extend(given if isinstance(given, list) else [given])
+        if sum(map(len, found.values())) > MAX_PLUGINS:
+            raise ConfigError(f"there are more than {MAX_PLUGINS:,} {section}")
+        for name, tables in found.items():
+            for number, keys in enumerate(tables, 1):
+                if not isinstance(keys, dict):
+                    raise ConfigError(f"`{section}.{name}` must be written [[{section}.{name}]]")
+                yield Table(f"{section}.{name}" + (f" #{number}" if len(tables) > 1 else ""), keys)
+
+    def _convert(
+        self, table: Table, section: str, known: Mapping[str, Callable[[Table], list[Component]]]
+    ) -> None:
+        translate = known.get(table.name.partition(".")[2].partition(" #")[0])
+        if "@{" in str(table.keys):
+            table.note("secret stores are not read; replace @{...} by ${env:NAME} or ${file:PATH}")
+        table.take("alias")
+        try:
+            if translate is None:
+                advice = "; keep Telegraf for it, writing to an `influxdb` receiver"
+                raise Unsupported("racktel has none like it" + advice * (section == "receivers"))
+            interval = self._interval | table.duration("interval", "collection_interval")
+            components = [_checked(section, one, interval) for one in translate(table)]
+            if not components:
+                raise Unsupported("it names no address")
+        except Unsupported as reason:
+            self.notes.append(f"{table.name}: left out: {reason}")
+        except (TypeError, AttributeError):
+            self.notes.append(f"{table.name}: left out: a value has the wrong type")
+        else:
+            for component in components:
+                self._add(section, component)
+            self.notes += dict.fromkeys(table.report())
+
+    def _add(self, section: str, component: Component) -> None:
+        """Host inputs of one interval share a receiver, which then reads /proc/stat once."""
+        kind, settings = component
+        siblings = [own for name, own in self._sections[section].items() if _kind(name) == kind]
+        for other in siblings if kind == "host" else ():
+            same_clock = other["collection_interval"] == settings["collection_interval"]
+            if same_clock and not set(other["parts"]) & set(settings["parts"]):
+                other |= settings | {"parts": other["parts"] + settings["parts"]}
+                return
+        self._sections[section][f"{kind}/{len(siblings) + 1}" if siblings else kind] = settings
+
+    def _tags(self, agent: Table, tags: dict[str, Any]) -> None:
+        if host := agent.take("hostname"):
+            action = {"key": HOST, "value": str(host), "action": "upsert"}
+            self._add("processors", Component("resource", {"attributes": [action]}))
+        if tags:
+            actions = [{"key": k, "value": str(v), "action": "insert"} for k, v in tags.items()]
+            self._add("processors", Component("attributes", {"actions": actions}))
+
+    def _finish_agent(self, agent: Table) -> None:
+        agent.agrees(round_interval=True, omit_hostname=False, debug=False, quiet=False)
+        agent.agrees(collection_jitter="0s", flush_jitter="0s", precision="0s")
+        sizes = agent.renamed("metric_batch_size", "metric_buffer_limit", "flush_interval")
+        if sizes:
+            names = ", ".join(f"`{key}`" for key in sizes)
+            agent.note(f"{names}: data is sent at once, and waits in `sending_queue` if it must")
+        self.notes += agent.report()
+
+    def _pipeline(self, signal: Signal) -> dict[str, list[str]]:
+        def members(section: str) -> list[str]:
+            names = self._sections[section]
+            return [n for n in names if signal in registry.load(section, _kind(n)).signals]
+
+        # Telegraf's redfish input reads no event logs, so the conversion starts none.
+        receivers = [
+            name
+            for name in members("receivers")
+            if signal is Signal.METRICS or _kind(name) == "syslog"
+        ]
+        if receivers and not members("exporters"):
+            if signal is Signal.METRICS:
+                self._add("exporters", Component("prometheus", {"endpoint": "localhost:9464"}))
+                self.notes.append("no output was carried over; /metrics is on localhost:9464")
+            else:
+                self._add("exporters", Component("debug", {"verbosity": "normal"}))
+                self.notes.append("no output takes logs, so they are printed; add an exporter")
+        stages = {section: members(section) for section in self._sections} | {
+            "receivers": receivers
+        }
+        return {stage: names for stage, names in stages.items() if names} if receivers else {}
+
+
+def _checked(section: str, component: Component, interval: dict[str, str]) -> Component:
+    """With its interval, if it polls. Raises Unsupported if racktel would refuse it."""
+    settings_class = registry.load(section, component.kind).settings_class
+    if "collection_interval" in field_types(settings_class):
+        component = component._replace(settings=interval | component.settings)
+    text = _dump(component.settings)
+    if "${" not in text:  # variables are set where it runs, not here
+        try:
+            bind(parse_document(text, "converted"), settings_class, component.kind)
+        except ConfigError as error:
+            raise Unsupported(str(error).partition(": ")[2]) from None
+    return component
+
+
+def _kind(name: str) -> str:
+    return name.partition("/")[0]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Lists of plain values go on one line, and nothing becomes an alias."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_items(self, items: list[Any]) -> yaml.Node:
+        is_flat = not any(isinstance(item, list | dict) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
+
+
+_Dumper.add_representer(list, _Dumper.represent_items)
+
+
+def _dump(document: dict[str, Any]) -> str:
+    try:
+        return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=200, allow_unicode=True)
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError("a value is of a kind that no setting takes, such as a time") from None
