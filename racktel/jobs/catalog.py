@@ -34,6 +34,7 @@ METRICS = _table(
     ("cpu_efficiency", "CPU efficiency", "%"),
     ("memory_efficiency", "Memory efficiency", "%"),
     ("gpu_efficiency", "GPU efficiency", "%"),
+    ("max_rss", "Peak memory of the largest task", "GiB"),
     ("gpu_mem_hwm", "Peak GPU memory on a node", "GiB"),
     ("energy_kwh", "Energy", "kWh"),
     ("max_temperature", "Highest temperature", "°C"),

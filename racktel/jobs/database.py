@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +87,12 @@ class Database:
         if not self.is_sqlite:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCKS, 0)))
 
-    def lock_job(self, connection: sa.Connection, raw_id: str) -> None:
+    def lock_jobs(self, connection: sa.Connection, raw_ids: Iterable[str]) -> None:
         if not self.is_sqlite:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock_shared(_LOCKS, 0)))
-            number = zlib.crc32(raw_id.encode()) >> 1 or 1
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCKS, number)))
+            # In one order, or replicas could deadlock.
+            for number in sorted(zlib.crc32(raw_id.encode()) >> 1 or 1 for raw_id in raw_ids):
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCKS, number)))
 
     def upsert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)

@@ -66,6 +66,7 @@ class Job:
     queue: str = ""
     state: str = UNKNOWN
     exit_code: str = ""  # status:signal
+    cancelled_by: str = ""  # a uid
     submit: float | None = None
     start: float | None = None
     end: float | None = None
@@ -96,7 +97,7 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """`values[h, t]` is the mean on `hosts[h]` over the interval that ends at `times[t]`.
+    """`values[h, t]` is the level on `hosts[h]` at `times[t]`, or the rate in the interval before.
 
     The first interval begins at `start`. NaN means no reading.
     """

@@ -31,7 +31,7 @@ jobs = Table(
     *_columns(sa.Double, "runtime wait node_hours submit start end last_seen time_limit"),
     *_columns(sa.Boolean, "shared simulated", nullable=False),
     *_columns(sa.Double, " ".join(METRICS)),
-    Column("nodelist", sa.Text, nullable=False),
+    *_columns(sa.Text, "cancelled_by nodelist", nullable=False),
     *_columns(sa.LargeBinary, "record report"),
 )
 for _name in ("began", "latest", "id", "raw_id"):

@@ -56,10 +56,12 @@ class JobStore:
         with self.database.reading() as connection:
             return queries.Search(connection, filter, order).page(limit, offset)
 
-    def each(self, filter: JobFilter = _ALL, order: str = "-start") -> Iterator[Job]:
+    def each(
+        self, filter: JobFilter = _ALL, order: str = "-start", limit: int | None = None
+    ) -> Iterator[Job]:
         """Every matching job, without holding them all in memory."""
         with self.database.reading() as connection:
-            yield from queries.Search(connection, filter, order).each()
+            yield from queries.Search(connection, filter, order).each(limit)
 
     def histograms(self, filter: JobFilter = _ALL, names: Sequence[str] = ()) -> list[Histogram]:
         """Of the newest 5,000 matches: run time, nodes, wait, the filter's ranges and `names`."""
@@ -86,7 +88,7 @@ class JobStore:
             table.c.job == job.key, table.c.signal.in_(list(signals))
         )
         with self.database.reading() as connection:
-            found = {name: data for name, data in connection.execute(query)}
+            found = {row.signal: row.data for row in connection.execute(query)}
         return {name: rows.unpack_timeline(name, found[name]) for name in SIGNALS if name in found}
 
     def overview(self) -> Overview:

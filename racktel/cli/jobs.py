@@ -1,0 +1,288 @@
+"""`racktel jobs`. Prologs run it, so all that is heavy is imported where it is used."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from racktel.cli.job_hooks import begin, end
+from racktel.errors import ConfigError, RacktelError
+
+if TYPE_CHECKING:
+    from datetime import tzinfo
+
+    from racktel.jobs.model import Job, JobFilter
+    from racktel.jobs.store import JobStore
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHOWN_PROBLEMS = 100
+
+_db = click.option(
+    "--db",
+    default="",
+    metavar="URL",
+    help="A file name, sqlite:///FILE or postgresql://USER@HOST/DATABASE. "
+    "Default: $RACKTEL_JOBS_DB, or else jobs.db in the state directory.",
+)
+
+
+def _filters(command: F) -> F:
+    for option in reversed(
+        (
+            click.option("--user", "-u", default=""),
+            click.option("--account", "-A", default=""),
+            click.option("--queue", "--partition", "-p", default=""),
+            click.option("--host", default="", help="Jobs that ran on this node."),
+            click.option("--state", "-s", default="", help="Such as RUNNING or FAILED."),
+            click.option("--cluster", default=""),
+            click.option("--name", default="", help="The job's whole name."),
+            click.option("--since", metavar="DATE", help="Running then or later; also as in 7d."),
+            click.option("--until", metavar="DATE", help="Begun by then."),
+            click.option(
+                "--where",
+                "-w",
+                multiple=True,
+                metavar="RANGE",
+                help="Such as 'nodes>=4', 'runtime<10m' or mem_hwm=8..16; see `jobs metrics`.",
+            ),
+            click.option("--findings", "with_findings", is_flag=True, help="Only jobs with some."),
+        )
+    ):
+        command = option(command)
+    return command
+
+
+def _filter(since: str | None, until: str | None, where: list[str], **exact: Any) -> "JobFilter":
+    from racktel.jobs.filters import parse_moment, parse_ranges
+    from racktel.jobs.model import JobFilter
+
+    return JobFilter(
+        since=parse_moment(since) if since else None,
+        until=parse_moment(until, end_of_day=True) if until else None,
+        ranges=parse_ranges(where),
+        **exact,
+    )
+
+
+def _open(url: str, create: bool = False) -> "JobStore":
+    from racktel.jobs.store import JobStore
+
+    store = click.get_current_context().with_resource(JobStore(url, create=create))
+    store.database.prepare()
+    return store
+
+
+def _runs(store: "JobStore", id: str, cluster: str) -> "list[Job]":
+    if runs := store.runs(id, cluster):
+        return runs
+    raise RacktelError(f"there is no job {id!r} in {store.database.name}")
+
+
+@click.group()
+def jobs() -> None:
+    """What jobs used, what they wasted, and what to change.
+
+    \b
+    Examples:
+      racktel jobs show 1837137
+      racktel jobs list --user alice --since 7d --findings
+      racktel jobs import accounting/ archive/ --timezone America/Chicago
+    """
+
+
+jobs.add_command(begin)
+jobs.add_command(end)
+
+
+@jobs.command("list")
+@_db
+@_filters
+@click.option(
+    "--sort", default="-start", show_default=True, help="start, or any metric; - reverses."
+)
+@click.option("--limit", "-n", type=click.IntRange(0), default=50, help="Default 50; 0 lists all.")
+@click.option("--json", "as_json", is_flag=True, help="A JSON list, of what `show --json` gives.")
+def list_jobs(db: str, sort: str, limit: int, as_json: bool, **conditions: Any) -> None:
+    """List jobs, the newest first.
+
+    \b
+    Examples:
+      racktel jobs list --host node042 --since 2026-03-01 --until 2026-03-07
+      racktel jobs list -w 'cpu_efficiency<20' -w 'nodes>=4' --sort -node_hours
+    """
+    import itertools
+    import json
+
+    from racktel.jobs import report
+
+    wanted = _filter(**conditions)
+    found = _open(db).each(wanted, sort, limit + 1 if limit else None)
+    shown = itertools.islice(found, limit or None)
+    if as_json:
+        click.echo("[", nl=False)
+        for index, job in enumerate(shown):
+            click.echo(f"{',' * bool(index)}\n{json.dumps(report.as_json(job))}", nl=False)
+        click.echo("\n]")
+    else:
+        columns = dict.fromkeys((*wanted.ranges, sort.removeprefix("-")))
+        for line in report.listing(shown, [name for name in columns if name != "start"]):
+            click.echo(line)
+    if next(found, None):
+        click.echo(f"There are more than these {limit:,}; --limit 0 lists all.", err=True)
+
+
+@jobs.command()
+@click.argument("id")
+@_db
+@click.option("--cluster", default="", help="If several clusters have a job with this id.")
+@click.option("--run", type=click.IntRange(1), help="Of a requeued or reused id; 1 is the first.")
+@click.option("--json", "as_json", is_flag=True, help="The summary is under `metrics`.")
+def show(id: str, db: str, cluster: str, run: int | None, as_json: bool) -> None:
+    """Show a job: its findings, what it used, and how that changed over time.
+
+    \b
+    Examples:
+      racktel jobs show 1837137
+      racktel jobs show 1004_2 --json | jq .metrics.avg_cpuusage
+    """
+    import json
+
+    from racktel.jobs import report
+
+    store = _open(db)
+    runs = _runs(store, id, cluster)[::-1]
+    chosen = run or len(runs)
+    if chosen > len(runs):
+        raise ConfigError(f"job {id} has no run {run}; its last is {len(runs)}")
+    job = runs[chosen - 1]
+    if as_json:
+        click.echo(json.dumps(report.as_json(job), indent=2))
+    else:
+        click.echo("\n".join(report.description(job, store.timelines(job))))
+    if len(runs) > 1:
+        click.echo(f"This is run {chosen} of {len(runs)} with this id; see --run.", err=True)
+
+
+@jobs.command()
+def metrics() -> None:
+    """List the names that --where, --sort and --signal take."""
+    from racktel.jobs.catalog import NUMBERS, SIGNALS
+
+    for title, table in (("Metrics (--where, --sort)", NUMBERS), ("Signals (--signal)", SIGNALS)):
+        click.echo(title)
+        for one in table.values():
+            click.echo(f"  {one.name:22}{one.unit:9}{one.title}")
+
+
+@jobs.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@_db
+@_filters
+@click.option("--signal", "signals", multiple=True, help="Only these; see `jobs metrics`.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["csv", "json", "parquet"], case_sensitive=False),
+    help="Default: by the name of the output, or else csv.",
+)
+@click.option("--output", "-o", default="-", metavar="FILE", help="Default: standard output.")
+def export(
+    ids: list[str], db: str, signals: list[str], form: str | None, output: str, **conditions: Any
+) -> None:
+    """Write timelines, one row a value: job, host, signal, time, value, unit, cluster.
+
+    \b
+    Examples:
+      racktel jobs export 1837137 > job.csv
+      racktel jobs export --user alice --since 30d --signal cpu -o alice.parquet
+    """
+    from racktel.jobs import export as writers
+    from racktel.jobs.catalog import SIGNALS
+
+    if unknown := [name for name in signals if name not in SIGNALS]:
+        raise ConfigError(f"there is no signal `{unknown[0]}`; there are {', '.join(SIGNALS)}")
+    suffix = os.path.splitext(output)[1][1:].lower()
+    form = form or (suffix if suffix in writers.WRITERS else "csv")
+    if form == "parquet":
+        writers.check_parquet()
+        if output == "-" and sys.stdout.isatty():
+            raise ConfigError("Parquet is not text; name a file with --output")
+    wanted, store = _filter(**conditions), _open(db)
+    named = [job for id in ids for job in _runs(store, id, wanted.cluster)]
+    pieces = (
+        (job, timeline)
+        for job in named or store.each(wanted, "start")
+        if job.last_seen
+        for timeline in store.timelines(job, signals or SIGNALS).values()
+    )
+    with click.open_file(output, "wb") as file:
+        writers.WRITERS[form](pieces, file)
+
+
+@jobs.command("import")
+@click.argument("paths", nargs=-1, required=True, metavar="FILE...")
+@_db
+@click.option("--timezone", metavar="ZONE", help="Of sacct's local times. Default: this machine's.")
+@click.option("--cluster", default="", help="For data that does not name its cluster.")
+@click.option(
+    "--nominal-ghz",
+    type=click.FloatRange(0.1, 20),
+    help="The CPUs' nominal clock, which raw files lack and avg_freq needs.",
+)
+def import_files(
+    paths: list[str], db: str, timezone: str | None, cluster: str, nominal_ghz: float | None
+) -> None:
+    """Load Slurm accounting and TACC Stats raw files, gzipped or not.
+
+    Each is recognised by its content. Folders are searched, and - is standard input. Loading a
+    file twice does no harm. Bad lines are named and left out, and the exit status is then 1.
+
+    \b
+    Examples:
+      racktel jobs import accounting/*.txt --timezone America/Chicago
+      racktel jobs import archive/ --nominal-ghz 2.7
+      sacct --allusers --duplicates --starttime 2026-01-01 --json | racktel jobs import -
+    """
+    from racktel.cli.job_progress import Progress
+    from racktel.jobs.importing import Importer, files_in
+    from racktel.jobs.names import storable
+    from racktel.jobs.report import printable
+    from racktel.jobs.units import counted
+
+    zone, files = _zone(timezone), files_in(paths)
+    if missing := [path for path in files if path != "-" and not os.path.exists(path)]:
+        raise ConfigError(f"there is no file {missing[0]}")
+    store = _open(db, create=True)
+
+    def complain(message: str) -> None:
+        if importer.totals.problems <= _SHOWN_PROBLEMS:
+            progress.say(printable(message))
+
+    with Progress("Reading", sum(os.path.getsize(f) for f in files if f != "-")) as progress:
+        importer = Importer(store, complain, progress.advance, zone, storable(cluster), nominal_ghz)
+        for path in files:
+            importer.load(path)
+        importer.flush()
+    with Progress("Summarising", 0) as progress:
+        store.settle(progress.update)
+    totals = importer.totals
+    click.echo(
+        f"Read {counted(totals.files, 'file')}: {counted(totals.records, 'accounting record')} "
+        f"({totals.new_records:,} new), and {counted(totals.samples, 'sample')} "
+        f"of {counted(len(totals.sampled_jobs), 'job')}."
+    )
+    if totals.problems:
+        hidden = f", of which {_SHOWN_PROBLEMS} are shown" * (totals.problems > _SHOWN_PROBLEMS)
+        raise RacktelError(f"{counted(totals.problems, 'problem')}{hidden}; the rest was loaded")
+
+
+def _zone(name: str | None) -> "tzinfo | None":
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(name) if name else None
+    except (KeyError, ValueError, OSError):
+        raise ConfigError(f"`{name}` is not a time zone such as America/Chicago or UTC") from None

@@ -1,0 +1,119 @@
+"""Between jobs and the rows that hold them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from racktel.jobs.catalog import METRICS, SIGNALS
+from racktel.jobs.model import UNKNOWN, Finding, IoSize, Job, Timeline
+from racktel.jobs.packing import pack, unpack
+from racktel.jobs.records import Record
+
+ACCOUNTED_METRICS = ("cpu_seconds", "cpu_efficiency", "memory_efficiency", "max_rss", "energy_kwh")
+_NOT_COLUMNS = ("key", "metrics", "findings", "daos_io")
+_PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COLUMNS)
+_UNSEEN = Job(0, "")
+
+
+def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
+    """The scheduler's word, filled in with what the nodes have `seen`."""
+    # The nodes know of the end before the next poll of the accounting does.
+    overtaken = record.end is None and seen.end is not None
+    start = seen.start if record.start is None else record.start
+    end = seen.end if overtaken else record.end
+    until = seen.last_seen if end is None else end
+    runtime = None if start is None or until is None else max(until - start, 0.0)
+    if start is None and end is not None:
+        runtime = 0.0  # cancelled while it waited
+    nodes = record.nodes or seen.nodes
+    cpus = record.cpus or seen.cpus or record.requested_cpus
+    metrics = {**_accounted_metrics(record, cpus, runtime), **seen.metrics}
+    if record.cpu_seconds and record.end is not None and (seen.nodes or 0) < (nodes or 0):
+        metrics["cpu_seconds"] = record.cpu_seconds  # samples cover only some of the nodes
+    return Job(
+        key=seen.key,
+        id=record.id,
+        raw_id=record.raw_id,
+        cluster=record.cluster or seen.cluster,
+        name=record.name or seen.name,
+        user=record.user or seen.user,
+        uid=seen.uid if record.uid is None else record.uid,
+        account=record.account or seen.account,
+        queue=record.queue or seen.queue,
+        state=(seen.state if overtaken else record.state or seen.state) or UNKNOWN,
+        exit_code=record.exit_code,
+        cancelled_by=record.cancelled_by,
+        submit=record.submit,
+        start=start,
+        end=end,
+        last_seen=seen.last_seen,
+        time_limit=record.time_limit,
+        runtime=runtime,
+        wait=None if start is None or record.submit is None else max(start - record.submit, 0.0),
+        nodes=nodes,
+        node_hours=None if runtime is None or not nodes else nodes * runtime / 3600,
+        cpus=cpus,
+        gpus=record.gpus or seen.gpus,
+        memory=record.memory or seen.memory,
+        nodelist=record.nodelist or seen.nodelist,
+        shared=seen.shared,
+        simulated=seen.simulated,
+        metrics=metrics,
+        findings=seen.findings,
+        daos_io=seen.daos_io,
+    )
+
+
+def _accounted_metrics(record: Record, cpus: int | None, runtime: float | None) -> dict[str, float]:
+    metrics = {}
+    if record.cpu_seconds is not None and record.start is not None and record.end is not None:
+        metrics["cpu_seconds"] = record.cpu_seconds
+        if cpus and runtime:
+            metrics["cpu_efficiency"] = 100 * record.cpu_seconds / (cpus * runtime)
+    if record.max_rss:
+        metrics["max_rss"] = record.max_rss / 2**30
+        if record.memory and cpus == 1:  # with more tasks, the largest says little of their sum
+            metrics["memory_efficiency"] = 100 * record.max_rss / record.memory
+    if record.energy_joules:
+        metrics["energy_kwh"] = record.energy_joules / 3.6e6
+    return metrics
+
+
+def row_of(job: Job, record: Record | None, metrics: Iterable[str] = METRICS) -> dict[str, Any]:
+    own = job.__dict__
+    row = {name: own[name] for name in _PLAIN}
+    for name in metrics:
+        row[name] = job.metrics.get(name)
+    row["began"] = job.start or job.submit or job.end or 0.0
+    row["latest"] = job.end or job.last_seen or row["began"]
+    row["severity"] = int(job.findings[0].severity) if job.findings else None
+    row["record"] = record and pack(record)
+    row["report"] = pack((job.findings, job.daos_io)) if job.findings or job.daos_io else None
+    return row
+
+
+def job_in(row: Mapping[Any, Any]) -> Job:
+    findings: tuple[Finding, ...] = ()
+    daos_io: tuple[IoSize, ...] = ()
+    if row["report"]:
+        findings, daos_io = unpack(row["report"], tuple[tuple[Finding, ...], tuple[IoSize, ...]])
+    return Job(
+        key=row["key"],
+        metrics={name: row[name] for name in METRICS if row[name] is not None},
+        findings=findings,
+        daos_io=daos_io,
+        **{name: row[name] for name in _PLAIN},
+    )
+
+
+def pack_timeline(timeline: Timeline) -> bytes:
+    times, values = timeline.times.astype("<f8"), timeline.values.astype("<f4")
+    return pack((timeline.hosts, timeline.start, times.tobytes(), values.tobytes()))
+
+
+def unpack_timeline(signal: str, data: bytes) -> Timeline:
+    hosts, start, times, values = unpack(data, tuple[tuple[str, ...], float, bytes, bytes])
+    table = np.frombuffer(values, "<f4").reshape(len(hosts), -1)
+    return Timeline(SIGNALS[signal], hosts, start, np.frombuffer(times, "<f8"), table)

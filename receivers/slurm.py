@@ -1,0 +1,133 @@
+"""Polls Slurm's accounting with sacct."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from datetime import UTC, datetime
+
+from racktel.component import Context
+from racktel.config.settings import Duration, setting
+from racktel.errors import Absent, RacktelError, TooLarge
+from racktel.jobs import scheduler_metrics
+from racktel.jobs.records import Record
+from racktel.jobs.slurm.text import SacctText
+from racktel.model import resource as keys
+from racktel.polling.readings import Readings
+from racktel.polling.source import Source, SourceSettings
+
+MAX_OUTPUT_BYTES = 256 * 2**20
+MAX_JOBS = 10_000  # ended ones in a poll; the next poll carries on from there
+
+# Users write only the name, so it comes last, and the delimiter is one that nobody types.
+_FIELDS = """JobID JobIDRaw Cluster User UID Account Partition State ExitCode Submit Start End
+Timelimit NNodes NCPUS ReqCPUS ReqMem AllocTRES TotalCPU MaxRSS ConsumedEnergyRaw NodeList
+JobName""".split()
+_DELIMITER = "\x1f"
+_ENDED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,TO"
+
+
+class SlurmSettings(SourceSettings):
+    collection_interval: Duration = setting("How often to run sacct.", default=Duration(60))
+    sacct: str = setting("The program: a name on PATH, or a path.", default="sacct")
+    clusters: list[str] = setting("Slurm's names for them. Empty means the local one.", default=[])
+    lookback: Duration = setting(
+        "How far back the first poll looks, to cover the time the collector was down.",
+        default=Duration(86400),
+    )
+    overlap: Duration = setting(
+        "How far each poll reaches into the one before, since records reach slurmdbd late.",
+        default=Duration(300),
+    )
+
+
+class SlurmSource(Source[SlurmSettings]):
+    """Slurm's record of each running or just ended job, for the `job_store` exporter.
+
+    Run it once a cluster, as a user who may see all jobs. Each job is a resource with `job.id`
+    (the raw id) and `cluster.name`.
+    """
+
+    metrics = scheduler_metrics.ALL
+
+    def __init__(self, settings: SlurmSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._since = time.time() - settings.lookback
+        self._reported_to = 0.0  # while a backlog is worked off: the last end that was reported
+
+    async def collect(self, readings: Readings) -> None:
+        program = shutil.which(self.settings.sacct)
+        if not program:
+            if "/" in self.settings.sacct:
+                raise RacktelError(f"{self.settings.sacct} is not a program")
+            raise Absent(f"there is no {self.settings.sacct} on PATH")
+        began = time.time()
+        # Jobs that were cancelled while they waited show only when asked for by state.
+        outputs = [await self._sacct(program, *e) for e in ((), (f"--state={_ENDED_STATES}",))]
+        records, problems = await asyncio.to_thread(_parse, outputs)
+        for problem in problems:
+            readings.problem("bad_line", problem)
+        ended = sorted((r for r in records if (r.end or 0) > self._reported_to), key=_end)
+        last = _end(ended[MAX_JOBS - 1]) if len(ended) > MAX_JOBS else 0.0
+        running = [record for record in records if record.end is None and record.start]
+        for count, record in enumerate(
+            (*running, *(r for r in ended if _end(r) <= last or not last))
+        ):
+            job = record.raw_id or record.id
+            run = f"{self.id}/{record.cluster}/{job}/{record.start or record.submit or 0:.0f}"
+            about = {keys.JOB: job, keys.INSTANCE: run}
+            about |= {keys.CLUSTER: record.cluster} if record.cluster else {}
+            scheduler_metrics.add_record(readings.about(about), record)
+            if count % 500 == 499:
+                await asyncio.sleep(0)
+        self._since, self._reported_to = last or began - self.settings.overlap, last
+
+    async def _sacct(self, program: str, *extra: str) -> bytes:
+        since = datetime.fromtimestamp(max(self._since, 0), UTC).strftime("%Y-%m-%dT%H:%M:%S")
+        clusters = ",".join(self.settings.clusters)
+        process = await asyncio.create_subprocess_exec(
+            program,
+            *("--allusers", "--duplicates", "--parsable2", "--noconvert"),
+            *(f"--delimiter={_DELIMITER}", f"--format={','.join(_FIELDS)}"),
+            *(f"--starttime={since}", "--endtime=now", *extra),
+            *([f"--clusters={clusters}"] if clusters else []),
+            env=os.environ | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"},
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        assert process.stdout and process.stderr
+        try:
+            output, errors = await asyncio.gather(_read(process.stdout), _read(process.stderr))
+            if status := await process.wait():
+                cause = " ".join(errors[-500:].decode(errors="replace").split())
+                raise RacktelError(f"sacct ended with status {status}: {cause}")
+            return output
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+
+
+async def _read(stream: asyncio.StreamReader) -> bytes:
+    data = bytearray()
+    while piece := await stream.read(2**20):
+        data += piece
+        if len(data) > MAX_OUTPUT_BYTES:
+            raise TooLarge(f"sacct wrote over {MAX_OUTPUT_BYTES:,} bytes; shorten `lookback`")
+    return bytes(data)
+
+
+def _end(record: Record) -> float:
+    return record.end or 0.0
+
+
+def _parse(outputs: list[bytes]) -> tuple[list[Record], list[str]]:
+    problems: list[str] = []
+    runs = {}
+    for output in outputs:
+        parser = SacctText(lambda line, cause: problems.append(f"line {line} of sacct: {cause}"))
+        for record in parser.records(enumerate(output.decode(errors="replace").split("\n"), 1)):
+            runs[record.cluster, record.raw_id or record.id, record.start or record.submit] = record
+    return [*runs.values()], problems
