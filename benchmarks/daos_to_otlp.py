@@ -16,6 +16,7 @@ import struct
 import time
 from collections import defaultdict
 
+import uvloop
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.metrics import Observation
 from opentelemetry.sdk.metrics import MeterProvider
@@ -142,9 +143,25 @@ async def measure(clients, rounds):
     print(f"ratio 1/{theirs / ours:.0f} (target 1/100); racktel's first poll {first * 1000:.0f} ms")
 
 
+async def measure_idle(seconds):
+    """The running source with default settings, and no client to read."""
+    source = build(DaosSource, {"key_offset": KEY_OFFSET})
+    await source.start()
+    await asyncio.sleep(1)
+    began = time.process_time()
+    await asyncio.sleep(seconds)
+    used = time.process_time() - began
+    await source.stop()
+    print(f"idle for {seconds:g}s: {used / seconds:.3%} of a core (target 0.1%)")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--idle", type=float, metavar="SECONDS", help="measure only this")
     options = parser.parse_args()
-    asyncio.run(measure(options.clients, options.rounds))
+    if options.idle:
+        uvloop.run(measure_idle(options.idle))
+    else:
+        asyncio.run(measure(options.clients, options.rounds))

@@ -4,7 +4,7 @@ import time
 
 from racktel.shm import sysv
 
-from .segments import Identity, Problem, Segments
+from .segments import Identity, Problem
 
 _CROWDED = 0.75  # of the kernel's limit on segments
 
@@ -19,14 +19,15 @@ class Cleaner:
         """A segment that was read as DAOS telemetry, whose creator has exited."""
         self._due.setdefault(identity, time.monotonic() + self._retain)
 
-    def run(self, segments: Segments, problem: Problem) -> None:
+    def run(self, problem: Problem) -> None:
         if not self._due:
             return
-        segments.relist()  # for attach counts that no longer include ours
-        is_crowded = len(segments.listed) >= _CROWDED * sysv.segment_limit()
+        # Afresh, for attach counts that no longer include ours.
+        segments = {one.identity: one for one in sysv.parse_listing(sysv.read_listing())}
+        is_crowded = len(segments) >= _CROWDED * sysv.segment_limit()
         now = time.monotonic()
         for identity, due in list(self._due.items()):
-            listed = segments.listed.get(identity)
+            listed = segments.get(identity)
             if listed is None or not listed.key:
                 del self._due[identity]
             elif (is_crowded or due <= now) and not listed.attached:  # a child may still use it

@@ -110,9 +110,10 @@ class DumpFolders:
         self._save(problem)
 
     def report(self) -> list[Process]:
-        for process in self._retained.values():
+        processes = list(self._retained.values())  # a scan that overran may still be adding
+        for process in processes:
             process.is_reported = True
-        return list(self._retained.values())
+        return processes
 
     def _take(self, path: str, problem: Problem) -> bool:
         """Whether we are done with the file as it is now."""

@@ -114,7 +114,7 @@ class Segments:
         self.listed: dict[Identity, Listed] = {}
         self.by_key: dict[int, Listed] = {}
         self.denied: list[Listed] = []
-        self.deferred: set[Identity] = set()
+        self.deferred = 0  # trees left unread, for lack of time
         self._attached: dict[Identity, Segment] = {}
         self._used: dict[Identity, Segment | None] = {}
         self._opened: dict[Identity, Segment | None] = {}
@@ -123,7 +123,7 @@ class Segments:
         self._problem: Problem = lambda reason, detail: None
         self._parsing_left = 0.0
 
-    def relist(self) -> None:
+    def _relist(self) -> None:
         try:
             listing = sysv.read_listing()
         except FileNotFoundError:
@@ -136,8 +136,8 @@ class Segments:
 
     def begin(self, problem: Problem, parsing_seconds: float) -> None:
         """Start a pass."""
-        self.relist()
-        self.denied, self.deferred, self._problem = [], set(), problem
+        self._relist()
+        self.denied, self.deferred, self._problem = [], 0, problem
         self._used, self._opened, self._parsing_left = {}, {}, parsing_seconds
 
     def end(self) -> None:
@@ -197,7 +197,7 @@ class Segments:
     def _parse(self, segment: Segment, max_nodes: int) -> bool:
         name = f"segment 0x{segment.key:08x} of pid {segment.listed.creator_pid}"
         if self._parsing_left <= 0:
-            self.deferred.add(segment.listed.identity)
+            self.deferred += 1
             self._problem("deferred", f"too many trees changed at once; {name} waits a poll")
             return bool(segment.root_name and not segment.fault)
         began = time.monotonic()

@@ -178,8 +178,8 @@ class DaosSource(Source[DaosSettings]):
         """Every creation, removal and exit changes the listing, so mostly one read is all."""
         tracker, sweeps_left = self._tracker, 0
         while True:
-            is_idle = tracker.is_idle and not sweeps_left
-            await asyncio.sleep(self.settings.watch_interval * (_IDLE_SLOWDOWN if is_idle else 1))
+            slowdown = _IDLE_SLOWDOWN if tracker.is_idle else 1
+            await asyncio.sleep(self.settings.watch_interval * slowdown)
             try:
                 async with self._lock:
                     now_ns = time.time_ns()

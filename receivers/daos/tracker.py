@@ -84,13 +84,14 @@ class Tracker:
         """Attach to what is new, and copy and let go of what has exited."""
         found: list[tuple[str, str]] = []
         self._pass(lambda *fault: found.append(fault), problem)
+        # Those that were dead on arrival need a second pass; see `_pass`.
         if any(one.has_exited for one in self._watched.values()) and not self.segments.deferred:
             found.clear()
             self._pass(lambda *fault: found.append(fault), problem)
         for fault in found:
             problem(*fault)
         if self.cleaner:
-            self.cleaner.run(self.segments, problem)
+            self.cleaner.run(problem)
 
     def report(self) -> list[Process]:
         """Every process with its values as of now. One that has exited comes at least once."""
@@ -115,7 +116,7 @@ class Tracker:
         exited = self._find_exits()
         before, listed_at_ns = segments.listed, time.time_ns()
         segments.begin(fault, self._parsing_seconds)
-        if segments.listed is not before or len(self._not_before) != len(before):
+        if segments.listed is not before:
             self._finished &= segments.listed.keys()
             known = self._not_before
             self._not_before = {one: known.get(one, self.listed_at_ns) for one in segments.listed}
@@ -125,7 +126,10 @@ class Tracker:
                 self._notice(listed)
         # Cheapest first, so that trees built to be slow use up the time for parsing last.
         for identity in sorted(self._watched, key=lambda one: segments.cost(one) > 0.02):
+            deferred = segments.deferred
             self._refresh(self._watched[identity], fault)
+            if segments.deferred > deferred:
+                exited.discard(identity)
         jobs = jobs_by_key(segments, self._key(AGENT_KEY))  # last: a client registers, then counts
         for identity, watched in list(self._watched.items()):
             self._follow(watched, jobs, identity in exited, loss)
@@ -191,7 +195,7 @@ class Tracker:
         watched.family, watched.is_readable = family, True
 
     def _follow(
-        self, watched: _Watched, jobs: dict[int, list[str]], has_exited: bool, loss: Problem
+        self, watched: _Watched, jobs: dict[int, list[str]], is_final: bool, loss: Problem
     ) -> None:
         process, creator = watched.process, watched.creator
         listed = self.segments.listed.get(watched.root.listed.identity)
@@ -206,7 +210,7 @@ class Tracker:
             watched.is_linked = bool(linked)
             process.daos_job = linked[-1] if linked and own not in linked else own
             process.job = watched.root.job or job_of(process.daos_job, process.number, creator)
-        if has_exited and not self.segments.deferred:
+        if is_final:
             self._finish(watched, loss)
         elif listed is None or (
             # Nobody else can write to it any more, or its creator is hidden and has detached.

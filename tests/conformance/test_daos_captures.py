@@ -6,6 +6,7 @@ import re
 import pytest
 
 from racktel.prometheus.store import render_batch
+from racktel.receivers.daos import read_clients, read_dumps
 from racktel.receivers.daos.source import DaosSource
 from racktel.testing import build
 from tests.conformance.reference import load_daos_capture, read
@@ -56,3 +57,22 @@ async def test_aarch64_equals_daos_metrics(capture):
 async def test_unlinked_clients_are_found(capture):
     series = parse_exposition(await exported(capture))
     assert len([1 for name, _ in series if name == "client_pool_xferred_update"]) == 2
+
+
+@pytest.mark.parametrize(
+    "dump", sorted(shared("daos/captures").glob("*/dump")), ids=lambda p: p.parts[-2]
+)
+def test_a_real_dump_has_the_metrics_and_types_of_a_real_segment(dump):
+    load_daos_capture(dump.parent.name)
+    [live], [dumped] = read_clients(), read_dumps(dump)
+
+    def shape(client):
+        return {
+            re.sub(r"^\d+|[0-9a-f-]{36}", "", path): (one.type, [high for high, _ in one.buckets])
+            for path, one in client.metrics.items()
+        }
+
+    assert shape(dumped) == shape(live)
+    assert (dumped.jobid, dumped.pid) == ("ior-dump", 41002)
+    row = re.search(r"xferred/update,(\d+)", next(dump.iterdir()).read_text())
+    assert dumped.bytes_written == int(row[1])

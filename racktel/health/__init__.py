@@ -1,0 +1,1 @@
+"""What is wrong on this node, and what to do about it. The command and the receiver share it."""

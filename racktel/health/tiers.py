@@ -1,0 +1,114 @@
+"""racktel's own collectors, the tier that they send to, and this node's clock."""
+
+import ctypes
+import email.utils
+import json
+import os
+import shlex
+import time
+from collections.abc import Mapping
+
+from racktel.errors import RacktelError
+from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
+from racktel.net.address import join_address, split_address, without_login
+from racktel.net.http_client import HttpClient, Reply
+from racktel.net.tls import ClientTls
+
+_TIME_ERROR = 5  # adjtimex: the clock is not synchronised
+_CLOCK_CAUSES = ("chronyd or ntpd is not running, or reaches no time server",)
+
+
+async def check_collector(address: str, is_expected: bool, max_skew: float, report: Report) -> None:
+    """A collector that is not expected may be absent: most nodes run only one of the tiers."""
+    url = address if "://" in address else f"http://{join_address(*split_address(address, 13133))}"
+    name, login = without_login(address), os.environ.get("RACKTEL_STATUS_AUTH", "").strip()
+    command = f"racktel status {shlex.quote(name)}"
+
+    def fault(severity: Severity, state: str, seen: str, cause: str) -> None:
+        report(Finding("collector", name, severity, state, seen, (cause,), command))
+
+    headers = {"Authorization": login} if login and login.isprintable() else {}
+    try:
+        url = url.rstrip("/").removesuffix("/status") + "/status"
+        reply = await _get(url, ClientTls(), headers, name, max_skew, report)
+    except RacktelError as error:
+        if is_expected:
+            fault(Severity.CRITICAL, "Down", str(error), "it is not running, or listens elsewhere")
+        return
+    try:
+        status = mapping(json.loads(reply.body))
+    except (ValueError, RecursionError):
+        status = {}
+    if not (health := mapping(status.get("health"))):
+        severity = Severity.WARNING if is_expected else Severity.NOTE
+        cause = "it wants a login (set RACKTEL_STATUS_AUTH), or is another program"
+        fault(severity, "Not Checked", f"it gave no status (HTTP {reply.status})", cause)
+        return
+    faults = [
+        f"exporter {one.get('exporter')} is failing: {text(one.get('error'))}"
+        for one in mappings(health.get("failing"))
+    ] + [
+        f"receiver {one.get('id')} is failing: {text(one.get('last_error'))}"
+        for one in mappings(status.get("components"))
+        if number(mapping(one.get("targets")).get("failing"))
+    ]
+    if health.get("reload_error"):
+        faults.append(f"its last reload failed: {text(health['reload_error'])}")
+    seen = "; ".join(dict.fromkeys(faults)) or f"it is {health.get('status')}"
+    if not health.get("ready"):
+        fault(Severity.CRITICAL, "Refusing", seen, "a queue is full, or it is starting or stopping")
+    elif faults:
+        fault(Severity.WARNING, "Degraded", seen, "a source or destination is down or set wrongly")
+    else:
+        seen = f"racktel {text(status.get('version'))} is running"
+        report(Finding("collector", name, Severity.OK, "Healthy", seen))
+
+
+async def check_next_tier(url: str, tls: ClientTls, max_skew: float, report: Report) -> None:
+    """Any HTTP reply will do: it shows that the tier is there, and what time it has."""
+    name = without_login(url)
+    try:
+        await _get(url, tls, {}, name, max_skew, report)
+    except RacktelError as error:
+        causes = "it is down", "a firewall, its address or a certificate is in the way"
+        command = f"curl -v {shlex.quote(name)}"
+        seen = str(error)
+        report(Finding("next_tier", name, Severity.CRITICAL, "Unreachable", seen, causes, command))
+    else:
+        report(Finding("next_tier", name, Severity.OK, "Reachable", "it answers"))
+
+
+def clock_finding() -> Finding:
+    """Only a note: a virtual machine's clock may be kept right from outside."""
+    request = ctypes.create_string_buffer(512)  # a zeroed struct timex changes nothing
+    state = ctypes.CDLL(None).adjtimex(request)
+    if 0 <= state < _TIME_ERROR:
+        return Finding("clock", "", Severity.OK, "Synchronised", "a time daemon keeps it")
+    seen = "no time daemon keeps it" if state > 0 else "the kernel does not say if it is kept"
+    return Finding(
+        "clock", "", Severity.NOTE, "Not Synchronised", seen, _CLOCK_CAUSES, "timedatectl"
+    )
+
+
+async def _get(
+    url: str, tls: ClientTls, headers: Mapping[str, str], name: str, max_skew: float, report: Report
+) -> Reply:
+    client, asked = HttpClient(tls), time.time()
+    try:
+        reply = await client.request("GET", url, headers)
+        answered = time.time()
+    finally:
+        await client.close()
+    try:
+        theirs = email.utils.parsedate_to_datetime(reply.headers.get("Date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return reply
+    # The header has whole seconds, and was written at some time during the request.
+    ahead, behind = asked - (theirs + 1), theirs - answered
+    if max(ahead, behind) > max_skew:
+        side = "ahead of" if ahead > behind else "behind"
+        seen = f"this node's clock is at least {max(ahead, behind):,.0f}s {side} that one's"
+        report(
+            Finding("clock", name, Severity.WARNING, "Skewed", seen, _CLOCK_CAUSES, "timedatectl")
+        )
+    return reply

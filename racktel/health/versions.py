@@ -1,0 +1,39 @@
+"""The versions of DAOS's parts, and whether they go together."""
+
+import re
+from typing import Any
+
+from racktel.health.finding import Finding, Severity, text
+
+_BUILD_FIELDS = ("revision", "release", "build_time", "build_host", "build_info", "lib_path")
+_DAOS_PARTS = ("client", "libdaos", "agent", "server")
+
+
+def release(component: dict[str, Any]) -> tuple[int, ...]:
+    """Empty if it is not known."""
+    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text(component.get("version")))
+    return tuple(int(part or 0) for part in found.groups()) if found else ()
+
+
+def versions_finding(components: dict[str, dict[str, Any]]) -> Finding:
+    known = {name: one for name, one in components.items() if text(one.get("version"))}
+    seen = "; ".join(_described(name, one) for name, one in known.items())
+    releases = {name: release(known.get(name, {})) for name in _DAOS_PARTS}
+    releases = {name: one for name, one in releases.items() if one}
+    if len(set(releases.values())) <= 1:
+        return Finding("daos.versions", "", Severity.OK, "Matching", seen, details=known)
+    local = {one[:2] for name, one in releases.items() if name != "server"}
+    if len(local) > 1:
+        severity, cause = Severity.WARNING, "this node is half upgraded, or loads another libdaos"
+    elif len({one[:2] for one in releases.values()}) > 1:
+        severity, cause = Severity.WARNING, "this node and the servers were not upgraded together"
+    else:
+        severity, cause = Severity.NOTE, "only the patch levels differ, as in a rolling update"
+    command = "daos version; daos_agent version; daos server-version"
+    return Finding("daos.versions", "", severity, "Mismatch", seen, (cause,), command, known)
+
+
+def _described(name: str, component: dict[str, Any]) -> str:
+    build = [text(component.get(field)) for field in _BUILD_FIELDS]
+    details = ", ".join(filter(None, (*build, "modified" if component.get("dirty") else "")))
+    return f"{name} {text(component['version'])}" + (f" ({details})" if details else "")

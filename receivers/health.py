@@ -1,0 +1,69 @@
+"""The `health` source."""
+
+import logging
+
+from racktel.component import Context
+from racktel.config.load import ComponentConfig
+from racktel.config.settings import Duration, setting
+from racktel.health.finding import Finding, Severity
+from racktel.health.run import GRACE_SECONDS, load_components, run_checks
+from racktel.health.settings import CheckSettings
+from racktel.model.series import Metric
+from racktel.polling.readings import Readings
+from racktel.polling.source import Source, SourceSettings
+
+_LEVELS = "0 fine, 1 warning, 2 critical"
+STATUS = Metric.gauge(
+    "racktel.health.status",
+    "",
+    f"A finding: {_LEVELS}",
+    labels="check, subject, state",
+    integer=True,
+)
+WORST = Metric.gauge("racktel.health.worst", "", f"The worst finding: {_LEVELS}", integer=True)
+
+
+class HealthSettings(CheckSettings, SourceSettings):
+    collection_interval: Duration = setting(
+        "Checks fall on multiples of this on the wall clock.", default=Duration(60)
+    )
+
+
+class HealthSource(Source[HealthSettings]):
+    """Runs the checks of `racktel health`. Each new fault is also logged, with its advice."""
+
+    metrics = (STATUS, WORST)
+
+    def __init__(self, settings: HealthSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._components: list[ComponentConfig] = load_components(settings.configs)
+        self._faults: set[tuple[str, str, str]] = set()
+
+    @property
+    def _timeout(self) -> float:
+        """Past the checks' own deadline, or a hang would cost the findings that describe it."""
+        return max(super()._timeout, self.settings.deadline + 2 * GRACE_SECONDS)
+
+    async def collect(self, readings: Readings) -> None:
+        running = [component.settings for component in self.context.components]
+        findings = await run_checks(self.settings, self._components, running=running)
+        for one in findings:
+            readings.add(STATUS, _level(one), check=one.check, subject=one.subject, state=one.state)
+        readings.add(WORST, max(map(_level, findings), default=0))
+        faults = {(one.check, one.subject, one.state): one for one in findings if _level(one)}
+        for key in faults.keys() - self._faults:
+            self._log(logging.WARNING, f"{' '.join(filter(None, key))}: {_advice(faults[key])}")
+        for key in self._faults - faults.keys():
+            self._log(logging.INFO, f"no longer: {' '.join(filter(None, key))}")
+        self._faults = set(faults)
+
+    def _log(self, level: int, message: str) -> None:
+        self.log.log(level, "%s", "".join(c if c.isprintable() else " " for c in message))
+
+
+def _level(finding: Finding) -> int:
+    return max(finding.severity - Severity.NOTE, 0)
+
+
+def _advice(finding: Finding) -> str:
+    return f"{finding.seen}; likely: {', or '.join(finding.causes)}; next: {finding.next}"
