@@ -6,7 +6,9 @@ import math
 import os
 import signal
 import tempfile
+import threading
 import time
+import webbrowser
 from pathlib import Path
 
 from rich.console import Console
@@ -19,6 +21,7 @@ from racktel.shm.format import MAX_PID
 
 JOB = "simulated-ior"
 _RANKS = 4
+_REAL_SOURCES = ("host", "hpc", "nvidia")
 _REFRESH_SECONDS = 2
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -51,12 +54,19 @@ def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:
     ports |= {
         f"{tier} {way}": free_port() for tier in ("node", "cluster") for way in ("grpc", "http")
     }
+    ports["portal"] = free_port(8080)
+    for tier, usual in ("node", 13133), ("sidecar", 13134), ("cluster", 13135):
+        ports[f"{tier} status"] = free_port(usual)
     address = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
 
     def start_tier(tier: str, overrides: object, **variables: str) -> None:
         (folder / f"{tier}-demo.yaml").write_text(json.dumps(overrides))
         variables |= {
+            "OTEL_RESOURCE_ATTRIBUTES": "racktel.simulated=true",
             "RACKTEL_HOST": "simulated-node",
+            "RACKTEL_STATE_DIR": str(folder),
+            "RACKTEL_SEND_JITTER": "0",
+            "RACKTEL_STATUS": address[f"{tier} status"],
             "RACKTEL_INTERVAL": "2s",
             "RACKTEL_OTLP_GRPC": address[f"{tier} grpc"],
             "RACKTEL_OTLP_HTTP": address[f"{tier} http"],
@@ -65,17 +75,15 @@ def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:
         children.start(tier, ["racktel", "run", tier, f"{tier}-demo.yaml"], variables)
 
     children.start("devices", ["racktel.demo.devices", address["devices"]], {})
-    start_tier("cluster", {})
+    start_tier("cluster", {}, RACKTEL_PORTAL=address["portal"])
     children.wait_for_port(ports["devices"])
     children.wait_for_port(ports["cluster grpc"])
-    marking = {"key": "racktel.simulated", "action": "upsert", "value": True}
+    children.start("jobs", ["racktel.demo.jobs", f"http://{address['cluster http']}"], {})
+    # This machine's real readings would otherwise be labelled as simulated.
+    receivers: dict[str, object] = {name: {"only_if": False} for name in _REAL_SOURCES}
     start_tier(
         "node",
-        {
-            "receivers": {"daos": {"key_offset": key_offset}},
-            "processors": {"resource/simulated": {"attributes": [marking]}},
-            "service": {"pipelines": {"metrics": {"processors": ["resource/simulated"]}}},
-        },
+        {"receivers": receivers | {"daos": {"key_offset": key_offset}}},
         RACKTEL_CLUSTER=f"http://{address['cluster http']}",
         RACKTEL_SPDK=f"http://{address['devices']}",
         RACKTEL_BMC=f"http://{address['devices']}",
@@ -92,8 +100,10 @@ def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:
 
 def _watch(children: Children, ports: dict[str, int], folder: str, seconds: float | None) -> None:
     console = Console(highlight=False, soft_wrap=True)
+    portal = f"http://127.0.0.1:{ports['portal']}/"
     console.print(
         "racktel is running as three tiers: sidecar -> node -> cluster. All data is simulated.\n"
+        f"  Start here: the jobs        {portal}\n"
         f"  Everything, for Prometheus  http://127.0.0.1:{ports['cluster']}/metrics\n"
         f"  The node's own view         http://127.0.0.1:{ports['node']}/metrics\n"
         f"  Send your own OTLP to       127.0.0.1:{ports['sidecar grpc']} (gRPC)"
@@ -102,6 +112,8 @@ def _watch(children: Children, ports: dict[str, int], folder: str, seconds: floa
         "Press Ctrl-C to stop.\n",
         markup=False,
     )
+    if console.is_terminal and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        threading.Timer(_REFRESH_SECONDS, webbrowser.open, [portal]).start()
     end = time.monotonic() + (math.inf if seconds is None else seconds)
     with Live(console=console, auto_refresh=False) as live:
         while True:

@@ -8,8 +8,8 @@ from rich.table import Table
 
 _Show = Callable[[list[float]], str]
 _ROWS: list[tuple[str, str, _Show]] = [
-    ("DAOS job wrote", "client_pool_xferred_update", lambda v: f"{sum(v) / 2**30:,.2f} GiB"),
-    ("DAOS job read", "client_pool_xferred_fetch", lambda v: f"{sum(v) / 2**30:,.2f} GiB"),
+    ("DAOS jobs wrote", "client_pool_xferred_update", lambda v: f"{sum(v) / 2**30:,.2f} GiB"),
+    ("DAOS jobs read", "client_pool_xferred_fetch", lambda v: f"{sum(v) / 2**30:,.2f} GiB"),
     ("SPDK bdevs read", "dpu_bytes_read", lambda v: f"{sum(v) / 2**30:,.2f} GiB"),
     ("Hottest sensor", "redfish_thermal_temperatures_reading_celsius", lambda v: f"{max(v):g} °C"),
     ("Fastest fan", "redfish_thermal_fans_reading_rpm", lambda v: f"{max(v):,.0f} RPM"),

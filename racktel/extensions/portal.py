@@ -1,0 +1,152 @@
+"""The `portal` extension: serves the job pages, and decides who may see what."""
+
+import asyncio
+import ipaddress
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from racktel.component import Context, Extension
+from racktel.config.settings import Secret, setting
+from racktel.errors import BadData, RacktelError
+from racktel.jobs.portal import render
+from racktel.jobs.portal.views import NotFound, View, Views
+from racktel.jobs.store import JobStore
+from racktel.net.address import split_address
+from racktel.net.http_server import HttpListener, ListenerSettings, origin_of
+
+MAX_WAITING = 64
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class PortalSettings(ListenerSettings):
+    endpoint: str = setting("Loopback only, unless visitors log in.", default="localhost:8080")
+    url: Secret = setting("The job store, as for the `job_store` exporter.", default=Secret())
+    user_header: str = setting(
+        "Instead of `auth`: the header in which a trusted proxy names the visitor.", default=""
+    )
+    trusted_proxies: list[str] = setting(
+        "The addresses or networks from which that header is believed.",
+        default=["127.0.0.1", "::1"],
+    )
+    administrators: list[str] = setting("Visitors who see every job, not just theirs.", default=[])
+
+    @property
+    def has_login(self) -> bool:
+        return bool(self.auth.authenticator or self.user_header)
+
+    def check(self) -> None:
+        super().check()
+        for network in self.trusted_proxies:
+            ipaddress.ip_network(network, strict=False)
+        if not (self.has_login or _is_loopback(split_address(self.endpoint)[0])):
+            raise ValueError("to listen beyond loopback, set `auth` or `user_header`")
+
+
+class Portal(Extension[PortalSettings]):
+    """Serves the job store as web pages, and the same under `/api/` as JSON.
+
+    With no login set, whoever can reach it on loopback sees every job.
+    """
+
+    def __init__(self, settings: PortalSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        routes = {"/style.css": self._style}
+        self.listener = HttpListener(settings, routes, self.log, self._serve, context)
+        self._store = JobStore(settings.url.reveal())
+        self._workers = ThreadPoolExecutor(2, "portal")  # few, so that pages cannot starve intake
+        self._waiting = 0
+
+    async def start(self) -> None:
+        await self.listener.start()
+
+    async def stop(self) -> None:
+        await self.listener.stop()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._store.close()
+
+    async def _style(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(body=render.STYLE, content_type="text/css")
+
+    async def _serve(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, headers={"Allow": "GET, HEAD"})
+        try:
+            visitor = self._visitor(request)
+        except BadData as refusal:
+            self.stats.error("forbidden", f"{request.remote}: {refusal}")
+            return web.Response(status=403, text=f"{refusal}\n")
+        if self._waiting >= MAX_WAITING:
+            return web.Response(status=503, text="too busy\n", headers={"Retry-After": "2"})
+        path = [unquote(part) for part in request.rel_url.raw_path.split("/")[1:]]
+        self._waiting += 1
+        try:
+            page = self._workers.submit(self._page, path, dict(request.query), visitor)
+            status, content_type, body = await asyncio.wrap_future(page)
+        finally:
+            self._waiting -= 1
+        return web.Response(status=status, body=body, content_type=content_type, headers=_HEADERS)
+
+    def _visitor(self, request: web.BaseRequest) -> str:
+        """Empty only where no login is set."""
+        settings = self.settings
+        if not settings.has_login:
+            # Or a hostile page could point a name of its own at loopback and read the jobs.
+            try:
+                if _is_loopback(split_address(request.host, 80)[0]):
+                    return ""
+            except ValueError:
+                pass
+            raise BadData("with no login set, the portal answers only as localhost")
+        if settings.user_header:
+            peer = ipaddress.ip_address(request.remote or "0.0.0.0")
+            if not any(peer in ipaddress.ip_network(n, False) for n in settings.trusted_proxies):
+                raise BadData("come through the site's proxy")
+            names = request.headers.getall(settings.user_header, [])
+        else:
+            names = [origin_of(request).get("auth.username", "")]
+        if len(names) != 1 or not names[0].strip() or not names[0].isprintable():
+            raise BadData("the login names no user")
+        return names[0].strip()
+
+    def _page(self, path: list[str], query: dict[str, str], visitor: str) -> tuple[int, str, bytes]:
+        sees_all = not self.settings.has_login or visitor in self.settings.administrators
+        views, is_api = Views(self._store, None if sees_all else visitor), path[0] == "api"
+        status = 200
+        try:
+            match path[is_api:]:
+                case [""] | ["jobs"]:
+                    view = views.jobs(query)
+                case ["job", id]:
+                    view = views.job(id, query)
+                case ["host", name]:
+                    view = views.host(name, query)
+                case ["overview"]:
+                    view = views.overview()
+                case _:
+                    raise NotFound("There is no such page.")
+        except (NotFound, BadData) as error:
+            status = 404 if isinstance(error, NotFound) else 400
+            view = View("error.html", {"error": str(error)})
+        except RacktelError as error:
+            self.stats.error("store", str(error))
+            status, view = 503, View("error.html", {"error": "The job store is not answering."})
+        if is_api:
+            return status, "application/json", render.json(view)
+        root = "../" * (len(path) - 1) or "./"
+        return status, "text/html", render.html(view, root, query, visitor)
