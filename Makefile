@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench bundle
 
 demo: $(VENV)/.installed
 	@$(BIN)/racktel demo
@@ -21,6 +21,12 @@ docs: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.daos_to_otlp
+	$(BIN)/python -m benchmarks
+
+bundle: | $(BIN)/python
+	rm -rf build/lib build/wheel
+	$(BIN)/python -m pip wheel -q --no-deps -w build/wheel .
+	packaging/bundle build/wheel/*.whl dist/racktel-$$(uname -m).tar.gz
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "racktel needs Python 3.11 or later: make PYTHON=python3.11")'

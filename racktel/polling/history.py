@@ -8,10 +8,12 @@ from racktel.model.series import Kind
 from racktel.model.template import Indices
 
 
-def _rising_series(layout: Layout) -> Indices:
-    return np.flatnonzero(
+def _rising_series(layout: Layout) -> tuple[Indices, Indices]:
+    """The series that only rise, and where in a row the first value of each stands."""
+    series = np.flatnonzero(
         [one.metric.monotonic or one.metric.kind is Kind.HISTOGRAM for one in layout.series]
     )
+    return series, layout.first_cell[series] + 2 * layout.count
 
 
 _rising = PerLayout(_rising_series)
@@ -46,11 +48,11 @@ class History:
 
 def _date(frame: Frame, before: Frame) -> None:
     """A series starts when first seen, as OTLP says for an unknown start, or when it falls."""
-    frame.starts[:] = before.starts
-    rising = _rising(frame.layout)
-    if len(rising):
-        cells = frame.layout.first_cell[rising]
-        fallen = rising[frame.numbers()[cells] < before.numbers()[cells]]
+    count = frame.layout.count
+    frame.row[:count] = before.row[:count]
+    rising, words = _rising(frame.layout)
+    # Doubles that are not negative order as their bits do, so one comparison serves both types.
+    if len(rising) and len(fallen := rising[frame.row[words] < before.row[words]]):
         frame.starts[fallen] = before.times[fallen]
 
 

@@ -1,0 +1,142 @@
+"""One process against many simulated nodes, and against many simulated BMCs."""
+
+import asyncio
+import json
+import resource
+import statistics
+import time
+from collections import Counter
+
+import aiohttp
+from aiohttp import web
+
+from benchmarks import load as loads
+from benchmarks.rig import RACKTEL, Result, Sink, local_address, started
+from racktel.demo import bmc_tree
+from racktel.demo.children import free_port
+from racktel.net.compression import compress
+
+_INTERVAL = 10
+_SERIES = 500
+_DEVICE_SETS = 500
+_JOB_INTERVALS = 30  # each node changes its job this often, at a time of its own
+
+
+async def _nodes(count, rounds):
+    """Share of a core and peak megabytes, with each node on a connection of its own."""
+    load, address = loads.Repeating(_SERIES), local_address()
+    layouts = [loads.layout(_SERIES, f"d{n:x}-") for n in range(_DEVICE_SETS)]
+    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "zstd"}
+    async with Sink() as sink:
+        config = {
+            "receivers": {"otlp": {"protocols": {"http": {"endpoint": address}}}},
+            "exporters": {
+                "prometheus_remote_write": {
+                    "endpoint": f"http://{sink.http}/write",
+                    "sending_queue": {"storage": "file_storage"},
+                }
+            },
+            "extensions": {"file_storage": {"directory": "."}},
+            "service": {
+                "extensions": ["file_storage"],
+                "pipelines": {
+                    "metrics": {"receivers": ["otlp"], "exporters": ["prometheus_remote_write"]}
+                },
+            },
+        }
+        sessions = [
+            aiohttp.ClientSession(
+                headers=headers, connector=aiohttp.TCPConnector(keepalive_timeout=90)
+            )
+            for _ in range(count)
+        ]
+        slots, refusals = asyncio.Semaphore(256), 0
+
+        async def report(node, turn):
+            nonlocal refusals
+            job = f"{node // 16}-{(turn + node // 16) // _JOB_INTERVALS}"
+            about = loads.host(node, **{"job.id": job})
+            body = compress("zstd", load.encode(about, layouts[node % _DEVICE_SETS], turn))
+            while True:
+                async with sessions[node].post(f"http://{address}/v1/metrics", data=body) as reply:
+                    if reply.status == 200:
+                        return slots.release()
+                refusals += 1
+                await asyncio.sleep(1)
+
+        async with started(RACKTEL, config) as subject:
+            await subject.ready()
+            costs, walls = [], []
+            for turn in range(rounds + 2):
+                before, began = subject.cpu(), time.monotonic()
+                async with asyncio.TaskGroup() as reports:
+                    for node in range(count):
+                        if (early := began + _INTERVAL * node / count - time.monotonic()) > 0:
+                            await asyncio.sleep(early)
+                        await slots.acquire()
+                        reports.create_task(report(node, turn))
+                total = (turn + 1) * count * _SERIES
+                await subject.until(lambda total=total: sink.items >= total)
+                costs.append((subject.cpu() - before) / _INTERVAL * 100)
+                walls.append(time.monotonic() - began)
+            if sink.items != total:
+                raise RuntimeError(f"sent {total} points, got {sink.items}")
+            peak = subject.megabytes("VmHWM")
+        for session in sessions:
+            await session.close()
+    print(f"  {count} nodes: {refusals} refusals; rounds took {[round(w, 1) for w in walls]} s")
+    return statistics.median(costs[2:]), peak
+
+
+async def nodes(rounds, wanted):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for count, goals in (1000, (None, None)), (10_000, (100, 2**30 / 1e6)):
+        work = f"{count:,} nodes, disk queue, remote write"
+        if wanted(work):
+            share, peak = await _nodes(count, rounds)
+            yield Result(work, "% of a core", share, goal=goals[0])
+            yield Result(f"{work}: memory", "MB", peak, goal=goals[1])
+
+
+async def bmcs(rounds, wanted, count=1000, interval=60):
+    """Each BMC has a port of its own and takes a second to answer."""
+    work = f"{count:,} slow BMCs every {interval} s"
+    if not wanted(work):
+        return
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    bodies = {path: json.dumps(body) for path, body in bmc_tree.resources().items()}
+    polls = Counter()
+
+    async def answer(request):
+        await asyncio.sleep(1)
+        polls[request.host] += request.path.endswith("Thermal")
+        return web.json_response(text=bodies[request.path.rstrip("/")])
+
+    runner = web.ServerRunner(web.Server(answer))
+    await runner.setup()
+    for _ in range(count):
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+    served = f"127.0.0.1:{free_port()}"
+    targets = [{"endpoint": f"http://127.0.0.1:{port}"} for _, port in runner.addresses]
+    config = {
+        "receivers": {"redfish": {"targets": targets, "collection_interval": f"{interval}s"}},
+        "exporters": {"prometheus": {"endpoint": served}},
+        "service": {
+            "pipelines": {"metrics": {"receivers": ["redfish"], "exporters": ["prometheus"]}}
+        },
+    }
+    async with started(RACKTEL, config) as subject:
+        await subject.until(lambda: len(+polls) == count)
+        await asyncio.sleep((30 - time.time()) % interval)  # midway between two polls
+        before, polled = subject.cpu(), polls.copy()
+        await asyncio.sleep(interval)
+        share = (subject.cpu() - before) / interval * 100
+        async with aiohttp.request("GET", f"http://{served}/metrics") as reply:
+            lines = (await reply.text()).splitlines()
+        up = sum(line.startswith("racktel_source_up") and line.endswith(" 1") for line in lines)
+        missed = count - min(up, len(polls - polled))
+        peak = subject.megabytes("VmHWM")
+    await runner.cleanup()
+    yield Result(f"{work}: not polled", "BMCs", missed, goal=0)
+    yield Result(work, "% of a core", share)
+    yield Result(f"{work}: memory", "MB", peak)

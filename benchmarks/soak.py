@@ -1,0 +1,85 @@
+"""The node and cluster tiers for an hour, while simulated clients and jobs come and go.
+
+Prints each tier's memory, descriptors and attached segments as it goes.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import sys
+import time
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks.daos_to_otlp import KEY_OFFSET
+from benchmarks.on_the_node import tier_variables
+from benchmarks.rig import RACKTEL, started
+
+_JOBS_AT_ONCE = 2
+_RANKS = 4
+
+
+async def run_jobs(numbers):
+    while True:
+        command = [
+            sys.executable,
+            "-m",
+            "racktel.demo.rank",
+            f"job{next(numbers)}",
+            str(KEY_OFFSET),
+        ]
+        ranks = [await asyncio.create_subprocess_exec(*command) for _ in range(_RANKS)]
+        try:
+            await asyncio.sleep(random.uniform(10, 50))
+        finally:
+            for rank in ranks:
+                rank.terminate()
+            await asyncio.gather(*(rank.wait() for rank in ranks))
+
+
+def footprint(subject):
+    proc = Path(f"/proc/{subject.process.pid}")
+    attached = (proc / "maps").read_text().count("/SYSV")
+    return f"{subject.megabytes():.1f} | {len(list((proc / 'fd').iterdir()))} | {attached}"
+
+
+async def main(minutes):
+    cluster_variables = tier_variables()
+    forward = f"http://{cluster_variables['RACKTEL_OTLP_HTTP']}"
+    node_variables = tier_variables(CLUSTER=forward, INTERVAL="5s")
+    overrides = {"receivers": {"daos": {"key_offset": KEY_OFFSET}}}
+    async with contextlib.AsyncExitStack() as stack:
+        cluster = await stack.enter_async_context(
+            started([*RACKTEL, "cluster"], None, cluster_variables)
+        )
+        node = await stack.enter_async_context(
+            started([*RACKTEL, "node"], overrides, node_variables)
+        )
+        await cluster.ready()
+        await node.ready()
+        numbers = itertools.count()
+        jobs = [asyncio.create_task(run_jobs(numbers)) for _ in range(_JOBS_AT_ONCE)]
+        print(
+            "| Minute | Node MB | descriptors | segments | Cluster MB | descriptors | segments | series |"
+        )
+        began = time.monotonic()
+        for minute in range(1, minutes + 1):
+            await asyncio.sleep(began + 60 * minute - time.monotonic())
+            for variables in node_variables, cluster_variables:
+                url = f"http://{variables['RACKTEL_PROMETHEUS']}/metrics"
+                async with aiohttp.request("GET", url, raise_for_status=True) as reply:
+                    series = (await reply.read()).count(b"} ")
+            print(f"| {minute} | {footprint(node)} | {footprint(cluster)} | {series} |", flush=True)
+        for job in jobs:
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)
+        print(f"{next(numbers)} jobs of {_RANKS} processes ran")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=int, default=60)
+    asyncio.run(main(parser.parse_args().minutes))
