@@ -1,28 +1,63 @@
-# Takes what the nodes send, serves it at /metrics, and forwards everything if RACKTEL_BACKEND is
-# set. Nodes on other hosts need RACKTEL_OTLP_HTTP=0.0.0.0:4338.
+# Takes what the nodes send, serves it at /metrics, keeps each job's record, and forwards to
+# whichever of RACKTEL_REMOTE_WRITE and RACKTEL_BACKEND is set.
+# To be reached from other hosts it needs RACKTEL_OTLP_HTTP=0.0.0.0:4338.
 receivers:
   otlp:
     protocols:
       grpc:
         endpoint: ${env:RACKTEL_OTLP_GRPC:-localhost:4337}
+        tls: &tls
+          cert_file: ${env:RACKTEL_TLS_CERT:-}
+          key_file: ${env:RACKTEL_TLS_KEY:-}
+          client_ca_file: ${env:RACKTEL_TLS_CA:-}
       http:
         endpoint: ${env:RACKTEL_OTLP_HTTP:-localhost:4338}
+        tls: *tls
+
+processors:
+  memory_limiter:
+    limit_mib: ${env:RACKTEL_MEMORY_MIB:-0}  # 0: most of what the machine or the cgroup has
 
 exporters:
   prometheus:
+    only_if: ${env:RACKTEL_PROMETHEUS:-on}
     endpoint: ${env:RACKTEL_PROMETHEUS:-localhost:8889}
+  prometheus_remote_write:
+    only_if: ${env:RACKTEL_REMOTE_WRITE:-}
+    endpoints: ${env:RACKTEL_REMOTE_WRITE:-}
+    sending_queue: {storage: file_storage}
   otlp_http/backend:
     only_if: ${env:RACKTEL_BACKEND:-}
-    endpoint: ${env:RACKTEL_BACKEND:-}
+    endpoints: ${env:RACKTEL_BACKEND:-}
     headers:
       Authorization: ${env:RACKTEL_BACKEND_AUTHORIZATION:-}
+    sending_queue: {storage: file_storage}
+  job_store:
+    url: ${env:RACKTEL_JOBS_DB:-}
+    sending_queue: {storage: file_storage}
   # Without a backend, logs and traces end here, as a line in the log for each batch.
   debug:
     sampling_initial: 1
     sampling_thereafter: 0
 
+extensions:
+  file_storage: {subdirectory: cluster}
+  health_check:
+    endpoint: ${env:RACKTEL_STATUS:-localhost:13135}
+  portal:
+    only_if: ${env:RACKTEL_PORTAL:-on}
+    endpoint: ${env:RACKTEL_PORTAL:-localhost:8080}
+    url: ${env:RACKTEL_JOBS_DB:-}
+
 service:
+  extensions: [file_storage, health_check, portal]
   pipelines:
-    metrics: {receivers: [otlp], exporters: [prometheus, otlp_http/backend]}
-    logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
-    traces: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [prometheus, prometheus_remote_write, otlp_http/backend, job_store]
+    logs: &forward
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [debug, otlp_http/backend]
+    traces: *forward

@@ -7,6 +7,14 @@ receivers:
         endpoint: ${env:RACKTEL_OTLP_GRPC:-localhost:4327}
       http:
         endpoint: ${env:RACKTEL_OTLP_HTTP:-localhost:4328}
+  host:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    root_path: ${env:RACKTEL_ROOT:-/}
+  hpc:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    root_path: ${env:RACKTEL_ROOT:-/}
+  nvidia:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
   daos:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
   spdk:
@@ -25,18 +33,50 @@ receivers:
       ca_file: ${env:RACKTEL_BMC_CA_FILE:-}
       insecure_skip_verify: ${env:RACKTEL_BMC_SKIP_VERIFY:-false}
 
+processors:
+  memory_limiter:
+    limit_mib: ${env:RACKTEL_MEMORY_MIB:-1024}
+  resourcedetection:
+  rollup:
+
 exporters:
   prometheus:
     endpoint: ${env:RACKTEL_PROMETHEUS:-localhost:9464}
   otlp_http/cluster:
     only_if: ${env:RACKTEL_CLUSTER:-}
-    endpoint: ${env:RACKTEL_CLUSTER:-}
+    endpoints: ${env:RACKTEL_CLUSTER:-}
+    endpoint_strategy: spread
     compression: zstd
+    send_jitter: ${env:RACKTEL_SEND_JITTER:-5s}
+    sending_queue: {storage: file_storage}
+    tls:
+      ca_file: ${env:RACKTEL_TLS_CA:-}
+      cert_file: ${env:RACKTEL_TLS_CERT:-}
+      key_file: ${env:RACKTEL_TLS_KEY:-}
+
+extensions:
+  file_storage: {subdirectory: node}
+  health_check:
+    endpoint: ${env:RACKTEL_STATUS:-localhost:13133}
 
 service:
+  extensions: [file_storage, health_check]
   pipelines:
+    # Every process's own series stay on the node...
+    metrics/local:
+      receivers: &sources [otlp, host, hpc, nvidia, daos, spdk, redfish]
+      processors: [memory_limiter, resourcedetection]
+      exporters: [prometheus]
+    # ...and one set of series for each job goes on.
     metrics:
-      receivers: [otlp, daos, spdk, redfish]
-      exporters: [prometheus, otlp_http/cluster]
-    logs: {receivers: [otlp], exporters: [otlp_http/cluster]}
-    traces: {receivers: [otlp], exporters: [otlp_http/cluster]}
+      receivers: *sources
+      processors: [memory_limiter, resourcedetection, rollup]
+      exporters: [otlp_http/cluster]
+    logs:
+      receivers: [otlp, redfish]
+      processors: [memory_limiter, resourcedetection]
+      exporters: [otlp_http/cluster]
+    traces:
+      receivers: [otlp]
+      processors: [memory_limiter, resourcedetection]
+      exporters: [otlp_http/cluster]

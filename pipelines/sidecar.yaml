@@ -11,13 +11,29 @@ receivers:
     only_if: ${env:RACKTEL_SIDECAR_DAOS:-}
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
 
+processors:
+  memory_limiter:
+    limit_mib: ${env:RACKTEL_MEMORY_MIB:-512}
+  resourcedetection:
+
 exporters:
   otlp_http/node:
-    endpoint: ${env:RACKTEL_NODE:-http://localhost:4328}
+    endpoints: ${env:RACKTEL_NODE:-http://localhost:4328}
     compression: zstd
 
+extensions:
+  health_check:
+    endpoint: ${env:RACKTEL_STATUS:-localhost:13134}
+
 service:
+  extensions: [health_check]
   pipelines:
-    metrics: {receivers: [otlp, daos], exporters: [otlp_http/node]}
-    logs: {receivers: [otlp], exporters: [otlp_http/node]}
-    traces: {receivers: [otlp], exporters: [otlp_http/node]}
+    metrics:
+      receivers: [otlp, daos]
+      processors: [memory_limiter, resourcedetection]
+      exporters: [otlp_http/node]
+    logs: &forward
+      receivers: [otlp]
+      processors: [memory_limiter, resourcedetection]
+      exporters: [otlp_http/node]
+    traces: *forward

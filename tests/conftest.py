@@ -19,6 +19,15 @@ settings.load_profile("seeded")
 CLONE_NEWIPC = 0x08000000
 
 
+@pytest.fixture(autouse=True)
+def private_state(tmp_path_factory, monkeypatch):
+    """No test touches the machine's own queues, job store or default ports."""
+    monkeypatch.setenv("RACKTEL_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("RACKTEL_STATUS", "127.0.0.1:0")
+    monkeypatch.setenv("RACKTEL_PORTAL", "127.0.0.1:0")
+    monkeypatch.setenv("RACKTEL_SEND_JITTER", "0")
+
+
 @pytest.fixture
 def processes(tmp_path):
     started = Processes(tmp_path)
