@@ -105,7 +105,7 @@ def group_set(group: Group) -> EventSet:
     for title, formula in group.metrics.items():
         used = {scopes[name] for name in formula.names if name in scopes}
         order: tuple[ScopeName, ...] = "hwthread", "core", "socket"
-        scope = next((scope for scope in order if scope in used), "node")
+        scope: ScopeName = next((scope for scope in order if scope in used), "node")
         unit = re.search(r"\[([^\]]*)\]", title)
         metric = _metric(
             f"likwid_{_slug(title.replace('%', 'percent'))}", unit[1] if unit else "", title
@@ -127,8 +127,8 @@ class Evaluation:
     ) -> None:
         """`counts` is by the event's place in the set. A metric that lacks one is left out."""
         topology = self._topology
-        constants = seconds, 1 / clock_hz if clock_hz else np.nan
-        constants += topology.count("socket"), topology.count("memoryDomain")
+        inverse_clock = 1 / clock_hz if clock_hz else np.nan
+        constants = seconds, inverse_clock, topology.count("socket"), topology.count("memoryDomain")
         variables = {
             name: Scoped("node", np.full(topology.size, value, np.float64))
             for name, value in zip(CONSTANTS, constants, strict=True)

@@ -1,0 +1,1 @@
+"""What the exporter and the receiver of each message broker share."""

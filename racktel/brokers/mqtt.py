@@ -1,0 +1,190 @@
+"""One MQTT connection for the event loop, on paho, which can hold back an acknowledgement."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from paho.mqtt import client as paho
+from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from paho.mqtt.subscribeoptions import SubscribeOptions
+
+from racktel.errors import TryAgain
+from racktel.model.resource import local_host_name
+from racktel.net.tls import explain
+
+from .settings import MqttSettings
+
+ANSWER_SECONDS = 15
+_CONNECT = 0  # in place of a packet's id
+
+
+def default_client_id(section: str, component: str) -> str:
+    return f"racktel-{local_host_name()}-{section}-{component}"
+
+
+def signal_suffix(signal: str) -> str:
+    """A topic that ends like this carries OTLP."""
+    return f"/v1/{signal}"
+
+
+class Connection:
+    """It is used once: after a loss, make another. paho's thread does the I/O."""
+
+    def __init__(
+        self,
+        settings: MqttSettings,
+        client_id: str,
+        tls: ssl.SSLContext | None,
+        on_lost: Callable[[str], None],
+        on_message: Callable[[paho.MQTTMessage], None] | None = None,
+    ) -> None:
+        """With `on_message`, the broker keeps the session while we are away."""
+        self.lost = ""
+        self.max_packet_bytes = 2**28
+        self._settings = settings
+        self._on_lost = on_lost
+        self._keeps_session = on_message is not None
+        self._is_v5 = settings.protocol_version == "5"
+        self._loop = asyncio.get_running_loop()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._started = False
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._client = client = paho.Client(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            clean_session=None if self._is_v5 else not self._keeps_session,
+            protocol=paho.MQTTv5 if self._is_v5 else paho.MQTTv311,
+            reconnect_on_failure=False,
+            manual_ack=True,
+        )
+        if settings.username:
+            client.username_pw_set(settings.username, settings.password.reveal() or None)
+        if tls:
+            client.tls_set_context(tls)
+        client.connect_timeout = ANSWER_SECONDS
+        client.max_inflight_messages = 0  # the caller keeps to `window`
+        self.window = 20
+        soon, answer = self._soon, self._answer
+        client.on_connect = lambda _c, _u, _f, code, more: soon(answer, _CONNECT, (code, more))
+        client.on_publish = lambda _c, _u, packet, code, _p: soon(answer, packet, code)
+        client.on_subscribe = lambda _c, _u, packet, codes, _p: soon(answer, packet, codes)
+        client.on_disconnect = lambda _c, _u, _f, code, _p: soon(self._end, str(code))
+        client.on_socket_open = lambda _c, _u, opened: _no_delay(opened)
+        if on_message:
+            client.on_message = lambda _c, _u, message: soon(on_message, message)
+
+    async def open(self, session_seconds: int = 0, prefetch: int = 0) -> None:
+        """Raises TryAgain."""
+        options: dict[str, Any] = {}
+        if self._is_v5 and self._keeps_session:
+            properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+            properties.SessionExpiryInterval = session_seconds
+            properties.ReceiveMaximum = prefetch
+            options = {"clean_start": False, "properties": properties}
+        answer = self._expect(_CONNECT)
+        # Not the loop's executor: a slow look-up there would hold up the process's exit.
+        threading.Thread(target=self._dial, args=(options,), name="mqtt", daemon=True).start()
+        try:
+            code, granted = await self._within_time(answer)
+            if code.is_failure:
+                raise TryAgain(f"{self._settings.where} refused the connection: {code}")
+        except BaseException:
+            self.close()
+            raise
+        self.window = min(self.window, getattr(granted, "ReceiveMaximum", self.window))
+        self.max_packet_bytes = getattr(granted, "MaximumPacketSize", self.max_packet_bytes)
+
+    def _dial(self, options: dict[str, Any]) -> None:
+        settings = self._settings
+        try:
+            self._client.connect(*settings.address, round(settings.keep_alive), **options)
+        except (OSError, ValueError) as error:
+            self._soon(self._lose, explain(error))
+        else:
+            self._soon(self._start)
+
+    def _start(self) -> None:
+        if self.lost:
+            self._client.disconnect()
+        else:
+            self._started = True
+            self._client.loop_start()
+
+    async def subscribe(self, topics: list[str]) -> None:
+        # A retained message would come again at each reconnection.
+        at_least_once: Any = SubscribeOptions(1, retainHandling=2) if self._is_v5 else 1
+        _, packet = self._client.subscribe([(topic, at_least_once) for topic in topics])
+        codes = await self._within_time(self._expect(packet or -1))
+        for topic, code in zip(topics, codes, strict=False):
+            if code.is_failure:
+                raise TryAgain(f"{self._settings.where} refused the topic `{topic}`: {code}")
+
+    def publish(self, topic: str, payload: bytes) -> "asyncio.Future[Any]":
+        """The broker's reason code to come, or None if the connection is lost first."""
+        return self._expect(-1 if self.lost else self._client.publish(topic, payload, 1).mid)
+
+    def acknowledge(self, message: paho.MQTTMessage) -> None:
+        if not self.lost:
+            self._client.ack(message.mid, message.qos)
+
+    def close(self) -> None:
+        if not self.lost:
+            self._on_lost = lambda _: None
+            self._lose("closed")
+            if self._started:
+                self._client.disconnect()  # its thread sends what waits, and then ends
+
+    async def wait_closed(self) -> None:
+        """So that the last acknowledgements leave before the process does."""
+        if self._started:
+            await asyncio.wait([self._ended], timeout=1)
+
+    def _end(self, reason: str) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+        self._lose(reason)
+
+    def _expect(self, packet: int) -> "asyncio.Future[Any]":
+        answer = self._loop.create_future()
+        if self.lost:
+            answer.set_result(None)
+        else:
+            self._answers[packet] = answer
+        return answer
+
+    async def _within_time(self, answer: "asyncio.Future[Any]") -> Any:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                result = await answer
+        except TimeoutError:
+            raise TryAgain(f"{self._settings.where} does not answer as an MQTT broker") from None
+        if result is None:
+            raise TryAgain(self.lost)
+        return result
+
+    def _soon(self, function: Callable[..., None], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop closed meanwhile
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def _answer(self, packet: int, result: object) -> None:
+        answer = self._answers.pop(packet, None)
+        if answer and not answer.done():
+            answer.set_result(result)
+
+    def _lose(self, reason: str) -> None:
+        if not self.lost:
+            reason = "it was cut" if reason == "Unspecified error" else reason
+            self.lost = f"no connection to {self._settings.where}: {reason}"
+            for packet in list(self._answers):
+                self._answer(packet, None)
+            self._on_lost(self.lost)
+
+
+def _no_delay(opened: Any) -> None:
+    opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

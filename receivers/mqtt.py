@@ -1,0 +1,114 @@
+"""The `mqtt` receiver."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Literal
+
+from paho.mqtt.client import MQTTMessage
+
+from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
+from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
+from racktel.brokers.settings import IntakeSettings, MqttSettings
+from racktel.component import Context
+from racktel.config.settings import Duration, setting
+from racktel.line_protocol_parser import LineConverter, parse_lines
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+
+MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
+_MESSAGE_OVERHEAD = 1000
+_LARGE_BODY = 2**17
+_FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
+
+
+class MqttReceiverSettings(MqttSettings, IntakeSettings):
+    topics: list[str] = setting(
+        "Topic filters. Those that end in `/v1/<signal>` carry OTLP, all others line protocol. "
+        "Replicas share `$$share/<group>/<filter>`.",
+        default=["racktel/#"],
+    )
+    session_expiry: Duration = setting(
+        "How long the broker keeps messages for this receiver while it is away.",
+        default=Duration(7 * 86400),
+    )
+    precision: Literal["auto", "ns", "us", "ms", "s"] = setting(
+        "Of line protocol's times. `auto` is ns, or s for ClusterCockpit's lines that look so.",
+        default="auto",
+    )
+    counters: list[str] = setting(
+        "Patterns for the names of line protocol's metrics that are counters.", default=[]
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not self.topics:
+            raise ValueError("`topics` cannot be empty")
+        for topic in self.topics:
+            if not (0 < len(topic) <= 1000 and _FILTER.fullmatch(topic)):
+                raise ValueError(f"`{topic[:60]}` is no topic filter, such as nodes/+/power or a/#")
+
+
+class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
+    """Takes OTLP and line protocol from an MQTT broker, and acknowledges each once it is safe."""
+
+    def __init__(self, settings: MqttReceiverSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._tls = settings.tls_context()
+        self._converter = LineConverter(self.id, settings.counters)
+
+    @contextlib.asynccontextmanager
+    async def session(self, inbox: Inbox) -> AsyncIterator[None]:
+        settings = self.settings
+        unpaced = 0
+
+        def weight(message: MQTTMessage) -> int:
+            return 0 if message.qos else len(message.payload) + _MESSAGE_OVERHEAD
+
+        async def settle(message: MQTTMessage, _taken: bool) -> None:
+            nonlocal unpaced
+            unpaced -= weight(message)
+            connection.acknowledge(message)  # MQTT has no way to refuse one
+
+        def arrive(message: MQTTMessage) -> None:
+            nonlocal unpaced
+            source = f"on `{message.topic[:200]}`"
+            if not message.qos and unpaced > MAX_UNPACED_BYTES:
+                self.stats.error("overflow", f"dropped a QoS 0 message {source}: too many wait")
+                return
+            unpaced += weight(message)
+            inbox.put(Message(source, partial(self._decode, message), partial(settle, message)))
+
+        client_id = settings.client_id or default_client_id("receiver", self.id)
+        connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
+        try:
+            await connection.open(min(round(settings.session_expiry), 2**32 - 1), settings.prefetch)
+            await connection.subscribe(settings.topics)
+            yield
+        finally:
+            connection.close()
+            await connection.wait_closed()
+            if lost := inbox.messages and unpaced:
+                self.stats.error("overflow", f"dropped about {lost:,} bytes of QoS 0 messages")
+
+    async def _decode(self, message: MQTTMessage) -> Batch:
+        body = unpacked(bytes(message.payload), self.settings.max_message_bytes)
+        for signal in Signal:
+            if message.topic.endswith(signal_suffix(signal)):
+                return Batch.decode(signal, body)
+        arguments = body, self.settings.precision.replace("auto", ""), time.time_ns()
+        if len(body) < _LARGE_BODY:
+            lines, errors = parse_lines(*arguments)
+        else:  # off the loop, so that polls keep time
+            lines, errors = await asyncio.to_thread(parse_lines, *arguments)
+        if errors:
+            detail = f"on `{message.topic[:200]}`, {errors[0]}"
+            self.stats.drop("malformed", Signal.METRICS, len(errors), detail)
+        self._converter.strings_skipped = 0
+        batch = self._converter.batch(lines)
+        if strings := self._converter.strings_skipped:
+            self.stats.drop("string_field", Signal.METRICS, strings, "text cannot be a metric")
+        return batch
