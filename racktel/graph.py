@@ -17,6 +17,7 @@ from racktel.errors import ConfigError, RacktelError, TryAgain
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.net.auth import AuthSettings, authenticator
+from racktel.net.tls import ServerTls
 
 _MAX_HELD_BYTES = 64 * 2**20
 
@@ -195,6 +196,6 @@ def _auth_blocks(value: object) -> Iterator[tuple[AuthSettings, bool]]:
         for key in dataclasses.fields(value):
             child = getattr(value, key.name)
             if isinstance(child, AuthSettings):
-                yield child, hasattr(value, "max_connections") and hasattr(value, "tls")
+                yield child, isinstance(getattr(value, "tls", None), ServerTls)
             else:
                 yield from _auth_blocks(child)

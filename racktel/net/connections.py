@@ -66,10 +66,6 @@ class GuardedServer(web.Server):
         if handler in self._open:
             self._idle[handler] = None
 
-    def abort_all(self) -> None:
-        for handler in list(self._open):
-            self._close(handler)
-
     def _forget(self, handler: object) -> None:
         self.busy(handler)
         self._open.pop(handler, None)

@@ -1,0 +1,1 @@
+"""The jobs on this node, and what each uses."""

@@ -1,0 +1,55 @@
+"""Wakes the source when a job comes or goes, through inotify: an idle node costs nothing."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+# CLOSE_WRITE, MOVED_TO, CREATE and DELETE
+_EVENTS = 0x008 | 0x080 | 0x100 | 0x200
+_HEADER = struct.Struct("iIII")
+
+
+class Watcher:
+    """`matters` judges the name of what changed. Raises OSError if inotify is not to be had."""
+
+    def __init__(self, matters: Callable[[str], bool], wake: Callable[[], None]) -> None:
+        self._matters = matters
+        self._wake = wake
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._watches: set[int] = set()
+        self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        asyncio.get_running_loop().add_reader(self._descriptor, self._read)
+
+    def watch(self, folders: Iterable[Path]) -> None:
+        """These and no others. For one that is not there yet, its nearest parent is watched."""
+        watches = set()
+        for folder in folders:
+            for path in folder, *folder.parents:
+                watch = self._libc.inotify_add_watch(self._descriptor, bytes(path), _EVENTS)
+                if watch >= 0:
+                    watches.add(watch)
+                    break
+        for watch in self._watches - watches:
+            self._libc.inotify_rm_watch(self._descriptor, watch)
+        if watches - self._watches:
+            self._wake()  # something may have appeared there before the watch began
+        self._watches = watches
+
+    def _read(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            events, offset = os.read(self._descriptor, 2**16), 0
+            while offset < len(events):
+                length = _HEADER.unpack_from(events, offset)[3]
+                offset += _HEADER.size + length
+                if self._matters(os.fsdecode(events[offset - length : offset].rstrip(b"\0"))):
+                    self._wake()
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        os.close(self._descriptor)
