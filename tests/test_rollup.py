@@ -1,5 +1,6 @@
 import asyncio
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ from racktel.model.series import Kind, Metric, Scope, Series
 from racktel.model.signal import Signal
 from racktel.processors.rollup.processor import RollupProcessor
 from racktel.testing import build
+from tests.support import eventually, fetch, free_port, parse_exposition, sample
 
 SECOND = 10**9
 DAOS = Scope("racktel.daos")
@@ -297,3 +299,48 @@ def test_any_history_gives_the_statistics_of_all_samples(steps):
         if own:
             expected = {s.metric.name: cells[0] for s, cells in stats("latency", everything)}
             assert seen == pytest.approx(expected, abs=1e-3)
+
+
+def test_statistics_without_their_totals_are_not_added_up():
+    rig = Rig()
+    rig.send(1, 1, stats("io_active", [4, 6])[:4])
+    seen = rig.send(2, 1, stats("io_active", [2, 3])[:4])
+    assert (seen["io_active"], seen["io_active_min"], seen["io_active_max"]) == (9, 2, 6)
+    assert [p.metric.name for p in rig.points if "process.pid" in p.resource] == ["io_active_mean"]
+
+
+def test_ranks_in_shared_memory_become_one_set_beside_their_own(processes, private_ipc):
+    own, merged = free_port(), free_port()
+    processes.racktel(f"""
+        receivers: {{daos: {{collection_interval: 200ms}}}}
+        processors: {{rollup: {{omit_zeros: true, min_interval: 0s}}}}
+        exporters:
+          prometheus/own: {{endpoint: "127.0.0.1:{own}"}}
+          prometheus/merged: {{endpoint: "127.0.0.1:{merged}"}}
+        service:
+          pipelines:
+            metrics/own: {{receivers: [daos], exporters: [prometheus/own]}}
+            metrics: {{receivers: [daos], processors: [rollup], exporters: [prometheus/merged]}}
+    """)
+    rank = """if True:
+        import sys, time
+        from racktel.demo.daos_client import SimulatedClient
+        from racktel.shm import Publisher
+        with Publisher("job7") as publisher:
+            SimulatedClient(publisher).transfer("READ", 1000, int(sys.argv[1]))
+            time.sleep(120)
+    """
+    for microseconds in (100, 300):
+        processes.start(sys.executable, "-c", rank, microseconds)
+
+    def scrape(port):
+        return parse_exposition(fetch(f"http://127.0.0.1:{port}/metrics"))
+
+    def is_merged():
+        series = scrape(merged)
+        assert sample(series, "client_pool_xferred_fetch", jobid="job7") == 2000
+        assert sample(series, "client_io_latency_fetch_mean", jobid="job7") == 200
+        assert sample(series, "client_io_latency_fetch_min", jobid="job7") == 100
+        return sum(name == "client_pool_xferred_fetch" for name, _ in scrape(own)) == 2
+
+    eventually(is_merged)

@@ -81,8 +81,11 @@ class Rules:
                 others.append(index)
             else:
                 (self.ended if one.ended else merging)[key_of(one)] = index
-        self.unmergeable = Selection(layout, others) if others else None
         self.entries = _entries({key: layout.series[i] for key, i in merging.items()}, gauges)
+        ending = _entries({key: layout.series[i] for key, i in self.ended.items()}, gauges)
+        others += [merging.pop(key) for key in merging.keys() - self.entries.keys()]
+        others += [self.ended.pop(key) for key in self.ended.keys() - ending.keys()]
+        self.unmergeable = Selection(layout, sorted(others)) if others else None
 
         widths = [len(entry.roles) for entry in self.entries.values()]
         first = dict(zip(self.entries, np.cumsum([0, *widths]).tolist(), strict=False))
@@ -159,14 +162,19 @@ def _entries(series: dict[Key, Series], gauges: Mapping[str, GaugeRule]) -> dict
             family, role = None, Role.TOTAL
         elif role is None:
             role = _gauge_role(key[0], family is not None, gauges)
-        entries[key] = Entry(one._replace(rest=b""), (role,), family)
+        if role is not None:
+            entries[key] = Entry(one._replace(rest=b""), (role,), family)
     return entries
 
 
-def _gauge_role(name: str, has_statistics: bool, gauges: Mapping[str, GaugeRule]) -> Role:
+def _gauge_role(name: str, has_statistics: bool, gauges: Mapping[str, GaugeRule]) -> Role | None:
+    """None if it cannot be merged."""
     for text, rule in gauges.items():
         if pattern(text).search(name):
             return _GAUGE_ROLES[rule]
+    # A statistic may have lost the rest of its stats gauge, as to a filter.
+    if not has_statistics and (role := _STATISTICS.get(name[name.rfind("_") :])) is not None:
+        return None if role >= Role.MEAN else role
     for text, rule in _KNOWN_GAUGES.items():
         if re.search(text, name):
             return _GAUGE_ROLES[rule]
