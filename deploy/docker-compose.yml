@@ -4,6 +4,8 @@ name: racktel
 
 x-service: &service
   restart: unless-stopped
+  # Only the stack's own names resolve, so that a stopped service is not looked up outside.
+  dns: [127.0.0.1]
   security_opt: ["no-new-privileges:true"]
   logging: {driver: json-file, options: {max-size: 10m, max-file: "2"}}
 
@@ -111,6 +113,9 @@ services:
     entrypoint: [telegraf]
     user: "65534:65534"
     hostname: telegraf
+    environment:
+      RACKTEL_INTERVAL: ${RACKTEL_INTERVAL:-10s}
+      RACKTEL_NGINX: http://web:8080/nginx_status
     cap_drop: [ALL]
     volumes: ["./telegraf.conf:/etc/telegraf/telegraf.conf:ro"]
     depends_on: {node1: {condition: service_healthy}}
@@ -150,9 +155,18 @@ services:
       RACKTEL_HOST: cluster
       RACKTEL_BACKEND: ${RACKTEL_BACKEND:-}
       RACKTEL_BACKEND_AUTHORIZATION: ${RACKTEL_BACKEND_AUTHORIZATION:-}
+      RACKTEL_PORTAL_PASSWORD: ${RACKTEL_PORTAL_PASSWORD:-racktel}
       RACKTEL_JAEGER: ${RACKTEL_JAEGER-http://jaeger:4318}
+    dns: [] # RACKTEL_BACKEND is outside
+    depends_on: [prometheus, influxdb]
     extra_hosts: ["host.docker.internal:host-gateway"]
     volumes: ["./compose:/etc/racktel:ro", "cluster:/var/lib/racktel"]
+    ports: ["127.0.0.1:8080:8080"]
+  jobs:
+    <<: *simulator
+    command: [racktel.demo.jobs, "http://cluster:4338"]
+    stop_signal: SIGINT
+    depends_on: {cluster: {condition: service_healthy}}
 
   prometheus:
     <<: *service
@@ -171,7 +185,7 @@ services:
   influxdb:
     <<: *service
     image: influxdb:1.8.10
-    environment: {INFLUXDB_REPORTING_DISABLED: "true"}
+    environment: {INFLUXDB_REPORTING_DISABLED: "true", INFLUXDB_HTTP_LOG_ENABLED: "false"}
     ports: ["127.0.0.1:8086:8086"]
     volumes: ["influxdb:/var/lib/influxdb"]
     healthcheck:
@@ -194,6 +208,7 @@ services:
       GF_USERS_VIEWERS_CAN_EDIT: "true" # for Explore, where the traces are; nothing can be saved
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/fleet.json
     cap_drop: [ALL]
     ports: ["127.0.0.1:3000:3000"]

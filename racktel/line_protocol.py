@@ -13,7 +13,7 @@ from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import PROMETHEUS_NAME, Kind, Metric, Series
 from racktel.prometheus.labels import Labeller, Labels, MappingSettings, beside
-from racktel.prometheus.samples import Sample, compile_samples
+from racktel.prometheus.samples import MAX_LAYOUT_TEXT, Sample, compile_samples
 
 Schema = Literal["telegraf", "telegraf-prometheus-v1", "telegraf-prometheus-v2"]
 
@@ -168,7 +168,8 @@ class LineWriter:
         The end of a series is neither: line protocol has no way to say it.
         """
         labels, names, _ = self.labeller.of_resource(resource)
-        if len(self._resource_tags(labels)) > MAX_RESOURCE_TAG_BYTES:
+        tag_bytes = len(self._resource_tags(labels))
+        if tag_bytes > MAX_RESOURCE_TAG_BYTES or tag_bytes * frame.layout.cells > MAX_LAYOUT_TEXT:
             return "", frame.items
         plan = self._plan(frame.layout, names)
         floats, times = plan.values.of(frame), frame.times.view(np.int64)

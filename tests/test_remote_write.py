@@ -232,14 +232,25 @@ async def test_native_histograms(store):
 
 
 async def test_what_cannot_be_written_is_counted_and_costs_nothing_else(store):
-    exporter = store.exporter(sample_age_limit="1h")
+    exporter = store.exporter(sample_age_limit="1h", sample_future_limit="10m")
     bad = [gauge(1, NOW - 7200), gauge(1, NOW, host="h" * 20_000), gauge(1, NOW, name="")]
-    assert (await exporter.send(Batch.join([*bad, gauge(7, NOW)]))).items == 3
+    bad.append(gauge(1, NOW + 7200))
+    assert (await exporter.send(Batch.join([*bad, gauge(7, NOW)]))).items == 4
     assert store.samples("temperature") == [(NOW, 7)]
     for status, error in (429, TryAgain), (401, TryAgain), (400, BadData), (404, BadData):
         store.replies = [(status, "no")]
         with pytest.raises(error):
             await exporter.send(gauge(1, NOW))
+
+
+async def test_a_small_request_cannot_swell_without_end(store, monkeypatch):
+    monkeypatch.setattr("racktel.prometheus.samples.MAX_LAYOUT_TEXT", 10_500)
+    request = ExportMetricsServiceRequest()
+    points = scope_of(request, {}).metrics.add(name="n" * 1000).gauge.data_points
+    for second in range(1, 101):
+        points.add(as_int=1, time_unix_nano=second * 10**9)
+    assert (await store.exporter().send(batch_of(request))).items == 90
+    assert len(store.samples("n" * 1000)) == 10
 
 
 def test_the_collectors_wal_is_not_silently_ignored():
@@ -295,7 +306,7 @@ async def test_a_stock_prometheus_rejects_a_backlog_and_native_histograms(proces
     assert query('wait_bucket{le="16"}')[0][1] == 10
 
 
-async def test_victoria_metrics_through_the_command(processes, tmp_path):
+async def test_victoria_metrics_through_the_command_after_a_failover(processes, tmp_path):
     port, otlp = free_port(), free_port()
     processes.start(
         program("victoria-metrics"),
@@ -306,7 +317,9 @@ async def test_victoria_metrics_through_the_command(processes, tmp_path):
     )
     processes.racktel(f"""
 receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{otlp}"}}}}}}}}
-exporters: {{prometheusremotewrite: {{endpoint: "http://127.0.0.1:{port}/api/v1/write"}}}}
+exporters:
+  prometheusremotewrite:
+    endpoints: ["http://127.0.0.1:{free_port()}/down", "http://127.0.0.1:{port}/api/v1/write"]
 service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [prometheusremotewrite]}}}}}}
 """)
     for steps in [3, 4], [0, 1, 2]:

@@ -8,6 +8,8 @@ exporters:
   prometheus_remote_write:
     endpoint: http://prometheus:9090/api/v1/write
     send_metadata: true
+    sample_age_limit: 5h45m # just under the out-of-order window in prometheus.yml
+    sample_future_limit: 10m
     sending_queue: {storage: file_storage}
     retry_on_failure: {max_interval: 5s}
   influxdb:
@@ -15,6 +17,7 @@ exporters:
     v1_compatibility: {enabled: true, db: racktel}
     sending_queue: {storage: file_storage}
     retry_on_failure: {max_interval: 5s}
+  job_store: {}
   otlp_http/jaeger:
     only_if: ${env:RACKTEL_JAEGER:-}
     endpoint: ${env:RACKTEL_JAEGER:-}
@@ -33,10 +36,18 @@ exporters:
 extensions:
   file_storage: {}
   health_check: {endpoint: "0.0.0.0:13135"}
+  basicauth:
+    htpasswd: {inline: "admin:${env:RACKTEL_PORTAL_PASSWORD:-racktel}"}
+  portal:
+    endpoint: 0.0.0.0:8080
+    auth: {authenticator: basicauth}
+    administrators: [admin]
 
 service:
-  extensions: [file_storage, health_check]
+  extensions: [file_storage, health_check, basicauth, portal]
   pipelines:
-    metrics: {receivers: [otlp], exporters: [prometheus_remote_write, influxdb, otlp_http/backend]}
+    metrics:
+      receivers: [otlp]
+      exporters: [prometheus_remote_write, influxdb, job_store, otlp_http/backend]
     logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
     traces: {receivers: [otlp], exporters: [debug, otlp_http/jaeger, otlp_http/backend]}

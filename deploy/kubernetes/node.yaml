@@ -6,7 +6,10 @@ data:
   site.yaml: |
     receivers:
       host: {root_path: /host}
-      spdk: {endpoint: "unix:///host/var/tmp/spdk.sock", only_if: "${env:RACKTEL_HAS_SPDK:-}"}
+      hpc: {root_path: /host}
+      jobs: {root_path: /host}
+      # On hosts that run SPDK:
+      #spdk: {endpoint: "unix:///host/var/tmp/spdk.sock"}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

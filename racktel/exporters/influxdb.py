@@ -93,7 +93,7 @@ class InfluxdbExporter(HttpPushExporter[InfluxdbSettings]):
         for resource, frame in batch.frames():
             text, lost = self._writer.text(resource, frame)
             if lost:
-                why = "they are NaN or infinite, have no name, or their resource is too large"
+                why = "they are NaN or infinite, or have no name, or too much text"
                 rejections.append(Rejected(lost, why))
             whole = text.encode(errors="replace")
             fits = len(whole) <= max_bytes and whole.count(b"\n") <= max_lines

@@ -72,6 +72,11 @@ class RemoteWriteSettings(HttpPushSettings, MappingSettings):
         "rest of its request; 0 is no limit.",
         default=Duration(0),
     )
+    sample_future_limit: Duration = setting(
+        "The same for data this far ahead of our clock, which would make Prometheus 2 take all "
+        "other data for too old; 0 is no limit.",
+        default=Duration(0),
+    )
     max_batch_size_bytes: int = setting("A request's size before compression.", default=3_000_000)
     max_batch_request_parallelism: int = setting(
         "The most requests at once. They never share a series.", default=5
@@ -135,15 +140,18 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
 
     def _usable(self, batch: Batch) -> tuple[list[tuple[Target, Frame]], list[Rejected]]:
         """The frames to write, oldest first, and what was wrong with the others."""
-        limit = self.settings.sample_age_limit
-        oldest_ns = int((time.time() - limit) * 1e9) if limit else 0
+        age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
+        now = time.time()
         frames, rejections = [], []
         for resource, frame in batch.frames():
             target = self._writer.target(resource)
+            newest = int(frame.times.max()) / 1e9 if age or ahead else 0
             if target.size > MAX_RESOURCE_LABEL_BYTES:
                 why = f"a resource's labels are over {MAX_RESOURCE_LABEL_BYTES:,} bytes"
                 rejections.append(Rejected(frame.items, why))
-            elif limit and 0 < int(frame.times.max()) < oldest_ns:
+            elif ahead and newest > now + ahead:
+                rejections.append(Rejected(frame.items, "they are past `sample_future_limit`"))
+            elif age and 0 < newest < now - age:
                 rejections.append(Rejected(frame.items, "they are past `sample_age_limit`"))
             else:
                 frames.append((target, frame))
@@ -175,7 +183,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             if request.size and (rejected := await self._write(request)):
                 rejections.append(rejected)
             if request.unusable:
-                why = "they have no Prometheus name, or are histograms that do not add up"
+                why = "they have no Prometheus name, too much text, or buckets that do not add up"
                 rejections.append(Rejected(request.unusable, why))
             self._written.update(request.finished)
 

@@ -16,6 +16,9 @@ from racktel.prometheus.labels import Labeller, Labels
 
 # Classic buckets must not change between points, so exponential ones fold into a fixed set.
 _FOLDED_POWERS = range(-20, 41)
+# Names and scope labels stand once in OTLP but in every sample here, so a small request can swell.
+MAX_LAYOUT_TEXT = 128 * 2**20
+_LABEL_OVERHEAD = 16
 _TYPES = {Kind.SUMMARY: "summary", Kind.HISTOGRAM: "histogram"}
 _TYPES[Kind.EXPONENTIAL_HISTOGRAM] = "histogram"
 
@@ -70,7 +73,7 @@ class Values:
 class Compiled(NamedTuple):
     samples: list[Sample]
     values: Values
-    unusable: int  # points with no possible name, or with bounds that do not fit their buckets
+    unusable: int  # points with no possible name, with unfitting bounds, or past MAX_LAYOUT_TEXT
 
 
 def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Compiled:
@@ -79,6 +82,7 @@ def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Co
     families: dict[Metric, Family] = {}
     shared: dict[Labels, Labels] = {}
     samples, owners, recipes, unusable = [], [], [], 0
+    room, scope_text = MAX_LAYOUT_TEXT, _text_size(scope_labels)
     for index, series in enumerate(layout.series):
         metric = series.metric
         if not fold and metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
@@ -89,8 +93,13 @@ def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Co
             family = Family(labeller.naming.metric(metric), kind, metric.description)
             families[metric] = family
         own = list(_recipes(series)) if family.name else []
-        unusable += not own
-        labels = labeller.of_attributes(series.attributes) | scope_labels
+        labels = labeller.of_attributes(series.attributes)
+        text = len(own) * (len(family.name) + _text_size(labels) + scope_text)
+        if not own or text > room:
+            unusable += 1
+            continue
+        room -= text
+        labels |= scope_labels
         reserved = {"histogram": "le", "summary": "quantile"}.get(family.type)
         if reserved in labels:
             labels[f"exported_{reserved}"] = labels.pop(reserved)
@@ -103,6 +112,10 @@ def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Co
             owners.append(index)
             recipes.append(recipe)
     return Compiled(samples, Values(owners, recipes, layout), unusable)
+
+
+def _text_size(labels: dict[str, str]) -> int:
+    return sum(map(len, (*labels, *labels.values()))) + _LABEL_OVERHEAD * len(labels)
 
 
 def info_layout(labels: Labels) -> Layout:

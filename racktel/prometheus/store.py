@@ -136,7 +136,7 @@ class SeriesStore:
     def _record(self, resource: ResourceLabels, frame: Frame, now: float) -> None:
         plan = self._plans(frame.layout)
         if unusable := plan.compiled.unusable:
-            why = "no Prometheus name can be made, or the buckets do not fit the bounds"
+            why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
             self._stats.drop("untranslatable", Signal.METRICS, unusable, why)
         values = plan.compiled.values.of(frame)
         for labels, lines in plan.groups(resource):

@@ -5,12 +5,16 @@ import json
 import re
 import threading
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from collections import Counter
 
 import pytest
 
+from racktel.config.settings import Secret
+from racktel.demo.jobs import JOBS
+from racktel.net.http_client import basic_login
 from tests.conformance.compose_stack import Stack, copy_project, private_engine
 from tests.support import ROOT, eventually, fetch, shared
 
@@ -96,7 +100,9 @@ def test_opis_queries_answer(stack, name):
         assert low <= float(series["value"][1]) <= high, series
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/grafana/dashboards/*.json")), ids=str)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("deploy/grafana/dashboards/*.json")), ids=lambda path: path.stem
+)
 def test_every_query_of_every_panel_returns_data(stack, path):
     board = json.loads(path.read_text())
     values = {"__rate_interval": "1m"}
@@ -128,7 +134,7 @@ def test_the_rules_see_the_stacks_jobs_and_hosts(stack):
         return {series["metric"].get(label) for series in prometheus(expression)}
 
     jobs = {"simulated-solver", "simulated-ior"}
-    eventually(lambda: named("jobid", "jobid:client_pool_xferred_update:rate1m > 0") == jobs)
+    eventually(lambda: named("jobid", "jobid:client_pool_xferred_update:rate1m > 0") >= jobs)
     eventually(lambda: named("host", "host:racktel_last_seen:timestamp") >= {"node1", "node2"})
     assert named("kind", "redfish_health") >= {"fan", "power_supply"}
     assert not prometheus('ALERTS{alertstate="firing"}')
@@ -142,6 +148,14 @@ def test_applications_reach_prometheus_and_everything_reaches_the_backend(stack)
     fetch(urllib.request.Request("http://127.0.0.1:4318/v1/metrics", body, headers))
     eventually(lambda: prometheus("my_own == 7") and prometheus("solver_steps_total > 0"))
     eventually(lambda: Backend.seen.keys() == {"/v1/metrics", "/v1/logs", "/v1/traces"})
+
+
+def test_the_portal_shows_the_simulated_jobs_after_a_login(stack):
+    url = "http://127.0.0.1:8080/api/jobs"
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        fetch(url)
+    login = {"Authorization": basic_login("admin", Secret("racktel"))}
+    eventually(lambda: all(id in fetch(urllib.request.Request(url, None, login)) for id in JOBS))
 
 
 def test_what_telegraf_would_send_arrives_in_both_stores(stack):
