@@ -139,8 +139,12 @@ class HostCurves:
         if kind >= Kind.LEVEL:
             return Curve(times, values, False) if len(times) else None
         if kind is Kind.OWN_COUNTER and not 0 < channel.zero_at < stay.start - _PROCESS_SLACK:
-            zero_at = min(max(channel.zero_at, stay.start), times[0] - 1e-3)
-            times, values = np.append(zero_at, times), np.append(0.0, values)
+            zero_at = min(max(channel.zero_at, stay.start), times[0])
+            # What an opening sample already holds goes to the first interval, not into a spike.
+            opening = int(times[0] - zero_at < _SHORTEST_INTERVAL and len(times) > 1)
+            times, values = np.append(zero_at, times[opening:]), np.append(0.0, values[opening:])
+            if times[1] == zero_at:
+                times[0] -= 1e-3
         if len(times) < 2:
             return None
         steps = values[1:] - values[:-1]

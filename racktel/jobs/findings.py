@@ -321,11 +321,14 @@ class _Sampled:
                 "temperature",
                 _some(hot),
             )
-        cpus = {host for host, rate in usage.means["throttles"].items() if rate > 0}
-        gpus = {host for host, slowed in usage.peaks["gpu_throttled"].items() if slowed > 0}
-        if slowed := cpus | gpus:
-            causes = [f"CPUs were slowed by heat on {_named(cpus)}."] * bool(cpus)
-            causes += [f"GPUs were slowed by heat or a fault on {_named(gpus)}."] * bool(gpus)
-            title = f"{counted(len(slowed), 'node')} throttled during the job"
-            evidence, hosts = " ".join(causes), _some(slowed)
-            yield Finding("throttled", Severity.WARNING, title, evidence, advice, "cpu", hosts)
+        if slowed := [host for host, rate in usage.means["throttles"].items() if rate > 0]:
+            yield Finding(
+                "throttled",
+                Severity.WARNING,
+                f"{counted(len(slowed), 'node')} throttled during the job",
+                f"Heat slowed the CPUs of {_named(slowed)} "
+                f"{counted(round(usage.totals['throttles']), 'time')}.",
+                advice,
+                "cpu",
+                _some(slowed),
+            )

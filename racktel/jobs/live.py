@@ -11,7 +11,7 @@ import numpy as np
 
 from racktel.caching import BoundedCache
 from racktel.jobs import quantities, scheduler_metrics
-from racktel.jobs.live_rules import LARGEST, RULES, THRESHOLDS, Rule
+from racktel.jobs.live_rules import LARGEST, RULES, SCOPE_LABEL, THRESHOLDS, Rule
 from racktel.jobs.names import short_host, storable
 from racktel.jobs.records import Record
 from racktel.jobs.tacc.messages import channel_of
@@ -57,6 +57,7 @@ class _Plan:
         )
         self.marks: list[tuple[Channel, int]] = []  # with the cell that holds the time
         groups: dict[Channel, list[tuple[int, Rule]]] = {}
+        scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
         live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
         for index, series in live:
             name = series.metric.name
@@ -70,6 +71,12 @@ class _Plan:
             elif name in RULES:
                 labels = {key: _text(value) for key, value in series.attributes}
                 for rule in RULES[name]:
+                    if rule.by == SCOPE_LABEL:
+                        scope = name, labels.get(SCOPE_LABEL)
+                        if not scope[1] or scopes.setdefault(rule.quantity, scope) != scope:
+                            continue
+                        scale = 1e9 if series.metric.unit.startswith("G") else rule.scale
+                        rule = rule._replace(scale=scale, by="")
                     if rule.where(labels):
                         member = labels.get(rule.by, rule.by)
                         groups.setdefault(Channel(rule.quantity, member), []).append((index, rule))
@@ -78,7 +85,9 @@ class _Plan:
         self.firsts = np.cumsum([0, *map(len, groups.values())])[:-1]
         series_at = np.array([index for index, _ in terms], np.intp)
         self.cells, self.timed_by = layout.first_cell[series_at], series_at[self.firsts]
-        self.scales = np.array([rule.scale for _, rule in terms])
+        self.scales = np.array(
+            [r.scale / (len(own) if r.mean else 1) for own in groups.values() for _, r in own]
+        )
         self.offsets = np.array([rule.offset for _, rule in terms])
         self.largest = np.array([c.quantity in LARGEST for c in self.channels], np.bool_)
         # Most of a process's size classes are never used.

@@ -16,6 +16,7 @@ class Rule(NamedTuple):
     where: Callable[[Labels], bool] = lambda labels: True
     by: str = ""  # a label whose values stay apart
     offset: float = 0.0  # added to each series; with a scale of 0 it counts them
+    mean: bool = False  # of the series, instead of their sum
 
 
 def _is(label: str, *values: str) -> Callable[[Labels], bool]:
@@ -79,6 +80,8 @@ RULES: dict[str, list[Rule]] = {
     "gpu.temperature": [Rule("temperature")],
     "redfish_power_powercontrol_power_consumed_watts": [Rule("power")],
     "redfish_thermal_temperatures_reading_celsius": [Rule("temperature")],
+    "perf.cycles": [Rule("cycles")],
+    "perf.instructions": [Rule("instructions")],
     "client_pool_xferred_fetch": [Rule("daos_read")],
     "client_pool_xferred_update": [Rule("daos_write")],
 }
@@ -95,8 +98,24 @@ RULES |= {
     rename rmxattr setattr setxattr stat symlink sync truncate unlink""".split()
 }
 
+# LIKWID's, by ClusterCockpit's usual names and by those of LIKWID's own groups. They are in
+# millions unless their unit begins with G. A metric may come for several scopes; one is taken.
+SCOPE_LABEL = "type"
+RULES |= {
+    name: [Rule(quantity, scale, by=SCOPE_LABEL, mean=quantity in ("clock", "cpi_level"))]
+    for quantity, scale, names in (
+        ("flop_rate", 1e6, "flops_any"),
+        ("flop64_rate", 1e6, "flops_dp likwid_dp_mflop_per_s"),
+        ("flop32_rate", 1e6, "flops_sp likwid_sp_mflop_per_s"),
+        ("dram_rate", 1e6, "mem_bw likwid_memory_bandwidth_mbytes_per_s"),
+        ("clock", 1e6, "clock likwid_clock_mhz"),
+        ("cpi_level", 1, "cpi likwid_cpi"),
+    )
+    for name in names.split()
+}
+
 # The series of these are rivals, not parts: a BMC's power readings may contain each other.
-LARGEST = frozenset({"power", "temperature", "gpu_throttled"})
+LARGEST = frozenset({"power", "temperature"})
 
 # A temperature, and its sensor's thresholds; the first that is set counts.
 THRESHOLDS = {

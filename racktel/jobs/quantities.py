@@ -35,11 +35,11 @@ _NAMES = {
     Kind.OWN_COUNTER: "job_cpu job_io daos_read daos_write daos_metadata",
     Kind.LEVEL: """
         busy_share power job_gpu node_gpu nominal_ghz
-        flop64_rate flop32_rate dram_rate cpi_level clock""",
+        flop_rate flop64_rate flop32_rate dram_rate cpi_level clock""",
     # `heat` is how far the worst sensor is above its threshold.
     Kind.PEAK: """
         job_cpus node_cpus job_memory job_memory_peak job_memory_limit node_memory
-        node_memory_total job_gpu_memory node_gpu_memory load15 temperature heat gpu_throttled""",
+        node_memory_total job_gpu_memory node_gpu_memory load15 temperature heat""",
     Kind.FACT: "info",
     Kind.MARK: "start end",
 }

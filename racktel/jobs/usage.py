@@ -60,7 +60,7 @@ _RATIOS = {
     "avg_oscwait": ("osc_wait", "osc_requests", 1e6),
     "avg_packetsize": ("fabric", "fabric_packets", 1 / MIB),
 }
-_PEAKED = {curve for curve, _ in _PEAKS.values()} | {"memory", "metadata", "heat", "gpu_throttled"}
+_PEAKED = {curve for curve, _ in _PEAKS.values()} | {"memory", "metadata", "heat"}
 _DIVISORS = {"GiB": GIB, "GiB/s": GIB, "MiB/s": MIB, "GFLOP/s": 1e9, "GHz": 1e9, "%": 0.01}
 
 
@@ -215,7 +215,7 @@ def _curves(found: HostCurves) -> dict[str, Curve]:
         for bits, widths in FLOP_WIDTHS.items()
     }
     gpu = "job_gpu" if "job_gpu" in found.members else "node_gpu"
-    plain = ("load15", "temperature", "heat", "gpu_throttled", "cpi_level", "clock")
+    plain = ("load15", "temperature", "heat", "cpi_level", "clock")
     curves = {q: get(q) for q in found.members if KINDS[q] <= Kind.OWN_COUNTER or q in plain}
     curves |= {
         "cpu": cpu,
@@ -225,7 +225,7 @@ def _curves(found: HostCurves) -> dict[str, Curve]:
         "gpu_memory": get("job_gpu_memory") or get("node_gpu_memory"),
         "flop64": flop[64],
         "flop32": flop[32],
-        "flops": summed(*flop.values()),
+        "flops": summed(*flop.values()) or get("flop_rate"),
         "memory_bandwidth": found.weighted({"dram_accesses": _CACHE_LINE}) or get("dram_rate"),
         "cpi": get("cpi_level"),
         "frequency": get("clock"),

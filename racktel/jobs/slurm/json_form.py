@@ -169,6 +169,9 @@ def _record(job: Any, cluster: str) -> Record:
     largest = (_tres(step, "tres.requested.max", "mem") or 0 for step in steps)
     # Slurm 22.05 leaves the job's own total at 0.
     cpu_seconds = _cpu_seconds(job) or sum(map(_cpu_seconds, steps))
+    state = (storable(states[0]) if states else _text(job, "state.current")).upper()
+    # Slurm 22.05 gives a failed job's status as 0.
+    has_exit = status or signal or (status is not None and state != "FAILED")
     return Record(
         storable(_shown_id(job, raw)),
         str(raw),
@@ -177,8 +180,8 @@ def _record(job: Any, cluster: str) -> Record:
         _text(job, "user") or _text(job, "association.user"),
         account=_text(job, "account"),
         queue=_text(job, "partition"),
-        state=(storable(states[0]) if states else _text(job, "state.current")).upper(),
-        exit_code=f"{status or 0}:{signal or 0}" if status is not None or signal else "",
+        state=state,
+        exit_code=f"{status or 0}:{signal or 0}" if has_exit else "",
         submit=submit,
         start=start,
         end=end,

@@ -115,8 +115,8 @@ class SacctText:
         if self._free == len(self._columns) - 1:
             return count >= len(self._columns) and not has_id and len(cells) <= 2
         # Either the row still lacks the columns after the name, or it is cut short.
-        rest = len(self._columns) - self._free
-        return self._free < count < len(self._columns) and not (has_id and len(cells) > rest)
+        begins_row = has_id and len(cells) > max(self._free, len(self._columns) - self._free)
+        return self._free < count < len(self._columns) and not begins_row
 
     def _row(self, number: int, pieces: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
         if not pieces:

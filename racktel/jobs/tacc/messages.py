@@ -35,12 +35,6 @@ _OF_THE_JOB = {
 _RECORD = re.compile(r"^[0-9][0-9.]* \S+ (\S+)", re.MULTILINE)
 
 
-def is_tacc_message(body: bytes) -> bool:
-    return bool(
-        re.match(rb"\s*(\$(tacc_stats|hpcperfstats) |[0-9]+\.[0-9]+ \S+ \S+\n)", body[:400])
-    )
-
-
 class TaccMessages:
     """Remembers each host's schemas, which a daemon sends when it starts and then once a day.
 
