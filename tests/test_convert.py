@@ -1,0 +1,124 @@
+"""`racktel convert`."""
+
+import random
+
+import pytest
+import yaml
+
+from racktel.config.document import parse_document
+from racktel.config.load import load_config
+from racktel.convert.telegraf import Conversion
+from racktel.errors import ConfigError
+from racktel.service import Service
+from tests.support import ROOT, eventually, fetch, free_port, parse_exposition, racktel, sample
+
+MIXED = """
+[global_tags]
+  dc = "${DC:-east}"
+[agent]
+  interval = 5
+[[inputs.cpu]]
+  percpu = ${PER_CPU:-false}   # it's "$HOME"
+  collect_cpu_time = true
+[[inputs.mem]]
+[[inputs.disk]]
+  interval = "1m"
+[[inputs.mysql]]
+  servers = ["root:hush@tcp(127.0.0.1)/"]
+[[inputs.nginx]]
+  urls = ["localhost/status"]
+[[inputs.influxdb_v2_listener]]
+  token = "hush"
+[[inputs.influxdb_listener]]
+[[inputs.syslog]]
+  server = "udp://127.0.0.1:6514"
+[[inputs.prometheus]]
+  urls = ["http://127.0.0.1:9191/metrics"]
+  password = "hush"
+[[processors.rename]]
+[[outputs.influxdb]]
+  password = 'pa$$w$ORD: #'
+[[outputs.http]]
+  url = "http://127.0.0.1:9090/api/v1/write"
+  data_format = "prometheusremotewrite"
+"""
+
+
+def test_what_is_carried_and_what_is_named():
+    conversion = Conversion({"telegraf.conf": MIXED})
+    service = Service(load_config(parse_document(conversion.as_yaml(), "converted")))
+    settings = {f"{c.context.section[0]}:{c.id}": c.settings for c in service.components}
+    host, disk = settings["r:host"], settings["r:host/2"]
+    assert (host.parts, host.per_cpu, host.collection_interval) == (["cpu", "mem"], False, 5)
+    assert (disk.parts, disk.ignore_fs, disk.collection_interval) == (["disk"], [], 60)
+    assert settings["e:influxdb"].v1_compatibility.password.reveal() == "pa$$w$ORD: #"
+    assert settings["p:attributes"].actions[0].value == "east"
+    pipelines = yaml.safe_load(conversion.as_yaml())["service"]["pipelines"]
+    assert pipelines["metrics"]["receivers"] == ["host", "host/2", "influxdb", "prometheus"]
+    assert pipelines["logs"]["receivers"] == ["syslog"]
+    notes = "\n".join(conversion.notes)
+    for expected in (
+        "inputs.cpu: not carried over: `collect_cpu_time`",
+        "inputs.mysql: left out",
+        "`localhost/status` is not a URL",
+        "inputs.influxdb_v2_listener: left out: it checks logins",
+        "inputs.prometheus: not carried over: `password`",
+        "processors.rename: not carried over",
+    ):
+        assert expected in notes
+    assert "hush" not in conversion.as_yaml()
+
+
+def test_a_windows_file_and_a_folder_convert_and_run(processes, tmp_path):
+    port, output = free_port(), tmp_path / "racktel.yaml"
+    (tmp_path / "main.conf").write_text(
+        '[agent]\r\nhostname = "dpu1"\r\n[global_tags]\r\nrack = "7"\r\n[[inputs.mem]]\r\n',
+        "utf-16",
+    )
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/out.conf").write_text(
+        f'[[outputs.prometheus_client]]\nlisten = "127.0.0.1:{port}"'
+    )
+    command = "convert", tmp_path / "main.conf", tmp_path / "d", "-o", output
+    assert racktel(*command).returncode == 0 and output.stat().st_mode & 0o077 == 0
+    assert "exists already" in racktel(*command).stderr
+    processes.racktel(output)
+    url = f"http://127.0.0.1:{port}/metrics"
+    eventually(lambda: sample(parse_exposition(fetch(url)), "mem_free", host="dpu1", rack="7") > 0)
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("[[inputs.cpu]]\npercpu = yes", "line 2"),
+        ("[[inputs.mysql]]", "no input that racktel can read"),
+        ("inputs = 1", "needs a plugin's name"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+    ],
+    ids=lambda given: given[:20],
+)
+def test_wrong_files(text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        Conversion({"telegraf.conf": text})
+
+
+def test_the_shipped_file_writes_to_the_compose_node():
+    conversion = Conversion({"telegraf.conf": (ROOT / "deploy/telegraf.conf").read_text()})
+    endpoint = yaml.safe_load(conversion.as_yaml())["exporters"]["influxdb"]["endpoint"]
+    assert endpoint == "${env:RACKTEL_INFLUX:-http://node1:8086}"
+    assert not [note for note in conversion.notes if "left out" in note]
+
+
+def test_fuzz():
+    dice, converted = random.Random(6), 0
+    values = ["1", "true", '""', "[]", "[[1]]", "{a = 1}", "12:00:00", "1979-05-27", '"\\n#"', "'"]
+    for _ in range(60):
+        lines = MIXED.split("\n")
+        at = dice.choice([n for n, line in enumerate(lines) if "=" in line])
+        lines[at] = f"{lines[at].partition('=')[0]}= {dice.choice(values)}"
+        try:
+            assert yaml.safe_load(Conversion({"f": "\n".join(lines)}).as_yaml())["receivers"]
+            converted += 1
+        except ConfigError as error:
+            assert str(error)
+    assert converted > 30
