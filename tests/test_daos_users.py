@@ -168,10 +168,10 @@ async def test_a_client_with_a_segment_and_a_dump_counts_once(tmp_path):
 
 def test_a_dump_as_an_editor_saves_it(tmp_path):
     (tmp_path / "j-7.csv").write_text(
-        "\ufeff" + DUMP.replace("name", "Name").replace("\n", "\r\n\r\n")
+        "\ufeffLast run\r\n" + DUMP.replace("name", "Name").replace("\n", "\r\n\r\n")
     )
     assert read_dumps(tmp_path / "j-7.csv")[0].bytes_written == 12345
-    with pytest.raises(BadData, match="f:5: `1.2E4` is not a whole number"):
+    with pytest.raises(BadData, match="f:5: '1.2E4' is not a whole number"):
         parse_dump(DUMP.replace("12345", "1.2E4"), "f", 7)
 
 

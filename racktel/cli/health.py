@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from racktel.config.settings import parse_byte_size, parse_duration
 from racktel.errors import ConfigError
 
+F = TypeVar("F", bound=Callable[..., Any])
 _MAX_RANKS = 10_000
 
 
@@ -24,7 +25,9 @@ def _ranks(text: str) -> list[int]:
     return list(dict.fromkeys(ranks))
 
 
-def _parsed(name: str, parse: Callable[[str], Any], default: str, metavar: str, text: str) -> Any:
+def _parsed(
+    name: str, parse: Callable[[str], Any], default: str, metavar: str, text: str
+) -> Callable[[F], F]:
     def convert(context: click.Context, parameter: click.Parameter, value: str) -> Any:
         try:
             return parse(value)

@@ -30,6 +30,7 @@ async def check_hardware(config: ComponentConfig, command: str, report: Report) 
     check = check_name(config) or ""
     source = config.kind(config.settings, Context("health", config.id, _Nowhere()))
     assert isinstance(source, Source)
+    causes: tuple[str, ...]
     source.log.disabled = True  # its errors become findings
     try:
         await source.open()
@@ -42,7 +43,11 @@ async def check_hardware(config: ComponentConfig, command: str, report: Report) 
                 Finding(check, f"{name} {part}", severity, state, seen, (cause,), command)
                 for part, severity, state, seen, cause in judge(own)
             ]
-            if poller.error:
+            if poller.error.startswith("permission denied"):
+                seen, causes = poller.error, ("its socket is closed to this user",)
+                as_root = "sudo racktel health"
+                report(Finding(check, name, Severity.NOTE, "Not Checked", seen, causes, as_root))
+            elif poller.error:
                 seen, causes = poller.error, _UNREACHABLE[check]
                 report(
                     Finding(check, name, Severity.CRITICAL, "Unreachable", seen, causes, command)
@@ -62,8 +67,8 @@ _Fault = tuple[str, Severity, str, str, str]  # the part, severity, state, what 
 
 def _readings_of(target: str, found: list[Point]) -> list[Point]:
     ups = (p for p in found if p.metric == UP and p.attributes.get("target", "") == target)
-    own = f"{next((point.resource[INSTANCE] for point in ups), None)}/"
-    return [point for point in found if f"{point.resource[INSTANCE]}/".startswith(own)]
+    own = f"{next((point.resource[INSTANCE] for point in ups), None)!s}/"
+    return [point for point in found if f"{point.resource[INSTANCE]!s}/".startswith(own)]
 
 
 def _spdk_faults(found: list[Point]) -> Iterator[_Fault]:
@@ -112,7 +117,7 @@ def _bmc_faults(found: list[Point]) -> Iterator[_Fault]:
     for point in found:
         if point.metric.name == "redfish.health" and point.value:
             severity = Severity.WARNING if point.value == 1 else Severity.CRITICAL
-            seen = f"the BMC rates this {point.attributes.get('kind')} {severity.name.lower()}"
+            seen = f"the BMC rates this {point.attributes.get('kind')!s} {severity.name.lower()}"
             cause = "it or a part of it has failed; the BMC's event log says more"
             faults[part_of(point)] = part_of(point), severity, "Unhealthy", seen, cause
     for (metric, part), value in values.items():

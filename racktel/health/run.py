@@ -64,8 +64,9 @@ async def run_checks(
             checks.append((check, one.id, check_hardware(one, command, report)))
         elif one.section == "exporters" and one.id.partition("/")[0] in ("otlp_http", "otlphttp"):
             exporter = vars(one.settings)
-            if url := exporter.get("endpoint"):
-                asking = tiers.check_next_tier(url, exporter["tls"], skew, report)
+            urls = list(filter(None, exporter.get("endpoints") or [exporter.get("endpoint")]))
+            for url in urls:
+                asking = tiers.check_next_tier(url, exporter["tls"], len(urls) > 1, skew, report)
                 checks.append(("next_tier", without_login(url), asking))
     report(tiers.clock_finding())
     await asyncio.gather(*(_guarded(*check, settings.deadline, report) for check in checks))

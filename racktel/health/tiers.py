@@ -8,7 +8,7 @@ import shlex
 import time
 from collections.abc import Mapping
 
-from racktel.errors import RacktelError
+from racktel.errors import ConfigError, RacktelError
 from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
 from racktel.net.address import join_address, split_address, without_login
 from racktel.net.http_client import HttpClient, Reply
@@ -64,16 +64,23 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
         report(Finding("collector", name, Severity.OK, "Healthy", seen))
 
 
-async def check_next_tier(url: str, tls: ClientTls, max_skew: float, report: Report) -> None:
+async def check_next_tier(
+    url: str, tls: ClientTls, has_spare: bool, max_skew: float, report: Report
+) -> None:
     """Any HTTP reply will do: it shows that the tier is there, and what time it has."""
     name = without_login(url)
     try:
         await _get(url, tls, {}, name, max_skew, report)
+    except ConfigError as error:  # an ordinary user may not read the collector's key
+        causes: tuple[str, ...] = ("its TLS files are missing, or closed to this user",)
+        severity = Severity.NOTE if "Permission denied" in str(error) else Severity.WARNING
+        command = "sudo racktel health"
+        report(Finding("next_tier", name, severity, "Not Checked", str(error), causes, command))
     except RacktelError as error:
         causes = "it is down", "a firewall, its address or a certificate is in the way"
         command = f"curl -v {shlex.quote(name)}"
-        seen = str(error)
-        report(Finding("next_tier", name, Severity.CRITICAL, "Unreachable", seen, causes, command))
+        severity, seen = Severity.WARNING if has_spare else Severity.CRITICAL, str(error)
+        report(Finding("next_tier", name, severity, "Unreachable", seen, causes, command))
     else:
         report(Finding("next_tier", name, Severity.OK, "Reachable", "it answers"))
 

@@ -15,16 +15,11 @@ if TYPE_CHECKING:
     from .report import Rates
 
 
-class _Offset(click.ParamType):
-    name = "number"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> int:
-        try:
-            return int(str(value), 0)
-        except ValueError:
-            self.fail(f"`{value}` is not a number such as 0 or 0x60000000", param, ctx)
+def _offset(context: click.Context, parameter: click.Parameter, value: str) -> int:
+    try:
+        return int(value, 0)
+    except ValueError:
+        raise click.BadParameter(f"`{value}` is not a number such as 0 or 0x60000000") from None
 
 
 @click.group()
@@ -51,7 +46,11 @@ def daos() -> None:
     help="Read this dump file or folder instead of shared memory.",
 )
 @click.option(
-    "--key-offset", type=_Offset(), default=0, help="As the `daos` source's `key_offset`."
+    "--key-offset",
+    callback=_offset,
+    default="0",
+    metavar="NUMBER",
+    help="As the `daos` source's `key_offset`.",
 )
 def metrics(
     jobid: str | None,

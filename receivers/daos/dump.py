@@ -41,14 +41,18 @@ def parse_dump(text: str, name: str, pid: int) -> Dump:
     if len(lines) > MAX_DUMP_ROWS:
         raise BadData(f"{name} has more than {MAX_DUMP_ROWS:,} rows")
     rows = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip(", \t")]
-    if rows and rows[0][1].lower().replace(" ", "") != HEADER:
-        raise BadData(f"{name}:{rows[0][0]}: a dump starts with the line `{HEADER}`")
+    headers = (
+        n for n, (_, line) in enumerate(rows) if line.lower().replace(" ", "").rstrip(",") == HEADER
+    )
+    header = next(headers, None)  # there may be a title above it
+    if rows and header is None:
+        raise BadData(f"{name}: no line is a dump's header, `{HEADER}`, with commas and no quotes")
     metrics: list[tuple[Leaf, list[int]]] = []
-    for number, line in rows[1:]:
+    for number, line in rows[(header or 0) + 1 :]:
         try:
             _add_row(metrics, line, pid)
         except (ValueError, OverflowError) as error:
-            raise BadData(f"{name}:{number}: {error}") from None
+            raise BadData(f"{name}:{number}: {error}, in {line[:200]!a}") from None
     whole = [one for one in metrics if not one[0].bounds or one[0].bounds[-1] == _LAST_BOUND]
     words = np.array([word for _, own in whole for word in own], np.uint64)
     is_whole = bool(whole) and not rest.strip() and len(whole) == len(metrics)
@@ -60,7 +64,7 @@ def _add_row(metrics: list[tuple[Leaf, list[int]]], line: str, pid: int) -> None
     owner, _, below = name.partition("/")
     path: Path = tuple(below.split("/"))
     if owner != str(pid) or not below or len(path) > MAX_DEPTH or len(below) > 2048:
-        raise ValueError(f"expected a row such as `{pid}/<metric>,<value>`, found `{line[:60]}`")
+        raise ValueError(f"expected a row such as `{pid}/<metric>,<value>`")
     bucket = _BUCKET.fullmatch(path[-1])
     if bucket and metrics and metrics[-1][0].path == path[:-1] and metrics[-1][0].has_stats:
         parent, words = metrics[-1]
@@ -115,7 +119,7 @@ def _stats(fields: list[str]) -> list[int]:
 
 def _whole(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,20}", text) or int(text) > _LAST_BOUND:
-        raise ValueError(f"`{text[:40]}` is not a whole number from 0 to 2^64 - 1")
+        raise ValueError(f"{text[:40]!a} is not a whole number from 0 to 2^64 - 1")
     return int(text)
 
 
