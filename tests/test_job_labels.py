@@ -1,13 +1,16 @@
 """The `job_labels` processor, on a node and in the cluster tier."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
 
+from racktel.exporters.prometheus import PrometheusExporter
 from racktel.model.points import points
 from racktel.processors.job_labels import JobLabelsProcessor
 from racktel.testing import build
 from tests.otlp_data import gauge, metrics, point
+from tests.support import parse_exposition, sample
 
 SECOND = 10**9
 
@@ -66,8 +69,8 @@ def test_series_under_the_old_label_end_just_before_the_new_begin(on_node):
     assert SECOND < old.time_ns < new.time_ns
     source.local_jobs = frozenset()
     assert through(labels, {}, 3) == [("8", None, None), (None, None, 5)]
-    source.local_jobs = frozenset({"1", "2"})  # the series' labels stay the same
-    assert through(labels, {}, 4) == [(None, True, 5)]
+    source.local_jobs = frozenset({"1", "2"})
+    assert through(labels, {}, 4) == [(None, None, None), (None, True, 5)]
 
 
 def test_a_bmc_polled_elsewhere_joins_its_hosts_job():
@@ -91,3 +94,17 @@ def test_a_silent_hosts_job_is_forgotten():
     labels = build(JobLabelsProcessor, {"expiration": "1ns"})
     tell(labels, "7", 101, start=100)
     assert through(labels, {"host.name": "n1"}, 110) == [(None, None, 5)]
+
+
+def test_prometheus_serves_only_the_present_labels(on_node):
+    labels, source = on_node
+    exporter = build(PrometheusExporter, {"endpoint": "127.0.0.1:0"})
+    resource = {"host.name": "n1", "service.instance.id": "n1/host"}
+    pages = []
+    for second, jobs in enumerate(["7", "78", "", "9"], 1):
+        source.local_jobs = frozenset(jobs)
+        batch = metrics(gauge("x", point(5, second * SECOND)), resource=resource)
+        exporter.consume(labels.process(batch))
+        pages.append(b"".join(exporter.store.render(time.monotonic(), False)).decode())
+        assert sample(parse_exposition(pages[-1]), "x") == 5
+    assert ['jobid="7"' in page for page in pages] == [True, False, False, False]

@@ -76,6 +76,10 @@ class BasicAuth(Authenticator[BasicSettings]):
             raise BadData("`client_auth` needs a username, with no colon in it")
         return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
+    async def start(self) -> None:
+        if self._serves and not self._users.get():
+            self.log.warning("`htpasswd` names no user, so every login is refused")
+
     def check_role(self, server: bool) -> None:
         if server != self._serves:
             raise ConfigError(f"needs `{'htpasswd' if server else 'client_auth'}` to be used here")

@@ -2,6 +2,7 @@
 
 import base64
 import email.utils
+import os
 import re
 import ssl
 import time
@@ -128,6 +129,8 @@ def _cause(error: aiohttp.ClientError, tls: bool) -> str:
         return f"the TLS handshake failed: {explain(error.os_error)}"
     if isinstance(error, aiohttp.ClientConnectorError):
         cause = error.os_error
+        if isinstance(cause, ConnectionError) and cause.errno:  # its own text is only the address
+            return f"cannot connect: {os.strerror(cause.errno)}"
         return f"cannot connect: {cause.strerror or type(cause).__name__}"
     if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError):
         # In TLS 1.3 this is all that a client learns when its certificate is refused.

@@ -157,7 +157,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             labelled = _labelled(resource, job, shared)
             if not subject.is_local and 0 < time_ns < subject.time_ns:
                 return labelled  # it is late, and says nothing about the present
-            if subject.labelled and job != subject.job:
+            if subject.labelled and labelled != subject.labelled:
                 former[resource] = subject.labelled, subject.time_ns
             subject.job, subject.shared, subject.labelled = job, shared, labelled
         subject.time_ns = max(subject.time_ns, time_ns)

@@ -30,7 +30,7 @@ class _Page:
         series[text] = series.get(text, 0) + value
 
     def text(self) -> str:
-        lines = []
+        lines: list[str] = []
         for name, (kind, about, series) in self._families.items():
             lines += f"# HELP {name} {about}", f"# TYPE {name} {kind}"
             lines += (f"{name}{{{k}}} {v}" if k else f"{name} {v}" for k, v in series.items())

@@ -77,7 +77,9 @@ def page(status: dict[str, Any], where: str) -> str:
         f"{status['cpu_seconds']:.1f}s of CPU",
         "",
     ]
-    rows = [("COMPONENT", "ITEMS/S", "ITEMS", "REFUSED", "DROPPED", "ERRORS", "QUEUED", "STATE")]
+    rows: list[tuple[str, ...]] = [
+        ("COMPONENT", "ITEMS/S", "ITEMS", "REFUSED", "DROPPED", "ERRORS", "QUEUED", "STATE")
+    ]
     notes = []
     if status["reload_error"]:
         notes.append(f"the last reload failed, so the old file runs: {status['reload_error']}")
