@@ -229,7 +229,7 @@ def test_series_end_after_the_last_member_and_the_forgotten_are_not_counted_twic
     assert rig.wait(60) == {"ops": 5}
     assert rig.wait(130) == {"ops": None}
     rig.wait(400)
-    assert (rig.rollup._groups, rig.rollup._weight) == ({}, 0)
+    assert (rig.rollup._groups, rig.rollup._aliases, rig.rollup._weight) == ({}, {}, 0)
     rig.send(1, 500, counter("ops", 5))
     assert rig.send(1, 510, counter("ops", 6)) == {"ops": 1}
 
@@ -344,3 +344,21 @@ def test_ranks_in_shared_memory_become_one_set_beside_their_own(processes, priva
         return sum(name == "client_pool_xferred_fetch" for name, _ in scrape(own)) == 2
 
     eventually(is_merged)
+
+
+def test_a_process_that_changes_job_gives_each_only_its_share():
+    rig, totals = Rig(), {}
+    steps = [(1, "idle", 100), (2, "a", 105), (3, "a", 107), (2, "idle", 105), (4, "idle", 108)]
+    steps += [(5, "b", 118), (6, "idle", 118), *((7 + n, f"j{n}", 118) for n in range(10))]
+    for at, job, ops in [*steps, (20, "a", 119)]:
+        rig.send(1, at, counter("ops", ops) + gauge("active", 1), **{"job.id": job})
+        totals |= {p.resource["job.id"]: p.value for p in rig.points if p.metric.name == "ops"}
+    assert {job: ops for job, ops in totals.items() if ops} == {"idle": 101, "a": 8, "b": 10}
+
+
+def test_a_start_at_the_readings_own_time_is_unknown_except_from_daos():
+    rig = Rig(scopes=["*"])
+    assert rig.send(1, 1.5, counter("dumped", 9), start=1.5)["dumped"] == 9
+    for at, ops in ((1.5, 9), (2.5, 11)):
+        rig.send(2, at, counter("ops", ops), start=at, scope=Scope("app"))
+    assert rig.seen["ops"] == 2

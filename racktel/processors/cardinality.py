@@ -197,5 +197,5 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             worst.append(
                 f"{name} from {source or 'an unnamed resource'} ({count:,} points{varied})"
             )
-        held = f"{self.series:,} series of {len(self._admitted):,} resources"
-        return f"new series are over a limit, with {held} admitted; worst: {'; '.join(worst)}"
+        held = f"series: {self.series:,}, resources: {len(self._admitted):,}"
+        return f"new series are over a limit (admitted {held}); worst: {'; '.join(worst)}"

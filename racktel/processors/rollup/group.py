@@ -13,6 +13,7 @@ from racktel.processors.rollup.table import Table, extended
 
 _SECOND = 10**9
 _MILLISECOND = 10**6
+_MAX_ALIASES = 8
 
 
 class Member:
@@ -25,12 +26,17 @@ class Member:
         self.starts: Words = np.zeros(0, np.uint64)
         self.valid: Mask = np.zeros(0, np.bool_)
         self.alive: Mask = np.zeros(0, np.bool_)
+        # The same process under other job labels, itself included, by the set that each is in.
+        self.aliases: dict[Group, Member] = {}
         self.seen = 0.0  # when it last had news, on the monotonic clock
         self.seen_ns = 0  # and on the wall clock
         self._placed: tuple[Indices, Indices | slice] = self.slots, slice(None)
 
+    def is_placed(self, slots: Indices) -> bool:
+        return slots is self._placed[0]
+
     def missing(self, slots: Indices) -> int:
-        return 0 if slots is self._placed[0] else int((~np.isin(slots, self.slots)).sum())
+        return 0 if self.is_placed(slots) else int((~np.isin(slots, self.slots)).sum())
 
     def find(self, slots: Indices) -> Indices:
         """Where these slots, all of which it has, stand in its arrays."""
@@ -40,7 +46,7 @@ class Member:
 
     def place(self, slots: Indices) -> Indices | slice:
         """As `find`, making room for new slots."""
-        if slots is not self._placed[0]:
+        if not self.is_placed(slots):
             is_new = not len(self.slots)
             added = slots if is_new else slots[~np.isin(slots, self.slots)]
             self.slots = slots if is_new else np.concatenate((self.slots, added))
@@ -101,17 +107,20 @@ class Group:
 
         reset = rules.rising & (values < old)
         if starts.tobytes() != old_starts.tobytes():
-            # A start equal to its reading's time was a stand-in, so its change is no restart.
-            reset |= (starts > old_starts) & (old_starts != old_times) & (old_starts != 0)
+            # A restart comes after the last reading, give or take rounding. A start that is
+            # always its reading's time is a stand-in.
+            later = (starts > old_starts) & (starts + np.uint64(_SECOND) > old_times)
+            reset |= later & (old_starts != 0) & ((starts != times) | (old_starts != old_times))
         if reset.any():
             reset |= reset[rules.leader]
             self._retire(slots, old, member.valid[at] & reset)
             old = np.where(reset, 0, old)
         before = old
         if not old_times.all():
-            before = np.where(
-                (old_times == 0) & _began_before(starts, times, horizon_ns), values, old
-            )
+            earlier = _began_before(starts, horizon_ns)
+            if horizon_ns and not rules.is_daos:
+                earlier |= starts == times  # OTLP's way to say that the start is unknown
+            before = np.where((old_times == 0) & earlier, values, old)
         self._kept[slots[rules.totals]] += values[rules.totals] - before[rules.totals]
 
         if len(last := rules.last):
@@ -124,6 +133,33 @@ class Group:
         member.alive[at] |= fresh
         self._reading_ns = max(self._reading_ns, int(times.max()))
         return True
+
+    def follow(self, member: Member, rules: Rules) -> None:
+        """Call before `add`, so that a process whose job has changed brings no old counts along."""
+        aliases = member.aliases
+        aliases.pop(self, None)
+        for other, former in aliases.items():
+            self._inherit(member, rules, other, former)
+        aliases[self] = member
+        if len(aliases) > _MAX_ALIASES:
+            del aliases[next(iter(aliases))]  # silent for longest
+
+    def _inherit(self, member: Member, rules: Rules, other: "Group", former: Member) -> None:
+        """Go on from the readings that the same process gave another set, where they are newer."""
+        slots = self.slots(rules)
+        if former.seen < member.seen and member.is_placed(slots):
+            return
+        member.place(slots)
+        theirs = other.table.find(rules)
+        both = np.isin(theirs, former.slots)
+        source, to = former.find(theirs[both]), member.find(slots[both])
+        newer = former.times[source] > member.times[to]
+        source, to = source[newer], to[newer]
+        self._retire(member.slots[to], member.values[to], member.valid[to])
+        member.values[to], member.valid[to] = former.values[source], False
+        member.times[to], member.starts[to] = former.times[source], former.starts[source]
+        former.alive[source] = False
+        other.changed |= other.is_open and bool(len(source))
 
     def end(self, member: Member, rules: Rules, frame: Frame) -> bool:
         """Take end markers. The values stay, since a member may be back after a failed poll."""
@@ -203,13 +239,12 @@ class Group:
         return merged
 
 
-def _began_before(starts: Words, times: Words, horizon_ns: int) -> Mask:
+def _began_before(starts: Words, horizon_ns: int) -> Mask:
     if not horizon_ns:
         return np.zeros(len(starts), np.bool_)
     whole = starts % np.uint64(_SECOND) == 0  # so perhaps rounded down, as DAOS's are
     latest = np.where(whole, starts + np.uint64(_SECOND - 1), starts)
-    unknown = (starts == times) & ~whole  # OTLP's way to say so
-    earlier: Mask = (latest <= horizon_ns) | unknown
+    earlier: Mask = latest <= horizon_ns
     return earlier
 
 

@@ -18,13 +18,13 @@ from racktel.model.series import Scope
 from racktel.model.signal import Signal
 from racktel.processors.patterns import pattern
 from racktel.processors.rollup.group import Group, Member, latest_start
-from racktel.processors.rollup.rules import GaugeRule, Rules
+from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, Rules
 from racktel.processors.rollup.table import Conflict
 from racktel.processors.scopes import frame_of, scope_name
 
 COLLECTOR = "racktel.collector"
 # What each costs, in units of one value of one member (about 50 bytes).
-_GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 60, 16
+_GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 80, 16
 
 
 class RollupSettings(Settings):
@@ -34,7 +34,7 @@ class RollupSettings(Settings):
     )
     scopes: list[str] = setting(
         "Instrumentation scopes to merge; `*` for all. Others pass untouched.",
-        default=["racktel.daos"],
+        default=[DAOS_SCOPE],
     )
     omit_zeros: bool = setting("Leave out series that have never left zero.", default=False)
     gauges: dict[str, GaugeRule] = setting(
@@ -75,6 +75,17 @@ class _Full(Exception):
     pass
 
 
+def _process(resource: Resource) -> object:
+    """Who a member is, whatever job it works for: dfuse, for one, serves one job after another."""
+    given = resource.attributes
+    if keys.INSTANCE not in given:
+        return resource
+    labels = (keys.JOB, keys.DAOS_JOB, keys.SERVICE, "job.shared")
+    is_job = given.get(keys.SERVICE) in (given.get(keys.JOB), given.get(keys.DAOS_JOB))
+    kept = frozenset(pair for pair in given.items() if pair[0] not in labels)
+    return kept, None if is_job else given.get(keys.SERVICE)
+
+
 class RollupProcessor(Processor[RollupSettings]):
     """Merges the series of a job's processes and threads into one set.
 
@@ -89,6 +100,7 @@ class RollupProcessor(Processor[RollupSettings]):
         self._rules = PerLayout(lambda layout: Rules(layout, settings.gauges))
         self._shared: BoundedCache[Resource, tuple[Resource | None]] = BoundedCache(16 * 2**20)
         self._groups: dict[tuple[Resource, Scope], Group] = {}
+        self._aliases: dict[tuple[object, Scope], dict[Group, Member]] = {}
         self._weight = 0
         self._started_ns = time.time_ns()  # the start time of new sets
         # A member that began before this may have been counted: before a restart, or forgotten.
@@ -137,6 +149,7 @@ class RollupProcessor(Processor[RollupSettings]):
         has_news = False
         if rules.entries:
             group, member = self._admit(shared, resource, rules, frame.layout.scope, group, member)
+            group.follow(member, rules)
             has_news = group.add(member, rules, frame, self._horizon_ns)
             # A repeat may be the retry of a refused request, whose snapshot went nowhere.
             group.changed |= group.is_open
@@ -176,7 +189,9 @@ class RollupProcessor(Processor[RollupSettings]):
                 self._named(shared, start_ns), scope, start_ns
             )
         slots = group.slots(rules)
-        member = member or group.members.setdefault(resource, Member())
+        if member is None:
+            member = group.members[resource] = Member()
+            member.aliases = self._aliases.setdefault((_process(resource), scope), {})
         self._weight += weight + member.missing(slots)
         return group, member
 
@@ -244,6 +259,10 @@ class RollupProcessor(Processor[RollupSettings]):
         limit = now - self.settings.member_timeout
         for resource in [key for key, member in group.members.items() if member.seen < limit]:
             member = group.forget(resource)
+            member.aliases.pop(group, None)
+            key = _process(resource), group.table.scope
+            if not self._aliases.get(key):
+                self._aliases.pop(key, None)
             self._horizon_ns = max(self._horizon_ns, latest_start(member))
             # A set that was forgotten counts from 0 again, so it needs a later start.
             self._started_ns = max(self._started_ns, member.seen_ns)

@@ -47,6 +47,7 @@ _KNOWN_GAUGES: dict[str, GaugeRule] = {
     "latency|duration": "last",
 }
 _WRAPPED = 2.0**63
+DAOS_SCOPE = "racktel.daos"
 
 
 class Entry(NamedTuple):
@@ -114,8 +115,9 @@ class Rules:
         self.always_valid: Mask = (roles != Role.LOWEST) & (roles != Role.HIGHEST)
         self.always_valid &= (roles != Role.LAST) | ~self.led
         self._levels = roles[self.floats] == Role.SUM
-        self.declared_floats = self.floats
-        if layout.scope.name == "racktel.daos":
+        self.declared_floats = self.floats  # those that make the merged series a double
+        self.is_daos = layout.scope.name == DAOS_SCOPE
+        if self.is_daos:
             self.declared_floats = self.floats[~self._levels]
         else:
             self._levels[:] = False

@@ -60,6 +60,17 @@ class Table:
             slots = self._bound[rules] = self._bind(rules)
         return slots
 
+    def find(self, rules: Rules) -> Indices:
+        """As `slots`, adding none: -1 stands for a cell that has no slot."""
+        if self.knows(rules):
+            return self._bound[rules]
+        slots: list[int] = []
+        for key, entry in rules.entries.items():
+            found, width = self._entries.get(key), len(entry.roles)
+            is_same = found and entry.merges_with(found[0])
+            slots += range(found[1], found[1] + width) if found and is_same else [-1] * width
+        return np.array(slots, np.intp)
+
     def ended_slots(self, rules: Rules) -> tuple[Indices, Indices]:
         """The slots that a layout's markers end, and for each the index of its marker."""
         slots: list[int] = []
