@@ -19,7 +19,6 @@ from racktel.model.split import split
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
-_REFUSAL_REMEMBERED_SECONDS = 5.0
 
 
 class Sender:
@@ -38,7 +37,6 @@ class Sender:
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
         self._retry_at = 0.0
-        self._full_until = 0.0
         self._max_items = 0
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
@@ -58,13 +56,6 @@ class Sender:
         self._item_limits[set_by] = max_items
         self._max_items = min((n for n in self._item_limits.values() if n > 0), default=0)
 
-    @property
-    def refusing(self) -> bool:
-        """Whether senders are being told to try again."""
-        now = time.monotonic()
-        backing_off = not self.queue.durable and now < self._retry_at
-        return backing_off or bool(self.queue.disk_error) or now < self._full_until
-
     def status(self) -> dict[str, Any]:
         queue = self.queue
         return {
@@ -73,7 +64,6 @@ class Sender:
             "items": queue.items,
             "capacity_bytes": queue.capacity_bytes,
             "durable": queue.durable,
-            "refusing": self.refusing,
             "disk_error": queue.disk_error,
             "failing_since": self.failing_since,
             "dead_letters": queue.dead_letters,
@@ -84,12 +74,7 @@ class Sender:
         """Raises TryAgain unless these batches can be queued now with a hope of being safe."""
         if not self.queue.durable and (wait := self._retry_at - time.monotonic()) > 0:
             raise TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
-        try:
-            self.queue.check_room(batches)
-        except TryAgain:
-            self._full_until = time.monotonic() + _REFUSAL_REMEMBERED_SECONDS
-            raise
-        self._full_until = 0.0
+        self.queue.check_room(batches)
 
     def submit(self, batch: Batch) -> Receipt:
         self._awaited.set()
