@@ -12,6 +12,7 @@ from racktel.brokers import amqp
 from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
 from racktel.brokers.settings import AmqpSettings, IntakeSettings
 from racktel.component import Context
+from racktel.config.settings import setting
 from racktel.errors import BadData
 from racktel.model.batch import Batch
 
@@ -22,7 +23,7 @@ _SIGNALS = {name: signal for signal, name in amqp.MESSAGE_TYPES.items()}
 
 
 class AmqpReceiverSettings(AmqpSettings, IntakeSettings):
-    pass
+    tacc_cluster: str = setting("The `cluster.name` to give TACC Stats' samples.", default="")
 
 
 class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
@@ -36,7 +37,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
     def _tacc(self) -> "TaccMessages":
         from racktel.jobs.tacc.messages import TaccMessages
 
-        return TaccMessages()
+        return TaccMessages(self.settings.tacc_cluster)
 
     @contextlib.asynccontextmanager
     async def session(self, inbox: Inbox) -> AsyncIterator[None]:

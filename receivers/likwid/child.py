@@ -1,12 +1,14 @@
 """Keeps the one process in which liblikwid runs, and replaces it when it crashes or grows."""
 
 import asyncio
-import contextlib
 import json
 import os
 import re
 import signal
+import socket
+import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -33,26 +35,31 @@ def summary(printed: str) -> str:
 class Child:
     def __init__(self, settings: CollectorSettings) -> None:
         self._settings = settings
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._machine: dict[str, Any] = {}
 
     async def machine(self) -> dict[str, Any]:
         """Start it if need be. Returns its `threads`, `architecture`, `clock_hz` and `library`."""
-        if self._process is not None and self._process.returncode is None:
+        if self._process is not None and self._process.poll() is None:
             return self._machine
         settings = self._settings
         folders = settings.accessdaemon_path, os.environ.get("PATH"), "/usr/sbin"
         environment = os.environ | {"PATH": ":".join(filter(None, folders))}
         if settings.force_overwrite:
             environment["LIKWID_FORCE"] = "1"
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", str(Path(__file__).with_name("worker.py"))),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=environment,
-            limit=_MAX_REPLY_BYTES,
-            start_new_session=True,  # so that Ctrl-C leaves it time to free the counters
+        await self.close()
+        ours, theirs = socket.socketpair()
+        self._reader, self._writer = await asyncio.open_unix_connection(
+            sock=ours, limit=_MAX_REPLY_BYTES
         )
+        with theirs:  # not through the loop: uvloop forks, which crashes gRPC
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", Path(__file__).with_name("worker.py")],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                env=environment,
+                start_new_session=True,  # so that Ctrl-C leaves it time to free the counters
+            )
         usual = ["liblikwid.so", "liblikwid.so.5"]
         # cc-metric-collector's usual name is a link that only the development package has.
         given = settings.liblikwid_path not in ("", *usual)
@@ -77,10 +84,12 @@ class Child:
 
     async def _ask(self, **request: object) -> dict[str, Any]:
         process = self._process
-        assert process and process.stdin and process.stdout
+        assert process
         try:
-            process.stdin.write(json.dumps(request).encode() + b"\n")
-            line = await process.stdout.readline()
+            self._writer.write(json.dumps(request).encode() + b"\n")
+            line = await self._reader.readline()
+        except ConnectionError:
+            line = b""
         except BaseException:  # also a timeout: the late answer must not meet the next question
             await self.close()
             raise
@@ -99,13 +108,10 @@ class Child:
         process, self._process = self._process, None
         if process is None:
             return
-        assert process.stdin
-        process.stdin.close()
+        self._writer.close()
+        deadline = time.monotonic() + _EXIT_SECONDS
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_EXIT_SECONDS):
-                    await process.wait()
+            while process.poll() is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
         finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
+            process.kill()  # it does nothing to one that has ended
