@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import os
 import random
 import sys
 import time
@@ -22,22 +23,22 @@ _JOBS_AT_ONCE = 2
 _RANKS = 4
 
 
-async def run_jobs(numbers):
+async def run_jobs(numbers, state):
+    async def start(*arguments):
+        variables = os.environ | {"RACKTEL_STATE_DIR": state}
+        return await asyncio.create_subprocess_exec(sys.executable, "-m", *arguments, env=variables)
+
     while True:
-        command = [
-            sys.executable,
-            "-m",
-            "racktel.demo.rank",
-            f"job{next(numbers)}",
-            str(KEY_OFFSET),
-        ]
-        ranks = [await asyncio.create_subprocess_exec(*command) for _ in range(_RANKS)]
+        job = str(next(numbers))
+        await (await start("racktel", "jobs", "begin", job, "--user", "simulated")).wait()
+        ranks = [await start("racktel.demo.rank", job, str(KEY_OFFSET)) for _ in range(_RANKS)]
         try:
             await asyncio.sleep(random.uniform(10, 50))
         finally:
             for rank in ranks:
                 rank.terminate()
             await asyncio.gather(*(rank.wait() for rank in ranks))
+        await (await start("racktel", "jobs", "end", job)).wait()
 
 
 def footprint(subject):
@@ -60,11 +61,9 @@ async def main(minutes):
         )
         await cluster.ready()
         await node.ready()
-        numbers = itertools.count()
-        jobs = [asyncio.create_task(run_jobs(numbers)) for _ in range(_JOBS_AT_ONCE)]
-        print(
-            "| Minute | Node MB | descriptors | segments | Cluster MB | descriptors | segments | series |"
-        )
+        numbers, state = itertools.count(1), str(node.log.parent)
+        jobs = [asyncio.create_task(run_jobs(numbers, state)) for _ in range(_JOBS_AT_ONCE)]
+        print("| Minute | Node: MB | files | segments | Cluster: MB | files | segments | series |")
         began = time.monotonic()
         for minute in range(1, minutes + 1):
             await asyncio.sleep(began + 60 * minute - time.monotonic())
@@ -76,7 +75,7 @@ async def main(minutes):
         for job in jobs:
             job.cancel()
         await asyncio.gather(*jobs, return_exceptions=True)
-        print(f"{next(numbers)} jobs of {_RANKS} processes ran")
+        print(f"{next(numbers) - 1} jobs of {_RANKS} processes ran")
 
 
 if __name__ == "__main__":

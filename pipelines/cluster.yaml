@@ -17,6 +17,7 @@ receivers:
 processors:
   memory_limiter:
     limit_mib: ${env:RACKTEL_MEMORY_MIB:-0}  # 0: most of what the machine or the cgroup has
+  job_labels:
 
 exporters:
   prometheus:
@@ -54,7 +55,7 @@ service:
   pipelines:
     metrics:
       receivers: [otlp]
-      processors: [memory_limiter]
+      processors: [memory_limiter, job_labels]
       exporters: [prometheus, prometheus_remote_write, otlp_http/backend, job_store]
     logs: &forward
       receivers: [otlp]

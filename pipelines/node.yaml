@@ -17,6 +17,12 @@ receivers:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
   daos:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    cleanup: ${env:RACKTEL_DAOS_CLEANUP:-false}
+  jobs:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    root_path: ${env:RACKTEL_ROOT:-/}
+  health:
+    ask_servers: ${env:RACKTEL_HEALTH_ASK_SERVERS:-false}
   spdk:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
     endpoint: ${env:RACKTEL_SPDK:-unix:///var/tmp/spdk.sock}
@@ -35,8 +41,9 @@ receivers:
 
 processors:
   memory_limiter:
-    limit_mib: ${env:RACKTEL_MEMORY_MIB:-1024}
+    limit_mib: ${env:RACKTEL_MEMORY_MIB:-480}  # under the systemd unit's cap
   resourcedetection:
+  job_labels:
   rollup:
 
 exporters:
@@ -64,13 +71,13 @@ service:
   pipelines:
     # Every process's own series stay on the node...
     metrics/local:
-      receivers: &sources [otlp, host, hpc, nvidia, daos, spdk, redfish]
-      processors: [memory_limiter, resourcedetection]
+      receivers: &sources [otlp, host, hpc, nvidia, daos, jobs, health, spdk, redfish]
+      processors: [memory_limiter, resourcedetection, job_labels]
       exporters: [prometheus]
     # ...and one set of series for each job goes on.
     metrics:
       receivers: *sources
-      processors: [memory_limiter, resourcedetection, rollup]
+      processors: [memory_limiter, resourcedetection, job_labels, rollup]
       exporters: [otlp_http/cluster]
     logs:
       receivers: [otlp, redfish]

@@ -21,7 +21,7 @@ from racktel.shm.format import MAX_PID
 
 JOB = "simulated-ior"
 _RANKS = 4
-_REAL_SOURCES = ("host", "hpc", "nvidia")
+_REAL_SOURCES = ("host", "hpc", "nvidia", "jobs", "health")
 _REFRESH_SECONDS = 2
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 

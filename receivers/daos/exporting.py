@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from racktel.caching import BoundedCache
 from racktel.model import resource as keys
 from racktel.model.attributes import Value
 from racktel.model.layout import Frame
@@ -43,7 +43,8 @@ class Exporter:
     def __init__(self, version: Version, attributes: Mapping[str, Value]) -> None:
         self._version: Version = version
         self._attributes = attributes
-        self._plans: BoundedCache[tuple[Member, ...], Plan] = BoundedCache(1_000_000)
+        # Only while in use: a client caught while it registers has a shape that never comes again.
+        self._plans: WeakValueDictionary[tuple[Member, ...], Plan] = WeakValueDictionary()
         self._bindings: dict[Process, _Binding] = {}
 
     def frames(
@@ -82,8 +83,7 @@ class Exporter:
             key = tuple(members)
             plan = self._plans.get(key)
             if plan is None:
-                plan = Plan(key, self._version)
-                self._plans.put(key, plan, 10 + plan.layout.count)
+                plan = self._plans[key] = Plan(key, self._version)
             if plan.clashes:
                 problem("duplicate", f"{plan.clashes} series have the name and labels of another")
             groups.append(_Group(thread, plan, np.array(words, np.intp)))

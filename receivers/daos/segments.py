@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from racktel.caching import BoundedCache
 from racktel.errors import Absent, BadData
 from racktel.model.template import Words
 from racktel.shm import format as layout
@@ -38,10 +38,10 @@ class Leaves:
 
 class SharedLeaves:
     def __init__(self) -> None:
-        self._known: BoundedCache[tuple[Leaf, ...], Leaves] = BoundedCache(200_000)
+        self._known: WeakValueDictionary[tuple[Leaf, ...], Leaves] = WeakValueDictionary()
 
     def of(self, items: tuple[Leaf, ...]) -> Leaves:
-        return self._known.get(items) or self._known.put(items, Leaves(items), 1 + len(items))
+        return self._known.get(items) or self._known.setdefault(items, Leaves(items))
 
 
 class Segment:
