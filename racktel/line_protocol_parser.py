@@ -50,6 +50,7 @@ _NOTHING = re.compile(r"(?:[ \t\r\n]++|#[^\n]*+)*+")
 _COMMA, _EQUALS = re.compile(r"(?<!\\),"), re.compile(r"(?<!\\)=")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LONGEST_CACHED_KEY = 512
+_MAX_LOOKAHEAD = 2**28  # characters searched in vain for closing quotes; it keeps the time linear
 _YEAR_5000_IN_SECONDS = 10**11
 
 
@@ -82,6 +83,7 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
     lines: list[Line] = []
     errors: list[LineError] = []
     number, start, end, fields, expanded = 1, 0, 0, 0, 0
+    lookahead = _MAX_LOOKAHEAD
     while True:
         skipped = _NOTHING.match(text, end)
         assert skipped
@@ -91,8 +93,13 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
         if len(lines) + len(errors) >= MAX_LINES:
             raise TooLarge(f"the body has more than {MAX_LINES:,} lines")
         # After a line that does not parse, go on at the next line break, even inside quotes.
-        found = _LINE.match(text, start)
-        end = found.end() if found else text.find("\n", start) + 1 or len(text)
+        end = text.find("\n", start) + 1 or len(text)
+        found = _LINE.match(text, start, end)
+        if not found and lookahead > 0 and text.find('"', start, end) >= 0:
+            if found := _LINE.match(text, start):  # a string holds a line break
+                end = found.end()
+            else:
+                lookahead -= len(text) - start
         try:
             if not is_clean and _NOT_UTF8.search(text, start, end):
                 raise ValueError("it is not UTF-8")

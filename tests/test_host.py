@@ -5,6 +5,7 @@ import os
 import random
 import socket
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -224,6 +225,29 @@ def test_prometheus_names_and_ethtool_on_a_real_interface(tmp_path):
     assert sample(series, "net_bytes_recv_total") == sample(series, "netstat_tcp_listen") == 0
     assert sample(series, "kernel_boot_time_total") > 10**9 and "\ndisk_used_percent{" in text
     assert 0 <= sample(series, "cpu_usage_user", cpu="cpu-total") <= 100
+
+
+def test_netlink_and_proc_count_the_same_sockets(tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/net").symlink_to("/proc/self/net")
+    script = """
+import socket, sys
+from racktel.receivers.host.settings import HostSettings
+from racktel.receivers.host.sockets import count_sockets, tcp_states_by_netlink
+first = socket.create_server(("127.0.0.1", 0), reuse_port=True, backlog=500)
+twin = socket.create_server(first.getsockname(), reuse_port=True, backlog=500)
+clients = [socket.create_connection(first.getsockname()) for _ in range(300)]
+assert tcp_states_by_netlink() == {1: 600, 10: 1}
+by_proc = count_sockets(HostSettings(root_path=sys.argv[1]))
+assert by_proc == count_sockets(HostSettings())
+"""
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        unavailable("a network namespace")
+    setup = f'{program("ip")} link set lo up && exec "$@"'
+    subprocess.run(
+        ["unshare", "--net", "sh", "-c", setup, "sh", sys.executable, "-c", script, tmp_path],
+        check=True,
+    )
 
 
 def test_which_statistics_are_of_one_queue():
