@@ -154,7 +154,7 @@ def measure_pages(store: JobStore) -> None:
         ("a queue's failed jobs", JobFilter(queue="queue1", state="FAILED")),
         ("with findings", JobFilter(with_findings=True)),
         ("the last week", JobFilter(since=NOW - 7 * 86400)),
-        ("a week, half a year ago", JobFilter(since=NOW - 187 * 86400, until=NOW - 180 * 86400)),
+        ("a day, half a year ago", JobFilter(since=NOW - 181 * 86400, until=NOW - 180 * 86400)),
         ("4 nodes or more, under 30% CPU", JobFilter(ranges=wasteful)),
         (
             "wide conditions that few meet together",

@@ -72,8 +72,8 @@ class _Digest:
         if not sizes:
             return False
         query = sa.select(tracks.c.cluster, tracks.c.host, tracks.c.data)
-        for cluster, host, data in execute(query.where(tracks.c.raw_id == self._raw_id)):
-            self._packed[cluster, host] = data
+        for row in execute(query.where(tracks.c.raw_id == self._raw_id)):
+            self._packed[row.cluster, row.host] = row.data
         groups: list[list[int]] = [[]]
         total = 0
         for key, size in sizes:

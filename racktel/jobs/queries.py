@@ -1,7 +1,9 @@
 """Finds jobs by filter without reading more of a large table than the answer needs."""
 
 import difflib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +43,8 @@ class Search:
     def __init__(self, connection: sa.Connection, filter: JobFilter, order: str) -> None:
         self._connection = connection
         self._is_sqlite = connection.dialect.name == "sqlite"
-        name = order.removeprefix("-")
+        self._filter = filter
+        name = self._ordered_by = order.removeprefix("-")
         column: sa.ColumnElement[Any] = jobs.c.began if name == "start" else number_column(name)
         conditions = [*self._conditions(filter)]
         driver = self._driver(conditions, name == "start") if self._is_sqlite else None
@@ -55,10 +58,14 @@ class Search:
     def page(self, limit: int, offset: int) -> Page:
         if not (0 <= limit <= MAX_PAGE and 0 <= offset < 2**31):
             raise ConfigError(f"a page has at most {MAX_PAGE:,} jobs, from an offset of 0 or more")
-        # One pass gives both the count and the page.
         most = max(MAX_COUNT, offset + limit)
-        keys = self._connection.scalars(self._select(jobs.c.key).limit(most + 1)).all()
-        wanted = keys[offset : offset + limit]
+        if self._ordered_by == "start":  # one pass gives both the count and the page
+            keys = self._keys(most + 1)
+            wanted = keys[offset : offset + limit]
+        else:  # rows lie in the order of their starts, so counting in that order is far quicker
+            ranges = {self._ordered_by: (None, None), **self._filter.ranges}
+            counting = Search(self._connection, replace(self._filter, ranges=ranges), "-start")
+            keys, wanted = counting._keys(most + 1), self._keys(offset + limit)[offset:]
         rows = self._connection.execute(jobs.select().where(jobs.c.key.in_(wanted))).mappings()
         found = {row["key"]: job_in(row) for row in rows}
         page = [found[key] for key in wanted if key in found]
@@ -74,6 +81,9 @@ class Search:
         table = np.array(rows, np.float64).reshape(-1, len(names))
         columns = ((name, v[np.isfinite(v)]) for name, v in zip(names, table.T, strict=True))
         return [_histogram(name, values) for name, values in columns if len(values)]
+
+    def _keys(self, limit: int) -> Sequence[int]:
+        return self._connection.scalars(self._select(jobs.c.key).limit(limit)).all()
 
     def _select(self, *columns: sa.Column[Any]) -> sa.Select[Any]:
         return sa.select(*columns).where(*self._where).order_by(*self._order)
@@ -91,18 +101,32 @@ class Search:
             counts.append(self._connection.scalar(query) or 0)
         if counts and min(counts) < _FEW:
             return conditions[counts.index(min(counts))]
-        return next((c for c in reversed(conditions) if c.in_start_order and by_start), None)
+        return next((c for c in conditions if c.in_start_order and by_start), None)
 
     def _hidden(self, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         if not self._is_sqlite:
             return column
         return sa.UnaryExpression(column, operator=custom_op("+"), type_=column.type)
 
+    def _earliest_start(self, since: float) -> float:
+        """Of any job that was running at `since`. It turns dates into a range of one index."""
+        runtime, began = jobs.c.runtime, jobs.c.began
+        longest = self._connection.scalar(sa.select(sa.func.max(runtime)).where(runtime >= 0))
+        oldest = self._connection.scalar(
+            sa.select(sa.func.min(began)).where(jobs.c.state == RUNNING)
+        )
+        return float(min(since - (longest or 0) - 1, oldest or since))
+
     def _conditions(self, filter: JobFilter) -> Iterator[_Condition]:
         c, hidden = jobs.c, self._hidden
-        if filter.until is not None:
-            before = c.began < filter.until
-            yield _Condition(before, before, True)
+        if filter.since is not None or filter.until is not None:
+            earliest = None if filter.since is None else self._earliest_start(filter.since)
+            latest = None if filter.until is None else math.nextafter(filter.until, 0)
+            yield _Condition(
+                _between(c.began, earliest, latest),
+                _between(hidden(c.began), earliest, latest),
+                True,
+            )
         for name in _OWNED:
             if text := storable(getattr(filter, name)):
                 text = text.upper() if name == "state" else text

@@ -86,7 +86,7 @@ def row_of(job: Job, record: Record | None, metrics: Iterable[str] = METRICS) ->
     row = {name: own[name] for name in _PLAIN}
     for name in metrics:
         row[name] = job.metrics.get(name)
-    row["began"] = job.start or job.submit or job.end or 0.0
+    row["began"] = job.start or job.end or job.submit or 0.0
     row["latest"] = job.end or job.last_seen or row["began"]
     row["severity"] = int(job.findings[0].severity) if job.findings else None
     row["record"] = record and pack(record)

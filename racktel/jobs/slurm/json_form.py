@@ -112,8 +112,9 @@ def _number(value: Any, path: str) -> int | None:
         found = found.get("number") if is_set else None
     if found is not None and (isinstance(found, bool) or not isinstance(found, int | float)):
         raise ValueError(f"`{path}` is not a number")
-    unset = found is None or not 0 <= found < 2**62 or found in (_NO_VALUE, _NO_VALUE + 1)
-    return None if unset else int(found)
+    if found is None or not 0 <= found < 2**62 or found in (_NO_VALUE, _NO_VALUE + 1):
+        return None
+    return int(found)
 
 
 def _time(job: Any, name: str) -> float | None:
