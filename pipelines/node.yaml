@@ -38,6 +38,17 @@ receivers:
     tls:
       ca_file: ${env:RACKTEL_BMC_CA_FILE:-}
       insecure_skip_verify: ${env:RACKTEL_BMC_SKIP_VERIFY:-false}
+  influxdb:
+    only_if: ${env:RACKTEL_INFLUX_LISTEN:-}
+    endpoint: ${env:RACKTEL_INFLUX_LISTEN:-}
+  prometheus:
+    only_if: ${env:RACKTEL_SCRAPE:-}
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    targets: ${env:RACKTEL_SCRAPE:-}
+  syslog:
+    only_if: ${env:RACKTEL_SYSLOG:-}
+    udp: {listen_address: "${env:RACKTEL_SYSLOG:-}"}
+    tcp: {listen_address: "${env:RACKTEL_SYSLOG:-}"}
 
 processors:
   memory_limiter:
@@ -71,7 +82,8 @@ service:
   pipelines:
     # Every process's own series stay on the node...
     metrics/local:
-      receivers: &sources [otlp, host, hpc, nvidia, daos, jobs, health, spdk, redfish]
+      receivers: &sources
+        [otlp, host, hpc, nvidia, daos, jobs, health, spdk, redfish, influxdb, prometheus]
       processors: [memory_limiter, resourcedetection, job_labels]
       exporters: [prometheus]
     # ...and one set of series for each job goes on.
@@ -80,7 +92,7 @@ service:
       processors: [memory_limiter, resourcedetection, job_labels, rollup]
       exporters: [otlp_http/cluster]
     logs:
-      receivers: [otlp, redfish]
+      receivers: [otlp, redfish, syslog]
       processors: [memory_limiter, resourcedetection]
       exporters: [otlp_http/cluster]
     traces:
