@@ -57,8 +57,8 @@ class Root:
         for file in _COPIED.split():
             if os.path.exists(f"/proc/{file}"):
                 self.write(f"proc/{file}", Path("/proc", file).read_text().rstrip("\n"))
-        mountinfo = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:50 / /home rw - nfs fs:/home rw,addr=10.0.0.1"
-        self.write("proc/self/mountinfo", mountinfo)
+        mounts = "1 0 8:1 / / rw - ext4 /dev/sda1 rw", "2 1 0:50 / /home rw - nfs fs:/home rw"
+        self.write("proc/self/mountinfo", "\n".join(mounts) + ",addr=10.0.0.1")
         rows = (f"{n}: 0100000A:{n:04X} 0200000A:0016 01 0:0 0:0 0 0 0 {n}" for n in range(cpus))
         self.write("proc/net/tcp", "\n".join(["sl local_address rem_address st", *rows]))
         self.write("proc/self/mounts", "/dev/sda1 / ext4 rw 0 0")

@@ -26,7 +26,7 @@ from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress
 
-WARM_UP_SECONDS = 8
+WARM_UP_SECONDS = 10
 _OVERLAY = """
 receivers:
   host: {collection_interval: 1s}
@@ -64,12 +64,21 @@ def cpu_seconds(pid: int) -> float:
 
 
 @contextlib.contextmanager
-def running(command: list[str], environment: dict[str, str]) -> Iterator[int]:
+def running(
+    command: list[str], environment: dict[str, str], works: Callable[[], object]
+) -> Iterator[int]:
+    """Starting up is not part of the figure, however long it takes."""
     process = subprocess.Popen(command, env=os.environ | environment)
     try:
+        deadline = time.monotonic() + 120
+        while True:
+            time.sleep(0.5)
+            if process.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"{command[0]} did not start")
+            with contextlib.suppress(OSError):
+                if works():
+                    break
         time.sleep(WARM_UP_SECONDS)
-        if process.poll() is not None:
-            sys.exit(f"{command[0]} did not start")
         yield process.pid
     finally:
         process.terminate()
@@ -94,7 +103,8 @@ def measure(root: Root | None, folder: Path, sink: str, seconds: int, configs: l
         "RACKTEL_STATE_DIR": str(folder / "state"),
     }
     command = [sys.executable, "-m", "racktel", "run", "node", str(overlay), *configs]
-    with running(command, environment) as pid:
+    Sink.bodies.clear()
+    with running(command, environment, lambda: Sink.bodies) as pid:
         Sink.bodies.clear()
         began = time.monotonic()
         share = share_of_a_core(pid, seconds, root.advance if root else lambda: None)
@@ -119,7 +129,7 @@ def measure_peer(program: str, root: Root | None, seconds: int) -> str:
         with opener.open(f"http://{address}/metrics") as reply:
             return int(reply.read().count(b"\nnode_"))
 
-    with running(command + [f"--collector.{name}" for name in _PEER_COLLECTORS], {}) as pid:
+    with running(command + [f"--collector.{name}" for name in _PEER_COLLECTORS], {}, scrape) as pid:
         share = share_of_a_core(pid, seconds, scrape)
         return f"{share:6.2%} of a core, {scrape():6,} points/s scraped"
 

@@ -188,6 +188,7 @@ async def test_a_measurement_is_abandoned_when_the_owner_changes(base):
         ({"eventsets": [one_set(), one_set()]}, "`a` is published twice"),
         ({"eventsets": [one_set("A,B:PMC1")]}, "not a counter and an event"),
         ({"eventsets": [one_set()], "duration": "10s"}, "less than `collection_interval`"),
+        ({"eventsets": [one_set("A", metric("a\0", "PMC0"))]}, "plain text"),
         ({}, "give `groups`"),
     ],
 )
@@ -243,6 +244,15 @@ def real_likwid(processes, tmp_path):
     return start
 
 
+def children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if f"\nPPid:\t{pid}\n" in path.read_text():
+                found.append(int(path.parent.name))
+    return found
+
+
 @contextlib.contextmanager
 def ticking(path, step):
     stop = threading.Event()
@@ -281,6 +291,8 @@ def test_the_real_library_counts_and_obeys_the_lock(real_likwid, tmp_path, mode)
         eventually(lambda: not sample(scrape(), "likwid_locked_out"))
         assert eventually(lambda: sample(scrape(), "cycles", type_id="0")) % 1_000_003 == 0
     assert "none" not in {name for name, _ in scrape()}
+    (worker,) = children(process.pid)
+    assert len(children(worker)) <= os.cpu_count()  # access daemons do not pile up
 
 
 def test_the_real_library_measures_its_own_group(real_likwid, tmp_path):

@@ -25,6 +25,12 @@ class MetricSettings(Settings):
     send_socket_total_values: bool = setting("Also a sum for each socket.", default=False)
     send_node_total_values: bool = setting("Also a sum for the node.", default=False)
 
+    def check(self) -> None:
+        if not 0 < len(self.name) <= 255 or not (self.name + self.unit).isprintable():
+            raise ValueError(
+                "`name` needs 1 to 255 characters, and it and `unit` must be plain text"
+            )
+
 
 class EventSetSettings(Settings):
     events: dict[str, str] = setting("The event for each counter, as in `PMC0: RETIRED_UOPS`.")
