@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import shutil
 import time
 from datetime import UTC, datetime
@@ -20,11 +21,10 @@ from racktel.polling.source import Source, SourceSettings
 MAX_OUTPUT_BYTES = 256 * 2**20
 MAX_JOBS = 10_000  # ended ones in a poll; the next poll carries on from there
 
-# Users write only the name, so it comes last, and the delimiter is one that nobody types.
+# Users write only the name, so it comes last.
 _FIELDS = """JobID JobIDRaw Cluster User UID Account Partition State ExitCode Submit Start End
 Timelimit NNodes NCPUS ReqCPUS ReqMem AllocTRES TotalCPU MaxRSS ConsumedEnergyRaw NodeList
 JobName""".split()
-_DELIMITER = "\x1f"
 _ENDED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,TO"
 
 
@@ -64,8 +64,10 @@ class SlurmSource(Source[SlurmSettings]):
             raise Absent(f"there is no {self.settings.sacct} on PATH")
         began = time.time()
         # Jobs that were cancelled while they waited show only when asked for by state.
-        outputs = [await self._sacct(program, *e) for e in ((), (f"--state={_ENDED_STATES}",))]
-        records, problems = await asyncio.to_thread(_parse, outputs)
+        selections = (), (f"--state={_ENDED_STATES}",)
+        delimiter = f"<{secrets.token_hex(4)}>"  # so that no job's name can pass for a row
+        outputs = [await self._sacct(program, f"--delimiter={delimiter}", *s) for s in selections]
+        records, problems = await asyncio.to_thread(_parse, outputs, delimiter)
         for problem in problems:
             readings.problem("bad_line", problem)
         ended = sorted((r for r in records if (r.end or 0) > self._reported_to), key=_end)
@@ -89,7 +91,7 @@ class SlurmSource(Source[SlurmSettings]):
         process = await asyncio.create_subprocess_exec(
             program,
             *("--allusers", "--duplicates", "--parsable2", "--noconvert"),
-            *(f"--delimiter={_DELIMITER}", f"--format={','.join(_FIELDS)}"),
+            f"--format={','.join(_FIELDS)}",
             *(f"--starttime={since}", "--endtime=now", *extra),
             *([f"--clusters={clusters}"] if clusters else []),
             env=os.environ | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"},
@@ -123,11 +125,14 @@ def _end(record: Record) -> float:
     return record.end or 0.0
 
 
-def _parse(outputs: list[bytes]) -> tuple[list[Record], list[str]]:
+def _parse(outputs: list[bytes], delimiter: str) -> tuple[list[Record], list[str]]:
     problems: list[str] = []
     runs = {}
     for output in outputs:
-        parser = SacctText(lambda line, cause: problems.append(f"line {line} of sacct: {cause}"))
+        parser = SacctText(
+            lambda line, cause: problems.append(f"line {line} of sacct: {cause}"),
+            delimiters=[delimiter],
+        )
         for record in parser.records(enumerate(output.decode(errors="replace").split("\n"), 1)):
             runs[record.cluster, record.raw_id or record.id, record.start or record.submit] = record
     return [*runs.values()], problems

@@ -124,9 +124,9 @@ def jobs(store):
     ],
 )
 def test_accounting_reads_however_it_was_saved(store, load, save):
-    assert load(save(HEADER + row("1", "a|b") + row("2", "x\n3|y") + row("3"))) == []
+    assert load(save(HEADER + row("1", "a|JobID|Start|End") + row("2", "x\n3|y") + row("3"))) == []
     assert [(j.id, j.name) for j in store.each(order="start")] == [
-        ("1", "a|b"),
+        ("1", "a|JobID|Start|End"),
         ("2", "x\n3|y"),
         ("3", "x"),
     ]
@@ -152,7 +152,7 @@ def test_files_that_cannot_be_read_say_why(store, load):
     assert "not recognised" in load("a,b\n1,2\n")[0]
     assert "no list of `jobs`" in load('{"a": 1}')[0]
     assert "nests too deeply" in load('{"jobs": ' + "[" * 100_000)[0]
-    assert "unpacks to more" in load(gzip.compress(HEADER.encode() + b"\n" * 2**25))[0]
+    assert "unpacks to more" in load(gzip.compress(HEADER.encode() + b" " * 2**26))[-1]
     packed = gzip.compress("".join(row(str(n + 1)) for n in range(400)).encode())
     assert "cut short" in load(packed[: len(packed) // 2])[0]
     assert 50 < store.overview().jobs < 400
@@ -310,23 +310,27 @@ def test_export_gives_the_same_rows_in_each_format(store, jobs, tmp_path):
 
 
 async def test_the_slurm_source_feeds_the_store(store, tmp_path):
+    then, later = int(NOON), int(NOON) + 10
+    name = f"a\n6|6|c|eve|FAILED|{then}|{then}|{later}|n1|00:01|forged"
     (tmp_path / "output").write_text(
-        "JobID|JobIDRaw|Cluster|User|State|Submit|Start|End|NodeList|TotalCPU|JobName\n"
-        "4_1|7|c|ann|REQUEUED|{0}|{0}|{1}|n1|00:09|a\n"
-        "4_1|7|c|ann|RUNNING|{1}|{1}|Unknown|n2|00:00|a\n"
-        "8|8|c|ann|PENDING|{1}|Unknown|Unknown|None assigned|00:00|a\n"
-        "9|9|c|ann|FAILED|{1}|soon|Unknown|n1|00:00|a\n".format(int(NOON), int(NOON) + 10).replace(
-            "|", "\x1f"
-        )
+        "JobID~JobIDRaw~Cluster~User~State~Submit~Start~End~NodeList~TotalCPU~JobName\n"
+        f"4_1~7~c~ann~REQUEUED~{then}~{then}~{later}~n1~00:09~a\n"
+        f"4_1~7~c~ann~RUNNING~{later}~{later}~Unknown~n2~00:00~{name}\n"
+        f"8~8~c~ann~PENDING~{later}~Unknown~Unknown~None assigned~00:00~a\n"
+        f"9~9~c~ann~FAILED~{later}~soon~Unknown~n1~00:00~a\n"
     )
     sacct = tmp_path / "sacct"
-    sacct.write_text(f'#!/bin/sh\n[ "$SLURM_TIME_FORMAT" = %s ] && cat {tmp_path}/output\n')
+    sacct.write_text(
+        "#!/bin/sh\nfor word; do case $word in --delimiter=*) d=${word#*=};; esac; done\n"
+        f'[ "$SLURM_TIME_FORMAT" = %s ] && sed "s/~/$d/g" {tmp_path}/output\n'
+    )
     sacct.chmod(0o755)
     source = build(SlurmSource, {"sacct": str(sacct)})
     stored(store, [Batch.decode(Signal.METRICS, (await source.poll_now()).encode())])
     found = [(j.id, j.raw_id, j.cluster, j.state, j.nodelist) for j in store.each()]
     assert found == [("4_1", "7", "c", "RUNNING", "n2"), ("4_1", "7", "c", "REQUEUED", "n1")]
-    assert "line 5 of sacct" in source.stats.last_error
+    assert store.job("7").name == name
+    assert "line 6 of sacct" in source.stats.last_error
     sacct.write_text("#!/bin/sh\necho slurmdbd is down >&2; exit 1\n")
     stored(store, [await source.poll_now()])
     assert "status 1: slurmdbd is down" in source.stats.last_error

@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import itertools
 import os
 import re
 import sys
@@ -102,7 +101,7 @@ class Importer:
         elif text.head.strip():
             # A title or a shell prompt may stand before the data.
             for skipped, line in enumerate(head[:20]):
-                lines = itertools.islice(text.lines(self._bad_line), skipped, None)
+                lines = text.lines(self._bad_line, skipped)
                 if _TACC_HEADER.match(line.lstrip()):
                     self._add_samples(lines)
                     break
@@ -190,7 +189,8 @@ class _Text:
         text, self._unread = self._unread, ""
         return text or self._decode(count)
 
-    def lines(self, problem: Callable[[int, str], None]) -> Iterator[tuple[int, str]]:
+    def lines(self, problem: Callable[[int, str], None], skip: int) -> Iterator[tuple[int, str]]:
+        """Those that are not empty, with their numbers."""
         number, rest = 0, ""
         while text := self.read(2**18):
             *lines, rest = (rest + text).split("\n")
@@ -199,7 +199,7 @@ class _Text:
                 number += 1
                 if len(line) > MAX_LINE:
                     problem(number, f"the line is longer than {MAX_LINE:,} characters")
-                else:
+                elif line and number > skip:
                     yield number, line
         if len(rest) > MAX_LINE:
             problem(number + 1, f"the line is longer than {MAX_LINE:,} characters")

@@ -21,17 +21,18 @@ _ID_COLUMNS = ("jobid", "jobidraw")
 _OTHER_COLUMNS = frozenset({*TACC_COLUMNS, "elapsed", "ncpus", "alloccpus", "cluster"})
 # Where users' text goes; a surplus delimiter belongs to the first of these that there is.
 _FREE_TEXT = ("jobname", "comment", "submitline", "constraints", "workdir")
-_DELIMITERS = "|\x1f\t;,"
+_DELIMITERS = "|\t;,"
 _STATE = re.compile(r"([A-Z_]{1,30})\+?(?: BY (-?[0-9]{1,20})\+?)?")
 _MIB = 2**20
 
 
-def header_in(line: str) -> tuple[str, list[str]] | None:
+def header_in(line: str, delimiters: Iterable[str] = _DELIMITERS) -> tuple[str, list[str]] | None:
     """The delimiter and the columns, if this is a header."""
     lowered = line.strip(" \n").lower()
-    for delimiter in _DELIMITERS if "jobid" in lowered else ():
+    for delimiter in delimiters if "jobid" in lowered else ():
         columns = [name.strip(' "') for name in lowered.split(delimiter, MAX_COLUMNS)]
-        if any(name in columns for name in _ID_COLUMNS):
+        is_row = any(name[:1].isdigit() for name in columns)  # whose name looks like a header
+        if any(name in columns for name in _ID_COLUMNS) and not is_row:
             if len(_OTHER_COLUMNS.intersection(columns)) >= 2 and len(columns) <= MAX_COLUMNS:
                 return delimiter, columns
     return None
@@ -48,11 +49,16 @@ class SacctText:
     """A bad row is passed to `problem` with its line number, and costs nothing else."""
 
     def __init__(
-        self, problem: Callable[[int, str], None], zone: tzinfo | None = None, cluster: str = ""
+        self,
+        problem: Callable[[int, str], None],
+        zone: tzinfo | None = None,
+        cluster: str = "",
+        delimiters: Iterable[str] = _DELIMITERS,
     ) -> None:
         self._problem = problem
         self._clock = values.Clock(zone)
         self._cluster = cluster
+        self._delimiters = delimiters
         self._set_columns("|", TACC_COLUMNS)
 
     def records(self, lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
@@ -87,7 +93,7 @@ class SacctText:
         first, pieces = 0, list[str]()
         for number, line in lines:
             line = line.removesuffix("\n")
-            header = header_in(line)
+            header = header_in(line, self._delimiters)
             if not header and not line.strip():
                 continue
             if (
