@@ -56,6 +56,7 @@ processors:
   resourcedetection:
   job_labels:
   rollup:
+  cardinality: {max_series: 500000}
 
 exporters:
   prometheus:
@@ -84,12 +85,12 @@ service:
     metrics/local:
       receivers: &sources
         [otlp, host, hpc, nvidia, daos, jobs, health, spdk, redfish, influxdb, prometheus]
-      processors: [memory_limiter, resourcedetection, job_labels]
+      processors: [memory_limiter, resourcedetection, job_labels, cardinality]
       exporters: [prometheus]
     # ...and one set of series for each job goes on.
     metrics:
       receivers: *sources
-      processors: [memory_limiter, resourcedetection, job_labels, rollup]
+      processors: [memory_limiter, resourcedetection, job_labels, rollup, cardinality]
       exporters: [otlp_http/cluster]
     logs:
       receivers: [otlp, redfish, syslog]

@@ -1,7 +1,9 @@
 """The one bounded cache."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -9,16 +11,27 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
+_IDLE_SECONDS = 600
+
+
+@dataclass(slots=True)
+class _Entry(Generic[V]):
+    value: V
+    weight: int
+    used_at: float
 
 
 class BoundedCache(Generic[K, V]):
-    """Keeps the most recently used values, up to a total weight."""
+    """Keeps the most recently used values, up to a total weight.
+
+    A new value also pushes out those long unused, or ended jobs would slowly fill every cache.
+    """
 
     def __init__(self, capacity: int, evicted: Callable[[V], None] | None = None) -> None:
         self.capacity = capacity
         self.weight = 0
         self._evicted = evicted
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
         if capacity >= _LARGE:
             _large.add(self)
 
@@ -30,22 +43,28 @@ class BoundedCache(Generic[K, V]):
         if entry is None:
             return None
         self._entries.move_to_end(key)
-        return entry[0]
+        entry.used_at = time.monotonic()
+        return entry.value
 
     def put(self, key: K, value: V, weight: int = 1) -> V:
-        replaced = self._entries.pop(key, None)
-        self._entries[key] = value, weight
-        self.weight += weight - (replaced[1] if replaced else 0)
+        now, replaced = time.monotonic(), self._entries.pop(key, None)
+        self._entries[key] = _Entry(value, weight, now)
+        self.weight += weight - (replaced.weight if replaced else 0)
+        while now - next(iter(self._entries.values())).used_at > _IDLE_SECONDS:
+            self._evict_oldest()
         self.shrink(self.capacity)
         return value
 
     def shrink(self, weight: int) -> None:
         """Evict the least recently used values until at most `weight` is left."""
         while self.weight > weight and self._entries:
-            _, (value, freed) = self._entries.popitem(last=False)
-            self.weight -= freed
-            if self._evicted:
-                self._evicted(value)
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        _, entry = self._entries.popitem(last=False)
+        self.weight -= entry.weight
+        if self._evicted:
+            self._evicted(entry.value)
 
 
 _large: "WeakSet[BoundedCache[Any, Any]]" = WeakSet()

@@ -9,8 +9,11 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from racktel import registry
 from racktel.config.bind import field_types, is_settings
 from racktel.config.settings import ByteSize, Duration, Secret, Settings
+from racktel.delivery.exporter import PushSettings
 from racktel.errors import ConfigError
 from racktel.model.series import Kind, Metric
+from racktel.net.http_server import IntakeSettings, ListenerSettings
+from racktel.net.tls import ClientTls, ServerTls
 from racktel.polling.poller import HEALTH_METRICS
 from racktel.prometheus.names import Naming
 
@@ -20,6 +23,13 @@ _TYPE_NAMES: dict[Any, str] = {str: "text", int: "integer", float: "number", boo
 _TYPE_NAMES |= {Duration: "duration", ByteSize: "size", Secret: "secret", Any: "any"}
 _SETTING_COLUMNS = ("Key", "Type", "Default", "Meaning")
 _METRIC_COLUMNS = ("Prometheus name", "Type", "Labels", "Meaning")
+_SHARED: dict[type[Settings], str] = {  # a class stands before its bases
+    PushSettings: "Push exporters",
+    IntakeSettings: "HTTP receivers",
+    ListenerSettings: "HTTP listeners",
+    ClientTls: "TLS clients",
+    ServerTls: "TLS listeners",
+}
 
 
 class Entry(NamedTuple):
@@ -30,7 +40,7 @@ class Entry(NamedTuple):
     metrics: list[Row]
 
 
-def entries() -> list[Entry]:
+def entries(fold: bool = False) -> list[Entry]:
     found: dict[object, Entry] = {}
     for section in registry.SECTIONS:
         for name in registry.names(section):
@@ -40,7 +50,7 @@ def entries() -> list[Entry]:
                 found[section, name] = Entry(section, [name], str(error), [], [])
                 continue
             if kind not in found:
-                settings = list(_setting_rows(kind.settings_class, None, ""))
+                settings = list(_setting_rows(kind.settings_class, None, "", fold))
                 metrics = [_metric_row(metric) for metric in kind.metrics]
                 found[kind] = Entry(section, [], inspect.getdoc(kind) or name, settings, metrics)
             found[kind].names.append(name)
@@ -48,8 +58,15 @@ def entries() -> list[Entry]:
     return list(found.values())
 
 
-def _setting_rows(kind: type[Settings], defaults: Settings | None, prefix: str) -> Iterator[Row]:
+def _setting_rows(
+    kind: type[Settings], defaults: Settings | None, prefix: str, fold: bool
+) -> Iterator[Row]:
+    """With `fold`, the keys of a shared group become one row that points to it."""
+    groups = [group for group in _SHARED if fold and issubclass(kind, group)][:1]
+    shared = {field for group in groups for field in dataclasses.fields(group)}
     for field in dataclasses.fields(kind):
+        if field in shared:
+            continue
         wanted = field_types(kind)[field.name]
         default: Any = field.default_factory() if callable(field.default_factory) else field.default
         default = getattr(defaults, field.name, default)
@@ -57,9 +74,10 @@ def _setting_rows(kind: type[Settings], defaults: Settings | None, prefix: str) 
         yield key, _type_name(wanted), _default(default, wanted), field.metadata.get("doc", "")
         for inner in filter(is_settings, (wanted, *get_args(wanted))):
             step = {list: "[].", dict: ".*."}.get(get_origin(wanted), ".")
-            yield from _setting_rows(
-                inner, default if isinstance(default, inner) else None, key + step
-            )
+            own = default if isinstance(default, inner) else None
+            yield from _setting_rows(inner, own, key + step, fold)
+    for title in (_SHARED[group] for group in groups):
+        yield f"{prefix}*", "", "", f"The keys of [{title}](#{title.lower().replace(' ', '-')})."
 
 
 def _type_name(kind: Any) -> str:
@@ -100,7 +118,8 @@ def plain(entry: Entry) -> str:
     return "\n".join(lines) + "\n"
 
 
-def markdown(all_entries: list[Entry]) -> str:
+def markdown(all_entries: list[Entry] | None = None) -> str:
+    all_entries = entries(fold=True)
     lines = ["# Components and metrics", "", "Generated from the code by `make docs`.", ""]
     lines += ["Every polled source reports these for each of its targets:", ""]
     lines += _table(_METRIC_COLUMNS, [_metric_row(metric) for metric in HEALTH_METRICS])
@@ -112,6 +131,10 @@ def markdown(all_entries: list[Entry]) -> str:
             lines += _table(_SETTING_COLUMNS, entry.settings) + _table(
                 _METRIC_COLUMNS, entry.metrics
             )
+    lines += ["## Shared keys", ""]
+    for group, title in _SHARED.items():
+        lines += [f"### {title}", ""]
+        lines += _table(_SETTING_COLUMNS, list(_setting_rows(group, None, "", False)))
     return "\n".join(lines)
 
 

@@ -167,6 +167,14 @@ def test_a_layout_may_grow_and_shrink():
     assert rig.send(1, 4, counter("b", 3) + counter("a", 7)) == {"a": 7, "b": 3}
 
 
+async def test_running_members_count_whole_on_the_first_run_but_not_after_a_restart():
+    for expected in 500, 0:
+        rig = Rig()
+        await rig.rollup.start()
+        assert rig.send(1, 1, counter("ops", 500), start=-60) == {"ops": expected}
+        await rig.rollup.stop()
+
+
 def test_a_member_older_than_the_collector_adds_only_increments():
     rig = Rig()
     assert rig.send(1, 1, counter("ops", 500), start=-60) == {"ops": 0}

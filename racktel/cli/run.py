@@ -22,13 +22,23 @@ def run(configs: tuple[str, ...]) -> None:
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the files have yet to be read anyway
 
+    import asyncio
+
     import uvloop
 
+    from racktel import heap
     from racktel.daemon import Daemon
 
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket for each node
-    uvloop.run(Daemon(configs).run())
+    heap.use_one_arena()
+
+    async def serve() -> None:
+        tidying = asyncio.create_task(heap.keep_tidy())
+        await Daemon(configs).run()
+        tidying.cancel()
+
+    uvloop.run(serve())
 
 
 @click.command()

@@ -25,7 +25,11 @@ def parse_json(text: bytes, message_class: Any) -> Any:
     except RecursionError:
         raise BadData("invalid OTLP/JSON: nested too deeply") from None
     except (ValueError, TypeError, OverflowError, json_format.ParseError) as error:
-        raise BadData(f"invalid OTLP/JSON: {str(error)[-300:]}") from None
+        # The text quotes the sender's, and a lone surrogate cannot go into the reply.
+        why = str(error)[-300:].encode(errors="backslashreplace").decode()
+        raise BadData(f"invalid OTLP/JSON: {why}") from None
+    except SystemError:  # protobuf, on a lone surrogate in a key or an enum's name
+        raise BadData("invalid OTLP/JSON: a name is not valid Unicode") from None
 
 
 def to_json(message: Message) -> bytes:

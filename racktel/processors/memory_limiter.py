@@ -1,13 +1,12 @@
 """The `memory_limiter` processor."""
 
 import asyncio
-import ctypes
-import gc
 import os
 import re
 import time
 from pathlib import Path
 
+from racktel import heap
 from racktel.caching import shrink_caches
 from racktel.component import Context, Processor
 from racktel.config.settings import Duration, Settings, setting
@@ -143,9 +142,6 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
         began = time.monotonic()
         if self._is_over(cost) and began >= self._next_relief:
             shrink_caches(0.5)
-            gc.collect()
-            # glibc keeps freed memory unless asked; other C libraries have no such call.
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)
+            heap.give_back()
             self._used = resident_bytes()
             self._next_relief = began + max((time.monotonic() - began) / _RELIEF_SHARE, 0.25)

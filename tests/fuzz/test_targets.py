@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # protobuf, on `true` for a number
-@pytest.mark.parametrize("name", ["otlp_protobuf", "shared_memory"])
+@pytest.mark.parametrize("name", ["otlp_protobuf", "otlp_json", "shared_memory"])
 def test_mutated_input_is_refused_or_handled(name, private_ipc):
     target, rng = import_module(f"tests.fuzz.{name}"), random.Random(0)
     seeds = target.seeds()

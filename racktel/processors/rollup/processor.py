@@ -16,6 +16,7 @@ from racktel.model.layout import Frame, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Scope
 from racktel.model.signal import Signal
+from racktel.paths import state_directory
 from racktel.processors.patterns import pattern
 from racktel.processors.rollup.group import Group, Member, latest_start
 from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, Rules
@@ -41,8 +42,8 @@ class RollupSettings(Settings):
         "How gauges merge, by a regular expression on the name; the first match wins.", default={}
     )
     earlier_members: Literal["increments", "whole"] = setting(
-        "What a member that began before this collector adds. With `whole`, a restart of the "
-        "collector reports the member's past again.",
+        "What a member adds that began before a restart of this collector. With `whole`, its "
+        "past is reported again.",
         default="increments",
     )
     collector: str = setting(
@@ -108,7 +109,20 @@ class RollupProcessor(Processor[RollupSettings]):
         self._timer: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        if self._is_first_run():
+            self._horizon_ns = 0
         self._timer = asyncio.create_task(self._keep_time())
+
+    def _is_first_run(self) -> bool:
+        """Then nothing was reported before, so running members count whole. Unsure means no."""
+        name = f"{self.settings.collector or keys.local_host_name()}/{self.id}"
+        marker = state_directory() / "rollup-v1" / hashlib.sha256(name.encode()).hexdigest()[:16]
+        try:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch(exist_ok=False)
+        except OSError:
+            return False
+        return True
 
     async def stop(self) -> None:
         if self._timer:

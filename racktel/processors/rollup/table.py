@@ -1,19 +1,18 @@
 """The series of one merged set: where each value is kept, and how they are laid out."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.caching import BoundedCache
 from racktel.model.layout import Frame, Layout, order_by_metric
 from racktel.model.series import HAS_START, Kind, Scope, Series
 from racktel.model.template import Indices
 from racktel.processors.rollup.rules import Entry, Key, Mask, Numbers, Role, Rules
 
 # Jobs that do the same things share a layout, and with it what exporters compile from it.
-_layouts: BoundedCache[tuple[Scope, tuple[Series, ...]], Layout] = BoundedCache(50_000)
+_layouts: WeakValueDictionary[tuple[Scope, tuple[Series, ...]], Layout] = WeakValueDictionary()
 
 
 class Conflict(Exception):
@@ -152,4 +151,4 @@ class Table:
         cells = [firsts[i] + n for i in order for n in range(series[i].cells)]
         self._order = np.array(cells, np.intp)
         key = self.scope, tuple(series[i] for i in order)
-        return _layouts.get(key) or _layouts.put(key, Layout(*key), 10 + len(series))
+        return _layouts.get(key) or _layouts.setdefault(key, Layout(*key))
