@@ -138,11 +138,13 @@ def test_a_reset_counter_or_a_new_device_makes_no_spike(store):
 
     def late_disk(host, elapsed):
         disks = {("diskio_read_bytes", ("name", name)): elapsed * 2**20 for name in ("sda", "sda1")}
-        return disks | ({("diskio_read_bytes", ("name", "sdb")): 1e15} if elapsed > 600 else {})
+        return disks | (
+            {("diskio_read_bytes", ("name", "sdb")): 1e15} if 300 < elapsed < 900 else {}
+        )
 
     assert stored(store, job_batches(more=more)).metrics["max_fabricbw"] == pytest.approx(1)
     job = stored(store, job_batches("8", more=late_disk), "8")
-    assert job.metrics["avg_blockbw"] == pytest.approx(1, abs=0.03)
+    assert job.metrics["avg_blockbw"] == pytest.approx(1)
 
 
 def test_likwid_metrics_count_once_however_many_scopes_they_come_in(store):

@@ -118,6 +118,7 @@ def jobs(store):
         lambda text: text.removeprefix(HEADER),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: "June" + "|" * 12 + "\n" + text + "|" * 12 + "\n",
         lambda text: gzip.compress(text.encode()),
         lambda text: "Jobs of June\n\n" + text.replace(HEADER, HEADER.upper() + "\n") + HEADER,
         lambda text: text.replace("NodeList\n", "NodeList|\n").replace("]\n", "]|\n"),
@@ -214,10 +215,11 @@ def test_raw_files_in_any_order_with_wraps_and_resets(store, load):
 
 def test_a_bad_raw_line_costs_only_itself(store, load):
     records = [raw_record(step) for step in range(11)]
-    records[3] = records[3].replace("cpu 1 ", "cpu 1 x")
+    for step in 2, 8:
+        records[step] = records[step].replace("cpu 1 ", "cpu 1 x")
     records[6] = records[6].replace(".000000", ".0.0")
     problems = load(RAW_HEADER + "".join(records))
-    assert len(problems) == 2 and "not a whole number" in problems[0]
+    assert len(problems) == 3 and "not a whole number" in problems[0]
     assert store.job("5").metrics["avg_cpuusage"] == pytest.approx(2)
 
 

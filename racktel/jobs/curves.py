@@ -1,13 +1,13 @@
 """From a track's points to what one host did during one run, as curves over time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from racktel.jobs.quantities import KINDS, Kind
-from racktel.jobs.tracks import START, Channel, Floats, Stay, Track
+from racktel.jobs.tracks import INSTEAD, START, Channel, Floats, Stay, Track
 
 _END_SLACK = 5.0  # the closing sample is taken a moment after the end
 _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
@@ -74,6 +74,21 @@ def _all_times(curves: Sequence[Curve]) -> Floats:
     return np.unique(np.concatenate([curve.times for curve in curves]))
 
 
+def _without_overlaps(members: dict[str, Curve]) -> Iterator[Curve]:
+    """When a device comes and goes again, the sum without it spans the sum with it."""
+    taken: dict[str, list[Curve]] = {}
+    for name, curve in sorted(members.items(), key=lambda item: -item[1].span):
+        what, is_sum, _ = name.partition(INSTEAD)
+        if is_sum and curve.cumulative:
+            for longer in taken.setdefault(what, []):
+                if not np.isin(curve.times, longer.times).any():  # else they exist side by side
+                    covered = np.clip(curve.times, longer.times[0], longer.times[-1])
+                    outside = curve.values - np.interp(covered, curve.times, curve.values)
+                    curve = Curve(curve.times, outside, True)
+            taken[what].append(curve)
+        yield curve
+
+
 class HostCurves:
     def __init__(self, track: Track, stay: Stay) -> None:
         self.facts: dict[str, str] = {}
@@ -109,7 +124,7 @@ class HostCurves:
         if quantity not in self.members:
             return None
         if quantity not in self._combined:
-            curves = [*self.members[quantity].values()]
+            curves = [*_without_overlaps(self.members[quantity])]
             if KINDS[quantity] is Kind.PEAK and len(curves) > 1:
                 times = _all_times(curves)
                 highest = np.max([np.interp(times, c.times, c.values) for c in curves], axis=0)

@@ -107,7 +107,7 @@ class Importer:
                     break
                 if header_in(line) or is_tacc_row(line):
                     for number, earlier in enumerate(head[:skipped], 1):
-                        if earlier.count("|") > 3:
+                        if sum(map(bool, earlier.split("|"))) > 4:
                             self._bad_line(number, "this is neither a header nor a job")
                     parser = SacctText(self._bad_line, self._zone, self._cluster)
                     self._add_records(parser.records(lines))

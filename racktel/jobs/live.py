@@ -15,7 +15,17 @@ from racktel.jobs.live_rules import LARGEST, RULES, SCOPE_LABEL, THRESHOLDS, Rul
 from racktel.jobs.names import short_host, storable
 from racktel.jobs.records import Record
 from racktel.jobs.tacc.messages import channel_of
-from racktel.jobs.tracks import EARLIEST, END, LATEST, START, Channel, Floats, Samples, info_channel
+from racktel.jobs.tracks import (
+    EARLIEST,
+    END,
+    INSTEAD,
+    LATEST,
+    START,
+    Channel,
+    Floats,
+    Samples,
+    info_channel,
+)
 from racktel.model import resource as keys
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame, Layout, PerLayout
@@ -114,7 +124,8 @@ def _identified(channel: Channel, layout: Layout, terms: list[tuple[int, Rule]])
         for series in (layout.series[index] for index, _ in terms)
     }
     names = {layout.series[index].metric.name for index, _ in terms}
-    return channel._replace(member=f"{zlib.crc32(repr(sorted(parts | names)).encode()):x}")
+    digests = (f"{zlib.crc32(repr(sorted(texts)).encode()):x}" for texts in (names, parts))
+    return channel._replace(member=INSTEAD.join(digests))
 
 
 def _sensors(live: list[tuple[int, Series]]) -> list[tuple[int, int]]:

@@ -24,6 +24,8 @@ _FULL_DETAIL_CHANNELS = 256
 _MARK_BUCKETS = 2**16
 _REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
 _STRAY_SECONDS = 86400
+# In a member's name, between what is summed and the devices that there were at the time.
+INSTEAD = "~"
 EARLIEST, LATEST = 1e6, 2.0**33  # times outside these are no dates
 
 

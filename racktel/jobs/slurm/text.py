@@ -94,7 +94,7 @@ class SacctText:
         for number, line in lines:
             line = line.removesuffix("\n")
             header = header_in(line, self._delimiters)
-            if not header and not line.strip():
+            if not header and not line.strip(_DELIMITERS + " "):
                 continue
             if (
                 pieces
@@ -137,6 +137,8 @@ class SacctText:
         if len(cells) != len(self._columns):
             self._problem(number, f"expected {len(self._columns)} columns, found {len(cells)}")
             return
+        if cells[self._id].startswith('"'):  # saved by a spreadsheet; sacct never writes quotes
+            cells = [cell.strip('"') for cell in cells]
         yield number, dict(zip(self._columns, map(str.strip, cells), strict=True))
 
     def _record(self, shown: str, row: dict[str, str]) -> Record:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from racktel.jobs.names import short_host, storable
 from racktel.jobs.quantities import LUSTRE_METADATA_CALLS
 from racktel.jobs.tacc.raw import RawRecord, Schema
-from racktel.jobs.tracks import END, START, Channel, Samples, info_channel
+from racktel.jobs.tracks import END, INSTEAD, START, Channel, Samples, info_channel
 
 Devices: TypeAlias = Mapping[str, list[int]]
 Values: TypeAlias = Iterator[tuple[Channel, float]]
@@ -120,7 +120,7 @@ def _counters(name: str, quantities: dict[str, str], schema: Schema, devices: De
         plain = [key for key in keys.values() if key.bits == 64]
         totals = {d: sum(row[k.column] * k.scale for k in plain) for d, row in devices.items()}
         if name == "cpu" and plain:  # CPUs never reset one by one
-            yield _channel(quantity, f"cpu/{len(devices)}"), sum(totals.values())
+            yield _channel(quantity, f"cpu{INSTEAD}{len(devices)}"), sum(totals.values())
         elif plain:
             # Most block devices are never used. A mount's zero is the baseline of its traffic.
             used = (d for d, total in totals.items() if total or not d.startswith(("ram", "loop")))
@@ -157,7 +157,9 @@ def _hardware(name: str, events: dict[int, str], schema: Schema, devices: Device
                     sums[quantity, key] = sums.get((quantity, key), 0) + row[schema[key].column]
         for (quantity, key), total in sums.items():
             wrap = 2 ** schema[key].bits
-            channel = _channel(quantity, f"{key}/{'+'.join(group)}", wrap if wrap < 2**64 else 0)
+            channel = _channel(
+                quantity, f"{key}/{first}{INSTEAD}{'+'.join(group)}", wrap if wrap < 2**64 else 0
+            )
             yield channel, float(total % wrap)
 
 
