@@ -15,6 +15,7 @@ receivers:
     root_path: ${env:RACKTEL_ROOT:-/}
   nvidia:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    root_path: ${env:RACKTEL_ROOT:-/}
   daos:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
     cleanup: ${env:RACKTEL_DAOS_CLEANUP:-false}
