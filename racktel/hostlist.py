@@ -5,8 +5,10 @@ import math
 import re
 
 MAX_HOSTS = 200_000
+MAX_NAME = 512  # characters outside the ranges; a name may be a URL
 
 _RANGE = re.compile(r"\[([^\[\]:]*)\]")  # with a colon it is an IPv6 address
+_ADDRESS = re.compile(r"\[[^\[\]]*\]")
 
 
 def expand_hosts(text: str, limit: int = MAX_HOSTS) -> list[str]:
@@ -14,7 +16,11 @@ def expand_hosts(text: str, limit: int = MAX_HOSTS) -> list[str]:
     names: list[str] = []
     for pattern in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text):
         pieces = _RANGE.split(pattern)
-        if any(piece.count("[") != piece.count("]") for piece in pieces[::2]):
+        if not pattern.isprintable():
+            raise ValueError(f"{ascii(pattern[:80])} has a control or invisible character")
+        if sum(map(len, pieces[::2])) + len(pieces) // 2 > MAX_NAME:
+            raise ValueError(f"`{pattern[:80]}...` is longer than {MAX_NAME} characters")
+        if any(re.search(r"[\[\]]", _ADDRESS.sub("", piece)) for piece in pieces[::2]):
             raise ValueError(f"`{pattern[:80]}` has an unmatched bracket")
         ranges = [_ranges(piece) for piece in pieces[1::2]]
         if len(names) + math.prod(sum(len(r) for r, _ in one) for one in ranges) > limit:

@@ -116,3 +116,44 @@ def test_host_ranges():
     for wrong in "n[1-999999999999]", "n[3-1]", "n[1-2", "n[a]":
         with pytest.raises(ValueError):
             expand_hosts(wrong)
+
+
+@pytest.mark.parametrize(
+    "written", ["!hunter2", "*hunter2", "&hunter2", "!hunter2 x", "!a!hunter2"]
+)
+def test_a_password_that_yaml_takes_for_syntax_is_neither_emptied_nor_shown(load, written):
+    with pytest.raises(ConfigError, match=r"c.yaml:4: .*quote") as caught:
+        load(VALID.replace("0123", written))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("written", ["${env:SECRET", "${env:A:-${env:B}}"])
+def test_a_broken_reference_is_not_taken_as_text(load, written):
+    with pytest.raises(ConfigError, match=r"c.yaml:4: .*reference"):
+        load(VALID.replace("0123", written))
+
+
+def test_what_a_reference_holds_stays_out_of_errors(load, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    with pytest.raises(ConfigError, match=r"found the value of `\$\{env:SECRET\}`") as caught:
+        load(VALID.replace("1m30s", "${env:SECRET}"))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("held", ["*", "*-nvme", "[::1]:4317", "a: b: c"])
+def test_a_variable_may_hold_one_item_of_a_list(load, monkeypatch, held):
+    monkeypatch.setenv("ITEM", held)
+    config = load(VALID.replace("password: 0123", "histograms: ${env:ITEM}"))
+    assert spdk(config).histograms == [held]
+
+
+@pytest.mark.parametrize("written", ["111s" * 24 + "x", "1s" * 50 + "junk", "9" * 30 + "d"])
+def test_an_absurd_duration_is_refused_at_once(load, written):
+    with pytest.raises(ConfigError, match="expected a duration"):
+        load(VALID.replace("1m30s", written))
+
+
+@pytest.mark.parametrize("text", ["node]1[", "n" * 5000 + "[1-100000]"])
+def test_a_host_range_that_cannot_be_names_is_refused(text):
+    with pytest.raises(ValueError, match="bracket|longer"):
+        expand_hosts(text)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -108,3 +109,71 @@ async def test_no_second_call_starts_behind_a_hung_one():
         await asyncio.sleep(0.01)
     assert await calls.run(int, "4") == 4
     calls.close()
+
+
+async def eventually(source, wanted):
+    async with asyncio.timeout(20):
+        while True:
+            found = [p for batch in source.context.outlet.batches for p in points(batch)]
+            if wanted(found):
+                return found
+            await asyncio.sleep(0.01)
+
+
+async def test_readings_that_cannot_be_laid_out_mark_the_target_as_down():
+    found = await run(build(Scripted), lambda out: out.add(LOAD, 1, device=["a", "list"]))
+    assert value(found, "racktel.source.up") == 0
+
+
+async def test_a_cancellation_from_inside_a_source_is_a_failed_poll():
+    def script(out):
+        raise asyncio.CancelledError
+
+    assert value(await run(build(Scripted), script), "racktel.source.up") == 0
+
+
+async def test_the_clock_outlives_a_faulty_target():
+    source, faulty, good = (
+        build(Scripted, {"collection_interval": "20ms"}),
+        Target("a", 0),
+        Target("b", 0),
+    )
+    faulty.attributes = None
+    source.targets = lambda: [faulty, good]
+    await source.start()
+    await eventually(source, lambda found: sum(p.metric == LOAD for p in found) >= 2)
+    await source.stop()
+    assert source.stats.errors["targets"]
+
+
+async def test_a_target_removed_during_its_poll_leaves_no_live_series():
+    source = build(Scripted, {"collection_interval": "20ms", "timeout": "60s"})
+    leaving, entered, release = Target("leaving", 0), asyncio.Event(), asyncio.Event()
+    targets = [leaving]
+    source.targets = lambda: targets
+
+    async def slow(readings):
+        entered.set()
+        await release.wait()
+        readings.add(LOAD, 2.5)
+
+    await source.start()
+    await eventually(source, bool)
+    leaving.collect = slow
+    await entered.wait()
+    targets.clear()
+    await eventually(source, lambda found: found[-1].value is None)
+    release.set()
+    await asyncio.sleep(0.05)
+    await source.stop()
+    loads = [p for p in await eventually(source, bool) if p.metric == LOAD]
+    assert loads[-1].value is None and loads[-1].time_ns > loads[-2].time_ns
+
+
+async def test_times_follow_a_clock_that_was_set_back(monkeypatch):
+    source, real = build(Scripted), time.time_ns
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: real() + 86400 * 10**9)
+        await run(source, lambda out: out.add(BYTES, 1))
+    found = await run(source, lambda out: out.add(BYTES, 2))
+    assert found and all(p.start_ns <= p.time_ns <= real() for p in found)

@@ -6,6 +6,7 @@ import os
 import time
 import urllib.error
 import urllib.request
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from racktel.errors import ConfigError
 from racktel.extensions.portal import Portal
 from racktel.jobs.catalog import SIGNALS
 from racktel.jobs.model import Timeline
-from racktel.jobs.portal import plots
+from racktel.jobs.portal import plots, render
+from racktel.jobs.portal.views import Views
 from racktel.jobs.store import JobStore
 from racktel.testing import build
 from tests.support import free_port, program
@@ -164,3 +166,29 @@ def test_odd_timelines_still_plot(hosts, value):
     drawn = plots.plot(Timeline(SIGNALS["cpu"], names, 0, np.array([1.0, 2, 3]), values))
     paths = "".join([drawn.median, *drawn.bands, *(path for _, path in drawn.lines)])
     assert "nan" not in paths and bool(paths) == bool(np.isfinite(value))
+
+
+def test_administrators_without_a_login_would_be_everyone():
+    with pytest.raises(ConfigError, match="all visitors"):
+        build(Portal, {"administrators": ["root"]})
+
+
+def test_a_time_outside_the_calendar_does_not_cost_the_list(database):
+    with JobStore(database) as store:
+        view = Views(store, None).jobs({})
+    view.data["jobs"][0] = replace(view.data["jobs"][0], start=1e15)
+    assert b"7001" in render.html(view, "./", {}, "")
+
+
+def test_odd_addresses_get_an_answer_and_never_anothers_job(portal):
+    url, nobody = portal(user_header="X-User"), {"X-User": "nobody"}
+    for page in "/", "/api/", "/api/jobs/", "/overview/":
+        assert get(url + page, nobody)[0] == 200
+    owner = get(url + "/api/overview", nobody)[1]
+    assert (owner["jobs"], owner["running"]) == (0, 0)
+    terms = "q=7001", "user=%25", "since=0001-01-01", "until=9999-12-31", "min_nodes=-1e308"
+    for term in *terms, "page=1.5", "order=-", "metric=%ff&min=1", "host=%00", "id=7001":
+        status, body = get(f"{url}/api/jobs?{term}", nobody)
+        assert status == 400 or (status, body["jobs"], body["histograms"]) == (200, [], []), term
+    for page in "job/7001", "job/7001/", "job/7001?run=1", "job/%20", "job/7001?user=":
+        assert get(f"{url}/{page}", nobody)[0] == 404, page

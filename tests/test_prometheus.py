@@ -5,7 +5,7 @@ import pytest
 
 from racktel.model.signal import Signal
 from racktel.prometheus.labels import Labeller, MappingSettings
-from racktel.prometheus.store import SeriesStore
+from racktel.prometheus.store import SeriesStore, _Table
 from racktel.stats import Stats
 from tests.otlp_data import counter, gauge, metrics, point
 from tests.support import parse_exposition, program, sample
@@ -100,3 +100,46 @@ def test_a_name_has_one_type_and_the_series_limit_is_counted():
     assert {name for name, _ in store.scrape()} == {"x_bucket", "x_sum", "x_count"}
     assert store.stats.errors["type_conflict"] == 2
     assert store.stats.dropped == {("max_series", Signal.METRICS): 1}
+
+
+def test_a_gauge_cannot_overwrite_a_histograms_count():
+    store = Store()
+    store.put(histogram("wait", [1, 2, 3]))
+    store.put(gauge("wait_count", point(99, time=5)))
+    assert sample(store.scrape(), "wait_count") == 6 and store.stats.errors["type_conflict"]
+
+
+def test_a_line_never_has_one_label_twice():
+    """As when one collector scrapes another. Prometheus would refuse the whole scrape."""
+    store = Store()
+    store.put(gauge("g", point(1, host="b", resource_host="c")), resource={"host.name": "a"})
+    line = 'g{host="b",resource_host="c",resource_resource_host="a"} 1'
+    assert line in store.text().splitlines()
+
+
+def test_a_delta_that_comes_late_is_counted():
+    store = Store()
+    store.put(histogram("h", [1, 0, 0], time=9, temporality=1))
+    store.put(histogram("h", [1, 0, 0], time=5, temporality=1))
+    assert store.stats.dropped == {("late_delta", Signal.METRICS): 1}
+
+
+def test_long_resource_labels_cannot_swell_a_scrape():
+    store, many = Store(), [point(1, n=str(n)) for n in range(200)]
+    store.put(gauge("g", *many), resource={"service.instance.id": "x" * 2**20})
+    assert store.stats.dropped == {("max_series", Signal.METRICS): 200} and not store.text()
+    for now in 0, 1000, 2000:  # what expires makes room
+        store.put(gauge(f"g{now}", *many[:40]), resource={"host.name": "x" * 2**20}, now=now)
+        sizes = [len(chunk) for chunk in store.render(now)]
+        assert sum(sizes) > 40 * 2**20 and max(sizes) < 9 * 2**20
+
+
+def test_points_that_name_many_hosts_are_placed_together(monkeypatch):
+    inserts, insert = [], _Table.insert
+    monkeypatch.setattr(_Table, "insert", lambda *given: inserts.append(insert(*given)))
+    store, peers = Store(), gauge("g", *(point(n, host=f"n{n}") for n in range(300)))
+    for host in "n1", "n2":
+        store.put(peers, resource={"host.name": host})
+    lines = store.text().splitlines()
+    assert len(lines) == 602 and len(inserts) <= 4
+    assert {'g{host="n1"} 1', 'g{host="n1",resource_host="n2"} 1', 'g{host="n2"} 2'} < set(lines)

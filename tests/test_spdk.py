@@ -1,4 +1,7 @@
 import base64
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,3 +76,35 @@ def test_a_wrong_password_is_named_but_not_shown(caplog):
         found = poll(SpdkSource, {"endpoint": fake.endpoint, "username": "u", "password": "hush"})
     assert value(found, "racktel.source.up") == 0
     assert "refused the login" in caplog.text and "hush" not in caplog.text
+
+
+async def test_geometry_outlasts_a_failed_inventory_and_is_asked_for_again(spdk, monkeypatch):
+    monkeypatch.setattr("racktel.receivers.spdk.source._INVENTORY_RETRY_SECONDS", 0)
+    spdk.results |= target("a", "gone")
+    await spdk.poll()
+    spdk.results |= target("a", "b") | {"bdev_get_bdevs": None}
+    found = await spdk.poll()
+    assert [p.attributes["name"] for p in found if p.metric.name == "dpu_num_blocks"] == ["a"]
+    spdk.results |= target("a", "b")
+    assert value(await spdk.poll(), "dpu_num_blocks", name="b") == 8
+
+
+async def test_one_odd_drive_does_not_hide_the_others_health(spdk):
+    replies = {"odd": ["unexpected"], "well": {"temperature_celsius": 40}}
+    spdk.results["bdev_nvme_get_controllers"] = [{"name": name} for name in replies]
+    spdk.results["bdev_nvme_get_controller_health_info"] = lambda params: replies[params["name"]]
+    assert value(await spdk.poll(), "spdk.nvme.temperature", controller="well") == 40
+
+
+def test_a_socket_path_that_is_too_long_is_named(caplog):
+    poll(SpdkSource, {"endpoint": "unix:///" + "x" * 200})
+    assert "too long" in caplog.text
+
+
+def test_collect_prints_every_digit_of_a_byte_count(tmp_path):
+    results = target("a")
+    results["bdev_get_iostat"]["bdevs"][0]["bytes_read"] = 123456789012345
+    with FakeSpdk(results, tmp_path / "s") as fake:
+        (tmp_path / "c.yaml").write_text(f"receivers:\n  spdk:\n    endpoint: {fake.endpoint}\n")
+        command = [Path(sys.executable).with_name("racktel"), "collect", tmp_path / "c.yaml"]
+        assert b" 123456789012345 " in subprocess.check_output(command)

@@ -51,11 +51,16 @@ def _table(batch: "Batch") -> Iterator[bytes]:
 
     heading = None
     for point in points(batch):
+        if point.value is None:  # it ended between the two polls of a source that warms up
+            continue
         if point.resource is not heading:
             heading = point.resource
             yield printable(" ".join(f"{key}={as_text(value)}" for key, value in heading.items()))
-        shown = f"{point.value:.10g}" if isinstance(point.value, float) else str(point.value)
-        if isinstance(point.value, Distribution):
+        shown = str(point.value)
+        if isinstance(point.value, float):  # byte counts come as doubles too: keep every digit
+            whole = point.value.is_integer() and abs(point.value) <= 2**64
+            shown = f"{point.value:.0f}" if whole else f"{point.value:.10g}"
+        elif isinstance(point.value, Distribution):
             shown = f"{point.value.observations} samples"
         labels = " ".join(f"{key}={as_text(value)}" for key, value in point.attributes.items())
         yield printable(f"  {point.metric.name:<52} {shown:>18} {point.metric.unit:<4} {labels}")

@@ -18,6 +18,7 @@ from racktel.config.settings import (
     parse_byte_size,
     parse_duration,
 )
+from racktel.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -90,13 +91,21 @@ def _bind(node: Node, kind: Any, path: str) -> Any:
     try:
         return _choice(text, get_args(kind)) if origin is Literal else _SCALARS[kind](text)
     except ValueError as error:
-        raise node.error(path, f"{error}; found `{text[:60]}`") from None
+        # A reference under the wrong key may well hold a password.
+        written = node.content or ""
+        found = f"`{text[:60]}`" if text == written else f"the value of `{written[:60]}`"
+        raise node.error(path, f"{error}; found {found if text else 'nothing'}") from None
 
 
 def sequence(node: Node, path: str) -> list[Node]:
     """The items of a list. One value stands for a list of one."""
     if is_reference(node):
-        expanded = expand_to_node(node, path)
+        try:
+            expanded = expand_to_node(node, path)
+        except ConfigError:
+            if re.search(r"\n|^\s*\[[^]]*$|^\s*\[.*[,\]]\s*$", expand(node, path)):
+                raise  # it is meant as a list
+            expanded = node  # one item that is not YAML, such as * or [::1]:4317
         if expanded.content is None or isinstance(expanded.content, list):
             node = expanded
     if node.content is None:

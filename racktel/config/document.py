@@ -17,6 +17,7 @@ MAX_NODES = 500_000  # counted after aliases are expanded
 
 _REFERENCE = re.compile(r"\$\$|\$\{([^{}]*)\}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_QUOTE_IT = "a stray alias, anchor or tag; quote a value that starts with *, & or !"
 _log = logging.getLogger("racktel.config")
 
 Content: TypeAlias = "str | list[Node] | dict[str, Node] | None"
@@ -51,8 +52,14 @@ def parse_document(text: str, name: str) -> Node:
         # PyYAML's own text quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
-        raise ConfigError(f"{name}:{line}: invalid YAML: {problem}{hint}") from None
+        if re.search(r"\b(alias|anchor|tag)\b", problem):  # and so may the name of one of these
+            problem = _QUOTE_IT
+        elif "'\\t'" in problem:
+            problem += " (indent with spaces, not tabs)"
+        elif (place := text.find("\xa0")) >= 0:
+            spaced = text.count("\n", 0, place) + 1
+            problem += f" (line {spaced} has a no-break space; type a plain one)"
+        raise ConfigError(f"{name}:{line}: invalid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{name}:{line}: a control character; save the file as UTF-8") from None
@@ -75,6 +82,8 @@ class _Converter:
             raise ConfigError(f"{where}: nested more than {MAX_DEPTH} levels deep")
         if self._nodes > MAX_NODES:
             raise ConfigError(f"{where}: more than {MAX_NODES:,} values")
+        if not node.tag.startswith("tag:yaml.org,2002:") or _is_bare_anchor(node):
+            raise ConfigError(f"{where}: invalid YAML: {_QUOTE_IT}")
         if isinstance(node, yaml.ScalarNode):
             return Node(None if node.tag.endswith(":null") else node.value, where, bool(node.style))
         if isinstance(node, yaml.SequenceNode):
@@ -95,6 +104,12 @@ class _Converter:
             else:
                 own[key.value] = child
         return Node(inherited | own, where)
+
+
+def _is_bare_anchor(node: yaml.Node) -> bool:
+    """YAML reads `password: &x7` as an empty value that is named x7."""
+    is_empty = isinstance(node, yaml.ScalarNode) and not node.value and not node.style
+    return is_empty and node.end_mark.index > node.start_mark.index
 
 
 def merge(base: Node, override: Node) -> Node:
@@ -121,6 +136,8 @@ def expand(node: Node, path: str) -> str:
     text = node.content if isinstance(node.content, str) else ""
     if node.literal:
         return text
+    if "${" in _REFERENCE.sub(" ", text):
+        raise node.error(path, "a reference is not closed, or holds another; $$ is a plain $")
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else _resolve(m[1], node, path), text)
 
 

@@ -9,7 +9,7 @@ Duration = NewType("Duration", float)  # seconds; written with a unit, as in 1m3
 ByteSize = NewType("ByteSize", int)  # bytes; written as a number or with a unit, as in 64MiB
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = r"(\d+\.?\d*|\.\d+) *(ns|us|µs|ms|s|m|h|d) *"
+_DURATION_PART = r"(\d{1,12}(?:\.\d*)?|\.\d+) *(ns|us|µs|ms|s|m|h|d) *"
 _BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BYTES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -63,9 +63,9 @@ class Settings(_FrozenDataclass):
 
 def parse_duration(text: str) -> Duration:
     text = text.strip().lower()
-    if text != "0" and not re.fullmatch(f"({_DURATION_PART})+", text[:100]):
+    if text != "0" and (len(text) > 100 or not re.fullmatch(f"({_DURATION_PART})+", text)):
         raise ValueError("expected a duration with a unit, such as 500ms, 10s or 1m30s")
-    parts = re.findall(_DURATION_PART, text[:100])
+    parts = re.findall(_DURATION_PART, text)
     return Duration(float(sum(float(number) * _SECONDS[unit] for number, unit in parts)))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import glob
 import os
 import stat
@@ -15,6 +16,7 @@ from typing import Literal
 from racktel.component import Context
 from racktel.config.settings import Duration, Settings, setting
 from racktel.delivery.exporter import Exporter, PushSettings
+from racktel.errors import RacktelError
 from racktel.model.batch import Batch
 from racktel.model.otlp_json import to_json
 from racktel.net.compression import compress
@@ -25,6 +27,10 @@ class RotationSettings(Settings):
     max_days: int = setting("Delete older files; 0 keeps them.", default=0)
     max_backups: int = setting("Old files to keep; 0 keeps all.", default=100)
     localtime: bool = setting("Name old files by local time, not UTC.", default=False)
+
+    def check(self) -> None:
+        if self.max_megabytes <= 0 or min(self.max_days, self.max_backups) < 0:
+            raise ValueError("`max_megabytes` must be above 0, and the other limits at least 0")
 
 
 class FileSettings(PushSettings):
@@ -50,10 +56,14 @@ class FileExporter(Exporter[FileSettings]):
         super().__init__(settings, context)
         self._path = Path(settings.path)
         self._descriptor = -1
+        self._is_lines = settings.format == "json" and settings.compression == "none"
         self._writing = threading.Lock()  # each signal has its own sender
 
     async def start(self) -> None:
-        self._open(0 if self.settings.append or self.settings.rotation else os.O_TRUNC)
+        keep = self.settings.append or self.settings.rotation
+        self._open(0 if keep else os.O_TRUNC)
+        if keep:
+            await asyncio.to_thread(self._mend)
 
     async def stop(self) -> None:
         if self._descriptor >= 0 and self._writing.acquire(timeout=1):
@@ -63,8 +73,11 @@ class FileExporter(Exporter[FileSettings]):
 
     async def send(self, batch: Batch) -> None:
         settings = self.settings
-        record = to_json(batch.message()) if settings.format == "json" else batch.encode()
-        if settings.format == "json" and settings.compression == "none":
+        if settings.format == "json":  # seconds for a large batch, so not on the event loop
+            record = await asyncio.to_thread(to_json, batch.message())
+        else:
+            record = batch.encode()
+        if self._is_lines:
             record += b"\n"
         else:
             record = compress(settings.compression, record)
@@ -72,9 +85,32 @@ class FileExporter(Exporter[FileSettings]):
         await asyncio.to_thread(self._write, record)
 
     def _open(self, flags: int) -> None:
-        self._descriptor = os.open(
-            self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o640
-        )
+        # Without O_NONBLOCK, opening a pipe would wait for its reader.
+        flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
+        try:
+            self._descriptor = os.open(self._path, flags, 0o640)
+        except OSError as error:
+            if error.errno == errno.ENXIO and self._path.is_fifo():
+                raise RacktelError(f"nothing reads the pipe {self._path}") from None
+            raise
+        os.set_blocking(self._descriptor, True)
+
+    def _mend(self) -> None:
+        """Half a record, left by a crash, must not spoil those that follow."""
+        status = os.fstat(self._descriptor)
+        if not (stat.S_ISREG(status.st_mode) and status.st_size and os.access(self._path, os.R_OK)):
+            return
+        with self._path.open("rb", buffering=0) as file:
+            if self._is_lines:
+                if os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":
+                    os.write(self._descriptor, b"\n")
+                return
+            end = 0
+            while end < status.st_size:
+                end += 4 + int.from_bytes(os.pread(file.fileno(), 4, end))
+        if end != status.st_size:
+            self.log.warning("%s ends in half a record, so it is set aside", self._path)
+            self._rotate(self.settings.rotation or RotationSettings(max_backups=0))
 
     def _write(self, record: bytes) -> None:
         with self._writing:

@@ -56,6 +56,8 @@ class PortalSettings(ListenerSettings):
             ipaddress.ip_network(network, strict=False)
         if not (self.has_login or _is_loopback(split_address(self.endpoint)[0])):
             raise ValueError("to listen beyond loopback, set `auth` or `user_header`")
+        if self.administrators and not self.has_login:
+            raise ValueError("without `auth` or `user_header` all visitors are `administrators`")
 
 
 class Portal(Extension[PortalSettings]):
@@ -93,7 +95,7 @@ class Portal(Extension[PortalSettings]):
             return web.Response(status=403, text=f"{refusal}\n")
         if self._waiting >= MAX_WAITING:
             return web.Response(status=503, text="too busy\n", headers={"Retry-After": "2"})
-        path = [unquote(part) for part in request.rel_url.raw_path.split("/")[1:]]
+        path = [unquote(part) for part in request.rel_url.raw_path.removeprefix("/").split("/")]
         self._waiting += 1
         try:
             page = self._workers.submit(self._page, path, dict(request.query), visitor)
@@ -129,8 +131,8 @@ class Portal(Extension[PortalSettings]):
         views, is_api = Views(self._store, None if sees_all else visitor), path[0] == "api"
         status = 200
         try:
-            match path[is_api:]:
-                case [""] | ["jobs"]:
+            match path[is_api : None if path[-1] else -1]:  # a slash at the end changes nothing
+                case [] | ["jobs"]:
                     view = views.jobs(query)
                 case ["job", id]:
                     view = views.job(id, query)

@@ -16,6 +16,7 @@ _SHAPES_PER_LENGTH = 16
 _BYTES_PER_SERIES = 500  # a series' objects, and what exporters compile from it
 _LEARNING_SHARE = 0.05  # of one core, for layouts that no component has asked for
 _LEARNING_BURST_SECONDS = 0.5
+_MOST_POINTS_UNASKED = 100_000  # learning cannot be interrupted, so its budget acts only afterwards
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +71,7 @@ class Recogniser:
         key = len(encoded), items
         misses = self._sightings.put(key, (self._sightings.get(key) or 0) + 1)
         # At the 2nd, 4th, 8th... miss, so series that never repeat cost next to nothing.
-        if misses < 2 or misses & (misses - 1):
+        if misses < 2 or misses & (misses - 1) or items > _MOST_POINTS_UNASKED:
             return None
         now = time.monotonic()
         earned = (now - self._budget_at) * _LEARNING_SHARE

@@ -24,9 +24,12 @@ class History:
         self._frames: dict[Resource, list[Frame]] = {}
 
     def advance(
-        self, parts: list[tuple[Resource, Frame]], time_ns: int
+        self, parts: list[tuple[Resource, Frame]], time_ns: int, set_back: bool = False
     ) -> list[tuple[Resource, Frame]]:
-        """Fill in unknown start times, and return markers for the series that are gone."""
+        """Fill in unknown start times, and return markers for the series that are gone.
+
+        After the clock was `set_back`, every series starts afresh.
+        """
         now: dict[Resource, list[Frame]] = {}
         for resource, frame in parts:
             now.setdefault(resource, []).append(frame)
@@ -36,7 +39,9 @@ class History:
             earlier = {frame.layout: frame for frame in before}
             for frame in frames:
                 same = earlier.pop(frame.layout, None)
-                if not frame.row[0]:
+                if set_back and not frame.row[0]:
+                    frame.starts[:] = frame.times
+                elif not frame.row[0]:
                     _date(frame, same or _realign(before, frame))
             if earlier:
                 markers += [(resource, m) for m in _gone([*earlier.values()], frames, time_ns)]

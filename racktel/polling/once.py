@@ -36,6 +36,7 @@ async def poll_once(receivers: list[ComponentConfig]) -> tuple[Batch, bool]:
         raise ConfigError("nothing to poll: no receiver under `receivers:` is a polled source")
     batches = await asyncio.gather(*map(_poll, sources))
     healthy = not any(poller.error for source in sources for poller in source.pollers.values())
+    healthy &= not any(source.stats.errors["targets"] for source in sources)
     return Batch.join(batches), healthy
 
 

@@ -70,17 +70,22 @@ class Poller:
 
     async def poll(self, time_ns: int, timeout: float) -> Batch:
         async with self.lock:
-            # Stores keep milliseconds and want each series' times to rise.
-            time_ns = self._last_time_ns = max(time_ns, self._last_time_ns + 10**6)
+            # Holding on to the old times would stamp all polls alike until the clock caught up.
+            set_back = max(time_ns, time.time_ns()) < self._last_time_ns - 10**9
+            time_ns = self._last_time_ns = time_ns if set_back else self._later(time_ns)
             began = time.monotonic()
             parts = await self._collect(time_ns, timeout)
             if not self.absent:
                 parts += self._health(time_ns, time.monotonic() - began)
-            return Batch(Signal.METRICS, parts + self._history.advance(parts, time_ns))
+            return Batch(Signal.METRICS, parts + self._history.advance(parts, time_ns, set_back))
 
     def retire(self, time_ns: int) -> Batch:
         """Markers that end all its series, for a target that is no longer configured."""
-        return Batch(Signal.METRICS, self._history.advance([], time_ns))
+        return Batch(Signal.METRICS, self._history.advance([], self._later(time_ns)))
+
+    def _later(self, time_ns: int) -> int:
+        """Stores keep milliseconds and want each series' times to rise."""
+        return max(time_ns, self._last_time_ns + 10**6)
 
     async def _collect(self, time_ns: int, timeout: float) -> list[tuple[Resource, Frame]]:
         poll = Poll(self._scope, time_ns, self._problem, self._arrangements)
@@ -91,10 +96,20 @@ class Poller:
                 await self.target.collect(poll.readings(self._resource))
         except Absent as reason:
             absent = str(reason) or "not on this machine"
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            error = "something that the poll waited for was cancelled"
         except Exception as failure:
             error = f"no answer within {timeout:g}s" if limit.expired() else describe(failure)
             if not isinstance(failure, RacktelError | OSError):
                 self._log.debug("poll failed", exc_info=True)
+        try:
+            parts = poll.finish()  # what was read before a failure is still true, so it is kept
+        except Exception as failure:
+            parts, absent, error = [], "", error or f"unusable readings: {describe(failure)}"
+            self._log.debug("poll failed", exc_info=True)
         if error:
             self._failures += 1
             self._stats.error("poll_failed", self._named(error))
@@ -103,8 +118,6 @@ class Poller:
         elif self.error and not absent:
             self._log.info("%s", self._named("answers again"))
         self.error, self.absent = error, absent
-        # What was read before a failure is still true, so it is kept.
-        parts = poll.finish()
         self._arrangements = poll.arrangements
         return parts
 

@@ -54,7 +54,7 @@ class Source(Receiver[S]):
         super().__init__(settings, context)
         self.pollers: dict[Target, Poller] = {}
         self._clock: asyncio.Task[None] | None = None
-        self._polls: set[asyncio.Task[None]] = set()
+        self._polls: dict[asyncio.Task[None], Poller] = {}
 
     async def open(self) -> None:
         """Called before the first poll."""
@@ -98,8 +98,8 @@ class Source(Receiver[S]):
             for poller in self._current_pollers(due_ns):
                 if not poller.lock.locked():  # a slow target misses turns; polls never overlap
                     task = asyncio.create_task(self._poll(poller, due_ns))
-                    self._polls.add(task)
-                    task.add_done_callback(self._polls.discard)
+                    self._polls[task] = poller
+                    task.add_done_callback(self._polls.pop)
             now_ns = time.time_ns()
             woke_early = 0 < due_ns - now_ns < interval_ns
             due_ns = next_boundary(due_ns if woke_early else now_ns, interval_ns)
@@ -109,18 +109,39 @@ class Source(Receiver[S]):
                 due_ns = time.time_ns()
 
     async def _poll(self, poller: Poller, time_ns: int) -> None:
-        self.context.outlet.offer(await poller.poll(time_ns, self._timeout))
+        try:
+            self.context.outlet.offer(await poller.poll(time_ns, self._timeout))
+        except Exception as error:
+            self._fault("poll_lost", "a poll could not be passed on", error)
+
+    def _fault(self, reason: str, what: str, error: Exception) -> None:
+        """Whatever goes wrong with one target, the clock and the other targets carry on."""
+        self.stats.error(reason, f"{what}: {describe(error)}")
+        self.log.debug("%s", what, exc_info=error)
 
     def _current_pollers(self, time_ns: int) -> list[Poller]:
         try:
-            targets = self.targets()
+            targets = dict.fromkeys(self.targets())
         except Exception as error:
-            self.stats.error("targets", f"keeping the known targets: {describe(error)}")
+            self._fault("targets", "keeping the known targets", error)
             return list(self.pollers.values())
         known, self.pollers = self.pollers, {}
         for target in targets:
             poller = known.pop(target, None)
-            self.pollers[target] = poller or Poller(self.id, target, self.stats, self.log)
-        for poller in known.values():
-            self.context.outlet.offer(poller.retire(time_ns - 10**6))
+            try:
+                self.pollers[target] = poller or Poller(self.id, target, self.stats, self.log)
+            except Exception as error:
+                self._fault("targets", "a target cannot be polled", error)
+        if known:
+            self._retire(set(known.values()), time_ns)
         return list(self.pollers.values())
+
+    def _retire(self, pollers: set[Poller], time_ns: int) -> None:
+        for task, poller in self._polls.items():
+            if poller in pollers:
+                task.cancel()  # or its readings would follow the markers, and never be ended
+        for poller in pollers:
+            try:
+                self.context.outlet.offer(poller.retire(time_ns - 10**6))
+            except Exception as error:
+                self._fault("poll_lost", "a removed target's series could not be ended", error)

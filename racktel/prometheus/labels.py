@@ -124,12 +124,22 @@ class Labeller:
         )
 
 
-def beside(resource: Labels, clashing: Labels) -> Labels:
+def beside(resource: Labels, clashing: Labels, occupied: Iterable[str] = ()) -> Labels:
     """A resource's labels for points that carry some of the same names.
 
     The point's value stands, as dashboards expect. The resource's is kept under another name
-    where it differs, so that two resources still cannot collide.
+    where it differs, so that two resources still cannot collide. `occupied` are the points'
+    other label names, which that name must avoid.
     """
     taken = dict(clashing)
-    kept = (pair for pair in resource if taken.get(pair[0]) != pair[1])
-    return tuple(sorted((f"resource_{n}" if n in taken else n, value) for n, value in kept))
+    used = {*taken, *occupied, *(name for name, _ in resource)}
+    kept = []
+    for name, value in resource:
+        if taken.get(name) == value:
+            continue
+        free = name
+        while name in taken and free in used:
+            free = f"resource_{free}"
+        used.add(free)
+        kept.append((free, value))
+    return tuple(sorted(kept))

@@ -19,6 +19,7 @@ _FOLDED_POWERS = range(-20, 41)
 # Names and scope labels stand once in OTLP but in every sample here, so a small request can swell.
 MAX_LAYOUT_TEXT = 128 * 2**20
 _LABEL_OVERHEAD = 16
+_SAMPLE_OVERHEAD = 64
 _TYPES = {Kind.SUMMARY: "summary", Kind.HISTOGRAM: "histogram"}
 _TYPES[Kind.EXPONENTIAL_HISTOGRAM] = "histogram"
 
@@ -94,7 +95,7 @@ def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Co
             families[metric] = family
         own = list(_recipes(series)) if family.name else []
         labels = labeller.of_attributes(series.attributes)
-        text = len(own) * (len(family.name) + _text_size(labels) + scope_text)
+        text = len(own) * (_SAMPLE_OVERHEAD + len(family.name) + _text_size(labels) + scope_text)
         if not own or text > room:
             unusable += 1
             continue

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,12 +16,16 @@ from racktel.model.signal import Signal
 from racktel.model.template import Indices
 from racktel.prometheus import text
 from racktel.prometheus.labels import Labeller, Labels, MappingSettings, ResourceLabels, beside
-from racktel.prometheus.samples import Compiled, Family, compile_samples, info_layout, partition
+from racktel.prometheus.samples import Compiled, Family, compile_samples, info_layout
 from racktel.stats import Stats
 
 _LINES_PER_CHUNK = 20_000
+_BYTES_PER_CHUNK = 8 * 2**20
+# Labels can be of any length, so a limit on series alone would not bound memory or a scrape.
+_TEXT_PER_SERIES = 1024
+_LEAST_TEXT = 64 * 2**20
 _COLUMNS: dict[str, Any] = {
-    "id": np.int64,  # hash of the head; rows are sorted by it
+    "id": np.int64,  # hash of the head and the type; rows are sorted by it
     "born": np.int64,  # order of arrival, which keeps a histogram's lines together
     "head": object,
     "family": object,
@@ -39,7 +43,9 @@ class _Lines:
         heads = [text.line_head(sample.name, sample.labels, more_follow) for sample in samples]
         self.chosen = chosen
         self.series = compiled.values.series[chosen]
-        self.ids = np.array([hash(head) for head in heads], np.int64)
+        # With the type, or a gauge x_count would be written into the row of a histogram x.
+        kinds = (sample.family.type for sample in samples)
+        self.ids = np.array([hash(pair) for pair in zip(heads, kinds, strict=True)], np.int64)
         self.heads = np.fromiter(heads, object, len(heads))
         self.families = np.fromiter((sample.family for sample in samples), object, len(heads))
         self.delta = compiled.values.delta[chosen]
@@ -47,24 +53,53 @@ class _Lines:
         self.plain = not (self.delta.any() or self.ended.any())
 
 
+class _Group(NamedTuple):
+    clashing: Labels  # names that the resource has too; the value is empty where it differs
+    occupied: tuple[str, ...]
+    variants: list[_Lines]
+
+
 class _Plan:
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
-        self._groups: BoundedCache[frozenset[str], list[tuple[Labels, list[_Lines]]]]
-        self._groups = BoundedCache(16)
+        self._shared: BoundedCache[frozenset[str], set[tuple[str, str]]] = BoundedCache(16)
+        self._groups: BoundedCache[tuple[frozenset[str], Labels], list[_Group]] = BoundedCache(32)
 
     def groups(self, resource: ResourceLabels) -> Iterator[tuple[Labels, _Lines]]:
-        groups = self._groups.get(resource.names)
+        names = resource.names
+        shared = self._shared.get(names)
+        if shared is None:
+            pairs = (pair for sample in self.compiled.samples for pair in sample.labels)
+            shared = self._shared.put(names, {pair for pair in pairs if pair[0] in names})
+        key = names, tuple(pair for pair in resource.labels if pair in shared) if shared else ()
+        groups = self._groups.get(key)
         if groups is None:
-            groups = []
-            for clashing, chosen in partition(self.compiled.samples, resource.names):
-                # Whether any resource label is left can depend on the values only if all clash.
-                endings = (True, False) if len(clashing) == len(resource.names) else (True,)
-                groups.append((clashing, [_Lines(self.compiled, chosen, more) for more in endings]))
-            self._groups.put(resource.names, groups)
-        for clashing, variants in groups:
-            labels = beside(resource.labels, clashing) if clashing else resource.labels
+            groups = self._groups.put(key, list(self._partition(*key, bool(shared))))
+        for clashing, occupied, variants in groups:
+            labels = beside(resource.labels, clashing, occupied) if clashing else resource.labels
             yield labels, variants[0 if labels else 1]
+
+    def _partition(self, names: frozenset[str], equal: Labels, clash: bool) -> Iterator[_Group]:
+        """By the resource labels that samples take. A repeated series falls into later groups.
+
+        Only whether a value equals the resource's matters, so points that name a thousand other
+        hosts are one group and not a thousand.
+        """
+        groups: dict[tuple[int, Labels, tuple[str, ...]], list[int]] = {}
+        turns: dict[tuple[str, Labels], int] = {}
+        for index, (_, name, labels) in enumerate(self.compiled.samples):
+            turn = turns[name, labels] = turns.get((name, labels), -1) + 1
+            clashing: Labels = ()
+            occupied: tuple[str, ...] = ()
+            if clash:
+                clashing = tuple((n, v if (n, v) in equal else "") for n, v in labels if n in names)
+                occupied = tuple(n for n, _ in labels if n.startswith("resource_"))
+            groups.setdefault((turn, clashing, occupied), []).append(index)
+        for (_, clashing, occupied), indices in groups.items():
+            # Whether any resource label is left can depend on the values only if all clash.
+            endings = (True, False) if len(clashing) == len(names) else (True,)
+            chosen = np.array(indices, np.intp)
+            yield _Group(clashing, occupied, [_Lines(self.compiled, chosen, e) for e in endings])
 
 
 class _Table:
@@ -74,9 +109,13 @@ class _Table:
         self.middle = text.line_middle(labels)
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
         self.rows: WeakKeyDictionary[_Lines, Indices] = WeakKeyDictionary()
+        self.longest_line = 0
 
     def __len__(self) -> int:
         return len(self.columns["id"])
+
+    def text_size(self, heads: NDArray[Any]) -> int:
+        return sum(map(len, heads.tolist())) + len(heads) * len(self.middle)
 
     def find(self, lines: _Lines) -> Indices:
         """The row of each line, or -1."""
@@ -97,6 +136,8 @@ class _Table:
         }
         added |= {"head": lines.heads[new], "family": lines.families[new], "value": 0, "time": 0}
         self.columns = {n: np.insert(c, places, added[n]) for n, c in self.columns.items()}
+        longest = max(map(len, added["head"].tolist())) + len(self.middle)
+        self.longest_line = max(self.longest_line, longest)
         self.rows.clear()
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
@@ -111,8 +152,9 @@ class SeriesStore:
         self._stats = stats
         self._expiry = expiry
         self._max_series = max_series
+        self._text_room = max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT)
         self._plans = PerLayout(lambda layout: _Plan(compile_samples(layout, labeller)))
-        self._info: BoundedCache[Labels, Layout] = BoundedCache(20_000)
+        self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._order: _Order | None = None
         self._expired_at = 0.0
@@ -130,7 +172,8 @@ class SeriesStore:
         if labels.info and frame.items and not frame.layout.series[0].ended:
             layout = self._info.get(labels.info)
             if layout is None:
-                layout = self._info.put(labels.info, info_layout(labels.info))
+                weight = 4000 + 4 * len(resource.fields)
+                layout = self._info.put(labels.info, info_layout(labels.info), weight)
             self._record(labels, layout.frame(np.ones(1, np.uint64), int(frame.times[0])), now)
 
     def _record(self, resource: ResourceLabels, frame: Frame, now: float) -> None:
@@ -151,18 +194,28 @@ class SeriesStore:
                     usable = rows >= 0
                 else:
                     table.rows[lines] = rows
-            _write(table, rows[usable], lines, usable, values[lines.chosen][usable], frame, now)
+            chosen = values[lines.chosen][usable]
+            if late := _write(table, rows[usable], lines, usable, chosen, frame, now):
+                why = "a newer delta of the series came first, so these may be repeats"
+                self._stats.drop("late_delta", Signal.METRICS, late, why)
+            if not len(table):
+                del self._tables[labels]
 
     def _place(self, table: _Table, lines: _Lines) -> Indices:
         rows = table.find(lines)
         new = np.flatnonzero((rows < 0) & ~lines.ended)
-        if self.series + len(new) > self._max_series:
-            why = f"there are already {self.series:,} series; raise `max_series`"
+        size = table.text_size(lines.heads[new])
+        if len(new) and (self.series + len(new) > self._max_series or size > self._text_room):
+            full = (
+                "their labels are too long for the room left by" if size > self._text_room else ""
+            )
+            why = f"{full or 'there are already'} {self.series:,} series; raise `max_series`"
             self._stats.drop("max_series", Signal.METRICS, len(set(lines.series[new])), why)
         elif len(new):
             table.insert(lines, new, self._births)
             self._births += len(new)
             self.series += len(new)
+            self._text_room -= size
             self._order = None
             rows = table.find(lines)
         return rows
@@ -173,6 +226,7 @@ class SeriesStore:
             alive = table.columns["seen"] > now - self._expiry
             if not alive.all():
                 self.series -= len(alive) - int(alive.sum())
+                self._text_room += table.text_size(table.columns["head"][~alive])
                 table.keep(alive)
                 self._order = None
             if not len(table):
@@ -196,8 +250,9 @@ def _write(
     values: NDArray[np.float64],
     frame: Frame,
     now: float,
-) -> None:
-    columns = table.columns
+) -> int:
+    """Returns how many delta points were older than their series."""
+    columns, late = table.columns, 0
     times, known = frame.times[lines.series[usable]], columns["time"][rows]
     current = times >= known
     seen: Any = now
@@ -205,6 +260,8 @@ def _write(
         delta, ended = lines.delta[usable], lines.ended[usable]
         # Delivery is at least once: a delta that is not newer has been added already.
         current &= ~delta | (times > known) | (times == 0)
+        if (older := delta & ~ended & (times < known)).any():
+            late = len(np.unique(lines.series[usable][older]))
         alive = columns["seen"][rows] > -np.inf
         values = values + np.where(delta & alive, columns["value"][rows], 0)
         seen = np.where(ended, -np.inf, now)[current]
@@ -212,6 +269,7 @@ def _write(
     columns["value"][rows] = values[current]
     columns["time"][rows] = times[current]
     columns["seen"][rows] = seen
+    return late
 
 
 class _Order:
@@ -238,8 +296,10 @@ class _Order:
     def chunks(self, timestamps: bool) -> Iterator[bytes]:
         values = self._column("value")[self._rows]
         times = self._column("time")[self._rows] // 10**6 if timestamps else None
-        starts = range(0, len(values), _LINES_PER_CHUNK)
-        return (self._chunk(slice(at, at + _LINES_PER_CHUNK), values, times) for at in starts)
+        longest = max(1, *(table.longest_line for table in self._tables))
+        step = max(1, min(_LINES_PER_CHUNK, _BYTES_PER_CHUNK // longest))
+        starts = range(0, len(values), step)
+        return (self._chunk(slice(at, at + step), values, times) for at in starts)
 
     def _chunk(self, span: slice, values: NDArray[np.float64], times: NDArray[Any] | None) -> bytes:
         pieces = [b"\n"] * (4 * len(values[span]))

@@ -45,7 +45,7 @@ class SocketTransport:
         except OSError as error:
             if self._may_be_absent and isinstance(error, FileNotFoundError):
                 raise Absent("no SPDK socket") from None
-            raise TryAgain(f"cannot connect: {error.strerror}; is SPDK running?") from None
+            raise TryAgain(f"cannot connect: {error.strerror or error}; is SPDK running?") from None
         self._may_be_absent = False  # from now on a missing socket is a target that went down
         return await self._exchange(request)
 

@@ -19,6 +19,7 @@ from .rpc import NO_SUCH_METHOD, NOT_STARTED, ProxyTransport, RpcClient, RpcErro
 
 DEFAULT_ENDPOINT = "unix:///var/tmp/spdk.sock"
 _HISTOGRAM_CALLS_PER_POLL = 32
+_INVENTORY_RETRY_SECONDS = 60
 _HEALTH = "bdev_nvme_get_controller_health_info"
 
 _EVERY_POLL: dict[str, Callable[[Readings, Any], None]] = {
@@ -168,12 +169,15 @@ class SpdkSource(Source[SpdkSettings]):
     async def _inventory(self, known: _Known, out: Readings, names: set[str]) -> None:
         if names != known.names or time.monotonic() >= known.due.get("inventory", 0):
             # Set first: a call too slow for the timeout must not spoil every poll from now on.
-            known.due["inventory"] = time.monotonic() + self.settings.inventory_interval
+            now, interval = time.monotonic(), self.settings.inventory_interval
+            known.due["inventory"] = now + min(interval, _INVENTORY_RETRY_SECONDS)
             known.names = names
-            known.bdevs = []
+            # If the call fails, what was known of the bdevs that remain still holds.
+            known.bdevs = [bdev for bdev in known.bdevs if str(bdev["name"]) in names]
             with _reading(out, "bdev_get_bdevs"):
-                bdevs = await self._ask(known, out, "bdev_get_bdevs") or []
-                known.bdevs = sorted(bdevs, key=lambda bdev: str(bdev["name"]))
+                if (bdevs := await self._ask(known, out, "bdev_get_bdevs")) is not None:
+                    known.bdevs = sorted(bdevs, key=lambda bdev: str(bdev["name"]))
+                    known.due["inventory"] = now + interval
             known.subsystems = await self._ask(known, out, "nvmf_get_subsystems") or []
         with _reading(out, "bdev_get_bdevs"):
             replies.geometry(out, known.bdevs, self.name)
@@ -188,7 +192,8 @@ class SpdkSource(Source[SpdkSettings]):
                 for controller in await self._ask(known, out, "bdev_nvme_get_controllers") or []:
                     if reply := await self._ask(known, out, _HEALTH, name=controller["name"]):
                         known.health[str(controller["name"])] = reply
-            for name, reply in known.health.items():
+        for name, reply in known.health.items():
+            with _reading(out, _HEALTH):
                 replies.nvme_health(out, reply, name)
 
     async def _histograms(self, known: _Known, out: Readings) -> None:

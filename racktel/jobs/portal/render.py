@@ -33,7 +33,10 @@ def _duration(seconds: float | None) -> str:
 
 
 def _moment(seconds: float | None) -> str:
-    return "–" if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
+    try:
+        return "–" if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
+    except (ValueError, OverflowError, OSError):  # one job's wild time must not cost the list
+        return "–"
 
 
 def _job_link(job: Job) -> str:

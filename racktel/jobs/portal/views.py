@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 
 class Views:
-    """`only_user` is whose jobs may be seen; None means everyone's. All reads go through `_find`."""
+    """`only_user` is whose jobs may be seen; None is everyone's. Searches go through `_own`."""
 
     def __init__(self, store: JobStore, only_user: str | None) -> None:
         self._store = store
