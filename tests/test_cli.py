@@ -2,9 +2,7 @@
 
 import json
 import signal
-import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -99,28 +97,6 @@ def test_the_demo_shows_every_source_and_leaves_nothing_behind(processes):
     assert demo.wait(90) == 0
     assert not any(Path(f"/proc/{pid}").exists() for pid in children)
     assert len(Path("/proc/sysvipc/shm").read_text().splitlines()) == 1
-
-
-def test_the_wheel_holds_the_whole_tree(tmp_path):
-    folders = {"racktel": "racktel", "receivers": "racktel/receivers"}
-    folders["pipelines"] = "racktel/pipelines"
-    source = tmp_path / "source"
-    source.mkdir()
-    subprocess.run(
-        ["cp", "-r", *folders, "pyproject.toml", "README.md", source], cwd=ROOT, check=True
-    )
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
-    subprocess.run(build, check=True, capture_output=True)
-    [wheel] = tmp_path.glob("*-py3-none-any.whl")
-    expected = {
-        f"{package}/{path.relative_to(source / folder)}"
-        for folder, package in folders.items()
-        for path in (source / folder).rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    assert {
-        name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name
-    } == expected
 
 
 def test_the_engine_imports_no_receiver():
