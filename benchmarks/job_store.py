@@ -7,19 +7,23 @@ times what the list and job pages ask for. A PostgreSQL database must be empty.
 """
 
 import argparse
+import asyncio
 import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from racktel.extensions.portal import Portal
 from racktel.jobs.model import JobFilter
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
@@ -27,6 +31,7 @@ from racktel.model.layout import Layout
 from racktel.model.resource import Resource
 from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
+from racktel.testing import build
 
 NOW = int(time.time())
 YEAR = 365 * 86400
@@ -130,7 +135,7 @@ def measure(what: str, ask: Callable[[], object]) -> None:
         walls.append(time.monotonic() - wall)
         cpus.append(time.process_time() - cpu)
     wall, cpu = statistics.median(walls), statistics.median(cpus)
-    print(f"{what:52}{cpu * 1e3:6.0f} ms CPU{wall * 1e3:6.0f} ms wall", flush=True)
+    print(f"{what:62}{cpu * 1e3:6.0f} ms CPU{wall * 1e3:6.0f} ms wall", flush=True)
 
 
 def measure_pages(store: JobStore) -> None:
@@ -166,6 +171,26 @@ def measure_pages(store: JobStore) -> None:
     measure("overview", store.overview)
 
 
+async def measure_portal(url: str) -> None:
+    """Whole pages over HTTP. The portal runs in this process, so its CPU time is counted."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    portal = build(Portal, {"endpoint": f"127.0.0.1:{port}", "url": url})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def fetch(path: str) -> None:
+        with opener.open(f"http://127.0.0.1:{port}{path}") as reply:
+            reply.read()
+
+    await portal.start()
+    try:
+        for path in ("/jobs", "/jobs?user=user1", f"/job/{LARGE_JOB}", "/host/n0002"):
+            await asyncio.to_thread(measure, f"portal: {path}", partial(fetch, path))
+    finally:
+        await portal.stop()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1_000_000)
@@ -190,6 +215,7 @@ def main() -> None:
                     write_raw_files(raw := folder / f"raw{hosts}", hosts)
                     measure_import(f"{hosts} days of a 48-core node", raw, f"{raw}.db")
             measure_pages(store)
+        asyncio.run(measure_portal(url))
 
 
 if __name__ == "__main__":

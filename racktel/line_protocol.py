@@ -18,8 +18,10 @@ from racktel.prometheus.samples import MAX_LAYOUT_TEXT, Sample, compile_samples
 Schema = Literal["telegraf", "telegraf-prometheus-v1", "telegraf-prometheus-v2"]
 
 MAX_RESOURCE_TAG_BYTES = 16 * 2**10  # they are repeated in each line
-# Metadata key: the measurement, for a metric that is named `<measurement>_<field>`.
+# Metadata, with which a metric that came as line protocol leaves as it came.
 MEASUREMENT = "influxdb.measurement"
+FIELD = "influxdb.field"  # only if the name is not `<measurement>_<field>`, but one of the two
+BOOLEAN = ("influxdb.type", "boolean")
 
 _TELEGRAF_NAME = re.compile(
     r"(cpu|mem|swap|net|netstat|disk|diskio|ethtool|kernel|pressure|system|processes|nginx|dpu"
@@ -60,7 +62,9 @@ def _place(metric: Metric, schema: Schema) -> tuple[str, str]:
     if schema == "telegraf-prometheus-v2":
         return "prometheus", metric.name
     metadata = dict(metric.metadata)
-    given = metadata.get(MEASUREMENT)
+    given, field = metadata.get(MEASUREMENT), metadata.get(FIELD)
+    if isinstance(given, str) and isinstance(field, str) and metric.name in (given, field):
+        return given, field
     if isinstance(given, str) and metric.name.startswith(f"{given}_"):
         return given, metric.name[len(given) + 1 :]
     if not metric.unit and PROMETHEUS_NAME not in metadata:
@@ -111,7 +115,7 @@ class _Plan:
         self.unusable = compiled.unusable
         groups: dict[Labels, dict[tuple[str, int], _Line]] = {}
         turns: dict[tuple[str, str], int] = {}
-        owners = compiled.values.series.tolist()
+        owners, booleans = compiled.values.series.tolist(), []
         for number, (sample, index) in enumerate(zip(compiled.samples, owners, strict=True)):
             series = layout.series[index]
             if series.ended or number in missing:
@@ -120,13 +124,17 @@ class _Plan:
             name = _escaped(measurement, _MEASUREMENT_ESCAPES).lstrip("#") or "_"
             head, key = name + _tags(labels), _key(field) or "_"
             turn = turns[head, key] = turns.get((head, key), -1) + 1
-            if _is_integer(series, writer.schema):
-                written = _Field(f"{key}=%di", int(layout.first_cell[index]), index)
-            else:
+            if not _is_integer(series, writer.schema):
                 written = _Field(f"{key}=%r", layout.cells + number, index)
+            elif writer.schema == "telegraf" and BOOLEAN in series.metric.metadata:
+                written = _Field(f"{key}=%s", int(layout.first_cell[index]), index)
+                booleans.append(written.argument)
+            else:
+                written = _Field(f"{key}=%di", int(layout.first_cell[index]), index)
             lines = groups.setdefault(tuple(pair for pair in labels if pair[0] in names), {})
             line = lines.setdefault((head, index if apart else turn), _Line(head, []))
             line.fields.append(written)
+        self.booleans = np.array(booleans, np.intp)
         times_at = layout.cells + len(owners)
         self.blocks = [(c, _Block([*lines.values()], times_at)) for c, lines in groups.items()]
         every = [line.fields for lines in groups.values() for line in lines.values()]
@@ -137,7 +145,9 @@ class _Plan:
 def _is_integer(series: Series, schema: Schema) -> bool:
     if series.metric.kind > Kind.SUM or series.is_float:
         return False
-    return not (schema == "telegraf" and _TELEGRAF_FLOATS.match(series.metric.name))
+    if schema != "telegraf" or MEASUREMENT in dict(series.metric.metadata):
+        return True
+    return not _TELEGRAF_FLOATS.match(series.metric.name)
 
 
 def _describe(series: Series, sample: Sample, schema: Schema) -> tuple[str, str, Labels]:
@@ -184,6 +194,8 @@ class LineWriter:
             kept = plan.values.series[~missing]
             lost += len(np.setdiff1d(plan.values.series[missing], kept))
         arguments = np.concatenate((frame.values.view(np.int64), floats, times), dtype=object)
+        if len(plan.booleans):
+            arguments[plan.booleans] = np.where(frame.values[plan.booleans], "true", "false")
         texts = (
             block.text(self._resource_tags(beside(labels, clash) if clash else labels), arguments)
             for clash, block in plan.blocks

@@ -4,14 +4,16 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from racktel.caching import BoundedCache
 from racktel.errors import BadData, TooLarge
+from racktel.line_protocol import BOOLEAN, FIELD, MEASUREMENT
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame, Layout, order_by_metric
 from racktel.model.resource import CLUSTER, HOST, INSTANCE, Resource, local_host_name
@@ -206,6 +208,7 @@ _COUNTER_MEASUREMENTS = frozenset({"net", "kernel", "diskio"})
 _COUNTER_NAMES = re.compile(r"cpu_time_.*|pressure_total|system_uptime|swap_in|swap_out")
 _SCOPE = Scope("racktel.influxdb")
 _CACHE_BYTES = 64 * 2**20
+_BOOLEAN_CODE = "Q"  # packs 0 and 1 as `q` does, yet tells them from integers
 
 _Subject: TypeAlias = tuple[str, Tags]  # a measurement, and its tags less those of the resource
 _Row: TypeAlias = tuple[_Subject, tuple[str, ...], str]  # also its fields' names and struct codes
@@ -275,7 +278,10 @@ class LineConverter:
                 else:
                     names.append(name)
                     values.append(value)
-                    codes += "d" if isinstance(value, float) or value >= 2**63 else "q"
+                    if isinstance(value, bool):
+                        codes += _BOOLEAN_CODE
+                    else:
+                        codes += "d" if isinstance(value, float) or value >= 2**63 else "q"
             rows.append((subject, tuple(names), codes))
         key = bare, tuple(rows)
         plan = self._plans.get(key)
@@ -289,9 +295,11 @@ class LineConverter:
 
     def _plan(self, rows: list[_Row], bare: bool) -> _Plan:
         series, row_numbers = [], []
+        metric_of = cache(self._metric)  # the series of a metric share one object
         for number, ((measurement, tags), names, codes) in enumerate(rows):
+            counts = measurement in _COUNTER_MEASUREMENTS and ("interface", "all") not in tags
             for field, code in zip(names, codes, strict=True):
-                metric = self._metric(measurement, tags, field, bare)
+                metric = metric_of(measurement, field, code, bare, counts)
                 series.append(Series.number(metric, tags, code == "d"))
                 row_numbers.append(number)
         order = order_by_metric(series)
@@ -302,7 +310,7 @@ class LineConverter:
             np.array([row_numbers[i] for i in order], np.intp),
         )
 
-    def _metric(self, measurement: str, tags: Tags, field: str, bare: bool) -> Metric:
+    def _metric(self, measurement: str, field: str, code: str, bare: bool, counts: bool) -> Metric:
         if measurement == "prometheus":  # Telegraf's form for what it scraped
             name = field
         elif field in ("gauge", "counter") or (bare and field == "value"):
@@ -311,8 +319,14 @@ class LineConverter:
             name = f"{measurement}_{field}"
         is_counter = (
             field == "counter"
-            or (measurement in _COUNTER_MEASUREMENTS and ("interface", "all") not in tags)
+            or counts
             or _COUNTER_NAMES.fullmatch(name)
             or any(fnmatchcase(name, pattern) for pattern in self._counters)
         )
-        return Metric.counter(name) if is_counter else Metric.gauge(name)
+        metadata = [(MEASUREMENT, measurement)]
+        if name != f"{measurement}_{field}":
+            metadata.append((FIELD, field))
+        if code == _BOOLEAN_CODE:
+            metadata.append(BOOLEAN)
+        metric = Metric.counter(name) if is_counter else Metric.gauge(name)
+        return replace(metric, metadata=tuple(sorted(metadata)))

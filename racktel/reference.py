@@ -118,7 +118,7 @@ def plain(entry: Entry) -> str:
     return "\n".join(lines) + "\n"
 
 
-def markdown(all_entries: list[Entry] | None = None) -> str:
+def markdown() -> str:
     all_entries = entries(fold=True)
     lines = ["# Components and metrics", "", "Generated from the code by `make docs`.", ""]
     lines += ["Every polled source reports these for each of its targets:", ""]

@@ -157,3 +157,21 @@ def test_an_absurd_duration_is_refused_at_once(load, written):
 def test_a_host_range_that_cannot_be_names_is_refused(text):
     with pytest.raises(ValueError, match="bracket|longer"):
         expand_hosts(text)
+
+
+def test_a_password_glued_to_its_key_is_not_shown(load):
+    with pytest.raises(ConfigError, match=r"a space after `password`$"):
+        load(VALID.replace("exporters:\n", "  spdk/2: {password:hunter2}\nexporters:\n"))
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        (': "\\UFFFFFFFF"', "escape"),
+        (': "\\U00110000"', "escape"),
+        (":\xa00123", "line 4 has a no-b"),
+    ],
+)
+def test_text_that_yaml_cannot_read_gets_a_reason(load, written, message):
+    with pytest.raises(ConfigError, match=message):
+        load(VALID.replace(": 0123", written))

@@ -1,6 +1,7 @@
 """`racktel convert`."""
 
 import random
+import urllib.request
 
 import pytest
 import yaml
@@ -67,6 +68,33 @@ def test_what_is_carried_and_what_is_named():
     ):
         assert expected in notes
     assert "hush" not in conversion.as_yaml()
+
+
+def test_costly_inputs_keep_an_interval_below_the_default():
+    text = Conversion({"f": "[agent]\ninterval = 2\n[[inputs.cpu]]\n[[inputs.disk]]"}).as_yaml()
+    assert yaml.safe_load(text)["receivers"]["host"]["slow_interval"] == "2s"
+
+
+def test_the_agents_hostname_leaves_other_senders_theirs(processes, tmp_path):
+    listener, page = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    (tmp_path / "relay.conf").write_text(f"""
+        [agent]
+        hostname = "relay"
+        [[inputs.mem]]
+        [[inputs.influxdb_listener]]
+        service_address = "{listener}"
+        [[outputs.prometheus_client]]
+        listen = "{page}"
+    """)
+    racktel("convert", tmp_path / "relay.conf", "-o", tmp_path / "relay.yaml")
+    processes.racktel(tmp_path / "relay.yaml")
+
+    def each_has_its_own():
+        urllib.request.urlopen(f"http://{listener}/write", b"mem,host=n1 free=1i").close()
+        series = parse_exposition(fetch(f"http://{page}/metrics"))
+        return sample(series, "mem_free", host="relay") > sample(series, "mem_free", host="n1") == 1
+
+    eventually(each_has_its_own)
 
 
 def test_a_windows_file_and_a_folder_convert_and_run(processes, tmp_path):

@@ -63,6 +63,12 @@ def test_the_compose_file_is_pinned_unprivileged_and_on_loopback():
             assert not source.startswith(("/", ".")) or (DEPLOY / source).exists(), source
 
 
+@pytest.mark.parametrize("name", ["sidecar", "node1", "node2", "cluster"])
+def test_each_compose_collector_has_a_valid_configuration(name):
+    done = racktel("validate", DEPLOY / f"compose/{name}.yaml")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("name", ["sidecar", "node", "cluster"])
 def test_each_kubernetes_container_has_a_valid_configuration(name, tmp_path):
     objects = list(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
@@ -80,6 +86,12 @@ def test_each_kubernetes_container_has_a_valid_configuration(name, tmp_path):
     configs = [one.replace("/etc/racktel", str(tmp_path)) for one in container["args"][1:]]
     done = racktel("validate", *configs, env=os.environ | variables)
     assert done.returncode == 0, done.stderr
+    # Data must be refused before the kernel ends the container. 0 follows the container's limit.
+    source = ROOT / f"pipelines/{name}.yaml" if configs == [name] else tmp_path / f"{name}.yaml"
+    assert "memory_limiter" in source.read_text()
+    default = re.search(r"RACKTEL_MEMORY_MIB:-(\d+)", source.read_text())
+    if refused_at := int(variables.get("RACKTEL_MEMORY_MIB", default[1] if default else 0)):
+        assert refused_at < int(container["resources"]["limits"]["memory"].removesuffix("Mi"))
     granted = container["securityContext"]["capabilities"]
     assert granted == {"drop": ["ALL"]} | ({"add": ["IPC_OWNER"]} if name == "node" else {})
 

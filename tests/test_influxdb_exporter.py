@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import urllib.parse
+import urllib.request
 
 import pytest
 from aiohttp import web
@@ -16,6 +17,9 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 from racktel.errors import ConfigError, TryAgain
 from racktel.exporters.influxdb import InfluxdbExporter
 from racktel.line_protocol import LineWriter, lines
+from racktel.line_protocol_parser import LineConverter, parse_lines
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
 from racktel.testing import build
 from tests.destinations import add_histogram, add_number, batch_of, scope_of, serving
 from tests.support import Processes, eventually, fetch, free_port, program
@@ -122,6 +126,33 @@ async def test_influxdb_holds_the_readings_and_a_type_conflict_costs_only_its_li
     rejected = await send(batch_of(request), **options)
     assert rejected.items == 1 and "conflict" in rejected.message
     assert influxdb(db, "SELECT * FROM cpu") == [{"time": 20, "usage_user": 1e-7}]
+
+
+@pytest.mark.parametrize(
+    "measurement, tags, fields",
+    [
+        ("zfs_pool", "", {"arc_hits": 3, "online": True, "slow": False, "used_percent": 1.5}),
+        ("net_response", "", {"result_code": 0}),  # not `net`, with `response_result_code`
+        ("dpu", "", {"cores": 8}),
+        ("mem_used", ",hostname=n1,type=node", {"value": 2.5}),
+        ("go_goroutines", "", {"gauge": 7.5}),
+        ("prometheus", "", {"disk_seeks": 4.5}),
+    ],
+)
+async def test_what_came_as_line_protocol_joins_its_own_history(
+    influxdb, measurement, tags, fields
+):
+    written = ",".join(f"{k}={v}{'i' * (type(v) is int)}" for k, v in fields.items())
+    options = {"endpoint": influxdb.url, "v1_compatibility": {"enabled": True, "db": "moved"}}
+    parsed, _ = parse_lines(f"{measurement}{tags} {written} 20".encode(), "s", 0)
+    received = LineConverter("influxdb").batch(parsed)
+    relayed = Batch.decode(Signal.METRICS, received.message().SerializeToString())
+    assert await send(relayed, **options) is None
+    # InfluxDB would refuse the sender's own line if a field had changed its type.
+    direct = f"{measurement} {written} 10".encode()
+    urllib.request.urlopen(f"{influxdb.url}/write?db=moved&precision=s", direct).close()
+    rows = influxdb("moved", f"SELECT *::field FROM {measurement}")
+    assert rows == [{"time": 10, **fields}, {"time": 20, **fields}]
 
 
 _awkward = st.text('ab ,="\\\n%#é\0', min_size=1, max_size=6) | st.just("time")

@@ -243,6 +243,31 @@ async def test_what_cannot_be_written_is_counted_and_costs_nothing_else(store):
             await exporter.send(gauge(1, NOW))
 
 
+def one_frame(**seconds):
+    request = ExportMetricsServiceRequest()
+    scope = scope_of(request, {"host.name": "n1"})
+    for name, second in seconds.items():
+        add_number(scope, name, 1, second)
+    return batch_of(request)
+
+
+async def test_the_limits_on_time_drop_points_and_not_their_frame(store):
+    exporter = store.exporter(sample_age_limit="2h", sample_future_limit="5m")
+    batch = one_frame(old=NOW - 9000, good=NOW, ahead=NOW + 9000, timeless=0)
+    assert (await exporter.send(batch)).items == 2
+    sent = {labels_of(one)["__name__"] for request in store.requests for one in request.series}
+    assert sent == {"good", "timeless"}
+
+
+async def test_a_retry_does_not_repeat_the_old_part_of_a_frame(store):
+    exporter, batch = store.exporter(), one_frame(good=NOW, old=1)
+    store.replies = [(204, None), (503, "busy")]
+    with pytest.raises(TryAgain):
+        await exporter.send(batch)
+    assert await exporter.send(batch) is None
+    assert (store.samples("old"), store.samples("good")) == ([(1, 1)], [(NOW, 1)])
+
+
 async def test_a_small_request_cannot_swell_without_end(store, monkeypatch):
     monkeypatch.setattr("racktel.prometheus.samples.MAX_LAYOUT_TEXT", 10_500)
     request = ExportMetricsServiceRequest()
@@ -285,6 +310,10 @@ async def test_prometheus_takes_a_backlog_after_a_failover(processes, exporters)
 
     # Past the window Prometheus 2 answers 500, which must not be retried for ever.
     assert (await returning.send(gauge(1, NOW - 30 * 86400))).items == 1
+    # A wrong clock costs neither the rest of its frame nor other hosts.
+    mixed = Batch.join([one_frame(old=1, good=NOW), gauge(3, NOW, host="n2", name="other")])
+    assert (await returning.send(mixed)).items == 1
+    assert (history(query.port, "good"), history(query.port, "other")) == ([(0, 1)], [(0, 3)])
 
     await survivor.send(exponential(NOW + 100))
     assert query("histogram_count(wait)") == [({"host": "n1"}, 37)]

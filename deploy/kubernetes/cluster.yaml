@@ -9,12 +9,18 @@ data:
       otlp:
         protocols:
           http: {endpoint: "[${env:POD_IP}]:4338"}
+    processors:
+      memory_limiter: {}
+      job_labels: {}
     exporters:
       prometheus_remote_write:
         endpoint: ${env:RACKTEL_REMOTE_WRITE}
+        sample_future_limit: 10m
       otlp_http/backend:
         only_if: ${env:RACKTEL_BACKEND:-}
         endpoint: ${env:RACKTEL_BACKEND:-}
+        headers:
+          Authorization: ${env:RACKTEL_BACKEND_AUTHORIZATION:-}
       # Without a backend, logs and traces end here, as a line in the log for each batch.
       debug: {sampling_initial: 1, sampling_thereafter: 0}
     extensions:
@@ -22,9 +28,15 @@ data:
     service:
       extensions: [health_check]
       pipelines:
-        metrics: {receivers: [otlp], exporters: [prometheus_remote_write, otlp_http/backend]}
-        logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
-        traces: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
+        metrics:
+          receivers: [otlp]
+          processors: [memory_limiter, job_labels]
+          exporters: [prometheus_remote_write, otlp_http/backend]
+        logs: &forward
+          receivers: [otlp]
+          processors: [memory_limiter]
+          exporters: [debug, otlp_http/backend]
+        traces: *forward
 ---
 apiVersion: apps/v1
 kind: Deployment

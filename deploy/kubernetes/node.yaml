@@ -1,16 +1,3 @@
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: racktel-node, namespace: racktel}
-data:
-  # Merged over the built-in node tier.
-  site.yaml: |
-    receivers:
-      host: {root_path: /host}
-      hpc: {root_path: /host}
-      jobs: {root_path: /host}
-      # On hosts that run SPDK:
-      #spdk: {endpoint: "unix:///host/var/tmp/spdk.sock"}
----
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: racktel-node, namespace: racktel}
@@ -32,13 +19,15 @@ spec:
       containers:
         - name: racktel
           image: racktel:local
-          args: [run, node, /etc/racktel/site.yaml]
+          args: [run, node]
           env:
             - {name: RACKTEL_HOST, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: RACKTEL_OTLP_HTTP, value: "[$(HOST_IP)]:4328"}
             - {name: RACKTEL_STATUS, value: "[$(HOST_IP)]:13133"}
             - {name: RACKTEL_CLUSTER, value: "http://racktel-cluster.racktel.svc:4338"}
+            - {name: RACKTEL_ROOT, value: /host}
+            - {name: RACKTEL_SPDK, value: "unix:///host/var/tmp/spdk.sock"}
           ports:
             - {name: otlp-http, containerPort: 4328}
             - {name: status, containerPort: 13133}
@@ -55,10 +44,8 @@ spec:
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
-            - {name: config, mountPath: /etc/racktel, readOnly: true}
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: state, mountPath: /var/lib/racktel}
       volumes:
-        - {name: config, configMap: {name: racktel-node}}
         - {name: host, hostPath: {path: /}}
         - {name: state, hostPath: {path: /var/lib/racktel-node, type: DirectoryOrCreate}}

@@ -30,6 +30,7 @@ spec:
             - {name: RACKTEL_NODE, value: "http://$(HOST_IP):4328"}
             - {name: RACKTEL_STATUS, value: "[$(POD_IP)]:13134"}
             - {name: RACKTEL_SIDECAR_DAOS, value: "true"}
+            - {name: RACKTEL_MEMORY_MIB, value: "224"} # under the limit below
           startupProbe: {httpGet: {path: /, port: 13134}, periodSeconds: 1, failureThreshold: 120}
           livenessProbe: {httpGet: {path: /live, port: 13134}, timeoutSeconds: 10}
           resources:

@@ -28,6 +28,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} on {{ $labels.host }} lacks a member"
+      - alert: HealthCritical
+        expr: racktel_health_status == 2
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.check }} on {{ $labels.host }}: {{ $labels.subject }} {{ $labels.state }}; run racktel health there"
 
   - name: racktel-daos
     rules:

@@ -18,7 +18,15 @@ tests:
       - {series: 'redfish_health{kind="power_supply",address="b",name="PSU 1"}', values: 1x10}
       - {series: 'spdk_raid_degraded{host="n1",name="r0"}', values: 1x10}
       - {series: 'spdk_raid_degraded{host="n1",name="r1"}', values: 0x10}
+      - {series: 'racktel_health_status{host="n1",check="disk",subject="/",state="full"}', values: 2x10}
+      - {series: 'racktel_health_status{host="n2",check="disk",subject="/",state="filling"}', values: 1x10}
     alert_rule_test:
+      - {eval_time: 4m, alertname: HealthCritical}
+      - eval_time: 6m
+        alertname: HealthCritical
+        exp_alerts:
+          - exp_labels: {severity: critical, host: n1, check: disk, subject: /, state: full}
+            exp_annotations: {summary: "disk on n1: / full; run racktel health there"}
       - eval_time: 5m
         alertname: SensorHot
         exp_alerts:

@@ -18,10 +18,11 @@ def components(name: str | None, markdown: bool) -> None:
     from racktel.config.bind import suggest
     from racktel.errors import ConfigError
 
-    entries = reference.entries()
     if markdown:
-        click.echo(reference.markdown(entries), nl=False)
-    elif name:
+        click.echo(reference.markdown(), nl=False)
+        return
+    entries = reference.entries()
+    if name:
         chosen = [entry for entry in entries if name in entry.names]
         if not chosen:
             known = {known for entry in entries for known in entry.names}

@@ -52,6 +52,8 @@ def mapping(node: Node, path: str, keys: Iterable[str] | None = None) -> dict[st
     if keys is not None:
         known = set(keys)
         for key, child in node.content.items():
+            if key not in known and (glued := re.match(r"(\w+)[:=]", key)):  # a value follows
+                raise child.error(path, f"write a colon and a space after `{glued[1]}`")
             if key not in known:
                 raise child.error(path, f"unknown key `{key}`; {suggest(key, known)}")
     return node.content

@@ -63,6 +63,8 @@ def parse_document(text: str, name: str) -> Node:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{name}:{line}: a control character; save the file as UTF-8") from None
+    except (ValueError, OverflowError):  # from an escape such as \UFFFFFFFF
+        raise ConfigError(f"{name}: invalid YAML: a bad \\ escape; use single quotes") from None
     except RecursionError:
         raise ConfigError(f"{name}: nested more than {MAX_DEPTH} levels deep") from None
     if root is None:

@@ -17,6 +17,9 @@ from racktel.model.signal import Signal
 
 MAX_PLUGINS = 2000
 
+_LISTENERS = ("influxdb", "otlp", "syslog")
+_SLOW_PARTS = ("disk", "netstat", "ethtool", "net")
+
 
 class Conversion:
     """`files` maps a name to its text. As with Telegraf's folder, their plugins add up."""
@@ -44,11 +47,8 @@ class Conversion:
         if not self._sections["receivers"]:
             raise ConfigError("\n  ".join(["found no input that racktel can read", *self.notes]))
         self._finish_agent(agent)
-        self._pipelines = {
-            str(signal): pipeline
-            for signal in (Signal.METRICS, Signal.LOGS)
-            if (pipeline := self._pipeline(signal))
-        }
+        self._pipelines = self._signal_pipelines(Signal.METRICS)
+        self._pipelines |= self._signal_pipelines(Signal.LOGS)
         self.notes = ["".join(c if c.isprintable() else "?" for c in note) for note in self.notes]
 
     def as_yaml(self) -> str:
@@ -134,7 +134,7 @@ class Conversion:
             agent.note(f"{names}: data is sent at once, and waits in `sending_queue` if it must")
         self.notes += agent.report()
 
-    def _pipeline(self, signal: Signal) -> dict[str, list[str]]:
+    def _signal_pipelines(self, signal: Signal) -> dict[str, dict[str, list[str]]]:
         def members(section: str) -> list[str]:
             names = self._sections[section]
             return [n for n in names if signal in registry.load(section, _kind(n)).signals]
@@ -152,10 +152,21 @@ class Conversion:
             else:
                 self._add("exporters", Component("debug", {"verbosity": "normal"}))
                 self.notes.append("no output takes logs, so they are printed; add an exporter")
-        stages = {section: members(section) for section in self._sections} | {
-            "receivers": receivers
+        processors = members("processors")
+        groups = {str(signal): (receivers, processors)}
+        if "resource" in processors:  # the agent's `hostname` must not replace other senders'
+            listeners = [name for name in receivers if _kind(name) in _LISTENERS]
+            groups = {
+                str(signal): ([name for name in receivers if name not in listeners], processors),
+                f"{signal}/received": (listeners, [one for one in processors if one != "resource"]),
+            }
+        return {
+            name: {"receivers": first}
+            | ({"processors": middle} if middle else {})
+            | {"exporters": members("exporters")}
+            for name, (first, middle) in groups.items()
+            if first
         }
-        return {stage: names for stage, names in stages.items() if names} if receivers else {}
 
 
 def _checked(section: str, component: Component, interval: dict[str, str]) -> Component:
@@ -163,6 +174,8 @@ def _checked(section: str, component: Component, interval: dict[str, str]) -> Co
     settings_class = registry.load(section, component.kind).settings_class
     if "collection_interval" in field_types(settings_class):
         component = component._replace(settings=interval | component.settings)
+    if any(part in _SLOW_PARTS for part in component.settings.get("parts", ())):
+        component.settings["slow_interval"] = interval["collection_interval"]
     text = _dump(component.settings)
     if "${" not in text:  # variables are set where it runs, not here
         try:

@@ -3,9 +3,12 @@
 import asyncio
 import re
 import time
+from bisect import bisect
+from collections.abc import Iterator
 from typing import Literal
 
 import cramjam
+import numpy as np
 
 from racktel.component import Context, Rejected
 from racktel.config.settings import Duration, Secret, Settings, setting
@@ -14,6 +17,7 @@ from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, fail
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame
 from racktel.model.signal import Signal
+from racktel.model.subsets import subset
 from racktel.net.tls import ClientTls
 from racktel.prometheus.labels import Enabled, Labeller, MappingSettings
 from racktel.prometheus.writer import MAX_RESOURCE_LABEL_BYTES, Request, Target, Writer
@@ -28,6 +32,9 @@ _MISTIMED = re.compile(
     rb"out.of.order|out.of.bounds|too.old|duplicate.(sample|timestamp)|too.far.in", re.IGNORECASE
 )
 _NO_NATIVE_HISTOGRAMS = b"native histograms are disabled"
+# Seconds from now. Prometheus refuses a request whole, so data from a wrong clock, or with a wrong
+# precision, must not share one with good data. No request spans one of these.
+_PERIOD_EDGES = (-86400, -3600, 600)
 
 
 class HttpSection(Settings):
@@ -105,6 +112,11 @@ class _NoNativeHistograms(TryAgain):
     pass
 
 
+def _cut(frame: Frame, edges: list[int], now: int) -> list[Frame]:
+    periods = np.array([bisect(edges, time_ns or now) for time_ns in frame.times.tolist()])
+    return [subset(frame, periods == period) for period in np.unique(periods)]
+
+
 class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
     """Writes to Prometheus, VictoriaMetrics, Mimir or Thanos, each series in order of time.
 
@@ -124,46 +136,72 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         )
         # What the store took of a batch that then failed. Sent again, it would be out of order.
         self._written: set[tuple[Target, Frame]] = set()
+        self._pieces: dict[Frame, list[Frame]] = {}  # so that a retry finds them in `_written`
 
     async def send(self, batch: Batch) -> Rejected | None:
-        frames, rejections = self._usable(batch)
+        periods, rejections = self._usable(batch)
         try:
-            await self._write_all(frames, batch.size, rejections)
+            await self._write_all(periods, batch.size, rejections)
         except _NoNativeHistograms:
             self.log.warning("the store takes no native histograms, so it gets classic ones")
             self._writer.fold_histograms()
-            await self._write_all(frames, batch.size, rejections)
+            await self._write_all(periods, batch.size, rejections)
         self._written.clear()
+        self._pieces.clear()
         if not rejections:
             return None
         return Rejected(sum(one.items for one in rejections), rejections[-1].message)
 
-    def _usable(self, batch: Batch) -> tuple[list[tuple[Target, Frame]], list[Rejected]]:
-        """The frames to write, oldest first, and what was wrong with the others."""
+    def _usable(self, batch: Batch) -> tuple[list[list[tuple[Target, Frame]]], list[Rejected]]:
+        """The frames to write for each period, oldest first, and what was wrong with the others."""
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
-        now = time.time()
-        frames, rejections = [], []
-        for resource, frame in batch.frames():
-            target = self._writer.target(resource)
-            newest = int(frame.times.max()) / 1e9 if age or ahead else 0
+        now = time.time_ns()
+        earliest = now - round(age * 1e9) if age else 0
+        latest = now + round(ahead * 1e9) if ahead else 2**64
+        edges = sorted((earliest, *(now + seconds * 10**9 for seconds in _PERIOD_EDGES), latest))
+        periods: list[list[tuple[Target, Frame]]] = [[] for _ in range(len(edges) + 1)]
+        rejections = []
+        for target, frame, time_ns in self._within_periods(batch, edges, now):
             if target.size > MAX_RESOURCE_LABEL_BYTES:
                 why = f"a resource's labels are over {MAX_RESOURCE_LABEL_BYTES:,} bytes"
                 rejections.append(Rejected(frame.items, why))
-            elif ahead and newest > now + ahead:
+            elif time_ns >= latest:
                 rejections.append(Rejected(frame.items, "they are past `sample_future_limit`"))
-            elif age and 0 < newest < now - age:
+            elif time_ns < earliest:
                 rejections.append(Rejected(frame.items, "they are past `sample_age_limit`"))
             else:
-                frames.append((target, frame))
-        frames.sort(key=lambda pair: pair[1].row.item(pair[1].items))
-        return frames, rejections
+                periods[bisect(edges, time_ns)].append((target, frame))
+        for frames in periods:
+            frames.sort(key=lambda pair: pair[1].row.item(pair[1].items))
+        return [frames for frames in periods if frames], rejections
+
+    def _within_periods(
+        self, batch: Batch, edges: list[int], now: int
+    ) -> Iterator[tuple[Target, Frame, int]]:
+        """Frames that span no edge, and the newest time of each. A point without one is of now."""
+        earlier, self._pieces = self._pieces, {}
+        for resource, frame in batch.frames():
+            target = self._writer.target(resource)
+            oldest, newest = int(frame.times.min()), int(frame.times.max()) or now
+            if oldest and bisect(edges, oldest) == bisect(edges, newest) and frame not in earlier:
+                yield target, frame, newest
+                continue
+            pieces = self._pieces[frame] = earlier.get(frame) or _cut(frame, edges, now)
+            for piece in pieces:
+                yield target, piece, int(piece.times.max()) or now
 
     async def _write_all(
-        self, frames: list[tuple[Target, Frame]], otlp_bytes: int, rejections: list[Rejected]
+        self, periods: list[list[tuple[Target, Frame]]], otlp_bytes: int, rejections: list[Rejected]
     ) -> None:
         if self._written:
-            self._written &= set(frames)
-            frames = [pair for pair in frames if pair not in self._written]
+            self._written &= {pair for frames in periods for pair in frames}
+            periods = [[pair for pair in frames if pair not in self._written] for frames in periods]
+        for frames in periods:
+            await self._write_period(frames, otlp_bytes, rejections)
+
+    async def _write_period(
+        self, frames: list[tuple[Target, Frame]], otlp_bytes: int, rejections: list[Rejected]
+    ) -> None:
         # A request repeats the resource in each series, which about doubles OTLP's size.
         wanted = 1 + 2 * otlp_bytes // self.settings.max_batch_size_bytes
         count = min(wanted, self.settings.max_batch_request_parallelism)

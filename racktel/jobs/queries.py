@@ -101,7 +101,13 @@ class Search:
             counts.append(self._connection.scalar(query) or 0)
         if counts and min(counts) < _FEW:
             return conditions[counts.index(min(counts))]
-        return next((c for c in conditions if c.in_start_order and by_start), None)
+        ordered = [c for c in conditions if c.in_start_order and by_start]
+        return min(ordered, key=self._reach) if len(ordered) > 1 else next(iter(ordered), None)
+
+    def _reach(self, condition: _Condition) -> float:
+        """How far back its newest matches go: the further, the rarer they are."""
+        query = sa.select(jobs.c.began).where(condition.indexed).order_by(jobs.c.began.desc())
+        return self._connection.scalar(query.offset(_FEW - 1).limit(1)) or 0.0
 
     def _hidden(self, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         if not self._is_sqlite:

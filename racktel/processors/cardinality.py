@@ -14,7 +14,7 @@ from racktel.model.batch import Batch
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
-from racktel.processors.subsets import subset
+from racktel.model.subsets import subset
 
 Hashes = NDArray[np.int64]
 Mask = NDArray[np.bool_]

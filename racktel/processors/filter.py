@@ -8,12 +8,12 @@ from racktel.config.settings import Settings, setting
 from racktel.model.batch import Batch, Chunk
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
+from racktel.model.subsets import subset
 from racktel.processors.conditions import AnyOf, Condition, Item, Not, mask_of
 from racktel.processors.matching import Match, chosen
 from racktel.processors.ottl import parse
 from racktel.processors.ottl_paths import VISIBLE, Level
 from racktel.processors.scopes import Records, frame_of, remove_items
-from racktel.processors.subsets import subset
 
 ErrorMode = Literal["ignore", "silent", "propagate"]
 _NO_ERRORS = "Accepted for compatibility: no supported condition can fail."
