@@ -20,7 +20,8 @@ SlurmctldHost=localhost
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+# Short, since it holds Unix sockets. The file system is private to the namespace.
+SlurmdSpoolDir=/run/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
@@ -38,6 +39,7 @@ PartitionName=normal Nodes=ALL Default=YES
 
 _BOOT = """
 set -e
+mount -t tmpfs spool /run
 ip link set lo up
 ip address add 127.0.1.2/8 dev lo
 hostname localhost

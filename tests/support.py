@@ -127,6 +127,7 @@ class Processes:
             f"--config.file={path}",
             f"--storage.tsdb.path={self.folder / f'tsdb{port}'}",
             f"--web.listen-address=127.0.0.1:{port}",
+            "--query.lookback-delta=1h",  # tests fix their times when the whole suite is collected
             *flags,
         )
         eventually(lambda: fetch(f"http://127.0.0.1:{port}/-/ready"))

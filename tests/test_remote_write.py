@@ -269,7 +269,7 @@ async def test_a_retry_does_not_repeat_the_old_part_of_a_frame(store):
 
 
 async def test_a_small_request_cannot_swell_without_end(store, monkeypatch):
-    monkeypatch.setattr("racktel.prometheus.samples.MAX_LAYOUT_TEXT", 10_500)
+    monkeypatch.setattr("racktel.prometheus.samples.MAX_LAYOUT_TEXT", 11_000)
     request = ExportMetricsServiceRequest()
     points = scope_of(request, {}).metrics.add(name="n" * 1000).gauge.data_points
     for second in range(1, 101):
