@@ -24,7 +24,12 @@ def _offset(context: click.Context, parameter: click.Parameter, value: str) -> i
 
 @click.group()
 def daos() -> None:
-    """DAOS clients on this node. No collector needs to be running."""
+    """DAOS clients on this node. No collector needs to be running.
+
+    \b
+    Example:
+      racktel daos metrics --jobid 1837137
+    """
 
 
 @daos.command()

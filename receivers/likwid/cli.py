@@ -15,7 +15,12 @@ MAX_THREADS = 65_536
 
 @click.group()
 def likwid() -> None:
-    """Work with LIKWID's performance groups."""
+    """Work with LIKWID's performance groups.
+
+    \b
+    Example:
+      racktel likwid eval MEM.txt counts.json
+    """
 
 
 @likwid.command("eval")
