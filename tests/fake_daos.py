@@ -45,22 +45,28 @@ class FakeDaos:
         self.say("daos", "version*", success(own))
         self.say("daos", "server-version*", success({"version": version}))
         self.say("daos", "health check*", success(self.overview()))
+        self.say("daos", "system query*", success(self.overview()["system_info"]))
         self.say("daos", "pool query*", success(pool(version)))
 
     def overview(self, health="HEALTHY", **changes):
         ranks = [{"rank": n, "uri": f"ofi+tcp://192.0.2.{n + 1}:31416"} for n in range(4)]
         unfilled = {"state": "Ready", "total_targets": 0, "rebuild": None, "tier_stats": None}
         entry = unfilled if self.version.startswith("2.8") else pool(self.version)
+        api = "2.8.0" if self.version.startswith("2.8") else "2.7.0"
         return {
             "system_info": {
                 "system_name": "daos_server",
                 "fabric_provider": "ofi+tcp",
                 "rank_uris": ranks,
             },
-            "component_build_info": {"libdaos": {"version": self.version}, "mercury": None},
+            "component_build_info": {"libdaos": {"version": api}, "mercury": None},
             "pools": {POOL: entry | {"uuid": POOL, "label": "tank"}},
             "pool_containers": {POOL: [{"container_label": "data", "health": health}]},
         } | changes
+
+    def lists(self, *labels):
+        pools = [{"uuid": POOL[:-1] + str(n), "label": one} for n, one in enumerate(labels, 1)]
+        self.say("daos", "pool list --no-query --json", success({"pools": pools}))
 
     def say(self, program, pattern, stdout, code=0, stderr="", first=":"):
         """`first` is shell to run before the answer."""

@@ -19,10 +19,11 @@ from racktel.health.members import members_finding
 from racktel.health.pools import container_finding, pool_finding
 from racktel.health.run import load_components, run_checks
 from racktel.health.settings import CheckSettings, NetTest
+from racktel.health.versions import versions_finding
 from racktel.model.points import points
 from racktel.receivers.health import HealthSource
 from racktel.testing import build, running, value
-from tests.fake_daos import POOL, FakeDaos, failure, pool, success
+from tests.fake_daos import FakeDaos, failure, pool, success
 from tests.fake_spdk import FakeSpdk
 from tests.support import eventually, free_port, racktel
 
@@ -191,21 +192,53 @@ async def test_an_unclean_container(daos, answer):
 
 
 async def test_failures_that_go_only_to_stderr_are_found(daos):
-    said = f"ERROR: failed to connect to pool {POOL}: DER_TIMEDOUT(-1011): Time out\n"
+    name = '"tank"' if daos.version < "2.8" else "tank"
+    said = f"ERROR: failed to connect to pool {name}: DER_TIMEDOUT(-1011): Time out\n"
     daos.say("daos", "health*", success(daos.overview(pools={})), stderr=said)
     daos.say("daos", "pool query*", failure(-1011), 1)
     assert faults(await check()) == {
         ("daos.servers", "", "Unreachable"),
-        ("daos.pool", POOL, "Unreachable"),
+        ("daos.pool", "tank", "Unreachable"),
     }
+
+
+async def test_a_dead_pool_is_named_though_it_hangs_the_health_check(daos):
+    daos.lists("tank", "dead")
+    daos.say("daos", "health*", "", first="exec /bin/sleep 600")
+    daos.say("daos", "pool query dead*", failure(-1011), 1)
+    findings = await check(deadline=3)
+    assert faults(findings) == {
+        ("daos.servers", "", "Incomplete"),
+        ("daos.pool", "dead", "Unreachable"),
+    }
+    assert ("tank", "Healthy") in [(one.subject, one.state) for one in findings]
+
+
+async def test_no_pools_is_told_from_no_answer(daos):
+    logged = "2026/05/04 10:00:00.5 n1 DAOS[7/7/0] rpc  ERR  a.c:1 f() DER_HG(-1020): 'failed'\n"
+    daos.say("daos", "health*", success(daos.overview(pools={})), stderr=logged)
+    assert faults(await check()) == {("daos.servers", "", "Unreachable")}
+    daos.lists()  # so the library recovered
+    assert not faults(await check())
+    daos.say("daos", "health*", success(daos.overview(pools={})))
+    daos.say("daos", "pool list*", failure(-1011), 1)
+    assert faults(await check()) == {("daos.servers", "", "Unreachable")}
+
+
+async def test_servers_too_old_to_tell_their_version_are_no_fault(daos):
+    said = "failed to get server build info: DER_UNINIT(-1015): not initialized"
+    daos.say("daos", "server-version*", failure(-1015, said), 1)
+    daos.say("daos", "health*", success(daos.overview()), stderr=f"ERROR: {said}\n")
+    assert not faults(await check())
 
 
 async def test_2_6_0_has_no_health_command(node, agent_socket):
     daos = FakeDaos(node / "bin", "2.6.0")
-    daos.say("daos", "[hs]*", "", 1, "ERROR: daos: Unknown command `health'")
+    for unknown in "health*", "server-version*", "pool list*":
+        daos.say("daos", unknown, "", 1, "ERROR: daos: Unknown command")
     findings = await check(pools=["tank"])
     assert not faults(findings) and only(findings, "daos.pool").state == "Healthy"
-    daos.say("daos", "pool*", failure(-2034, "daos_init() failed"), 1)
+    daos.say("daos", "system*", failure(-2034, "daos_init() failed"), 1)
     assert faults(await check()) == {("daos.agent", "", "Down")}
 
 
@@ -230,6 +263,20 @@ async def test_versions_that_differ(daos):
 
 
 @pytest.mark.parametrize(
+    ("client", "libdaos", "state"),
+    [
+        ("2.6.5", "2.7.0", "Matching"),
+        ("2.8.1", "2.8.0", "Matching"),
+        ("2.6.5", "2.8.0", "Mismatch"),
+        ("2.8.0", "2.7.0", "Mismatch"),
+    ],
+)
+def test_libdaos_is_judged_by_its_api_version(client, libdaos, state):
+    components = {"client": {"version": client}, "libdaos": {"version": libdaos}}
+    assert versions_finding(components).state == state
+
+
+@pytest.mark.parametrize(
     ("config", "environment", "old", "new"),
     [
         ("name: x", "", "Off", "Off"),
@@ -242,6 +289,7 @@ async def test_versions_that_differ(daos):
             "On",
             "On",
         ),
+        ("telemetry_port: 1\ntelemetry_enabled_procs: ior", "", "Unreadable", "Unreadable"),
         ("name: $x", "ENABLE", "On", "Unreadable"),
         ("name: x", "ENABLE RETAIN", "Unreadable", "On"),
         ("name: x", "DUMP_DIR", "On", "Dumps Only"),

@@ -7,8 +7,8 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
-from racktel.health.commands import UNREADABLE, UNSUPPORTED, Answer, Commands, status_in
-from racktel.health.diagnosis import diagnose, socket_fault
+from racktel.health.commands import HUNG, UNREADABLE, UNSUPPORTED, Answer, Commands, status_in
+from racktel.health.diagnosis import SILENT, diagnose, socket_fault
 from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
 from racktel.health.members import members_finding
 from racktel.health.pools import container_finding, pool_finding
@@ -18,9 +18,11 @@ from racktel.shm.format import agent_socket
 
 MAX_POOLS, MAX_CONTAINERS = 256, 1000
 _FIRST_SHARE = 0.5  # of the time; the rest is for the pools and containers that these name
-_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NO_BUILD_INFO = -1015  # servers of 2.6.0 do not tell their version
 _NAME = re.compile(r"[\w.:][\w.:-]{0,126}", re.ASCII)
-_COMPLAINT = re.compile(r"^.*(?:DER_|error|fail).*$", re.IGNORECASE | re.MULTILINE)
+_COMPLAINT = re.compile(r"DER_|error|fail", re.IGNORECASE)
+_LIBRARY_LOG = re.compile(r"([0-9]{4}/)?[0-9]{2}/[0-9]{2}[ -][0-9]{2}:|# |libfabric:")
+_FAILED_POOL = re.compile(rf'failed to (?:connect to|query) pool "?({_NAME.pattern})"?: ', re.ASCII)
 _AGENT_UP = Finding("daos.agent", "", Severity.OK, "Running", "daos_agent answers")
 
 
@@ -70,26 +72,31 @@ class DaosCheck:
         def ask(*arguments: str) -> "asyncio.Task[Answer]":
             return asyncio.create_task(self._commands.json("daos", *arguments, share=_FIRST_SHARE))
 
-        server, health, listed = await asyncio.gather(
-            ask("server-version"), ask("health", "check"), ask("pool", "list")
+        # Without --no-query, the list waits for a pool that is down, and then leaves it out.
+        server, health, system, listed = await asyncio.gather(
+            ask("server-version"),
+            ask("health", "check"),
+            ask("system", "query"),
+            ask("pool", "list", "--no-query"),
         )
-        probes = [one for one in (server, health) if one.status != UNSUPPORTED]
         overview = mapping(health.response)
-        self.system = mapping(overview.get("system_info"))
-        if not probes:  # 2.6.0 has neither
-            system = await ask("system", "query")
-            probes = [
-                one for one in (system, listed) if one.status not in (UNSUPPORTED, UNREADABLE)
-            ]
-            self.system = mapping(system.response)
+        self.system = mapping(overview.get("system_info")) or mapping(system.response)
         for name, component in mapping(overview.get("component_build_info")).items():
             self._learn(name, component)
         self._learn("server", server.response)
-        complaints = [] if health.status else _COMPLAINT.findall(health.stderr[:100_000])
+        # Only a list of pools comes from the engines; the agent has the rest in its cache.
+        engines_answer = bool(overview.get("pools")) or "pools" in mapping(listed.response)
+        complaints = _complaints(health, engines_answer)
         pools = self._pool_names(overview, listed, complaints)
-        faults = {(f.check, f.state): f for f in (diagnose(a) for a in probes if a.status)}
+        probes = [a for a in (server, health) if a.status not in (UNSUPPORTED, _NO_BUILD_INFO)]
+        if not probes and system.status not in (UNSUPPORTED, UNREADABLE):  # 2.6.0 has neither
+            probes = [system]
+        if listed.status in SILENT and not engines_answer:
+            probes.insert(0, listed)
+        failed = [_failure(one, one is health and engines_answer) for one in probes if one.status]
+        faults = {(fault.check, fault.state): fault for fault in failed}
         if complaints:
-            fault = _complaint(health, complaints, has_pools=bool(overview.get("pools")))
+            fault = _complaint(health, complaints, engines_answer)
             faults.setdefault((fault.check, fault.state), fault)
         for fault in faults.values():
             self._report(fault)
@@ -133,10 +140,7 @@ class DaosCheck:
         for pool in pools:
             if name := _name(pool.get("label"), pool.get("uuid")):
                 names.setdefault(text(pool.get("uuid")) or name, name)
-        unlisted = [
-            line for line in complaints if "pool" in line and "cont" not in line.split("pool")[0]
-        ]
-        extra = [uuid for line in unlisted for uuid in _UUID.findall(line)[:1]]
+        extra = [name for line in complaints for name in _FAILED_POOL.findall(line)]
         extra += self._settings.pools + [one.split("/")[0] for one in self._settings.containers]
         for name in extra:
             if name not in names and name not in names.values():
@@ -145,7 +149,7 @@ class DaosCheck:
 
     async def _check_pools(self, pools: dict[str, str], containers: dict[str, Any]) -> None:
         if not pools and self.servers_answer:
-            cause = "there are none, or none that this user may open"
+            cause = "there are none that this user may open, or DAOS is 2.6.0, which lists none"
             seen, command = "DAOS lists no pool", "racktel health --pool NAME"
             self._report(Finding("daos.pool", "", Severity.NOTE, "None", seen, (cause,), command))
         unknown = dict.fromkeys(tuple(one.split("/", 1)) for one in self._settings.containers)
@@ -192,11 +196,31 @@ def _name(label: object, uuid: object) -> str:
     return next((name for name in (text(label), text(uuid)) if _NAME.fullmatch(name)), "")
 
 
-def _complaint(health: Answer, complaints: list[str], has_pools: bool) -> Finding:
+def _failure(answer: Answer, may_be_slow: bool) -> Finding:
+    """`daos health check` opens every pool and container in turn, so one of them can hold it up."""
+    if answer.status != HUNG or not may_be_slow:
+        return diagnose(answer)
+    seen = (
+        f"the servers answer, but containers were not listed (`{answer.command}`: {answer.error})"
+    )
+    causes = "a pool or container does not answer", "there are too many to open in the time"
+    command = "racktel health --deadline 2m"
+    return Finding("daos.servers", "", Severity.WARNING, "Incomplete", seen, causes, command)
+
+
+def _complaints(health: Answer, engines_answer: bool) -> list[str]:
+    """Its libraries log to stderr as well, and also about what they recover from."""
+    lines = [] if health.status else health.stderr[:100_000].splitlines()
+    lines = [one for one in lines if _COMPLAINT.search(one) and status_in(one) != _NO_BUILD_INFO]
+    own = [line for line in lines if not _LIBRARY_LOG.match(line)]
+    return own if own or engines_answer else list(filter(status_in, lines))
+
+
+def _complaint(health: Answer, complaints: list[str], engines_answer: bool) -> Finding:
     """`daos health check` reports success whatever fails inside it."""
     serious = [line for line in complaints if "DER_NO_PERM" not in line]
     line = (serious or complaints)[0].strip()[:500]
-    if serious and not has_pools and status_in(line):
+    if serious and not engines_answer and status_in(line):
         return diagnose(health._replace(status=status_in(line), error=line))
     seen = f"`{health.command}` reported success, but also: {line}"
     causes = "a pool or container cannot be reached", "this user may not open it"

@@ -10,6 +10,7 @@ from racktel.health.finding import Finding, Severity
 from racktel.shm.format import agent_socket
 
 AGENT_COMM, NO_PERM, NONEXIST, LOST_REDUNDANCY = -2034, -1001, -1005, -2031
+SILENT = -1006, -1011, -1020, HUNG  # no server answered
 _AGENT_LOG = "journalctl -u daos_agent -n 50"
 
 

@@ -8,7 +8,7 @@ from racktel.config.load import ComponentConfig
 from racktel.health.finding import Finding, Report, Severity
 from racktel.model.points import Point, points
 from racktel.model.resource import INSTANCE
-from racktel.polling.once import _Nowhere
+from racktel.polling.once import Nowhere
 from racktel.polling.poller import UP
 from racktel.polling.source import Source
 
@@ -28,7 +28,7 @@ def check_name(config: ComponentConfig) -> str | None:
 async def check_hardware(config: ComponentConfig, command: str, report: Report) -> None:
     """`command` shows the readings that were judged."""
     check = check_name(config) or ""
-    source = config.kind(config.settings, Context("health", config.id, _Nowhere()))
+    source = config.kind(config.settings, Context("health", config.id, Nowhere()))
     assert isinstance(source, Source)
     causes: tuple[str, ...]
     source.log.disabled = True  # its errors become findings

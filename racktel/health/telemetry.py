@@ -23,6 +23,7 @@ from racktel.textfile import read_text
 
 _CHECK = "daos.telemetry"
 _PREFIX = "D_CLIENT_METRICS_"
+_PROCESS_PATTERNS = "telemetry_enabled_procs", "telemetry_disabled_procs"
 _RESTART = "sudo systemctl restart daos_agent"
 _SWITCH_ON = "set telemetry_port, telemetry_enabled: true and telemetry_retain: 1m"
 
@@ -73,6 +74,7 @@ def _read_agent_config(path: str) -> dict[str, Any]:
 def _agent_faults(agent: dict[str, Any], release: tuple[int, ...], edit: str) -> Iterator[Finding]:
     enabled, port = _is_on(agent.get("telemetry_enabled")), _is_on(agent.get("telemetry_port"))
     retains, is_old = _retains(agent), bool(release) and release < (2, 7)
+    patterns = [key for key in _PROCESS_PATTERNS if agent.get(key)]
     if (enabled or retains) and not port:
         seen = "telemetry is configured without telemetry_port"
         yield _unreadable("agent", seen, "the agent needs the port to keep any metrics", edit)
@@ -83,7 +85,11 @@ def _agent_faults(agent: dict[str, Any], release: tuple[int, ...], edit: str) ->
     elif retains and not enabled and release >= (2, 7):
         seen = "telemetry_retain is set without telemetry_enabled"
         yield _unreadable("agent", seen, "2.8 needs telemetry_enabled: true with it", edit)
-    elif agent.get("telemetry_enabled_procs") and agent.get("telemetry_disabled_procs"):
+    elif patterns and (is_old or not enabled):
+        seen = f"{patterns[0]} is set " + ("on 2.6" if is_old else "without telemetry_enabled")
+        cause = "it needs 2.8 and telemetry_enabled: true; the agent refuses to start otherwise"
+        yield _unreadable("agent", seen, cause, edit)
+    elif len(patterns) > 1:
         seen = "both telemetry_enabled_procs and telemetry_disabled_procs are set"
         yield _unreadable("agent", seen, "the agent accepts only one of them", edit)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from racktel.health.finding import Finding, Severity, text
 
-_BUILD_FIELDS = ("revision", "release", "build_time", "build_host", "build_info", "lib_path")
+_BUILD_FIELDS = ("revision", "build_time", "build_host", "build_info", "lib_path")
 _DAOS_PARTS = ("client", "libdaos", "agent", "server")
+_API_OF = {(2, 4): (2, 7), (2, 6): (2, 7)}  # where it is not the release's own number
 
 
 def release(component: dict[str, Any]) -> tuple[int, ...]:
@@ -20,6 +21,10 @@ def versions_finding(components: dict[str, dict[str, Any]]) -> Finding:
     seen = "; ".join(_described(name, one) for name, one in known.items())
     releases = {name: release(known.get(name, {})) for name in _DAOS_PARTS}
     releases = {name: one for name, one in releases.items() if one}
+    # libdaos gives the version of its API, which a patch release leaves as it is.
+    client = releases.get("client", ())[:2]
+    if releases.get("libdaos", ())[:2] in (client, _API_OF.get(client)):
+        releases.pop("libdaos", None)
     if len(set(releases.values())) <= 1:
         return Finding("daos.versions", "", Severity.OK, "Matching", seen, details=known)
     local = {one[:2] for name, one in releases.items() if name != "server"}

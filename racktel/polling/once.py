@@ -11,7 +11,9 @@ from racktel.model.signal import Signal
 from racktel.polling.source import Source
 
 
-class _Nowhere:
+class Nowhere:
+    """The outlet of a source whose polls the caller takes itself."""
+
     def accepts(self, signal: Signal) -> bool:
         return signal is Signal.METRICS
 
@@ -27,7 +29,7 @@ async def poll_once(receivers: list[ComponentConfig]) -> tuple[Batch, bool]:
     sources: list[Any] = []
     for config in receivers:
         if issubclass(config.kind, Source):
-            context = Context(config.section, config.id, _Nowhere(), sources)
+            context = Context(config.section, config.id, Nowhere(), sources)
             try:
                 sources.append(config.kind(config.settings, context))
             except (RacktelError, ValueError) as error:
