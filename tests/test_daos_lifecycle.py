@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,7 @@ async def test_a_client_that_lives_between_two_polls_and_is_pruned_at_exit(node)
     source = node.source(collection_interval="24h", watch_interval="10ms", retain="0")
     await source.start()
     await until(lambda: source.context.outlet.batches)
+    polled_ns = time.time_ns()
     writer = node.writer(DAOS_JOBID="short")
     await until(lambda: [one.attached for one in segments()] == [2, 2])
     writer.do(7)
@@ -101,7 +103,7 @@ async def test_a_client_that_lives_between_two_polls_and_is_pruned_at_exit(node)
     await until(lambda: not segments())  # we detached, with no poll
     point = (await written(source))[writer.pid]
     assert (point.value, point.resource["job.id"]) == (7, "short")
-    assert point.start_ns >= next(points(source.context.outlet.batches[0])).time_ns
+    assert point.start_ns >= polled_ns - 20 * 10**6  # a process's start is in clock ticks
     assert (await written(source))[writer.pid].value is None
     assert not await written(source)
 
@@ -129,7 +131,7 @@ async def test_a_running_client_that_was_pruned_keeps_reporting(node, seen_befor
 
 
 @pytest.mark.parametrize("is_linked", [True, False])
-@pytest.mark.parametrize("environment", [{"SLURM_JOB_ID": "4711"}, {}])
+@pytest.mark.parametrize("environment", [{"SLURM_JOB_ID": "4711"}, {"HOME": "/"}])
 async def test_the_default_job_id_gives_way(node, monkeypatch, environment, is_linked):
     monkeypatch.setattr(creator, "_SCHEDULER_CGROUP", creator.re.compile("(?!)"))  # CI's own job
     writer = node.writer(**environment)
@@ -139,7 +141,7 @@ async def test_the_default_job_id_gives_way(node, monkeypatch, environment, is_l
     resource = (await written(node.source()))[writer.pid].resource
     command = Path(f"/proc/{writer.pid}/comm").read_text().strip()
     assert resource["job.id"] == environment.get("SLURM_JOB_ID", command)
-    assert resource.get("daos.job.id") == (default if is_linked else None)
+    assert resource["daos.job.id"] == default
 
 
 @pytest.mark.parametrize(
@@ -213,6 +215,19 @@ def test_only_segments_that_look_like_daos_give_the_permission_message():
     assert read().stdout == "[]\n"
     sysv.create(100, CLIENT_SEGMENT_BYTES, 0o600)
     assert "1 DAOS shared memory segments; run as the daos_agent user" in read().stderr
+
+
+async def test_a_node_without_daos_is_skipped_until_a_client_comes(node, tmp_path, monkeypatch):
+    monkeypatch.setenv("DAOS_AGENT_DRPC_DIR", str(tmp_path))
+    source = node.source(retain="0")
+    assert not list(points(await source.poll_now()))
+    assert source.pollers[source].absent.startswith("no DAOS agent, client or engine")
+    writer = node.writer()
+    assert writer.pid in await written(source)
+    writer.exit()
+    for _ in range(3):
+        found = list(points(await source.poll_now()))
+    assert value(found, "racktel.daos.exits") == 1
 
 
 async def test_an_agent_in_another_ipc_namespace_is_noticed(node, tmp_path, monkeypatch):

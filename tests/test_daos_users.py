@@ -12,11 +12,14 @@ import threading
 
 import pytest
 
+from racktel.caching import shrink_caches
 from racktel.demo.daos_client import SimulatedClient
 from racktel.errors import BadData
 from racktel.model.points import points
 from racktel.receivers.daos import read_clients, read_dumps, read_own, summarise
 from racktel.receivers.daos.dump import parse_dump
+from racktel.receivers.daos.dump_folders import DumpFolders, read_dump_file
+from racktel.receivers.daos.segments import SharedLeaves
 from racktel.receivers.daos.source import DaosSource
 from racktel.shm import Publisher, sysv
 from racktel.testing import build, value
@@ -164,6 +167,39 @@ async def test_a_client_with_a_segment_and_a_dump_counts_once(tmp_path):
         await poll(source)
     assert value(await poll(source), "client_count") == 4
     await source.close()
+
+
+def test_a_dump_that_is_met_first_or_much_later_counts_once(tmp_path):
+    dumps = DumpFolders([str(tmp_path / "late")], retain=60)
+    (tmp_path / "late").mkdir()
+    for pid in 7, 8:
+        (tmp_path / f"j-{pid}.csv").write_text(DUMP.replace("\n7/", f"\n{pid}/"))
+    seven, eight = (read_dump_file(f"{tmp_path}/j-{n}.csv", SharedLeaves())[0] for n in (7, 8))
+    assert dumps.not_dumped([seven]) == [seven]  # as if in memory
+    shrink_caches(0)
+    for file in tmp_path.glob("*.csv"):
+        file.rename(tmp_path / "late" / file.name)
+    dumps.scan(pytest.fail)
+    assert [one.number for one in dumps.report()] == [8]
+    assert dumps.not_dumped([seven, eight]) == [seven]
+
+
+def test_a_touched_dump_is_old_news_but_a_reused_name_is_not(tmp_path):
+    file = tmp_path / "j-7.csv"
+    for second, (text, new) in enumerate([(DUMP, 1), (DUMP, 0), (DUMP.replace(":00 ", ":09 "), 1)]):
+        file.write_text(text)
+        os.utime(file, (second, second))
+        dumps = DumpFolders([str(tmp_path)], retain=0)
+        dumps.state_file = tmp_path / "state.json"
+        dumps.scan(pytest.fail)
+        assert dumps.files_read == new
+
+
+def test_finished_jobs_are_listed_by_the_bytes_they_moved(tmp_path):
+    (tmp_path / "a-7.csv").write_text(DUMP)
+    (tmp_path / "b-7.csv").write_text(DUMP.replace("12345", "99999"))
+    lines = racktel("daos", "metrics", "--dump", str(tmp_path)).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["JOB", "b", "a"]
 
 
 def test_a_dump_as_an_editor_saves_it(tmp_path):

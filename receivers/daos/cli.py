@@ -91,14 +91,14 @@ def metrics(
         if watch:
             _watch(read, jobid, interval)
             return
-        clients, now = read(), dict[str, report.Rates]()
+        clients, read_at, now = read(), time.monotonic(), dict[str, report.Rates]()
         if not clients:
             click.echo(f"{dump} has no <job>-<pid>.csv files" if dump else _no_clients(), err=True)
         if as_csv or as_json:
             (report.write_csv if as_csv else report.write_json)(clients, sys.stdout)
         elif clients:
             if any(client.running for client in clients):
-                clients, now = _read_again(read, clients, interval)
+                clients, _, now = _read_again(read, clients, read_at, interval)
             click.echo("\n".join(_lines(clients, now, jobid)))
 
 
@@ -115,15 +115,14 @@ def _chosen(clients: "list[Client]", jobid: str | None, must_exist: bool) -> "li
 
 
 def _read_again(
-    read: "Callable[[], list[Client]]", before: "list[Client]", interval: float
-) -> "tuple[list[Client], dict[str, Rates]]":
+    read: "Callable[[], list[Client]]", before: "list[Client]", before_at: float, interval: float
+) -> "tuple[list[Client], float, dict[str, Rates]]":
     from .report import rates
 
-    began = time.monotonic()
     time.sleep(interval)
-    clients = read()
+    clients, read_at = read(), time.monotonic()
     # Each read takes its values at the same point, so end to end is also value to value.
-    return clients, rates(before, clients, time.monotonic() - began)
+    return clients, read_at, rates(before, clients, read_at - before_at)
 
 
 def _lines(clients: "list[Client]", now: "Mapping[str, Rates]", jobid: str | None) -> list[str]:
@@ -135,7 +134,7 @@ def _lines(clients: "list[Client]", now: "Mapping[str, Rates]", jobid: str | Non
 
 
 def _watch(read: "Callable[[], list[Client]]", jobid: str | None, interval: float) -> None:
-    clients, now = read(), dict[str, "Rates"]()
+    clients, read_at, now = read(), time.monotonic(), dict[str, "Rates"]()
     try:
         while True:
             lines = [f"{time.strftime('%X')}, every {interval:g}s", *_lines(clients, now, jobid)]
@@ -143,7 +142,7 @@ def _watch(read: "Callable[[], list[Client]]", jobid: str | None, interval: floa
                 lines = lines[: shutil.get_terminal_size().lines - 2]
                 click.clear()
             click.echo("\n".join(lines) + "\n")
-            clients, now = _read_again(read, clients, interval)
+            clients, read_at, now = _read_again(read, clients, read_at, interval)
     except KeyboardInterrupt:
         pass
 

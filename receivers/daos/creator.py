@@ -25,6 +25,7 @@ class Creator:
     start_ticks: int
     names: tuple[str, ...] = ()  # its command name, and its program's, which is not cut short
     daos_job: str | None = None  # as its environment sets it
+    has_default_job: bool = False  # its environment could be read, and sets none
     scheduler_job: str | None = None
 
     @property
@@ -63,9 +64,10 @@ def find_creator(listed: Listed) -> Creator | None:
     program = _text(_read(pid, "cmdline", 4096).partition(b"\0")[0]).rpartition("/")[2]
     command = _text(_read(pid, "comm")).removesuffix("\n")
     creator.names = tuple(filter(None, (command, program)))
-    pairs = (entry.partition("=") for entry in _text(_read(pid, "environ")).split("\0"))
+    pairs = (entry.partition("=") for entry in _text(_read(pid, "environ")).split("\0") if entry)
     environment = {name: value[:_MAX_JOB_CHARACTERS] for name, _, value in pairs}
     creator.daos_job = environment.get(environment.get("DAOS_JOBID_ENV") or "DAOS_JOBID") or None
+    creator.has_default_job = bool(environment) and not creator.daos_job
     creator.scheduler_job = scheduler_job(_text(_read(pid, "cgroup")), environment)
     return creator
 

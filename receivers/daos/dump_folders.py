@@ -1,5 +1,6 @@
 """Takes each file in the dump folders once, and reports it as a client that has just exited."""
 
+import itertools
 import json
 import os
 import stat
@@ -7,7 +8,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from racktel.caching import BoundedCache
 from racktel.errors import BadData, TooLarge, describe
 from racktel.shm.dump import write_atomically
 from racktel.textfile import decode_text, read_text
@@ -19,6 +19,7 @@ from .segments import Problem, SharedLeaves
 from .tracker import MAX_RETAINED
 
 MAX_FILES = 100_000  # in one folder
+MAX_CLAIMS = 100_000
 _READING_SECONDS = 2.0  # in one poll
 _WRITING_SECONDS = 60.0  # after this long, a file that is cut short will stay so
 _STATE_VERSION = 1
@@ -73,16 +74,27 @@ class DumpFolders:
         self._folders = list(dict.fromkeys(map(os.path.abspath, folders)))
         self._retain = retain
         self._shared = SharedLeaves()
+        # By folder and path: size, time and the client's start.
         self._read: dict[str, dict[str, list[int]]] | None = None
         self._is_saved = True
         self._retained: dict[str, Process] = {}
-        self._seen_in_memory: BoundedCache[tuple[int, int], bool] = BoundedCache(100_000)
+        # Whether each client was first met as a dump. No cache: to forget is to count twice.
+        self._claims: dict[int, bool] = {}
 
-    def scan(self, in_memory: list[Process], problem: Problem) -> None:
-        """A 2.6 client has both a segment and a dump, and must not be counted twice."""
-        for process in in_memory:
-            if started := process.mark("started_at"):
-                self._seen_in_memory.put((process.number, started), True)
+    def not_dumped(self, in_memory: list[Process]) -> list[Process]:
+        """A 2.6 client has both a segment and a dump. Only the one that is met first counts."""
+        # A list first, since a scan that overran may still be adding.
+        if (excess := len(self._claims) - MAX_CLAIMS) > 0:
+            for key in list(itertools.islice(self._claims, excess)):
+                del self._claims[key]
+        return [one for one in in_memory if one.is_engine or self._claim(one, is_dump=False)]
+
+    def _claim(self, process: Process, is_dump: bool) -> bool:
+        started = process.mark("started_at")
+        key = (started or 0) << 32 | process.number
+        return not started or self._claims.setdefault(key, is_dump) == is_dump
+
+    def scan(self, problem: Problem) -> None:
         if self._read is None:
             self._read = self._load(problem)
         oldest = time.monotonic() - self._retain
@@ -99,12 +111,15 @@ class DumpFolders:
                 problem("dump_folder", f"cannot list dumps: {describe(error)}")
                 continue
             before = self._read.get(folder, {})
-            read = {path: mark for path, mark in before.items() if files.get(path) == mark}
-            for path in sorted(files.keys() - read.keys(), key=lambda path: files[path][1]):
+            read = {path: mark for path, mark in before.items() if path in files}
+            changed = [path for path, mark in files.items() if read.get(path, [])[:2] != mark]
+            for path in sorted(changed, key=lambda path: files[path][1]):
                 if time.monotonic() > deadline or len(self._retained) >= MAX_RETAINED:
                     break  # the rest wait for a later poll
-                if self._take(path, problem):
-                    read[path] = files[path]
+                mark = read.get(path, [])
+                counted = mark[2:] if mark[:1] == files[path][:1] else []
+                if (started := self._take(path, counted, problem)) is not None:
+                    read[path] = files[path] + started
             self._is_saved &= read == before
             self._read[folder] = read
         self._save(problem)
@@ -115,28 +130,32 @@ class DumpFolders:
             process.is_reported = True
         return processes
 
-    def _take(self, path: str, problem: Problem) -> bool:
-        """Whether we are done with the file as it is now."""
+    def _take(self, path: str, counted: list[int], problem: Problem) -> list[int] | None:
+        """None to come back later; else the start of the client counted from this file, if any.
+
+        `counted` is the last such answer if the size is the same, as when it was only touched.
+        """
         try:
             process, is_whole = read_dump_file(path, self._shared)
         except BadData as error:
             problem("bad_dump", str(error))
-            return not isinstance(error.__cause__, OSError)  # permissions can be put right
+            # Permissions can be put right.
+            return None if isinstance(error.__cause__, OSError) else counted
         if not is_whole:
             if abs(time.time() - (process.ended_at or 0)) < _WRITING_SECONDS:
-                return False
+                return None
             problem("partial_dump", f"{path} is cut short; taking its whole rows")
         started, earlier = process.mark("started_at"), self._retained.get(path)
         if earlier and earlier.mark("started_at") == started:  # it was cut at the end of a row
             earlier.shape, earlier.words = process.shape, process.words
             earlier.is_reported = False
-        elif not self._seen_in_memory.get((process.number, started or 0)):
+        elif [started] != counted and self._claim(process, is_dump=True):
             # No collector has counted any of it, however long ago the process began.
             process.not_before_ns = time.time_ns()
             process.instance += f"~{started}"
             self._retained[path] = process
             self.files_read += 1
-        return True
+        return [started] if started else []
 
     def _load(self, problem: Problem) -> dict[str, dict[str, list[int]]]:
         if self.state_file is None or not os.path.exists(self.state_file):
@@ -145,7 +164,8 @@ class DumpFolders:
             state = json.loads(read_text(self.state_file, 2**28))
             if state["version"] != _STATE_VERSION:
                 raise BadData(f"it is of version {state['version']}, not {_STATE_VERSION}")
-            return {folder: dict(state["folders"].get(folder, {})) for folder in self._folders}
+            saved = {folder: state["folders"].get(folder, {}) for folder in self._folders}
+            return {name: {k: list(v) for k, v in own.items()} for name, own in saved.items()}
         except (BadData, ValueError, LookupError, TypeError, AttributeError) as error:
             problem("dump_state", f"reading all dumps again: {self.state_file}: {describe(error)}")
             return {}

@@ -45,22 +45,28 @@ def rates(before: Sequence[Client], now: Sequence[Client], seconds: float) -> di
 
 
 def job_list(clients: Sequence[Client], now: Mapping[str, Rates]) -> Iterator[str]:
-    """The busiest job first."""
+    """The busiest job first: now, and then in all."""
     rows = [["JOB", "RUNNING", "EXITED", "READ/S", "WRITE/S", "READ", "WRITTEN", "COMMAND"]]
-    for job, own in sorted(by_job(clients).items(), key=lambda pair: -sum(now.get(pair[0], ()))):
+    jobs = by_job(clients)
+    moved = {
+        job: (sum(one.bytes_read for one in own), sum(one.bytes_written for one in own))
+        for job, own in jobs.items()
+    }
+    for job in sorted(jobs, key=lambda job: (-sum(now.get(job, ())), -sum(moved[job]))):
+        own = jobs[job]
         running = sum(client.running for client in own)
         speeds = [_bytes(rate) for rate in now[job]] if job in now else ["-", "-"]
-        totals = sum(one.bytes_read for one in own), sum(one.bytes_written for one in own)
         commands = ",".join(sorted({one.command for one in own if one.command})[:3]) or "-"
         counts = str(running), str(len(own) - running)
-        rows.append([job, *counts, *speeds, *map(_bytes, totals), commands])
+        rows.append([job, *counts, *speeds, *map(_bytes, moved[job]), commands])
     return _table(rows)
 
 
 def job_summary(jobid: str, clients: Sequence[Client], now: Mapping[str, Rates]) -> Iterator[str]:
     job = summarise(clients)
     span = f", over {job.seconds:,.0f} s" if job.seconds else ""
-    yield f"Job {_printable(jobid)}: {job.processes} processes ({job.running} running){span}"
+    processes = "1 process" if job.processes == 1 else f"{job.processes} processes"
+    yield f"Job {_printable(jobid)}: {processes} ({job.running} running){span}"
     yield from _section("Bandwidth", _bandwidth(job, now))
     for title, counts in ("File operations", job.file_calls), ("Object RPCs", job.rpcs):
         pairs = [[name.lower(), f"{count:,}"] for name, count in counts.items()]

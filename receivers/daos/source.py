@@ -11,7 +11,7 @@ from urllib.parse import quote
 from racktel import paths
 from racktel.component import Context
 from racktel.config.settings import Duration, setting
-from racktel.errors import RacktelError, describe
+from racktel.errors import Absent, RacktelError, describe
 from racktel.model.series import Metric
 from racktel.polling.blocking import BlockingCalls, StillBlocked
 from racktel.polling.readings import Readings
@@ -108,6 +108,7 @@ class DaosSource(Source[DaosSettings]):
         )
         self._dumps = DumpFolders(settings.dump_folders, settings.retain)
         self._exporter: Exporter | None = None
+        self._has_found = bool(settings.dump_folders)
         self._sweeps = BlockingCalls("daos shared memory")
         self._scans = BlockingCalls("daos dump folders")
         self._lock = asyncio.Lock()
@@ -117,10 +118,6 @@ class DaosSource(Source[DaosSettings]):
     async def start(self) -> None:
         # Only a running collector remembers: `racktel collect` must not use up its files.
         self._dumps.state_file = paths.state_directory() / f"dumps-{quote(self.id, '')}.json"
-        if not sysv.in_host_namespace():
-            self.log.info(
-                "DAOS clients on the host cannot be seen; to read them, %s", NEEDS_HOST_IPC
-            )
         if self.settings.watch_interval:
             self._watcher = asyncio.create_task(self._watch())
         await super().start()
@@ -141,7 +138,12 @@ class DaosSource(Source[DaosSettings]):
             processes, denied = tracker.report(), tracker.denied
             has_agent = tracker.has_agent
         if self.settings.dump_folders:
-            processes += await self._read_dumps(processes)
+            processes = self._dumps.not_dumped(processes) + await self._read_dumps()
+        has_socket = not self.settings.key_offset and os.path.exists(agent_socket())
+        self._has_found |= bool(processes or denied or has_agent or has_socket or self._problems)
+        self._has_found |= not tracker.is_idle  # clients that are left out by name
+        if not self._has_found:
+            raise Absent(_nothing_here())
         while self._problems:
             readings.problem(*self._problems.popleft())
         if denied:
@@ -149,7 +151,7 @@ class DaosSource(Source[DaosSettings]):
             if not processes:
                 raise RacktelError(message)
             readings.problem("permission", message)
-        elif not (processes or has_agent or self.settings.key_offset) and _is_cut_off():
+        elif has_socket and not (processes or has_agent or sysv.in_host_namespace()):
             message = f"daos_agent is here, but not its shared memory; {NEEDS_HOST_IPC}"
             readings.problem("ipc_namespace", message)
         if self._exporter is None:
@@ -165,11 +167,11 @@ class DaosSource(Source[DaosSettings]):
         readings.add(DUMPS, self._dumps.files_read if self.settings.dump_folders else None)
         readings.add(REMOVED, tracker.cleaner.removed if tracker.cleaner else None)
 
-    async def _read_dumps(self, in_memory: list[Process]) -> list[Process]:
+    async def _read_dumps(self) -> list[Process]:
         """A folder on a file system that hangs must not cost the clients in memory their poll."""
         try:
             async with asyncio.timeout(self._timeout * 0.6):
-                await self._scans.run(self._dumps.scan, list(in_memory), self._note)
+                await self._scans.run(self._dumps.scan, self._note)
         except (TimeoutError, StillBlocked):
             self._note("dump_folder", "a dump folder does not answer")
         return self._dumps.report()
@@ -201,5 +203,6 @@ class DaosSource(Source[DaosSettings]):
             self._note(reason, detail)
 
 
-def _is_cut_off() -> bool:
-    return os.path.exists(agent_socket()) and not sysv.in_host_namespace()
+def _nothing_here() -> str:
+    hint = "" if sysv.in_host_namespace() else f"; to see the host's, {NEEDS_HOST_IPC}"
+    return f"no DAOS agent, client or engine so far{hint}"

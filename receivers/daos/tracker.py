@@ -1,6 +1,7 @@
 """Follows each client from its first segment until `retain` after its exit."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -209,6 +210,8 @@ class Tracker:
             own = watched.root.job or (creator.daos_job if creator else None)
             watched.is_linked = bool(linked)
             process.daos_job = linked[-1] if linked and own not in linked else own
+            if process.daos_job is None and creator and creator.has_default_job:
+                process.daos_job = f"{os.uname().nodename}-{process.number}"
             process.job = watched.root.job or job_of(process.daos_job, process.number, creator)
         if is_final:
             self._finish(watched, loss)
