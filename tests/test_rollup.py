@@ -2,19 +2,21 @@ import asyncio
 import statistics
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from racktel.errors import ConfigError
 from racktel.model.batch import Batch
-from racktel.model.layout import Layout
+from racktel.model.layout import Frame, Layout
 from racktel.model.points import points
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Metric, Scope, Series
 from racktel.model.signal import Signal
+from racktel.processors.rollup.group import Group
 from racktel.processors.rollup.processor import RollupProcessor
 from racktel.testing import build
 from tests.support import eventually, fetch, free_port, parse_exposition, sample
@@ -370,3 +372,44 @@ def test_a_start_at_the_readings_own_time_is_unknown_except_from_daos():
     for at, ops in ((1.5, 9), (2.5, 11)):
         rig.send(2, at, counter("ops", ops), start=at, scope=Scope("app"))
     assert rig.seen["ops"] == 2
+
+
+_READING = st.tuples(
+    st.integers(1, 3),
+    st.sampled_from(["work"] * 20 + ["late", "end", "reset", "restart", "move", "grow", "odd"]),
+    st.lists(st.integers(0, 30), max_size=2),
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(_READING, min_size=2, max_size=5), min_size=4, max_size=10))
+def test_members_taken_together_give_what_they_give_one_by_one(polls):
+    together, one_by_one = Rig(omit_zeros=True), Rig(omit_zeros=True)
+    own, starts, jobs, layouts, grown = {}, {}, {}, {}, set()
+    for at, readings in enumerate(polls, 1):
+        parts = []
+        for pid, action, samples in readings:
+            own[pid] = samples if action in ("reset", "restart") else own.get(pid, []) + samples
+            starts |= {pid: at - 0.5} if action == "restart" else {}
+            jobs |= {pid: str(at % 2)} if action == "move" else {}
+            grown ^= {pid} if action == "grow" else set()
+            mine, odd = own[pid], [2.0**64, float("nan"), -0.0][at % 3]
+            series = counter("more", len(mine)) if pid in grown else []
+            series += stats("latency", mine) + histogram("size", [len(mine), 0], sum(mine) - 20)
+            series += gauge("active", odd if action == "odd" else float(len(samples)))
+            series += gauge("duration", pid) + gauge("closed_at", sum(samples))
+            options = {"ended": action == "end", "job.id": jobs.get(pid, "0")}
+            when = at - 2 * (action == "late") + len(parts) // 3 / 10
+            batch = together.batch(pid, when, series, starts.get(pid, 0.5), **options)
+            [(resource, frame)] = batch.frames()
+            layout = layouts.setdefault(frame.layout.series, frame.layout)
+            parts.append((resource, Frame(layout, frame.row)))
+        batch = Batch(Signal.METRICS, parts)
+        together.note(together.rollup.process(batch))
+        with mock.patch.object(Group, "is_steady", return_value=False):
+            one_by_one.note(one_by_one.rollup.process(batch))
+        found, expected = (
+            {(p.resource["job.id"], p.metric.name): p.value for p in rig.points}
+            for rig in (together, one_by_one)
+        )
+        assert found == expected

@@ -30,6 +30,8 @@ class Member:
         self.aliases: dict[Group, Member] = {}
         self.seen = 0.0  # when it last had news, on the monotonic clock
         self.seen_ns = 0  # and on the wall clock
+        # Its latest frame's numbers, while all of them were taken and are still in force.
+        self.row: Words | None = None
         self._placed: tuple[Indices, Indices | slice] = self.slots, slice(None)
 
     def is_placed(self, slots: Indices) -> bool:
@@ -47,7 +49,7 @@ class Member:
     def place(self, slots: Indices) -> Indices | slice:
         """As `find`, making room for new slots."""
         if not self.is_placed(slots):
-            is_new = not len(self.slots)
+            self.row, is_new = None, not len(self.slots)
             added = slots if is_new else slots[~np.isin(slots, self.slots)]
             self.slots = slots if is_new else np.concatenate((self.slots, added))
             for name in ("values", "times", "starts", "valid", "alive"):
@@ -91,14 +93,16 @@ class Group:
         at = member.place(slots)
         times, starts = frame.row[rules.time_words], frame.row[rules.start_words]
         old, old_times, old_starts = member.values[at], member.times[at], member.starts[at]
-        values, usable = rules.read(frame)
+        values, usable = rules.read(frame.row[rules.value_words])
         fresh = times > old_times
         if usable is not None:
             fresh &= usable
         if not fresh.any():
             return False
         valid = rules.always_valid | (values != 0)[rules.leader]
-        if not fresh.all():
+        is_all_fresh = fresh.all()
+        member.row = frame.row if is_all_fresh and rules.is_whole else None
+        if not is_all_fresh:
             values, starts = np.where(fresh, values, old), np.where(fresh, starts, old_starts)
             times, valid = (
                 np.where(fresh, times, old_times),
@@ -121,7 +125,8 @@ class Group:
             if horizon_ns and not rules.is_daos:
                 earlier |= starts == times  # OTLP's way to say that the start is unknown
             before = np.where((old_times == 0) & earlier, values, old)
-        self._kept[slots[rules.totals]] += values[rules.totals] - before[rules.totals]
+        totals = rules.is_total.nonzero()[0]
+        self._kept[slots[totals]] += values[totals] - before[totals]
 
         if len(last := rules.last):
             sampled = (values[rules.leader[last]] != old[rules.leader[last]]) | ~rules.led[last]
@@ -133,6 +138,66 @@ class Group:
         member.alive[at] |= fresh
         self._reading_ns = max(self._reading_ns, int(times.max()))
         return True
+
+    def is_steady(self, member: Member, rules: Rules) -> bool:
+        """Whether `advance` may be tried: the same series as last time, and only in this set."""
+        slots = self.table.bound(rules)
+        return (
+            member.row is not None
+            and slots is not None
+            and member.is_placed(slots)
+            and member.aliases.keys() == {self}
+        )
+
+    def advance(self, members: list[Member], rules: Rules, rows: list[Words]) -> bool:
+        """As `add` for each of several steady members, in one step and only where values moved.
+
+        It returns False, having changed nothing, at a repeat, a reset or an unusable value.
+        """
+        slots, count = self.slots(rules), len(rules.entries)
+        new, old = np.array(rows), np.array([member.row for member in members])
+        times = new[:, count : 2 * count]
+        if (new[:, :count] != old[:, :count]).any() or (times <= old[:, count : 2 * count]).any():
+            return False
+        new, old = new[:, 2 * count :], old[:, 2 * count :]
+        who, cells = np.divmod(np.flatnonzero(new != old), len(slots))
+        values, usable = rules.read(new[who, cells], cells)
+        before, _ = rules.read(old[who, cells], cells)
+        if usable is not None or (rules.rising[cells] & (values < before)).any():
+            return False
+
+        totals = rules.is_total[cells].nonzero()[0]
+        np.add.at(self._kept, slots[cells[totals]], values[totals] - before[totals])
+        is_set = values != 0
+        self._has_moved[slots[cells[is_set]]] = True
+        times = times if count == len(slots) else times[:, rules.time_words - count]
+        if len(rules.last):
+            has_moved = np.zeros(new.shape, np.bool_)
+            has_moved[who, cells] = values != before
+            self._take_newest(slots, rules, new, times, has_moved)
+        crossed_zero = set(who[is_set != (before != 0)].tolist())
+        ends = np.searchsorted(who, np.arange(len(members) + 1)).tolist()
+        for index, member in enumerate(members):
+            at, own = member.place(slots), slice(ends[index], ends[index + 1])
+            member.values[cells[own] if isinstance(at, slice) else at[cells[own]]] = values[own]
+            member.row, member.times[at] = rows[index], times[index]
+            if index in crossed_zero:
+                member.valid[at] = rules.always_valid | (member.values[at] != 0)[rules.leader]
+        self._reading_ns = max(self._reading_ns, int(times.max()))
+        return True
+
+    def _take_newest(
+        self, slots: Indices, rules: Rules, words: Words, times: Words, has_moved: Mask
+    ) -> None:
+        """Keep each gauge's newest sample. There is a row a member; of ties, the last wins."""
+        last = rules.last
+        sampled = has_moved[:, rules.leader[last]] | ~rules.led[last]
+        when = np.where(sampled, times[:, last], 0)
+        who, newest = len(when) - 1 - when[::-1].argmax(axis=0), when.max(axis=0)
+        taken = (newest > 0) & (newest >= self._kept_ns[slots[last]])
+        last = last[taken]
+        self._kept[slots[last]] = rules.read(words[who[taken], last], last)[0]
+        self._kept_ns[slots[last]] = newest[taken]
 
     def follow(self, member: Member, rules: Rules) -> None:
         """Call before `add`, so that a process whose job has changed brings no old counts along."""
@@ -159,6 +224,7 @@ class Group:
         member.values[to], member.valid[to] = former.values[source], False
         member.times[to], member.starts[to] = former.times[source], former.starts[source]
         former.alive[source] = False
+        member.row = former.row = None
         other.changed |= other.is_open and bool(len(source))
 
     def end(self, member: Member, rules: Rules, frame: Frame) -> bool:
@@ -169,6 +235,7 @@ class Group:
         ending = at[(times >= member.times[at]) & member.alive[at]]
         member.alive[ending] = False
         if len(ending):
+            member.row = None
             self._reading_ns = max(self._reading_ns, int(times.max()))
         return bool(len(ending))
 

@@ -4,7 +4,9 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from racktel.caching import BoundedCache
 from racktel.component import Context, Processor
@@ -24,8 +26,9 @@ from racktel.processors.rollup.table import Conflict
 from racktel.processors.scopes import frame_of, scope_name
 
 COLLECTOR = "racktel.collector"
-# What each costs, in units of one value of one member (about 50 bytes).
+# What each costs, in units of one value of one member (about 60 bytes).
 _GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 80, 16
+_AT_ONCE = 32  # members in one array step, so that its arrays stay in the CPU's cache
 
 
 class RollupSettings(Settings):
@@ -59,7 +62,7 @@ class RollupSettings(Settings):
         "How long a member that sends nothing is remembered.", default=Duration(300)
     )
     max_values: int = setting(
-        "Most values to remember, at about 50 bytes each. Past it, new members pass unmerged.",
+        "Most values to remember, at about 60 bytes each. Past it, new members pass unmerged.",
         default=4_000_000,
     )
 
@@ -74,6 +77,18 @@ class RollupSettings(Settings):
 
 class _Full(Exception):
     pass
+
+
+class _Reading(NamedTuple):
+    shared: Resource  # what the members of its set have in common
+    resource: Resource
+    frame: Frame
+
+
+def _note_news(group: Group, members: Iterable[Member], now: float) -> None:
+    group.changed, group.seen, now_ns = True, now, time.time_ns()
+    for member in members:
+        member.seen, member.seen_ns = now, now_ns
 
 
 def _process(resource: Resource) -> object:
@@ -134,26 +149,57 @@ class RollupProcessor(Processor[RollupSettings]):
     def process(self, batch: Batch) -> Batch:
         now, scopes = time.monotonic(), self.settings.scopes
         passed: list[Part] = []
-        touched: dict[Group, None] = {}
+        readings: list[_Reading] = []
         for resource, chunk in batch.parts:
             shared = self._shared_by_members(resource)
             if shared is None or not ("*" in scopes or scope_name(chunk) in scopes):
                 passed.append((resource, chunk))
-                continue
-            frame = frame_of(chunk)
-            rules = self._rules(frame.layout)
-            try:
-                if group := self._take(shared, resource, rules, frame, now):
-                    touched[group] = None
-            except (Conflict, _Full) as error:
-                reason = "conflict" if isinstance(error, Conflict) else "full"
-                self.stats.error(reason, f"passed on unmerged: {error}")
-                passed.append((resource, chunk))
             else:
-                if rules.unmergeable:
-                    passed.append((resource, rules.unmergeable.apply(frame)))
+                readings.append(_Reading(shared, resource, frame_of(chunk)))
+        touched: dict[Group, None] = {}
+        for layout, run in groupby(readings, attrgetter("frame.layout")):
+            rules = self._rules(layout)
+            for shared, resource, frame in self._advance(run, rules, now, touched):
+                try:
+                    if group := self._take(shared, resource, rules, frame, now):
+                        touched[group] = None
+                except (Conflict, _Full) as error:
+                    reason = "conflict" if isinstance(error, Conflict) else "full"
+                    self.stats.error(reason, f"passed on unmerged: {error}")
+                    passed.append((resource, frame))
+                else:
+                    if rules.unmergeable:
+                        passed.append((resource, rules.unmergeable.apply(frame)))
         due = [group for group in touched if self._is_due(group, now)]
         return batch.with_parts([*passed, *self._snapshots(due, now)])
+
+    def _advance(
+        self, run: Iterable[_Reading], rules: Rules, now: float, touched: dict[Group, None]
+    ) -> Iterator[_Reading]:
+        """Takes steady members' readings many at a time, and yields the others in their turn."""
+        waiting: dict[Group, dict[Member, _Reading]] = {}
+
+        def settle(group: Group) -> Iterable[_Reading]:
+            own = waiting.pop(group)
+            if not group.advance(list(own), rules, [one.frame.row for one in own.values()]):
+                return own.values()
+            touched[group] = None
+            _note_news(group, own, now)
+            return ()
+
+        for reading in run:
+            group = self._groups.get((reading.shared, reading.frame.layout.scope))
+            member = group.members.get(reading.resource) if group else None
+            if group in waiting and (member in waiting[group] or len(waiting[group]) >= _AT_ONCE):
+                yield from settle(group)
+            if group and member and group.is_steady(member, rules):
+                waiting.setdefault(group, {})[member] = reading
+                continue
+            for group in list(waiting):
+                yield from settle(group)
+            yield reading
+        for group in list(waiting):
+            yield from settle(group)
 
     def _take(
         self, shared: Resource, resource: Resource, rules: Rules, frame: Frame, now: float
@@ -174,9 +220,7 @@ class RollupProcessor(Processor[RollupSettings]):
         if rules.ended:
             has_news |= group.end(member, rules, frame)
         if has_news:
-            group.changed = True
-            group.seen = member.seen = now
-            member.seen_ns = time.time_ns()
+            _note_news(group, [member], now)
         return group
 
     def _admit(
@@ -189,7 +233,8 @@ class RollupProcessor(Processor[RollupSettings]):
         member: Member | None,
     ) -> tuple[Group, Member]:
         """Make room for the frame's series. Raises _Full or Conflict, having changed nothing."""
-        if group and member and group.table.knows(rules) and not member.missing(group.slots(rules)):
+        known = group.table.bound(rules) if group else None
+        if group and member and known is not None and not member.missing(known):
             return group, member
         cells = len(rules.leader)
         weight = _SLOT_WEIGHT * (group.table.missing(rules) if group else cells)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.model.attributes import Attributes
-from racktel.model.layout import Frame, Layout, Selection
+from racktel.model.layout import Layout, Selection
 from racktel.model.series import COUNT, HAS_START, SUM, Kind, Series
-from racktel.model.template import Indices
+from racktel.model.template import Indices, Words
 from racktel.processors.patterns import pattern
 
 # A long double has 64 bits of mantissa on x86_64 and 113 on aarch64. So it holds every
@@ -47,6 +47,7 @@ _KNOWN_GAUGES: dict[str, GaugeRule] = {
     "latency|duration": "last",
 }
 _WRAPPED = 2.0**63
+_ALL = slice(None)
 DAOS_SCOPE = "racktel.daos"
 
 
@@ -104,38 +105,36 @@ class Rules:
         self.start_words = for_cells([merging[key] for key in leaders])
         self.time_words = for_cells(list(merging.values())) + layout.count
         cells = layout.cells_of(list(merging.values()))
-        self._value_words = cells + 2 * layout.count
-        self.floats = np.flatnonzero(layout.float_cells[cells])
+        self.value_words = cells + 2 * layout.count
+        # Every point merges, so these arrays are in the order of a frame's values.
+        self.is_whole = len(self.entries) == layout.count
+        self._is_float = layout.float_cells[cells]
         roles = np.array([role for entry in self.entries.values() for role in entry.roles], np.int8)
-        self.totals = np.flatnonzero(roles <= Role.SIGNED_TOTAL)
+        self.is_total: Mask = roles <= Role.SIGNED_TOTAL
         self.rising: Mask = roles == Role.TOTAL
         self.last = np.flatnonzero(roles == Role.LAST)
         self.led: Mask = self.leader != np.arange(len(roles))
         # These mean nothing while their leader is 0: no samples, or a time never recorded.
         self.always_valid: Mask = (roles != Role.LOWEST) & (roles != Role.HIGHEST)
         self.always_valid &= (roles != Role.LAST) | ~self.led
-        self._levels = roles[self.floats] == Role.SUM
-        self.declared_floats = self.floats  # those that make the merged series a double
         self.is_daos = layout.scope.name == DAOS_SCOPE
-        if self.is_daos:
-            self.declared_floats = self.floats[~self._levels]
-        else:
-            self._levels[:] = False
-
-    def read(self, frame: Frame) -> tuple[Numbers, Mask | None]:
-        """The values, and which of them are usable if not all are."""
-        words = frame.row[self._value_words]
-        values = words.view(np.int64).astype(np.longdouble)
-        floats = words[self.floats].view(np.float64)
         # A DAOS gauge is a double only once it has wrapped below 0; it then adds nothing.
-        if self._levels.any():
-            floats[self._levels & (floats >= _WRAPPED)] = 0
+        self._may_wrap: Mask = (roles == Role.SUM) & self.is_daos
+        # Those that make the merged series a double.
+        self.declared_floats = np.flatnonzero(self._is_float & ~self._may_wrap)
+
+    def read(self, words: Words, cells: Indices | slice = _ALL) -> tuple[Numbers, Mask | None]:
+        """The values in those cells' words, and which of them are usable if not all are."""
+        values = words.view(np.int64).astype(np.longdouble)
+        at = self._is_float[cells].nonzero()[0]
+        floats = words[at].view(np.float64)
+        floats[self._may_wrap[cells][at] & (floats >= _WRAPPED)] = 0
         finite, usable = np.isfinite(floats), None
         if not finite.all():
             floats[~finite] = 0
             usable = np.ones(len(values), np.bool_)
-            usable[self.floats] = finite
-        values[self.floats] = floats
+            usable[at] = finite
+        values[at] = floats
         return values, usable
 
 

@@ -43,12 +43,13 @@ class Table:
     def __len__(self) -> int:
         return len(self.roles)
 
-    def knows(self, rules: Rules) -> bool:
-        return rules in self._bound
+    def bound(self, rules: Rules) -> Indices | None:
+        """What `slots` gave for these rules, if it was ever asked."""
+        return self._bound.get(rules)
 
     def missing(self, rules: Rules) -> int:
         """How many slots `slots` would add."""
-        if self.knows(rules):
+        if rules in self._bound:
             return 0
         return sum(len(e.roles) for key, e in rules.entries.items() if key not in self._entries)
 
@@ -61,7 +62,7 @@ class Table:
 
     def find(self, rules: Rules) -> Indices:
         """As `slots`, adding none: -1 stands for a cell that has no slot."""
-        if self.knows(rules):
+        if rules in self._bound:
             return self._bound[rules]
         slots: list[int] = []
         for key, entry in rules.entries.items():
