@@ -53,7 +53,7 @@ def job_batches(
         for step in range(steps + 1):
             used += cores(host, (step - 0.5) / steps) * interval if step else 0
             values = {
-                ("job.info", ("user", "ann"), ("uid", 1000), ("shared", "false")): 1,
+                ("job.info", ("user", "user1"), ("uid", 1000), ("shared", "false")): 1,
                 "job.start_time": start,
                 "job.cpu.time": used,
                 "job.cpu.count": 16,

@@ -57,7 +57,7 @@ NEW_JSON = {
 
 
 def row(id="1", name="x", start="2025-06-01T12:00:00", end="2025-06-01T13:00:00", nodes="c[1-2]"):
-    return f"{id}|ann|phys|{start}|{end}|{start}|normal|1-00:00:00|{name}|COMPLETED|2|8|{nodes}\n"
+    return f"{id}|user1|phys|{start}|{end}|{start}|normal|1-00:00:00|{name}|COMPLETED|2|8|{nodes}\n"
 
 
 def raw_record(step, host="c1.example.org", job="5", cores=2):
@@ -167,6 +167,34 @@ def test_the_hour_that_comes_twice_and_a_corrected_zone(store, load):
     assert store.job("2").start == NOON + 5 * 3600
 
 
+def test_a_corrected_zone_keeps_one_run_of_a_job_that_spans_summer_time(store, load):
+    text = row(start="2025-03-08T12:00:00", end="2025-03-09T12:00:00")
+    load(text)
+    load(text, ZoneInfo("America/Chicago"))
+    assert [job.runtime for job in store.each()] == [23 * 3600]
+
+
+def test_the_zero_cpu_time_of_sacct_allocations_is_no_reading(store, load):
+    text = f"JobID|State|NCPUS|Start|Elapsed|TotalCPU\n8|COMPLETED|4|{NOON:.0f}|10:00|"
+    load(text + "00:00:00\n")
+    assert (store.job("8").metrics, store.job("8").findings) == ({}, ())
+    load(text + "39:00\n")
+    load(text + "00:00:00\n")
+    assert store.job("8").metrics["cpu_seconds"] == 2340
+
+
+def test_a_spreadsheets_quotes_keep_cells_together(store, load):
+    text = f'JobID,Start,JobName,State,NodeList\n8,{NOON:.0f},"a,""b",FAILED,"c[1,3]"\n'
+    assert load(text) == []
+    assert (store.job("8").name, store.job("8").hosts) == ('a,"b', ["c1", "c3"])
+
+
+def test_a_stray_line_is_no_part_of_a_batch_steps_name(store, load):
+    text = f"JobID|Start|State|JobName\n8|{NOON:.0f}|FAILED|a\nb\n8.batch|||batch\nrubbish\n"
+    assert load(text) == [":5: expected 4 columns, found 1"]
+    assert store.job("8").name == "a\nb"
+
+
 def test_any_columns_with_steps(store, load):
     text = f"""State|JobIDRaw|NCPUS|Start|Elapsed|ReqMem|MaxRSS|TotalCPU|AllocTRES
 OUT_OF_MEMORY|8|4|{NOON:.0f}|10:00|1Gc||20:00.500|gres/gpu=2
@@ -223,6 +251,26 @@ def test_a_bad_raw_line_costs_only_itself(store, load):
     assert store.job("5").metrics["avg_cpuusage"] == pytest.approx(2)
 
 
+def test_a_second_begin_loses_event_counts_but_not_energy(store, load):
+    load(RAW_HEADER + raw_record(0) + raw_record(1).replace("org\n", "org\n%begin 5\n"))
+    metrics = store.job("5").metrics
+    assert metrics["energy_kwh"] == pytest.approx(100 * 600 / 3.6e6)
+    assert "avg_flops_64b" not in metrics
+
+
+def test_a_counter_may_pass_64_bits_once_it_is_scaled(store, load):
+    text = "$hostname c1\n!block rd_sectors,E,U=512B\n"
+    text += "".join(f"{NOON + t:.0f} 5\nblock sda {2**60 + 2048 * t}\n" for t in (0, 600))
+    assert load(text) == []
+    assert store.job("5").metrics["avg_blockbw"] == pytest.approx(1)
+
+
+def test_samples_from_one_node_of_two_do_not_say_what_the_job_was_given(store, load):
+    load(RAW_HEADER + "".join(map(raw_record, range(11))))
+    load(row("5"))
+    assert (store.job("5").nodes, store.job("5").cpus) == (2, 8)
+
+
 def test_daemon_messages_give_what_the_file_gives(store):
     messages = TaccMessages()
     with pytest.raises(BadData, match="no schemas have come from c1"):
@@ -237,22 +285,7 @@ def test_daemon_messages_give_what_the_file_gives(store):
 def test_damaged_input_never_crashes(store, load):
     chance = random.Random(7)
     raw = RAW_HEADER + "".join(map(raw_record, (0, 1, 10)))
-    pieces = [
-        "|",
-        "\n",
-        " ",
-        "-",
-        "9" * 25,
-        "0",
-        "[",
-        "{",
-        '"',
-        "\0",
-        "²",
-        "%end 5",
-        ",W=0",
-        "null",
-    ]
+    pieces = [*'|\n -0[{"\0²', "9" * 19, "9" * 25, "%end 5", ",W=0", ",U=999999999KB", "null"]
     for text in (HEADER + row() + row("2"), raw, json.dumps({"jobs": [NEW_JSON]})):
         for _ in range(60):
             damaged = text
@@ -290,7 +323,7 @@ def test_import_list_and_show(jobs, tmp_path):
 
     assert listed("-w", "runtime<1m") == ["6"]
     assert listed("-w", "avg_flops_64b=40..60", "--host", "c1", "--until", "2025-06-02") == ["5"]
-    assert listed("--since", "2025-06-03") == listed("--user", "bob") == []
+    assert listed("--since", "2025-06-03") == listed("--user", "user2") == []
     assert listed("--sort", "-runtime", "-n", 1) == ["5"]
     assert "no job '9'" in jobs("show", 9, status=1)
     assert "not a date" in jobs("list", "--since", "1/2/3", status=2)
@@ -308,18 +341,18 @@ def test_export_gives_the_same_rows_in_each_format(store, jobs, tmp_path):
     assert pyarrow.parquet.read_table(tmp_path / "job.parquet").to_pylist() == rows
     as_text = [{key: str(value) for key, value in one.items()} for one in rows]
     assert list(csv.DictReader(io.StringIO(jobs("export", 7)))) == as_text
-    assert "\n'=1+1,n1,memory" in jobs("export", "--user", "ann", "--signal", "memory")
+    assert "\n'=1+1,n1,memory" in jobs("export", "--user", "user1", "--signal", "memory")
 
 
 async def test_the_slurm_source_feeds_the_store(store, tmp_path):
     then, later = int(NOON), int(NOON) + 10
-    name = f"a\n6|6|c|eve|FAILED|{then}|{then}|{later}|n1|00:01|forged"
+    name = f"a\n6|6|c|user2|FAILED|{then}|{then}|{later}|n1|00:01|forged"
     (tmp_path / "output").write_text(
         "JobID~JobIDRaw~Cluster~User~State~Submit~Start~End~NodeList~TotalCPU~JobName\n"
-        f"4_1~7~c~ann~REQUEUED~{then}~{then}~{later}~n1~00:09~a\n"
-        f"4_1~7~c~ann~RUNNING~{later}~{later}~Unknown~n2~00:00~{name}\n"
-        f"8~8~c~ann~PENDING~{later}~Unknown~Unknown~None assigned~00:00~a\n"
-        f"9~9~c~ann~FAILED~{later}~soon~Unknown~n1~00:00~a\n"
+        f"4_1~7~c~user1~REQUEUED~{then}~{then}~{later}~n1~00:09~a\n"
+        f"4_1~7~c~user1~RUNNING~{later}~{later}~Unknown~n2~00:00~{name}\n"
+        f"8~8~c~user1~PENDING~{later}~Unknown~Unknown~None assigned~00:00~a\n"
+        f"9~9~c~user1~FAILED~{later}~soon~Unknown~n1~00:00~a\n"
     )
     sacct = tmp_path / "sacct"
     sacct.write_text(

@@ -45,7 +45,7 @@ def store(new_url):
 
 
 def record(id="7", **fields):
-    usual = {"raw_id": id, "user": "ann", "state": "COMPLETED", "nodelist": "n[1-2]", "nodes": 2}
+    usual = {"raw_id": id, "user": "user1", "state": "COMPLETED", "nodelist": "n[1-2]", "nodes": 2}
     times = {"submit": START - 60, "start": START, "end": START + 1200, "exact_times": True}
     return Record(id, **usual | times | fields)
 
@@ -75,7 +75,7 @@ def test_a_job_shows_while_it_runs_and_after_it_ends(store):
         "RUNNING",
         600,
         None,
-        "ann",
+        "user1",
         1000,
     )
     assert store.overview()[1:] == (1, 1, 0)
@@ -259,7 +259,7 @@ def test_migrations_run_once_roll_back_on_failure_and_never_go_backwards(new_url
         with pytest.raises(RacktelError, match="syntax"):
             job()
         patch.setattr(schema, "MIGRATIONS", steps)
-        assert job() == job() and job().user == "ann"
+        assert job() == job() and job().user == "user1"
     with pytest.raises(RacktelError, match="schema version 2.*upgrade racktel"):
         job()
 

@@ -124,7 +124,8 @@ def test_the_api_searches_and_names_mistakes(portal):
     assert ids(f"{api}/jobs?q=sim601") == ids(f"{api}/host/sim601") == ["7006"]
     assert ids(f"{api}/jobs?user=%27%20OR%201=1--") == []
     job = get(f"{api}/job/7002")[1]
-    assert job["job"]["findings"][0]["code"] == "idle_nodes"
+    finding = job["job"]["findings"][0]
+    assert (finding["code"], finding["severity"]) == ("idle_nodes", "critical")
     assert job["timelines"]["cpu"]["values"][0][5] == pytest.approx(59, abs=2)
     assert get(f"{api}/overview")[1]["running"] == 3
     for query, cause in ("since=soon", "date"), ("min_x=1", "no metric"), ("page=1e9", "page"):

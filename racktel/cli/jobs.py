@@ -88,7 +88,7 @@ def jobs() -> None:
     \b
     Examples:
       racktel jobs show 1837137
-      racktel jobs list --user alice --since 7d --findings
+      racktel jobs list --user user1 --since 7d --findings
       racktel jobs import accounting/ archive/ --timezone America/Chicago
     """
 
@@ -197,7 +197,7 @@ def export(
     \b
     Examples:
       racktel jobs export 1837137 > job.csv
-      racktel jobs export --user alice --since 30d --signal cpu -o alice.parquet
+      racktel jobs export --user user1 --since 30d --signal cpu -o user1.parquet
     """
     from racktel.jobs import export as writers
     from racktel.jobs.catalog import SIGNALS
@@ -212,6 +212,9 @@ def export(
             raise ConfigError("Parquet is not text; name a file with --output")
     wanted, store = _filter(**conditions), _open(db)
     named = [job for id in ids for job in _runs(store, id, wanted.cluster)]
+    for id in ids:
+        if not any(job.last_seen for job in named if id in (job.id, job.raw_id)):
+            click.echo(f"Job {id} has no timelines: no node has sent samples for it.", err=True)
     pieces = (
         (job, timeline)
         for job in named or store.each(wanted, "start")

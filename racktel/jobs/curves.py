@@ -166,8 +166,11 @@ class HostCurves:
         if steps.min() < 0:
             after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
             steps = np.where(steps < 0, after_drop, steps)
-        if channel.wraps_at and self._begins:
-            steps[np.isin(times[1:], self._begins)] = 0  # hardware counters restart at a begin
+        if channel.wraps_at and self._begins and channel.quantity != "cpu_energy":
+            restarted = np.isin(times[1:], self._begins)  # as event counters are at a begin
+            if restarted.all():
+                return None
+            steps[restarted] = 0
         totals = np.zeros(len(times))
         np.cumsum(steps, out=totals[1:])
         return Curve(times, totals, True)

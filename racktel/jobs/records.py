@@ -4,6 +4,7 @@ import msgspec
 
 # Zones differ from each other by quarters of an hour, and by 26 hours at most.
 _ZONE_STEP, _ZONE_SPAN = 900, 26 * 3600
+_SUMMER_TIME = 3600  # it may begin or end between a job's times
 
 
 class Record(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -70,11 +71,11 @@ def _rank(record: Record) -> tuple[bool, ...]:
 
 
 def _in_another_zone(one: Record, other: Record) -> bool:
-    """Whether all their times differ by one zone offset, as after a wrong --timezone."""
+    """Whether all their times differ by a zone's offset, as after a wrong --timezone."""
     if one.exact_times and other.exact_times:
         return False
     pairs = (one.submit, other.submit), (one.start, other.start), (one.end, other.end)
     shifts = [a - b for a, b in pairs if a is not None and b is not None]
-    if len(shifts) < 2 or len(set(shifts)) > 1:
+    if len(shifts) < 2 or max(shifts) - min(shifts) not in (0, _SUMMER_TIME):
         return False
-    return abs(shifts[0]) <= _ZONE_SPAN and not shifts[0] % _ZONE_STEP
+    return all(abs(shift) <= _ZONE_SPAN and not shift % _ZONE_STEP for shift in shifts)

@@ -28,10 +28,12 @@ def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
     if start is None and end is not None:
         runtime = 0.0  # cancelled while it waited
     nodes = record.nodes or seen.nodes
-    cpus = record.cpus or seen.cpus or record.requested_cpus
+    partly_seen = 0 < (seen.nodes or 0) < (nodes or 0)
+    given = _UNSEEN if partly_seen else seen  # a sum over some of the nodes is not the job's
+    cpus = record.cpus or given.cpus or record.requested_cpus
     metrics = {**_accounted_metrics(record, cpus, runtime), **seen.metrics}
-    if record.cpu_seconds and record.end is not None and (seen.nodes or 0) < (nodes or 0):
-        metrics["cpu_seconds"] = record.cpu_seconds  # samples cover only some of the nodes
+    if record.cpu_seconds and record.end is not None and partly_seen:
+        metrics["cpu_seconds"] = record.cpu_seconds
     return Job(
         key=seen.key,
         id=record.id,
@@ -55,8 +57,8 @@ def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
         nodes=nodes,
         node_hours=None if runtime is None or not nodes else nodes * runtime / 3600,
         cpus=cpus,
-        gpus=record.gpus or seen.gpus,
-        memory=record.memory or seen.memory,
+        gpus=record.gpus or given.gpus,
+        memory=record.memory or given.memory,
         nodelist=record.nodelist or seen.nodelist,
         shared=seen.shared,
         simulated=seen.simulated,

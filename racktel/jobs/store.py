@@ -9,17 +9,7 @@ import sqlalchemy as sa
 from racktel.jobs import digest, queries, rows, schema, writing
 from racktel.jobs.catalog import SIGNALS
 from racktel.jobs.database import Database
-from racktel.jobs.model import (
-    RUNNING,
-    Finding,
-    Histogram,
-    Host,
-    Job,
-    JobFilter,
-    Overview,
-    Page,
-    Timeline,
-)
+from racktel.jobs.model import RUNNING, Histogram, Host, Job, JobFilter, Overview, Page, Timeline
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
@@ -77,9 +67,6 @@ class JobStore:
     def job(self, id: str, cluster: str | None = None) -> Job | None:
         """The newest run."""
         return next(iter(self.runs(id, cluster)), None)
-
-    def findings(self, job: Job) -> tuple[Finding, ...]:
-        return job.findings
 
     def timelines(self, job: Job, signals: Iterable[str] = SIGNALS) -> dict[str, Timeline]:
         """Those that the job has, in the order of catalog.SIGNALS."""

@@ -17,6 +17,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.portal import plots
 from racktel.jobs.portal.search import PAGE_SIZE
 from racktel.jobs.portal.views import View
+from racktel.jobs.report import as_json
 from racktel.jobs.units import with_unit
 
 STYLE = resources.files(__package__).joinpath("style.css").read_bytes()
@@ -80,8 +81,10 @@ def _plain(value: Any) -> Any:
 def json(view: View) -> bytes:
     def named(value: Any) -> Any:
         if isinstance(value, list):
-            return [item._asdict() if hasattr(item, "_asdict") else item for item in value]
-        return value
+            return [*map(named, value)]
+        if isinstance(value, Job):
+            return as_json(value)
+        return value._asdict() if hasattr(value, "_asdict") else value
 
     data = {key: named(value) for key, value in view.data.items()}
     return msgspec.json.encode(data, enc_hook=_plain)

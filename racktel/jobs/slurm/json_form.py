@@ -194,7 +194,7 @@ def _record(job: Any, cluster: str) -> Record:
         gpus=_tres(job, "tres.allocated", "gres", "gpu"),
         memory=min(memory * 2**20, 2**62) if memory else None,
         nodelist=nodelist,
-        cpu_seconds=cpu_seconds if steps or cpu_seconds else None,
+        cpu_seconds=cpu_seconds or None,
         max_rss=max(largest, default=0) or None,
         energy_joules=_tres(job, "tres.allocated", "energy"),
     )

@@ -1,5 +1,7 @@
 """Reads `sacct --parsable2`. Nothing in it is quoted, and a job's name may hold anything."""
 
+import contextlib
+import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import tzinfo
@@ -22,6 +24,7 @@ _OTHER_COLUMNS = frozenset({*TACC_COLUMNS, "elapsed", "ncpus", "alloccpus", "clu
 # Where users' text goes; a surplus delimiter belongs to the first of these that there is.
 _FREE_TEXT = ("jobname", "comment", "submitline", "constraints", "workdir")
 _DELIMITERS = "|\t;,"
+_SPREADSHEETS = tuple(_DELIMITERS[1:])
 _STATE = re.compile(r"([A-Z_]{1,30})\+?(?: BY (-?[0-9]{1,20})\+?)?")
 _MIB = 2**20
 
@@ -119,7 +122,10 @@ class SacctText:
             return False
         count = sum(piece.count(self._delimiter) for piece in pieces) + 1
         if self._free == len(self._columns) - 1:
-            return count >= len(self._columns) and not has_id and len(cells) <= 2
+            if count < len(self._columns) or has_id or len(cells) > 2:
+                return False
+            before = "".join(pieces).split(self._delimiter)[self._id]
+            return not before.endswith((".batch", ".extern"))  # Slurm names these itself
         # Either the row still lacks the columns after the name, or it is cut short.
         begins_row = has_id and len(cells) > max(self._free, len(self._columns) - self._free)
         return self._free < count < len(self._columns) and not begins_row
@@ -127,7 +133,7 @@ class SacctText:
     def _row(self, number: int, pieces: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
         if not pieces:
             return
-        cells = "\n".join(pieces).split(self._delimiter)
+        cells = self._cells("\n".join(pieces))
         surplus, free = len(cells) - len(self._columns), self._free
         if surplus > 0 and not cells[-1] and self._columns is TACC_COLUMNS:
             cells, surplus = cells[:-1], surplus - 1  # --parsable ends each line with a delimiter
@@ -137,9 +143,17 @@ class SacctText:
         if len(cells) != len(self._columns):
             self._problem(number, f"expected {len(self._columns)} columns, found {len(cells)}")
             return
-        if cells[self._id].startswith('"'):  # saved by a spreadsheet; sacct never writes quotes
-            cells = [cell.strip('"') for cell in cells]
         yield number, dict(zip(self._columns, map(str.strip, cells), strict=True))
+
+    def _cells(self, text: str) -> list[str]:
+        """sacct quotes nothing, but a spreadsheet that saved its output does."""
+        delimiter = self._delimiter
+        if '"' in text and (delimiter in _SPREADSHEETS or (delimiter, text[0]) == ("|", '"')):
+            with contextlib.suppress(csv.Error):
+                cells = next(csv.reader([text], delimiter=delimiter, strict=True))
+                if len(cells) == len(self._columns):
+                    return cells
+        return text.split(delimiter)
 
     def _record(self, shown: str, row: dict[str, str]) -> Record:
         raw = row.get("jobidraw") or (shown if shown.isdigit() else "")
@@ -166,7 +180,8 @@ class SacctText:
             requested_cpus=_first(row, "reqcpus"),
             gpus=_first(tres, "gres/gpu"),
             nodelist=nodelist,
-            cpu_seconds=_field(row, "totalcpu", values.duration),
+            # Zero is what `sacct --allocations` gives for every job.
+            cpu_seconds=_field(row, "totalcpu", values.duration) or None,
             max_rss=_first(row, "maxrss"),
             energy_joules=_first(row, "consumedenergyraw"),
         )

@@ -145,7 +145,7 @@ def _key(column: int, word: str) -> tuple[str, Key]:
     scale, bits = 1.0, 64
     for flag in flags:
         if flag.startswith("U=") and (unit := _UNIT.fullmatch(flag[2:])):
-            scale = int(unit[1] or 1) * _UNITS.get(unit[2], 1)
+            scale = float(unit[1] or 1) * _UNITS.get(unit[2], 1)
         elif flag.startswith("W="):
             if not re.fullmatch("[0-9]{1,2}", flag[2:]) or not 0 < int(flag[2:]) <= 64:
                 raise ValueError(f"`{flag[:20]}` is not a width from 1 to 64 bits")
