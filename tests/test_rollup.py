@@ -151,6 +151,10 @@ def test_histograms_add_and_reset_as_a_whole():
     rig.send(1, 1, histogram("size", [1, 5], 100))
     rig.send(2, 1, histogram("size", [2, 0], 8))
     assert rig.send(1, 2, histogram("size", [3, 0], 9))["size"] == (11, 117, (10,), (6, 5))
+    # Only a bucket shows this reset, since the count is already higher again.
+    assert rig.send(2, 2, histogram("size", [1, 3], 40))["size"] == (15, 157, (10,), (7, 8))
+    unknown = histogram("size", [1, 0], float("nan"))
+    assert rig.send(2, 3, unknown)["size"] == (16, 157, (10,), (8, 8))
 
 
 def test_other_buckets_pass_unmerged():
@@ -242,6 +246,27 @@ def test_series_end_after_the_last_member_and_the_forgotten_are_not_counted_twic
     assert (rig.rollup._groups, rig.rollup._aliases, rig.rollup._weight) == ({}, {}, 0)
     rig.send(1, 500, counter("ops", 5))
     assert rig.send(1, 510, counter("ops", 6)) == {"ops": 1}
+
+
+def test_a_forgotten_process_costs_older_ones_nothing():
+    rig = Rig()
+    rig.send(1, 1, counter("ops", 5), start=0.002)
+    rig.send(2, 1, counter("ops", 7), start=0.5)
+    [group] = rig.rollup._groups.values()
+    list(group.members.values())[1].seen -= 1000
+    rig.wait(0)
+    assert rig.send(1, 2, counter("ops", 5) + counter("new", 100), start=0.002)["new"] == 100
+    assert rig.send(1, 2, counter("ops", 30), start=0.002, **{"thread.id": 9})["ops"] == 42
+    assert rig.send(2, 2, counter("ops", 7), start=0.5)["ops"] == 42
+
+
+def test_a_member_forgotten_long_ago_is_not_counted_twice(monkeypatch):
+    monkeypatch.setattr("racktel.processors.rollup.processor._MAX_FORGOTTEN", 1)
+    rig = Rig()
+    for pid in 1, 2, 3:
+        rig.send(pid, 1, counter("ops", 5))
+    rig.wait(301)
+    assert [rig.send(pid, 2, counter("ops", 5))["ops"] for pid in (1, 2, 3)] == [15] * 3
 
 
 def test_a_silent_member_stops_counting_as_a_level():

@@ -19,7 +19,9 @@ _MAX_ALIASES = 8
 class Member:
     """The latest reading of each slot that one resource has ever reported."""
 
-    def __init__(self) -> None:
+    def __init__(self, horizon_ns: int) -> None:
+        # What it counted before this may have been reported already, so it is left out.
+        self.horizon_ns = horizon_ns
         self.slots: Indices = np.zeros(0, np.intp)
         self.values: Numbers = np.zeros(0, np.longdouble)
         self.times: Words = np.zeros(0, np.uint64)  # 0 until its first reading
@@ -84,11 +86,8 @@ class Group:
             self._has_moved = extended(self._has_moved, added)
         return slots
 
-    def add(self, member: Member, rules: Rules, frame: Frame, horizon_ns: int) -> bool:
-        """Take a reading; False if it held nothing newer.
-
-        What a new member counted before `horizon_ns` may have been reported, so it is left out.
-        """
+    def add(self, member: Member, rules: Rules, frame: Frame) -> bool:
+        """Take a reading; False if it held nothing newer."""
         slots = self.slots(rules)
         at = member.place(slots)
         times, starts = frame.row[rules.time_words], frame.row[rules.start_words]
@@ -116,13 +115,14 @@ class Group:
             later = (starts > old_starts) & (starts + np.uint64(_SECOND) > old_times)
             reset |= later & (old_starts != 0) & ((starts != times) | (old_starts != old_times))
         if reset.any():
+            reset[rules.leader[reset]] = True  # a bucket or a sum falls only with all the rest
             reset |= reset[rules.leader]
             self._retire(slots, old, member.valid[at] & reset)
-            old = np.where(reset, 0, old)
+            old, values = np.where(reset, 0, old), np.where(reset & ~fresh, 0, values)
         before = old
         if not old_times.all():
-            earlier = _began_before(starts, horizon_ns)
-            if horizon_ns and not rules.is_daos:
+            earlier = _began_before(starts, member.horizon_ns)
+            if member.horizon_ns and not rules.is_daos:
                 earlier |= starts == times  # OTLP's way to say that the start is unknown
             before = np.where((old_times == 0) & earlier, values, old)
         totals = rules.is_total.nonzero()[0]

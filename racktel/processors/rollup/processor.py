@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
@@ -28,6 +29,7 @@ from racktel.processors.scopes import frame_of, scope_name
 COLLECTOR = "racktel.collector"
 # What each costs, in units of one value of one member (about 60 bytes).
 _GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 80, 16
+_MAX_FORGOTTEN = 10_000
 _AT_ONCE = 32  # members in one array step, so that its arrays stay in the CPU's cache
 
 
@@ -119,8 +121,11 @@ class RollupProcessor(Processor[RollupSettings]):
         self._aliases: dict[tuple[object, Scope], dict[Group, Member]] = {}
         self._weight = 0
         self._started_ns = time.time_ns()  # the start time of new sets
-        # A member that began before this may have been counted: before a restart, or forgotten.
+        # A member that began before this may have been counted before a restart.
         self._horizon_ns = self._started_ns if settings.earlier_members == "increments" else 0
+        # The same for each forgotten member, by its hash. The oldest pass into `_horizon_ns`.
+        self._forgotten: OrderedDict[int, int] = OrderedDict()
+        self._in_use = asyncio.Event()
         self._timer: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -210,7 +215,7 @@ class RollupProcessor(Processor[RollupSettings]):
         if rules.entries:
             group, member = self._admit(shared, resource, rules, frame.layout.scope, group, member)
             group.follow(member, rules)
-            has_news = group.add(member, rules, frame, self._horizon_ns)
+            has_news = group.add(member, rules, frame)
             # A repeat may be the retry of a refused request, whose snapshot went nowhere.
             group.changed |= group.is_open
             if not has_news:
@@ -249,8 +254,11 @@ class RollupProcessor(Processor[RollupSettings]):
             )
         slots = group.slots(rules)
         if member is None:
-            member = group.members[resource] = Member()
-            member.aliases = self._aliases.setdefault((_process(resource), scope), {})
+            key = _process(resource), scope
+            horizon_ns = max(self._horizon_ns, self._forgotten.get(hash(key), 0))
+            member = group.members[resource] = Member(horizon_ns)
+            member.aliases = self._aliases.setdefault(key, {})
+            self._in_use.set()
         self._weight += weight + member.missing(slots)
         return group, member
 
@@ -291,6 +299,9 @@ class RollupProcessor(Processor[RollupSettings]):
 
     async def _keep_time(self) -> None:
         while True:
+            if not self._groups:  # most nodes run no DAOS client, and need not wake for it
+                self._in_use.clear()
+                await self._in_use.wait()
             await asyncio.sleep(min(max(self.settings.min_interval, 0.1), 1))
             try:
                 self.tick(time.monotonic())
@@ -322,7 +333,10 @@ class RollupProcessor(Processor[RollupSettings]):
             key = _process(resource), group.table.scope
             if not self._aliases.get(key):
                 self._aliases.pop(key, None)
-            self._horizon_ns = max(self._horizon_ns, latest_start(member))
+            earlier = self._forgotten.pop(hash(key), 0)
+            self._forgotten[hash(key)] = max(earlier, latest_start(member))
+            if len(self._forgotten) > _MAX_FORGOTTEN:
+                self._horizon_ns = max(self._horizon_ns, self._forgotten.popitem(last=False)[1])
             # A set that was forgotten counts from 0 again, so it needs a later start.
             self._started_ns = max(self._started_ns, member.seen_ns)
             self._weight -= len(member.slots) + _MEMBER_WEIGHT + len(resource.fields) // 10
