@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import statistics
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks import load as loads
 from benchmarks.daos_to_otlp import KEY_OFFSET, simulated_clients
 from benchmarks.rig import RACKTEL, Result, Sink, local_address, started
 
@@ -40,12 +42,25 @@ async def _share(subject, rounds, each_second=None):
 async def sidecar(rounds, wanted):
     if not wanted("Sidecar"):
         return
-    async with started([*RACKTEL, "sidecar"], env=tier_variables()) as subject:
-        began = time.monotonic()
-        await subject.ready()
-        yield Result("Sidecar: ready", "s", time.monotonic() - began, goal=1)
-        yield Result("Sidecar: idle", "% of a core", await _share(subject, rounds), goal=0.1)
-        yield Result("Sidecar: memory", "MB", subject.megabytes(), goal=70)
+    starts = []
+    for _ in range(rounds):
+        async with started([*RACKTEL, "sidecar"], env=tier_variables()) as subject:
+            began = time.monotonic()
+            await subject.ready()
+            starts.append(time.monotonic() - began)
+    yield Result("Sidecar: ready", "s", statistics.median(starts), goal=1)
+    async with Sink() as sink:
+        variables = tier_variables(NODE=f"http://{sink.http}")
+        async with started([*RACKTEL, "sidecar"], env=variables) as subject:
+            await subject.ready()
+            yield Result("Sidecar: idle", "% of a core", await _share(subject, rounds), goal=0.1)
+            address, numbers = variables["RACKTEL_OTLP_GRPC"], itertools.count()
+            for points in 1000, 10_000:
+                load = loads.Repeating(points)
+                async with loads.client("grpc", address, load.signal, "none") as send:
+                    await _share(subject, 1, lambda load=load: send(load.request(next(numbers))))
+                work = f"Sidecar relaying {points:,} points a second: memory"
+                yield Result(work, "MB", subject.megabytes(), goal=70)
 
 
 async def daos(rounds, wanted):

@@ -3,6 +3,8 @@
 import asyncio
 import gzip
 import json
+import urllib.request
+from pathlib import Path
 
 import aiohttp
 import grpc
@@ -16,6 +18,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+from benchmarks.load import Repeating
 from racktel.component import Rejected
 from racktel.errors import BadData, TryAgain
 from racktel.exporters.otlp_grpc import OtlpGrpcExporter
@@ -180,3 +183,22 @@ service: {{pipelines: {{logs: {{receivers: [otlp], exporters: [otlphttp]}}}}}}
             with pytest.raises(grpc.aio.AioRpcError) as error:
                 await channel.unary_unary(LOGS_CALL)(logs("a").encode(), timeout=4)
     assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_relay_loads_numpy_only_once_it_is_busy(processes):
+    ports = {name: free_port() for name in ("OTLP_GRPC", "OTLP_HTTP", "STATUS", "NEXT")}
+    variables = {f"RACKTEL_{name}": f"127.0.0.1:{port}" for name, port in ports.items()}
+    processes.racktel(f"""
+        receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{ports["NEXT"]}"}}}}}}}}
+        exporters: {{file: {{path: /dev/null, format: proto}}}}
+        service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [file]}}}}}}
+    """)
+    variables["RACKTEL_NODE"] = f"http://127.0.0.1:{ports['NEXT']}"
+    maps = Path(f"/proc/{processes.racktel('sidecar', env=variables).pid}/maps")
+    url = f"http://127.0.0.1:{ports['OTLP_HTTP']}/v1/metrics"
+    for count, loaded in (100, False), (20_000, True):
+        body = Repeating(count).request(0)
+        for _ in range(4):
+            request = urllib.request.Request(url, body, {"Content-Type": "application/x-protobuf"})
+            urllib.request.urlopen(request).close()
+        assert ("numpy" in maps.read_text()) == loaded

@@ -1,19 +1,23 @@
 """A batch: immutable OTLP of one signal, held as resources and their encoded scopes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from racktel.errors import BadData, TooLarge
 from racktel.model import schema, wire
-from racktel.model.layout import Frame
 from racktel.model.recognise import RECOGNISER
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
+
+if TYPE_CHECKING:  # it loads NumPy, which relaying does not need
+    from racktel.model.layout import Frame
 
 MAX_SCOPES = 100_000  # in one request
 _FRAMING = 12  # most bytes of tags and lengths around one scope
@@ -40,7 +44,7 @@ class Encoded:
         return self._frame
 
 
-Chunk: TypeAlias = Encoded | Frame
+Chunk: TypeAlias = "Encoded | Frame"
 Part: TypeAlias = tuple[Resource, Chunk]
 
 
@@ -59,7 +63,7 @@ class Batch:
         self._size = -1
 
     @staticmethod
-    def decode(signal: Signal, request: bytes, origin: Mapping[str, str] = _NO_ORIGIN) -> "Batch":
+    def decode(signal: Signal, request: bytes, origin: Mapping[str, str] = _NO_ORIGIN) -> Batch:
         """Validate an encoded export request. Raises BadData."""
         try:
             entries = schema.envelope_class().FromString(request).entries
@@ -75,12 +79,12 @@ class Batch:
         return Batch(signal, parts, origin)
 
     @staticmethod
-    def join(batches: "list[Batch]") -> "Batch":
+    def join(batches: list[Batch]) -> Batch:
         if len(batches) == 1:
             return batches[0]
         return Batch(batches[0].signal, (part for batch in batches for part in batch.parts))
 
-    def with_parts(self, parts: Iterable[Part]) -> "Batch":
+    def with_parts(self, parts: Iterable[Part]) -> Batch:
         return Batch(self.signal, parts, self.origin)
 
     @property
@@ -107,7 +111,7 @@ class Batch:
     def frames(self) -> Iterator[tuple[Resource, Frame]]:
         """The metrics as arrays, for work on series."""
         for resource, chunk in self.parts:
-            yield resource, chunk if isinstance(chunk, Frame) else chunk.frame()
+            yield resource, chunk.frame() if isinstance(chunk, Encoded) else chunk
 
     def message(self) -> Any:
         """A protobuf copy of the request. It is slow for metrics: prefer `frames`."""

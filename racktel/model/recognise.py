@@ -1,73 +1,57 @@
 """Recognises ScopeMetrics messages that differ from an earlier one only in times and values."""
 
+from __future__ import annotations
+
+import sys
 import time
-import zlib
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from racktel.caching import BoundedCache
 from racktel.model import schema
-from racktel.model.layout import Frame, Layout
-from racktel.model.learn import learn
 from racktel.model.signal import Signal
-from racktel.model.template import Indices, take_apart
 from racktel.model.wire import Irregular
+
+if TYPE_CHECKING:  # these load NumPy, so they wait for the first layout
+    from racktel.model.layout import Frame, Layout
+    from racktel.model.shapes import Known, Shape
+    from racktel.model.template import Indices
 
 _SHAPES_PER_LENGTH = 16
 _BYTES_PER_SERIES = 500  # a series' objects, and what exporters compile from it
 _LEARNING_SHARE = 0.05  # of one core, for layouts that no component has asked for
 _LEARNING_BURST_SECONDS = 0.5
 _MOST_POINTS_UNASKED = 100_000  # learning cannot be interrupted, so its budget acts only afterwards
-
-
-@dataclass(eq=False, slots=True)
-class _Known:
-    shape: "_Shape"
-    checksum: int
-    blank: bytes
-    layout: Layout
-
-
-@dataclass(eq=False, slots=True)
-class _Shape:
-    """Messages of one length with holes in the same places, such as hosts with other devices."""
-
-    length: int
-    offsets: Indices
-    members: dict[int, _Known]
-
-    def find(self, blank: bytearray) -> _Known | None:
-        # The checksum only picks a candidate; every byte is compared.
-        if len(self.members) == 1:
-            known: _Known | None = next(iter(self.members.values()))
-        else:
-            known = self.members.get(zlib.crc32(blank))
-        return known if known and blank == known.blank else None
+# Validating fewer points takes under 0.1% of a core, which is not worth NumPy's 12 MB.
+_BUSY_POINTS, _BUSY_SECONDS = 25_000, 10
 
 
 class Recogniser:
     """A bounded memory of layouts, by their encoded form. Use it from one thread."""
 
     def __init__(self, capacity_bytes: int = 384 * 2**20) -> None:
-        self.cache: BoundedCache[_Known, _Known] = BoundedCache(capacity_bytes, self._forget)
-        self._shapes: dict[int, list[_Shape]] = {}
+        self.cache: BoundedCache[Known, Known] = BoundedCache(capacity_bytes, self._forget)
+        self._shapes: dict[int, list[Shape]] = {}
         self._sightings: BoundedCache[tuple[int, int], int] = BoundedCache(16384)
         self._budget = _LEARNING_BURST_SECONDS
         self._budget_at = time.monotonic()
+        self._recent_points, self._recent_since = 0, self._budget_at
 
     def recognise(self, encoded: bytes) -> Frame | None:
         """The frame of a known message. Such a message is valid, as only its holes are new."""
         shapes = self._shapes.get(len(encoded), [])
         for place, shape in enumerate(shapes):
-            blank, row = take_apart(encoded, shape.offsets)
-            if known := shape.find(blank):
+            if found := shape.find(encoded):
                 if place:
                     shapes.insert(0, shapes.pop(place))
+                known, frame = found
                 self.cache.get(known)
-                return Frame(known.layout, row, encoded)
+                return frame
         return None
 
     def notice(self, encoded: bytes, items: int) -> Frame | None:
         """Note a valid message that was not recognised, and learn it if it seems to repeat."""
+        if "numpy" not in sys.modules and not self._is_busy(items):
+            return None
         key = len(encoded), items
         misses = self._sightings.put(key, (self._sightings.get(key) or 0) + 1)
         # At the 2nd, 4th, 8th... miss, so series that never repeat cost next to nothing.
@@ -88,7 +72,17 @@ class Recogniser:
         """The frame of any valid message."""
         return self.recognise(encoded) or self._learn(encoded)
 
+    def _is_busy(self, items: int) -> bool:
+        if (now := time.monotonic()) - self._recent_since > _BUSY_SECONDS:
+            self._recent_points, self._recent_since = 0, now
+        self._recent_points += items
+        return self._recent_points > _BUSY_POINTS
+
     def _learn(self, encoded: bytes) -> Frame:
+        from racktel.model.layout import Frame
+        from racktel.model.learn import learn
+        from racktel.model.template import take_apart
+
         try:
             layout, offsets = learn(encoded)
         except Irregular:
@@ -102,18 +96,19 @@ class Recogniser:
         return Frame(layout, row, encoded)
 
     def _remember(self, blank: bytes, length: int, offsets: Indices, layout: Layout) -> None:
+        from racktel.model.shapes import Shape
+
         shapes = self._shapes.setdefault(length, [])
         wanted = offsets.tobytes()
         shape = next((s for s in shapes if s.offsets.tobytes() == wanted), None)
         if shape is None:
-            shape = _Shape(length, offsets, {})
+            shape = Shape(length, offsets)
             shapes.insert(0, shape)
             del shapes[_SHAPES_PER_LENGTH:]
-        known = _Known(shape, zlib.crc32(blank), blank, layout)
-        shape.members[known.checksum] = known
+        known = shape.add(blank, layout)
         self.cache.put(known, known, 2000 + len(blank) + _BYTES_PER_SERIES * layout.count)
 
-    def _forget(self, known: _Known) -> None:
+    def _forget(self, known: Known) -> None:
         shape = known.shape
         if shape.members.get(known.checksum) is known:
             del shape.members[known.checksum]

@@ -1,10 +1,12 @@
 """A source, and the clock that polls it."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.config.settings import Duration, Settings, setting
@@ -12,8 +14,10 @@ from racktel.errors import describe
 from racktel.model.attributes import Value
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
-from racktel.polling.poller import Poller, Target
-from racktel.polling.readings import Readings
+
+if TYPE_CHECKING:  # these load NumPy, which a collector with no source may never need
+    from racktel.polling.poller import Poller, Target
+    from racktel.polling.readings import Readings
 
 
 class SourceSettings(Settings):
@@ -120,6 +124,8 @@ class Source(Receiver[S]):
         self.log.debug("%s", what, exc_info=error)
 
     def _current_pollers(self, time_ns: int) -> list[Poller]:
+        from racktel.polling.poller import Poller
+
         try:
             targets = dict.fromkeys(self.targets())
         except Exception as error:
