@@ -7,7 +7,8 @@ from racktel.health.finding import Finding, Severity, text
 
 _BUILD_FIELDS = ("revision", "build_time", "build_host", "build_info", "lib_path")
 _DAOS_PARTS = ("client", "libdaos", "agent", "server")
-_API_OF = {(2, 4): (2, 7), (2, 6): (2, 7)}  # where it is not the release's own number
+# libdaos's API version, where it is not the release's own number.
+_API_OF: dict[tuple[int, ...], tuple[int, ...]] = {(2, 6): (2, 7)}
 
 
 def release(component: dict[str, Any]) -> tuple[int, ...]:
