@@ -13,12 +13,14 @@ import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 
+from racktel.caching import shrink_caches
 from racktel.cli.main import main
 from racktel.errors import BadData
 from racktel.hostlist import expand_hosts
 from racktel.jobs.importing import Importer
 from racktel.jobs.names import nodelist_of
 from racktel.jobs.store import JobStore
+from racktel.jobs.tacc import schemas
 from racktel.jobs.tacc.messages import TaccMessages
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -280,6 +282,21 @@ def test_daemon_messages_give_what_the_file_gives(store):
     job = stored(store, [Batch.decode(Signal.METRICS, sent)], "5")
     assert {name: job.metrics[name] for name in RAW_METRICS} == pytest.approx(RAW_METRICS)
     assert (job.start, job.end) == (NOON, NOON + 6000)
+
+
+def test_each_daemons_schemas_outlive_caches_and_a_restart(monkeypatch):
+    other = "$hostname c2\n!cpu user,E,U=cs\n", f"\n{NOON:.0f} 5 c2\ncpu 0 700\n"
+    messages = TaccMessages()
+    expected = [
+        messages.decode(b.encode()).encode() for b in (RAW_HEADER + raw_record(1), "".join(other))
+    ]
+    shrink_caches(0)
+    for reader in messages, TaccMessages():
+        assert [reader.decode(b.encode()).encode() for b in (raw_record(1), other[1])] == expected
+    monkeypatch.setattr(schemas, "MAX_CHARACTERS", len(RAW_HEADER) - 40)
+    messages.decode(b"$hostname c3\n!net rx_bytes,E\n")
+    with pytest.raises(BadData, match="no schema line for `cpu`"):
+        TaccMessages().decode(raw_record(1).encode())
 
 
 def test_damaged_input_never_crashes(store, load):

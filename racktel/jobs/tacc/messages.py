@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import quote
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from racktel.jobs import quantities
 from racktel.jobs.names import short_host, storable
 from racktel.jobs.tacc.channels import SHARED, samples_of
 from racktel.jobs.tacc.raw import Header, RawParser, RawRecord
+from racktel.jobs.tacc.schemas import KnownSchemas
 from racktel.jobs.tracks import END, START, Channel, Samples
 from racktel.model import resource as keys
 from racktel.model.attributes import Value
@@ -19,10 +21,10 @@ from racktel.model.layout import Layout, order_by_metric
 from racktel.model.resource import Resource
 from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
+from racktel.paths import state_directory
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_POINTS = 200_000  # from one message
-MAX_HOSTS = 100_000
 
 _SCOPE = Scope("racktel.tacc")
 _PREFIX = "tacc."
@@ -43,11 +45,11 @@ class TaccMessages:
 
     def __init__(self, cluster: str = "") -> None:
         self._cluster = cluster
-        self._headers: BoundedCache[str, str] = BoundedCache(MAX_HOSTS)  # to a key of _parsed
+        name = f"tacc-schemas{'-' * bool(cluster)}{quote(cluster, safe='')}.json"
+        self._schemas = KnownSchemas(state_directory() / name)
         self._parsed: BoundedCache[str, Header] = BoundedCache(32 * 2**20)
         self._layouts: BoundedCache[tuple[Channel, ...], tuple[Layout, list[int]]]
         self._layouts = BoundedCache(200_000)
-        self._newest = ""
 
     def decode(self, body: bytes) -> Batch:
         """Raises BadData, naming the first bad line."""
@@ -67,26 +69,26 @@ class TaccMessages:
                     raise TooLarge(f"a TACC Stats message gives over {MAX_POINTS:,} points")
         finally:  # a bad record must not cost a day's schemas
             if has_header and parser.header.host and parser.header.schemas:
-                self._remember(parser.header)
+                lines = "\n".join(parser.header.lines.values())
+                self._schemas.put(short_host(parser.header.host), lines)
         return Batch(Signal.METRICS, parts)
-
-    def _remember(self, header: Header) -> None:
-        shape = str(hash(repr((header.schemas, header.widths))))
-        weight = 200 * sum(header.widths.values()) + 1000
-        self._parsed.put(shape, Header("", header.schemas, header.widths), weight)
-        self._newest = self._headers.put(short_host(header.host), shape)
 
     def _header_for(self, text: str) -> Header:
         opening = _RECORD.search(text)
         if not opening:
             raise BadData("this is not a TACC Stats message: it has no header and no record")
         host = short_host(opening[1])
-        known = self._parsed.get(self._headers.get(host) or self._newest)
-        if not known:
+        lines = self._schemas.get(host)
+        if not lines:
             raise BadData(
                 f"no schemas have come from {host} yet; its daemon sends them once a day, "
                 "and when it is restarted"
             )
+        known = self._parsed.get(lines)
+        if not known:
+            parser = RawParser(_refuse)
+            list(parser.records(enumerate(lines.split("\n"), 1)))
+            known = self._parsed.put(lines, parser.header, 20 * len(lines) + 1000)
         return Header(host, dict(known.schemas), dict(known.widths))
 
     def _parts(self, record: RawRecord) -> Iterator[Part]:

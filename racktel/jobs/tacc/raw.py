@@ -31,6 +31,7 @@ class Header:
     host: str = ""
     schemas: dict[str, Schema] = field(default_factory=dict)
     widths: dict[str, int] = field(default_factory=dict)  # values in a line of each type
+    lines: dict[str, str] = field(default_factory=dict)  # each schema as it was written
 
 
 @dataclass
@@ -104,6 +105,7 @@ class RawParser:
             raise ValueError(f"more than {MAX_TYPES} types, or {MAX_KEYS:,} keys in one")
         self.header.schemas[name] = dict(_key(column, word) for column, word in enumerate(words))
         self.header.widths[name] = len(words)
+        self.header.lines[name] = line
 
     def _opened(self, words: list[str]) -> RawRecord:
         if len(words) not in (2, 3) or not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{0,9})?", words[0]):
