@@ -118,6 +118,12 @@ def test_a_group_by_name_gives_shared_counters_their_socket(base, tmp_path):
     assert by_id(found, "likwid_share", "hwthread")["6"] == 7 / 22
 
 
+def test_events_with_options_are_counted(base):
+    events = {"PMC0:EDGEDETECT": "A", "PMC1": "B:THRESHOLD=0x2"}
+    sets = [{"events": events, "metrics": [metric("both", "PMC0:EDGEDETECT+PMC1", "node")]}]
+    assert value(poll(LikwidSource, base | {"eventsets": sets}), "both") == 72
+
+
 async def test_a_crash_costs_one_measurement_and_a_leak_none(base):
     async with opened(base | {"eventsets": [one_set(e) for e in ("CRASH", "A", "LEAK")]}) as source:
         for count in 1, 2:

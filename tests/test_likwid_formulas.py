@@ -104,6 +104,8 @@ def test_eval_reads_a_group_as_people_save_it(tmp_path):
     [
         (GROUP.replace("/PMC0", "/PMC7"), {}, "G.txt:8: `CPI`: unknown name `PMC7`"),
         (GROUP.replace("1/P", "1 / P"), {}, "without blanks"),
+        (GROUP.replace("1/P", "1/ P"), {}, "without blanks"),
+        (GROUP.replace("1/P", "1 -P"), {}, "without blanks"),
         ("hello", {}, "no EVENTSET"),
         (GROUP, "{", "is not JSON"),
         (GROUP, "[" * 100_000, "is not JSON"),
@@ -111,7 +113,7 @@ def test_eval_reads_a_group_as_people_save_it(tmp_path):
         (GROUP, {"counts": {"PMC0": [1], "PMC1": [1, 2]}}, "`counts.PMC1` must be 1 number"),
         (GROUP, {"counts": {"PMC0": ["x"]}}, "`counts.PMC0` must be 1 number"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_eval_names_what_is_wrong(tmp_path, group, counts, cause):
     error = CliRunner().invoke(likwid, evaluate(tmp_path, group, counts)).exception

@@ -81,7 +81,8 @@ def parse_group(text: str, path: str) -> Group:
                 raise ConfigError(message) from None
             group.left_out.append(message)
             continue
-        if title.split()[-1] in ("+", "-", "*", "/"):
+        last = title.split()[-1]
+        if last[-1] in "+-*/" or (formula[0] in "+-" and last in known):
             raise ConfigError(f"{path}:{number}: `{title[:80]}`: write the formula without blanks")
         # A few of LIKWID's own groups use a title twice.
         group.metrics[f"{title} (line {number})" if title in group.metrics else title] = compiled

@@ -1,6 +1,7 @@
 """From counts to metrics: the event sets, their formulas, and the scope of each."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
@@ -85,8 +86,8 @@ def configured_sets(settings: CollectorSettings) -> tuple[list[EventSet], list[D
     for metric in settings.globalmetrics:
         overall.append(_derived(metric, {m.name for m in earlier + overall}, "globalmetrics"))
     published = [(m.name, s) for m in earlier + overall if m.metric for s in (m.scope, *m.totals)]
-    for name, scope in published:
-        if published.count((name, scope)) > 1:
+    for (name, scope), times in Counter(published).items():
+        if times > 1:
             raise ConfigError(f"the metric `{name}` is published twice for the type {scope}")
     return sets, overall
 

@@ -196,8 +196,9 @@ class LikwidSource(Source[LikwidSettings]):
 
 def _usable_counts(events: EventSet, reply: dict[str, Any]) -> tuple[dict[int, Floats], list[str]]:
     """Counts by the event's place, and the events whose zeros are a fault and no measurement."""
-    # LIKWID leaves out an event that it cannot place, so go by the counter's name.
-    by_counter = dict(zip(reply["counters"], map(np.array, reply["counts"]), strict=True))
+    # LIKWID leaves out an event that it cannot place, so go by the counter's name, less options.
+    registers = [counter.partition(":")[0] for counter in reply["counters"]]
+    by_counter = dict(zip(registers, map(np.array, reply["counts"]), strict=True))
     events.has_counted |= any(values.any() for values in by_counter.values())
     complaints = set(re.findall(r"[\w.]+", reply["printed"]))
     counts, dead = {}, []
