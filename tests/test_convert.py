@@ -1,5 +1,6 @@
 """`racktel convert`."""
 
+import json
 import random
 import urllib.request
 
@@ -52,7 +53,7 @@ def test_what_is_carried_and_what_is_named():
     host, disk = settings["r:host"], settings["r:host/2"]
     assert (host.parts, host.per_cpu, host.collection_interval) == (["cpu", "mem"], False, 5)
     assert (disk.parts, disk.ignore_fs, disk.collection_interval) == (["disk"], [], 60)
-    assert settings["e:influxdb"].v1_compatibility.password.reveal() == "pa$$w$ORD: #"
+    assert settings["e:influxdb"].v1_compatibility.password.reveal() == "pa$w$ORD: #"
     assert settings["p:attributes"].actions[0].value == "east"
     pipelines = yaml.safe_load(conversion.as_yaml())["service"]["pipelines"]
     assert pipelines["metrics"]["receivers"] == ["host", "host/2", "influxdb", "prometheus"]
@@ -68,6 +69,27 @@ def test_what_is_carried_and_what_is_named():
     ):
         assert expected in notes
     assert "hush" not in conversion.as_yaml()
+
+
+@pytest.mark.parametrize(
+    ("written", "meant", "note"),
+    [
+        *((text, text, "") for text in ("pä\"ß'✓ \\", "a\xa0b", "a\x85b", "a${1}${é}", "a$small$")),
+        ("$small", "set", ""),
+        ("$unset", "$unset", ""),
+        ("${small}-${UNSET:-x}", "set-x", ""),
+        ("a$${small}$$", "a${small}$", "outputs.influxdb.password: `$$` is taken for one `$`"),
+        ("${UNSET:-{x}}", "${UNSET:-{x}}", "is kept as text"),
+    ],
+)
+def test_a_password_means_what_it_meant_to_telegraf(written, meant, note, monkeypatch):
+    monkeypatch.setenv("small", "set")
+    quoted = json.dumps(written, ensure_ascii=False)
+    conversion = Conversion({"f": f"[[inputs.mem]]\n[[outputs.influxdb]]\npassword\xa0= {quoted}"})
+    service = Service(load_config(parse_document(conversion.as_yaml(), "converted")))
+    (exporter,) = (one for one in service.components if one.id == "influxdb")
+    assert exporter.settings.v1_compatibility.password.reveal() == meant
+    assert len(conversion.notes) == bool(note) and note in "".join(conversion.notes)
 
 
 def test_costly_inputs_keep_an_interval_below_the_default():

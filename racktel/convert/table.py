@@ -13,10 +13,16 @@ _STRING_COMMENT_OR_VARIABLE = re.compile(
     r"|'''(?:[^']++|'(?!''))*+(?:'{3,5})?"
     r'|"(?:[^"\\\n]++|\\.)*+"?'
     r"|'[^'\n]*+'?|#[^\n]*+"
-    r"|(\$\{[^}\n'$]*+\}|\$[A-Za-z_]\w*+)",
+    r"|(\$\{[^}\n'$]*+\}|\$[A-Za-z_]\w*+)|(\xa0)",
     re.DOTALL,
 )
-_DOLLAR = re.compile(r"\$\{(\w+)(?::?-([^}$]*)|:?\?[^}$]*)?\}|\$([A-Z_][A-Z0-9_]*)\b|\$")
+# Inside a longer text, `$name` in small letters is far more often part of a password.
+_DOLLAR = re.compile(
+    r"\$\{(?P<braced>[A-Za-z_]\w*)(?::?-(?P<default>[^{}$]*)|:?\?[^{}$]*)?\}"
+    r"|\$(?P<bare>[A-Z_][A-Z0-9_]*\b|(?<=\A\$)[A-Za-z_]\w*\Z)"
+    r"|(?P<nested>\$(?=\{[A-Za-z_]\w*:?[-?+]))|\$\$?",
+    re.ASCII,
+)
 
 
 class Unsupported(Exception):
@@ -28,10 +34,13 @@ class Component(NamedTuple):
     settings: dict[str, Any]
 
 
-def parse_toml(text: str, name: str) -> dict[str, Any]:
-    quoted = _STRING_COMMENT_OR_VARIABLE.sub(lambda m: f"'{m[1]}'" if m[1] else m[0], text)
+def parse_toml(text: str, name: str, notes: list[str]) -> dict[str, Any]:
+    """Variables become racktel's references. What is doubtful about them is added to `notes`."""
+    plain = _STRING_COMMENT_OR_VARIABLE.sub(
+        lambda found: f"'{found[1]}'" if found[1] else " " if found[2] else found[0], text
+    )
     try:
-        parsed: dict[str, Any] = _with_our_references(tomllib.loads(quoted.replace("\xa0", " ")))
+        parsed: dict[str, Any] = _with_our_references(tomllib.loads(plain), "", notes)
     except ValueError as error:
         raise ConfigError(f"{name} is not Telegraf's TOML: {error}") from None
     except RecursionError:
@@ -39,19 +48,30 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
     return parsed
 
 
-def _with_our_references(value: Any) -> Any:
+def _with_our_references(value: Any, path: str, notes: list[str]) -> Any:
     if isinstance(value, dict):
-        return {key: _with_our_references(item) for key, item in value.items()}
+        return {
+            key: _with_our_references(item, f"{path}.{key}" if path else key, notes)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_with_our_references(item) for item in value]
-    return _DOLLAR.sub(_reference, value) if isinstance(value, str) else value
+        return [_with_our_references(item, path, notes) for item in value]
+    if not isinstance(value, str):
+        return value
+    dollars = list(_DOLLAR.finditer(value))
+    if any(found[0] == "$$" for found in dollars):
+        notes.append(f"{path}: `$$` is taken for one `$`, as by Telegraf from 1.27")
+    if any(found["nested"] for found in dollars):
+        notes.append(f"{path}: a variable of this form is kept as text; write ${{env:NAME:-text}}")
+    return _DOLLAR.sub(_reference, value)
 
 
 def _reference(found: re.Match[str]) -> str:
-    if found[3]:  # Telegraf leaves a bare $NAME as it is unless that variable is set
-        return f"${{env:{found[3]}:-{found[0]}}}"
-    if found[1]:
-        return f"${{env:{found[1]}}}" if found[2] is None else f"${{env:{found[1]}:-{found[2]}}}"
+    if name := found["bare"]:  # Telegraf leaves $NAME as it is unless that variable is set
+        return f"${{env:{name}:-${name}}}"
+    if name := found["braced"]:
+        default = found["default"]
+        return f"${{env:{name}}}" if default is None else f"${{env:{name}:-{default}}}"
     return "$$"
 
 

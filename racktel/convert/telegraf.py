@@ -31,7 +31,7 @@ class Conversion:
             "processors": {},
             "exporters": {},
         }
-        self._documents = [parse_toml(text, name) for name, text in files.items()]
+        self._documents = [parse_toml(text, name, self.notes) for name, text in files.items()]
         agent = Table("agent", self._merged("agent"))
         self._interval = {"collection_interval": "10s"}
         self._interval |= agent.duration("interval", "collection_interval")
@@ -199,8 +199,14 @@ class _Dumper(yaml.SafeDumper):
         is_flat = not any(isinstance(item, list | dict) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
 
+    def represent_text(self, text: str) -> yaml.Node:
+        """Only in double quotes does every kind of line break come back as it was."""
+        style = None if text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
 
 _Dumper.add_representer(list, _Dumper.represent_items)
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _dump(document: dict[str, Any]) -> str:
