@@ -32,7 +32,7 @@ _TELEGRAF_NAME = re.compile(
 _TELEGRAF_FLOATS = re.compile(r"dpu_|redfish_(?!thermal_fans|.*interval_in_min)")
 
 _BREAKS = {"\n": "\\n", "\r": "\\r", "\t": "\\t", ",": "\\,", " ": "\\ "}
-_MEASUREMENT_ESCAPES = str.maketrans(_BREAKS)
+MEASUREMENT_ESCAPES = str.maketrans(_BREAKS)
 _KEY_ESCAPES = str.maketrans(_BREAKS | {"=": "\\="})
 _RESERVED_KEYS = {"time", "_field", "_measurement"}
 # InfluxDB's parsers disagree on a backslash before a separator, so none is written there.
@@ -40,10 +40,14 @@ _LOOSE_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")
 _TAGS = "\0"  # where the resource's tags go
 
 
+def escaped(text: str, escapes: dict[int, str] = _KEY_ESCAPES) -> str:
+    """As a tag's name or value, or a field's name."""
+    return _LOOSE_BACKSLASHES.sub("", text.replace(_TAGS, "")).translate(escapes)
+
+
 def _escaped(text: str, escapes: dict[int, str] = _KEY_ESCAPES) -> str:
     """Fit for a format string."""
-    text = _LOOSE_BACKSLASHES.sub("", text.replace(_TAGS, ""))
-    return text.translate(escapes).replace("%", "%%")
+    return escaped(text, escapes).replace("%", "%%")
 
 
 def _key(name: str) -> str:
@@ -121,7 +125,7 @@ class _Plan:
             if series.ended or number in missing:
                 continue
             measurement, field, labels = _describe(series, sample, writer.schema)
-            name = _escaped(measurement, _MEASUREMENT_ESCAPES).lstrip("#") or "_"
+            name = _escaped(measurement, MEASUREMENT_ESCAPES).lstrip("#") or "_"
             head, key = name + _tags(labels), _key(field) or "_"
             turn = turns[head, key] = turns.get((head, key), -1) + 1
             if not _is_integer(series, writer.schema):

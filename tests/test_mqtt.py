@@ -142,6 +142,16 @@ def test_lines_have_clustercockpits_tags_and_users_text_stays_text():
     }
 
 
+def test_two_services_of_a_host_do_not_share_a_line():
+    writer, written = CockpitWriter([], 1), ""
+    for instance in "a", "b":
+        resource = {"host.name": "n1", "service.name": "app", "service.instance.id": instance}
+        written += "".join(writer.lines(metrics(gauge("up", point(1, 0)), resource=resource))[0])
+    lines, _ = parse_lines(written.encode(), "ns", 0)
+    assert [dict(line.tags)["service.instance.id"] for line in lines] == ["a", "b"]
+    assert lines[0].time_ns > 10**18  # a point without a time is of now
+
+
 async def test_messages_keep_to_the_brokers_size_limit(tmp_path):
     sent = [f"{n:0100}" for n in range(200)]
     with mosquitto(tmp_path, "max_packet_size 2000") as broker:

@@ -1,32 +1,27 @@
 """Writes metrics in ClusterCockpit's line protocol, from a format compiled once a layout."""
 
 import math
-import re
+import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from racktel.line_protocol import MEASUREMENT_ESCAPES, escaped
 from racktel.model.attributes import Value, as_text
 from racktel.model.batch import Batch
 from racktel.model.layout import Layout, PerLayout
-from racktel.model.resource import Resource, local_host_name
+from racktel.model.resource import INSTANCE, SERVICE, Resource, local_host_name
 from racktel.model.series import COUNT, HAS_SUM, SUM, Kind, Metric, Series
 from racktel.prometheus.labels import IDENTITY_LABELS
 
 TYPES = {"node", "socket", "die", "memoryDomain", "llc", "core", "hwthread", "accelerator"}
 _UNIT_LABELS = {"cpu": "hwthread", "gpu": "accelerator"}  # labels that give a type and its id
-_BREAKS = {"\n": "\\n", "\r": "\\r", "\t": "\\t", ",": "\\,", " ": "\\ "}
-_NAME_ESCAPES, _TAG_ESCAPES = str.maketrans(_BREAKS), str.maketrans(_BREAKS | {"=": "\\="})
-_LOOSE_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")  # they would swallow a separator
-
-
-def _escaped(text: str, escapes: dict[int, str] = _TAG_ESCAPES) -> str:
-    return _LOOSE_BACKSLASHES.sub("", text).translate(escapes)
+_SERVICE_TAGS = SERVICE, INSTANCE
 
 
 def _tags(tags: Mapping[str, Value]) -> str:
-    pairs = sorted((_escaped(key), _escaped(as_text(value))) for key, value in tags.items())
+    pairs = sorted((escaped(key), escaped(as_text(value))) for key, value in tags.items())
     return "".join(f",{key}={value}" for key, value in pairs if key and value)
 
 
@@ -34,6 +29,8 @@ def _identity(resource: Resource) -> dict[str, Value]:
     given = resource.attributes
     tags = {label: given[key] for key, label in IDENTITY_LABELS.items() if key in given}
     tags["hostname"] = tags.pop("host", None) or local_host_name()
+    if SERVICE in given:  # or two applications, or scraped targets, of a host would share lines
+        tags |= {key: given[key] for key in _SERVICE_TAGS if key in given}
     return tags
 
 
@@ -53,11 +50,11 @@ class CockpitWriter:
 
     def lines(self, batch: Batch) -> tuple[list[str], int]:
         """The lines, and how many values are left out since they are infinite or NaN."""
-        lines, left_out = [], 0
+        lines, left_out, now = [], 0, np.uint64(time.time_ns())
         for resource, frame in batch.frames():
             identity = _tags(_identity(resource))
             floats, integers = (frame.values.view(t).tolist() for t in (np.float64, np.int64))
-            times = (frame.times // self._tick).tolist()
+            times = (np.where(frame.times, frame.times, now) // self._tick).tolist()
             for name, tags, series, cell, is_float in self._plans(frame.layout):
                 if is_float and not math.isfinite(floats[cell]):
                     left_out += 1
@@ -73,7 +70,7 @@ class CockpitWriter:
         ):
             if one.ended:  # line protocol has no way to say so
                 continue
-            name = _escaped(one.metric.name, _NAME_ESCAPES).lstrip("#") or "_"
+            name = escaped(one.metric.name, MEASUREMENT_ESCAPES).lstrip("#") or "_"
             tags = _tags(self._meta(one.metric, layout) | _placed(one))
             if one.metric.kind <= Kind.SUM:
                 lines.append(_Line(name, tags, index, cell, one.is_float))
@@ -91,7 +88,7 @@ class CockpitWriter:
 def _placed(series: Series) -> dict[str, Value]:
     """A series' labels, with a `type`. One that has the name of a fixed tag gets a prefix."""
     tags = dict(series.attributes)
-    taken = {*IDENTITY_LABELS.values(), "hostname"} - {"host"}
+    taken = {*IDENTITY_LABELS.values(), *_SERVICE_TAGS, "hostname"} - {"host"}
     if as_text(tags.get("type", "node")) not in TYPES:
         taken.add("type")
     tags = {f"metric_{key}" if key in taken else key: value for key, value in tags.items()}

@@ -13,6 +13,7 @@ from racktel.config.settings import Duration, setting
 from racktel.delivery.backoff import Backoff
 from racktel.delivery.exporter import Exporter, PushSettings
 from racktel.errors import ConfigError, TooLarge, TryAgain, describe
+from racktel.line_protocol_parser import NANOSECONDS
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.model.split import split
@@ -21,7 +22,6 @@ from racktel.net.compression import compress
 MAX_REPLAY_BYTES = 32 * 2**20
 _NO_SUBSCRIBER = 0x10
 _PACKET_OVERHEAD = 16
-_TICKS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
 
 
 class MqttExporterSettings(MqttSettings, PushSettings):
@@ -78,7 +78,7 @@ class MqttExporter(Exporter[MqttExporterSettings]):
     def __init__(self, settings: MqttExporterSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._tls = settings.tls_context()
-        self._writer = CockpitWriter(settings.meta_as_tags, _TICKS[settings.precision])
+        self._writer = CockpitWriter(settings.meta_as_tags, NANOSECONDS[settings.precision])
         self._connection: Connection | None = None
         self._turn = asyncio.Lock()
         self._flush_at: dict[Signal, float] = {}
