@@ -47,6 +47,7 @@ _LINE = re.compile(
     _FLAGS,
 )
 _FIELD = re.compile(rf"({_FIELD_KEY})=({_VALUE})(?:,|\Z)", _FLAGS)
+_GOOD_FIELDS = re.compile(rf"(?:{_FIELD_KEY}={_VALUE},)*+", _FLAGS)
 _ANY_FIELD = re.compile(rf"({_FIELD_KEY})=({_STRING}(?![^ ,])|[^ ,]*+)", _FLAGS)
 _NOTHING = re.compile(r"(?:[ \t\r\n]++|#[^\n]*+)*+")
 _COMMA, _EQUALS = re.compile(r"(?<!\\),"), re.compile(r"(?<!\\)=")
@@ -110,12 +111,14 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
             key, written, stamp = found.groups()
             measurement, tags = (_common_key if len(key) <= _LONGEST_CACHED_KEY else _key)(key)
             time_ns = now_ns if stamp is None else _time(int(stamp), precision, tags)
-            lines.append(Line(number, measurement, tags, _fields(written), time_ns))
+            if len(written) > MAX_FIELDS and written.count(",") > MAX_FIELDS:
+                raise ValueError(f"it has more than {MAX_FIELDS:,} fields or commas")
+            pairs = _FIELD.findall(written)
+            fields += len(pairs)  # also those that are repeated or refused: they cost as much
+            expanded += len(pairs) * (len(key) + 8 * len(tags))
+            lines.append(Line(number, measurement, tags, _fields(pairs), time_ns))
         except ValueError as error:
             errors.append(LineError(number, str(error)))
-            continue
-        fields += len(lines[-1].fields)
-        expanded += len(lines[-1].fields) * (len(key) + 8 * len(tags))
         if fields > MAX_FIELDS:
             raise TooLarge(f"the body has more than {MAX_FIELDS:,} fields")
         if expanded > MAX_EXPANDED_BYTES:
@@ -137,6 +140,11 @@ def _time(stamp: int, precision: str, tags: Tags) -> int:
 
 def _unescaped(name: str) -> str:
     return name.replace("\\,", ",").replace("\\ ", " ").replace("\\=", "=")
+
+
+def _unquoted(string: str) -> str:
+    mark = "\ud800"  # decoding never gives it
+    return string[1:-1].replace("\\\\", mark).replace('\\"', '"').replace(mark, "\\")
 
 
 def _key(key: str) -> tuple[str, Tags]:
@@ -161,12 +169,12 @@ def _key(key: str) -> tuple[str, Tags]:
 _common_key = lru_cache(maxsize=16_384)(_key)
 
 
-def _fields(written: str) -> dict[str, FieldValue]:
-    """`written` has passed the grammar, so its values are told apart by their ends."""
-    if len(written) > MAX_FIELDS and written.count(",") > MAX_FIELDS:
-        raise ValueError(f"it has more than {MAX_FIELDS:,} fields or commas")
+def _fields(pairs: list[tuple[str, str]]) -> dict[str, FieldValue]:
+    """They have passed the grammar, so their values are told apart by their ends."""
     fields: dict[str, FieldValue] = {}
-    for name, value in _FIELD.findall(written):
+    for name, value in pairs:
+        if len(name) > MAX_KEY_LENGTH:
+            raise ValueError(f"a field's name is longer than {MAX_KEY_LENGTH:,} characters")
         if "\\" in name:
             name = _unescaped(name)
         last = value[-1]
@@ -176,7 +184,7 @@ def _fields(written: str) -> dict[str, FieldValue]:
                 raise ValueError(f"the field `{name[:40]}` does not fit in 64 bits")
             fields[name] = whole
         elif last == '"':
-            fields[name] = re.sub(r'\\(["\\])', r"\1", value[1:-1])
+            fields[name] = _unquoted(value)
         elif last in "0123456789.":
             fields[name] = real = float(value)
             if math.isinf(real):
@@ -190,17 +198,16 @@ def _diagnose(line: str) -> str:
     key = re.match(rf"{_KEY} *+", line)
     if not key or key.end() == len(line):
         return "it has no fields"
-    at = key.end()
-    while field := _ANY_FIELD.match(line, at):
-        name, value = field[1][:40], field[2]
-        if not re.fullmatch(_VALUE, value, _FLAGS):
-            if value.startswith('"'):
-                return f"the string in the field `{name}` is not closed, or has text after it"
-            return f"the field `{name}` has `{value[:40]}`: not a number, boolean or quoted string"
-        at = field.end() + 1
-        if line[at - 1 : at] != ",":
-            return f"`{line[at:].strip()[:40]}` is not a timestamp"
-    return f"expected field=value at `{line[at : at + 40]}`"
+    good = _GOOD_FIELDS.match(line, key.end())
+    assert good
+    if not (field := _ANY_FIELD.match(line, at := good.end())):
+        return f"expected field=value at `{line[at : at + 40]}`"
+    name, value = field[1][:40], field[2]
+    if re.fullmatch(_VALUE, value, _FLAGS):
+        return f"`{line[field.end() :].strip()[:40]}` is not a timestamp"
+    if value.startswith('"'):
+        return f"the string in the field `{name}` is not closed, or has text after it"
+    return f"the field `{name}` has `{value[:40]}`: not a number, boolean or quoted string"
 
 
 # Line protocol carries no types. These are counters in Telegraf, and so have `_total`.

@@ -66,6 +66,8 @@ def test_grammar(text, measurement, tags, fields):
         (b"m f=1 -5", "not from 1970"),
         (b"m,t=\xff f=1", "not UTF-8"),
         (b"m" * 70_000 + b" f=1", "longer than"),
+        (b"m " + b"f" * 70_000 + b"=1", "name is longer than"),
+        (b'm a=1,s="x,y",b=1x,c=2', "the field `b` has `1x`"),
     ],
     ids=lambda given: str(given)[:30],
 )
@@ -111,8 +113,9 @@ def test_hosts_and_times_share_a_layout_whatever_the_order():
         b"x\n" * 100_001,
         (b"m " + b",".join(b"f%d=1" % n for n in range(1000)) + b"\n") * 251,
         b"m,t=" + b"x" * 60_000 + b" " + b",".join(b"f%d=1" % n for n in range(2000)),
+        (b"m " + b"f=1," * 1000 + b"g=1e999\n") * 250,
     ],
-    ids=["lines", "fields", "tags"],
+    ids=["lines", "fields", "tags", "repeated and refused fields"],
 )
 def test_limits(body):
     with pytest.raises(TooLarge):
