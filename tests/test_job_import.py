@@ -185,6 +185,12 @@ def test_the_zero_cpu_time_of_sacct_allocations_is_no_reading(store, load):
     assert store.job("8").metrics["cpu_seconds"] == 2340
 
 
+@pytest.mark.parametrize("asked", ["1M", f"{2**64}.00M", "0n"])
+def test_a_cluster_that_does_not_schedule_memory_sets_no_limit(store, load, asked):
+    assert load(f"JobID|State|NCPUS|Start|ReqMem|MaxRSS\n8|FAILED|1|{NOON:.0f}|{asked}|1G\n") == []
+    assert (store.job("8").memory, store.job("8").metrics) == (None, {"max_rss": 1})
+
+
 def test_a_spreadsheets_quotes_keep_cells_together(store, load):
     text = f'JobID,Start,JobName,State,NodeList\n8,{NOON:.0f},"a,""b",FAILED,"c[1,3]"\n'
     assert load(text) == []

@@ -31,7 +31,9 @@ def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
     partly_seen = 0 < (seen.nodes or 0) < (nodes or 0)
     given = _UNSEEN if partly_seen else seen  # a sum over some of the nodes is not the job's
     cpus = record.cpus or given.cpus or record.requested_cpus
-    metrics = {**_accounted_metrics(record, cpus, runtime), **seen.metrics}
+    # Where memory is not scheduled, Slurm gives each node a token 1 MiB.
+    memory = record.memory if (record.memory or 0) > (nodes or 1) * 2**20 else None
+    metrics = {**_accounted_metrics(record, cpus, memory, runtime), **seen.metrics}
     if record.cpu_seconds and record.end is not None and partly_seen:
         metrics["cpu_seconds"] = record.cpu_seconds
     return Job(
@@ -58,7 +60,7 @@ def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
         node_hours=None if runtime is None or not nodes else nodes * runtime / 3600,
         cpus=cpus,
         gpus=record.gpus or given.gpus,
-        memory=record.memory or given.memory,
+        memory=memory or given.memory,
         nodelist=record.nodelist or seen.nodelist,
         shared=seen.shared,
         simulated=seen.simulated,
@@ -68,7 +70,9 @@ def job_of(record: Record, seen: Job = _UNSEEN) -> Job:
     )
 
 
-def _accounted_metrics(record: Record, cpus: int | None, runtime: float | None) -> dict[str, float]:
+def _accounted_metrics(
+    record: Record, cpus: int | None, memory: int | None, runtime: float | None
+) -> dict[str, float]:
     metrics = {}
     if record.cpu_seconds is not None and record.start is not None and record.end is not None:
         metrics["cpu_seconds"] = record.cpu_seconds
@@ -76,8 +80,8 @@ def _accounted_metrics(record: Record, cpus: int | None, runtime: float | None) 
             metrics["cpu_efficiency"] = 100 * record.cpu_seconds / (cpus * runtime)
     if record.max_rss:
         metrics["max_rss"] = record.max_rss / 2**30
-        if record.memory and cpus == 1:  # with more tasks, the largest says little of their sum
-            metrics["memory_efficiency"] = 100 * record.max_rss / record.memory
+        if memory and cpus == 1:  # with more tasks, the largest says little of their sum
+            metrics["memory_efficiency"] = 100 * record.max_rss / memory
     if record.energy_joules:
         metrics["energy_kwh"] = record.energy_joules / 3.6e6
     return metrics

@@ -11,7 +11,7 @@ _UNSET = frozenset({"", "none", "unknown", "n/a", "invalid", "unlimited", "parti
 _DURATION = re.compile(
     r"(?:([0-9]{1,9})-)?(?:([0-9]{1,9}):)?([0-9]{1,9}):([0-9]{1,2}(?:\.[0-9]+)?)"
 )
-_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?)([KMGTP]?)([NC]?)\??")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([KMGTP]?)([NC]?)\??")
 _FOLD_SECONDS = 3600
 
 
