@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -177,3 +179,16 @@ async def test_times_follow_a_clock_that_was_set_back(monkeypatch):
         await run(source, lambda out: out.add(BYTES, 1))
     found = await run(source, lambda out: out.add(BYTES, 2))
     assert found and all(p.start_ns <= p.time_ns <= real() for p in found)
+
+
+async def test_a_polls_frames_are_freed_without_the_cycle_collector():
+    source = build(Scripted)
+    source.script = lambda readings: readings.add(LOAD, 1.5)
+    gc.disable()
+    try:
+        row = weakref.ref((await source.poll_now()).parts[0][1].row)
+        for _ in range(2):
+            await source.poll_now()
+        assert row() is None
+    finally:
+        gc.enable()

@@ -57,6 +57,7 @@ class Poll:
     def finish(self) -> list[tuple[Resource, Frame]]:
         for readings in self.groups.values():
             readings._finish()
+        self.groups.clear()  # or this cycle would keep the frames until the next collection
         return self.frames
 
 

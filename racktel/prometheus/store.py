@@ -19,8 +19,8 @@ from racktel.prometheus.labels import Labeller, Labels, MappingSettings, Resourc
 from racktel.prometheus.samples import Compiled, Family, compile_samples, info_layout
 from racktel.stats import Stats
 
-_LINES_PER_CHUNK = 20_000
-_BYTES_PER_CHUNK = 8 * 2**20
+_LINES_PER_CHUNK = 2000  # joining takes 320 bytes a line, besides the text
+_BYTES_PER_CHUNK = 2**20
 # Labels can be of any length, so a limit on series alone would not bound memory or a scrape.
 _TEXT_PER_SERIES = 1024
 _LEAST_TEXT = 64 * 2**20
