@@ -274,6 +274,7 @@ async def test_the_exporter_keeps_jobs_up_to_date_and_counts_what_it_cannot_use(
         batch(about, START + 5, {"job.cpu.time": np.nan, "job.end_time": 1e300}),
         batch({"host.name": "idle"}, START, {"mem_used": 1}),
         batch({"host.name": "n1", "job.id": "n1-4711"}, START, {"client_pool_xferred_fetch": 1}),
+        batch({"host.name": "n1", "job.id": "dfuse"}, START, {"client_pool_xferred_fetch": 1}),
         batch(about, START, {("job.info", ("name", "nul\0")): 1}),
     ]
     await exporter.send(Batch.decode(Signal.METRICS, Batch.join(job_batches() + odd).encode()))

@@ -174,8 +174,9 @@ class Extractor:
 def _who(resource: Resource) -> _Who:
     given = resource.attributes
     host, job = short_host(given.get(keys.HOST, "")), storable(given.get(keys.JOB, ""))
-    if host and re.fullmatch(rf"{re.escape(host)}(\..*)?-\d+", job, re.IGNORECASE):
-        job = ""  # what DAOS makes up for a process outside any job
+    is_default = host and re.fullmatch(rf"{re.escape(host)}(\..*)?-\d+", job, re.IGNORECASE)
+    if is_default or job in ("dfuse", "unknown"):
+        job = ""  # what a DAOS client is called outside any job
     source = repr([given.get(key) for key in (keys.INSTANCE, keys.PID, keys.TID)])
     return _Who(
         storable(given.get(keys.CLUSTER, "")),
