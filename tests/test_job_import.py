@@ -266,6 +266,16 @@ def test_a_second_begin_loses_event_counts_but_not_energy(store, load):
     assert "avg_flops_64b" not in metrics
 
 
+def test_energy_was_in_millijoules_before_version_2_3_5(store):
+    messages = TaccMessages()
+    messages.decode(RAW_HEADER.replace("2.3.5", "2.3.3").encode())
+    wrap = 1000 * 2**32 // 2**14
+    counts = (0, wrap - 10**6), (600, 26 * 10**5)
+    bodies = (f"{NOON + t:.0f} 5 c1\nintel_rapl 0 {count}\n".encode() for t, count in counts)
+    job = stored(store, [*map(messages.decode, bodies)], "5")
+    assert job.metrics["energy_kwh"] == pytest.approx(0.001)
+
+
 def test_a_counter_may_pass_64_bits_once_it_is_scaled(store, load):
     text = "$hostname c1\n!block rd_sectors,E,U=512B\n"
     text += "".join(f"{NOON + t:.0f} 5\nblock sda {2**60 + 2048 * t}\n" for t in (0, 600))

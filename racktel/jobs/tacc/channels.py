@@ -99,9 +99,7 @@ def _values(record: RawRecord) -> Values:
         if events := _events(name):
             yield from _hardware(name, events, schema, devices)
         if name == "intel_rapl":
-            yield from _energy(
-                schema, devices, {"intel_snb", "intel_ivb"}.isdisjoint(record.values)
-            )
+            yield from _energy(record, schema, devices)
         yield from _levels(name, schema, devices)
     for name, quantities in _FABRICS.items():
         # scif is the bus to a coprocessor, not the fabric.
@@ -163,15 +161,17 @@ def _hardware(name: str, events: dict[int, str], schema: Schema, devices: Device
             yield channel, float(total % wrap)
 
 
-def _energy(schema: Schema, devices: Devices, since_haswell: bool) -> Values:
-    """The file says mJ, but holds the register's ticks."""
-    package = 2.0**-14 if since_haswell else 2.0**-16
+def _energy(record: RawRecord, schema: Schema, devices: Devices) -> Values:
+    """The file says mJ, but from version 2.3.5 holds the register's ticks."""
+    package = 2.0**-14 if {"intel_snb", "intel_ivb"}.isdisjoint(record.values) else 2.0**-16
+    # Earlier ones multiplied every register, DRAM's too, by the package's tick.
+    to_ticks = 1e-3 / package if () < record.header.version < (2, 3, 5) else 1
     for name, tick in (("msr_pkg_energy_status", package), ("msr_dram_energy_status", 2.0**-16)):
         for device, row in devices.items() if name in schema else ():
             key = schema[name]
             yield (
                 _channel("cpu_energy", f"{name}/{device}", 2**key.bits * tick),
-                row[key.column] * tick,
+                row[key.column] * to_ticks * tick,
             )
 
 

@@ -89,7 +89,7 @@ class TaccMessages:
             parser = RawParser(_refuse)
             list(parser.records(enumerate(lines.split("\n"), 1)))
             known = self._parsed.put(lines, parser.header, 20 * len(lines) + 1000)
-        return Header(host, dict(known.schemas), dict(known.widths))
+        return Header(host, dict(known.schemas), dict(known.widths), version=known.version)
 
     def _parts(self, record: RawRecord) -> Iterator[Part]:
         if not (record.jobs or record.begins or record.ends):

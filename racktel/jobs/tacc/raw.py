@@ -31,7 +31,8 @@ class Header:
     host: str = ""
     schemas: dict[str, Schema] = field(default_factory=dict)
     widths: dict[str, int] = field(default_factory=dict)  # values in a line of each type
-    lines: dict[str, str] = field(default_factory=dict)  # each schema as it was written
+    lines: dict[str, str] = field(default_factory=dict)  # the version and schemas, as written
+    version: tuple[int, ...] = ()
 
 
 @dataclass
@@ -100,6 +101,9 @@ class RawParser:
         if line[0] == "$":
             if name.lower() == "hostname" and words:
                 self.header.host = words[0]
+            elif name.lower() == "tacc_stats" and words:
+                self.header.version = tuple(map(int, re.findall("[0-9]{1,9}", words[0][:40])))
+                self.header.lines["$"] = line
             return
         if len(words) > MAX_KEYS or len(self.header.schemas) >= MAX_TYPES:
             raise ValueError(f"more than {MAX_TYPES} types, or {MAX_KEYS:,} keys in one")
