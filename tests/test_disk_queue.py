@@ -116,6 +116,20 @@ async def test_senders_share_a_sync(tmp_path, monkeypatch):
         assert 1 <= len(syncs) <= 2
 
 
+async def test_the_polls_of_one_tick_share_a_sync_and_a_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("racktel.delivery.disk_queue._GATHER_SECONDS", 3600)
+    async with queue_in(tmp_path) as (router, destination):
+        for text in "abc":
+            router.offer(logs(text))
+            await asyncio.sleep(0.01)
+        assert not stored_bytes(tmp_path)
+        router.offer(logs("x" * 2**20))
+        assert len(await drained(destination)) == 4 and len(destination.requests) == 1
+        router.offer(logs("last"))
+        await destination.sender.stop(time.monotonic() + 60)
+        assert destination.texts[4:] == ["last"]
+
+
 async def test_a_stop_finishes_the_request_in_flight(tmp_path):
     async with queue_in(tmp_path) as (router, destination):
         destination.open.clear()

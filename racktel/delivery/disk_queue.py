@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,10 @@ from racktel.model.signal import Signal
 T = TypeVar("T")
 
 MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each lane, while the disk is slow or full
-_RELEASE_DELAY = 0.05  # a delivery is noted with the next write, or after this many seconds
+# Polled data waits this long, or for this much, so that a tick's polls share a sync and a request.
+_GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
+# A delivery is noted with the next write, or else after this long. Polled data has its next poll.
+_RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
 _DISK_RETRY_SECONDS = 1.0
 _FULL = "queue_full", "the queue is at its bound"
 
@@ -44,7 +48,8 @@ class DiskQueue:
         self._closing = False
         self._to_write = asyncio.Event()
         self._arrived = asyncio.Event()
-        self._release_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._write_due = math.inf
         self._disk_retry_at = 0.0
         self.disk_error = ""
         storage.configured.add((exporter.id, signal))
@@ -95,6 +100,10 @@ class DiskQueue:
         if len(self):
             self._log.info("%s batches of %s wait in %s", f"{len(self):,}", self._signal, folder)
 
+    def flush(self) -> None:
+        """Stop waiting for the rest of a tick's polls."""
+        self._to_write.set()
+
     async def close(self) -> None:
         self._closing = True
         self._to_write.set()
@@ -108,8 +117,7 @@ class DiskQueue:
         await self._call(self._files.dead.finish, Mark())
         self._thread.shutdown()
         del self._storage.open_queues[self._name, self._signal]
-        if self._release_timer:
-            self._release_timer.cancel()
+        self._cancel_timer()
 
     def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -137,6 +145,7 @@ class DiskQueue:
         """Cancelling the receipt takes the batch back, unless it is already being written."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
         self._stage(self._acknowledged, batch, receipt)
+        self._to_write.set()
         return receipt
 
     def offer(self, batch: Batch) -> None:
@@ -148,6 +157,10 @@ class DiskQueue:
             why = self.disk_error or "the disk is too slow"
             self._stats.drop("queue_full", self._signal, lane.unstage().batch.items, why)
         self._stage(lane, batch, None)
+        if lane.staged_memory >= _GATHER_BYTES:
+            self._to_write.set()
+        else:
+            self._write_soon(_GATHER_SECONDS)
 
     def _stage(self, lane: Lane, batch: Batch, receipt: Receipt | None) -> None:
         while len(batch.parts) > MAX_SCOPES:  # it could not be decoded again
@@ -155,13 +168,13 @@ class DiskQueue:
             lane.stage(Staged(first, pack(first), None))
             batch = batch.with_parts(batch.parts[MAX_SCOPES:])
         lane.stage(Staged(batch, pack(batch), receipt))
-        self._to_write.set()
 
     async def _write_until_closed(self) -> None:
         last = False
         while not last:
             await self._to_write.wait()
             self._to_write.clear()
+            self._cancel_timer()
             last = self._closing
             for lane in self._lanes:
                 try:
@@ -244,12 +257,15 @@ class DiskQueue:
                 self._stats.drop(_FULL[0], self._signal, lane.unstage().batch.items, _FULL[1])
 
     def _write_soon(self, delay: float) -> None:
-        def wake() -> None:
-            self._release_timer = None
-            self._to_write.set()
+        if (due := time.monotonic() + delay) < self._write_due:
+            self._cancel_timer()
+            self._write_due = due
+            self._write_timer = asyncio.get_running_loop().call_later(delay, self._to_write.set)
 
-        if self._release_timer is None:
-            self._release_timer = asyncio.get_running_loop().call_later(delay, wake)
+    def _cancel_timer(self) -> None:
+        if self._write_timer:
+            self._write_timer.cancel()
+        self._write_timer, self._write_due = None, math.inf
 
     async def oldest(self, max_bytes: int, max_items: int = 0) -> list[Entry]:
         """Wait for entries and return those that fit one request, or the first. They stay."""
@@ -282,7 +298,7 @@ class DiskQueue:
     def remove(self, entry: Entry) -> None:
         assert isinstance(entry, Stored)
         self._lanes[entry.polled].remove(entry)
-        self._write_soon(_RELEASE_DELAY)
+        self._write_soon(_POLLED_RELEASE_DELAY if entry.polled else _RELEASE_DELAY)
 
     def entries(self) -> list[Entry]:
         """Those that a shutdown would lose or refuse: none, since all stay on disk."""

@@ -36,7 +36,7 @@ class Sender:
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
-        self._retry_at = 0.0
+        self._retry_at = self._failed_at = 0.0
         self._max_items = 0
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
@@ -70,6 +70,12 @@ class Sender:
             "endpoints": self._endpoints.status(),
         }
 
+    @property
+    def is_known_to_fail(self) -> bool:
+        """With nothing to send it cannot learn of a recovery, so an old failure does not count."""
+        is_recent = time.monotonic() - self._failed_at < self._settings.retry_on_failure.max_interval
+        return self.failing_since is not None and (is_recent or self._in_flight or bool(self.queue))
+
     def check_room(self, batches: list[Batch]) -> None:
         """Raises TryAgain unless these batches can be queued now with a hope of being safe."""
         if not self.queue.durable and (wait := self._retry_at - time.monotonic()) > 0:
@@ -94,7 +100,8 @@ class Sender:
         if task is None:
             return
         self._awaited.set()
-        if self.queue.durable:
+        if isinstance(self.queue, DiskQueue):
+            self.queue.flush()
             now = time.monotonic()
             self._last_request_at = min(deadline, now + _PARTING_SECONDS)
             deadline = max(deadline, now + _PARTING_SECONDS)  # a cut request would be sent twice
@@ -228,7 +235,7 @@ class Sender:
                 await self.queue.bury(Batch.join(entry.unsent), why)
                 refusal = TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
                 self._give_up(entry, "retries_exhausted", refusal)
-        self._retry_at = now + wait
+        self._retry_at, self._failed_at = now + wait, now
         await _wait(self._hurry, wait)
         self._hurry.clear()
         self._retry_at = 0.0

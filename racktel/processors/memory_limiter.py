@@ -1,6 +1,5 @@
 """The `memory_limiter` processor."""
 
-import asyncio
 import os
 import re
 import time
@@ -91,7 +90,7 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
         self._idle = self._used = resident_bytes()
         self._let_in = 0  # what batches may have added since `_used` was measured
         self._next_relief = 0.0
-        self._timer: asyncio.Task[None] | None = None
+        self._next_check = 0.0
 
     async def start(self) -> None:
         self._idle = resident_bytes()
@@ -100,16 +99,6 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
                 f"the collector takes {self._idle // _MIB} MiB when idle, and would refuse all "
                 f"data from {self.soft_limit // _MIB} MiB; raise `limit_mib`"
             )
-        self._timer = asyncio.create_task(self._watch())
-
-    async def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(self.settings.check_interval)
-            self._measure(0)
 
     def process(self, batch: Batch) -> Batch:
         cost = _COPIES * batch.size
@@ -123,7 +112,7 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
                 f"{self.limit // _MIB:,} MiB; send smaller requests"
             )
         self._let_in += cost
-        if self._let_in > _MIB or self._is_over(cost):
+        if self._let_in > _MIB or self._is_over(cost) or time.monotonic() >= self._next_check:
             self._measure(cost)
         if self._is_over(cost):
             self.stats.count("refused", batch.signal, batch.items)
@@ -140,6 +129,7 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
     def _measure(self, cost: int) -> None:
         self._used, self._let_in = resident_bytes(), cost
         began = time.monotonic()
+        self._next_check = began + self.settings.check_interval
         if self._is_over(cost) and began >= self._next_relief:
             shrink_caches(0.5)
             heap.give_back()
