@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -157,8 +158,10 @@ class FileStorage(QueueStorage[FileStorageSettings]):
                 with control.socket_address(self.folder) as address:
                     listener.bind(address)
                 path.chmod(0o600)  # before it listens
+                # asyncio would look for the file under `address`, which no longer leads there.
+                own: Any = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
                 self._server = await asyncio.start_unix_server(
-                    self._answer, sock=listener.dup(), limit=control.MAX_MESSAGE_BYTES
+                    self._answer, sock=listener.dup(), limit=control.MAX_MESSAGE_BYTES, **own
                 )
         except OSError as error:
             self.log.warning("`racktel queue` can change nothing until a stop: %s", describe(error))

@@ -1,6 +1,7 @@
 """TLS under the Collector's keys. Each new connection uses the certificates now on disk."""
 
 import contextlib
+import ctypes
 import os
 import re
 import ssl
@@ -14,6 +15,7 @@ from racktel.net.watched import Watched
 from racktel.textfile import read_text
 
 HANDSHAKE_SECONDS = 20
+_MFD_CLOEXEC = 1
 _MAX_PEM_BYTES = 4 * 2**20
 _VERSIONS = {
     "1.0": ssl.TLSVersion.TLSv1,
@@ -191,11 +193,19 @@ def _load_common(tls: _Tls, protocol: int) -> ssl.SSLContext:
         if b"ENCRYPTED" in key:
             raise ConfigError(f"tls: cannot use {pair}: the key has a passphrase")
         # OpenSSL reads only from a path; this one is in memory, so the key is never written out.
-        with _using(pair), open(os.memfd_create("tls"), "wb") as file:
+        with _using(pair), open(_memory_file(), "wb") as file:
             file.write(tls.pem("cert") + key)
             file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
     return context
+
+
+def _memory_file() -> int:
+    """Pythons that are built to run anywhere, as the bundle's is, lack os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tls", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _openssl_name(name: str) -> str:

@@ -148,7 +148,8 @@ def _resident_bytes() -> int:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     replies = os.fdopen(os.dup(1), "w")
-    printed = os.memfd_create("likwid")  # some failures show only in what the library prints
+    # Some failures show only in what the library prints. The bundle's Python has no such os call.
+    printed = ctypes.CDLL(None).memfd_create(b"likwid", 0)
     os.dup2(printed, 1)
     os.dup2(printed, 2)
     likwid = _Likwid()
