@@ -203,6 +203,16 @@ def test_probes_metrics_and_status_tell_of_an_outage(processes, tmp_path):
         assert shown.returncode == 1 and why in shown.stderr
 
 
+async def test_a_tier_that_a_balancer_has_left_idle_becomes_ready_again():
+    port, status = free_port(), free_port()
+    config = relay(port, free_port(), status=status, listener={"ack_timeout": "100ms"})
+    async with running(text(config)):
+        assert await asyncio.to_thread(post, port, "a") == 503
+        await asyncio.to_thread(eventually, lambda: probe(status, "/ready")[1]["failing"])
+        await asyncio.to_thread(eventually, lambda: probe(status, "/ready")[0] == 200)
+        assert (await asyncio.to_thread(probe, status, "/ready"))[1]["status"] == "degraded"
+
+
 async def test_a_disk_queue_keeps_a_tier_ready_and_drops_have_reasons(tmp_path):
     port, status = free_port(), free_port()
     async with running(text(relay(port, free_port(), status=status, disk=tmp_path))) as service:

@@ -6,9 +6,11 @@ import contextlib
 import json
 import logging
 import random
+import re
 import socket
 import ssl
 import subprocess
+import time
 
 import aiohttp
 import bcrypt
@@ -19,8 +21,16 @@ from aiohttp import web
 from racktel.config.document import parse_document
 from racktel.config.load import load_config
 from racktel.errors import BadData, ConfigError, TryAgain
+from racktel.exporters.otlp_grpc import OtlpGrpcExporter
+from racktel.exporters.otlp_http import OtlpHttpExporter
 from racktel.extensions.basicauth import BasicAuth
 from racktel.extensions.bearertokenauth import BearerTokenAuth
+from racktel.model.attributes import encode_attributes
+from racktel.model.batch import Batch
+from racktel.model.layout import Layout
+from racktel.model.resource import Resource
+from racktel.model.series import Metric, Scope, Series
+from racktel.model.signal import Signal
 from racktel.net.auth import AuthSettings
 from racktel.net.htpasswd import matches, parse_htpasswd
 from racktel.net.http_server import HttpListener, ListenerSettings
@@ -28,7 +38,7 @@ from racktel.net.tls import ClientTls, ServerTls, client_context, server_context
 from racktel.service import Service
 from racktel.testing import Recorder, build, running
 from tests.otlp_data import logs
-from tests.support import free_port, program
+from tests.support import ROOT, fetch, free_port, parse_exposition, program, sample
 
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])
 
@@ -328,3 +338,29 @@ async def test_cors_and_the_collectors_other_keys():
         status, headers = await ask("OPTIONS", {"Origin": "https://site.example.net"})
         assert status == 401 and "Access-Control-Allow-Origin" not in headers
         assert (await ask("POST", login | {"Content-Encoding": "gzip"}))[0] == 400
+
+
+async def test_the_manuals_overlay_stops_a_node_posing_as_another(processes, tmp_path):
+    manual = (ROOT / "docs/security.md").read_text()
+    authority = trustme.CA()
+    server = issue(tmp_path, "server", authority)
+    node = issue(tmp_path, "node", authority, common_name="n1")
+    addresses = {
+        key: f"127.0.0.1:{free_port()}" for key in ("OTLP_HTTP", "OTLP_GRPC", "PROMETHEUS")
+    }
+    files = {f"TLS_{part.upper()}": server[f"{part}_file"] for part in ("ca", "cert", "key")}
+    env = {f"RACKTEL_{key}": value for key, value in (addresses | files).items()}
+    processes.racktel("cluster", re.search(r"# over: cluster.*?(?=```)", manual, re.S)[0], env=env)
+    claims = [(), (("host", "n2"),), (("host", "n1"), ("host", "n2")), (("host ", "n2"),)]
+    for protocol, kind in ("HTTP", OtlpHttpExporter), ("GRPC", OtlpGrpcExporter):
+        series = [Series.number(Metric.gauge(f"{protocol}{n}"), c) for n, c in enumerate(claims)]
+        frame = Layout(Scope("app", "", (("host", "n2"),)), series).frame(1, time.time_ns())
+        twice = encode_attributes(1, (("host.name", "n1"), ("host.name", "n2"), ("host", "n2")))
+        settings = {"endpoint": f"https://{addresses[f'OTLP_{protocol}']}", "tls": node}
+        exporter = build(kind, settings)
+        await exporter.start()
+        await exporter.send(Batch(Signal.METRICS, [(Resource.parse(twice), frame)]))
+        await exporter.stop()
+    served = parse_exposition(fetch(f"http://{addresses['PROMETHEUS']}/metrics"))
+    assert len(served) >= 8 and {dict(labels)["host"] for _, labels in served} == {"n1"}
+    assert sample(served, "GRPC1", claimed_host="n2") == 1

@@ -73,7 +73,9 @@ class Sender:
     @property
     def is_known_to_fail(self) -> bool:
         """With nothing to send it cannot learn of a recovery, so an old failure does not count."""
-        is_recent = time.monotonic() - self._failed_at < self._settings.retry_on_failure.max_interval
+        is_recent = (
+            time.monotonic() - self._failed_at < self._settings.retry_on_failure.max_interval
+        )
         return self.failing_since is not None and (is_recent or self._in_flight or bool(self.queue))
 
     def check_room(self, batches: list[Batch]) -> None:

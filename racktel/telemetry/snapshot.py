@@ -80,7 +80,7 @@ def _refuses(sender: Sender) -> bool:
     queue = sender.queue
     if not sender.required:
         return False
-    if queue.disk_error or (sender.failing_since and not queue.durable):
+    if queue.disk_error or (sender.is_known_to_fail and not queue.durable):
         return True
     probe = Encoded(bytes(min(queue.capacity_bytes // 16, 2**16)), 1)
     try:
