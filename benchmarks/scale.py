@@ -1,6 +1,7 @@
 """One process against many simulated nodes, and against many simulated BMCs."""
 
 import asyncio
+import itertools
 import json
 import resource
 import statistics
@@ -8,24 +9,44 @@ import time
 from collections import Counter
 
 import aiohttp
+import numpy as np
 from aiohttp import web
 
 from benchmarks import load as loads
+from benchmarks.on_the_node import tier_variables
 from benchmarks.rig import RACKTEL, Result, Sink, local_address, started
 from racktel.demo import bmc_tree
 from racktel.demo.children import free_port
+from racktel.model.batch import Batch
+from racktel.model.layout import Layout
+from racktel.model.series import Metric, Scope, Series
+from racktel.model.signal import Signal
 from racktel.net.compression import compress
 
 _INTERVAL = 10
 _SERIES = 500
 _DEVICE_SETS = 500
 _JOB_INTERVALS = 30  # each node changes its job this often, at a time of its own
+_JOB_LEVELS = {"job.cpu.count": 64, "job.memory.limit": 2**38, "job.memory.usage": 2**36}
+_JOB_RATES = {"job.cpu.time": 60, "job.io": 1e6, "infiniband.io": 1e9, "net_bytes_recv": 1e5}
+_JOB_RATES |= {"client_pool_xferred_fetch": 1e8, "client_pool_xferred_update": 1e8}
+_JOB_LAYOUT = Layout(
+    Scope("bench.job"),
+    [Series.number(Metric.gauge(name), (), True) for name in (*_JOB_LEVELS, *_JOB_RATES)],
+)
 
 
-async def _nodes(count, rounds):
+def _job_request(about, turn):
+    """The few of a node's series that the job store keeps."""
+    totals = [rate * turn * _INTERVAL for rate in _JOB_RATES.values()]
+    values = np.array([*_JOB_LEVELS.values(), *totals], np.float64).view(np.uint64)
+    return Batch(Signal.METRICS, [(about, _JOB_LAYOUT.frame(values, time.time_ns()))]).encode()
+
+
+async def _nodes(count, rounds, whole_tier):
     """Share of a core and peak megabytes, with each node on a connection of its own."""
-    load, address = loads.Repeating(_SERIES), local_address()
-    layouts = [loads.layout(_SERIES, f"d{n:x}-") for n in range(_DEVICE_SETS)]
+    load, address = loads.Repeating(_SERIES - _JOB_LAYOUT.count), local_address()
+    layouts = [loads.layout(load.items, f"d{n:x}-") for n in range(_DEVICE_SETS)]
     headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "zstd"}
     async with Sink() as sink:
         config = {
@@ -56,7 +77,8 @@ async def _nodes(count, rounds):
             nonlocal refusals
             job = f"{node // 16}-{(turn + node // 16) // _JOB_INTERVALS}"
             about = loads.host(node, **{"job.id": job})
-            body = compress("zstd", load.encode(about, layouts[node % _DEVICE_SETS], turn))
+            body = load.encode(about, layouts[node % _DEVICE_SETS], turn)
+            body = compress("zstd", body + _job_request(about, turn))
             while True:
                 async with sessions[node].post(f"http://{address}/v1/metrics", data=body) as reply:
                     if reply.status == 200:
@@ -64,7 +86,10 @@ async def _nodes(count, rounds):
                 refusals += 1
                 await asyncio.sleep(1)
 
-        async with started(RACKTEL, config) as subject:
+        store = f"http://{sink.http}/write"
+        variables = tier_variables(OTLP_HTTP=address, PROMETHEUS="", REMOTE_WRITE=store)
+        launch = ([*RACKTEL, "cluster"], None, variables) if whole_tier else (RACKTEL, config)
+        async with started(*launch) as subject:
             await subject.ready()
             costs, walls = [], []
             for turn in range(rounds + 2):
@@ -90,10 +115,11 @@ async def _nodes(count, rounds):
 
 async def nodes(rounds, wanted):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    for count, goals in (1000, (None, None)), (10_000, (100, 2**30 / 1e6)):
-        work = f"{count:,} nodes, disk queue, remote write"
+    for whole_tier, count in itertools.product((False, True), (1000, 10_000)):
+        work = f"{count:,} nodes, " + ("with the job store too" if whole_tier else "remote write")
+        goals = (100, 2**30 / 1e6) if count == 10_000 and not whole_tier else (None, None)
         if wanted(work):
-            share, peak = await _nodes(count, rounds)
+            share, peak = await _nodes(count, rounds, whole_tier)
             yield Result(work, "% of a core", share, goal=goals[0])
             yield Result(f"{work}: memory", "MB", peak, goal=goals[1])
 
