@@ -6,10 +6,11 @@ import signal
 import aio_pika
 import pytest
 
-from racktel.errors import TryAgain
+from racktel.errors import ConfigError, TryAgain
 from racktel.exporters.amqp import AmqpExporter
 from racktel.model.points import points
 from racktel.receivers.amqp import AmqpReceiver
+from racktel.testing import build
 from tests import brokers
 from tests.brokers import Load, RabbitMq, started, texts, until
 from tests.otlp_data import gauge, logs, metrics, point
@@ -63,6 +64,12 @@ async def test_what_the_broker_does_not_keep_is_not_called_sent(broker, change, 
         with pytest.raises(TryAgain, match=cause) as error:
             await exporter.send(logs("a"))
     assert brokers.PASSWORD not in str(error.value)
+
+
+@pytest.mark.parametrize("names", [{"queue": "größe"}, {"exchange": "x" * 128}])
+def test_a_name_that_could_never_be_sent_stops_the_start(names):
+    with pytest.raises(ConfigError, match=f"`{next(iter(names))}`"):
+        build(AmqpExporter, names)
 
 
 async def test_a_full_queue_is_tried_again(broker):

@@ -1,11 +1,14 @@
 """How to reach a broker."""
 
+import re
 import ssl
 from typing import ClassVar, Literal
 
 from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
 from racktel.net.address import join_address, parse_url, without_login
 from racktel.net.tls import ClientTls, client_context
+
+_AMQP_NAME = re.compile(r"[-\w.:@#,/ ]+", re.ASCII)  # the library refuses to send any other
 
 
 class BrokerSettings(Settings):
@@ -85,8 +88,10 @@ class AmqpSettings(BrokerSettings):
 
     def check(self) -> None:
         super().check()
-        if not 0 < len(self.queue.encode()) <= 255 or len(self.exchange.encode()) > 255:
-            raise ValueError("`queue` needs a name; it and `exchange` take at most 255 bytes")
+        if not 0 < len(self.queue) <= 255 or len(self.exchange) > 127:
+            raise ValueError("`queue` takes 1 to 255 characters, and `exchange` at most 127")
+        if not _AMQP_NAME.fullmatch(self.queue + self.exchange):
+            raise ValueError("`queue` and `exchange` take ASCII letters, digits and -_.:@#,/")
         if not 1 <= self.heartbeat <= 65535:
             raise ValueError("`heartbeat` must be from 1s to 18h")
 
