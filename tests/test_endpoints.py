@@ -13,9 +13,10 @@ from racktel.config.settings import setting
 from racktel.delivery.exporter import Exporter, PushSettings
 from racktel.delivery.router import Route, Router
 from racktel.delivery.sender import Sender
-from racktel.errors import BadData, ConfigError
+from racktel.errors import BadData, ConfigError, TryAgain
 from racktel.exporters.otlp_http import OtlpHttpExporter
 from racktel.model.signal import Signal
+from racktel.net.otlp_status import http_error
 from racktel.stats import Stats
 from racktel.testing import build, running
 from tests.faults import Destination, post
@@ -160,3 +161,9 @@ async def test_otlp_fails_over_and_its_status_shows_no_secret():
 def test_wrong_endpoints_stop_the_start(kind, settings, message):
     with pytest.raises(ConfigError, match=message):
         build(kind, settings)
+
+
+def test_only_a_verdict_on_the_data_ends_its_retries():
+    codes = 301, 302, 307, 400, 401, 403, 404, 407, 413, 429, 500, 502, 503, 504
+    final = [code for code in codes if not isinstance(http_error(code, b"", 0), TryAgain)]
+    assert final == [400, 404, 413, 500]

@@ -18,7 +18,7 @@ _REJECTED_FIELD = {
     Signal.TRACES: "rejected_spans",
 }
 # Beyond the specification, a refused login is retried too: an expired token is an outage.
-_RETRY_HTTP = {429, 502, 503, 504, 401, 403}
+_RETRY_HTTP = {429, 502, 503, 504, 401, 403, 407}
 _RETRY_GRPC = {
     code_pb2.CANCELLED,
     code_pb2.DEADLINE_EXCEEDED,
@@ -65,6 +65,8 @@ def status_for(error: BadData | TryAgain) -> tuple[int, Any]:
 
 
 def http_error(code: int, body: bytes, retry_after: float) -> BadData | TryAgain:
+    if 300 <= code < 400:  # it says nothing of the data, and a login page may be only for now
+        return TryAgain(f"HTTP {code}: redirects are not followed; correct `endpoint`")
     try:
         text = status_pb2.Status.FromString(body).message
     except DecodeError:
