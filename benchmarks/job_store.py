@@ -210,10 +210,10 @@ def main() -> None:
                 ):
                     write_accounting(folder / "accounting", jobs)
                     measure_import(f"{jobs:,} jobs", folder / "accounting", target)
-                add_large_job(store, options.nodes)
                 for hosts in (max(options.nodes // 200, 1), max(options.nodes // 20, 10)):
                     write_raw_files(raw := folder / f"raw{hosts}", hosts)
                     measure_import(f"{hosts} days of a 48-core node", raw, f"{raw}.db")
+                add_large_job(store, options.nodes)  # last: a child inherits our peak memory
             measure_pages(store)
         asyncio.run(measure_portal(url))
 

@@ -75,6 +75,7 @@ SICK = [
     ("imbalance", "n2 only 7", {"cores": lambda host, _: 16 if host == "n1" else 7}),
     ("stall", "10 min 00 s after the start", {"cores": lambda _, share: 16 * (share < 0.5)}),
     ("stall", "then recovered", {"cores": lambda _, share: 16 * (not 0.3 < share < 0.7)}),
+    ("stall", "On n2, 15 min", {"cores": lambda host, share: 16 * (host == "n1" or share < 0.75)}),
     ("stall", "GPU use fell from 90", {"more": lambda _, elapsed: gpus(0.9 * (elapsed < 600))}),
     ("memory_limit", "31 GiB of 32 GiB", {"memory": lambda *_: 31 * GIB}),
     (

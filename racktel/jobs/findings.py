@@ -1,8 +1,11 @@
 """What went wrong in a job, in plain words. docs/jobs.md lists the thresholds."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from racktel.jobs.model import Finding, Job, Severity, Timeline
 from racktel.jobs.names import host_order, nodelist_of
@@ -90,10 +93,10 @@ def _named(hosts: Iterable[str]) -> str:
     return nodelist_of(_some(every)) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _over_hosts(timeline: Timeline) -> Floats:
+def _over_hosts(values: NDArray[np.float32]) -> Floats:
     """The mean of the hosts that have a reading; NaN where none has."""
-    known = np.isfinite(timeline.values).sum(axis=0)
-    total = np.nansum(timeline.values, axis=0, dtype=np.float64)
+    known = np.isfinite(values).sum(axis=0)
+    total = np.nansum(values, axis=0, dtype=np.float64)
     mean: Floats = total / np.where(known > 0, known, np.nan)
     return mean
 
@@ -190,17 +193,37 @@ class _Sampled:
             )
 
     def _stall(self) -> Iterator[Finding]:
-        """Work, then a long stretch of next to none that is not spent on I/O."""
+        """Of the whole job, or else of the nodes that have stopped while others go on."""
         name, least = ("gpu", 10.0) if self.gpu_hosts else ("cpu", 0.25)
         timeline = self.timelines.get(name)
         if not timeline or len(timeline.times) < 4:
             return
-        values = _over_hosts(timeline)
+        found = [*self._quiet_stretch(timeline, timeline.values, least)]
+        highest = np.nan_to_num(timeline.values).max(axis=1)
+        stopped = (timeline.values[:, -2:].max(axis=1) < 0.1 * highest) & (highest >= least)
+        if found or not stopped.any():
+            yield from found
+            return
+        hosts = [*compress(timeline.hosts, stopped)]
+        for finding in self._quiet_stretch(timeline, timeline.values[stopped], least):
+            yield replace(
+                finding,
+                severity=Severity.WARNING,
+                title=f"{len(hosts):,} of {len(stopped):,} nodes stalled",
+                evidence=f"On {_named(hosts)}, {finding.evidence}",
+                hosts=_some(hosts),
+            )
+
+    def _quiet_stretch(
+        self, timeline: Timeline, rows: NDArray[np.float32], least: float
+    ) -> Iterator[Finding]:
+        """Work, then a long stretch of next to none that is not spent on I/O."""
+        name, values = timeline.signal.name, _over_hosts(rows)
         level = float(np.nan_to_num(np.minimum(values[1:], values[:-1])).max())
         working, quiet = values >= 0.5 * level, values < 0.1 * level
         for signal in _IO_SIGNALS:
             if signal in self.timelines:
-                quiet &= ~(_over_hosts(self.timelines[signal]) >= _BUSY_IO / MIB)
+                quiet &= ~(_over_hosts(self.timelines[signal].values) >= _BUSY_IO / MIB)
         edges = np.append(timeline.start, timeline.times)
         turns = np.flatnonzero(np.diff(quiet, prepend=False, append=False)).reshape(-1, 2).tolist()
         stretches = [(edges[b] - edges[a], a, b) for a, b in turns if working[:a].sum() >= 2]
