@@ -268,6 +268,15 @@ async def test_a_retry_does_not_repeat_the_old_part_of_a_frame(store):
     assert (store.samples("old"), store.samples("good")) == ([(1, 1)], [(NOW, 1)])
 
 
+async def test_what_was_rejected_before_a_retry_is_still_counted_once(store):
+    exporter, batch = store.exporter(), one_frame(good=NOW, old=1)
+    store.replies = [(400, "too old sample"), (503, "busy")]
+    with pytest.raises(TryAgain):
+        await exporter.send(batch)
+    assert (await exporter.send(batch)).items == 1
+    assert await exporter.send(gauge(1, NOW)) is None
+
+
 async def test_a_small_request_cannot_swell_without_end(store, monkeypatch):
     monkeypatch.setattr("racktel.prometheus.samples.MAX_LAYOUT_TEXT", 11_000)
     request = ExportMetricsServiceRequest()

@@ -136,16 +136,18 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         )
         # What the store took of a batch that then failed. Sent again, it would be out of order.
         self._written: set[tuple[Target, Frame]] = set()
+        self._rejected: list[Rejected] = []  # of those, to be counted when the batch is through
         self._pieces: dict[Frame, list[Frame]] = {}  # so that a retry finds them in `_written`
 
     async def send(self, batch: Batch) -> Rejected | None:
         periods, rejections = self._usable(batch)
         try:
-            await self._write_all(periods, batch.size, rejections)
+            await self._write_all(periods, batch.size)
         except _NoNativeHistograms:
             self.log.warning("the store takes no native histograms, so it gets classic ones")
             self._writer.fold_histograms()
-            await self._write_all(periods, batch.size, rejections)
+            await self._write_all(periods, batch.size)
+        rejections += self._rejected
         self._written.clear()
         self._pieces.clear()
         if not rejections:
@@ -190,39 +192,35 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             for piece in pieces:
                 yield target, piece, int(piece.times.max()) or now
 
-    async def _write_all(
-        self, periods: list[list[tuple[Target, Frame]]], otlp_bytes: int, rejections: list[Rejected]
-    ) -> None:
+    async def _write_all(self, periods: list[list[tuple[Target, Frame]]], otlp_bytes: int) -> None:
         if self._written:
             self._written &= {pair for frames in periods for pair in frames}
             periods = [[pair for pair in frames if pair not in self._written] for frames in periods]
+        if not self._written:
+            self._rejected.clear()
         for frames in periods:
-            await self._write_period(frames, otlp_bytes, rejections)
+            await self._write_period(frames, otlp_bytes)
 
-    async def _write_period(
-        self, frames: list[tuple[Target, Frame]], otlp_bytes: int, rejections: list[Rejected]
-    ) -> None:
+    async def _write_period(self, frames: list[tuple[Target, Frame]], otlp_bytes: int) -> None:
         # A request repeats the resource in each series, which about doubles OTLP's size.
         wanted = 1 + 2 * otlp_bytes // self.settings.max_batch_size_bytes
         count = min(wanted, self.settings.max_batch_request_parallelism)
         if count == 1:
-            await self._write_lane(frames, rejections)
+            await self._write_lane(frames)
             return
         lanes = ([pair for pair in frames if pair[0].lane % count == n] for n in range(count))
-        writes = (self._write_lane(lane, rejections) for lane in lanes)
+        writes = (self._write_lane(lane) for lane in lanes)
         for outcome in await asyncio.gather(*writes, return_exceptions=True):
             if outcome:
                 raise outcome
 
-    async def _write_lane(
-        self, frames: list[tuple[Target, Frame]], rejections: list[Rejected]
-    ) -> None:
+    async def _write_lane(self, frames: list[tuple[Target, Frame]]) -> None:
         for request in self._writer.requests(frames):
             if request.size and (rejected := await self._write(request)):
-                rejections.append(rejected)
+                self._rejected.append(rejected)
             if request.unusable:
                 why = "they have no Prometheus name, too much text, or buckets that do not add up"
-                rejections.append(Rejected(request.unusable, why))
+                self._rejected.append(Rejected(request.unusable, why))
             self._written.update(request.finished)
 
     async def _write(self, request: Request) -> Rejected | None:
