@@ -1,6 +1,17 @@
-PYTHON ?= python3
+# python3, or a newer one beside it where that is too old.
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for name in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
+	$$name $(NEW_ENOUGH) 2>/dev/null && break; done; echo $$name)
 VENV ?= .venv
 BIN := $(VENV)/bin
+
+ifeq ($(origin PYTHON),command line)
+ifneq ($(wildcard $(BIN)/python),)
+ifneq ($(shell $(PYTHON) -V),$(shell $(BIN)/python -V))
+$(error $(VENV) has another Python than $(PYTHON); remove it, or add VENV=FOLDER)
+endif
+endif
+endif
 
 .PHONY: demo test lint docs bench bundle
 
@@ -23,14 +34,13 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.daos_to_otlp
 	$(BIN)/python -m benchmarks
 
-bundle: | $(BIN)/python
-	rm -rf build/lib build/wheel
-	$(BIN)/python -m pip wheel -q --no-deps -w build/wheel .
-	packaging/bundle build/wheel/*.whl dist/racktel-$$(uname -m).tar.gz
+bundle:
+	packaging/bundle dist/racktel-$$(uname -m).tar.gz
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "racktel needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) $(NEW_ENOUGH) || { echo "racktel needs Python 3.11 or later: add PYTHON=PATH" >&2; exit 2; }
+	@echo "Setting up $(VENV); this takes a minute, once."
+	@$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -qq -c constraints.txt -e .
