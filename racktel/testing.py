@@ -17,6 +17,8 @@ from racktel.model.signal import Signal
 from racktel.polling.source import Source
 from racktel.service import Service
 
+__all__ = ["Recorder", "build", "points", "poll", "running", "value"]
+
 C = TypeVar("C", bound=Component[Any])
 
 

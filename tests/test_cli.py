@@ -1,7 +1,10 @@
 """The commands, as separate processes."""
 
 import json
+import os
+import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,6 +25,29 @@ def test_version_and_components():
     assert racktel("--version").stdout == f"racktel {__version__}\n"
     assert "redfish" in racktel("components").stdout
     assert "dpu_bytes_read" in racktel("components", "spdk").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("run no", ["plain,node", "plain,north.yaml"]),
+        ("collect node /etc/", ["file,/etc/"]),
+        ("components red", ["plain,redaction", "plain,redfish"]),
+    ],
+)
+def test_the_shell_completes_tiers_files_and_components(words, offered, tmp_path):
+    (tmp_path / "north.yaml").touch()
+    asked = {"COMP_WORDS": f"racktel {words}", "COMP_CWORD": str(len(words.split()))}
+    env = os.environ | asked | {"_RACKTEL_COMPLETE": "bash_complete"}
+    assert subprocess.check_output(RACKTEL, env=env, cwd=tmp_path, text=True).split() == offered
+
+
+def test_output_to_a_full_disk_is_one_line_and_status_1():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*RACKTEL, "validate", "sidecar"], stdout=full, stderr=subprocess.PIPE
+        )
+    assert (done.returncode, done.stderr) == (1, b"racktel: [Errno 28] No space left on device\n")
 
 
 def test_the_reference_is_up_to_date():
@@ -82,7 +108,7 @@ service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [file, debug]}}
 
 @pytest.mark.usefixtures("private_ipc")
 def test_the_demo_shows_every_source_and_leaves_nothing_behind(processes):
-    demo = processes.start(*RACKTEL, "demo", env={"COLUMNS": 120})
+    demo = processes.start(*RACKTEL, "demo", env={"COLUMNS": 120, "PYTHONIOENCODING": "ascii"})
 
     def last_summary_is_whole():
         assert demo.poll() is None, demo.log.read_text()
@@ -90,6 +116,8 @@ def test_the_demo_shows_every_source_and_leaves_nothing_behind(processes):
         return "Sources up" in last and "waiting" not in last
 
     eventually(last_summary_is_whole, 120)
+    [offered] = re.findall(r"-m racktel (jobs show .*)", demo.log.read_text())
+    eventually(lambda: "stalled" in racktel(*offered.split()).stdout)
     children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children").read_text().split()
     keys = [int(line.split()[0]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
     assert len(children) >= 9 and keys and min(keys) >= 0x4000_0000

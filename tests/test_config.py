@@ -110,6 +110,12 @@ def test_one_variable_joins_a_node_to_a_cluster(monkeypatch):
     assert "otlp_http/cluster" in exporters()
 
 
+def test_a_wrong_variable_of_a_tier_is_named(monkeypatch):
+    monkeypatch.setenv("RACKTEL_CLUSTER", "collector:4338")
+    with pytest.raises(ConfigError, match=r"is not a URL .*\(check RACKTEL_CLUSTER[,)]"):
+        load_config(read_configs(["node"]))
+
+
 def test_host_ranges():
     assert expand_hosts("r[1-2]n[08-09],x") == ["r1n08", "r1n09", "r2n08", "r2n09", "x"]
     assert expand_hosts("https://[::1]:8[0,1]") == ["https://[::1]:80", "https://[::1]:81"]

@@ -7,10 +7,10 @@ import shlex
 import click
 import pytest
 
-from racktel import registry
+from racktel import api, registry, testing
 from racktel.cli.main import main
 from racktel.config import document
-from racktel.config.load import load_config, load_receivers, read_configs
+from racktel.config.load import built_in_configs, load_config, load_receivers, read_configs
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,15 +46,47 @@ def test_configuration_examples_load(text, monkeypatch):
         assert isinstance(load_receivers(example), list)  # it checks every component defined
 
 
-@pytest.mark.parametrize("text", [*blocks("sh", "console", "bash")])
+def help_texts(command, name="racktel"):
+    # What follows two spaces explains the example.
+    yield pytest.param(re.sub(r"(?<=\S)  .*", "", command.help), id=name)
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for word in command.list_commands(context):
+            yield from help_texts(command.get_command(context, word), f"{name} {word}")
+
+
+def indented_blocks():
+    for page in PAGES:
+        lines = re.findall(r"^ {4,}(?:\w+=\S+ +)*racktel .*", page.read_text(), re.M)
+        if lines:
+            yield pytest.param("\n".join(lines), id=page.name)
+
+
+@pytest.mark.parametrize(
+    "text", [*blocks("sh", "console", "bash"), *indented_blocks(), *help_texts(main)]
+)
 def test_commands_and_options_exist(text):
+    pattern = r" *(?:\$ |sudo |\w+=\S+ +)*(?:\S*/)?racktel +(.*?)( [|>&] .*)?$"
     for line in text.replace("\\\n", " ").splitlines():
-        if found := re.match(r"(?:\$ |sudo |\w+=\S+ +)*(?:\S*/)?racktel +(.*?)( [|>&] .*)?$", line):
+        if found := re.match(pattern, line):
             command, words = main, shlex.split(found[1], comments=True)
             while isinstance(command, click.Group) and words and not words[0].startswith("-"):
                 command = command.get_command(click.Context(command), words.pop(0))
                 assert command, line
             command.make_parser(click.Context(command)).parse_args(words)
+
+
+def test_every_variable_of_the_tiers_is_in_the_manual():
+    tiers = [read_configs([tier]) for tier in built_in_configs()]
+    used = {name for tier in tiers for name in document.variables(tier)}
+    assert used <= set(re.findall(r"RACKTEL_\w+", (ROOT / "docs/tiers.md").read_text()))
+    assert "RACKTEL_CLUSTER" in used
+
+
+def test_every_public_name_is_in_the_manual():
+    page = (ROOT / "docs/writing-a-source.md").read_text()
+    code = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", page))))
+    assert {*api.__all__, *testing.__all__} - code == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

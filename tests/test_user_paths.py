@@ -6,6 +6,7 @@ RACKTEL_UNDER_TEST may name another installation's command, such as a bundle's.
 import json
 import os
 import shlex
+import ssl
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import trustme
 
+from racktel.net.tls import ServerTls, load_server
 from tests.job_data import postgres
 from tests.otlp_data import logs
 from tests.support import RACKTEL, eventually, fetch, free_port, parse_exposition, sample
@@ -75,6 +77,14 @@ def test_a_node_says_what_it_found_and_serves_it(tier, processes):
     log = node.log.read_text()
     assert "RACKTEL_CLUSTER is not set" in log and "jobs: skipped: no Slurm" in log
     assert "Traceback" not in log
+
+
+def test_certificates_load_on_the_bundles_python_which_has_no_memfd_create(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    pair = str(tmp_path / "host.pem")
+    trustme.CA().issue_cert("n1").private_key_and_cert_chain_pem.write_to_path(pair)
+    context = load_server(ServerTls(cert_file=pair, key_file=pair), print)
+    assert context.protocol is ssl.PROTOCOL_TLS_SERVER
 
 
 def test_a_job_reaches_postgresql_over_mutual_tls_although_its_replica_dies(tier, tmp_path):

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from racktel.cli.run import configs_argument
+
 if TYPE_CHECKING:
     from racktel.model.batch import Batch
 
 
 @click.command()
-@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
+@configs_argument
 @click.option(
     "--format",
     "form",

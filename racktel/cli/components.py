@@ -2,9 +2,16 @@
 
 import click
 
+from racktel import registry
+
+
+def _names(_: click.Context, __: click.Parameter, begun: str) -> list[str]:
+    names = {name for section in registry.SECTIONS for name in registry.names(section)}
+    return sorted(name for name in names if name.startswith(begun))
+
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=_names)
 @click.option("--markdown", is_flag=True, help="Print the whole reference as Markdown.")
 def components(name: str | None, markdown: bool) -> None:
     """List the installed components, or show the settings and metrics of one.

@@ -1,5 +1,6 @@
 """Finds subcommands by entry point, and turns errors into exit statuses."""
 
+import io
 import logging
 import os
 import sys
@@ -32,6 +33,10 @@ class _Commands(click.Group):
             raise  # click ends quietly, as `| head` expects
         except (RacktelError, OSError) as error:
             click.echo(f"racktel: {describe(error)}", err=True)
+            try:
+                sys.stdout.flush()
+            except OSError:  # a full disk: Python would complain again as it exits
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 
@@ -46,6 +51,8 @@ def main() -> None:
       racktel collect node    what this machine's sources report, once
       racktel run node        the node tier; /metrics is on localhost:9464
     """
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # job names and units need not be ASCII
     logging.basicConfig(
         stream=sys.stderr,
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",

@@ -1,13 +1,30 @@
 """`racktel run` and `racktel validate`."""
 
+import glob
 import resource
 import signal
 
 import click
+from click.shell_completion import CompletionItem
+
+
+def _tiers_or_files(_: click.Context, __: click.Parameter, begun: str) -> list[CompletionItem]:
+    """Shells take either words or file names from us, not both."""
+    from racktel.config.load import built_in_configs
+
+    tiers = [name for name in built_in_configs() if name.startswith(begun)]
+    if not tiers:
+        return [CompletionItem(begun, type="file")]
+    return [CompletionItem(name) for name in tiers + sorted(glob.glob(f"{begun}*.y*ml"))]
+
+
+configs_argument = click.argument(
+    "configs", metavar="CONFIG...", nargs=-1, required=True, shell_complete=_tiers_or_files
+)
 
 
 @click.command()
-@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
+@configs_argument
 def run(configs: tuple[str, ...]) -> None:
     """Run a YAML file, or the built-in tier sidecar, node or cluster.
 
@@ -17,7 +34,7 @@ def run(configs: tuple[str, ...]) -> None:
     \b
     Examples:
       racktel run node
-      RACKTEL_CLUSTER=http://collector:4328 racktel run node
+      RACKTEL_CLUSTER=http://collector:4338 racktel run node
       racktel run node site.yaml
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the files have yet to be read anyway
@@ -42,7 +59,7 @@ def run(configs: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
+@configs_argument
 def validate(configs: tuple[str, ...]) -> None:
     """Check a configuration without starting anything.
 

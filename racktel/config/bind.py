@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 import math
+import os
 import re
 import types
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from racktel.config.document import Node, expand, expand_to_node, is_reference
+from racktel.config.document import Node, expand, expand_to_node, is_reference, variables
 from racktel.config.settings import (
     ByteSize,
     Duration,
@@ -131,7 +132,9 @@ def _settings(node: Node, kind: type[Settings], path: str) -> Settings:
     try:
         return kind(**values)
     except ValueError as error:
-        raise node.error(path, str(error)) from None
+        # With a built-in tier the user wrote a variable, and has never seen the file.
+        used = ", ".join(name for name in variables(node) if name in os.environ)
+        raise node.error(path, f"{error} (check {used})" if used else str(error)) from None
 
 
 def _is_list(kind: Any) -> bool:

@@ -133,6 +133,15 @@ def is_reference(node: Node) -> bool:
     return node.content != "$$" and _REFERENCE.fullmatch(node.content) is not None
 
 
+def variables(node: Node) -> list[str]:
+    """The names of the variables that a node, or anything under it, refers to."""
+    if isinstance(node.content, list | dict):
+        children = node.content.values() if isinstance(node.content, dict) else node.content
+        return list(dict.fromkeys(name for child in children for name in variables(child)))
+    text = "" if node.literal else (node.content or "").replace("$$", "")
+    return re.findall(r"\$\{(?:env:)?(\w+)(?::-|\})", text)
+
+
 def expand(node: Node, path: str) -> str:
     """A scalar's text with its references replaced."""
     text = node.content if isinstance(node.content, str) else ""

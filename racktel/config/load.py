@@ -11,7 +11,7 @@ from typing import Any, Literal
 from racktel import registry
 from racktel.component import Component
 from racktel.config.bind import bind, mapping, sequence, suggest
-from racktel.config.document import Node, merge, read_document
+from racktel.config.document import Node, merge, read_document, variables
 from racktel.config.settings import Duration, Settings, setting
 from racktel.errors import ConfigError
 from racktel.model.signal import Signal
@@ -188,9 +188,8 @@ class _Loader:
             written = keys.pop(_CONDITION)
             condition = bind(written, str, f"{path}.{_CONDITION}")
             if condition.strip().lower() in ("", "false", "no", "off", "0"):
-                variables = re.findall(r"\$\{(?:env:)?(\w+)(?::-|\})", str(written.content))
                 state = "off" if condition.strip() else "not set"
-                self.left_out[path] = f"{' or '.join(variables) or '`only_if`'} is {state}"
+                self.left_out[path] = f"{' or '.join(variables(written)) or '`only_if`'} is {state}"
                 return None
         known = registry.names(section)
         if parts[1] not in known:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -101,6 +102,8 @@ def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:
 def _watch(children: Children, ports: dict[str, int], folder: str, seconds: float | None) -> None:
     console = Console(highlight=False, soft_wrap=True)
     portal = f"http://127.0.0.1:{ports['portal']}/"
+    script = sys.argv[0]  # after `make demo` it is not on the PATH
+    command = f"{sys.executable} -m racktel" if script.endswith(".py") else script
     console.print(
         "racktel is running as three tiers: sidecar -> node -> cluster. All data is simulated.\n"
         f"  Start here: the jobs        {portal}\n"
@@ -109,6 +112,8 @@ def _watch(children: Children, ports: dict[str, int], folder: str, seconds: floa
         f"  Send your own OTLP to       127.0.0.1:{ports['sidecar grpc']} (gRPC)"
         f" or http://127.0.0.1:{ports['sidecar http']}\n"
         f"  Each process's log          {folder}\n"
+        f"In another terminal: {command} status\n"
+        f"                     {command} jobs show 7005 --db {folder}/jobs.db\n"
         "Press Ctrl-C to stop.\n",
         markup=False,
     )
