@@ -15,6 +15,7 @@ import trustme
 from racktel.config.document import parse_document
 from racktel.config.load import load_config
 from racktel.errors import RacktelError
+from racktel.telemetry import report
 from racktel.testing import running
 from tests.otlp_data import logs
 from tests.support import eventually, fetch, free_port, parse_exposition, program, racktel, sample
@@ -211,6 +212,23 @@ async def test_a_tier_that_a_balancer_has_left_idle_becomes_ready_again():
         await asyncio.to_thread(eventually, lambda: probe(status, "/ready")[1]["failing"])
         await asyncio.to_thread(eventually, lambda: probe(status, "/ready")[0] == 200)
         assert (await asyncio.to_thread(probe, status, "/ready"))[1]["status"] == "degraded"
+
+
+async def test_a_destination_that_rejects_everything_is_not_healthy(tmp_path):
+    port, status, last = free_port(), free_port(), free_port()
+    wrong = {"logs_endpoint": f"http://127.0.0.1:{last}/wrong/path"}
+    config = relay(port, last, status=status, disk=tmp_path, exporter=wrong)
+    async with running(text(relay(last, tmp_path / "out"))), running(text(config)) as service:
+        for line in "abc":
+            assert report.health(service.status())["status"] == "ok"
+            assert await asyncio.to_thread(post, port, line) == 200
+        [failing] = await asyncio.to_thread(eventually, lambda: probe(status, "/")[1]["failing"])
+        assert failing["since"] and "HTTP 404" in failing["error"]
+        assert "every batch of logs is rejected" in report.page(service.status(), "")
+        exporter = service.section("exporters")[0]
+        object.__setattr__(exporter.settings, "logs_endpoint", "")
+        assert await asyncio.to_thread(post, port, "d") == 200
+        await asyncio.to_thread(eventually, lambda: probe(status, "/")[1]["status"] == "ok")
 
 
 async def test_a_disk_queue_keeps_a_tier_ready_and_drops_have_reasons(tmp_path):

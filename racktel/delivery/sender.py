@@ -19,6 +19,7 @@ from racktel.model.split import split
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
+_REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
 
 
 class Sender:
@@ -33,6 +34,7 @@ class Sender:
             DiskQueue(exporter, signal, storage) if storage else MemoryQueue(exporter, signal)
         )
         self.failing_since: float | None = None  # wall clock
+        self._rejections, self._first_rejection = 0, 0.0  # since it last took a batch
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
@@ -57,7 +59,7 @@ class Sender:
         self._max_items = min((n for n in self._item_limits.values() if n > 0), default=0)
 
     def status(self) -> dict[str, Any]:
-        queue = self.queue
+        queue, is_rejecting = self.queue, self._rejections >= _REJECTIONS_IN_A_ROW
         return {
             "batches": len(queue),
             "bytes": queue.bytes,
@@ -66,6 +68,7 @@ class Sender:
             "durable": queue.durable,
             "disk_error": queue.disk_error,
             "failing_since": self.failing_since,
+            "rejecting_since": self._first_rejection if is_rejecting else None,
             "dead_letters": queue.dead_letters,
             "endpoints": self._endpoints.status(),
         }
@@ -204,6 +207,9 @@ class Sender:
                     return error
                 await self.queue.bury(unsent, describe(error))
                 if unsent.items == entry.batch.items:
+                    if not self._rejections:
+                        self._first_rejection = time.time()
+                    self._rejections += 1
                     self._give_up(entry, "rejected", error)
                     return None
                 self._stats.drop("rejected", self.signal, unsent.items, describe(error))
@@ -214,6 +220,7 @@ class Sender:
         return None
 
     def _settle(self, entry: Entry, rejected: Rejected | None) -> None:
+        self._rejections = 0
         self.queue.remove(entry)
         if entry.receipt and not entry.receipt.done():
             entry.receipt.set_result(rejected)

@@ -72,6 +72,7 @@ def http_error(code: int, body: bytes, retry_after: float) -> BadData | TryAgain
     except DecodeError:
         text = ""
     message = f"HTTP {code}: {(text or body.decode(errors='replace'))[:300].strip()}"
+    message = message.removesuffix(": ")
     return TryAgain(message, retry_after) if code in _RETRY_HTTP else BadData(message)
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 from typing import Any
 
 from racktel.model.signal import Signal
+from racktel.telemetry.report import failing_since
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _ITEMS = {Signal.METRICS: "metric_points", Signal.LOGS: "log_records", Signal.TRACES: "spans"}
-_NOT_QUEUED = ("queue_full", "disk_full")
 
 
 class _Page:
@@ -81,7 +81,7 @@ def _component(page: _Page, component: dict[str, Any]) -> None:
                 page.counter(f"processor_{event}_items", f"Items {event}", count[event], **labels)
         elif kind == "exporter":
             lost = {why: counts.get(signal, 0) for why, counts in component["dropped"].items()}
-            unqueued = sum(lost.get(why, 0) for why in _NOT_QUEUED)
+            unqueued = lost.get("queue_full", 0)
             failed = sum(lost.values()) - unqueued
             page.counter(f"exporter_sent_{what}", "Delivered", count["sent"], **own)
             page.counter(f"exporter_send_failed_{what}", "Given up on", failed, **own)
@@ -114,6 +114,6 @@ def _queue(page: _Page, queue: dict[str, Any], labels: dict[str, str]) -> None:
     page.gauge(
         "exporter_failing_since_seconds",
         "Unix time from which the destination has been failing; 0 while it works",
-        queue["failing_since"] or 0,
+        failing_since(queue) or 0,
         **labels,
     )

@@ -12,13 +12,19 @@ def passed(component: dict[str, Any]) -> int:
     return sum(component["items"].get(_MAIN_EVENT.get(component["section"]), {}).values())
 
 
+def failing_since(queue: dict[str, Any]) -> float | None:
+    """Since when its destination has taken nothing, by not answering or by rejecting all."""
+    since: float | None = queue["failing_since"] or queue["rejecting_since"]
+    return since
+
+
 def health(status: dict[str, Any]) -> dict[str, Any]:
     """Ready means that a sender would be acknowledged now. A disk queue with room is enough."""
     failing = [
         {
             "exporter": component["id"],
             "signal": queue["signal"],
-            "since": queue["failing_since"] and _timestamp(queue["failing_since"]),
+            "since": (since := failing_since(queue)) and _timestamp(since),
             "refusing": queue["refusing"],
             "endpoints": [
                 {"endpoint": one["endpoint"], "since": _timestamp(one["failing_since"])}
@@ -28,7 +34,7 @@ def health(status: dict[str, Any]) -> dict[str, Any]:
         }
         for component in status["components"]
         for queue in component["queues"]
-        if queue["failing_since"] or queue["refusing"] or _failing_endpoints(queue)
+        if failing_since(queue) or queue["refusing"] or _failing_endpoints(queue)
     ]
     running = status["state"] == "running"
     verdict = "degraded" if failing or status["reload_error"] else "ok"
@@ -102,7 +108,7 @@ def page(status: dict[str, Any], where: str) -> str:
 
 def _cells(component: dict[str, Any]) -> tuple[Any, ...]:
     queues, state = component["queues"], "ok"
-    if any(queue["failing_since"] for queue in queues):
+    if any(map(failing_since, queues)):
         state = "failing"
     elif any(queue["refusing"] for queue in queues):
         state = "full"
@@ -133,6 +139,8 @@ def _notes(component: dict[str, Any], now: float) -> Iterator[str]:
                 f"{queue['items']:,} items wait {'on disk' if queue['durable'] else 'in memory'} "
                 f"({_size(queue['bytes'])} of {_size(queue['capacity_bytes'])})"
             )
+        elif since := queue["rejecting_since"]:
+            yield f"every batch of {queue['signal']} is rejected, since {_timestamp(since)}"
         if queue["disk_error"]:
             yield f"the {queue['signal']} queue cannot be written: {queue['disk_error']}"
         if letters := queue["dead_letters"]:
