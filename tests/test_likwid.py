@@ -283,8 +283,9 @@ def ticking(path, step):
 @pytest.mark.parametrize("mode", ["direct", "accessdaemon"])
 def test_the_real_library_counts_and_obeys_the_lock(real_likwid, tmp_path, mode):
     # An unknown event comes first, so a result that was fetched by position would be wrong.
-    events = {"PMC0": "NO_SUCH_EVENT", "FIXC1": "ACTUAL_CPU_CLOCK"}
-    sets = [{"events": events, "metrics": [metric("cycles", "FIXC1"), metric("none", "PMC0")]}]
+    events = {"PMC0": "NO_SUCH_EVENT", "FIXC1": "ACTUAL_CPU_CLOCK", "PMC1:INVERT": "RETIRED_UOPS"}
+    metrics = [metric("cycles", "FIXC1+0*PMC1:INVERT"), metric("none", "PMC0")]
+    sets = [{"events": events, "metrics": metrics}]
     process, scrape = real_likwid(eventsets=sets, access_mode=mode)
     eventually(lambda: sample(scrape(), "racktel_source_problems_total", reason="counters_zero"))
     assert "NO_SUCH_EVENT:PMC0, ACTUAL_CPU_CLOCK:FIXC1" in process.log.read_text()
