@@ -148,6 +148,7 @@ def measure_pages(store: JobStore) -> None:
         assert job and store.timelines(job)
 
     wasteful = {"cpu_efficiency": (None, 30), "nodes": (4, None)}
+    rare = JobFilter(user="user2", state="FAILED", ranges={"nodes": (8, None)})
     for what, wanted, *rest in (
         ("all jobs", JobFilter()),
         ("all jobs, page 100", JobFilter(), "-start", 9900),
@@ -161,10 +162,8 @@ def measure_pages(store: JobStore) -> None:
         ("the last week", JobFilter(since=NOW - 7 * 86400)),
         ("a day, half a year ago", JobFilter(since=NOW - 181 * 86400, until=NOW - 180 * 86400)),
         ("4 nodes or more, under 30% CPU", JobFilter(ranges=wasteful)),
-        (
-            "wide conditions that few meet together",
-            JobFilter(user="user2", state="FAILED", ranges={"nodes": (8, None)}),
-        ),
+        ("wide conditions that few meet together", rare),
+        ("the same by run time", rare, "-runtime"),
     ):
         measure(f"list and histograms: {what}", partial(list_page, wanted, *rest))
     measure("the large job with all its timelines", job_page)
@@ -185,7 +184,8 @@ async def measure_portal(url: str) -> None:
 
     await portal.start()
     try:
-        for path in ("/jobs", "/jobs?user=user1", f"/job/{LARGE_JOB}", "/host/n0002"):
+        large = f"/job/{LARGE_JOB}"
+        for path in ("/jobs", "/jobs?user=user1", large, f"/api{large}", "/host/n0002"):
             await asyncio.to_thread(measure, f"portal: {path}", partial(fetch, path))
     finally:
         await portal.stop()

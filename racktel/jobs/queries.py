@@ -65,7 +65,11 @@ class Search:
         else:  # rows lie in the order of their starts, so counting in that order is far quicker
             ranges = {self._ordered_by: (None, None), **self._filter.ranges}
             counting = Search(self._connection, replace(self._filter, ranges=ranges), "-start")
-            keys, wanted = counting._keys(most + 1), self._keys(offset + limit)[offset:]
+            keys = counting._keys(most + 1)
+            query = self._select(jobs.c.key)
+            if len(keys) <= MAX_COUNT:  # these are all, so do not search for them again
+                query = sa.select(jobs.c.key).where(jobs.c.key.in_(keys)).order_by(*self._order)
+            wanted = self._connection.scalars(query.limit(limit).offset(offset)).all()
         rows = self._connection.execute(jobs.select().where(jobs.c.key.in_(wanted))).mappings()
         found = {row["key"]: job_in(row) for row in rows}
         page = [found[key] for key in wanted if key in found]
