@@ -27,10 +27,16 @@ class BoundedCache(Generic[K, V]):
     A new value also pushes out those long unused, or ended jobs would slowly fill every cache.
     """
 
-    def __init__(self, capacity: int, evicted: Callable[[V], None] | None = None) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        evicted: Callable[[V], None] | None = None,
+        idle_seconds: float = _IDLE_SECONDS,
+    ) -> None:
         self.capacity = capacity
         self.weight = 0
         self._evicted = evicted
+        self._idle_seconds = idle_seconds
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
         if capacity >= _LARGE:
             _large.add(self)
@@ -50,7 +56,7 @@ class BoundedCache(Generic[K, V]):
         now, replaced = time.monotonic(), self._entries.pop(key, None)
         self._entries[key] = _Entry(value, weight, now)
         self.weight += weight - (replaced.weight if replaced else 0)
-        while now - next(iter(self._entries.values())).used_at > _IDLE_SECONDS:
+        while now - next(iter(self._entries.values())).used_at > self._idle_seconds:
             self._evict_oldest()
         self.shrink(self.capacity)
         return value

@@ -6,6 +6,7 @@ import struct
 import time
 import urllib.parse
 import urllib.request
+from unittest.mock import Mock
 
 import cramjam
 import pytest
@@ -175,6 +176,15 @@ async def test_a_retry_neither_repeats_what_was_taken_nor_adds_a_delta_twice(sto
     assert max(request.ByteSize() for request in store.requests) <= 1024
     await exporter.send(deltas[3])
     assert store.samples("calls_total")[-1] == (40, 80)
+
+
+async def test_deltas_that_come_once_a_day_add_up(store, monkeypatch):
+    exporter = store.exporter()
+    for day in range(3):
+        monkeypatch.setattr("racktel.caching.time", Mock(monotonic=Mock(return_value=day * 86400)))
+        for name in "other", "calls":
+            await exporter.send(gauge(5, day + 1, name, name, counter=True, delta=True))
+    assert store.samples("calls_total") == [(1, 5), (2, 10), (3, 15)]
 
 
 async def test_parallel_requests_keep_a_series_in_order(store):

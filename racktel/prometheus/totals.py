@@ -28,14 +28,21 @@ class Totals:
     A total that is evicted starts again from zero, which queries read as a counter's reset.
     """
 
-    def __init__(self, kept: BoundedCache[Hashable, Any]) -> None:
+    def __init__(
+        self, kept: BoundedCache[Hashable, Any], sent: BoundedCache[Hashable, int]
+    ) -> None:
         self._kept = kept
+        self._sent = sent
         self._staged: dict[Hashable, tuple[Any, int]] = {}
+        self._sending: dict[Hashable, int] = {}
 
     def commit(self) -> None:
         for key, (state, weight) in self._staged.items():
             self._kept.put(key, state, weight)
+        for key, time_ns in self._sending.items():
+            self._sent.put(key, time_ns, 300)
         self._staged.clear()
+        self._sending.clear()
 
     def _get(self, key: Hashable) -> Any:
         return self._staged[key][0] if key in self._staged else self._kept.get(key)
@@ -67,7 +74,7 @@ class Totals:
 
     def is_due(self, key: Hashable, time_ns: int, every_ns: int) -> bool:
         """Whether something that is sent now and then should go with data of this time."""
-        if time_ns < (self._get(key) or 0) + every_ns:
+        if time_ns < (self._sending.get(key) or self._sent.get(key) or 0) + every_ns:
             return False
-        self._staged[key] = time_ns, 300
+        self._sending[key] = time_ns
         return True

@@ -20,6 +20,7 @@ from racktel.prometheus.write_format import STALE_MARKER, SeriesTemplate, WriteR
 
 MAX_RESOURCE_LABEL_BYTES = 16 * 2**10  # they are repeated in each series
 _INFO_EVERY_NS = 60 * 10**9
+_TOTALS_IDLE_SECONDS = 2 * 86400  # a daily job's deltas must still add up
 
 
 class Target(NamedTuple):
@@ -127,7 +128,9 @@ class Writer:
         self._plans: PerLayout[BoundedCache[tuple[str, ...], _Plan]]
         self._plans = PerLayout(lambda _: BoundedCache(16))
         self._targets: BoundedCache[Resource, Target] = BoundedCache(128 * 2**20)
-        self._kept: BoundedCache[Hashable, Any] = BoundedCache(128 * 2**20)
+        self._kept: BoundedCache[Hashable, Any]
+        self._kept = BoundedCache(128 * 2**20, idle_seconds=_TOTALS_IDLE_SECONDS)
+        self._info_sent: BoundedCache[Hashable, int] = BoundedCache(64 * 2**20)
 
     def fold_histograms(self) -> None:
         """From now on, write exponential histograms as classic ones."""
@@ -150,7 +153,7 @@ class Writer:
 
     def requests(self, frames: Iterable[tuple[Target, Frame]]) -> Iterator[Request]:
         """Ask for the next request only when the store has answered the last."""
-        totals = Totals(self._kept)
+        totals = Totals(self._kept, self._info_sent)
         request = Request()
         for target, given in frames:
             plan, frame = self._prepare(target, given)
