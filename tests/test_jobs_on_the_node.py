@@ -103,13 +103,13 @@ async def until(check):
 async def test_a_job_between_two_polls_has_exact_totals(node):
     assert await node.jobs() == {} and node.source.pollers[node.source].absent
     node.busy(110)
-    node.hook("begin", "7", USER="alice", UID="5001", PARTITION="normal", CPUS_PER_NODE="4(x2)")
+    node.hook("begin", "7", USER="user1", UID="5001", PARTITION="normal", CPUS_PER_NODE="4(x2)")
     node.busy(117)
     node.hook("end", "7")
     node.hook("end", "8")  # it never began here
     node.busy(200)
     [(name, job)] = (await node.jobs()).items()
-    assert job["info"] == {"user": "alice", "uid": "5001", "queue": "normal", "shared": "false"}
+    assert job["info"] == {"user": "user1", "uid": "5001", "queue": "normal", "shared": "false"}
     assert (name, job["cpu.time"], job["cpu.count"]) == ("7", 7, 4)
     assert job["start_time"] < job["end_time"]
     assert await node.jobs() == {}
@@ -254,7 +254,7 @@ async def test_a_restart_carries_on_and_a_reboot_ends_the_job(node):
 
 
 async def test_damaged_files_cost_only_themselves(node):
-    node.hook("begin", "7", USER="alice")
+    node.hook("begin", "7", USER="user1")
     [note] = (node.root / "notes").iterdir()
     good, chance = note.read_bytes(), random.Random(7)
     for number in range(200):
@@ -267,7 +267,7 @@ async def test_damaged_files_cost_only_themselves(node):
         node.v2(f"job_{100 + number % 5}", 0, files)
     node.write("state.json", '{"format": 99}')
     await node.restart()
-    assert (await node.jobs())["7"]["info"]["user"] == "alice"
+    assert (await node.jobs())["7"]["info"]["user"] == "user1"
     assert node.source.stats.errors["hook_note"] > 50 and node.source.stats.errors["state_file"]
 
 

@@ -76,5 +76,5 @@ def _hook(kind: str, summary: str, example: str) -> click.Command:
     return hook
 
 
-begin = _hook("begin", "Say that a job begins on this node (for a prolog).", "4711 --user alice")
+begin = _hook("begin", "Say that a job begins on this node (for a prolog).", "4711 --user user1")
 end = _hook("end", "Say that a job has ended on this node (for an epilog).", "4711")
