@@ -51,6 +51,8 @@ def _escaped(text: str, escapes: dict[int, str] = _KEY_ESCAPES) -> str:
 
 
 def _key(name: str) -> str:
+    """What cannot be written leaves a mark, or `host\\` would pass for `host`."""
+    name = _LOOSE_BACKSLASHES.sub("_", name.replace(_TAGS, "_"))
     return f"{name}_" if name in _RESERVED_KEYS else _escaped(name)
 
 

@@ -194,3 +194,13 @@ async def test_the_v2_route_token_and_limits():
 def test_it_says_what_is_missing():
     with pytest.raises(ConfigError, match="bucket"):
         build(InfluxdbExporter, {"endpoint": "http://127.0.0.1:1"})
+
+
+@pytest.mark.parametrize("key", ["host\\", "host\0"])
+def test_a_label_cannot_pass_for_another_once_written(key):
+    request = ExportMetricsServiceRequest()
+    point = scope_of(request, {"host.name": "n1"}).metrics.add(name="a").gauge.data_points.add()
+    point.as_int, point.time_unix_nano = 1, 5
+    point.attributes.add(key=key).value.string_value = "n2"
+    [(resource, frame)] = batch_of(request).frames()
+    assert LineWriter().text(resource, frame) == ("a,host_=n2,host=n1 value=1i 5\n", 0)
