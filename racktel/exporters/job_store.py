@@ -20,8 +20,10 @@ from racktel.model.signal import Signal
 T = TypeVar("T")
 
 _HOST_NOTE_SECONDS = 10  # how often a host's last sign of life is written
-_UPKEEP_SECONDS = 0.5
+_UPKEEP_SECONDS = 1  # at a stretch
 _LAST_UPKEEP_SECONDS = 3
+_LEAST_REST = 0.5
+_REST_FACTOR = 4  # summaries can wait, and must not take the core from incoming data
 
 
 class JobStoreSettings(PushSettings):
@@ -92,15 +94,19 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self.store.add_samples(found.samples, found.hosts)
 
     async def _keep_up(self) -> None:
+        rest = _LEAST_REST
         while not self._stopping.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), _UPKEEP_SECONDS)
+                await asyncio.wait_for(self._stopping.wait(), rest)
+            began = time.monotonic()
             await self._do_upkeep()
+            rest = max(_LEAST_REST, _REST_FACTOR * min(time.monotonic() - began, _UPKEEP_SECONDS))
 
     async def _do_upkeep(self) -> None:
         last = self._stopping.is_set()
+        seconds = _LAST_UPKEEP_SECONDS if last else _UPKEEP_SECONDS
         try:
-            report = await self._in_thread(lambda: self._upkeep.run(_LAST_UPKEEP_SECONDS, last))
+            report = await self._in_thread(lambda: self._upkeep.run(seconds, last))
         except Exception as error:
             self.stats.error("upkeep", f"cannot bring jobs up to date: {describe(error)}")
             return
