@@ -1,6 +1,7 @@
 """The node and cluster tiers for an hour, while simulated clients and jobs come and go.
 
-Prints each tier's memory, descriptors and attached segments as it goes.
+Prints each tier's descriptors, attached segments and private memory as it goes. The rest of
+its resident memory is libraries, which the kernel may page out and so hide a leak.
 """
 
 import argparse
@@ -44,7 +45,8 @@ async def run_jobs(numbers, state):
 def footprint(subject):
     proc = Path(f"/proc/{subject.process.pid}")
     attached = (proc / "maps").read_text().count("/SYSV")
-    return f"{subject.megabytes():.1f} | {len(list((proc / 'fd').iterdir()))} | {attached}"
+    files = len(list((proc / "fd").iterdir()))
+    return f"{subject.megabytes('RssAnon'):.1f} | {files} | {attached}"
 
 
 async def main(minutes):
