@@ -160,3 +160,8 @@ async def test_the_collectors_form(exporter):
 def test_wrong_settings(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         build(PrometheusSource, settings)
+
+
+def test_one_variable_can_name_several_pages():
+    source = build(PrometheusSource, {"targets": "http://a:1/m?k=x,y, https://b:2/m"})
+    assert [page.url for page in source.settings.pages()] == ["http://a:1/m?k=x,y", "https://b:2/m"]

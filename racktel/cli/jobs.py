@@ -168,7 +168,12 @@ def show(id: str, db: str, cluster: str, run: int | None, as_json: bool) -> None
 
 @jobs.command()
 def metrics() -> None:
-    """List the names that --where, --sort and --signal take."""
+    """List the names that --where, --sort and --signal take.
+
+    \b
+    Example:
+      racktel jobs metrics
+    """
     from racktel.jobs.catalog import NUMBERS, SIGNALS
 
     for title, table in (("Metrics (--where, --sort)", NUMBERS), ("Signals (--signal)", SIGNALS)):

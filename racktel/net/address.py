@@ -1,7 +1,21 @@
 """Addresses as users write them."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from urllib.parse import SplitResult, urlsplit
+
+from racktel.errors import RacktelError
+
+
+@contextlib.contextmanager
+def listening_on(endpoint: str) -> Iterator[tuple[str, int]]:
+    """Gives the host and port, and turns a failure to bind them into a plain message."""
+    try:
+        yield split_address(endpoint)
+    except OSError as error:
+        cause = (error.strerror or str(error)).rpartition(": ")[2]
+        raise RacktelError(f"cannot listen on {endpoint}: {cause}") from None
 
 
 def split_address(endpoint: str, default_port: int | None = None) -> tuple[str, int]:

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from racktel.component import Context
 from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
-from racktel.errors import BadData, ConfigError, RacktelError, TooLarge, TryAgain
-from racktel.net.address import split_address
+from racktel.errors import BadData, ConfigError, TooLarge, TryAgain
+from racktel.net.address import listening_on, split_address
 from racktel.net.auth import AuthSettings, authenticator, make_origin
 from racktel.net.compression import decompress
 from racktel.net.connections import GuardedServer
@@ -147,8 +147,7 @@ class HttpListener:
             auto_decompress=False,
             keepalive_timeout=settings.idle_timeout or 86400,
         )
-        host, port = split_address(settings.endpoint)
-        try:
+        with listening_on(settings.endpoint) as (host, port):
             self._socket = await loop.create_server(
                 self._server,
                 host,
@@ -157,9 +156,6 @@ class HttpListener:
                 ssl=self._tls,
                 ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
             )
-        except OSError as error:
-            cause = (error.strerror or str(error)).rpartition(": ")[2]
-            raise RacktelError(f"cannot listen on {settings.endpoint}: {cause}") from None
         self.port = self._socket.sockets[0].getsockname()[1]
         self._log.info(
             "listening for %s on %s:%d", "HTTPS" if self._tls else "HTTP", host, self.port

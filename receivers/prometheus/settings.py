@@ -1,5 +1,6 @@
 """The `prometheus` source's settings: a plain list of URLs, or Prometheus's own form."""
 
+import re
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
@@ -149,7 +150,7 @@ class PrometheusSettings(SourceSettings):
 def _expanded(targets: list[str]) -> list[str]:
     """Only the host may hold a range: a query has brackets and commas of its own."""
     found: list[str] = []
-    for target in targets:
+    for target in (one for text in targets for one in re.split(r",\s*(?=https?://)", text)):
         scheme, separator, rest = target.strip().partition("://")
         prefix, rest = (scheme + separator, rest) if separator else ("", scheme)
         address, slash, path = rest.partition("/")

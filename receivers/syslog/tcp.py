@@ -7,10 +7,10 @@ import socket
 import time
 
 from racktel.component import Receiver
-from racktel.errors import BadData, RacktelError, TryAgain
+from racktel.errors import BadData, TryAgain
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
-from racktel.net.address import split_address
+from racktel.net.address import listening_on
 from racktel.net.auth import make_origin
 from racktel.net.tls import HANDSHAKE_SECONDS, certificate_name, server_context
 
@@ -43,8 +43,7 @@ class TcpListener:
         self._stopping = False
 
     async def start(self) -> None:
-        host, port = split_address(self._settings.listen_address)
-        try:
+        with listening_on(self._settings.listen_address) as (host, port):
             self._server = await asyncio.start_server(
                 self._accept,
                 host,
@@ -53,11 +52,6 @@ class TcpListener:
                 ssl=self._tls,
                 ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
             )
-        except OSError as error:
-            cause = (error.strerror or str(error)).rpartition(": ")[2]
-            raise RacktelError(
-                f"cannot listen on {self._settings.listen_address}: {cause}"
-            ) from None
         self.port = self._server.sockets[0].getsockname()[1]
         self._receiver.log.info("listening for TCP on %s:%d", host, self.port)
 
