@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import json
+import os
+import re
 import resource
 import statistics
 import time
@@ -27,6 +29,10 @@ _INTERVAL = 10
 _SERIES = 500
 _DEVICE_SETS = 500
 _JOB_INTERVALS = 30  # each node changes its job this often, at a time of its own
+_REQUEST_HEAD = (
+    b"POST /v1/metrics HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/x-protobuf\r\n"
+    b"Content-Encoding: zstd\r\nContent-Length: %d\r\n\r\n"
+)
 _JOB_LEVELS = {"job.cpu.count": 64, "job.memory.limit": 2**38, "job.memory.usage": 2**36}
 _JOB_RATES = {"job.cpu.time": 60, "job.io": 1e6, "infiniband.io": 1e9, "net_bytes_recv": 1e5}
 _JOB_RATES |= {"client_pool_xferred_fetch": 1e8, "client_pool_xferred_update": 1e8}
@@ -36,18 +42,47 @@ _JOB_LAYOUT = Layout(
 )
 
 
-def _job_request(about, turn):
+def _job_request(about, turn, first_ns):
     """The few of a node's series that the job store keeps."""
     totals = [rate * turn * _INTERVAL for rate in _JOB_RATES.values()]
     values = np.array([*_JOB_LEVELS.values(), *totals], np.float64).view(np.uint64)
-    return Batch(Signal.METRICS, [(about, _JOB_LAYOUT.frame(values, time.time_ns()))]).encode()
+    frame = _JOB_LAYOUT.frame(values, first_ns + turn * _INTERVAL * 10**9)
+    return Batch(Signal.METRICS, [(about, frame)]).encode()
+
+
+async def _post(reader, writer, body):
+    """Whether it was acknowledged."""
+    writer.write(_REQUEST_HEAD % len(body) + body)
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+    return head.startswith(b"HTTP/1.1 200")
 
 
 async def _nodes(count, rounds, whole_tier):
-    """Share of a core and peak megabytes, with each node on a connection of its own."""
+    """Share of its one core, and peak megabytes. Each node has a connection of its own."""
     load, address = loads.Repeating(_SERIES - _JOB_LAYOUT.count), local_address()
     layouts = [loads.layout(load.items, f"d{n:x}-") for n in range(_DEVICE_SETS)]
-    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "zstd"}
+    first_ns = time.time_ns()
+
+    def body(node, turn):
+        job = f"{node // 16}-{(turn + node // 16) // _JOB_INTERVALS}"
+        about = loads.host(node, **{"job.id": job})
+        request = load.encode(about, layouts[node % _DEVICE_SETS], turn)
+        return compress("zstd", request + _job_request(about, turn, first_ns))
+
+    # Made beforehand, and sent by a bare client, or the simulation would be the bottleneck.
+    bodies = [[body(node, turn) for node in range(count)] for turn in range(rounds + 2)]
+    connections, slots, refusals = {}, asyncio.Semaphore(256), 0
+
+    async def report(node, turn):
+        nonlocal refusals
+        if node not in connections:
+            connections[node] = await asyncio.open_connection(*address.split(":"))
+        while not await _post(*connections[node], bodies[turn][node]):
+            refusals += 1
+            await asyncio.sleep(1)
+        slots.release()
+
     async with Sink() as sink:
         config = {
             "receivers": {"otlp": {"protocols": {"http": {"endpoint": address}}}},
@@ -65,30 +100,10 @@ async def _nodes(count, rounds, whole_tier):
                 },
             },
         }
-        sessions = [
-            aiohttp.ClientSession(
-                headers=headers, connector=aiohttp.TCPConnector(keepalive_timeout=90)
-            )
-            for _ in range(count)
-        ]
-        slots, refusals = asyncio.Semaphore(256), 0
-
-        async def report(node, turn):
-            nonlocal refusals
-            job = f"{node // 16}-{(turn + node // 16) // _JOB_INTERVALS}"
-            about = loads.host(node, **{"job.id": job})
-            body = load.encode(about, layouts[node % _DEVICE_SETS], turn)
-            body = compress("zstd", body + _job_request(about, turn))
-            while True:
-                async with sessions[node].post(f"http://{address}/v1/metrics", data=body) as reply:
-                    if reply.status == 200:
-                        return slots.release()
-                refusals += 1
-                await asyncio.sleep(1)
-
         store = f"http://{sink.http}/write"
         variables = tier_variables(OTLP_HTTP=address, PROMETHEUS="", REMOTE_WRITE=store)
-        launch = ([*RACKTEL, "cluster"], None, variables) if whole_tier else (RACKTEL, config)
+        pinned = ["taskset", "-c", str(max(os.sched_getaffinity(0))), *RACKTEL]
+        launch = ([*pinned, "cluster"], None, variables) if whole_tier else (pinned, config)
         async with started(*launch) as subject:
             await subject.ready()
             costs, walls = [], []
@@ -107,8 +122,8 @@ async def _nodes(count, rounds, whole_tier):
             if sink.items != total:
                 raise RuntimeError(f"sent {total} points, got {sink.items}")
             peak = subject.megabytes("VmHWM")
-        for session in sessions:
-            await session.close()
+        for _, writer in connections.values():
+            writer.close()
     print(f"  {count} nodes: {refusals} refusals; rounds took {[round(w, 1) for w in walls]} s")
     return statistics.median(costs[2:]), peak
 

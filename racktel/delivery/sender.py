@@ -19,6 +19,8 @@ from racktel.model.split import split
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
+# Nobody waits for what is on disk, so a steady trickle goes in fewer, cheaper requests.
+_DURABLE_SPACING = 0.1
 _REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
 
 
@@ -133,15 +135,21 @@ class Sender:
     async def _run(self) -> None:
         # The same delay each time, so that a node's data still arrives at even intervals.
         delay = random.uniform(0, self._settings.send_jitter)
-        idle = True
+        idle, next_at = True, 0.0
         while time.monotonic() < self._last_request_at:
             entries = await self.queue.oldest(self._max_bytes, self._max_items)
             if delay and idle and all(entry.polled for entry in entries):
                 await _wait(self._awaited, delay)
                 idle = False
                 continue
+            if (early := next_at - time.monotonic()) > 0 and len(entries) == len(self.queue):
+                await asyncio.sleep(early)
+                next_at = 0.0
+                continue
             if self._task:
                 self._awaited.clear()
+            if self.queue.durable:
+                next_at = time.monotonic() + _DURABLE_SPACING
             await self._deliver(entries)
             idle = not self.queue
 

@@ -129,7 +129,8 @@ class WriteRequest:
             end, size = start + count, int(sizes[count - 1])
             lengths, values, times_ns = lengths[start:end], values[start:end], times_ns[start:end]
         self.size += size
-        self._pieces += template.pieces(labels, start, end)
+        # Joined now, while the pieces are in the CPU's cache: a join also takes 80 bytes a piece.
+        self._pieces.append(b"".join(template.pieces(labels, start, end)))
         self._lengths.append(lengths)
         self._resource_bytes.append(each)
         self._values.append(values)
