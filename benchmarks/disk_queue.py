@@ -1,12 +1,11 @@
 """What the disk queue costs, and why it is not SQLite: python -m benchmarks.disk_queue
 
-Part one stores the same compressed requests in racktel's log and in SQLite (WAL, synchronous=FULL),
-a sync for each, and then damages the files as a crash left them. Part two relays requests through
-`racktel run`, with and without `sending_queue.storage`. TMPDIR must be on the disk to be measured.
+It stores the same compressed requests in racktel's log and in SQLite (WAL, synchronous=FULL),
+a sync for each, and then damages the files as a crash left them. TMPDIR must be on the
+disk to be measured.
 """
 
 import contextlib
-import http.client
 import os
 import random
 import shutil
@@ -20,9 +19,7 @@ from racktel.delivery.lane import pack
 from racktel.delivery.records import Payload
 from racktel.delivery.segments import SegmentLog
 from racktel.model.batch import Batch
-from tests.faults import Destination, tier_config
 from tests.otlp_data import gauge, metrics, point
-from tests.support import Processes, free_port
 
 POINTS, ROUNDS, BACKLOG, TRIALS = 1000, 3000, 500, 100
 
@@ -114,41 +111,6 @@ def compare(kind: type[Log] | type[Sqlite], folder: Path, payloads: list[Payload
         )
 
 
-class Counting(Destination):
-    requests = 0
-
-    def take(self, kind: str, body: bytes) -> None:
-        self.requests += 1
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def relay(folder: Path, bodies: list[bytes], durable: bool) -> None:
-    processes, port = Processes(folder), free_port()
-    with contextlib.closing(Counting()) as destination:
-        try:
-            config = tier_config(port, destination.port, folder / "queue" if durable else None)
-            pid = processes.racktel(config).pid
-            connection = http.client.HTTPConnection("127.0.0.1", port)
-            for number in range(-200, ROUNDS):  # a warm-up first
-                if number == 0:
-                    before = cpu_seconds(pid)
-                headers = {"Content-Type": "application/x-protobuf"}
-                connection.request("POST", "/v1/metrics", bodies[number % len(bodies)], headers)
-                reply = connection.getresponse()
-                assert reply.status == 200, reply.read()
-                reply.read()
-                while destination.requests <= number + 200:  # so that none is merged
-                    time.sleep(0.0005)
-            cost = (cpu_seconds(pid) - before) / ROUNDS * 1e6
-        finally:
-            processes.stop_all()
-    print(f"relay {'with' if durable else 'without'} a disk queue: {cost:.0f} us of CPU a request")
-
-
 def main() -> None:
     rng = random.Random(1)
     batches = [request(rng) for _ in range(BACKLOG)]
@@ -157,9 +119,6 @@ def main() -> None:
     for kind in Log, Sqlite:
         with tempfile.TemporaryDirectory() as folder:
             compare(kind, Path(folder), payloads)
-    for durable in False, True:
-        with tempfile.TemporaryDirectory() as folder:
-            relay(Path(folder), [batch.encode() for batch in batches], durable)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class _Admitted:
         """Which of these are admitted, and the places of those that are."""
         if not len(self.ids):
             return np.zeros(len(ids), np.bool_), np.zeros(0, np.intp)
-        places = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
+        places = np.minimum(self.ids.searchsorted(ids), len(self.ids) - 1)
         known = self.ids[places] == ids
         self.seen[places[known]] = now
         return known, places[known]
@@ -92,9 +92,8 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         self._identities = PerLayout(_Identities)
         self._admitted: dict[int, _Admitted] = {}  # by the resource's hash
         self._per_metric: Counter[int] = Counter()
-        self._offenders: Counter[tuple[str, str]] = (
-            Counter()
-        )  # dropped points, by metric and source
+        # Dropped points, by metric and source.
+        self._offenders: Counter[tuple[str, str]] = Counter()
         self._labels: dict[tuple[str, str], str] = {}
         self._swept = time.monotonic()
 
