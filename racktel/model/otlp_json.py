@@ -45,7 +45,7 @@ def _hex_to_base64(key: str, value: str) -> str:
         raw = None
     if raw is None or len(raw) not in (0, _ID_BYTES[key]):
         raise BadData(f"invalid OTLP/JSON: {key} must be {2 * _ID_BYTES[key]} hexadecimal digits")
-    return base64.b64encode(raw).decode()
+    return base64.urlsafe_b64encode(raw).decode()
 
 
 def _convert_ids(node: object, convert: Callable[[str, str], str]) -> None:

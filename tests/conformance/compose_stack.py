@@ -33,16 +33,14 @@ def copy_project(folder):
     ignore = shutil.ignore_patterns("__pycache__", "*.whl")
     for name in "racktel", "receivers", "pipelines", "deploy":
         shutil.copytree(ROOT / name, folder / name, ignore=ignore)
-    for (
-        name
-    ) in "pyproject.toml constraints.txt README.md LICENSE compose.yaml .dockerignore".split():
+    files = "pyproject.toml constraints.txt README.md LICENSE compose.yaml .dockerignore"
+    for name in files.split():
         shutil.copy(ROOT / name, folder)
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     # The stand-in is this machine's Debian, whose Python may not be the one that runs the tests.
-    version = run("/usr/bin/python3", "-c", "import platform; print(platform.python_version())")
     run(
-        *(sys.executable, "-m", "pip", "download", "-q", "--only-binary=:all:"),
-        *("--python-version", version.strip(), "-c", ROOT / "constraints.txt"),
+        *(sys.executable, "-m", "pip", "--python", "/usr/bin/python3", "download", "-q"),
+        *("--only-binary=:all:", "-c", ROOT / "constraints.txt"),
         *("-d", folder / "deploy/wheels", "setuptools", *needed),
     )
 
