@@ -27,7 +27,7 @@ from racktel.jobs.tracks import (
     info_channel,
 )
 from racktel.model import resource as keys
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, frame_of
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Series
@@ -155,7 +155,7 @@ class Extractor:
                 found.hosts[who.host, who.cluster] = now
             if not who.job:
                 continue
-            frame = chunk if isinstance(chunk, Frame) else chunk.frame()
+            frame = frame_of(chunk)
             plan = self._plan(frame.layout)
             if plan.is_accounting:
                 try:

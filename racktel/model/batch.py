@@ -111,7 +111,7 @@ class Batch:
     def frames(self) -> Iterator[tuple[Resource, Frame]]:
         """The metrics as arrays, for work on series."""
         for resource, chunk in self.parts:
-            yield resource, chunk.frame() if isinstance(chunk, Encoded) else chunk
+            yield resource, frame_of(chunk)
 
     def message(self) -> Any:
         """A protobuf copy of the request. It is slow for metrics: prefer `frames`."""
@@ -119,6 +119,10 @@ class Batch:
             return schema.request_class(self.signal).FromString(self.encode())
         except DecodeError:  # scopes are validated alone, two levels higher up
             raise BadData("attributes are nested too deeply") from None
+
+
+def frame_of(chunk: Chunk) -> Frame:
+    return chunk.frame() if isinstance(chunk, Encoded) else chunk
 
 
 def part_size(part: Part) -> int:

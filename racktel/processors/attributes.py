@@ -5,7 +5,7 @@ from functools import partial
 from racktel.caching import BoundedCache
 from racktel.component import Context, Processor
 from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch, Chunk
+from racktel.model.batch import Batch, Chunk, frame_of
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Series
@@ -13,7 +13,7 @@ from racktel.model.signal import Signal
 from racktel.processors.actions import Action, Known, apply, from_origin
 from racktel.processors.conditions import Item, mask_of
 from racktel.processors.matching import Match, chosen
-from racktel.processors.scopes import Records, edit_pairs, frame_of
+from racktel.processors.scopes import Records, edit_pairs
 
 # Values from the request give each sender its own layout. For many senders use `resource`.
 _VARIANTS_PER_LAYOUT = 16

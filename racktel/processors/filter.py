@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from racktel.component import Context, Processor
 from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch, Chunk
+from racktel.model.batch import Batch, Chunk, frame_of
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.model.subsets import subset
@@ -13,7 +13,7 @@ from racktel.processors.conditions import AnyOf, Condition, Item, Not, mask_of
 from racktel.processors.matching import Match, chosen
 from racktel.processors.ottl import parse
 from racktel.processors.ottl_paths import VISIBLE, Level
-from racktel.processors.scopes import Records, frame_of, remove_items
+from racktel.processors.scopes import Records, remove_items
 
 ErrorMode = Literal["ignore", "silent", "propagate"]
 _NO_ERRORS = "Accepted for compatibility: no supported condition can fail."

@@ -11,7 +11,7 @@ from racktel.caching import BoundedCache
 from racktel.component import Context, Processor
 from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs import presence
-from racktel.model.batch import Batch, Chunk, Part
+from racktel.model.batch import Batch, Chunk, Part, frame_of
 from racktel.model.layout import Frame, PerLayout
 from racktel.model.resource import (
     CLUSTER,
@@ -98,7 +98,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             return batch
         for resource, chunk in batch.parts:
             if _is_job_report(chunk) and JOB in resource.attributes:
-                self._learn(resource, _frame(chunk))
+                self._learn(resource, frame_of(chunk))
         ends: list[Part] = []
         parts: list[Part] = []
         former: dict[Resource, tuple[Resource, int]] = {}
@@ -109,7 +109,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
                 continue
             labelled = self._label(resource, subject, chunk, former)
             if resource in former:
-                frame = _frame(chunk)
+                frame = frame_of(chunk)
                 ends.append(_end_marker(frame, *former[resource]))
                 if _has_ended(frame.layout):
                     continue  # these series never had the new label
@@ -146,7 +146,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         if subject.is_local and self._local:
             jobs = self._local.local_jobs
         elif runs := self._runs.get(subject.short_host):
-            time_ns = int(_frame(chunk).times[0])
+            time_ns = int(frame_of(chunk).times[0])
             jobs = frozenset(self._jobs_at(subject, runs, time_ns / 1e9))
         else:
             jobs = _NO_JOBS
@@ -203,10 +203,6 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
                 break
             del runs[first]
         self._runs.put(subject.short_host, runs, 1 + len(runs) // 4)
-
-
-def _frame(chunk: Chunk) -> Frame:
-    return chunk if isinstance(chunk, Frame) else chunk.frame()
 
 
 def _is_job_report(chunk: Chunk) -> bool:

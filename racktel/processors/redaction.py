@@ -10,13 +10,13 @@ from racktel.caching import BoundedCache
 from racktel.component import Context, Processor
 from racktel.config.settings import Secret, Settings, setting
 from racktel.model.attributes import Attributes, Value, ValueMap, as_text, encode_value, value_of
-from racktel.model.batch import Batch, Chunk
+from racktel.model.batch import Batch, Chunk, frame_of
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Series
 from racktel.model.signal import Signal
 from racktel.processors.patterns import pattern
-from racktel.processors.scopes import Records, edit_pairs, frame_of
+from racktel.processors.scopes import Records, edit_pairs
 
 MASK = "****"
 _HASHES = {"md5": "md5", "sha1": "sha1", "sha3": "sha3_256"}

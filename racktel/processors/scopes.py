@@ -15,10 +15,6 @@ from racktel.model.series import Scope
 from racktel.model.signal import Signal
 
 
-def frame_of(chunk: Chunk) -> Frame:
-    return chunk if isinstance(chunk, Frame) else chunk.frame()
-
-
 def scope_name(chunk: Chunk) -> str:
     """The name of a scope of metrics, without decoding its points."""
     if isinstance(chunk, Frame):

@@ -14,7 +14,7 @@ from racktel.component import Context, Processor
 from racktel.config.settings import Duration, Settings, setting
 from racktel.errors import describe
 from racktel.model import resource as keys
-from racktel.model.batch import Batch, Part
+from racktel.model.batch import Batch, Part, frame_of
 from racktel.model.layout import Frame, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Scope
@@ -24,7 +24,7 @@ from racktel.processors.patterns import pattern
 from racktel.processors.rollup.group import Group, Member, latest_start
 from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, Rules
 from racktel.processors.rollup.table import Conflict
-from racktel.processors.scopes import frame_of, scope_name
+from racktel.processors.scopes import scope_name
 
 COLLECTOR = "racktel.collector"
 # What each costs, in units of one value of one member (about 60 bytes).
