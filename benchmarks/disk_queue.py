@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from racktel.delivery.lane import pack
-from racktel.delivery.records import Payload
-from racktel.delivery.segments import SegmentLog
+from racktel.engine.delivery.lane import pack
+from racktel.engine.delivery.records import Payload
+from racktel.engine.delivery.segments import SegmentLog
 from racktel.model.batch import Batch
 from tests.otlp_data import gauge, metrics, point
 

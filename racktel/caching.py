@@ -1,5 +1,6 @@
 """The one bounded cache."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +13,7 @@ V = TypeVar("V")
 
 _LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
 _IDLE_SECONDS = 600
+_SEVERAL_THREADS = -1
 
 
 @dataclass(slots=True)
@@ -25,6 +27,7 @@ class BoundedCache(Generic[K, V]):
     """Keeps the most recently used values, up to a total weight.
 
     A new value also pushes out those long unused, or ended jobs would slowly fill every cache.
+    It takes no lock, so only one thread at a time may use it.
     """
 
     def __init__(
@@ -38,13 +41,18 @@ class BoundedCache(Generic[K, V]):
         self._evicted = evicted
         self._idle_seconds = idle_seconds
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
+        self._owner: int | None = None  # the thread that puts values in
+        self._share_to_keep = 1.0  # under 1, another thread has asked it to shrink
         if capacity >= _LARGE:
-            _large.add(self)
+            with _large_lock:
+                _large.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def get(self, key: K) -> V | None:
+        if self._share_to_keep < 1:
+            self._shrink_as_asked()
         entry = self._entries.get(key)
         if entry is None:
             return None
@@ -53,6 +61,10 @@ class BoundedCache(Generic[K, V]):
         return entry.value
 
     def put(self, key: K, value: V, weight: int = 1) -> V:
+        if self._owner != (thread := threading.get_ident()):
+            self._owner = thread if self._owner is None else _SEVERAL_THREADS
+        if self._share_to_keep < 1:
+            self._shrink_as_asked()
         now, replaced = time.monotonic(), self._entries.pop(key, None)
         self._entries[key] = _Entry(value, weight, now)
         self.weight += weight - (replaced.weight if replaced else 0)
@@ -66,6 +78,17 @@ class BoundedCache(Generic[K, V]):
         while self.weight > weight and self._entries:
             self._evict_oldest()
 
+    def ask_to_shrink(self, share: float) -> None:
+        """From any thread. Unless that one owns it, it shrinks when it is next used."""
+        if self._owner is not None:
+            self._share_to_keep *= share
+        if self._owner == threading.get_ident():
+            self._shrink_as_asked()
+
+    def _shrink_as_asked(self) -> None:
+        share, self._share_to_keep = self._share_to_keep, 1.0
+        self.shrink(int(self.weight * share))
+
     def _evict_oldest(self) -> None:
         _, entry = self._entries.popitem(last=False)
         self.weight -= entry.weight
@@ -74,9 +97,12 @@ class BoundedCache(Generic[K, V]):
 
 
 _large: "WeakSet[BoundedCache[Any, Any]]" = WeakSet()
+_large_lock = threading.Lock()
 
 
 def shrink_caches(share: float) -> None:
     """Cut each large cache of the process to this share of what it holds."""
-    for cache in list(_large):
-        cache.shrink(int(cache.weight * share))
+    with _large_lock:
+        caches = list(_large)
+    for cache in caches:
+        cache.ask_to_shrink(share)

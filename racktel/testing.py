@@ -2,22 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any, TypeVar
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import yaml
 
 from racktel.component import Component, Context, Rejected
 from racktel.config.bind import bind
 from racktel.config.document import parse_document
-from racktel.config.load import load_config
+from racktel.engine.loading import load_config
+from racktel.engine.polling.source import Source
+from racktel.engine.service import Service
 from racktel.model.batch import Batch
+from racktel.model.layout import Layout
 from racktel.model.points import Point, points
+from racktel.model.resource import HOST, JOB, SIMULATED, Resource
+from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
-from racktel.polling.source import Source
-from racktel.service import Service
 
-__all__ = ["Recorder", "build", "points", "poll", "running", "value"]
+if TYPE_CHECKING:
+    from racktel.jobs.model import Job
+    from racktel.jobs.store import JobStore
+
+__all__ = ["Recorder", "build", "points", "poll", "running", "simulate_job", "value"]
 
 C = TypeVar("C", bound=Component[Any])
 
@@ -83,3 +92,25 @@ async def running(config: str) -> AsyncIterator[Service]:
         yield service
     finally:
         await service.stop()
+
+
+def simulate_job(
+    store: "JobStore",
+    series: Callable[[str, int], Mapping[str, float]],
+    hosts: Sequence[str] = ("n1",),
+    seconds: int = 600,
+) -> "Job":
+    """Stores a job that has just ended. `series` gives metrics' values by host and time into it."""
+    start = int(time.time()) - seconds
+    for host in hosts:
+        resource = Resource.of({HOST: host, JOB: "1", SIMULATED: True})
+        for elapsed in (*range(0, seconds, 10), seconds):
+            values = {"job.start_time": start, **series(host, elapsed)}
+            values |= {"job.end_time": start + seconds} if elapsed == seconds else {}
+            gauges = [Series.number(Metric.gauge(name), is_float=True) for name in values]
+            cells = np.array([*values.values()], np.float64).view(np.uint64)
+            time_ns = (start + elapsed) * 10**9
+            frame = Layout(Scope("simulated"), gauges).frame(cells, time_ns, start * 10**9)
+            store.add_batch(Batch(Signal.METRICS, [(resource, frame)]))
+    store.settle()
+    return store.runs("1")[0]

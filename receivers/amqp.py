@@ -8,21 +8,18 @@ from typing import TYPE_CHECKING
 
 from aio_pika.abc import AbstractIncomingMessage
 
+from racktel.api import BadData, Batch, Context, setting
 from racktel.brokers import amqp
 from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
-from racktel.brokers.settings import AmqpSettings, IntakeSettings
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.errors import BadData
-from racktel.model.batch import Batch
+from racktel.brokers.settings import AmqpSettings, ConsumerSettings
 
 if TYPE_CHECKING:
-    from racktel.jobs.tacc.messages import TaccMessages
+    from racktel.jobs.ingest.tacc_messages import TaccMessages
 
 _SIGNALS = {name: signal for signal, name in amqp.MESSAGE_TYPES.items()}
 
 
-class AmqpReceiverSettings(AmqpSettings, IntakeSettings):
+class AmqpReceiverSettings(AmqpSettings, ConsumerSettings):
     tacc_cluster: str = setting("The `cluster.name` to give TACC Stats' samples.", default="")
 
 
@@ -35,7 +32,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
 
     @cached_property
     def _tacc(self) -> "TaccMessages":
-        from racktel.jobs.tacc.messages import TaccMessages
+        from racktel.jobs.ingest.tacc_messages import TaccMessages
 
         return TaccMessages(self.settings.tacc_cluster)
 

@@ -13,13 +13,9 @@ import dns.message
 import dns.name
 import dns.rcode
 
-from racktel.component import Context
-from racktel.config.settings import Duration, setting
+from racktel.api import Context, Duration, Metric, Readings, Source, SourceSettings, setting
 from racktel.model.attributes import Value
-from racktel.model.series import Metric
 from racktel.net.address import split_address
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
 
 MAX_QUERIES = 1000
 RecordType = Literal["A", "AAAA", "ANY", "CNAME", "MX", "NS", "PTR", "SOA", "SPF", "SRV", "TXT"]
@@ -125,5 +121,5 @@ class DnsQuerySource(Source[DnsQuerySettings]):
         return self._resolvers
 
     @property
-    def _timeout(self) -> float:
+    def poll_timeout(self) -> float:
         return self.settings.timeout + 5  # so that a query times out first, and is reported

@@ -2,15 +2,11 @@
 
 import logging
 
-from racktel.component import Context
-from racktel.config.load import ComponentConfig
-from racktel.config.settings import Duration, setting
-from racktel.health.finding import Finding, Severity
+from racktel.api import Context, Duration, Metric, Readings, Source, SourceSettings, setting
+from racktel.engine.configuration import ComponentConfig
+from racktel.health.results import CheckResult, HealthLevel
 from racktel.health.run import GRACE_SECONDS, load_components, run_checks
 from racktel.health.settings import CheckSettings
-from racktel.model.series import Metric
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
 
 _LEVELS = "0 fine, 1 warning, 2 critical"
 STATUS = Metric.gauge(
@@ -40,9 +36,9 @@ class HealthSource(Source[HealthSettings]):
         self._faults: set[tuple[str, str, str]] = set()
 
     @property
-    def _timeout(self) -> float:
+    def poll_timeout(self) -> float:
         """Past the checks' own deadline, or a hang would cost the findings that describe it."""
-        return max(super()._timeout, self.settings.deadline + 2 * GRACE_SECONDS)
+        return max(super().poll_timeout, self.settings.deadline + 2 * GRACE_SECONDS)
 
     async def collect(self, readings: Readings) -> None:
         running = [component.settings for component in self.context.components]
@@ -61,9 +57,9 @@ class HealthSource(Source[HealthSettings]):
         self.log.log(level, "%s", "".join(c if c.isprintable() else " " for c in message))
 
 
-def _level(finding: Finding) -> int:
-    return max(finding.severity - Severity.NOTE, 0)
+def _level(finding: CheckResult) -> int:
+    return max(finding.severity - HealthLevel.NOTE, 0)
 
 
-def _advice(finding: Finding) -> str:
+def _advice(finding: CheckResult) -> str:
     return f"{finding.seen}; likely: {', or '.join(finding.causes)}; next: {finding.next}"

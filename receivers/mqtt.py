@@ -10,14 +10,11 @@ from typing import Literal
 
 from paho.mqtt.client import MQTTMessage
 
+from racktel.api import Batch, Context, Duration, Signal, setting
 from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
-from racktel.brokers.settings import IntakeSettings, MqttSettings
-from racktel.component import Context
-from racktel.config.settings import Duration, setting
-from racktel.line_protocol_parser import LineConverter, parse_lines
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
+from racktel.brokers.settings import ConsumerSettings, MqttSettings
+from racktel.formats.influx.parser import LineConverter, parse_lines
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
 _MESSAGE_OVERHEAD = 1000
@@ -25,7 +22,7 @@ _LARGE_BODY = 2**17
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
 
 
-class MqttReceiverSettings(MqttSettings, IntakeSettings):
+class MqttReceiverSettings(MqttSettings, ConsumerSettings):
     topics: list[str] = setting(
         "Topic filters. Those that end in `/v1/<signal>` carry OTLP, all others line protocol. "
         "Replicas share `$$share/<group>/<filter>`.",

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.errors import BadData
+from racktel.api import (
+    BadData,
+    ClientTls,
+    Context,
+    HttpClient,
+    Metric,
+    Readings,
+    Source,
+    SourceSettings,
+    setting,
+)
 from racktel.model.attributes import Value
-from racktel.model.series import Metric
 from racktel.net.address import parse_url, without_login
-from racktel.net.http_client import HttpClient
-from racktel.net.tls import ClientTls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
 
 MAX_PAGE_BYTES = 2**16
 

@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.errors import Absent, RacktelError
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    Context,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    SourceSettings,
+    setting,
+)
 from racktel.model.resource import PID
-from racktel.model.series import Metric
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
+from racktel.system import kernel_files
 
 _GPU = "gpu, uuid"  # `gpu` is NVML's index, as nvidia-smi shows it
 INFO = Metric.gauge("gpu.info", "", "Always 1", labels=f"{_GPU}, model, driver", integer=True)
@@ -192,10 +197,7 @@ class _Nvml:
             detail = f"GPU {gpu.labels['gpu']}: listing {MAX_PROCESSES} of {len(used)} processes"
             sample.problems.append(("too_many_processes", detail))
         for pid in sorted(used)[:MAX_PROCESSES]:
-            command = ""
-            with contextlib.suppress(OSError):
-                path = Path(self._settings.root_path, f"proc/{pid}/comm")
-                command = path.read_text(errors="replace").strip()
+            command = kernel_files.text(Path(self._settings.root_path, f"proc/{pid}/comm"))
             sample.values.append((PROCESS_INFO, 1, gpu.labels | {"command": command}, pid))
             size = sum(used[pid]) if used[pid] else None
             sample.values.append((PROCESS_MEMORY, size, gpu.labels, pid))

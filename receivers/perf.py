@@ -12,13 +12,17 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.errors import Absent, RacktelError
-from racktel.model.series import Metric
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    Context,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    SourceSettings,
+    setting,
+)
 
 EventName: TypeAlias = Literal[
     "cycles", "instructions", "cache_references", "cache_misses", "branches", "branch_misses",

@@ -1,22 +1,28 @@
 """Polls Slurm's accounting with sacct."""
 
 import asyncio
-import contextlib
 import os
 import secrets
 import shutil
 import time
 from datetime import UTC, datetime
 
-from racktel.component import Context
-from racktel.config.settings import Duration, setting
-from racktel.errors import Absent, RacktelError, TooLarge
-from racktel.jobs import scheduler_metrics
+from racktel.api import (
+    Absent,
+    Context,
+    Duration,
+    RacktelError,
+    Readings,
+    Source,
+    SourceSettings,
+    TooLarge,
+    run_command,
+    setting,
+)
+from racktel.jobs.importers.slurm.text import SacctText
+from racktel.jobs.ingest import scheduler_metrics
 from racktel.jobs.records import Record
-from racktel.jobs.slurm.text import SacctText
 from racktel.model import resource as keys
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
 
 MAX_OUTPUT_BYTES = 256 * 2**20
 MAX_JOBS = 10_000  # ended ones in a poll; the next poll carries on from there
@@ -85,47 +91,33 @@ class SlurmSource(Source[SlurmSettings]):
                 await asyncio.sleep(0)
         self._since, self._reported_to = last or began - self.settings.overlap, last
 
-    async def _sacct(self, program: str, *extra: str) -> bytes:
+    async def _sacct(self, program: str, *extra: str) -> str:
         since = datetime.fromtimestamp(max(self._since, 0), UTC).strftime("%Y-%m-%dT%H:%M:%S")
         clusters = ",".join(self.settings.clusters)
-        process = await asyncio.create_subprocess_exec(
+        arguments = (
             program,
             *("--allusers", "--duplicates", "--parsable2", "--noconvert"),
             f"--format={','.join(_FIELDS)}",
             *(f"--starttime={since}", "--endtime=now", *extra),
             *([f"--clusters={clusters}"] if clusters else []),
-            env=os.environ | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
         )
-        assert process.stdout and process.stderr
+        environment = os.environ | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
         try:
-            output, errors = await asyncio.gather(_read(process.stdout), _read(process.stderr))
-            if status := await process.wait():
-                cause = " ".join(errors[-500:].decode(errors="replace").split())
-                raise RacktelError(f"sacct ended with status {status}: {cause}")
-            return output
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-
-
-async def _read(stream: asyncio.StreamReader) -> bytes:
-    data = bytearray()
-    while piece := await stream.read(2**20):
-        data += piece
-        if len(data) > MAX_OUTPUT_BYTES:
-            raise TooLarge(f"sacct wrote over {MAX_OUTPUT_BYTES:,} bytes; shorten `lookback`")
-    return bytes(data)
+            ran = await run_command(arguments, max_bytes=MAX_OUTPUT_BYTES, environment=environment)
+        except TooLarge:
+            why = f"sacct wrote over {MAX_OUTPUT_BYTES:,} bytes; shorten `lookback`"
+            raise TooLarge(why) from None
+        if ran.status:
+            cause = " ".join(ran.stderr[-500:].split())
+            raise RacktelError(f"sacct ended with status {ran.status}: {cause}")
+        return ran.stdout
 
 
 def _end(record: Record) -> float:
     return record.end or 0.0
 
 
-def _parse(outputs: list[bytes], delimiter: str) -> tuple[list[Record], list[str]]:
+def _parse(outputs: list[str], delimiter: str) -> tuple[list[Record], list[str]]:
     problems: list[str] = []
     runs = {}
     for output in outputs:
@@ -133,6 +125,6 @@ def _parse(outputs: list[bytes], delimiter: str) -> tuple[list[Record], list[str
             lambda line, cause: problems.append(f"line {line} of sacct: {cause}"),
             delimiters=[delimiter],
         )
-        for record in parser.records(enumerate(output.decode(errors="replace").split("\n"), 1)):
+        for record in parser.records(enumerate(output.split("\n"), 1)):
             runs[record.cluster, record.raw_id or record.id, record.start or record.submit] = record
     return [*runs.values()], problems

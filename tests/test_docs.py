@@ -7,10 +7,11 @@ import shlex
 import click
 import pytest
 
-from racktel import api, registry, testing
+from racktel import api, testing
 from racktel.cli.main import main
 from racktel.config import document
-from racktel.config.load import built_in_configs, load_config, load_receivers, read_configs
+from racktel.engine.loading import built_in_configs, load_config, load_receivers, read_configs
+from racktel.system import registry
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

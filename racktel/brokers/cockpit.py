@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.line_protocol import MEASUREMENT_ESCAPES, escaped
+from racktel.formats.influx.line_protocol import MEASUREMENT_ESCAPES, escaped
+from racktel.formats.labels import IDENTITY_LABELS
 from racktel.model.attributes import Value, as_text
 from racktel.model.batch import Batch
 from racktel.model.layout import Layout, PerLayout
 from racktel.model.resource import INSTANCE, SERVICE, Resource, local_host_name
 from racktel.model.series import COUNT, HAS_SUM, SUM, Kind, Metric, Series
-from racktel.prometheus.labels import IDENTITY_LABELS
 
 TYPES = {"node", "socket", "die", "memoryDomain", "llc", "core", "hwthread", "accelerator"}
 _UNIT_LABELS = {"cpu": "hwthread", "gpu": "accelerator"}  # labels that give a type and its id

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.config.settings import Duration
-from racktel.delivery.backoff import Backoff
-from racktel.delivery.exporter import RetrySettings
+from racktel.engine.delivery.backoff import Backoff
+from racktel.engine.delivery.exporter import RetrySettings
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress
 
-from .settings import IntakeSettings
+from .settings import ConsumerSettings
 
-S = TypeVar("S", bound=IntakeSettings)
+S = TypeVar("S", bound=ConsumerSettings)
 
 _JOINED_BYTES = 2**20  # messages are passed on together until they reach this
 _PARTING_SECONDS = 2

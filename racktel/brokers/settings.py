@@ -96,7 +96,7 @@ class AmqpSettings(BrokerSettings):
             raise ValueError("`heartbeat` must be from 1s to 18h")
 
 
-class IntakeSettings(Settings):
+class ConsumerSettings(Settings):
     max_message_bytes: ByteSize = setting(
         "Larger messages are dropped; measured after decompression.", default=ByteSize(20 * 2**20)
     )

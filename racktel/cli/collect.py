@@ -33,8 +33,8 @@ def collect(configs: tuple[str, ...], form: str) -> None:
       racktel collect node
       racktel collect bmc.yaml --format prometheus
     """
-    from racktel.config.load import load_receivers, read_configs
-    from racktel.polling.once import poll_once
+    from racktel.engine.loading import load_receivers, read_configs
+    from racktel.engine.polling.once import poll_once
 
     logging.getLogger("racktel").setLevel(logging.INFO)
     batch, healthy = asyncio.run(poll_once(load_receivers(read_configs(configs))))
@@ -69,7 +69,7 @@ def _table(batch: "Batch") -> Iterator[bytes]:
 
 
 def _prometheus(batch: "Batch") -> Iterator[bytes]:
-    from racktel.prometheus.store import render_batch
+    from racktel.formats.prometheus.store import render_batch
 
     return render_batch(batch)
 
@@ -81,6 +81,6 @@ def _json(batch: "Batch") -> Iterator[bytes]:
 
 
 def _influx(batch: "Batch") -> Iterator[bytes]:
-    from racktel.line_protocol import lines
+    from racktel.formats.influx.line_protocol import lines
 
     return (line.encode(errors="replace") for line in lines(batch))

@@ -2,7 +2,7 @@
 
 import click
 
-from racktel import registry
+from racktel.system import registry
 
 
 def _names(_: click.Context, __: click.Parameter, begun: str) -> list[str]:
@@ -21,7 +21,7 @@ def components(name: str | None, markdown: bool) -> None:
       racktel components
       racktel components redfish
     """
-    from racktel import reference
+    from racktel.cli import reference
     from racktel.config.bind import suggest
     from racktel.errors import ConfigError
 

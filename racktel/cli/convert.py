@@ -35,7 +35,7 @@ def convert(paths: tuple[Path, ...], output: str | None) -> None:
     """
     from racktel.convert.telegraf import Conversion
     from racktel.errors import BadData, ConfigError
-    from racktel.textfile import read_text
+    from racktel.system.textfile import read_text
 
     files = [
         f for path in paths for f in (sorted(path.rglob("*.conf")) if path.is_dir() else [path])

@@ -60,7 +60,8 @@ def _hook(kind: str, summary: str, example: str) -> click.Command:
         before = signal.signal(signal.SIGALRM, give_up)
         signal.alarm(_LIMIT_SECONDS)
         try:
-            from racktel.jobs.hooks import default_folder, facts_from, leave_note
+            from racktel.jobs.node.facts import facts_from
+            from racktel.jobs.node.notes import default_folder, leave_note
 
             job = job or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
             if not job:

@@ -56,8 +56,8 @@ def _filters(command: F) -> F:
 
 
 def _filter(since: str | None, until: str | None, where: list[str], **exact: Any) -> "JobFilter":
-    from racktel.jobs.filters import parse_moment, parse_ranges
     from racktel.jobs.model import JobFilter
+    from racktel.jobs.reports.filters import parse_moment, parse_ranges
 
     return JobFilter(
         since=parse_moment(since) if since else None,
@@ -71,7 +71,7 @@ def _open(url: str, create: bool = False) -> "JobStore":
     from racktel.jobs.store import JobStore
 
     store = click.get_current_context().with_resource(JobStore(url, create=create))
-    store.database.prepare()
+    store.database.open()
     return store
 
 
@@ -116,7 +116,7 @@ def list_jobs(db: str, sort: str, limit: int, as_json: bool, **conditions: Any) 
     import itertools
     import json
 
-    from racktel.jobs import report
+    from racktel.jobs.reports import text as report
 
     wanted = _filter(**conditions)
     found = _open(db).each(wanted, sort, limit + 1 if limit else None)
@@ -150,7 +150,7 @@ def show(id: str, db: str, cluster: str, run: int | None, as_json: bool) -> None
     """
     import json
 
-    from racktel.jobs import report
+    from racktel.jobs.reports import text as report
 
     store = _open(db)
     runs = _runs(store, id, cluster)[::-1]
@@ -204,8 +204,8 @@ def export(
       racktel jobs export 1837137 > job.csv
       racktel jobs export --user user1 --since 30d --signal cpu -o user1.parquet
     """
-    from racktel.jobs import export as writers
     from racktel.jobs.catalog import SIGNALS
+    from racktel.jobs.reports import export as writers
 
     if unknown := [name for name in signals if name not in SIGNALS]:
         raise ConfigError(f"there is no signal `{unknown[0]}`; there are {', '.join(SIGNALS)}")
@@ -255,9 +255,9 @@ def import_files(
       sacct --allusers --duplicates --starttime 2026-01-01 --json | racktel jobs import -
     """
     from racktel.cli.job_progress import Progress
-    from racktel.jobs.importing import Importer, files_in
-    from racktel.jobs.names import storable
-    from racktel.jobs.report import printable
+    from racktel.jobs.identity import storable
+    from racktel.jobs.importers.files import Importer, files_in
+    from racktel.jobs.reports.text import printable
     from racktel.jobs.units import counted
 
     zone, files = _zone(timezone), files_in(paths)

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from racktel import __version__, registry
+from racktel import __version__
 from racktel.errors import ConfigError, RacktelError, describe
+from racktel.system import registry
 
 # Before anything imports them: BLAS would start a thread a core, gRPC would log to stderr.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

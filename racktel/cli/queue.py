@@ -11,7 +11,7 @@ import click
 from racktel.errors import BadData, ConfigError, RacktelError
 
 if TYPE_CHECKING:
-    from racktel.delivery.inspection import FoundQueue
+    from racktel.engine.delivery.inspection import FoundQueue
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,12 +58,12 @@ def _selects_queues(command: F) -> F:
 def _find(name: str, directory: str | None, configs: tuple[str, ...]) -> "list[FoundQueue]":
     from pathlib import Path
 
-    from racktel.delivery.inspection import find_queues
+    from racktel.engine.delivery.inspection import find_queues
     from racktel.extensions.file_storage import FileStorageSettings
 
     roots = [Path(directory).absolute()] if directory else []
     if configs:
-        from racktel.config.load import load_config, read_configs
+        from racktel.engine.loading import load_config, read_configs
 
         settings = [one.settings for one in load_config(read_configs(configs)).extensions]
         roots += [one.folder() for one in settings if isinstance(one, FileStorageSettings)]
@@ -154,7 +154,7 @@ def show(
       racktel queue show logs --dead
       racktel queue show node --format otlp-json > saved.jsonl
     """
-    from racktel.delivery.lane import unpack
+    from racktel.engine.delivery.lane import unpack
     from racktel.model.otlp_json import to_json
 
     if limit is None:

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 
 def _tiers_or_files(_: click.Context, __: click.Parameter, begun: str) -> list[CompletionItem]:
     """Shells take either words or file names from us, not both."""
-    from racktel.config.load import built_in_configs
+    from racktel.engine.loading import built_in_configs
 
     tiers = [name for name in built_in_configs() if name.startswith(begun)]
     if not tiers:
@@ -43,8 +43,8 @@ def run(configs: tuple[str, ...]) -> None:
 
     import uvloop
 
-    from racktel import heap
-    from racktel.daemon import Daemon
+    from racktel.engine.daemon import Daemon
+    from racktel.system import heap
 
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket for each node
@@ -67,8 +67,8 @@ def validate(configs: tuple[str, ...]) -> None:
     Example:
       racktel validate node site.yaml
     """
-    from racktel.config.load import load_config, read_configs
-    from racktel.service import Service
+    from racktel.engine.loading import load_config, read_configs
+    from racktel.engine.service import Service
 
     config = load_config(read_configs(configs))
     Service(config)

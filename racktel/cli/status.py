@@ -42,8 +42,8 @@ def status(
     """
     import asyncio
 
+    from racktel.engine.telemetry.report import page
     from racktel.net.tls import ClientTls
-    from racktel.telemetry.report import page
 
     try:
         tls = ClientTls(ca_file=ca_file, cert_file=cert_file, key_file=key_file)

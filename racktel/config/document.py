@@ -9,7 +9,7 @@ from typing import TypeAlias
 import yaml
 
 from racktel.errors import BadData, ConfigError
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 32

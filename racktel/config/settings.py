@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from typing import Any, NewType, dataclass_transform
+from typing import Any, ClassVar, Generic, NewType, TypeVar, dataclass_transform, get_args
 
 Duration = NewType("Duration", float)  # seconds; written with a unit, as in 1m30s
 ByteSize = NewType("ByteSize", int)  # bytes; written as a number or with a unit, as in 64MiB
@@ -59,6 +59,22 @@ class Settings(_FrozenDataclass):
 
     def check(self) -> None:
         pass
+
+
+S = TypeVar("S", bound=Settings)
+
+
+class Configurable(Generic[S]):
+    """A subclass names its settings as the type argument: `class Mine(Source[MySettings])`."""
+
+    settings_class: ClassVar[type[Settings]] = Settings
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for base in cls.__dict__.get("__orig_bases__", ()):
+            for argument in get_args(base):
+                if isinstance(argument, type) and issubclass(argument, Settings):
+                    cls.settings_class = argument
 
 
 def parse_duration(text: str) -> Duration:

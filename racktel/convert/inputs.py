@@ -4,33 +4,33 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from racktel.convert.table import Component, Table, Unsupported
+from racktel.convert.table import Converted, PluginTable, Unsupported
 
 
-def _host(*parts: str, **settings: Any) -> list[Component]:
-    return [Component("host", {"parts": list(parts), **settings})]
+def _host(*parts: str, **settings: Any) -> list[Converted]:
+    return [Converted("host", {"parts": list(parts), **settings})]
 
 
-def _cpu(table: Table) -> list[Component]:
+def _cpu(table: PluginTable) -> list[Converted]:
     table.agrees(collect_cpu_time=False, report_active=False, core_tags=False)
     return _host("cpu", **table.renamed(per_cpu="percpu", total_cpu="totalcpu"))
 
 
-def _net(table: Table) -> list[Component]:
+def _net(table: PluginTable) -> list[Converted]:
     ignored = table.take("ignore_protocol_stats", False)
     return _host("net", protocol_stats=not ignored, **table.renamed("interfaces"))
 
 
-def _disk(table: Table) -> list[Component]:
+def _disk(table: PluginTable) -> list[Converted]:
     return _host("disk", ignore_fs=table.texts("ignore_fs"), **table.renamed("mount_points"))
 
 
-def _diskio(table: Table) -> list[Component]:
+def _diskio(table: PluginTable) -> list[Converted]:
     table.agrees(skip_serial_number=True)
     return _host("diskio", **table.renamed("devices"))
 
 
-def _ethtool(table: Table) -> list[Component]:
+def _ethtool(table: PluginTable) -> list[Converted]:
     table.agrees(down_interfaces="skip")
     return _host(
         "ethtool",
@@ -40,7 +40,7 @@ def _ethtool(table: Table) -> list[Component]:
     )
 
 
-def _kernel(table: Table) -> list[Component]:
+def _kernel(table: PluginTable) -> list[Converted]:
     extras = table.texts("collect")
     for extra in extras:
         if extra != "psi":
@@ -48,33 +48,33 @@ def _kernel(table: Table) -> list[Component]:
     return _host("kernel", "pressure") if "psi" in extras else _host("kernel")
 
 
-def _system(table: Table) -> list[Component]:
+def _system(table: PluginTable) -> list[Converted]:
     table.note("users are not counted, so there is no system_n_users")
     return _host("load")
 
 
-def _nginx(table: Table) -> list[Component]:
+def _nginx(table: PluginTable) -> list[Converted]:
     settings = table.renamed("urls") | table.duration("response_timeout", "timeout")
-    return [Component("nginx", settings | table.client_tls())]
+    return [Converted("nginx", settings | table.client_tls())]
 
 
-def _dns_query(table: Table) -> list[Component]:
+def _dns_query(table: PluginTable) -> list[Converted]:
     if table.take("include_fields"):
         table.note("`include_fields` is not carried over: addresses are strings, not metrics")
     settings = table.renamed("servers", "domains", "record_type", "network", "port")
-    return [Component("dns_query", settings | table.duration("timeout"))]
+    return [Converted("dns_query", settings | table.duration("timeout"))]
 
 
-def _redfish(table: Table) -> list[Component]:
+def _redfish(table: PluginTable) -> list[Converted]:
     if table.take("computer_system_id"):
         table.note("`computer_system_id` is not needed: every system and chassis is read")
     settings = {"targets": [table.renamed(endpoint="address")]}
     settings |= table.renamed("username", "password")
     timeout = table.duration("timeout", "request_timeout")
-    return [Component("redfish", settings | timeout | table.client_tls())]
+    return [Converted("redfish", settings | timeout | table.client_tls())]
 
 
-def _http(table: Table) -> list[Component]:
+def _http(table: PluginTable) -> list[Converted]:
     if table.keys.get("data_format") == "prometheus":
         table.take("data_format")
         table.agrees(method="GET")
@@ -91,18 +91,18 @@ def _http(table: Table) -> list[Component]:
     for how_to_parse in "data_format", "json_strict", "json_query":
         table.take(how_to_parse)
     shared = table.renamed("username", "password") | table.duration("timeout") | table.client_tls()
-    return [Component("spdk", {"endpoint": url, **shared}) for url in table.texts("urls")]
+    return [Converted("spdk", {"endpoint": url, **shared}) for url in table.texts("urls")]
 
 
-def _prometheus(table: Table) -> list[Component]:
+def _prometheus(table: PluginTable) -> list[Converted]:
     if table.take("metric_version", 1) != 2:
         table.note("metrics keep the exporter's own names")
     settings = table.renamed(targets="urls", headers="http_headers")
     settings |= table.duration("response_timeout", "timeout") | table.duration("timeout")
-    return [Component("prometheus", settings | table.client_tls())]
+    return [Converted("prometheus", settings | table.client_tls())]
 
 
-def _influxdb_listener(table: Table) -> list[Component]:
+def _influxdb_listener(table: PluginTable) -> list[Converted]:
     if any(table.keys.get(key) for key in ("basic_username", "token", "token_shared_secret")):
         raise Unsupported(
             "it checks logins; add an `influxdb` receiver whose `auth` names a `basicauth` or"
@@ -113,10 +113,10 @@ def _influxdb_listener(table: Table) -> list[Component]:
     settings = {"endpoint": table.take("service_address", f":{port}")}
     if size := table.take("max_body_size"):
         settings["max_request_body_size"] = size
-    return [Component("influxdb", settings | table.duration("read_timeout") | table.server_tls())]
+    return [Converted("influxdb", settings | table.duration("read_timeout") | table.server_tls())]
 
 
-def _syslog(table: Table) -> list[Component]:
+def _syslog(table: PluginTable) -> list[Converted]:
     scheme, _, address = str(table.take("server", "tcp://127.0.0.1:6514")).partition("://")
     transport = scheme.rstrip("46")
     if transport not in ("udp", "tcp"):
@@ -126,15 +126,15 @@ def _syslog(table: Table) -> list[Component]:
     table.note("messages become logs, not metrics")
     listener = {"listen_address": address, **table.server_tls()}
     trailer = table.renamed(non_transparent_framing_trailer="trailer")
-    return [Component("syslog", {transport: listener, **trailer})]
+    return [Converted("syslog", {transport: listener, **trailer})]
 
 
-def _opentelemetry(table: Table) -> list[Component]:
+def _opentelemetry(table: PluginTable) -> list[Converted]:
     grpc = {"endpoint": table.take("service_address", "0.0.0.0:4317"), **table.server_tls()}
-    return [Component("otlp", {"protocols": {"grpc": grpc}})]
+    return [Converted("otlp", {"protocols": {"grpc": grpc}})]
 
 
-INPUTS: dict[str, Callable[[Table], list[Component]]] = {
+INPUTS: dict[str, Callable[[PluginTable], list[Converted]]] = {
     "cpu": _cpu,
     "disk": _disk,
     "diskio": _diskio,

@@ -29,7 +29,7 @@ class Unsupported(Exception):
     """A whole plugin cannot be carried over."""
 
 
-class Component(NamedTuple):
+class Converted(NamedTuple):
     kind: str
     settings: dict[str, Any]
 
@@ -75,7 +75,7 @@ def _reference(found: re.Match[str]) -> str:
     return "$$"
 
 
-class Table:
+class PluginTable:
     """One plugin's keys. Each is taken once; what is left over was not carried."""
 
     def __init__(self, name: str, keys: dict[str, Any]) -> None:

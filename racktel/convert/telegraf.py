@@ -5,15 +5,15 @@ from typing import Any
 
 import yaml
 
-from racktel import registry
 from racktel.config.bind import bind, field_types
 from racktel.config.document import parse_document
 from racktel.convert.inputs import INPUTS
 from racktel.convert.outputs import OUTPUTS
-from racktel.convert.table import Component, Table, Unsupported, parse_toml
+from racktel.convert.table import Converted, PluginTable, Unsupported, parse_toml
 from racktel.errors import ConfigError
 from racktel.model.resource import HOST
 from racktel.model.signal import Signal
+from racktel.system import registry
 
 MAX_PLUGINS = 2000
 
@@ -32,7 +32,7 @@ class Conversion:
             "exporters": {},
         }
         self._documents = [parse_toml(text, name, self.notes) for name, text in files.items()]
-        agent = Table("agent", self._merged("agent"))
+        agent = PluginTable("agent", self._merged("agent"))
         self._interval = {"collection_interval": "10s"}
         self._interval |= agent.duration("interval", "collection_interval")
         self._tags(agent, self._merged("global_tags"))
@@ -67,7 +67,7 @@ class Conversion:
             merged |= keys
         return merged
 
-    def _plugins(self, section: str) -> Iterator[Table]:
+    def _plugins(self, section: str) -> Iterator[PluginTable]:
         found: dict[str, list[Any]] = {}
         for document in self._documents:
             if not isinstance(plugins := document.pop(section, {}), dict):
@@ -80,10 +80,15 @@ class Conversion:
             for number, keys in enumerate(tables, 1):
                 if not isinstance(keys, dict):
                     raise ConfigError(f"`{section}.{name}` must be written [[{section}.{name}]]")
-                yield Table(f"{section}.{name}" + (f" #{number}" if len(tables) > 1 else ""), keys)
+                yield PluginTable(
+                    f"{section}.{name}" + (f" #{number}" if len(tables) > 1 else ""), keys
+                )
 
     def _convert(
-        self, table: Table, section: str, known: Mapping[str, Callable[[Table], list[Component]]]
+        self,
+        table: PluginTable,
+        section: str,
+        known: Mapping[str, Callable[[PluginTable], list[Converted]]],
     ) -> None:
         translate = known.get(table.name.partition(".")[2].partition(" #")[0])
         if "@{" in str(table.keys):
@@ -106,7 +111,7 @@ class Conversion:
                 self._add(section, component)
             self.notes += dict.fromkeys(table.report())
 
-    def _add(self, section: str, component: Component) -> None:
+    def _add(self, section: str, component: Converted) -> None:
         """Host inputs of one interval share a receiver, which then reads /proc/stat once."""
         kind, settings = component
         siblings = [own for name, own in self._sections[section].items() if _kind(name) == kind]
@@ -117,15 +122,15 @@ class Conversion:
                 return
         self._sections[section][f"{kind}/{len(siblings) + 1}" if siblings else kind] = settings
 
-    def _tags(self, agent: Table, tags: dict[str, Any]) -> None:
+    def _tags(self, agent: PluginTable, tags: dict[str, Any]) -> None:
         if host := agent.take("hostname"):
             action = {"key": HOST, "value": str(host), "action": "upsert"}
-            self._add("processors", Component("resource", {"attributes": [action]}))
+            self._add("processors", Converted("resource", {"attributes": [action]}))
         if tags:
             actions = [{"key": k, "value": str(v), "action": "insert"} for k, v in tags.items()]
-            self._add("processors", Component("attributes", {"actions": actions}))
+            self._add("processors", Converted("attributes", {"actions": actions}))
 
-    def _finish_agent(self, agent: Table) -> None:
+    def _finish_agent(self, agent: PluginTable) -> None:
         agent.agrees(round_interval=True, omit_hostname=False, debug=False, quiet=False)
         agent.agrees(collection_jitter="0s", flush_jitter="0s", precision="0s")
         sizes = agent.renamed("metric_batch_size", "metric_buffer_limit", "flush_interval")
@@ -147,10 +152,10 @@ class Conversion:
         ]
         if receivers and not members("exporters"):
             if signal is Signal.METRICS:
-                self._add("exporters", Component("prometheus", {"endpoint": "localhost:9464"}))
+                self._add("exporters", Converted("prometheus", {"endpoint": "localhost:9464"}))
                 self.notes.append("no output was carried over; /metrics is on localhost:9464")
             else:
-                self._add("exporters", Component("debug", {"verbosity": "normal"}))
+                self._add("exporters", Converted("debug", {"verbosity": "normal"}))
                 self.notes.append("no output takes logs, so they are printed; add an exporter")
         processors = members("processors")
         groups = {str(signal): (receivers, processors)}
@@ -169,7 +174,7 @@ class Conversion:
         }
 
 
-def _checked(section: str, component: Component, interval: dict[str, str]) -> Component:
+def _checked(section: str, component: Converted, interval: dict[str, str]) -> Converted:
     """With its interval, if it polls. Raises Unsupported if racktel would refuse it."""
     settings_class = registry.load(section, component.kind).settings_class
     if "collection_interval" in field_types(settings_class):

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from racktel.engine.polling.readings import Arrangement, Poll, Readings
 from racktel.errors import TryAgain
 from racktel.model import resource as keys
 from racktel.model.batch import Batch
@@ -21,7 +22,6 @@ from racktel.model.series import PROMETHEUS_NAME, Kind, Metric, Scope
 from racktel.model.signal import Signal
 from racktel.net.http_client import HttpClient
 from racktel.net.tls import ClientTls
-from racktel.polling.readings import Arrangement, Poll, Readings
 
 _CORES, _MEMORY = 64, 256 * 2**30
 _HISTORY_SECONDS, _PAST_STEP, _LIVE_STEP = 2700, 60, 15
@@ -30,7 +30,7 @@ Curve = Callable[[int, float], float]  # of the node's number, and minutes since
 
 
 @dataclass
-class Job:
+class DemoJob:
     name: str
     nodes: int
     began: float  # minutes before the demo
@@ -44,11 +44,11 @@ class Job:
 
 
 JOBS = {
-    "7001": Job("weather-model", 4, 44),
-    "7002": Job(
+    "7001": DemoJob("weather-model", 4, 44),
+    "7002": DemoJob(
         "fluid-solver", 4, 43, 30, lambda node, minute: 0.05 if node else 60, writes=lambda *_: 0
     ),
-    "7003": Job(
+    "7003": DemoJob(
         "mesh-refine",
         6,
         42,
@@ -56,8 +56,8 @@ JOBS = {
         lambda node, minute: 62 - 9 * (node - 1) * (node > 1),
         lambda node, minute: min(0.2 + minute * (0.013 - node / 600), 0.97),
     ),
-    "7004": Job("train-surrogate", 2, 38, cores=lambda *_: 12, gpus=(0.93, 0.0, 0.0, 0.0)),
-    "7005": Job(
+    "7004": DemoJob("train-surrogate", 2, 38, cores=lambda *_: 12, gpus=(0.93, 0.0, 0.0, 0.0)),
+    "7005": DemoJob(
         "lattice",
         24,
         40,
@@ -65,10 +65,10 @@ JOBS = {
         lambda node, minute: 0.1 if minute > 22 else 62 - node % 5,
         writes=lambda *_: 0,
     ),
-    "7006": Job(
+    "7006": DemoJob(
         "postprocess", 1, 25, 14, lambda *_: 1, writes=lambda *_: 4000, write_size=("4KB", 4096)
     ),
-    "7007": Job("molecules", 2, 20, 12),
+    "7007": DemoJob("molecules", 2, 20, 12),
 }
 
 
@@ -76,7 +76,7 @@ def _daos(name: str) -> Metric:
     return Metric(name, Kind.SUM, monotonic=True, metadata=((PROMETHEUS_NAME, name),), integer=True)
 
 
-def _report_job(out: Readings, job: Job, node: int, began: float, seconds: float) -> None:
+def _report_job(out: Readings, job: DemoJob, node: int, began: float, seconds: float) -> None:
     minute = (out.time_ns / 1e9 - began) / 60
     job.totals[node, "cpu"] += round(job.cores(node, minute) * seconds * random.uniform(970, 1000))
     user = f"sim-user{len(job.name) % 3 + 1}"
@@ -101,7 +101,7 @@ def _report_job(out: Readings, job: Job, node: int, began: float, seconds: float
         out.add(Metric.gauge("job.gpu.utilization", "1"), utilisation, gpu=str(index))
 
 
-def _report_daos(out: Readings, job: Job, node: int, began: float, seconds: float) -> None:
+def _report_daos(out: Readings, job: DemoJob, node: int, began: float, seconds: float) -> None:
     label, size = job.write_size
     job.totals[node, "writes"] += round(
         job.writes(node, (out.time_ns / 1e9 - began) / 60) * seconds
@@ -112,7 +112,7 @@ def _report_daos(out: Readings, job: Job, node: int, began: float, seconds: floa
     out.add(_daos("client_io_latency_update_sum"), writes * (90 + size // 3000), size=label)
 
 
-def _report_bmc(out: Readings, job: Job, node: int, began: float, seconds: float) -> None:
+def _report_bmc(out: Readings, job: DemoJob, node: int, began: float, seconds: float) -> None:
     watts = 180 + 7 * job.cores(node, (out.time_ns / 1e9 - began) / 60) + 350 * sum(job.gpus)
     metric = Metric.gauge("redfish_power_powercontrol_power_consumed_watts")
     out.add(

@@ -7,13 +7,9 @@ from aio_pika import DeliveryMode, Message
 from aio_pika.abc import AbstractConnection, AbstractExchange
 from aio_pika.exceptions import DeliveryError, PublishError
 
+from racktel.api import Batch, Context, Exporter, PushSettings, TryAgain, setting
 from racktel.brokers import amqp
 from racktel.brokers.settings import AmqpSettings
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import TryAgain
-from racktel.model.batch import Batch
 from racktel.net.compression import compress
 
 

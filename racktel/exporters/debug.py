@@ -3,12 +3,9 @@
 import time
 from typing import Literal
 
-from racktel.component import Context, Sink
-from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch
+from racktel.api import Batch, Context, Settings, Signal, Sink, setting
 from racktel.model.otlp_json import to_json
 from racktel.model.points import points
-from racktel.model.signal import Signal
 
 
 class DebugSettings(Settings):

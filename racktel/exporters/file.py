@@ -13,11 +13,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from racktel.component import Context
-from racktel.config.settings import Duration, Settings, setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import RacktelError
-from racktel.model.batch import Batch
+from racktel.api import (
+    Batch,
+    Context,
+    Duration,
+    Exporter,
+    PushSettings,
+    RacktelError,
+    Settings,
+    setting,
+)
 from racktel.model.otlp_json import to_json
 from racktel.net.compression import compress
 

@@ -5,14 +5,21 @@ from typing import TypeVar
 
 from yarl import URL
 
-from racktel.component import Context
-from racktel.config.settings import Secret, setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import BadData, TryAgain
+from racktel.api import (
+    AuthSettings,
+    BadData,
+    ClientTls,
+    Context,
+    Exporter,
+    HttpClient,
+    PushSettings,
+    Secret,
+    TryAgain,
+    setting,
+)
 from racktel.net.address import parse_url
-from racktel.net.auth import AuthSettings, client_headers
-from racktel.net.http_client import HttpClient, Reply, header_values
-from racktel.net.tls import ClientTls
+from racktel.net.auth import client_headers
+from racktel.net.http_client import Reply, header_values
 
 # Beside server errors. A refused login is retried: an expired token is an outage.
 _RETRIED = {401, 403, 408, 429}

@@ -6,13 +6,19 @@ from typing import Literal
 
 from yarl import URL
 
-from racktel.component import Context, Rejected
-from racktel.config.settings import ByteSize, Secret, Settings, setting
-from racktel.errors import TryAgain
+from racktel.api import (
+    Batch,
+    ByteSize,
+    Context,
+    Rejected,
+    Secret,
+    Settings,
+    Signal,
+    TryAgain,
+    setting,
+)
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
-from racktel.line_protocol import LineWriter, Schema
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
+from racktel.formats.influx.line_protocol import LineWriter, Schema
 from racktel.net.compression import compress
 from racktel.net.http_client import basic_login, header_values
 

@@ -7,15 +7,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from racktel.component import Context, Rejected
-from racktel.config.settings import Duration, Secret, setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import describe
-from racktel.jobs.live import Extracted, Extractor
+from racktel.api import (
+    Batch,
+    Context,
+    Duration,
+    Exporter,
+    PushSettings,
+    Rejected,
+    Secret,
+    Signal,
+    describe,
+    setting,
+)
+from racktel.jobs.ingest.live import Extracted, Extractor
+from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
-from racktel.jobs.upkeep import Upkeep
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
 
 T = TypeVar("T")
 
@@ -55,7 +61,9 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         super().__init__(settings, context)
         self.store = JobStore(settings.url.reveal())
         self._extractor = Extractor()
-        self._upkeep = Upkeep(self.store, settings.retention, settings.timeline_retention)
+        self._upkeep = Upkeep(
+            self.store.database, self.store.rules, settings.retention, settings.timeline_retention
+        )
         self._threads = ThreadPoolExecutor(2, f"racktel-{self.id}")
         self._task: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()

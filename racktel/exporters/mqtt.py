@@ -5,17 +5,25 @@ import time
 from collections import deque
 from typing import Literal, NamedTuple
 
+from racktel.api import (
+    Batch,
+    ConfigError,
+    Context,
+    Duration,
+    Exporter,
+    PushSettings,
+    Rejected,
+    Signal,
+    TooLarge,
+    TryAgain,
+    describe,
+    setting,
+)
 from racktel.brokers.cockpit import CockpitWriter
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
 from racktel.brokers.settings import MqttSettings
-from racktel.component import Context, Rejected
-from racktel.config.settings import Duration, setting
-from racktel.delivery.backoff import Backoff
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import ConfigError, TooLarge, TryAgain, describe
-from racktel.line_protocol_parser import NANOSECONDS
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
+from racktel.engine.delivery.backoff import Backoff
+from racktel.formats.influx.parser import NANOSECONDS
 from racktel.model.split import split
 from racktel.net.compression import compress
 

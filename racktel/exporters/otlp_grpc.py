@@ -8,18 +8,27 @@ from typing import Any, Literal
 import grpc
 from google.protobuf.message import DecodeError
 
-from racktel.component import Context, Rejected
-from racktel.config.settings import ByteSize, Duration, Secret, setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.model.batch import Batch
+from racktel.api import (
+    AuthSettings,
+    Batch,
+    ByteSize,
+    ClientTls,
+    Context,
+    Duration,
+    Exporter,
+    PushSettings,
+    Rejected,
+    Secret,
+    Signal,
+    setting,
+    with_credentials,
+)
 from racktel.model.schema import grpc_service, response_class
-from racktel.model.signal import Signal
 from racktel.net.address import join_address, split_address
-from racktel.net.auth import AuthSettings, with_credentials
 from racktel.net.grpc_options import UNUSED, ClientKeepalive, check_grpc_tls
 from racktel.net.http_client import USER_AGENT, header_values
 from racktel.net.otlp_status import STATUS_TRAILER, grpc_error, rejected_in
-from racktel.net.tls import ClientTls, client_context
+from racktel.net.tls import client_context
 from racktel.net.watched import Watched
 
 

@@ -4,21 +4,31 @@ from typing import Literal
 
 from google.protobuf.message import DecodeError
 
-from racktel.component import Context, Rejected
-from racktel.config.settings import ByteSize, Duration, Secret, setting
-from racktel.delivery.exporter import Exporter, PushSettings
-from racktel.errors import BadData, ConfigError
-from racktel.model.batch import Batch
+from racktel.api import (
+    AuthSettings,
+    BadData,
+    Batch,
+    ByteSize,
+    ClientTls,
+    ConfigError,
+    Context,
+    Duration,
+    Exporter,
+    HttpClient,
+    PushSettings,
+    Rejected,
+    Secret,
+    Signal,
+    setting,
+    with_credentials,
+)
 from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import response_class
-from racktel.model.signal import Signal
 from racktel.net.address import parse_url
-from racktel.net.auth import AuthSettings, with_credentials
 from racktel.net.compression import compress
 from racktel.net.grpc_options import UNUSED
-from racktel.net.http_client import HttpClient, header_values
+from racktel.net.http_client import header_values
 from racktel.net.otlp_status import http_error, rejected_in
-from racktel.net.tls import ClientTls
 
 
 class OtlpHttpSettings(PushSettings):
@@ -49,12 +59,22 @@ class OtlpHttpSettings(PushSettings):
     http2_ping_timeout: Duration = setting(UNUSED, default=Duration(0))
 
     def url(self, signal: Signal) -> str:
-        whole: str = getattr(self, f"{signal}_endpoint").strip()
-        return whole or (self.endpoint and f"{self.endpoint.strip().rstrip('/')}/v1/{signal}")
+        base = self.endpoint.strip().rstrip("/")
+        return self._whole_url(signal) or (self.endpoint and f"{base}/v1/{signal}")
+
+    def _whole_url(self, signal: Signal) -> str:
+        return {
+            Signal.METRICS: self.metrics_endpoint,
+            Signal.LOGS: self.logs_endpoint,
+            Signal.TRACES: self.traces_endpoint,
+        }[signal].strip()
 
     def check(self) -> None:
         super().check()
         header_values(self.headers)
+        for signal in Signal if len(self.endpoints) > 1 else ():
+            if self._whole_url(signal):
+                raise ValueError(f"`{signal}_endpoint` cannot be combined with `endpoints`")
         urls = [url for signal in Signal if (url := self.url(signal))]
         if not urls:
             raise ValueError("`endpoint` is required, such as http://collector:4318")

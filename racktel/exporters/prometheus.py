@@ -6,13 +6,19 @@ import zlib
 
 from aiohttp import web
 
-from racktel.component import Context, Sink
-from racktel.config.settings import Duration, setting
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
-from racktel.net.http_server import HttpListener, ListenerSettings
-from racktel.prometheus.labels import Labeller, MappingSettings
-from racktel.prometheus.store import SeriesStore
+from racktel.api import (
+    Batch,
+    Context,
+    Duration,
+    HttpListener,
+    ListenerSettings,
+    Signal,
+    Sink,
+    setting,
+)
+from racktel.formats.labels import Labeller, MappingSettings
+from racktel.formats.prometheus.store import SeriesStore
+from racktel.net.http_server import begin_stream
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -65,7 +71,7 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         if "gzip" in request.headers.get("Accept-Encoding", ""):
             response.headers["Content-Encoding"] = "gzip"
             gzip = zlib.compressobj(1, wbits=31)
-        await response.prepare(request)
+        await begin_stream(request, response)
         if request.method == "HEAD":
             return response
         for chunk in self.store.render(time.monotonic(), self.settings.send_timestamps):

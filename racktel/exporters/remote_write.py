@@ -10,17 +10,29 @@ from typing import Literal
 import cramjam
 import numpy as np
 
-from racktel.component import Context, Rejected
-from racktel.config.settings import Duration, Secret, Settings, setting
-from racktel.errors import BadData, TryAgain
+from racktel.api import (
+    BadData,
+    Batch,
+    ClientTls,
+    Context,
+    Duration,
+    Frame,
+    Rejected,
+    Secret,
+    Settings,
+    Signal,
+    TryAgain,
+    setting,
+)
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
-from racktel.model.batch import Batch
-from racktel.model.layout import Frame
-from racktel.model.signal import Signal
+from racktel.formats.labels import Enabled, Labeller, MappingSettings
+from racktel.formats.prometheus.writer import (
+    MAX_RESOURCE_LABEL_BYTES,
+    EncodedLabels,
+    Request,
+    Writer,
+)
 from racktel.model.subsets import subset
-from racktel.net.tls import ClientTls
-from racktel.prometheus.labels import Enabled, Labeller, MappingSettings
-from racktel.prometheus.writer import MAX_RESOURCE_LABEL_BYTES, Request, Target, Writer
 
 _PROTOCOL_HEADERS = {
     "Content-Encoding": "snappy",
@@ -135,7 +147,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             metadata=settings.send_metadata,
         )
         # What the store took of a batch that then failed. Sent again, it would be out of order.
-        self._written: set[tuple[Target, Frame]] = set()
+        self._written: set[tuple[EncodedLabels, Frame]] = set()
         self._rejected: list[Rejected] = []  # of those, to be counted when the batch is through
         self._pieces: dict[Frame, list[Frame]] = {}  # so that a retry finds them in `_written`
 
@@ -154,14 +166,16 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             return None
         return Rejected(sum(one.items for one in rejections), rejections[-1].message)
 
-    def _usable(self, batch: Batch) -> tuple[list[list[tuple[Target, Frame]]], list[Rejected]]:
+    def _usable(
+        self, batch: Batch
+    ) -> tuple[list[list[tuple[EncodedLabels, Frame]]], list[Rejected]]:
         """The frames to write for each period, oldest first, and what was wrong with the others."""
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         now = time.time_ns()
         earliest = now - round(age * 1e9) if age else 0
         latest = now + round(ahead * 1e9) if ahead else 2**64
         edges = sorted((earliest, *(now + seconds * 10**9 for seconds in _PERIOD_EDGES), latest))
-        periods: list[list[tuple[Target, Frame]]] = [[] for _ in range(len(edges) + 1)]
+        periods: list[list[tuple[EncodedLabels, Frame]]] = [[] for _ in range(len(edges) + 1)]
         rejections = []
         for target, frame, time_ns in self._within_periods(batch, edges, now):
             if target.size > MAX_RESOURCE_LABEL_BYTES:
@@ -179,7 +193,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
 
     def _within_periods(
         self, batch: Batch, edges: list[int], now: int
-    ) -> Iterator[tuple[Target, Frame, int]]:
+    ) -> Iterator[tuple[EncodedLabels, Frame, int]]:
         """Frames that span no edge, and the newest time of each. A point without one is of now."""
         earlier, self._pieces = self._pieces, {}
         for resource, frame in batch.frames():
@@ -192,7 +206,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             for piece in pieces:
                 yield target, piece, int(piece.times.max()) or now
 
-    async def _write_all(self, periods: list[list[tuple[Target, Frame]]], otlp_bytes: int) -> None:
+    async def _write_all(
+        self, periods: list[list[tuple[EncodedLabels, Frame]]], otlp_bytes: int
+    ) -> None:
         if self._written:
             self._written &= {pair for frames in periods for pair in frames}
             periods = [[pair for pair in frames if pair not in self._written] for frames in periods]
@@ -201,7 +217,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         for frames in periods:
             await self._write_period(frames, otlp_bytes)
 
-    async def _write_period(self, frames: list[tuple[Target, Frame]], otlp_bytes: int) -> None:
+    async def _write_period(
+        self, frames: list[tuple[EncodedLabels, Frame]], otlp_bytes: int
+    ) -> None:
         # A request repeats the resource in each series, which about doubles OTLP's size.
         wanted = 1 + 2 * otlp_bytes // self.settings.max_batch_size_bytes
         count = min(wanted, self.settings.max_batch_request_parallelism)
@@ -214,7 +232,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             if outcome:
                 raise outcome
 
-    async def _write_lane(self, frames: list[tuple[Target, Frame]]) -> None:
+    async def _write_lane(self, frames: list[tuple[EncodedLabels, Frame]]) -> None:
         for request in self._writer.requests(frames):
             if request.size and (rejected := await self._write(request)):
                 self._rejected.append(rejected)

@@ -8,13 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from racktel.component import Rejected
-from racktel.config.settings import setting
+from racktel.api import Batch, Rejected, Signal, setting
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
 from racktel.model import wire
 from racktel.model.attributes import as_text, value_of
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
 from racktel.net.compression import compress
 
 _KINDS = {2: "SERVER", 3: "CLIENT", 4: "PRODUCER", 5: "CONSUMER"}  # by OTLP's number

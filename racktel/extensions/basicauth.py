@@ -5,14 +5,20 @@ import base64
 import hmac
 import os
 
-from racktel.caching import BoundedCache
-from racktel.component import Context
-from racktel.config.settings import Secret, Settings, setting
-from racktel.errors import BadData, ConfigError, TryAgain
+from racktel.api import (
+    BadData,
+    BoundedCache,
+    ConfigError,
+    Context,
+    Secret,
+    Settings,
+    TryAgain,
+    setting,
+)
 from racktel.net.auth import MAX_CREDENTIALS_FILE, Authenticator
 from racktel.net.htpasswd import matches, parse_htpasswd
 from racktel.net.watched import Watched
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 _MAX_HEADER = 1024
 _MAX_WAITING = 64

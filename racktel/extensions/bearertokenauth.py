@@ -3,12 +3,10 @@
 import hashlib
 import re
 
-from racktel.component import Context
-from racktel.config.settings import Secret, Settings, setting
-from racktel.errors import BadData
+from racktel.api import BadData, Context, Secret, Settings, setting
 from racktel.net.auth import MAX_CREDENTIALS_FILE, Authenticator
 from racktel.net.watched import Watched
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 
 class BearerSettings(Settings):

@@ -11,15 +11,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-from racktel.component import Context
-from racktel.config.settings import Duration, Settings, setting
-from racktel.delivery import control
-from racktel.delivery.queue_files import QueueFiles, perform, queue_folder, queues_in
-from racktel.delivery.segments import make_folder
-from racktel.delivery.storage import QueueStorage
-from racktel.errors import RacktelError, describe
-from racktel.model.signal import Signal
-from racktel.paths import state_directory
+from racktel.api import (
+    Context,
+    Duration,
+    RacktelError,
+    Settings,
+    Signal,
+    describe,
+    setting,
+    state_directory,
+)
+from racktel.engine.delivery import control
+from racktel.engine.delivery.queue_files import QueueFiles, perform, queue_folder, queues_in
+from racktel.engine.delivery.storage import QueueStorage
+from racktel.system.state_files import make_folder
 
 SMALL_MAX_BYTES = 32 * 2**20
 _IN_MEMORY = {"tmpfs", "ramfs", "rootfs", "devtmpfs"}

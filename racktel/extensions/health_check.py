@@ -7,10 +7,8 @@ from typing import Any
 
 from aiohttp import web
 
-from racktel.component import Context, Extension
-from racktel.config.settings import Settings, setting
-from racktel.net.http_server import HttpListener, ListenerSettings
-from racktel.telemetry import metrics, report
+from racktel.api import Context, Extension, HttpListener, ListenerSettings, Settings, setting
+from racktel.engine.telemetry import metrics, report
 
 _SAMPLE_SECONDS = 30
 

@@ -1,7 +1,6 @@
 """Extensions of the Go Collector that mean nothing here."""
 
-from racktel.component import Extension
-from racktel.config.settings import Settings
+from racktel.api import Extension, Settings
 
 
 class Ignored(Extension[Settings]):

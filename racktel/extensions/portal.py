@@ -7,14 +7,21 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from racktel.component import Context, Extension
-from racktel.config.settings import Secret, setting
-from racktel.errors import BadData, RacktelError
+from racktel.api import (
+    BadData,
+    Context,
+    Extension,
+    HttpListener,
+    ListenerSettings,
+    RacktelError,
+    Secret,
+    origin_of,
+    setting,
+)
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound, View, Views
 from racktel.jobs.store import JobStore
 from racktel.net.address import split_address
-from racktel.net.http_server import HttpListener, ListenerSettings, origin_of
 
 MAX_WAITING = 64
 _HEADERS = {

@@ -1,17 +1,15 @@
 """Runs DAOS's commands with a limit on time and output, and reads their JSON envelope."""
 
 import asyncio
-import contextlib
 import json
-import os
 import re
 import shlex
-import signal
-import subprocess
 import time
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from racktel.health.finding import number, text
+from racktel.errors import TooLarge
+from racktel.health.results import number, text
+from racktel.system.commands import run_command
 
 MAX_OUTPUT_BYTES = 32 * 2**20
 MISC = -1025  # DAOS's code for an error that has none
@@ -68,10 +66,12 @@ class Commands:
             if seconds <= 0.05:
                 return Answer(command, NOT_RUN, "there was no time left to run it")
             try:
-                code, stdout, stderr = await _run(arguments, seconds)
+                code, stdout, stderr = await run_command(
+                    arguments, max_bytes=MAX_OUTPUT_BYTES, seconds=seconds
+                )
             except TimeoutError:
                 return Answer(command, HUNG, f"no answer within {seconds:.1f}s")
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, TooLarge) as error:
                 return Answer(command, UNREADABLE, str(error))
         if not code:
             return Answer(command, 0, "", None, stdout, stderr)
@@ -87,42 +87,3 @@ def _envelope(stdout: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return found if "status" in found or "response" in found else None
-
-
-async def _run(arguments: tuple[str, ...], seconds: float) -> tuple[int, str, str]:
-    # Not asyncio's subprocess: uvloop's forks, which crashes under grpcio.
-    pipe = subprocess.PIPE
-    process = subprocess.Popen(
-        arguments, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
-    )
-    assert process.stdout and process.stderr
-    reads = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
-    try:
-        async with asyncio.timeout(seconds):
-            stdout, stderr = await asyncio.gather(*reads)
-            while process.poll() is None:
-                await asyncio.sleep(0.005)
-        return process.returncode, stdout, stderr
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
-                process.wait(0.02)
-        for read in reads:
-            read.cancel()
-
-
-async def _read(stream: IO[bytes]) -> str:
-    reader, output = asyncio.StreamReader(), bytearray()
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), stream
-    )
-    try:
-        while piece := await reader.read(2**16):
-            output += piece
-            if len(output) > MAX_OUTPUT_BYTES:
-                raise ValueError(f"it printed more than {MAX_OUTPUT_BYTES:,} bytes")
-    finally:
-        transport.close()
-    return output.decode(errors="replace")

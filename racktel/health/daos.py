@@ -9,9 +9,9 @@ from typing import Any
 
 from racktel.health.commands import HUNG, UNREADABLE, UNSUPPORTED, Answer, Commands, status_in
 from racktel.health.diagnosis import SILENT, diagnose, socket_fault
-from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
 from racktel.health.members import members_finding
 from racktel.health.pools import container_finding, pool_finding
+from racktel.health.results import CheckResult, HealthLevel, Report, mapping, mappings, number, text
 from racktel.health.settings import CheckSettings
 from racktel.health.versions import release, versions_finding
 from racktel.shm.format import agent_socket
@@ -23,7 +23,7 @@ _NAME = re.compile(r"[\w.:][\w.:-]{0,126}", re.ASCII)
 _COMPLAINT = re.compile(r"DER_|error|fail", re.IGNORECASE)
 _LIBRARY_LOG = re.compile(r"([0-9]{4}/)?[0-9]{2}/[0-9]{2}[ -][0-9]{2}:|# |libfabric:")
 _FAILED_POOL = re.compile(rf'failed to (?:connect to|query) pool "?({_NAME.pattern})"?: ', re.ASCII)
-_AGENT_UP = Finding("daos.agent", "", Severity.OK, "Running", "daos_agent answers")
+_AGENT_UP = CheckResult("daos.agent", "", HealthLevel.OK, "Running", "daos_agent answers")
 
 
 def is_installed() -> bool:
@@ -101,7 +101,7 @@ class DaosCheck:
         for fault in faults.values():
             self._report(fault)
         self.servers_answer = any(not one.status for one in probes) and not any(
-            fault.severity is Severity.CRITICAL for fault in faults.values()
+            fault.severity is HealthLevel.CRITICAL for fault in faults.values()
         )
         if any(check == "daos.agent" for check, _ in faults):
             return  # every pool would only say the same
@@ -117,12 +117,12 @@ class DaosCheck:
         given = {key: value for key, value in mapping(component).items() if value}
         self.components[name] = self.components.get(name, {}) | given
 
-    def _servers_up(self) -> Finding:
+    def _servers_up(self) -> CheckResult:
         name = text(self.system.get("system_name")) or "the system"
         seen = f"{name} answers"
         if provider := text(self.system.get("fabric_provider")):
             seen += f" over {provider}, with {len(self.ranks())} ranks"
-        return Finding("daos.servers", "", Severity.OK, "Reachable", seen)
+        return CheckResult("daos.servers", "", HealthLevel.OK, "Reachable", seen)
 
     def ranks(self) -> dict[int, str]:
         uris = mappings(self.system.get("rank_uris"))
@@ -151,7 +151,9 @@ class DaosCheck:
         if not pools and self.servers_answer:
             cause = "there are none that this user may open, or DAOS is 2.6.0, which lists none"
             seen, command = "DAOS lists no pool", "racktel health --pool NAME"
-            self._report(Finding("daos.pool", "", Severity.NOTE, "None", seen, (cause,), command))
+            self._report(
+                CheckResult("daos.pool", "", HealthLevel.NOTE, "None", seen, (cause,), command)
+            )
         unknown = dict.fromkeys(tuple(one.split("/", 1)) for one in self._settings.containers)
         for uuid, pool in pools.items():
             for container in mappings(containers.get(uuid)):
@@ -166,7 +168,9 @@ class DaosCheck:
             seen = f"only {MAX_POOLS} pools and {MAX_CONTAINERS:,} containers are asked one by one"
             cause, command = "there are more than that", "dmg pool list"
             self._report(
-                Finding("daos.pool", "", Severity.WARNING, "Not Checked", seen, (cause,), command)
+                CheckResult(
+                    "daos.pool", "", HealthLevel.WARNING, "Not Checked", seen, (cause,), command
+                )
             )
         await asyncio.gather(
             *map(self._check_pool, list(pools.values())[:MAX_POOLS]),
@@ -185,10 +189,10 @@ class DaosCheck:
             self._as_asked(container_finding(pool, name, answer), self._settings.containers)
         )
 
-    def _as_asked(self, finding: Finding, asked: list[str]) -> Finding:
+    def _as_asked(self, finding: CheckResult, asked: list[str]) -> CheckResult:
         """Other people's pools and containers are closed to us, and that is no fault."""
         is_foreign = finding.state == "No Permission" and finding.subject not in asked
-        return replace(finding, severity=Severity.NOTE) if is_foreign else finding
+        return replace(finding, severity=HealthLevel.NOTE) if is_foreign else finding
 
 
 def _name(label: object, uuid: object) -> str:
@@ -196,7 +200,7 @@ def _name(label: object, uuid: object) -> str:
     return next((name for name in (text(label), text(uuid)) if _NAME.fullmatch(name)), "")
 
 
-def _failure(answer: Answer, may_be_slow: bool) -> Finding:
+def _failure(answer: Answer, may_be_slow: bool) -> CheckResult:
     """`daos health check` opens every pool and container in turn, so one of them can hold it up."""
     if answer.status != HUNG or not may_be_slow:
         return diagnose(answer)
@@ -205,7 +209,7 @@ def _failure(answer: Answer, may_be_slow: bool) -> Finding:
     )
     causes = "a pool or container does not answer", "there are too many to open in the time"
     command = "racktel health --deadline 2m"
-    return Finding("daos.servers", "", Severity.WARNING, "Incomplete", seen, causes, command)
+    return CheckResult("daos.servers", "", HealthLevel.WARNING, "Incomplete", seen, causes, command)
 
 
 def _complaints(health: Answer, engines_answer: bool) -> list[str]:
@@ -216,7 +220,7 @@ def _complaints(health: Answer, engines_answer: bool) -> list[str]:
     return own if own or engines_answer else list(filter(status_in, lines))
 
 
-def _complaint(health: Answer, complaints: list[str], engines_answer: bool) -> Finding:
+def _complaint(health: Answer, complaints: list[str], engines_answer: bool) -> CheckResult:
     """`daos health check` reports success whatever fails inside it."""
     serious = [line for line in complaints if "DER_NO_PERM" not in line]
     line = (serious or complaints)[0].strip()[:500]
@@ -224,13 +228,17 @@ def _complaint(health: Answer, complaints: list[str], engines_answer: bool) -> F
         return diagnose(health._replace(status=status_in(line), error=line))
     seen = f"`{health.command}` reported success, but also: {line}"
     causes = "a pool or container cannot be reached", "this user may not open it"
-    severity = Severity.WARNING if serious else Severity.NOTE
-    return Finding("daos.servers", "", severity, "Incomplete", seen, causes, "daos health check")
+    severity = HealthLevel.WARNING if serious else HealthLevel.NOTE
+    return CheckResult(
+        "daos.servers", "", severity, "Incomplete", seen, causes, "daos health check"
+    )
 
 
-def _no_client(settings: CheckSettings) -> Finding:
+def _no_client(settings: CheckSettings) -> CheckResult:
     is_needed = settings.pools or settings.containers
     causes = "this node does not use DAOS", "its environment module is not loaded"
-    severity = Severity.WARNING if is_needed else Severity.NOTE
+    severity = HealthLevel.WARNING if is_needed else HealthLevel.NOTE
     seen = "there is no `daos` command on the PATH"
-    return Finding("daos.client", "", severity, "Not Installed", seen, causes, "module avail daos")
+    return CheckResult(
+        "daos.client", "", severity, "Not Installed", seen, causes, "module avail daos"
+    )

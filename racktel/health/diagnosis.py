@@ -6,7 +6,7 @@ import socket
 from dataclasses import replace
 
 from racktel.health.commands import HUNG, MISC, NOT_RUN, UNREADABLE, UNSUPPORTED, Answer
-from racktel.health.finding import Finding, Severity
+from racktel.health.results import CheckResult, HealthLevel
 from racktel.shm.format import agent_socket
 
 AGENT_COMM, NO_PERM, NONEXIST, LOST_REDUNDANCY = -2034, -1001, -1005, -2031
@@ -14,8 +14,8 @@ SILENT = -1006, -1011, -1020, HUNG  # no server answered
 _AGENT_LOG = "journalctl -u daos_agent -n 50"
 
 
-def _fault(check: str, state: str, seen: str, next_command: str, *causes: str) -> Finding:
-    return Finding(check, "", Severity.CRITICAL, state, seen, causes, next_command)
+def _fault(check: str, state: str, seen: str, next_command: str, *causes: str) -> CheckResult:
+    return CheckResult(check, "", HealthLevel.CRITICAL, state, seen, causes, next_command)
 
 
 AGENT_DOWN = _fault(
@@ -120,10 +120,10 @@ _BY_STATUS = {
         "dmg system query --verbose",
         "more engines failed at once than its redundancy factor allows, so data may be lost",
     ),
-    NOT_RUN: Finding(
+    NOT_RUN: CheckResult(
         "daos.command",
         "",
-        Severity.WARNING,
+        HealthLevel.WARNING,
         "Not Checked",
         "the deadline passed",
         ("other commands hung, or there is too much to check in the time",),
@@ -132,7 +132,7 @@ _BY_STATUS = {
 }
 
 
-def socket_fault() -> Finding | None:
+def socket_fault() -> CheckResult | None:
     """What connecting to the agent shows. It sends nothing, and no server hears of it."""
     path = agent_socket()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
@@ -152,7 +152,7 @@ def socket_fault() -> Finding | None:
     return replace(fault, seen=f"{fault.seen}: {path}: {why}")
 
 
-def diagnose(answer: Answer) -> Finding:
+def diagnose(answer: Answer) -> CheckResult:
     fault = _BY_STATUS.get(answer.status)
     if answer.status == NO_PERM:
         fault = _socket_denied()
@@ -171,5 +171,5 @@ def diagnose(answer: Answer) -> Finding:
     )
 
 
-def _socket_denied() -> Finding:
+def _socket_denied() -> CheckResult:
     return replace(SOCKET_DENIED, next=f"id; namei -l {shlex.quote(agent_socket())}")

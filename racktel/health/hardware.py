@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from racktel.component import Context
-from racktel.config.load import ComponentConfig
-from racktel.health.finding import Finding, Report, Severity
+from racktel.engine.configuration import ComponentConfig
+from racktel.engine.polling.once import Nowhere
+from racktel.engine.polling.poller import UP
+from racktel.engine.polling.source import Source
+from racktel.health.results import CheckResult, HealthLevel, Report
 from racktel.model.points import Point, points
 from racktel.model.resource import INSTANCE
-from racktel.polling.once import Nowhere
-from racktel.polling.poller import UP
-from racktel.polling.source import Source
 
 _CHECKS = {"spdk": "spdk", "redfish": "bmc"}
 _UNREACHABLE = {
@@ -40,21 +40,27 @@ async def check_hardware(config: ComponentConfig, command: str, report: Report) 
             own = _readings_of(poller.target.name, found)
             judge = _spdk_faults if check == "spdk" else _bmc_faults
             faults = [
-                Finding(check, f"{name} {part}", severity, state, seen, (cause,), command)
+                CheckResult(check, f"{name} {part}", severity, state, seen, (cause,), command)
                 for part, severity, state, seen, cause in judge(own)
             ]
             if poller.error.startswith("permission denied"):
                 seen, causes = poller.error, ("its socket is closed to this user",)
                 as_root = "sudo racktel health"
-                report(Finding(check, name, Severity.NOTE, "Not Checked", seen, causes, as_root))
+                report(
+                    CheckResult(check, name, HealthLevel.NOTE, "Not Checked", seen, causes, as_root)
+                )
             elif poller.error:
                 seen, causes = poller.error, _UNREACHABLE[check]
                 report(
-                    Finding(check, name, Severity.CRITICAL, "Unreachable", seen, causes, command)
+                    CheckResult(
+                        check, name, HealthLevel.CRITICAL, "Unreachable", seen, causes, command
+                    )
                 )
             elif not faults and not poller.absent:
                 report(
-                    Finding(check, name, Severity.OK, "Healthy", f"{len(own):,} readings, no fault")
+                    CheckResult(
+                        check, name, HealthLevel.OK, "Healthy", f"{len(own):,} readings, no fault"
+                    )
                 )
             for fault in faults:
                 report(fault)
@@ -62,7 +68,9 @@ async def check_hardware(config: ComponentConfig, command: str, report: Report) 
         await source.close()
 
 
-_Fault = tuple[str, Severity, str, str, str]  # the part, severity, state, what was seen, the cause
+_Fault = tuple[
+    str, HealthLevel, str, str, str
+]  # the part, severity, state, what was seen, the cause
 
 
 def _readings_of(target: str, found: list[Point]) -> list[Point]:
@@ -83,24 +91,36 @@ def _spdk_faults(found: list[Point]) -> Iterator[_Fault]:
         if metric == "spdk.raid.online" and not value:
             yield (
                 part,
-                Severity.CRITICAL,
+                HealthLevel.CRITICAL,
                 "Offline",
                 "the RAID is offline",
                 "too many members failed",
             )
         elif metric == "spdk.raid.degraded" and value and values.get(("spdk.raid.online", part), 1):
-            yield part, Severity.WARNING, "Degraded", "a RAID member is missing", "a drive failed"
+            yield (
+                part,
+                HealthLevel.WARNING,
+                "Degraded",
+                "a RAID member is missing",
+                "a drive failed",
+            )
         elif metric == "spdk.nvme.critical_warning" and value:
             cause = "it is too hot, out of spare blocks, unreliable or read-only"
-            yield part, Severity.CRITICAL, "Failing", f"the drive warns (0x{int(value):02x})", cause
+            yield (
+                part,
+                HealthLevel.CRITICAL,
+                "Failing",
+                f"the drive warns (0x{int(value):02x})",
+                cause,
+            )
         elif metric == "spdk.nvme.wear" and value >= _WORN:
             seen = f"{value:.0%} of the drive's life is used"
-            yield part, Severity.WARNING, "Worn", seen, "it is near its rated writes; replace it"
+            yield part, HealthLevel.WARNING, "Worn", seen, "it is near its rated writes; replace it"
         elif metric in ("spdk.nvme.media_errors", "spdk.bdev.errors") and value:
             seen = f"{value:,} errors since its counters began"
             yield (
                 part,
-                Severity.NOTE,
+                HealthLevel.NOTE,
                 "Errors",
                 seen,
                 "the medium or the path to it has failed I/Os",
@@ -116,7 +136,7 @@ def _bmc_faults(found: list[Point]) -> Iterator[_Fault]:
     faults: dict[str, _Fault] = {}
     for point in found:
         if point.metric.name == "redfish.health" and point.value:
-            severity = Severity.WARNING if point.value == 1 else Severity.CRITICAL
+            severity = HealthLevel.WARNING if point.value == 1 else HealthLevel.CRITICAL
             seen = f"the BMC rates this {point.attributes.get('kind')!s} {severity.name.lower()}"
             cause = "it or a part of it has failed; the BMC's event log says more"
             faults[part_of(point)] = part_of(point), severity, "Unhealthy", seen, cause
@@ -132,5 +152,5 @@ def _bmc_faults(found: list[Point]) -> Iterator[_Fault]:
                 limit = upper if upper and value > upper else lower
                 seen = f"it reads {value:g}, past its critical threshold of {limit:g}"
                 cause = "cooling, a fan or a power supply is failing"
-                faults[part] = part, Severity.CRITICAL, "Out of Range", seen, cause
+                faults[part] = part, HealthLevel.CRITICAL, "Out of Range", seen, cause
     yield from faults.values()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from racktel.health.commands import UNREADABLE, Answer, Commands
 from racktel.health.daos import DaosCheck
 from racktel.health.diagnosis import diagnose
-from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
+from racktel.health.results import CheckResult, HealthLevel, Report, mapping, mappings, number, text
 from racktel.health.settings import NetTest
 
 _CHECK = "daos.network"
@@ -18,7 +18,7 @@ _OUTLIER = 2.0  # times worse than the median of the other servers
 _SILENT_IN_A_ROW = 5
 
 
-class Result(NamedTuple):
+class NetTestResult(NamedTuple):
     bytes_per_second: float  # both directions together
     rpcs_per_second: float
     latency_seconds: float  # the mean
@@ -33,10 +33,10 @@ async def net_test(daos: DaosCheck, test: NetTest, seconds_each: float, report: 
         seen = f"there is no `{program}` on the PATH" if ranks else "no server is known"
         causes = "DAOS or its test tools are not installed", "the agent does not answer"
         command = "racktel health --net-test --ranks 0-3"
-        report(Finding(_CHECK, "", Severity.WARNING, "Not Checked", seen, causes, command))
+        report(CheckResult(_CHECK, "", HealthLevel.WARNING, "Not Checked", seen, causes, command))
         return
     system = text(daos.system.get("system_name")) or "daos_server"
-    results: dict[int, tuple[Result, str]] = {}
+    results: dict[int, tuple[NetTestResult, str]] = {}
     silent = 0
     for rank in ranks:
         answer, result = await _measure(Commands(seconds_each), test, rank, system, is_old)
@@ -52,7 +52,9 @@ async def net_test(daos: DaosCheck, test: NetTest, seconds_each: float, report: 
                 f"the first {silent} servers failed, so the other {len(ranks) - silent} were left"
             )
             cause, command = "this node's own link is down", "daos_agent net-scan"
-            report(Finding(_CHECK, "", Severity.WARNING, "Not Checked", seen, (cause,), command))
+            report(
+                CheckResult(_CHECK, "", HealthLevel.WARNING, "Not Checked", seen, (cause,), command)
+            )
             break
     for rank, (result, command) in results.items():
         others = [other for one, (other, _) in results.items() if one != rank]
@@ -61,7 +63,7 @@ async def net_test(daos: DaosCheck, test: NetTest, seconds_each: float, report: 
 
 async def _measure(
     commands: Commands, test: NetTest, rank: int, system: str, is_old: bool
-) -> tuple[Answer, Result | None]:
+) -> tuple[Answer, NetTestResult | None]:
     size, count = str(test.size), str(test.repetitions)
     if is_old:
         answer = await commands.run(
@@ -77,11 +79,11 @@ async def _measure(
     return answer, None if answer.status else _from_json(answer.response, rank)
 
 
-def _from_json(response: object, rank: int) -> Result | None:
+def _from_json(response: object, rank: int) -> NetTestResult | None:
     for result in mappings(mapping(response).get("results")):
         own = mapping(result.get("target_latencies")).get(f"{rank}:0")
         latency = mapping(own or result.get("master_latency"))
-        return Result(
+        return NetTestResult(
             number(result.get("rpc_bytes_per_second")),
             number(result.get("rpc_count_per_second")),
             number(latency.get("avg")) / 1e9,
@@ -90,7 +92,7 @@ def _from_json(response: object, rank: int) -> Result | None:
     return None
 
 
-def _from_text(output: str, repetitions: int) -> Result | None:
+def _from_text(output: str, repetitions: int) -> NetTestResult | None:
     def figure(label: str) -> float | None:
         found = re.search(re.escape(label) + r" *: *([0-9]{1,15}(\.[0-9]{1,15})?)", output)
         return float(found[1]) if found else None
@@ -100,13 +102,20 @@ def _from_text(output: str, repetitions: int) -> Result | None:
         return None
     failures = repetitions if "All RPCs" in output else int(figure("RPC Failures") or 0)
     latency = (figure("Average") or figure("Median") or 0) / 1e6
-    return Result(mebibytes * 2**20, figure("RPC Throughput (RPCs/sec)") or 0, latency, failures)
+    return NetTestResult(
+        mebibytes * 2**20, figure("RPC Throughput (RPCs/sec)") or 0, latency, failures
+    )
 
 
 def _judged(
-    rank: int, uri: str, own: Result, others: list[Result], test: NetTest, command: str
-) -> Finding:
-    faults, state, severity = [], "Slow", Severity.WARNING
+    rank: int,
+    uri: str,
+    own: NetTestResult,
+    others: list[NetTestResult],
+    test: NetTest,
+    command: str,
+) -> CheckResult:
+    faults, state, severity = [], "Slow", HealthLevel.WARNING
     cause = "this node's link, the fabric or the provider is slower than expected, or busy"
     if own.bytes_per_second < test.min_bandwidth:
         faults.append(f"expected at least {_speed(test.min_bandwidth)}")
@@ -120,12 +129,20 @@ def _judged(
             state, cause = "Outlier", "this server is overloaded, or its cable or port is bad"
     if own.failures:
         faults.append(f"{own.failures:,} RPCs failed")
-        state, severity, cause = "Failing", Severity.CRITICAL, "its engine or its link is failing"
+        state, severity, cause = (
+            "Failing",
+            HealthLevel.CRITICAL,
+            "its engine or its link is failing",
+        )
     figures = f"{_speed(own.bytes_per_second)}, {own.latency_seconds * 1e6:,.0f} us"
     seen = "; ".join((figures + (f" to {uri}" if uri else ""), *faults))
     if not faults:
-        return Finding(_CHECK, f"rank {rank}", Severity.OK, "Healthy", seen, details=own._asdict())
-    return Finding(_CHECK, f"rank {rank}", severity, state, seen, (cause,), command, own._asdict())
+        return CheckResult(
+            _CHECK, f"rank {rank}", HealthLevel.OK, "Healthy", seen, details=own._asdict()
+        )
+    return CheckResult(
+        _CHECK, f"rank {rank}", severity, state, seen, (cause,), command, own._asdict()
+    )
 
 
 def _speed(bytes_per_second: float) -> str:

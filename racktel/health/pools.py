@@ -6,7 +6,15 @@ from typing import Any
 
 from racktel.health.commands import NOT_RUN, Answer
 from racktel.health.diagnosis import LOST_REDUNDANCY, NO_PERM, NONEXIST, diagnose
-from racktel.health.finding import Finding, Severity, listing, mapping, mappings, number, text
+from racktel.health.results import (
+    CheckResult,
+    HealthLevel,
+    listing,
+    mapping,
+    mappings,
+    number,
+    text,
+)
 
 _FULL_PERCENT = 1
 _NOT_READY = {
@@ -16,7 +24,7 @@ _NOT_READY = {
 }
 
 
-def pool_finding(name: str, answer: Answer, low_percent: float) -> Finding:
+def pool_finding(name: str, answer: Answer, low_percent: float) -> CheckResult:
     quoted = shlex.quote(name)
     if answer.status:
         return _failed("daos.pool", name, answer, f"dmg pool get-acl {quoted}", "Unreachable")
@@ -24,10 +32,12 @@ def pool_finding(name: str, answer: Answer, low_percent: float) -> Finding:
     state, rebuild = text(pool.get("state")).lower(), mapping(pool.get("rebuild"))
     if state in _NOT_READY or not pool:
         is_unknown = state in ("unknown", "")
-        severity = Severity.CRITICAL if is_unknown else Severity.WARNING
+        severity = HealthLevel.CRITICAL if is_unknown else HealthLevel.WARNING
         seen, cause = f"its state is {state or 'missing'}", _NOT_READY[state or "unknown"]
         command = "dmg pool list --verbose"
-        return Finding("daos.pool", name, severity, "Unreachable", seen, (cause,), command, pool)
+        return CheckResult(
+            "daos.pool", name, severity, "Unreachable", seen, (cause,), command, pool
+        )
     faults = [
         fault
         for fault in (
@@ -41,7 +51,7 @@ def pool_finding(name: str, answer: Answer, low_percent: float) -> Finding:
     if not faults:
         active, total = number(pool.get("active_targets")), number(pool.get("total_targets"))
         seen = ", ".join((f"{active}/{total} targets up", *space))
-        return Finding("daos.pool", name, Severity.OK, "Healthy", seen, details=pool)
+        return CheckResult("daos.pool", name, HealthLevel.OK, "Healthy", seen, details=pool)
     worst = max(faults, key=lambda fault: fault.severity)
     return replace(
         worst,
@@ -52,7 +62,7 @@ def pool_finding(name: str, answer: Answer, low_percent: float) -> Finding:
     )
 
 
-def container_finding(pool: str, container: str, health: str | Answer) -> Finding:
+def container_finding(pool: str, container: str, health: str | Answer) -> CheckResult:
     """`health` is the word that a listing gave, or the answer of `get-prop`."""
     name, both = f"{pool}/{container}", shlex.join((pool, container))
     if isinstance(health, Answer) and health.status == LOST_REDUNDANCY:
@@ -67,19 +77,23 @@ def container_finding(pool: str, container: str, health: str | Answer) -> Findin
         )
         health = text(next(values, ""))
     if health.upper() == "HEALTHY":
-        return Finding("daos.container", name, Severity.OK, "Healthy", "its status is HEALTHY")
+        return CheckResult(
+            "daos.container", name, HealthLevel.OK, "Healthy", "its status is HEALTHY"
+        )
     lost = "more engines failed at once than its redundancy factor allows, so data may be lost"
     cause = lost if health.upper() == "UNCLEAN" else "DAOS gave no status that racktel knows"
     seen, command = f"its status is {health or 'missing'}", f"daos pool query {shlex.quote(pool)}"
-    return Finding("daos.container", name, Severity.CRITICAL, "Unhealthy", seen, (cause,), command)
+    return CheckResult(
+        "daos.container", name, HealthLevel.CRITICAL, "Unhealthy", seen, (cause,), command
+    )
 
 
-def _failed(check: str, name: str, answer: Answer, acl_command: str, state: str) -> Finding:
+def _failed(check: str, name: str, answer: Answer, acl_command: str, state: str) -> CheckResult:
     fault = replace(diagnose(answer), check=check, subject=name)
     if answer.status == NO_PERM:
         return replace(
             fault,
-            severity=Severity.WARNING,
+            severity=HealthLevel.WARNING,
             state="No Permission",
             seen=f"this user may not open it ({answer.error})",
             causes=("its access control list does not admit this user or group",),
@@ -88,29 +102,29 @@ def _failed(check: str, name: str, answer: Answer, acl_command: str, state: str)
     return fault if answer.status in (NONEXIST, NOT_RUN) else replace(fault, state=state)
 
 
-def _fault(severity: Severity, state: str, seen: str, cause: str, command: str) -> Finding:
-    return Finding("daos.pool", "", severity, state, seen, (cause,), command)
+def _fault(severity: HealthLevel, state: str, seen: str, cause: str, command: str) -> CheckResult:
+    return CheckResult("daos.pool", "", severity, state, seen, (cause,), command)
 
 
-def _rebuild(rebuild: dict[str, Any], pool: str) -> Finding | None:
+def _rebuild(rebuild: dict[str, Any], pool: str) -> CheckResult | None:
     state = (text(rebuild.get("derived_state")) or text(rebuild.get("state"))).lower()
     status, query = number(rebuild.get("status")), f"daos pool query {pool}"
     if state in ("stopping", "stopped"):
         cause = "an administrator stopped it, so redundancy is not being restored"
         command = f"dmg pool rebuild start {pool}"
-        return _fault(Severity.WARNING, "Degraded", f"its rebuild is {state}", cause, command)
+        return _fault(HealthLevel.WARNING, "Degraded", f"its rebuild is {state}", cause, command)
     if status or state in ("failing", "failed"):
         cause = "space ran out, or another engine failed, during the rebuild"
         seen = f"its rebuild failed with status {status}"
-        return _fault(Severity.CRITICAL, "Degraded", seen, cause, "dmg system query --verbose")
+        return _fault(HealthLevel.CRITICAL, "Degraded", seen, cause, "dmg system query --verbose")
     if state == "busy":
         seen = f"rebuilding, {number(rebuild.get('objects')):,} objects so far"
         cause = "targets were excluded, drained or added; I/O is slower until it is done"
-        return _fault(Severity.WARNING, "Rebuilding", seen, cause, query)
+        return _fault(HealthLevel.WARNING, "Rebuilding", seen, cause, query)
     return None
 
 
-def _exclusions(pool: dict[str, Any]) -> Finding | None:
+def _exclusions(pool: dict[str, Any]) -> CheckResult | None:
     seen = []
     if disabled := number(pool.get("disabled_targets")):
         seen.append(f"{disabled} of {number(pool.get('total_targets'))} targets are excluded")
@@ -124,11 +138,11 @@ def _exclusions(pool: dict[str, Any]) -> Finding | None:
         return None
     cause = "an engine or drive failed, and has not been reintegrated"
     return _fault(
-        Severity.WARNING, "Degraded", ", ".join(seen), cause, "dmg system query --verbose"
+        HealthLevel.WARNING, "Degraded", ", ".join(seen), cause, "dmg system query --verbose"
     )
 
 
-def _space(pool: dict[str, Any], low_percent: float, name: str) -> Finding | None:
+def _space(pool: dict[str, Any], low_percent: float, name: str) -> CheckResult | None:
     low = [tier for tier in _tiers(pool) if tier[2] < low_percent]
     if not low:
         return None
@@ -139,7 +153,7 @@ def _space(pool: dict[str, Any], low_percent: float, name: str) -> Finding | Non
     )
     is_full = any(least < _FULL_PERCENT for _, _, least in low)
     cause = "data or snapshots fill it; writes fail as soon as any one target is full"
-    severity = Severity.CRITICAL if is_full else Severity.WARNING
+    severity = HealthLevel.CRITICAL if is_full else HealthLevel.WARNING
     return _fault(severity, "Low Space", seen, cause, f"daos container list {name}")
 
 

@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from racktel import __version__
-from racktel.health.finding import Finding, Severity, listing
+from racktel.health.results import CheckResult, HealthLevel, listing
 from racktel.model.resource import local_host_name
 
 _ALIKE = 5  # findings of one check and state that are shown one by one
 
 
-def is_healthy(findings: Sequence[Finding]) -> bool:
-    return all(one.severity < Severity.WARNING for one in findings)
+def is_healthy(findings: Sequence[CheckResult]) -> bool:
+    return all(one.severity < HealthLevel.WARNING for one in findings)
 
 
-def as_json(findings: Sequence[Finding]) -> str:
+def as_json(findings: Sequence[CheckResult]) -> str:
     document = {
         "version": 1,
         "racktel": __version__,
@@ -28,18 +28,18 @@ def as_json(findings: Sequence[Finding]) -> str:
     return json.dumps(document, indent=2)
 
 
-def as_text(findings: Sequence[Finding], everything: bool = False) -> str:
+def as_text(findings: Sequence[CheckResult], everything: bool = False) -> str:
     # Findings quote what commands and devices said, which must not steer the terminal.
     lines = _lines(findings, len(findings) if everything else _ALIKE)
     return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
 
-def _lines(findings: Sequence[Finding], most: int) -> Iterator[str]:
+def _lines(findings: Sequence[CheckResult], most: int) -> Iterator[str]:
     counts = Counter(one.severity for one in findings)
     tally = ", ".join(f"{counts[one]} {one.name.lower()}" for one in sorted(counts, reverse=True))
     yield f"{local_host_name()} is {'healthy' if is_healthy(findings) else 'NOT healthy'}: {tally}"
     yield ""
-    groups: dict[tuple[Severity, str, str], list[Finding]] = {}
+    groups: dict[tuple[HealthLevel, str, str], list[CheckResult]] = {}
     for one in findings:
         groups.setdefault((one.severity, one.check, one.state), []).append(one)
     for (severity, check, state), alike in groups.items():

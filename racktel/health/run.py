@@ -8,16 +8,17 @@ import shlex
 from collections.abc import Awaitable, Sequence
 
 from racktel.config.bind import mapping
-from racktel.config.load import ComponentConfig, load_config, load_receivers, read_configs
 from racktel.config.settings import Settings
+from racktel.engine.configuration import ComponentConfig
+from racktel.engine.loading import load_config, load_receivers, read_configs
 from racktel.errors import describe
 from racktel.health import tiers
 from racktel.health.certificates import certificate_files, certificate_finding
 from racktel.health.commands import Commands
 from racktel.health.daos import DaosCheck, is_installed
-from racktel.health.finding import Finding, Report, Severity
 from racktel.health.hardware import check_hardware, check_name
 from racktel.health.net_test import net_test
+from racktel.health.results import CheckResult, HealthLevel, Report
 from racktel.health.settings import CheckSettings, NetTest
 from racktel.health.telemetry import check_telemetry
 from racktel.net.address import without_login
@@ -45,9 +46,9 @@ async def run_checks(
     running: Sequence[Settings] = (),
     optional_collectors: Sequence[str] = (),
     test: NetTest | None = None,
-) -> list[Finding]:
+) -> list[CheckResult]:
     """The findings, worst first. `running` are the settings of the collector that we are in."""
-    findings: list[Finding] = []
+    findings: list[CheckResult] = []
     report, skew = findings.append, settings.max_clock_skew
     daos = DaosCheck(settings, Commands(settings.deadline), report)
     all_settings = [*running, *(one.settings for one in components)]
@@ -85,12 +86,16 @@ async def _guarded(
     except TimeoutError:
         seen, cause = f"no answer within {deadline:g}s", "it hangs, or is very slow"
         command = "racktel health --deadline 2m"
-        report(Finding(check, subject, Severity.CRITICAL, "No Answer", seen, (cause,), command))
+        report(
+            CheckResult(check, subject, HealthLevel.CRITICAL, "No Answer", seen, (cause,), command)
+        )
     except Exception as error:  # one broken check must not cost the others their findings
         _log.debug("the check %s failed", check, exc_info=True)
         seen, cause = describe(error), "its settings are wrong, or it met an answer it cannot read"
         command = "racktel health --json"
-        report(Finding(check, subject, Severity.WARNING, "Not Checked", seen, (cause,), command))
+        report(
+            CheckResult(check, subject, HealthLevel.WARNING, "Not Checked", seen, (cause,), command)
+        )
 
 
 async def _check_daos(daos: DaosCheck, settings: CheckSettings, report: Report) -> None:

@@ -9,7 +9,7 @@ from racktel.config.bind import bind
 from racktel.config.document import parse_document
 from racktel.config.settings import parse_duration
 from racktel.errors import RacktelError
-from racktel.health.finding import Finding, Severity, mapping
+from racktel.health.results import CheckResult, HealthLevel, mapping
 from racktel.shm import sysv
 from racktel.shm.format import (
     AGENT_KEY,
@@ -19,7 +19,7 @@ from racktel.shm.format import (
     NEEDS_PRIVILEGE,
     agent_socket,
 )
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 _CHECK = "daos.telemetry"
 _PREFIX = "D_CLIENT_METRICS_"
@@ -28,7 +28,7 @@ _RESTART = "sudo systemctl restart daos_agent"
 _SWITCH_ON = "set telemetry_port, telemetry_enabled: true and telemetry_retain: 1m"
 
 
-def check_telemetry(path: str, release: tuple[int, ...]) -> Iterator[Finding]:
+def check_telemetry(path: str, release: tuple[int, ...]) -> Iterator[CheckResult]:
     """`release` is the client's, or empty. The environment checked is the caller's."""
     listed = sysv.parse_listing(sysv.read_listing())
     has_root = any(one.key == AGENT_KEY for one in listed)
@@ -38,7 +38,7 @@ def check_telemetry(path: str, release: tuple[int, ...]) -> Iterator[Finding]:
         agent = _read_agent_config(path) if os.path.exists(path) else None
     except RacktelError as error:
         cause = "this user may not read it, or it is not YAML"
-        yield Finding(_CHECK, path, Severity.NOTE, "Not Checked", str(error), (cause,), edit)
+        yield CheckResult(_CHECK, path, HealthLevel.NOTE, "Not Checked", str(error), (cause,), edit)
     faults = [*_agent_faults(agent or {}, release, edit)]
     faults += _environment_faults(os.environ, agent, has_root, release)
     expects_root = agent and _is_on(agent.get("telemetry_port")) and os.path.exists(agent_socket())
@@ -55,14 +55,18 @@ def check_telemetry(path: str, release: tuple[int, ...]) -> Iterator[Finding]:
         seen = f"this user may not read {denied} of {len(clients)} clients' metrics"
         causes = (f"they belong to others; to read all, {NEEDS_PRIVILEGE}",)
         command = "sudo racktel daos metrics"
-        yield Finding(_CHECK, "", Severity.NOTE, "No Permission", seen, causes, command)
+        yield CheckResult(_CHECK, "", HealthLevel.NOTE, "No Permission", seen, causes, command)
     elif faults:
         return
     elif clients or _is_on((agent or {}).get("telemetry_enabled")) or _switches(os.environ):
-        yield Finding(_CHECK, "", Severity.OK, "On", f"{len(clients)} clients have metrics here")
+        yield CheckResult(
+            _CHECK, "", HealthLevel.OK, "On", f"{len(clients)} clients have metrics here"
+        )
     else:
         seen = "client telemetry is switched off" if agent is not None else "no client has metrics"
-        yield Finding(_CHECK, "", Severity.NOTE, "Off", seen, (f"in {path}, {_SWITCH_ON}",), edit)
+        yield CheckResult(
+            _CHECK, "", HealthLevel.NOTE, "Off", seen, (f"in {path}, {_SWITCH_ON}",), edit
+        )
 
 
 def _read_agent_config(path: str) -> dict[str, Any]:
@@ -71,7 +75,9 @@ def _read_agent_config(path: str) -> dict[str, Any]:
     return mapping(bind(document, dict[str, Any], ""))
 
 
-def _agent_faults(agent: dict[str, Any], release: tuple[int, ...], edit: str) -> Iterator[Finding]:
+def _agent_faults(
+    agent: dict[str, Any], release: tuple[int, ...], edit: str
+) -> Iterator[CheckResult]:
     enabled, port = _is_on(agent.get("telemetry_enabled")), _is_on(agent.get("telemetry_port"))
     retains, is_old = _retains(agent), bool(release) and release < (2, 7)
     patterns = [key for key in _PROCESS_PATTERNS if agent.get(key)]
@@ -99,7 +105,7 @@ def _environment_faults(
     agent: dict[str, Any] | None,
     has_root: bool,
     release: tuple[int, ...],
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     on, is_new = _switches(environment), release >= (2, 7)
     agent_is_on = _is_on((agent or {}).get("telemetry_enabled"))
     registers = "REGISTER" in on if is_new else bool(release) and {"ENABLE", "RETAIN"} <= on
@@ -107,7 +113,9 @@ def _environment_faults(
         seen = f"{_PREFIX}DUMP_DIR is set, so 2.8 clients keep nothing in shared memory"
         causes = ("metrics come only at exit, and only if the folder is in `dump_folders`",)
         command = f'racktel daos metrics --dump "${_PREFIX}DUMP_DIR"'
-        yield Finding(_CHECK, "environment", Severity.NOTE, "Dumps Only", seen, causes, command)
+        yield CheckResult(
+            _CHECK, "environment", HealthLevel.NOTE, "Dumps Only", seen, causes, command
+        )
     elif is_new and on == {"ENABLE"} and not agent_is_on:
         seen = f"only {_PREFIX}ENABLE is set"
         cause = "2.8 clients then keep their metrics in private memory"
@@ -118,8 +126,8 @@ def _environment_faults(
         yield _unreadable("environment", seen, cause, f"env | grep {_PREFIX}")
 
 
-def _unreadable(subject: str, seen: str, cause: str, command: str) -> Finding:
-    return Finding(_CHECK, subject, Severity.WARNING, "Unreadable", seen, (cause,), command)
+def _unreadable(subject: str, seen: str, cause: str, command: str) -> CheckResult:
+    return CheckResult(_CHECK, subject, HealthLevel.WARNING, "Unreadable", seen, (cause,), command)
 
 
 def _switches(environment: Mapping[str, str]) -> set[str]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 
 from racktel.errors import ConfigError, RacktelError
-from racktel.health.finding import Finding, Report, Severity, mapping, mappings, number, text
+from racktel.health.results import CheckResult, HealthLevel, Report, mapping, mappings, number, text
 from racktel.net.address import join_address, split_address, without_login
 from racktel.net.http_client import HttpClient, Reply
 from racktel.net.tls import ClientTls
@@ -24,8 +24,8 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
     name, login = without_login(address), os.environ.get("RACKTEL_STATUS_AUTH", "").strip()
     command = f"racktel status {shlex.quote(name)}"
 
-    def fault(severity: Severity, state: str, seen: str, cause: str) -> None:
-        report(Finding("collector", name, severity, state, seen, (cause,), command))
+    def fault(severity: HealthLevel, state: str, seen: str, cause: str) -> None:
+        report(CheckResult("collector", name, severity, state, seen, (cause,), command))
 
     headers = {"Authorization": login} if login and login.isprintable() else {}
     try:
@@ -33,14 +33,16 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
         reply = await _get(url, ClientTls(), headers, name, max_skew, report)
     except RacktelError as error:
         if is_expected:
-            fault(Severity.CRITICAL, "Down", str(error), "it is not running, or listens elsewhere")
+            fault(
+                HealthLevel.CRITICAL, "Down", str(error), "it is not running, or listens elsewhere"
+            )
         return
     try:
         status = mapping(json.loads(reply.body))
     except (ValueError, RecursionError):
         status = {}
     if not (health := mapping(status.get("health"))):
-        severity = Severity.WARNING if is_expected else Severity.NOTE
+        severity = HealthLevel.WARNING if is_expected else HealthLevel.NOTE
         cause = "it wants a login (set RACKTEL_STATUS_AUTH), or is another program"
         fault(severity, "Not Checked", f"it gave no status (HTTP {reply.status})", cause)
         return
@@ -56,12 +58,16 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
         faults.append(f"its last reload failed: {text(health['reload_error'])}")
     seen = "; ".join(dict.fromkeys(faults)) or f"it is {health.get('status')}"
     if not health.get("ready"):
-        fault(Severity.CRITICAL, "Refusing", seen, "a queue is full, or it is starting or stopping")
+        fault(
+            HealthLevel.CRITICAL, "Refusing", seen, "a queue is full, or it is starting or stopping"
+        )
     elif faults:
-        fault(Severity.WARNING, "Degraded", seen, "a source or destination is down or set wrongly")
+        fault(
+            HealthLevel.WARNING, "Degraded", seen, "a source or destination is down or set wrongly"
+        )
     else:
         seen = f"racktel {text(status.get('version'))} is running"
-        report(Finding("collector", name, Severity.OK, "Healthy", seen))
+        report(CheckResult("collector", name, HealthLevel.OK, "Healthy", seen))
 
 
 async def check_next_tier(
@@ -73,27 +79,27 @@ async def check_next_tier(
         await _get(url, tls, {}, name, max_skew, report)
     except ConfigError as error:  # an ordinary user may not read the collector's key
         causes: tuple[str, ...] = ("its TLS files are missing, or closed to this user",)
-        severity = Severity.NOTE if "Permission denied" in str(error) else Severity.WARNING
+        severity = HealthLevel.NOTE if "Permission denied" in str(error) else HealthLevel.WARNING
         command = "sudo racktel health"
-        report(Finding("next_tier", name, severity, "Not Checked", str(error), causes, command))
+        report(CheckResult("next_tier", name, severity, "Not Checked", str(error), causes, command))
     except RacktelError as error:
         causes = "it is down", "a firewall, its address or a certificate is in the way"
         command = f"curl -v {shlex.quote(name)}"
-        severity, seen = Severity.WARNING if has_spare else Severity.CRITICAL, str(error)
-        report(Finding("next_tier", name, severity, "Unreachable", seen, causes, command))
+        severity, seen = HealthLevel.WARNING if has_spare else HealthLevel.CRITICAL, str(error)
+        report(CheckResult("next_tier", name, severity, "Unreachable", seen, causes, command))
     else:
-        report(Finding("next_tier", name, Severity.OK, "Reachable", "it answers"))
+        report(CheckResult("next_tier", name, HealthLevel.OK, "Reachable", "it answers"))
 
 
-def clock_finding() -> Finding:
+def clock_finding() -> CheckResult:
     """Only a note: a virtual machine's clock may be kept right from outside."""
     request = ctypes.create_string_buffer(512)  # a zeroed struct timex changes nothing
     state = ctypes.CDLL(None).adjtimex(request)
     if 0 <= state < _TIME_ERROR:
-        return Finding("clock", "", Severity.OK, "Synchronised", "a time daemon keeps it")
+        return CheckResult("clock", "", HealthLevel.OK, "Synchronised", "a time daemon keeps it")
     seen = "no time daemon keeps it" if state > 0 else "the kernel does not say if it is kept"
-    return Finding(
-        "clock", "", Severity.NOTE, "Not Synchronised", seen, _CLOCK_CAUSES, "timedatectl"
+    return CheckResult(
+        "clock", "", HealthLevel.NOTE, "Not Synchronised", seen, _CLOCK_CAUSES, "timedatectl"
     )
 
 
@@ -116,6 +122,8 @@ async def _get(
         side = "ahead of" if ahead > behind else "behind"
         seen = f"this node's clock is at least {max(ahead, behind):,.0f}s {side} that one's"
         report(
-            Finding("clock", name, Severity.WARNING, "Skewed", seen, _CLOCK_CAUSES, "timedatectl")
+            CheckResult(
+                "clock", name, HealthLevel.WARNING, "Skewed", seen, _CLOCK_CAUSES, "timedatectl"
+            )
         )
     return reply

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from racktel.health.finding import Finding, Severity, text
+from racktel.health.results import CheckResult, HealthLevel, text
 
 _BUILD_FIELDS = ("revision", "build_time", "build_host", "build_info", "lib_path")
 _DAOS_PARTS = ("client", "libdaos", "agent", "server")
@@ -17,7 +17,7 @@ def release(component: dict[str, Any]) -> tuple[int, ...]:
     return tuple(int(part or 0) for part in found.groups()) if found else ()
 
 
-def versions_finding(components: dict[str, dict[str, Any]]) -> Finding:
+def versions_finding(components: dict[str, dict[str, Any]]) -> CheckResult:
     known = {name: one for name, one in components.items() if text(one.get("version"))}
     seen = "; ".join(_described(name, one) for name, one in known.items())
     releases = {name: release(known.get(name, {})) for name in _DAOS_PARTS}
@@ -27,16 +27,22 @@ def versions_finding(components: dict[str, dict[str, Any]]) -> Finding:
     if releases.get("libdaos", ())[:2] in (client, _API_OF.get(client)):
         releases.pop("libdaos", None)
     if len(set(releases.values())) <= 1:
-        return Finding("daos.versions", "", Severity.OK, "Matching", seen, details=known)
+        return CheckResult("daos.versions", "", HealthLevel.OK, "Matching", seen, details=known)
     local = {one[:2] for name, one in releases.items() if name != "server"}
     if len(local) > 1:
-        severity, cause = Severity.WARNING, "this node is half upgraded, or loads another libdaos"
+        severity, cause = (
+            HealthLevel.WARNING,
+            "this node is half upgraded, or loads another libdaos",
+        )
     elif len({one[:2] for one in releases.values()}) > 1:
-        severity, cause = Severity.WARNING, "this node and the servers were not upgraded together"
+        severity, cause = (
+            HealthLevel.WARNING,
+            "this node and the servers were not upgraded together",
+        )
     else:
-        severity, cause = Severity.NOTE, "only the patch levels differ, as in a rolling update"
+        severity, cause = HealthLevel.NOTE, "only the patch levels differ, as in a rolling update"
     command = "daos version; daos_agent version; daos server-version"
-    return Finding("daos.versions", "", severity, "Mismatch", seen, (cause,), command, known)
+    return CheckResult("daos.versions", "", severity, "Mismatch", seen, (cause,), command, known)
 
 
 def _described(name: str, component: dict[str, Any]) -> str:

@@ -1,92 +1,68 @@
-"""The names, titles and units of everything that is kept about a job."""
+"""The declared signals, built in and from plugins, as tables to look things up in."""
 
-from racktel.jobs.model import Signal
+from collections import Counter
+from collections.abc import Iterable
+
+from racktel.errors import ConfigError
+from racktel.jobs.model import Measure
+from racktel.jobs.signals import compute, hardware_counters, io, network, power
+from racktel.jobs.signals.declaration import Feed, JobSignal, Quantity, Sampling
+from racktel.system import registry
+
+# These have a column each in the store, and their order is that of the CSV export. Add none:
+# every other figure is kept in one column for all, and so needs no migration.
+COLUMN_FIGURES = """
+    cpu_seconds cpu_efficiency memory_efficiency gpu_efficiency max_rss gpu_mem_hwm energy_kwh
+    max_temperature daos_read_bytes daos_write_bytes lustre_read_bytes lustre_write_bytes
+    avg_cpuusage mem_hwm max_load15 node_imbalance time_imbalance avg_gpuutil avg_cpi avg_freq
+    avg_flops_64b avg_flops_32b vecpercent_64b vecpercent_32b avg_vector_width_64b
+    avg_vector_width_32b avg_mbw avg_page_hitrate avg_loads avg_l1loadhits avg_l2loadhits
+    avg_llcloadhits avg_blockbw avg_ethbw avg_fabricbw max_fabricbw max_packetrate
+    avg_packetsize avg_lnetbw max_lnetbw avg_lnetmsgs avg_mdcreqs avg_mdcwait avg_oscreqs
+    avg_oscwait avg_openclose max_mds
+""".split()
 
 
-def _table(*rows: tuple[str, str, str]) -> dict[str, Signal]:
-    return {row[0]: Signal(*row) for row in rows}
+def _refuse_repeats(what: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ConfigError(f"two signals declare the {what} `{name}`; remove the plugin")
 
+
+DECLARED: list[JobSignal] = [
+    *(one for group in (compute, hardware_counters, network, io, power) for one in group.SIGNALS),
+    *(registry.load("signals", name) for name in registry.names("signals")),
+]
+_figures = [figure for signal in DECLARED for figure in signal.figures]
+_quantities = [
+    *(quantity for signal in DECLARED for quantity in signal.quantities),
+    Quantity("info", Sampling.FACT),
+    Quantity("start", Sampling.MARK),
+    Quantity("end", Sampling.MARK),
+]
+_of_the_record = [
+    Measure("runtime", "Run time", "s"),
+    Measure("nodes", "Nodes", ""),
+    Measure("wait", "Queue wait", "s"),
+    Measure("node_hours", "Node hours", "h"),
+]
+_refuse_repeats("name", (signal.name for signal in DECLARED))
+_refuse_repeats("quantity", (quantity.name for quantity in _quantities))
+_refuse_repeats("figure", [one.name for one in _figures] + [one.name for one in _of_the_record])
+
+QUANTITIES = {quantity.name: quantity for quantity in _quantities}
+SAMPLING = {quantity.name: quantity.sampling for quantity in _quantities}
+# By metric name: the quantities that its series go into.
+FEEDS: dict[str, list[tuple[str, Feed]]] = {}
+for _quantity in _quantities:
+    for _feed in _quantity.feeds:
+        FEEDS.setdefault(_feed.metric, []).append((_quantity.name, _feed))
+
+FIGURES = {figure.name: figure for figure in _figures}
+FIGURES = {name: FIGURES[name] for name in (*COLUMN_FIGURES, *FIGURES)}
 
 # Timelines, in the order of a job's page.
-SIGNALS = _table(
-    ("cpu", "CPU in use", "cores"),
-    ("memory", "Memory in use", "GiB"),
-    ("gpu", "GPU utilisation", "%"),
-    ("gpu_memory", "GPU memory in use", "GiB"),
-    ("flops", "Floating-point rate", "GFLOP/s"),
-    ("memory_bandwidth", "Memory bandwidth", "GiB/s"),
-    ("cpi", "Cycles an instruction", ""),
-    ("frequency", "CPU clock", "GHz"),
-    ("fabric", "Fabric traffic", "MiB/s"),
-    ("ethernet", "Ethernet traffic", "MiB/s"),
-    ("daos_read", "DAOS reads", "MiB/s"),
-    ("daos_write", "DAOS writes", "MiB/s"),
-    ("lustre", "Lustre reads and writes", "MiB/s"),
-    ("metadata", "Metadata calls", "1/s"),
-    ("disk", "Local disk traffic", "MiB/s"),
-    ("power", "Power", "W"),
-    ("temperature", "Hottest sensor", "°C"),
-)
-
-# Each is a column of the jobs table, so a new one needs a migration.
-METRICS = _table(
-    ("cpu_seconds", "CPU time", "s"),
-    ("cpu_efficiency", "CPU efficiency", "%"),
-    ("memory_efficiency", "Memory efficiency", "%"),
-    ("gpu_efficiency", "GPU efficiency", "%"),
-    ("max_rss", "Peak memory of the largest task", "GiB"),
-    ("gpu_mem_hwm", "Peak GPU memory on a node", "GiB"),
-    ("energy_kwh", "Energy", "kWh"),
-    ("max_temperature", "Highest temperature", "°C"),
-    ("daos_read_bytes", "Read from DAOS", "B"),
-    ("daos_write_bytes", "Written to DAOS", "B"),
-    ("lustre_read_bytes", "Read from Lustre", "B"),
-    ("lustre_write_bytes", "Written to Lustre", "B"),
-    # From here on the names are TACC Stats'. Averages are for one node.
-    ("avg_cpuusage", "CPU in use", "cores"),
-    ("mem_hwm", "Peak memory on a node", "GiB"),
-    ("max_load15", "Highest 15-minute load", ""),
-    ("node_imbalance", "Imbalance between nodes", ""),
-    ("time_imbalance", "Later CPU use over earlier", ""),
-    ("avg_gpuutil", "GPU utilisation, summed over a node", "%"),
-    ("avg_cpi", "Cycles an instruction", ""),
-    ("avg_freq", "CPU clock", "GHz"),
-    ("avg_flops_64b", "Double-precision rate", "GFLOP/s"),
-    ("avg_flops_32b", "Single-precision rate", "GFLOP/s"),
-    ("vecpercent_64b", "Vectorised, double precision", "%"),
-    ("vecpercent_32b", "Vectorised, single precision", "%"),
-    ("avg_vector_width_64b", "Vector width, double precision", ""),
-    ("avg_vector_width_32b", "Vector width, single precision", ""),
-    ("avg_mbw", "Memory bandwidth", "GiB/s"),
-    ("avg_page_hitrate", "DRAM page hit rate", ""),
-    ("avg_loads", "Loads", "1/s"),
-    ("avg_l1loadhits", "L1 load hits", "1/s"),
-    ("avg_l2loadhits", "L2 load hits", "1/s"),
-    ("avg_llcloadhits", "Last-level cache load hits", "1/s"),
-    ("avg_blockbw", "Local disk traffic", "MiB/s"),
-    ("avg_ethbw", "Ethernet traffic", "MiB/s"),
-    ("avg_fabricbw", "Fabric traffic", "MiB/s"),
-    ("max_fabricbw", "Peak fabric traffic", "MiB/s"),
-    ("max_packetrate", "Peak fabric packets", "1/s"),
-    ("avg_packetsize", "Fabric packet size", "MiB"),
-    ("avg_lnetbw", "LNet traffic", "MiB/s"),
-    ("max_lnetbw", "Peak LNet traffic", "MiB/s"),
-    ("avg_lnetmsgs", "LNet messages", "1/s"),
-    ("avg_mdcreqs", "Lustre metadata requests", "1/s"),
-    ("avg_mdcwait", "Wait for a metadata request", "us"),
-    ("avg_oscreqs", "Lustre object requests", "1/s"),
-    ("avg_oscwait", "Wait for an object request", "us"),
-    ("avg_openclose", "Lustre opens and closes", "1/s"),
-    ("max_mds", "Peak Lustre metadata calls", "1/s"),
-)
-
+SIGNALS = {one.name: Measure(one.name, one.title, one.unit) for one in DECLARED if one.plotted}
+METRICS = {name: Measure(name, one.title, one.unit) for name, one in FIGURES.items()}
 # All that can be filtered by range, sorted by, and drawn as a histogram.
-NUMBERS = {
-    **_table(
-        ("runtime", "Run time", "s"),
-        ("nodes", "Nodes", ""),
-        ("wait", "Queue wait", "s"),
-        ("node_hours", "Node hours", "h"),
-    ),
-    **METRICS,
-}
+NUMBERS = {one.name: one for one in _of_the_record} | METRICS

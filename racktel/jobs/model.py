@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.hostlist import expand_hosts
+from racktel.model.hostlist import expand_hosts
 
 # Besides the scheduler's own states. ENDED: the nodes saw the end, and there is no accounting.
 # UNKNOWN: the nodes fell silent without reporting an end.
@@ -22,12 +22,15 @@ class Severity(IntEnum):
 
 
 @dataclass(frozen=True)
-class Signal:
+class Measure:
     """Describes a timeline, a summary metric, or a number of the record."""
 
     name: str
     title: str
     unit: str
+
+
+Signal = Measure  # its first name, which clashed with OpenTelemetry's word
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Timeline:
     The first interval begins at `start`. NaN means no reading.
     """
 
-    signal: Signal
+    signal: Measure
     hosts: tuple[str, ...]
     start: float
     times: NDArray[np.float64]
@@ -135,7 +138,7 @@ class Page(NamedTuple):
 
 
 class Histogram(NamedTuple):
-    signal: Signal
+    signal: Measure
     edges: list[float]  # one more than `counts`
     counts: list[int]
     logarithmic: bool

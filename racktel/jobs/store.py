@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Self
 
 import sqlalchemy as sa
 
-from racktel.jobs import digest, queries, rows, schema, writing
+from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS
-from racktel.jobs.database import Database
 from racktel.jobs.model import RUNNING, Histogram, Host, Job, JobFilter, Overview, Page, Timeline
 from racktel.jobs.records import Record
+from racktel.jobs.storage import accounting, digest, queries, retention, rows, schema, writing
+from racktel.jobs.storage.database import Database
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
 
@@ -24,8 +26,14 @@ class JobStore:
     database fails, or ConfigError for an unknown name in a filter or an order.
     """
 
-    def __init__(self, url: str = "", *, create: bool = True) -> None:
+    def __init__(self, url: str = "", *, create: bool = True, rules: Rules | None = None) -> None:
         self.database = Database(url, create)
+        self._given_rules = rules
+
+    @cached_property
+    def rules(self) -> Rules:
+        """By which findings are made. A reader never loads them."""
+        return self._given_rules or Rules()
 
     def close(self) -> None:
         self.database.close()
@@ -91,7 +99,7 @@ class JobStore:
 
     def add_batch(self, batch: Batch) -> None:
         """Take metrics as the `job_store` exporter does. They show after `settle`."""
-        from racktel.jobs.live import Extractor
+        from racktel.jobs.ingest.live import Extractor
 
         found = Extractor().extract(batch)
         self.add_records(found.records)
@@ -99,7 +107,7 @@ class JobStore:
 
     def add_records(self, records: Sequence[Record]) -> int:
         """Take the scheduler's accounting. Returns how many runs were new."""
-        return writing.add_records(self.database, records)
+        return accounting.add_records(self.database, records, self.rules)
 
     def add_samples(
         self, samples: Sequence[Samples], hosts: Mapping[tuple[str, str], float] | None = None
@@ -109,12 +117,15 @@ class JobStore:
 
     def settle(self, progress: Callable[[int, int], None] | None = None) -> None:
         """Bring every summary up to date with the samples added so far."""
+        self.database.prepare()
         waiting = list(digest.waiting(self.database))
         for first in range(0, len(waiting), 20):
-            digest.digest(self.database, waiting[first : first + 20], time.time())
+            left = set(waiting[first : first + 20])
+            while left:
+                left -= digest.digest(self.database, sorted(left), self.rules, time.time()).keys()
             if progress:
                 progress(min(first + 20, len(waiting)), len(waiting))
 
     def expire(self, jobs_before: float, timelines_before: float) -> int:
         """Delete what ended before those times. Returns the number of jobs deleted."""
-        return writing.expire(self.database, jobs_before, timelines_before)
+        return retention.expire(self.database, jobs_before, timelines_before)

@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from racktel.jobs.catalog import SAMPLING
 from racktel.jobs.packing import pack, unpack
-from racktel.jobs.quantities import KINDS, Kind
+from racktel.jobs.signals.declaration import Sampling
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -183,7 +184,7 @@ def _thinned(track: Track) -> Track:
     unions of a shorter one's, and thinning twice is the same as thinning once.
     """
     index, times, values = track.index, track.times, track.values
-    kinds = [KINDS.get(channel.quantity, Kind.LEVEL) for channel in track.channels]
+    kinds = [SAMPLING.get(channel.quantity, Sampling.LEVEL) for channel in track.channels]
     halvings = (len(kinds) // _FULL_DETAIL_CHANNELS).bit_length()
     limits = np.array([_limit(c, k, halvings) for c, k in zip(track.channels, kinds, strict=True)])
     firsts = _changes(index, np.searchsorted(track.run_starts(), times, "right"))
@@ -192,7 +193,7 @@ def _thinned(track: Track) -> Track:
     widths = 2.0 ** np.ceil(np.log2(np.maximum(wanted, 2.0**-6)))
     group = np.cumsum(firsts) - 1
     keep = _changes(group, np.floor(times / widths[group]))
-    peaks = np.flatnonzero((np.array(kinds) == Kind.PEAK)[index])
+    peaks = np.flatnonzero((np.array(kinds) == Sampling.PEAK)[index])
     bucket = np.cumsum(keep)[peaks]
     by_height = np.lexsort((-values[peaks], bucket))
     keep[peaks] = False
@@ -201,10 +202,10 @@ def _thinned(track: Track) -> Track:
     return Track(track.channels, index[keep], times[keep], values[keep])
 
 
-def _limit(channel: Channel, kind: Kind, halvings: int) -> int:
-    if kind is Kind.MARK:
+def _limit(channel: Channel, kind: Sampling, halvings: int) -> int:
+    if kind is Sampling.MARK:
         return _MARK_BUCKETS
-    if kind is Kind.FACT or "/" in channel.quantity:  # only their totals are shown
+    if kind is Sampling.FACT or "/" in channel.quantity:  # only their totals are shown
         return 4
     if channel.detailed:
         return _DETAILED_BUCKETS

@@ -15,7 +15,7 @@ _TIMES = struct.Struct("<BQBQ")
 _TIME_TAG, _OBSERVED_TAG = wire.tag(1, wire.FIXED64), wire.tag(11, wire.FIXED64)
 
 
-class Severity(IntEnum):
+class SeverityNumber(IntEnum):
     """OTLP's SeverityNumber, as far as our sources use it."""
 
     UNSPECIFIED = 0
@@ -32,7 +32,7 @@ class Severity(IntEnum):
 class LogRecord(NamedTuple):
     body: Value
     time_ns: int = 0  # 0: unknown
-    severity: Severity = Severity.UNSPECIFIED
+    severity: SeverityNumber = SeverityNumber.UNSPECIFIED
     severity_text: str = ""
     attributes: Attributes = ()
 

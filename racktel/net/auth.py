@@ -16,6 +16,10 @@ class AuthSettings(Settings):
     )
 
 
+class ListenerAuth(AuthSettings):
+    """An `auth:` that checks senders, rather than one that logs us in."""
+
+
 class Authenticator(Extension[S]):
     """Checks the credentials of senders, supplies our own, or both."""
 

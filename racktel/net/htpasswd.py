@@ -4,13 +4,14 @@ import base64
 import hashlib
 import hmac
 import re
+from functools import cache
+from typing import Any
 
 from racktel.errors import BadData
 
 _BCRYPT = re.compile(r"\$2[aby]\$(0[4-9]|1[0-5])\$[./A-Za-z0-9]{53}")
-_MD5 = re.compile(r"(\$apr1\$|\$1\$)([!-#%-~]{0,8})\$([./A-Za-z0-9]{22})")
+_MD5 = re.compile(r"\$(apr1|1)\$[!-#%-~]{0,8}\$[./A-Za-z0-9]{22}")
 _SHA1 = re.compile(r"\{SHA\}[A-Za-z0-9+/]{27}=")
-_ALPHABET = "./0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
 def parse_htpasswd(text: str, name: str) -> dict[str, str]:
@@ -43,25 +44,19 @@ def matches(password: bytes, stored: str) -> bool:
             return bcrypt.checkpw(password[:72], stored.encode())  # htpasswd cuts it likewise
         except ValueError:
             return False
-    if found := _MD5.fullmatch(stored):
-        made = _md5_crypt(password, found[1].encode(), found[2].encode())
-        return hmac.compare_digest(made, found[3])
+    if _MD5.fullmatch(stored):
+        try:
+            return bool(_md5_crypt(stored.startswith("$apr1$")).verify(password, stored))
+        except ValueError:  # such as a NUL in the password
+            return False
     if _SHA1.fullmatch(stored):
         password = b"{SHA}" + base64.b64encode(hashlib.sha1(password).digest())
     return hmac.compare_digest(password, stored.encode())
 
 
-def _md5_crypt(password: bytes, magic: bytes, salt: bytes) -> str:
-    """What `htpasswd` makes when given no option."""
-    size = len(password)
-    start = password + magic + salt
-    start += (hashlib.md5(password + salt + password).digest() * (size // 16 + 1))[:size]
-    start += b"".join(b"\0" if size >> i & 1 else password[:1] for i in range(size.bit_length()))
-    digest = hashlib.md5(start).digest()
-    for turn in range(1000):
-        first, last = (password, digest) if turn & 1 else (digest, password)
-        middle = (salt if turn % 3 else b"") + (password if turn % 7 else b"")
-        digest = hashlib.md5(first + middle + last).digest()
-    order = 12, 6, 0, 13, 7, 1, 14, 8, 2, 15, 9, 3, 5, 10, 4, 11
-    bits = int.from_bytes(bytes(digest[i] for i in order), "little")
-    return "".join(_ALPHABET[bits >> 6 * i & 63] for i in range(22))
+@cache
+def _md5_crypt(is_apache: bool) -> Any:
+    from passlib.hash import apr_md5_crypt, md5_crypt
+
+    # Apache and OpenSSL take any character in a salt; libpass by default only those that it writes.
+    return type("AnySalt", (apr_md5_crypt if is_apache else md5_crypt,), {"salt_chars": None})

@@ -9,16 +9,16 @@ from functools import partial
 from aiohttp import web
 
 from racktel.component import Context
+from racktel.component.stats import Stats
 from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
 from racktel.errors import BadData, ConfigError, TooLarge, TryAgain
 from racktel.net.address import listening_on, split_address
-from racktel.net.auth import AuthSettings, authenticator, make_origin
+from racktel.net.auth import ListenerAuth, authenticator, make_origin
 from racktel.net.compression import decompress
 from racktel.net.connections import GuardedServer
 from racktel.net.cors import CorsSettings
 from racktel.net.http_client import header_values
 from racktel.net.tls import HANDSHAKE_SECONDS, ServerTls, certificate_name, server_context
-from racktel.stats import Stats
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -33,7 +33,7 @@ class EndpointSettings(Settings):
 
     endpoint: str = setting("Address to listen on, as host:port.")
     tls: ServerTls = setting("On once it has a certificate.", default=ServerTls())
-    auth: AuthSettings = setting("Who may connect.", default=AuthSettings())
+    auth: ListenerAuth = setting("Who may connect.", default=ListenerAuth())
     max_connections: int = setting("The most open connections.", default=30_000)
 
     def check(self) -> None:
@@ -87,14 +87,22 @@ class _Request(web.BaseRequest):
     origin: dict[str, str]
     reply_headers: Mapping[str, str] = {}
 
-    async def _prepare_hook(self, response: web.StreamResponse) -> None:
-        for name, value in self.reply_headers.items():  # here, so that streamed replies get them
-            response.headers.setdefault(name, value)
-
 
 def origin_of(request: web.BaseRequest) -> dict[str, str]:
     """What is known of the sender: `client.address`, `auth.*` and `metadata.*`."""
-    return getattr(request, "origin", None) or make_origin(request.remote or "")
+    return request.origin if isinstance(request, _Request) else make_origin(request.remote or "")
+
+
+async def begin_stream(request: web.BaseRequest, response: web.StreamResponse) -> None:
+    """Sends the headers of a reply that its handler writes piece by piece."""
+    _add_reply_headers(request, response)
+    await response.prepare(request)
+
+
+def _add_reply_headers(request: web.BaseRequest, response: web.StreamResponse) -> None:
+    if isinstance(request, _Request) and not response.prepared:
+        for name, value in request.reply_headers.items():
+            response.headers.setdefault(name, value)
 
 
 class HttpListener:
@@ -170,6 +178,15 @@ class HttpListener:
             await self._server.shutdown(_SHUTDOWN_SECONDS)
 
     async def _handle(self, request: _Request) -> web.StreamResponse:
+        try:
+            response = await self._answer(request)
+        except web.HTTPException as refusal:
+            _add_reply_headers(request, refusal)
+            raise
+        _add_reply_headers(request, response)
+        return response
+
+    async def _answer(self, request: _Request) -> web.StreamResponse:
         assert self._server
         preflight = request.method == "OPTIONS"
         cors = self._settings.cors.reply_headers(request.headers, preflight)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from racktel.config.settings import Duration, Secret, Settings, setting
 from racktel.errors import BadData, ConfigError
 from racktel.net.watched import Watched
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 HANDSHAKE_SECONDS = 20
 _MFD_CLOEXEC = 1

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from racktel.config.settings import Settings, setting
+from racktel.api import Settings, setting
 from racktel.model.attributes import Value, as_text
 from racktel.processors.patterns import pattern
 

@@ -2,14 +2,22 @@
 
 from functools import partial
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch, Chunk, frame_of
-from racktel.model.layout import Frame, Layout, PerLayout
-from racktel.model.resource import Resource
-from racktel.model.series import Series
-from racktel.model.signal import Signal
+from racktel.api import (
+    Batch,
+    BoundedCache,
+    Context,
+    Frame,
+    Layout,
+    PerLayout,
+    Processor,
+    Resource,
+    Series,
+    Settings,
+    Signal,
+    frame_of,
+    setting,
+)
+from racktel.model.batch import Chunk
 from racktel.processors.actions import Action, Known, apply, from_origin
 from racktel.processors.conditions import Item, mask_of
 from racktel.processors.matching import Match, chosen

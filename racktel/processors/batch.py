@@ -1,8 +1,6 @@
 """The `batch` processor."""
 
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.model.batch import Batch
+from racktel.api import Batch, Context, Duration, Processor, Settings, setting
 
 _UNUSED = "Accepted for compatibility: exporters send at once when idle, and merge when busy."
 

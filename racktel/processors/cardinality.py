@@ -6,14 +6,21 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
+from racktel.api import (
+    Batch,
+    Context,
+    Duration,
+    Frame,
+    Layout,
+    PerLayout,
+    Processor,
+    Resource,
+    Settings,
+    Signal,
+    setting,
+)
 from racktel.model import resource as keys
 from racktel.model.attributes import as_text
-from racktel.model.batch import Batch
-from racktel.model.layout import Frame, Layout, PerLayout
-from racktel.model.resource import Resource
-from racktel.model.signal import Signal
 from racktel.model.subsets import subset
 
 Hashes = NDArray[np.int64]

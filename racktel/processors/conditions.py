@@ -9,10 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from racktel.api import Frame, Layout, PerLayout, Resource, Scope, Series
 from racktel.model.attributes import Value
-from racktel.model.layout import Frame, Layout, PerLayout
-from racktel.model.resource import Resource
-from racktel.model.series import Scope, Series
 from racktel.processors.scopes import read_pairs
 
 Mask: TypeAlias = NDArray[np.bool_]

@@ -8,14 +8,21 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any, Literal
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.errors import describe
+from racktel.api import (
+    Batch,
+    BlockingCalls,
+    BoundedCache,
+    Context,
+    Duration,
+    Processor,
+    Resource,
+    Settings,
+    describe,
+    setting,
+)
 from racktel.model.attributes import Value
-from racktel.model.batch import Batch
-from racktel.model.resource import HOST, PID, Resource, local_host_name
-from racktel.polling.blocking import BlockingCalls
+from racktel.model.resource import HOST, PID, local_host_name
+from racktel.system import kernel_files
 
 MAX_CONTAINERS = 10_000
 MAX_LABELS, MAX_LABEL_LENGTH = 64, 1024
@@ -113,11 +120,8 @@ class ContainerProcessor(Processor[ContainerSettings]):
         pid, host = resource.attributes.get(PID), resource.attributes.get(HOST)
         if not isinstance(pid, int) or host not in (None, local_host_name()):
             return None
-        try:
-            with open(f"{self.settings.proc_path}/{pid}/cgroup", errors="replace") as cgroups:
-                ids: list[str] = re.findall("[0-9a-f]{64}", cgroups.read(2**16))
-        except OSError:
-            return None
+        cgroups = kernel_files.text(f"{self.settings.proc_path}/{pid}/cgroup")
+        ids: list[str] = re.findall("[0-9a-f]{64}", cgroups)
         return ids[-1] if ids else None
 
     async def _keep_fresh(self) -> None:

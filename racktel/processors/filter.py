@@ -3,11 +3,8 @@
 from functools import partial
 from typing import Any, Literal
 
-from racktel.component import Context, Processor
-from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch, Chunk, frame_of
-from racktel.model.resource import Resource
-from racktel.model.signal import Signal
+from racktel.api import Batch, Context, Processor, Resource, Settings, Signal, frame_of, setting
+from racktel.model.batch import Chunk
 from racktel.model.subsets import subset
 from racktel.processors.conditions import AnyOf, Condition, Item, Not, mask_of
 from racktel.processors.matching import Match, chosen

@@ -1,29 +1,29 @@
 """The `job_labels` processor."""
 
 import math
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.jobs import presence
-from racktel.model.batch import Batch, Chunk, Part, frame_of
-from racktel.model.layout import Frame, PerLayout
-from racktel.model.resource import (
-    CLUSTER,
-    DAOS_JOB,
-    HOST,
-    INSTANCE,
-    JOB,
-    PID,
+from racktel.api import (
+    Batch,
+    BoundedCache,
+    Context,
+    Duration,
+    Frame,
+    PerLayout,
+    Processor,
     Resource,
-    local_host_name,
+    Settings,
+    Signal,
+    frame_of,
+    setting,
 )
-from racktel.model.signal import Signal
+from racktel.jobs.identity import DFUSE, Origin, origin_of, same_host, short_host
+from racktel.jobs.node import presence
+from racktel.model.batch import Chunk, Part
+from racktel.model.resource import CLUSTER, DAOS_JOB, HOST, INSTANCE, JOB, PID, local_host_name
 
 _MAX_HOSTS = 200_000
 _MAX_JOBS_A_HOST = 1024
@@ -121,16 +121,16 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             return known
         attributes = resource.attributes
         host = str(attributes.get(HOST, "")).lower()
-        is_local = self._local is not None and (not host or _same_host(host, self._own_host))
+        is_local = self._local is not None and (not host or same_host(host, self._own_host))
         if is_local:
-            takes_label = JOB not in attributes or _names_no_job(resource)
+            takes_label = origin_of(attributes) is not Origin.NAMED
         else:
             # A host's own collector knows better, and sooner, than we do.
             from_itself = str(attributes.get(INSTANCE, "")).lower().startswith(f"{host}/")
             takes_label = bool(host) and not from_itself and JOB not in attributes
         takes_label &= presence.SHARED not in attributes
         subject = _Subject(
-            host, _short(host), str(attributes.get(CLUSTER, "")), is_local, takes_label
+            host, short_host(host), str(attributes.get(CLUSTER, "")), is_local, takes_label
         )
         return self._subjects.put(resource, subject, 400 + 2 * len(resource.fields))
 
@@ -170,7 +170,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         for (host, cluster, job), run in runs.items():
             elsewhere = cluster and subject.cluster and cluster != subject.cluster
             if run.heard_at > oldest and run.start <= moment <= run.end:
-                if _same_host(host, subject.host) and not elsewhere:
+                if same_host(host, subject.host) and not elsewhere:
                     yield job
 
     def _learn(self, resource: Resource, frame: Frame) -> None:
@@ -211,34 +211,13 @@ def _is_job_report(chunk: Chunk) -> bool:
     return _SCOPE in chunk.data[:64]  # the scope's name comes first, and decoding is costly
 
 
-def _short(host: str) -> str:
-    return host if re.fullmatch(r"[0-9.]+", host) else host.partition(".")[0]
-
-
-def _same_host(one: str, other: str) -> bool:
-    """A name without a domain matches the same name in any domain."""
-    return one in (other, _short(other)) or other == _short(one)
-
-
-def _names_no_job(resource: Resource) -> bool:
-    """DAOS calls dfuse's job `dfuse`, and that of a client which was told none `<host>-<pid>`.
-
-    For the latter, the `daos` source puts in the scheduler's id, or else the command's name.
-    """
-    attributes = resource.attributes
-    job = str(attributes[JOB])
-    own = str(attributes.get(DAOS_JOB, job))
-    is_default = PID in attributes and own.endswith(f"-{attributes[PID]!s}")
-    return job == "dfuse" or (is_default and (job == own or not job[:1].isdecimal()))
-
-
 def _labelled(resource: Resource, job: str, shared: bool) -> Resource:
     attributes = dict(resource.attributes)
     if job:
         if JOB in attributes:
             attributes.setdefault(DAOS_JOB, attributes[JOB])
         attributes[JOB] = job
-    elif shared and (PID not in attributes or attributes.get(JOB) == "dfuse"):
+    elif shared and (PID not in attributes or attributes.get(JOB) == DFUSE):
         attributes[presence.SHARED] = True
     else:
         return resource

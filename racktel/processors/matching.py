@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from racktel.config.settings import Settings, setting
+from racktel.api import Settings, Signal, setting
 from racktel.model.attributes import as_text
-from racktel.model.signal import Signal
 from racktel.processors.conditions import AllOf, AnyOf, Check, Condition, Item, Not, Reads
 from racktel.processors.ottl_paths import PATHS, SEVERITIES, SPAN_KINDS, Getter
 from racktel.processors.patterns import pattern
@@ -21,7 +20,7 @@ class Library(Settings):
     version: str = setting("Its version; any, if left out.", default="")
 
 
-class Severity(Settings):
+class SeverityMatch(Settings):
     min: str = setting("The least severity that matches: a number, or a name such as WARN.")
     match_undefined: bool = setting("Whether records with none match.", default=False)
 
@@ -41,8 +40,8 @@ class Match(Settings):
     bodies: list[str] = setting("The same.", default=[])
     log_severity_texts: list[str] = setting("Their severity texts.", default=[])
     severity_texts: list[str] = setting("The same.", default=[])
-    log_severity_number: Severity | None = setting("Their least severity.", default=None)
-    severity_number: Severity | None = setting("The same.", default=None)
+    log_severity_number: SeverityMatch | None = setting("Their least severity.", default=None)
+    severity_number: SeverityMatch | None = setting("The same.", default=None)
     services: list[str] = setting("Values of `service.name`.", default=[])
     resources: list[Wanted] = setting("Resource attributes.", default=[])
     resource_attributes: list[Wanted] = setting("The same.", default=[])
@@ -111,7 +110,7 @@ class Match(Settings):
         return parts + [_at_least(s) for s in (self.log_severity_number, self.severity_number) if s]
 
 
-def _at_least(severity: Severity) -> Condition:
+def _at_least(severity: SeverityMatch) -> Condition:
     least = SEVERITIES.get(severity.min.upper()) or int(severity.min)
 
     def test(item: Item) -> bool:

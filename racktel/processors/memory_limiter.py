@@ -5,13 +5,21 @@ import re
 import time
 from pathlib import Path
 
-from racktel import heap
+from racktel.api import (
+    Batch,
+    ConfigError,
+    Context,
+    Duration,
+    Processor,
+    Settings,
+    Signal,
+    TooLarge,
+    TryAgain,
+    setting,
+)
 from racktel.caching import shrink_caches
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.errors import ConfigError, TooLarge, TryAgain
-from racktel.model.batch import Batch, Encoded
-from racktel.model.signal import Signal
+from racktel.model.batch import Encoded
+from racktel.system import heap, kernel_files
 
 _MIB = 2**20
 # What a batch may come to occupy in later stages: copies of its bytes, and objects for each
@@ -45,32 +53,23 @@ class MemoryLimiterSettings(Settings):
 
 def resident_bytes() -> int:
     """Without the shared memory of others, such as DAOS's, which this process only maps."""
-    with open("/proc/self/status", "rb") as status:
-        found = _RESIDENT.findall(status.read())
-    if found:
+    if found := _RESIDENT.findall(kernel_files.read_once("/proc/self/status")):
         return 1024 * sum(map(int, found))
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return int(kernel_files.read_once("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def available_bytes(root: Path = Path("/")) -> int:
     """The tightest limit of this process's cgroup and those above it, or the machine's memory."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in kernel_files.text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             own = Path(path.lstrip("/"))
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (own, *own.parents):
-                text = _text(root / "sys/fs/cgroup" / controllers / folder / name).strip()
+                text = kernel_files.text(root / "sys/fs/cgroup" / controllers / folder / name)
                 limits += [int(text)] if text.isdigit() else []
     return min(limits)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 class MemoryLimiter(Processor[MemoryLimiterSettings]):

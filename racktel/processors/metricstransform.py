@@ -6,13 +6,21 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from racktel.component import Context, Processor
-from racktel.config.settings import Settings, setting
+from racktel.api import (
+    Batch,
+    Context,
+    Frame,
+    Layout,
+    PerLayout,
+    Processor,
+    Series,
+    Settings,
+    Signal,
+    setting,
+)
 from racktel.model.attributes import Value, as_text
-from racktel.model.batch import Batch
-from racktel.model.layout import Frame, Layout, PerLayout, Selection, order_by_metric
-from racktel.model.series import FIRST_BUCKET, PROMETHEUS_NAME, SUM, Kind, Series
-from racktel.model.signal import Signal
+from racktel.model.layout import Selection, order_by_metric
+from racktel.model.series import FIRST_BUCKET, PROMETHEUS_NAME, SUM, Kind
 from racktel.processors.patterns import pattern
 
 _GROUP = re.compile(r"\$(?:\{(\w+)\}|(\w+))")

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from racktel.api import Series
 from racktel.model.attributes import value_of
-from racktel.model.series import COUNT, HAS_SUM, SUM, Kind, Series
+from racktel.model.series import COUNT, HAS_SUM, SUM, Kind
 from racktel.processors.conditions import Item
 
 Level = Literal["resource", "scope", "metric", "datapoint", "log", "span", "spanevent"]

@@ -6,15 +6,25 @@ from typing import Any, Literal
 
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Secret, Settings, setting
+from racktel.api import (
+    Batch,
+    BoundedCache,
+    Context,
+    Frame,
+    Layout,
+    PerLayout,
+    Processor,
+    Resource,
+    Secret,
+    Series,
+    Settings,
+    Signal,
+    frame_of,
+    setting,
+)
 from racktel.model.attributes import Attributes, Value, ValueMap, as_text, encode_value, value_of
-from racktel.model.batch import Batch, Chunk, frame_of
-from racktel.model.layout import Frame, Layout, PerLayout
-from racktel.model.resource import Resource
-from racktel.model.series import Kind, Series
-from racktel.model.signal import Signal
+from racktel.model.batch import Chunk
+from racktel.model.series import Kind
 from racktel.processors.patterns import pattern
 from racktel.processors.scopes import Records, edit_pairs
 

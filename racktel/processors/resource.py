@@ -1,10 +1,6 @@
 """The `resource` processor."""
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Settings, setting
-from racktel.model.batch import Batch
-from racktel.model.resource import Resource
+from racktel.api import Batch, BoundedCache, Context, Processor, Resource, Settings, setting
 from racktel.processors.actions import Action, Known, apply, from_origin
 
 

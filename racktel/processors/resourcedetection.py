@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.errors import BadData
-from racktel.model.batch import Batch
-from racktel.model.resource import CLUSTER, HOST, Resource, local_host_name
-from racktel.textfile import read_text
+from racktel.api import (
+    BadData,
+    Batch,
+    BoundedCache,
+    Context,
+    Duration,
+    Processor,
+    Resource,
+    Settings,
+    setting,
+)
+from racktel.model.resource import CLUSTER, HOST, local_host_name
+from racktel.system.textfile import read_text
 
 MAX_FILE_BYTES = 256 * 2**10
 

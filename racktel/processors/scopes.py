@@ -6,13 +6,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 
-from racktel.errors import BadData
+from racktel.api import BadData, Frame, Scope, Signal
 from racktel.model import schema, wire
 from racktel.model.attributes import Attributes, Value, encode_value, value_of
 from racktel.model.batch import Chunk, Encoded
-from racktel.model.layout import Frame
-from racktel.model.series import Scope
-from racktel.model.signal import Signal
 
 
 def scope_name(chunk: Chunk) -> str:

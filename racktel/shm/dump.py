@@ -1,6 +1,5 @@
 """Writes a process's final values as a DAOS client does: `<job>-<pid>.csv`."""
 
-import contextlib
 import math
 import os
 import time
@@ -15,6 +14,7 @@ from racktel.shm.format import (
     NodeType,
 )
 from racktel.shm.store import Store
+from racktel.system.state_files import write_atomically
 
 HEADER = "name,value,min,max,mean,sample_size,sum,std_dev"
 _MAX_JOB_BYTES = 240  # a file name has at most 255
@@ -26,20 +26,6 @@ def write_dump(folder: str, job: str, pid: int, started_at: int, store: Store) -
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, f"{name}-{pid}.csv")
     write_atomically(path, "\n".join(rows).encode(errors="backslashreplace"))
-
-
-def write_atomically(path: str, content: bytes) -> None:
-    partial = os.path.join(os.path.dirname(path), f".racktel-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(partial, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
 
 
 def _rows(pid: int, store: Store) -> Iterator[str]:

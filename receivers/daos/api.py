@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from racktel.errors import BadData
+from racktel.api import BadData
 from racktel.shm.format import NEEDS_PRIVILEGE, NodeType
 
 from .dump_folders import list_dump_files, read_dump_file

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from racktel.errors import RacktelError
+from racktel.api import RacktelError
 
 if TYPE_CHECKING:
     from .api import Client

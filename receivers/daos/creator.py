@@ -3,20 +3,16 @@
 import os
 import re
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from racktel.jobs.identity import job_of_daos_client, job_of_process
 from racktel.shm.sysv import Listed
+from racktel.system.kernel_files import decoded, read_start
 
-UNKNOWN_JOB = "unknown"
 _HIDDEN = -1  # start time of a process that exists, but that /proc does not show us
 _CLOCK_SLACK_SECONDS = 2
 _MAX_FILE_BYTES = 2**20
 _MAX_JOB_CHARACTERS = 255
-_SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
-_SCHEDULER_CGROUP = re.compile(
-    r"slurm[^\n]*?/job_([0-9]+)(?:/|$)|/pbs_jobs\.service/jobid/([^/\n]+)", re.MULTILINE
-)
 
 
 @dataclass(slots=True)
@@ -61,32 +57,27 @@ def find_creator(listed: Listed) -> Creator | None:
     is_younger = creator.began_ns / 1e9 > listed.changed_at + _CLOCK_SLACK_SECONDS
     if is_younger and not _may_have_attached(listed):  # a step of the clock also makes it look so
         return None
-    program = _text(_read(pid, "cmdline", 4096).partition(b"\0")[0]).rpartition("/")[2]
-    command = _text(_read(pid, "comm")).removesuffix("\n")
+    program = decoded(_read(pid, "cmdline", 4096).partition(b"\0")[0]).rpartition("/")[2]
+    command = decoded(_read(pid, "comm")).removesuffix("\n")
     creator.names = tuple(filter(None, (command, program)))
-    pairs = (entry.partition("=") for entry in _text(_read(pid, "environ")).split("\0") if entry)
+    pairs = (entry.partition("=") for entry in decoded(_read(pid, "environ")).split("\0") if entry)
     environment = {name: value[:_MAX_JOB_CHARACTERS] for name, _, value in pairs}
     creator.daos_job = environment.get(environment.get("DAOS_JOBID_ENV") or "DAOS_JOBID") or None
     creator.has_default_job = bool(environment) and not creator.daos_job
-    creator.scheduler_job = scheduler_job(_text(_read(pid, "cgroup")), environment)
+    creator.scheduler_job = job_of_process(decoded(_read(pid, "cgroup")), environment)
     return creator
 
 
-def scheduler_job(cgroups: str, environment: Mapping[str, str]) -> str | None:
-    """The cgroup comes first, since a process cannot choose its own."""
-    if found := _SCHEDULER_CGROUP.search(cgroups):
-        return found[1] or found[2]
-    return next(filter(None, map(environment.get, _SCHEDULER_VARIABLES)), None)
-
-
 def job_of(daos_job: str | None, pid: int, creator: Creator | None) -> str | None:
-    """DAOS's id, unless it is the default `<hostname>-<pid>`, which makes each rank a job."""
-    is_chosen = creator is not None and creator.daos_job == daos_job
-    if daos_job and (is_chosen or not daos_job.endswith(f"-{pid}")):
-        return daos_job
-    if creator and (creator.scheduler_job or creator.names):
-        return creator.scheduler_job or creator.names[0]
-    return UNKNOWN_JOB if daos_job else None
+    if creator is None:
+        return job_of_daos_client(daos_job, pid)
+    return job_of_daos_client(
+        daos_job,
+        pid,
+        is_chosen=creator.daos_job == daos_job,
+        scheduler_job=creator.scheduler_job,
+        command=next(iter(creator.names), None),
+    )
 
 
 def _may_have_attached(listed: Listed) -> bool:
@@ -97,12 +88,4 @@ def _may_have_attached(listed: Listed) -> bool:
 
 
 def _read(pid: int, name: str, limit: int = _MAX_FILE_BYTES) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read(limit)
-    except OSError:
-        return b""
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode(errors="backslashreplace")
+    return read_start(f"/proc/{pid}/{name}", limit)

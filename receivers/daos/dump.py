@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.errors import BadData
+from racktel.api import BadData
 from racktel.model.template import Words
 from racktel.shm.dump import HEADER
 from racktel.shm.format import NodeType

@@ -8,9 +8,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from racktel.errors import BadData, TooLarge, describe
-from racktel.shm.dump import write_atomically
-from racktel.textfile import decode_text, read_text
+from racktel.api import BadData, TooLarge, describe, write_atomically
+from racktel.system.textfile import decode_text, read_text
 
 from .creator import job_of
 from .dump import FILE_NAME, MAX_DUMP_BYTES, parse_dump
@@ -176,7 +175,7 @@ class DumpFolders:
         try:
             self.state_file.parent.mkdir(parents=True, exist_ok=True)
             state = {"version": _STATE_VERSION, "folders": self._read}
-            write_atomically(str(self.state_file), json.dumps(state).encode())
+            write_atomically(self.state_file, json.dumps(state).encode())
             self._is_saved = True
         except OSError as error:
             problem("dump_state", f"dumps will be read again after a restart: {describe(error)}")

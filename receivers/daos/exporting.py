@@ -7,14 +7,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from racktel.api import Frame, Resource
 from racktel.model import resource as keys
 from racktel.model.attributes import Value
-from racktel.model.layout import Frame
-from racktel.model.resource import Resource
 from racktel.model.template import Indices, Words
 
 from .names import Version, name_of
-from .plan import Member, Plan
+from .plan import ExportedLeaf, ExportPlan
 from .process import Process, Shape
 from .segments import Problem
 
@@ -25,7 +24,7 @@ class _Group(NamedTuple):
     """The metrics of one thread, or those of the process as a whole."""
 
     thread: str
-    plan: Plan
+    plan: ExportPlan
     words: Indices  # into the process's words
 
 
@@ -39,18 +38,20 @@ class _Binding:
     resources: list[Resource] | None = None
 
 
-class Exporter:
+class FrameMaker:
     def __init__(self, version: Version, attributes: Mapping[str, Value]) -> None:
         self._version: Version = version
         self._attributes = attributes
         # Only while in use: a client caught while it registers has a shape that never comes again.
-        self._plans: WeakValueDictionary[tuple[Member, ...], Plan] = WeakValueDictionary()
+        self._plans: WeakValueDictionary[tuple[ExportedLeaf, ...], ExportPlan] = (
+            WeakValueDictionary()
+        )
         self._bindings: dict[Process, _Binding] = {}
 
     def frames(
         self, processes: list[Process], time_ns: int, problem: Problem
     ) -> Iterator[tuple[Resource, Frame]]:
-        rows: dict[Plan, list[tuple[Resource, int, Words]]] = {}
+        rows: dict[ExportPlan, list[tuple[Resource, int, Words]]] = {}
         known, self._bindings = self._bindings, {}
         for process in processes:
             binding = known.get(process)
@@ -68,14 +69,14 @@ class Exporter:
                 yield resource, plan.layout.unsigned_frame(cells, time_ns, start_ns)
 
     def _bind(self, shape: Shape, is_engine: bool, problem: Problem) -> _Binding:
-        threads: dict[str, tuple[list[Member], list[int]]] = {}
+        threads: dict[str, tuple[list[ExportedLeaf], list[int]]] = {}
         word = 0
         for prefix, leaves in shape:
             for leaf in leaves.items:
                 path = prefix + leaf.path
                 name, labels, thread = name_of(path, is_engine, self._version)
                 members, words = threads.setdefault(thread, ([], []))
-                members.append(Member(name, labels, leaf._replace(path=())))
+                members.append(ExportedLeaf(name, labels, leaf._replace(path=())))
                 words += range(word, word + leaf.words)
                 word += leaf.words
         groups = []
@@ -83,7 +84,7 @@ class Exporter:
             key = tuple(members)
             plan = self._plans.get(key)
             if plan is None:
-                plan = self._plans[key] = Plan(key, self._version)
+                plan = self._plans[key] = ExportPlan(key, self._version)
             if plan.clashes:
                 problem("duplicate", f"{plan.clashes} series have the name and labels of another")
             groups.append(_Group(thread, plan, np.array(words, np.intp)))

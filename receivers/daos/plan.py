@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.model.layout import Layout, order_by_metric
-from racktel.model.series import FIRST_BUCKET, PROMETHEUS_NAME, Kind, Metric, Scope, Series
+from racktel.api import Layout, Metric, Scope, Series
+from racktel.model.layout import order_by_metric
+from racktel.model.series import FIRST_BUCKET, PROMETHEUS_NAME, Kind
 from racktel.model.template import Indices, Words
 from racktel.shm.format import NodeType
 
@@ -19,7 +20,7 @@ SCOPE = Scope("racktel.daos")
 _VALUE, _NANOSECONDS, _MIN, _MAX, _SUM, _SQUARES, _SAMPLES, _BUCKETS = range(8)
 
 
-class Member(NamedTuple):
+class ExportedLeaf(NamedTuple):
     """A leaf as it is exported. It has no path, so that threads and processes are alike."""
 
     name: str
@@ -34,10 +35,10 @@ class _Cell(NamedTuple):
     word: int
 
 
-class Plan:
+class ExportPlan:
     """`fill` takes the members' words, in order, for any number of processes at once."""
 
-    def __init__(self, members: Sequence[Member], version: Version) -> None:
+    def __init__(self, members: Sequence[ExportedLeaf], version: Version) -> None:
         self._version = version
         self._series: list[Series] = []
         self._cells: list[list[_Cell]] = []
@@ -65,7 +66,7 @@ class Plan:
         ]
         del self._series, self._cells, self._metrics, self._taken
 
-    def _add(self, member: Member, word: int) -> None:
+    def _add(self, member: ExportedLeaf, word: int) -> None:
         leaf, is_new = member.leaf, self._version == "2.8"
         if leaf.type is NodeType.MEMINFO:
             return
@@ -91,7 +92,9 @@ class Plan:
         ):
             self._put(member, suffix, f" ({note})", kind, [_Cell(step, word + place)])
 
-    def _put(self, member: Member, suffix: str, note: str, kind: Kind, cells: list[_Cell]) -> None:
+    def _put(
+        self, member: ExportedLeaf, suffix: str, note: str, kind: Kind, cells: list[_Cell]
+    ) -> None:
         name = member.name + suffix
         metric = self._metrics.get(name)
         if metric is None:

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from racktel.errors import Absent, BadData
+from racktel.api import Absent, BadData
 from racktel.model.template import Words
 from racktel.shm import format as layout
 from racktel.shm import sysv

@@ -8,19 +8,26 @@ from collections import deque
 from typing import Literal
 from urllib.parse import quote
 
-from racktel import paths
-from racktel.component import Context
-from racktel.config.settings import Duration, setting
-from racktel.errors import Absent, RacktelError, describe
-from racktel.model.series import Metric
-from racktel.polling.blocking import BlockingCalls, StillBlocked
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    Context,
+    Duration,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    SourceSettings,
+    describe,
+    setting,
+)
+from racktel.engine.polling.blocking import StillBlocked
 from racktel.shm import sysv
 from racktel.shm.format import NEEDS_HOST_IPC, NEEDS_PRIVILEGE, agent_socket
+from racktel.system import paths
 
 from .dump_folders import DumpFolders
-from .exporting import Exporter
+from .exporting import FrameMaker
 from .process import Process
 from .tracker import MAX_RETAINED, Tracker
 
@@ -107,7 +114,7 @@ class DaosSource(Source[DaosSettings]):
             settings.key_offset, settings.retain, cleanup=settings.cleanup, is_wanted=settings.wants
         )
         self._dumps = DumpFolders(settings.dump_folders, settings.retain)
-        self._exporter: Exporter | None = None
+        self._exporter: FrameMaker | None = None
         self._has_found = bool(settings.dump_folders)
         self._sweeps = BlockingCalls("daos shared memory")
         self._scans = BlockingCalls("daos dump folders")
@@ -155,7 +162,7 @@ class DaosSource(Source[DaosSettings]):
             message = f"daos_agent is here, but not its shared memory; {NEEDS_HOST_IPC}"
             readings.problem("ipc_namespace", message)
         if self._exporter is None:
-            self._exporter = Exporter(self.settings.names, readings.resource.attributes)
+            self._exporter = FrameMaker(self.settings.names, readings.resource.attributes)
         for resource, frame in self._exporter.frames(processes, readings.time_ns, readings.problem):
             readings.add_frame(resource, frame)
         engines = sum(process.is_engine for process in processes)
@@ -170,7 +177,7 @@ class DaosSource(Source[DaosSettings]):
     async def _read_dumps(self) -> list[Process]:
         """A folder on a file system that hangs must not cost the clients in memory their poll."""
         try:
-            async with asyncio.timeout(self._timeout * 0.6):
+            async with asyncio.timeout(self.poll_timeout * 0.6):
                 await self._scans.run(self._dumps.scan, self._note)
         except (TimeoutError, StillBlocked):
             self._note("dump_folder", "a dump folder does not answer")

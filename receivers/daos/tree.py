@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from racktel.errors import BadData
+from racktel.api import BadData
 from racktel.shm import format as layout
 from racktel.shm.format import Architecture, NodeType
 
@@ -17,7 +17,7 @@ _TYPES = {int(kind): kind for kind in NodeType}
 _POINTER = struct.Struct("<Q")
 
 
-class Header(NamedTuple):
+class SegmentHeader(NamedTuple):
     base: int
     key: int
     deleted: bool
@@ -57,7 +57,7 @@ class _Outside(Exception):
     """A pointer beyond the used part: wild, or to something that is still being built."""
 
 
-def parse_header(start: bytes, key: int, size: int) -> Header | None:
+def parse_header(start: bytes, key: int, size: int) -> SegmentHeader | None:
     """None unless this is DAOS telemetry. A removed segment is listed with key 0."""
     if len(start) < layout.HEADER.size:
         return None
@@ -69,10 +69,10 @@ def parse_header(start: bytes, key: int, size: int) -> Header | None:
         return None
     if not architecture.header_bytes + architecture.node_bytes <= used <= size:
         return None
-    return Header(base, own_key, bool(flags & layout.DELETED), used // 8 * 8, architecture)
+    return SegmentHeader(base, own_key, bool(flags & layout.DELETED), used // 8 * 8, architecture)
 
 
-def parse_tree(data: bytes, header: Header, max_nodes: int) -> Tree:
+def parse_tree(data: bytes, header: SegmentHeader, max_nodes: int) -> Tree:
     """`data` is the used part of the segment. Raises BadData for a loop or too large a tree."""
     try:
         return _Parser(data, header, max_nodes).parse()
@@ -81,7 +81,7 @@ def parse_tree(data: bytes, header: Header, max_nodes: int) -> Tree:
 
 
 class _Parser:
-    def __init__(self, data: bytes, header: Header, max_nodes: int) -> None:
+    def __init__(self, data: bytes, header: SegmentHeader, max_nodes: int) -> None:
         self._data = data
         self._base = header.base
         self._architecture = header.architecture

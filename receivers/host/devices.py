@@ -2,9 +2,11 @@
 
 import time
 
+from racktel.system.kernel_files import decoded
+
 from . import metrics
-from .files import is_up_and_not_loopback, text
-from .part import Part, Shape
+from .interfaces import is_up_and_not_loopback
+from .part import HostPart, PartSeries
 from .settings import matches
 
 _NET_COLUMNS = (0, 1, 2, 3, 8, 9, 10, 11)
@@ -15,7 +17,7 @@ _DISKIO_COLUMNS = tuple(
 _UNUSED_DEVICE = b" 0" * len(metrics.DISKIO)
 
 
-class Net(Part):
+class Net(HostPart):
     name = "net"
 
     def prepare(self) -> None:
@@ -37,7 +39,7 @@ class Net(Part):
         patterns, folder = self.settings.interfaces, self.settings.path("sys/class/net")
         chosen = {
             name: at
-            for at, name in enumerate(text(raw.strip()) for raw in names)
+            for at, name in enumerate(decoded(raw.strip()) for raw in names)
             if name
             and (matches(name, patterns) if patterns else is_up_and_not_loopback(folder, name))
         }
@@ -45,10 +47,12 @@ class Net(Part):
         self._choose_at = time.monotonic() + self.settings.slow_interval
         if list(chosen) != self._names:
             self._names = list(chosen)
-            self.shape = Shape(metrics.NET.values(), [(("interface", name),) for name in chosen])
+            self.shape = PartSeries(
+                metrics.NET.values(), [(("interface", name),) for name in chosen]
+            )
 
 
-class DiskIo(Part):
+class DiskIo(HostPart):
     name = "diskio"
 
     def prepare(self) -> None:
@@ -62,9 +66,9 @@ class DiskIo(Part):
         names = [row[2] for row in rows]
         if names != self._all:
             patterns = [pattern.removeprefix("/dev/") for pattern in self.settings.devices] or ["*"]
-            chosen = {n: at for at, n in enumerate(map(text, names)) if matches(n, patterns)}
+            chosen = {n: at for at, n in enumerate(map(decoded, names)) if matches(n, patterns)}
             self._all, self._chosen = names, list(chosen.values())
-            self.shape = Shape(metrics.DISKIO.values(), [(("name", name),) for name in chosen])
+            self.shape = PartSeries(metrics.DISKIO.values(), [(("name", name),) for name in chosen])
         return self.shape.pack(
             *[int(rows[at][col]) * unit for col, unit in _DISKIO_COLUMNS for at in self._chosen]
         )

@@ -7,11 +7,10 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
+from racktel.api import BlockingCalls, Readings
+from racktel.system.kernel_files import decoded, read_once
 
 from . import metrics
-from .files import read_once, text
 from .part import Values
 from .settings import HostSettings, matches
 
@@ -135,13 +134,18 @@ def parse_mounts(table: bytes, settings: HostSettings) -> list[Mount]:
         path = _unescaped(escaped)
         if (path + b"/").startswith(root + b"/"):
             path = path[len(root) :] or b"/"
-        visible[path] = text(number), options.split(b","), text(kind), text(_unescaped(source))
+        visible[path] = (
+            decoded(number),
+            options.split(b","),
+            decoded(kind),
+            decoded(_unescaped(source)),
+        )
     mounts = []
     for path, (number, options, kind, source) in visible.items():
-        wanted = matches(text(path), settings.mount_points or ["*"]) and b"\0" not in path
+        wanted = matches(decoded(path), settings.mount_points or ["*"]) and b"\0" not in path
         if wanted and kind not in _NOT_STORAGE and kind not in settings.ignore_fs:
             mode = "rw" if b"rw" in options else "ro" if b"ro" in options else "unknown"
-            labels = {"path": text(path), "fstype": kind, "mode": mode}
+            labels = {"path": decoded(path), "fstype": kind, "mode": mode}
             labels |= _device_labels(source, number, settings)
             mounts.append(Mount(os.fsdecode(root + path), labels, source.startswith("/dev/")))
     return sorted(mounts, key=lambda mount: not mount.is_local)

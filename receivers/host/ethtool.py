@@ -10,10 +10,11 @@ import socket
 import struct
 from typing import NamedTuple
 
-from racktel.model.series import Metric
+from racktel.api import Metric
+from racktel.system.kernel_files import decoded
 
 from . import metrics
-from .files import IFF_LOOPBACK, IFF_UP, text
+from .interfaces import IFF_LOOPBACK, IFF_UP
 from .part import Values
 from .settings import HostSettings, matches
 
@@ -63,7 +64,7 @@ class Ethtool:
         if not card.is_up() or not card.ask(GDRVINFO):
             return []
         driver, total = _DRVINFO.unpack_from(card.buffer)
-        labels = {"interface": card.name, "driver": text(driver.partition(b"\0")[0])}
+        labels = {"interface": card.name, "driver": decoded(driver.partition(b"\0")[0])}
         link = {}
         if card.ask(GSET):
             low, link["duplex"], link["autoneg"], high = _SETTINGS.unpack_from(card.buffer)
@@ -88,7 +89,7 @@ class Ethtool:
         places = {}
         for at in range(total):
             start = 12 + at * _NAME_BYTES
-            field = text(card.buffer[start : start + _NAME_BYTES].partition(b"\0")[0]).strip()
+            field = decoded(card.buffer[start : start + _NAME_BYTES].partition(b"\0")[0]).strip()
             if self._settings.ethtool_per_queue or not is_per_queue(field):
                 places[field] = at
         return [

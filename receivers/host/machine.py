@@ -7,10 +7,10 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.errors import Absent, BadData
+from racktel.api import Absent, BadData
 
 from . import metrics
-from .part import Part, Shape
+from .part import HostPart, PartSeries
 
 _CPU_LINES = re.compile(rb"(?:cpu[^\n]*\n)+")
 _STATES = len(metrics.CPU)
@@ -18,7 +18,7 @@ _BUSY_OR_IDLE = 8  # the two guest columns are counted in user and nice already
 _TOTAL = -1
 
 
-class Cpu(Part):
+class Cpu(HostPart):
     name = "cpu"
 
     def prepare(self) -> None:
@@ -39,7 +39,7 @@ class Cpu(Part):
         if numbers.tobytes() != self._reported:
             self._reported = numbers.tobytes()
             names = ["cpu-total" if n == _TOTAL else f"cpu{n}" for n in numbers.tolist()]
-            self.shape = Shape(metrics.CPU.values(), [(("cpu", name),) for name in names])
+            self.shape = PartSeries(metrics.CPU.values(), [(("cpu", name),) for name in names])
         change[:2] -= change[_BUSY_OR_IDLE:]
         usage: NDArray[np.float64] = np.maximum(change, 0) * 100.0 / elapsed  # iowait can fall
         return usage.tobytes()
@@ -60,7 +60,7 @@ class Cpu(Part):
         return table.T[: 1 + _STATES]
 
 
-class Mem(Part):
+class Mem(HostPart):
     name = "mem"
 
     def prepare(self) -> None:
@@ -81,7 +81,7 @@ class Mem(Part):
         if "available" in values:
             values["available_percent"] = 100 * values["available"] / total
         if is_new:
-            self.shape = Shape(metrics.MEM[field] for field in values)
+            self.shape = PartSeries(metrics.MEM[field] for field in values)
             self._words = len(words)
         return self.shape.pack(*values.values())
 
@@ -96,7 +96,7 @@ class Mem(Part):
         ]
 
 
-class Kernel(Part):
+class Kernel(HostPart):
     name = "kernel"
     _KEYS = (
         ("boot_time", b"\nbtime "),
@@ -118,11 +118,11 @@ class Kernel(Part):
             values["entropy_avail"] = int(self._entropy.read())
         if list(values) != self._fields:
             self._fields = list(values)
-            self.shape = Shape(metrics.KERNEL[field] for field in values)
+            self.shape = PartSeries(metrics.KERNEL[field] for field in values)
         return self.shape.pack(*values.values())
 
 
-class Pressure(Part):
+class Pressure(HostPart):
     name = "pressure"
     _LINE = re.compile(rb"(some|full) avg10=(\S+) avg60=(\S+) avg300=(\S+) total=(\d+)")
 
@@ -151,11 +151,11 @@ class Pressure(Part):
         if rows != self._rows:
             self._rows = rows
             labels = [(("resource", resource), ("type", kind.decode())) for resource, kind in rows]
-            self.shape = Shape(metrics.PRESSURE.values(), labels)
+            self.shape = PartSeries(metrics.PRESSURE.values(), labels)
         return self.shape.pack(*[value for column in zip(*lines, strict=True) for value in column])
 
 
-class Load(Part):
+class Load(HostPart):
     name = "load"
 
     def prepare(self) -> None:
@@ -173,5 +173,5 @@ class Load(Part):
             pass
         if list(values) != self._fields:
             self._fields = list(values)
-            self.shape = Shape(metrics.SYSTEM[field] for field in values)
+            self.shape = PartSeries(metrics.SYSTEM[field] for field in values)
         return self.shape.pack(*values.values())

@@ -1,6 +1,6 @@
 """Telegraf's metrics. They keep its types and have no units, since either would rename them."""
 
-from racktel.model.series import Metric
+from racktel.api import Metric
 
 
 def _gauges(prefix: str, fields: dict[str, str], labels: str = "") -> dict[str, Metric]:

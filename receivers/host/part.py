@@ -6,11 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from racktel.api import Frame, Layout, Metric, Scope, Series
 from racktel.model.attributes import Attributes
-from racktel.model.layout import Frame, Layout
-from racktel.model.series import Metric, Scope, Series
+from racktel.system.kernel_files import KernelFile
 
-from .files import KernelFile
 from .settings import HostSettings
 
 # What a slow part gives instead: metric, value and labels.
@@ -19,7 +18,7 @@ Values: TypeAlias = list[tuple[Metric, float | None, dict[str, str]]]
 _SCOPE = Scope("racktel.host")
 
 
-class Shape:
+class PartSeries:
     """A part's series: each metric with each row of labels, metric by metric."""
 
     def __init__(self, metrics: Iterable[Metric], rows: Sequence[Attributes] = ((),)) -> None:
@@ -45,7 +44,7 @@ class ProcStat:
         self._content = None
 
 
-class Part:
+class HostPart:
     """`read` gives the cells of `shape`, which it replaces only when the series change."""
 
     name = ""
@@ -53,7 +52,7 @@ class Part:
     def __init__(self, settings: HostSettings, stat: ProcStat) -> None:
         self.settings = settings
         self.stat = stat
-        self.shape = Shape(())
+        self.shape = PartSeries(())
         self._files: list[KernelFile] = []
         self.prepare()
 
@@ -76,10 +75,10 @@ class Joiner:
     """Makes one frame of several parts: every stage of a pipeline pays for each frame."""
 
     def __init__(self) -> None:
-        self._shapes: list[Shape] = []
+        self._shapes: list[PartSeries] = []
         self._layout = Layout(_SCOPE, ())
 
-    def frame(self, shapes: list[Shape], cells: list[bytes], time_ns: int) -> Frame:
+    def frame(self, shapes: list[PartSeries], cells: list[bytes], time_ns: int) -> Frame:
         if shapes != self._shapes:
             self._shapes = shapes
             self._layout = Layout(_SCOPE, (one for shape in shapes for one in shape.series))

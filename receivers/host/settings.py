@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
-from racktel.config.settings import Duration, setting
-from racktel.polling.source import SourceSettings
+from racktel.api import Duration, SourceSettings, setting
 
 PartName = Literal[
     "cpu", "mem", "net", "disk", "diskio", "netstat", "ethtool", "kernel", "pressure", "load"

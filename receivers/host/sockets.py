@@ -7,8 +7,9 @@ import struct
 from collections import Counter
 from functools import lru_cache
 
+from racktel.system.kernel_files import decoded, read_once
+
 from . import metrics
-from .files import read_once, text
 from .part import Values
 from .settings import HostSettings
 
@@ -69,7 +70,7 @@ def tcp_states_by_netlink() -> Counter[int]:
 
 
 def protocol_counters(settings: HostSettings) -> Values:
-    lines = text(read_once(settings.net_path("snmp"))).lower().splitlines()
+    lines = decoded(read_once(settings.net_path("snmp"))).lower().splitlines()
     values: Values = []
     for heading, numbers in zip(lines[::2], lines[1::2], strict=False):
         protocol, _, names = heading.partition(":")

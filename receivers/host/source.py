@@ -5,27 +5,34 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
-from racktel.component import Context
-from racktel.errors import Absent, RacktelError, describe
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    Context,
+    RacktelError,
+    Readings,
+    Source,
+    Target,
+    describe,
+)
 from racktel.model.attributes import Value
 from racktel.model.resource import INSTANCE, local_host_name
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.poller import Poller, Target
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source
+from racktel.system.kernel_files import KernelFile
 
 from . import metrics
 from .devices import DiskIo, Net
 from .disk import Disks
 from .ethtool import Ethtool
-from .files import KernelFile
 from .machine import Cpu, Kernel, Load, Mem, Pressure
-from .part import Joiner, Part, ProcStat, Values
+from .part import HostPart, Joiner, ProcStat, Values
 from .settings import HostSettings
 from .sockets import count_sockets, protocol_counters
 
 # Each group becomes one frame.
-_GROUPS: tuple[tuple[type[Part], ...], ...] = ((Cpu, Mem, Kernel, Pressure, Load), (Net, DiskIo))
+_GROUPS: tuple[tuple[type[HostPart], ...], ...] = (
+    (Cpu, Mem, Kernel, Pressure, Load),
+    (Net, DiskIo),
+)
 
 
 class HostSource(Source[HostSettings]):
@@ -84,13 +91,12 @@ class HostSource(Source[HostSettings]):
             if any(parts for _, parts in self._groups):
                 raise RacktelError("no part could be read")
 
-    async def _poll(self, poller: Poller, time_ns: int) -> None:
-        if poller.target is self._slow and self.settings.slow_interval:
-            turn = time_ns // round(self.settings.slow_interval * 1e9)
-            if turn == self._slow_turn:
-                return
-            self._slow_turn = turn
-        await super()._poll(poller, time_ns)
+    def is_due(self, target: Target, time_ns: int) -> bool:
+        if target is not self._slow or not self.settings.slow_interval:
+            return True
+        last_turn = self._slow_turn
+        self._slow_turn = time_ns // round(self.settings.slow_interval * 1e9)
+        return self._slow_turn != last_turn
 
 
 class SlowParts:

@@ -5,15 +5,16 @@ import re
 from collections import Counter
 from functools import partial
 
+from racktel.system.kernel_files import names, number, numbered, text
+
 from . import metrics
-from .files import names, number, numbered, text
-from .part import Block, Column, Numbers, Part, block_of
+from .part import Block, Column, HpcPart, Numbers, block_of
 from .settings import HpcSettings
 
 _CPUS = "sys/devices/system/cpu"
 
 
-class Frequency(Part):
+class Frequency(HpcPart):
     name = "cpufreq"
 
     def discover(self) -> None:
@@ -33,7 +34,7 @@ class Frequency(Part):
         )
 
 
-class Throttling(Part):
+class Throttling(HpcPart):
     name = "throttle"
 
     def discover(self) -> None:
@@ -51,7 +52,7 @@ class Throttling(Part):
         self.add_numbers((path, column) for column, path in paths.items())
 
 
-class Rapl(Part):
+class Rapl(HpcPart):
     name = "rapl"
 
     def __init__(self, settings: HpcSettings) -> None:

@@ -4,10 +4,10 @@ import re
 from functools import lru_cache
 
 from racktel.model.attributes import Attributes
+from racktel.system.kernel_files import OpenFiles, names, numbered, text
 
 from . import metrics
-from .files import OpenFiles, names, numbered, text
-from .part import Block, Column, Numbers, Part, block_of
+from .part import Block, Column, HpcPart, Numbers, block_of
 
 _WORD_BYTES = 4  # data counters count words, at any link width
 _TRAFFIC = (
@@ -19,7 +19,7 @@ _TRAFFIC = (
 _INFO = {"board_id": "board_id", "firmware_version": "fw_ver", "hca_type": "hca_type"}
 
 
-class Fabric(Part):
+class Fabric(HpcPart):
     name = "infiniband"
 
     def discover(self) -> None:
@@ -69,7 +69,7 @@ def _leading_number(data: bytes) -> int | None:
 class _Counters:
     """A port's counters, its traffic by the widest of them, and how many are stuck."""
 
-    def __init__(self, part: Part, folder: str, labels: Attributes) -> None:
+    def __init__(self, part: HpcPart, folder: str, labels: Attributes) -> None:
         self._numbers = Numbers(
             part,
             (

@@ -4,10 +4,10 @@ import os
 import re
 
 from racktel.model.attributes import Attributes
+from racktel.system.kernel_files import names, number, text
 
 from . import metrics
-from .files import names, number, text
-from .part import Column, Part
+from .part import Column, HpcPart
 
 _FILE = re.compile(
     r"(in|cpu|fan|pwm|temp|curr|power|energy|humidity|intrusion)([0-9]+)(?:_(\w+))?", re.ASCII
@@ -54,7 +54,7 @@ def _chip(folder: str) -> str:
     return _clean(text(f"{folder}/name") or os.path.basename(folder))
 
 
-class Hwmon(Part):
+class Hwmon(HpcPart):
     name = "hwmon"
 
     def discover(self) -> None:

@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from racktel.errors import BadData
+from racktel.api import BadData
 from racktel.model.attributes import Attributes
+from racktel.system.kernel_files import names, read_once
 
 from . import metrics
-from .files import names, read_once
-from .part import Block, Column, Part
+from .part import Block, Column, HpcPart
 
 _PLACES = "proc/fs/lustre", "sys/kernel/debug/lustre"
 _NEEDS_DEBUGFS = "its statistics need debugfs at /sys/kernel/debug, and root or CAP_DAC_READ_SEARCH"
@@ -77,7 +77,7 @@ _KINDS: tuple[tuple[str, str, re.Pattern[bytes], _Describe], ...] = (
 )
 
 
-class Lustre(Part):
+class Lustre(HpcPart):
     name = "lustre"
 
     def discover(self) -> None:
@@ -104,7 +104,7 @@ class _Sum:
 
     def __init__(
         self,
-        part: Part,
+        part: HpcPart,
         labels: Attributes,
         paths: list[str],
         pattern: re.Pattern[bytes],
@@ -144,7 +144,7 @@ _LNET_COLUMNS = (
 )
 
 
-class Lnet(Part):
+class Lnet(HpcPart):
     name = "lnet"
     _messages = (0, 0, 0, 0)  # with their wraps added back
     _bytes = 0

@@ -4,9 +4,10 @@ import os
 import re
 from functools import partial
 
+from racktel.system.kernel_files import numbered, text
+
 from . import metrics
-from .files import numbered, text
-from .part import Block, Column, NamedLines, Part, WhenChanged
+from .part import Block, Column, HpcPart, NamedLines, WhenChanged
 
 
 def _numa_memory(node: str, field: str, unit: int) -> Column:
@@ -18,7 +19,7 @@ def _numa_pages(node: str, field: str, unit: int) -> Column:
     return Column(metrics.numa_pages(field), (("node", node),))
 
 
-class Numa(Part):
+class Numa(HpcPart):
     name = "numa"
 
     def discover(self) -> None:
@@ -29,7 +30,7 @@ class Numa(Part):
                     self.readers.append(NamedLines(self.files, path, partial(describe, node)).read)
 
 
-class Vmstat(Part):
+class Vmstat(HpcPart):
     name = "vmstat"
 
     def discover(self) -> None:
@@ -68,7 +69,7 @@ def _objects(kind: str, data: bytes) -> Block:
     return (Column(metrics.SYSV_OBJECTS, (("kind", kind),)),), [data.strip().count(b"\n")]
 
 
-class SystemV(Part):
+class SystemV(HpcPart):
     name = "sysv"
 
     def discover(self) -> None:
@@ -83,7 +84,7 @@ _PLUMBING = re.compile(r"/dev$|/(run|var/run|var/lib|var/snap|sys|proc|etc)/")
 MAX_TMPFS = 64
 
 
-class Tmpfs(Part):
+class Tmpfs(HpcPart):
     name = "tmpfs"
 
     def discover(self) -> None:

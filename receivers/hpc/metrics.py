@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from racktel.model.series import PROMETHEUS_NAME, Metric
+from racktel.api import Metric
+from racktel.model.series import PROMETHEUS_NAME
 
 
 def node_metric(

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
+from racktel.api import Metric
 from racktel.model.attributes import Attributes
-from racktel.model.series import Metric
+from racktel.system.kernel_files import text
 
 from . import metrics
-from .files import text
-from .part import Block, Column, Part, WhenChanged
+from .part import Block, Column, HpcPart, WhenChanged
 
 _HEAD = re.compile(rb"(\S+) mounted on (\S+) with fstype nfs4?\b")
 _MOUNTINFO = re.compile(r"^(?:\S+ ){4}(\S+) .* - nfs4? (\S+) .*\baddr=([^,\s]+)", re.MULTILINE)
@@ -63,7 +63,7 @@ def _client(data: bytes) -> Block:
     return columns, values
 
 
-class Nfs(Part):
+class Nfs(HpcPart):
     name = "nfs"
 
     def discover(self) -> None:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from racktel.errors import BadData
+from racktel.api import BadData, Metric
 from racktel.model.attributes import Attributes
-from racktel.model.series import Metric
+from racktel.system.kernel_files import OpenFiles, number, read_once
 
-from .files import OpenFiles, number, read_once
 from .settings import HpcSettings
 
 
@@ -31,7 +30,7 @@ def block_of(pairs: Iterable[tuple[Column, int | None]]) -> Block:
     return tuple(column for column, _ in present), [value for _, value in present]
 
 
-class Part:
+class HpcPart:
     """One kind of hardware or file. Its methods may block, and run on one thread at a time."""
 
     name: ClassVar[str]
@@ -74,7 +73,7 @@ class Part:
 class Numbers:
     """Files that hold one number each. One that holds none now is absent."""
 
-    def __init__(self, part: Part, files: Iterable[tuple[str, Column]]) -> None:
+    def __init__(self, part: HpcPart, files: Iterable[tuple[str, Column]]) -> None:
         self._descriptors: list[int] = []
         self._unkept: list[str] = []  # these come last: once there is no room, there stays none
         self.paths: list[str] = []

@@ -3,8 +3,7 @@
 import re
 from typing import Literal, TypeAlias
 
-from racktel.config.settings import Duration, setting
-from racktel.polling.source import SourceSettings
+from racktel.api import Duration, SourceSettings, setting
 
 PartName: TypeAlias = Literal[
     "infiniband", "lustre", "lnet", "nfs", "numa", "vmstat", "cpufreq", "rapl", "hwmon", "sysv",

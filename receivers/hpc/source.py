@@ -6,12 +6,16 @@ import os
 import time
 from collections import deque
 
-from racktel.component import Context
-from racktel.errors import Absent, RacktelError, describe
-from racktel.model.series import Scope
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    Context,
+    RacktelError,
+    Readings,
+    Scope,
+    Source,
+    describe,
+)
 
 from . import metrics
 from .cpu import Frequency, Rapl, Throttling
@@ -20,9 +24,9 @@ from .hwmon import Hwmon
 from .lustre import Lnet, Lustre
 from .memory import Numa, SystemV, Tmpfs, Vmstat
 from .nfs import Nfs
-from .part import Block, Part
+from .part import Block, HpcPart
 from .settings import HpcSettings
-from .table import Table
+from .table import SeriesTable
 
 # Those that wait for firmware or a bus come last.
 PARTS = (
@@ -45,7 +49,7 @@ _RETRY_SECONDS = 10  # the longest that a failing part waits for a new discovery
 class _Turn:
     """A part, and how its last turn went."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: HpcPart) -> None:
         self.part = part
         self.running = False
         self.blocks: list[Block] = []
@@ -85,7 +89,7 @@ class HpcSource(Source[HpcSettings]):
         chosen = set(settings.parts or (kind.name for kind in PARTS)) - set(settings.exclude)
         self._turns = [_Turn(kind(settings)) for kind in PARTS if kind.name in chosen]
         self._calls = BlockingCalls(self.id)
-        self._table = Table(Scope("racktel.hpc"))
+        self._table = SeriesTable(Scope("racktel.hpc"))
 
     async def collect(self, readings: Readings) -> None:
         finished = await self._read_parts()
@@ -110,7 +114,7 @@ class HpcSource(Source[HpcSettings]):
         """One hand-off for all. A part that hangs keeps that thread, and the rest get a new one."""
         rest = [turn for turn in self._turns if not turn.running]
         finished = list(rest)
-        patience = self._timeout / 2
+        patience = self.poll_timeout / 2
         while rest:
             waiting = deque(rest)
             try:

@@ -4,9 +4,9 @@ from itertools import chain
 
 import numpy as np
 
+from racktel.api import Readings, Scope, Series
+from racktel.engine.polling.readings import Arrangement
 from racktel.model.attributes import Attributes
-from racktel.model.series import Scope, Series
-from racktel.polling.readings import Arrangement, Readings
 
 from .part import Block, Column
 
@@ -17,7 +17,7 @@ def _given(labels: Attributes) -> Attributes:
     return tuple(pair for pair in labels if pair[1] != "")
 
 
-class Table:
+class SeriesTable:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._key: list[tuple[Column, ...]] | None = None

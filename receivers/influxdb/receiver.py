@@ -9,12 +9,21 @@ from urllib.parse import parse_qs
 from aiohttp import web
 
 from racktel import __version__
-from racktel.component import Context, Receiver
-from racktel.config.settings import Duration, setting
-from racktel.errors import BadData, TooLarge, TryAgain
-from racktel.line_protocol_parser import LineConverter, LineError, parse_lines
-from racktel.model.signal import Signal
-from racktel.net.http_server import BodyReader, HttpListener, IntakeSettings, origin_of
+from racktel.api import (
+    BadData,
+    BodyReader,
+    Context,
+    Duration,
+    HttpListener,
+    IntakeSettings,
+    Receiver,
+    Signal,
+    TooLarge,
+    TryAgain,
+    origin_of,
+    setting,
+)
+from racktel.formats.influx.parser import LineConverter, LineError, parse_lines
 
 _V2_WRITE = "/api/v2/write"
 _V2_CODES = {
@@ -29,7 +38,7 @@ _LARGE_BODY = 2**19
 _MAX_QUERY_BYTES = 4096
 
 
-class InfluxdbSettings(IntakeSettings):
+class InfluxdbReceiverSettings(IntakeSettings):
     endpoint: str = setting("Address to listen on.", default="localhost:8086")
     ack_timeout: Duration = setting(
         "How long a sender waits for its data to be safe; Telegraf gives up after 5s.",
@@ -44,7 +53,7 @@ class InfluxdbSettings(IntakeSettings):
     )
 
 
-class InfluxdbReceiver(Receiver[InfluxdbSettings]):
+class InfluxdbReceiver(Receiver[InfluxdbReceiverSettings]):
     """Takes line protocol from Telegraf, cc-metric-collector and other InfluxDB clients.
 
     Each number becomes the metric `<measurement>_<field>`. Database and bucket are ignored.
@@ -52,7 +61,7 @@ class InfluxdbReceiver(Receiver[InfluxdbSettings]):
 
     signals: ClassVar[frozenset[Signal]] = frozenset({Signal.METRICS})
 
-    def __init__(self, settings: InfluxdbSettings, context: Context) -> None:
+    def __init__(self, settings: InfluxdbReceiverSettings, context: Context) -> None:
         super().__init__(settings, context)
         routes = {
             "/write": self._write,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import Coroutine
 from pathlib import Path
@@ -11,23 +10,32 @@ from urllib.parse import quote
 
 import msgspec
 
-from racktel.component import Context
-from racktel.config.settings import setting
-from racktel.errors import Absent, BadData, RacktelError, describe
-from racktel.jobs import hooks, presence
+from racktel.api import (
+    Absent,
+    BadData,
+    BlockingCalls,
+    Context,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    SourceSettings,
+    describe,
+    setting,
+    state_directory,
+    write_atomically,
+)
+from racktel.jobs.identity import job_of_cgroup
+from racktel.jobs.node import presence
+from racktel.jobs.node.cgroups import CgroupReading
+from racktel.jobs.node.gpus import Gpu, Gpus, share_of
+from racktel.jobs.node.ledger import FORMAT, Ledger, TrackedJob
+from racktel.jobs.node.look import Look, NodeReader
+from racktel.jobs.node.machine import boot_id
+from racktel.jobs.node.notes import NOTE_NAME, default_folder
+from racktel.jobs.node.watcher import Watcher
 from racktel.model.resource import JOB
-from racktel.model.series import Metric
-from racktel.paths import state_directory
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
-from racktel.textfile import read_text
-
-from .cgroups import JOB_FOLDER, Usage
-from .gpus import Gpu, Gpus, share_of
-from .ledger import FORMAT, Job, Ledger
-from .node import Look, Node
-from .watcher import Watcher
+from racktel.system.textfile import read_text
 
 INFO = Metric.gauge(
     presence.INFO,
@@ -80,10 +88,10 @@ class JobsSource(Source[JobsSettings]):
     def __init__(self, settings: JobsSettings, context: Context) -> None:
         super().__init__(settings, context)
         root, id_file = Path(settings.root_path), settings.job_id_file.strip()
-        self._notes = Path(settings.hook_directory or hooks.default_folder()).absolute()
+        self._notes = Path(settings.hook_directory or default_folder()).absolute()
         self._id_file = Path(id_file).absolute() if id_file else None
         cgroup_root = Path(settings.cgroup_root or root / "sys/fs/cgroup")
-        self._node = Node(root, cgroup_root, self._notes, self._id_file)
+        self._node = NodeReader(root, cgroup_root, self._notes, self._id_file)
         self._gpus = Gpus(root)
         self._reading, self._reading_gpus = BlockingCalls("jobs"), BlockingCalls("jobs-gpus")
         default_state = state_directory() / f"{quote(self.id, safe='')}.json"
@@ -93,7 +101,7 @@ class JobsSource(Source[JobsSettings]):
         self._saved: object = None
         self._save_at = 0.0
         # Known from the outset, so that the first poll of the other sources is labelled.
-        same_boot = self._ledger.boot == hooks.boot_id(root)
+        same_boot = self._ledger.boot == boot_id(root)
         self.local_jobs = self._ledger.running_ids() if same_boot else frozenset()
         self._is_running = self._has_looked = False
         self._reported: set[int] = set()
@@ -114,12 +122,7 @@ class JobsSource(Source[JobsSettings]):
 
     def _save(self, state: bytes) -> None:
         self._state_file.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._state_file.with_name(f"{self._state_file.name}.{os.getpid()}")
-        try:
-            partial.write_bytes(state)
-            partial.replace(self._state_file)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(self._state_file, state)
 
     async def start(self) -> None:
         self._is_running = True  # `racktel collect` must not touch a running collector's state
@@ -127,7 +130,7 @@ class JobsSource(Source[JobsSettings]):
         names = {part for path in paths for part in path.parts}
 
         def matters(name: str) -> bool:
-            is_job = JOB_FOLDER.fullmatch(name) or hooks.NOTE_NAME.fullmatch(name)
+            is_job = job_of_cgroup(name) or NOTE_NAME.fullmatch(name)
             return bool(is_job) or name in names or "slurm" in name or name.startswith("uid_")
 
         try:
@@ -205,7 +208,7 @@ class JobsSource(Source[JobsSettings]):
             self._watcher.watch([*folders, *self._node.cgroups.watched])
 
     async def _read_gpus(
-        self, members: list[tuple[Job, Usage]], look: Look
+        self, members: list[tuple[TrackedJob, CgroupReading]], look: Look
     ) -> tuple[list[Gpu], dict[str, set[int]]]:
         def read() -> tuple[list[Gpu], dict[str, set[int]]]:
             return self._gpus.read(), {job.id: set(usage.pids()) for job, usage in members}
@@ -269,7 +272,7 @@ async def _sample(source: Source[Any]) -> None:
         source.context.outlet.offer(await source.poll_now())
 
 
-def _report(readings: Readings, job: Job, gpus: list[Gpu], pids: set[int]) -> None:
+def _report(readings: Readings, job: TrackedJob, gpus: list[Gpu], pids: set[int]) -> None:
     labels = dict(sorted(job.facts.labels.items()))
     readings.add(INFO, 1, **labels | {"shared": "true" if job.shared else "false"})
     readings.add(START, job.start)

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from racktel.errors import Absent, RacktelError
+from racktel.api import Absent, RacktelError
 
 from .settings import CollectorSettings
 

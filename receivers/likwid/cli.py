@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from racktel.errors import BadData
-from racktel.textfile import read_text
+from racktel.api import BadData
+from racktel.system.textfile import read_text
 
 MAX_COUNTS_BYTES = 16 * 2**20
 MAX_THREADS = 65_536

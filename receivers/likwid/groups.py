@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from os.path import abspath
 from pathlib import Path
 
+from racktel.api import BadData, ConfigError
 from racktel.config.bind import suggest
-from racktel.errors import BadData, ConfigError
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 from .formula import Formula, UnknownName
 
@@ -25,7 +25,7 @@ def counter_names(counters: list[str]) -> dict[str, int]:
 
 
 @dataclass
-class Group:
+class EventGroup:
     name: str
     needs_smt_off: bool = False
     events: dict[str, str] = field(default_factory=dict)  # counter: event
@@ -33,16 +33,16 @@ class Group:
     left_out: list[str] = field(default_factory=list)  # why, for each such metric
 
 
-def read_group(path: str | Path) -> Group:
+def read_group(path: str | Path) -> EventGroup:
     try:
         return parse_group(read_text(path, MAX_FILE_BYTES), str(path))
     except BadData as error:
         raise ConfigError(str(error)) from None
 
 
-def parse_group(text: str, path: str) -> Group:
+def parse_group(text: str, path: str) -> EventGroup:
     """Raises ConfigError with the line that is wrong."""
-    group, section = Group(Path(path).stem), ""
+    group, section = EventGroup(Path(path).stem), ""
     formulas = []
     for number, line in enumerate(text.split("\n"), 1):
         words = line.split()

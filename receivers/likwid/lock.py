@@ -4,7 +4,7 @@ import contextlib
 import os
 import pwd
 
-from racktel.errors import RacktelError
+from racktel.api import RacktelError
 
 
 def foreign_owner(path: str) -> str:

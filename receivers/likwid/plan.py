@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from racktel.errors import ConfigError
-from racktel.model.series import PROMETHEUS_NAME, Metric
+from racktel.api import ConfigError, Metric
+from racktel.model.series import PROMETHEUS_NAME
 
 from .formula import Floats, Formula
-from .groups import CONSTANTS, Group, counter_names
+from .groups import CONSTANTS, EventGroup, counter_names
 from .settings import CollectorSettings, MetricSettings, ScopeName
 from .topology import Topology
 
@@ -96,7 +96,7 @@ def _slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower().replace("/", " per ")).strip("_")
 
 
-def group_set(group: Group) -> EventSet:
+def group_set(group: EventGroup) -> EventSet:
     """A metric gets the finest scope among its counters. `Clock [MHz]` is likwid_clock_mhz."""
     scopes: dict[str, ScopeName] = {}
     for name, index in counter_names(list(group.events)).items():

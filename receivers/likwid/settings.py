@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Literal, TypeAlias
 
+from racktel.api import BadData, ConfigError, Duration, Settings, SourceSettings, setting
 from racktel.config.bind import bind, mapping
 from racktel.config.document import parse_document
-from racktel.config.settings import Duration, Settings, setting
-from racktel.errors import BadData, ConfigError
-from racktel.polling.source import SourceSettings
-from racktel.textfile import read_text
+from racktel.system.textfile import read_text
 
 from .groups import COUNTER, EVENT, MAX_EVENTS, MAX_FILE_BYTES
 

@@ -9,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from racktel.component import Context
-from racktel.errors import Absent, ConfigError, RacktelError, describe
-from racktel.model.series import Metric
-from racktel.polling.blocking import BlockingCalls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source
+from racktel.api import (
+    Absent,
+    BlockingCalls,
+    ConfigError,
+    Context,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    describe,
+)
 
 from .child import Child, LikwidFailed, summary
 from .formula import Floats
-from .groups import Group, find_group, read_group
+from .groups import EventGroup, find_group, read_group
 from .lock import foreign_owner
 from .plan import LABELS, Evaluation, EventSet, configured_sets, group_set
 from .settings import LikwidSettings
@@ -96,7 +101,7 @@ class LikwidSource(Source[LikwidSettings]):
         self._abandoned = 0
 
     @property
-    def _timeout(self) -> float:
+    def poll_timeout(self) -> float:
         return self.settings.timeout or self._seconds + _SETUP_SECONDS
 
     async def open(self) -> None:
@@ -127,7 +132,7 @@ class LikwidSource(Source[LikwidSettings]):
             self._groups = [group_set(self._group(n, machine)) for n in self.settings.groups]
             self._machine = machine
 
-    def _group(self, name: str, machine: dict[str, Any]) -> Group:
+    def _group(self, name: str, machine: dict[str, Any]) -> EventGroup:
         prefixes = [*Path(machine["library"]).parents[1:3], Path("/usr"), Path("/usr/local")]
         folders = [Path(self.settings.groups_path)] if self.settings.groups_path else []
         folders += dict.fromkeys(prefix / "share/likwid/perfgroups" for prefix in prefixes)

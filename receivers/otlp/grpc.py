@@ -6,11 +6,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from racktel.component import Receiver
-from racktel.errors import BadData, RacktelError, TryAgain
-from racktel.model.batch import Batch
+from racktel.api import BadData, Batch, RacktelError, Receiver, Signal, TryAgain
 from racktel.model.schema import grpc_service
-from racktel.model.signal import Signal
 from racktel.net.address import join_address, split_address
 from racktel.net.auth import authenticator, make_origin
 from racktel.net.otlp_status import STATUS_TRAILER, response_for, status_for

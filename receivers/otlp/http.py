@@ -7,13 +7,18 @@ from typing import Any
 
 from aiohttp import web
 
-from racktel.component import Receiver
-from racktel.errors import BadData, TryAgain
-from racktel.model.batch import Batch
+from racktel.api import (
+    BadData,
+    Batch,
+    BodyReader,
+    HttpListener,
+    Receiver,
+    Signal,
+    TryAgain,
+    origin_of,
+)
 from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import request_class
-from racktel.model.signal import Signal
-from racktel.net.http_server import BodyReader, HttpListener, origin_of
 from racktel.net.otlp_status import response_for, status_for
 
 from .settings import HttpSettings

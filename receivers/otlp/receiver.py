@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from racktel.component import Context, Receiver
+from racktel.api import Context, Receiver
 
 from .http import OtlpHttpServer
 from .settings import OtlpSettings

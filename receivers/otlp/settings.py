@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from racktel.config.settings import ByteSize, Duration, Settings, setting
+from racktel.api import ByteSize, Duration, IntakeSettings, Settings, setting
 from racktel.net.grpc_options import UNUSED, ServerKeepalive, check_grpc_tls
-from racktel.net.http_server import EndpointSettings, IntakeSettings
+from racktel.net.http_server import EndpointSettings
 
 
 class GrpcSettings(EndpointSettings):

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.errors import BadData, TooLarge
-from racktel.model.layout import Frame
+from racktel.api import BadData, Frame, TooLarge
 
-from .plan import Plan, Sample
+from .plan import ScrapedSample, ScrapePlan
 
 MAX_LINE_LENGTH = 2**16
 
@@ -42,7 +41,7 @@ class PageReader:
         self._reserved = reserved
         self._limit = limit
         self._heads: list[str] = []
-        self._plan = Plan([], {}, {})
+        self._plan = ScrapePlan([], {}, {})
         self._plan_errors: list[tuple[int, str]] = []
 
     def read(self, body: bytes, time_ns: int, honor_timestamps: bool = True) -> Frame:
@@ -62,9 +61,9 @@ class PageReader:
             times[list(page.times_ms)] = [ms * 10**6 for ms in page.times_ms.values()]
         return self._plan.frame(np.array(page.values, np.float64), times)
 
-    def _compile(self, heads: list[str]) -> tuple[Plan, list[tuple[int, str]]]:
+    def _compile(self, heads: list[str]) -> tuple[ScrapePlan, list[tuple[int, str]]]:
         types, helps, errors = {}, {}, []
-        samples: dict[object, Sample] = {}
+        samples: dict[object, ScrapedSample] = {}
         for at, head in enumerate(heads):
             if head.startswith("#"):
                 match head[1:].split(None, 2):
@@ -83,9 +82,9 @@ class PageReader:
                     raise TooLarge(
                         f"the page has more than {self._limit:,} samples (`sample_limit`)"
                     )
-        return Plan(list(samples.values()), types, helps), errors
+        return ScrapePlan(list(samples.values()), types, helps), errors
 
-    def _sample(self, at: int, head: str) -> Sample:
+    def _sample(self, at: int, head: str) -> ScrapedSample:
         if not (found := _HEAD.fullmatch(head.rstrip())):
             raise ValueError(f"`{head[:40]}` is not a metric's name, with labels in braces")
         written, place, labels = (found[2] or "").strip(), 0, {}
@@ -97,7 +96,9 @@ class PageReader:
                 raise ValueError(f"the label `{name[:40]}` comes twice")
             labels[name], place = _unescaped(label[2]), label.end()
         merged = {**self._labels, **labels}
-        return Sample(at, found[1], tuple(sorted(pair for pair in merged.items() if pair[1])))
+        return ScrapedSample(
+            at, found[1], tuple(sorted(pair for pair in merged.items() if pair[1]))
+        )
 
 
 def _split(text: str, errors: list[tuple[int, str]]) -> Split:

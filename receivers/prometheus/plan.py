@@ -7,17 +7,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.model.layout import Frame, Layout, order_by_metric
-from racktel.model.series import (
-    FIRST_BUCKET,
-    HAS_START,
-    HAS_SUM,
-    PROMETHEUS_NAME,
-    Kind,
-    Metric,
-    Scope,
-    Series,
-)
+from racktel.api import Frame, Layout, Metric, Scope, Series
+from racktel.model.layout import order_by_metric
+from racktel.model.series import FIRST_BUCKET, HAS_START, HAS_SUM, PROMETHEUS_NAME, Kind
 
 Labels: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -26,7 +18,7 @@ _BOUND_LABELS = {"histogram": "le", "summary": "quantile"}
 _ZERO = -1  # as a line: the 0 that follows the page's values
 
 
-class Sample(NamedTuple):
+class ScrapedSample(NamedTuple):
     line: int
     name: str
     labels: Labels
@@ -42,16 +34,16 @@ class _Group:
     """The samples of one histogram or summary."""
 
     def __init__(self) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[ScrapedSample] = []
         self.totals: dict[str, int] = {}  # the lines of `_count` and `_sum`
         self.bounds: dict[float, int] = {}
 
 
-class Plan:
+class ScrapePlan:
     """Each metric keeps its exact name. A distribution that lacks a part stays plain gauges."""
 
     def __init__(
-        self, samples: list[Sample], types: Mapping[str, str], helps: Mapping[str, str]
+        self, samples: list[ScrapedSample], types: Mapping[str, str], helps: Mapping[str, str]
     ) -> None:
         self._helps = helps
         self._metrics: dict[tuple[str, Kind], Metric] = {}
@@ -114,8 +106,8 @@ class Plan:
 
 
 def _grouped(
-    samples: list[Sample], types: Mapping[str, str]
-) -> tuple[list[Sample], dict[tuple[str, Labels], _Group]]:
+    samples: list[ScrapedSample], types: Mapping[str, str]
+) -> tuple[list[ScrapedSample], dict[tuple[str, Labels], _Group]]:
     plain = []
     groups: dict[tuple[str, Labels], _Group] = {}
     for sample in samples:

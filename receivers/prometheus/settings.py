@@ -4,12 +4,10 @@ import re
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
-from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
-from racktel.hostlist import expand_hosts
+from racktel.api import ByteSize, ClientTls, Duration, Secret, Settings, SourceSettings, setting
+from racktel.model.hostlist import expand_hosts
 from racktel.net.address import parse_url, without_login
 from racktel.net.http_client import basic_login, header_values
-from racktel.net.tls import ClientTls
-from racktel.polling.source import SourceSettings
 
 MAX_TARGETS = 20_000
 
@@ -19,7 +17,7 @@ class StaticConfig(Settings):
     labels: dict[str, str] = setting("Added to each of their series.", default={})
 
 
-class BasicAuth(Settings):
+class ScrapeLogin(Settings):
     username: str = setting("The login.", default="")
     password: Secret = setting("Its password.", default=Secret())
 
@@ -61,7 +59,7 @@ class ScrapeConfig(Timing):
         "A page's own labels win over the target's; else they become `exported_*`.", default=False
     )
     honor_timestamps: bool = setting("Keep the times that a page gives.", default=True)
-    basic_auth: BasicAuth = setting("A login.", default=BasicAuth())
+    basic_auth: ScrapeLogin = setting("A login.", default=ScrapeLogin())
     authorization: Authorization = setting("Or a token.", default=Authorization())
     tls_config: TlsConfig = setting("For https.", default=TlsConfig())
     sample_limit: int = setting("Instead of the shared one.", default=0)
@@ -74,7 +72,7 @@ class ScrapeConfig(Timing):
         return header_values({"Authorization": Secret(header)})
 
 
-class Page(NamedTuple):
+class ScrapedPage(NamedTuple):
     """One target, with the shared settings filled in."""
 
     url: str
@@ -89,7 +87,7 @@ class Page(NamedTuple):
     sample_limit: int
 
 
-class PrometheusSettings(SourceSettings):
+class ScrapeSettings(SourceSettings):
     targets: list[str] = setting(
         "URLs, which may hold ranges; without a path it is /metrics.", default=[]
     )
@@ -114,13 +112,13 @@ class PrometheusSettings(SourceSettings):
         if min(page.interval for page in pages) < 0.01:
             raise ValueError("`scrape_interval` must be at least 10ms")
 
-    def pages(self) -> list[Page]:
+    def pages(self) -> list[ScrapedPage]:
         shared, jobs = self.config.get("global"), self.config.get("scrape_configs")
         shared = shared if isinstance(shared, Timing) else Timing()
         interval = shared.scrape_interval or self.collection_interval
         timeout = shared.scrape_timeout or self.timeout
         headers = header_values(self.headers)
-        plain = Page(
+        plain = ScrapedPage(
             "", "", interval, timeout, self.tls, headers, {}, True, True, self.sample_limit
         )
         pages = [plain._replace(url=_url(one)) for one in _expanded(self.targets)]

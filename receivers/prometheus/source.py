@@ -8,21 +8,24 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
-from racktel.component import Context
-from racktel.config.settings import Duration
-from racktel.errors import BadData, RacktelError
+from racktel.api import (
+    BadData,
+    ClientTls,
+    Context,
+    Duration,
+    HttpClient,
+    Metric,
+    RacktelError,
+    Readings,
+    Source,
+    Target,
+)
 from racktel.model.attributes import Value
 from racktel.model.resource import HOST, INSTANCE, SERVICE, local_host_name
-from racktel.model.series import Metric
 from racktel.net.address import join_address, without_login
-from racktel.net.http_client import HttpClient
-from racktel.net.tls import ClientTls
-from racktel.polling.poller import Poller
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source
 
 from .exposition import PageReader
-from .settings import Page, PrometheusSettings
+from .settings import ScrapedPage, ScrapeSettings
 
 UP = Metric.gauge("up", "", "1 if the target was scraped, else 0", integer=True)
 
@@ -39,10 +42,10 @@ def _address(url: str) -> tuple[str, int]:
     return host, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-class Exporter:
+class ScrapeTarget:
     """One page to scrape."""
 
-    def __init__(self, page: Page, job: str, shares_address: bool, http: HttpClient) -> None:
+    def __init__(self, page: ScrapedPage, job: str, shares_address: bool, http: HttpClient) -> None:
         host, port = _address(page.url)
         # Pages of one address may differ only in their query, which can hold a secret.
         suffix = f"#{hashlib.sha256(page.url.encode()).hexdigest()[:8]}" if shares_address else ""
@@ -90,7 +93,7 @@ class Exporter:
             readings.problem("malformed_line", f"refused {len(reader.errors):,} lines: {shown}")
 
 
-class PrometheusSource(Source[PrometheusSettings]):
+class PrometheusSource(Source[ScrapeSettings]):
     """Scrapes Prometheus exporters, such as daos_server's port. Names and labels stay as they are.
 
     `job` is the `job_name`, or this receiver's id, and `instance` the target's address.
@@ -98,7 +101,7 @@ class PrometheusSource(Source[PrometheusSettings]):
 
     metrics = (UP,)
 
-    def __init__(self, settings: PrometheusSettings, context: Context) -> None:
+    def __init__(self, settings: ScrapeSettings, context: Context) -> None:
         pages = settings.pages()
         # The one clock ticks for every job's interval, and `_poll` skips the others' turns.
         tick = max(math.gcd(*(round(page.interval * 1000) for page in pages)) / 1000, 0.01)
@@ -106,7 +109,7 @@ class PrometheusSource(Source[PrometheusSettings]):
         self._clients: list[tuple[ClientTls, HttpClient]] = []
         uses = Counter((page.job, _address(page.url)) for page in pages)
         self._exporters = [
-            Exporter(
+            ScrapeTarget(
                 page,
                 page.job or self.id,
                 uses[page.job, _address(page.url)] > 1,
@@ -116,7 +119,7 @@ class PrometheusSource(Source[PrometheusSettings]):
         ]
         self._longest_timeout = max(exporter.timeout for exporter in self._exporters)
 
-    def targets(self) -> Sequence[Exporter]:
+    def targets(self) -> Sequence[ScrapeTarget]:
         return self._exporters
 
     async def close(self) -> None:
@@ -124,15 +127,13 @@ class PrometheusSource(Source[PrometheusSettings]):
             await client.close()
 
     @property
-    def _timeout(self) -> float:
+    def poll_timeout(self) -> float:
         return self._longest_timeout + 60  # each target keeps its own; this also covers parsing
 
-    async def _poll(self, poller: Poller, time_ns: int) -> None:
-        exporter = poller.target
-        assert isinstance(exporter, Exporter)
-        if (turn := time_ns // exporter.interval_ns) != exporter.turn:
-            exporter.turn = turn
-            await super()._poll(poller, time_ns)
+    def is_due(self, target: Target, time_ns: int) -> bool:
+        assert isinstance(target, ScrapeTarget)
+        last_turn, target.turn = target.turn, time_ns // target.interval_ns
+        return target.turn != last_turn
 
     def _client(self, tls: ClientTls) -> HttpClient:
         for known, client in self._clients:

@@ -8,17 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from racktel.errors import RacktelError
+from racktel.api import HttpClient, RacktelError, Readings
 from racktel.model.attributes import Value
 from racktel.model.resource import HOST
-from racktel.net.http_client import HttpClient
-from racktel.polling.readings import Readings
 
 from . import metrics, sensors
 from .client import ROOT, BmcClient, Unavailable
-from .discovery import Chassis, Plan, discover
-from .sensors import Item
-from .settings import Endpoint, RedfishSettings
+from .discovery import BmcPlan, Chassis, discover
+from .sensors import BmcItem
+from .settings import BmcAccess, RedfishSettings
 from .walker import Abilities, Walker, identity, together
 
 _INCOMPLETE_RETRY_SECONDS = 300
@@ -28,15 +26,15 @@ _FIRST_HEALTH_WAIT = 0.25  # of the interval
 class Bmc:
     """Discovery and component health can outlast a poll, so they run beside the polls."""
 
-    def __init__(self, endpoint: Endpoint, http: HttpClient, settings: RedfishSettings) -> None:
+    def __init__(self, endpoint: BmcAccess, http: HttpClient, settings: RedfishSettings) -> None:
         self.endpoint = endpoint
         self.name = endpoint.url
         self.attributes: Mapping[str, Value] = {HOST: endpoint.host} if endpoint.host else {}
         self.client = BmcClient(endpoint, http, settings.max_requests, settings.request_timeout)
         self._settings = settings
         self._abilities = Abilities()
-        self._plan: Plan | None = None
-        self._components: list[tuple[Item, bool | None]] = []  # and whether it is powered
+        self._plan: BmcPlan | None = None
+        self._components: list[tuple[BmcItem, bool | None]] = []  # and whether it is powered
         self._discovery: asyncio.Task[Walker] | None = None
         self._checkup: asyncio.Task[None] | None = None
         self._discover_at = 0.0
@@ -109,7 +107,7 @@ class Bmc:
             self._discover_soon()
         return walker
 
-    async def _check_components(self, plan: Plan, seeded: Walker) -> None:
+    async def _check_components(self, plan: BmcPlan, seeded: Walker) -> None:
         if time.monotonic() < self._check_at or (self._checkup and not self._checkup.done()):
             return
         is_first = self._checkup is None
@@ -119,7 +117,7 @@ class Bmc:
             patience = max(self._settings.collection_interval * _FIRST_HEALTH_WAIT, 1)
             await asyncio.wait([self._checkup], timeout=patience)
 
-    async def _check(self, plan: Plan, walker: Walker) -> None:
+    async def _check(self, plan: BmcPlan, walker: Walker) -> None:
         found = []
         with contextlib.suppress(Unavailable):  # the next poll reports that
             for kind, link in plan.components:  # one at a time, to leave room for the polls
@@ -132,7 +130,7 @@ class Bmc:
         self._components = found
 
 
-async def _items(walker: Walker, plan: Plan, chassis: Chassis) -> list[Item]:
+async def _items(walker: Walker, plan: BmcPlan, chassis: Chassis) -> list[BmcItem]:
     items = []
     for link, body in await walker.get_all(list(chassis.legacy)):
         items += [item for item in sensors.legacy_items(body) if item.kind in chassis.legacy[link]]
@@ -154,7 +152,7 @@ async def _items(walker: Walker, plan: Plan, chassis: Chassis) -> list[Item]:
     return items
 
 
-def _report(items: list[Item], out: Readings, common: dict[str, str]) -> None:
+def _report(items: list[BmcItem], out: Readings, common: dict[str, str]) -> None:
     seen: Counter[tuple[str, str]] = Counter()
     for item in items:
         seen[item.kind, item.member_id] += 1

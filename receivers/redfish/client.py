@@ -9,10 +9,10 @@ from urllib.parse import quote, urljoin, urlsplit
 
 from yarl import URL
 
-from racktel.errors import RacktelError, TooLarge, TryAgain
-from racktel.net.http_client import HttpClient, Reply, basic_login
+from racktel.api import HttpClient, RacktelError, TooLarge, TryAgain
+from racktel.net.http_client import Reply, basic_login
 
-from .settings import Endpoint
+from .settings import BmcAccess
 
 ROOT = "/redfish/v1/"
 Body = dict[str, Any]
@@ -26,7 +26,7 @@ _SESSION_RETRY = 600
 _LOGOUT_SECONDS = 3
 
 
-class Unreadable(RacktelError):
+class UnreadableResource(RacktelError):
     """One resource cannot be read. The BMC's others may be fine."""
 
     def __init__(self, message: str, lasting: bool) -> None:
@@ -45,7 +45,7 @@ def link_in(body: object, *keys: str) -> str | None:
 
 
 class BmcClient:
-    def __init__(self, bmc: Endpoint, http: HttpClient, max_requests: int, timeout: float) -> None:
+    def __init__(self, bmc: BmcAccess, http: HttpClient, max_requests: int, timeout: float) -> None:
         self._bmc = bmc
         self._http = http
         self._timeout = timeout
@@ -72,7 +72,7 @@ class BmcClient:
         if reply.status == 401 and not (self._accepted and "X-Auth-Token" in credentials):
             raise self._refused()
         if reply.status != 200:
-            raise Unreadable(f"{link}: HTTP {reply.status}", lasting=reply.status < 500)
+            raise UnreadableResource(f"{link}: HTTP {reply.status}", lasting=reply.status < 500)
         self._accepted |= link != ROOT
         return _parse(link, reply.body)
 
@@ -96,17 +96,17 @@ class BmcClient:
     async def _open_session(self) -> dict[str, str]:
         bmc, sessions = self._bmc, None
         root = await self._request("GET", ROOT, {})
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(UnreadableResource):
             sessions = link_in(_parse(ROOT, root.body), "Links", "Sessions")
         login = json.dumps({"UserName": bmc.username, "Password": bmc.password.reveal()}).encode()
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(UnreadableResource):
             sessions = sessions or f"{ROOT}SessionService/Sessions"
             reply = await self._follow(
                 "POST", sessions, {"Content-Type": "application/json"}, login
             )
             if reply.status < 300 and (token := reply.headers.get("X-Auth-Token")):
                 self._session_link = reply.headers.get("Location")
-                with contextlib.suppress(Unreadable):
+                with contextlib.suppress(UnreadableResource):
                     self._session_link = self._session_link or link_in(_parse("", reply.body))
                 return {"X-Auth-Token": token}
         # No sessions here, or none free. A BMC with only Basic answers 401, as for a bad password.
@@ -159,13 +159,15 @@ class BmcClient:
                 async with asyncio.timeout(self._timeout):
                     reply = await self._http.request(method, URL(url, encoded=True), headers, body)
             except TimeoutError:
-                raise Unreadable(f"{link}: no answer within {self._timeout:g}s", False) from None
+                raise UnreadableResource(
+                    f"{link}: no answer within {self._timeout:g}s", False
+                ) from None
             except (TryAgain, TooLarge) as error:
-                raise Unreadable(str(error), isinstance(error, TooLarge)) from None
+                raise UnreadableResource(str(error), isinstance(error, TooLarge)) from None
             if reply.status not in (301, 302, 307, 308) or "Location" not in reply.headers:
                 return reply
             url = self._url(reply.headers["Location"], url)
-        raise Unreadable(f"{link}: too many redirects", lasting=True)
+        raise UnreadableResource(f"{link}: too many redirects", lasting=True)
 
     def _url(self, link: str, base: str) -> str:
         """The link as given, less its fragment. It may change port, but not host, nor lose TLS."""
@@ -179,7 +181,9 @@ class BmcClient:
                     return url
         except ValueError:
             pass
-        raise Unreadable(f"not following {link[:200]}: another host, or no TLS", lasting=True)
+        raise UnreadableResource(
+            f"not following {link[:200]}: another host, or no TLS", lasting=True
+        )
 
 
 def _parse(link: str, raw: bytes) -> Body:
@@ -188,5 +192,5 @@ def _parse(link: str, raw: bytes) -> Body:
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):
-        raise Unreadable(f"{link}: the reply is not a JSON object", lasting=False)
+        raise UnreadableResource(f"{link}: the reply is not a JSON object", lasting=False)
     return body

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from . import sensors
-from .client import ROOT, Body, Unavailable, Unreadable, link_in
-from .sensors import Item, last_part, part, text
+from .client import ROOT, Body, Unavailable, UnreadableResource, link_in
+from .sensors import BmcItem, last_part, part, text
 from .walker import Walker, identity, links_in, together
 
 _SENSOR_KINDS = {"temperature", "fan", "voltage", "power"}
@@ -25,17 +25,17 @@ class Chassis:
 
 
 @dataclass
-class Plan:
+class BmcPlan:
     source: str  # the system's HostName
     chassis: list[Chassis]
     sensors: frozenset[str]  # every Sensor that exists, polled or not
     components: list[tuple[str, str]]  # kind and link
 
 
-async def discover(walker: Walker, with_components: bool) -> Plan:
+async def discover(walker: Walker, with_components: bool) -> BmcPlan:
     try:
         root = await walker.client.get(ROOT)
-    except Unreadable as error:
+    except UnreadableResource as error:
         raise Unavailable(str(error)) from None
     offered = part(root, "ProtocolFeaturesSupported", "ExpandQuery")
     if offered.get("NoLinks") is True:
@@ -62,7 +62,9 @@ async def discover(walker: Walker, with_components: bool) -> Plan:
     await together(_choose_subsystems(walker, one, frozenset(known)) for one in chassis)
     source = text(*(system.get("HostName") for _, system in systems))
     unique = {identity(link): (kind, link) for kind, link in components}
-    return Plan(source, chassis, frozenset(known), list(unique.values()) if with_components else [])
+    return BmcPlan(
+        source, chassis, frozenset(known), list(unique.values()) if with_components else []
+    )
 
 
 def _labels(link: str, body: Body) -> dict[str, str]:
@@ -86,14 +88,14 @@ async def _memory_and_storage(walker: Walker, system: Body) -> list[tuple[str, s
     return found
 
 
-async def _legacy_items(walker: Walker, link: str, is_thermal: bool) -> list[Item]:
+async def _legacy_items(walker: Walker, link: str, is_thermal: bool) -> list[BmcItem]:
     body = await walker.get(link) or {}
     items = list(sensors.legacy_items(body))
     if is_thermal and body.get("Fans") and not any(i.kind == "fan" and i.is_live for i in items):
         # iLO 4 gives its fans' speeds only to a client that does not claim OData 4.
         try:
             plain = await walker.client.get(link, odata=False)
-        except Unreadable:
+        except UnreadableResource:
             return items
         if any(item.kind == "fan" and item.is_live for item in sensors.legacy_items(plain)):
             walker.abilities.no_odata.add(link)
@@ -106,13 +108,13 @@ async def _choose_sensors(
     walker: Walker, chassis: Chassis, strays: list[str], known: set[str]
 ) -> None:
     """The old model wins where it has readings: it is one request, and has Telegraf's ids."""
-    legacy: dict[str, list[Item]] = {}
+    legacy: dict[str, list[BmcItem]] = {}
     for name in "Thermal", "Power":
         if link := link_in(chassis.body, name):
             legacy[link] = await _legacy_items(walker, link, name == "Thermal")
     in_legacy = {item.kind for items in legacy.values() for item in items}
     live_legacy = {item.kind for items in legacy.values() for item in items if item.is_live}
-    found: list[tuple[str, Item]] = []
+    found: list[tuple[str, BmcItem]] = []
     chassis.collection = link_in(chassis.body, "Sensors")
     if chassis.collection and not _SENSOR_KINDS <= live_legacy:
         members = await walker.members(chassis.collection)

@@ -8,15 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from racktel.component import Receiver
-from racktel.errors import BadData, RacktelError, describe
+from racktel.api import BadData, RacktelError, Receiver, Resource, Signal, describe, state_directory
 from racktel.model.logs import log_batch
-from racktel.model.resource import HOST, INSTANCE, Resource, local_host_name
-from racktel.model.signal import Signal
-from racktel.paths import state_directory
+from racktel.model.resource import HOST, INSTANCE, local_host_name
 
 from .bmc import Bmc
-from .client import ROOT, Unreadable
+from .client import ROOT, UnreadableResource
 from .log_entries import LogReader, News, as_record, find_logs
 from .log_position import Position
 from .settings import RedfishSettings
@@ -107,7 +104,7 @@ class Follower:
             for link in self._links:
                 try:
                     await self._read(link)
-                except Unreadable as failure:
+                except UnreadableResource as failure:
                     self._report("unreadable_log", failure)
         except Exception as error:
             self._receiver.log.debug("reading event logs failed", exc_info=True)

@@ -13,9 +13,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from racktel.model.attributes import Value
-from racktel.model.logs import LogRecord, Severity
+from racktel.model.logs import LogRecord, SeverityNumber
 
-from .client import ROOT, BmcClient, Body, Unreadable, link_in
+from .client import ROOT, BmcClient, Body, UnreadableResource, link_in
 from .sensors import last_part, text
 from .walker import Walker, identity
 
@@ -24,7 +24,11 @@ MAX_LOGS = 100  # of one BMC
 MAX_TEXT = 2**16
 FINGERPRINT_BYTES = 8
 
-_SEVERITIES = {"ok": Severity.INFO, "warning": Severity.WARN, "critical": Severity.FATAL}
+_SEVERITIES = {
+    "ok": SeverityNumber.INFO,
+    "warning": SeverityNumber.WARN,
+    "critical": SeverityNumber.FATAL,
+}
 _ATTRIBUTES = {
     "Id": "entry_id",
     "EntryType": "entry_type",
@@ -102,7 +106,7 @@ class LogReader:
         for length in sorted({min(len(head), self._limit), self._limit}):
             try:
                 page = await self._client.get(f"{link}?$skip={count - length}")
-            except Unreadable as failure:
+            except UnreadableResource as failure:
                 if failure.lasting:
                     return []
                 raise
@@ -138,10 +142,10 @@ class LogReader:
             elif link := link_in(member):
                 self._single_requests += 1
                 if self._single_requests > 2 * self._limit:
-                    raise Unreadable(f"{link}: too many entries to fetch one by one", True)
+                    raise UnreadableResource(f"{link}: too many entries to fetch one by one", True)
                 try:
                     entries.append(await self._client.get(link))
-                except Unreadable as failure:
+                except UnreadableResource as failure:
                     if not failure.lasting:  # else it was overwritten just now
                         raise
         return entries
@@ -171,7 +175,7 @@ def as_record(entry: Body, log: str, address: str, now_ns: int) -> LogRecord:
     return LogRecord(
         _message(entry),
         _time(entry.get("Created") or entry.get("EventTimestamp"), now_ns),
-        _SEVERITIES.get(severity.lower(), Severity.UNSPECIFIED),
+        _SEVERITIES.get(severity.lower(), SeverityNumber.UNSPECIFIED),
         severity,
         tuple(pair for pair in attributes.items() if pair[1] is not None),
     )

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from racktel.errors import BadData, RacktelError
-from racktel.textfile import read_text
+from racktel.api import BadData, RacktelError, write_atomically
+from racktel.system.textfile import read_text
 
 from .log_entries import FINGERPRINT_BYTES
 
@@ -52,14 +52,5 @@ class Position:
 
     def save(self) -> None:
         logs = {log: marks.hex() for log, marks in self._logs.items()}
-        draft = self.path.with_suffix(".new")
-        with draft.open("w") as file:
-            json.dump({"version": VERSION, "bmc": self._url, "logs": logs}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        saved = {"version": VERSION, "bmc": self._url, "logs": logs}
+        write_atomically(self.path, json.dumps(saved).encode())

@@ -1,6 +1,6 @@
 """What the `redfish` source reports. Telegraf's are gauges with no unit, to keep their names."""
 
-from racktel.model.series import Metric
+from racktel.api import Metric
 
 MEASUREMENTS = {
     "temperature": "redfish_thermal_temperatures",

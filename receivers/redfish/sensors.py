@@ -56,7 +56,7 @@ _SUPPLY_EXCERPTS = {
 
 
 @dataclass
-class Item:
+class BmcItem:
     """A sensor or a component."""
 
     kind: str
@@ -111,10 +111,10 @@ def last_part(link: str) -> str:
     return identity(link).rpartition("/")[2]
 
 
-def component(kind: str, member_id: str, body: Body) -> Item:
+def component(kind: str, member_id: str, body: Body) -> BmcItem:
     status = part(body, "Status")
     name = text(body.get("FanName"), body.get("Name"))
-    return Item(kind, member_id, name, text(status.get("State")), text(status.get("Health")))
+    return BmcItem(kind, member_id, name, text(status.get("State")), text(status.get("Health")))
 
 
 def _threshold(value: object, kind: str) -> float | None:
@@ -122,7 +122,7 @@ def _threshold(value: object, kind: str) -> float | None:
     return None if limit == 0 or (limit == 255 and kind != "fan") else limit  # "not set"
 
 
-def legacy_items(body: Body) -> Iterator[Item]:
+def legacy_items(body: Body) -> Iterator[BmcItem]:
     """From `Thermal` or `Power`."""
     for array, (kind, properties) in _LEGACY.items():
         for index, entry in enumerate(_objects(body.get(array))):
@@ -149,7 +149,7 @@ def legacy_items(body: Body) -> Iterator[Item]:
             yield item
 
 
-def sensor_item(link: str, body: Body) -> Item | None:
+def sensor_item(link: str, body: Body) -> BmcItem | None:
     """From a `Sensor`. None if it measures nothing that we report; its name is never a guide."""
     unit = body.get("ReadingUnits")
     if unit is None:
@@ -173,7 +173,7 @@ def _own(excerpt: Body, sensors: frozenset[str]) -> Body:
     return {} if identity(text(excerpt.get("DataSourceUri"))) in sensors else excerpt
 
 
-def supply_item(link: str, body: Body, metrics: Body, sensors: frozenset[str]) -> Item:
+def supply_item(link: str, body: Body, metrics: Body, sensors: frozenset[str]) -> BmcItem:
     item = component("power_supply", last_part(link), body)
     for name, key in _SUPPLY_EXCERPTS.items():
         item.measured[name] = number(_own(part(metrics, key), sensors).get("Reading"))
@@ -181,7 +181,7 @@ def supply_item(link: str, body: Body, metrics: Body, sensors: frozenset[str]) -
     return item
 
 
-def fan_item(link: str, body: Body, sensors: frozenset[str]) -> Item:
+def fan_item(link: str, body: Body, sensors: frozenset[str]) -> BmcItem:
     item = component("fan", last_part(link), body)
     speed = _own(part(body, "SpeedPercent"), sensors)
     percent = number(speed.get("Reading"))
@@ -192,7 +192,7 @@ def fan_item(link: str, body: Body, sensors: frozenset[str]) -> Item:
     return item
 
 
-def excerpt_items(body: Body, sensors: frozenset[str]) -> Iterator[Item]:
+def excerpt_items(body: Body, sensors: frozenset[str]) -> Iterator[BmcItem]:
     """From `ThermalMetrics` or `EnvironmentMetrics`."""
     for key, unit in (
         ("TemperatureReadingsCelsius", "cel"),
@@ -206,7 +206,7 @@ def excerpt_items(body: Body, sensors: frozenset[str]) -> Iterator[Item]:
             if value is not None and (value or kind == "power"):
                 member_id = last_part(text(excerpt.get("DataSourceUri"))) or f"{key}{index}"
                 name = text(excerpt.get("DeviceName"), member_id)
-                yield Item(kind, member_id, name, measured={reading: value})
+                yield BmcItem(kind, member_id, name, measured={reading: value})
 
 
 def source_links(body: Body) -> list[str]:

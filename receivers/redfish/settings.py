@@ -3,18 +3,15 @@
 import re
 from typing import NamedTuple
 
-from racktel.config.settings import Duration, Secret, Settings, setting
-from racktel.errors import BadData
-from racktel.hostlist import expand_hosts
+from racktel.api import BadData, ClientTls, Duration, Secret, Settings, SourceSettings, setting
+from racktel.model.hostlist import expand_hosts
 from racktel.net.address import parse_url
-from racktel.net.tls import ClientTls
-from racktel.polling.source import SourceSettings
 
 MAX_BMCS = 20_000
 MAX_FILE_BYTES = 4 * 2**20
 
 
-class Endpoint(NamedTuple):
+class BmcAccess(NamedTuple):
     """One BMC, with the shared settings filled in."""
 
     url: str  # scheme, host and port
@@ -100,13 +97,13 @@ class RedfishSettings(SourceSettings):
             raise ValueError("`max_requests` is from 1 to 16, and `request_timeout` above 0")
         self.endpoints([])
 
-    def endpoints(self, from_file: list[TargetSettings]) -> list[Endpoint]:
+    def endpoints(self, from_file: list[TargetSettings]) -> list[BmcAccess]:
         """A BMC that is named twice is polled once, as it was first named."""
-        found: dict[str, Endpoint] = {}
+        found: dict[str, BmcAccess] = {}
         for target in self.targets + from_file:
             login = target.username or self.username, target.password or self.password
             for url, host in target.pairs():
-                found.setdefault(url, Endpoint(url, host, *login, target.tls or self.tls))
+                found.setdefault(url, BmcAccess(url, host, *login, target.tls or self.tls))
             if len(found) > MAX_BMCS:
                 raise ValueError(f"more than {MAX_BMCS:,} BMCs are named")
         return list(found.values())

@@ -5,13 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import ClassVar
 
-from racktel.component import Context
-from racktel.errors import BadData
-from racktel.model.signal import Signal
-from racktel.net.http_client import HttpClient
-from racktel.net.tls import ClientTls
-from racktel.polling.source import Source
-from racktel.textfile import read_text
+from racktel.api import BadData, ClientTls, Context, HttpClient, Signal, Source
+from racktel.system.textfile import read_text
 
 from . import metrics
 from .bmc import Bmc

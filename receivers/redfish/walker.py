@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 from urllib.parse import unquote
 
-from .client import BmcClient, Body, Unavailable, Unreadable, link_in
+from .client import BmcClient, Body, Unavailable, UnreadableResource, link_in
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Walker:
         self.client = client
         self.abilities = abilities
         self.bodies: dict[str, Body | None] = {}
-        self.failures: list[Unreadable] = []
+        self.failures: list[UnreadableResource] = []
         self.is_seeded = False  # whether `bodies` came from a discovery a moment ago
         self._requests = 0
 
@@ -60,7 +60,7 @@ class Walker:
         if key not in self.bodies:
             try:
                 self.bodies[key] = await self._fetch(link)
-            except Unreadable as failure:
+            except UnreadableResource as failure:
                 self.bodies[key] = None
                 self.failures.append(failure)
         return self.bodies[key]
@@ -91,7 +91,7 @@ class Walker:
         query = f"{link}{'&' if '?' in link else '?'}{self.abilities.expand}"
         try:
             self.bodies[identity(query)] = await self._fetch(query)
-        except Unreadable:
+        except UnreadableResource:
             self.abilities.no_expand.add(link)
             return None
         listed, whole = await self._pages(query), 0

@@ -1,6 +1,6 @@
 """What the `spdk` source reports, keyed by the field of the reply that holds it."""
 
-from racktel.model.series import Metric
+from racktel.api import Metric
 
 OPERATIONS = ("read", "write", "unmap", "copy")
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from racktel.model.series import Metric
-from racktel.polling.readings import Readings
+from racktel.api import Metric, Readings
 
 from . import metrics
 

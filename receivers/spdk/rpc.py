@@ -6,10 +6,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from racktel.config.settings import Secret
-from racktel.errors import Absent, BadData, RacktelError, TryAgain
-from racktel.net.http_client import HttpClient, basic_login
-from racktel.net.tls import ClientTls
+from racktel.api import Absent, BadData, ClientTls, HttpClient, RacktelError, Secret, TryAgain
+from racktel.net.http_client import basic_login
 
 MAX_REPLY_BYTES = 32 * 2**20
 NOT_STARTED, NO_SUCH_METHOD = -1, -32601

@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from racktel.component import Context
-from racktel.config.settings import Duration, Secret, setting
-from racktel.errors import RacktelError
+from racktel.api import (
+    ClientTls,
+    Context,
+    Duration,
+    RacktelError,
+    Readings,
+    Secret,
+    Source,
+    SourceSettings,
+    setting,
+)
 from racktel.net.address import parse_url, without_login
-from racktel.net.tls import ClientTls
-from racktel.polling.readings import Readings
-from racktel.polling.source import Source, SourceSettings
 
 from . import histogram, metrics, replies
 from .rpc import NO_SUCH_METHOD, NOT_STARTED, ProxyTransport, RpcClient, RpcError, SocketTransport

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from racktel.errors import BadData
+from racktel.api import BadData
 
 _COUNT = re.compile(rb"([1-9][0-9]{0,8}) ")
 _COUNT_BEFORE_PRIORITY = re.compile(rb"([1-9][0-9]{0,8}) (?=<)")

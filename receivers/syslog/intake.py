@@ -4,12 +4,10 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from racktel.errors import BadData
-from racktel.model.batch import Batch
+from racktel.api import BadData, Batch, Resource, Signal
+from racktel.component.stats import Stats
 from racktel.model.logs import LogRecord, log_batch
-from racktel.model.resource import HOST, Resource
-from racktel.model.signal import Signal
-from racktel.stats import Stats
+from racktel.model.resource import HOST
 
 from .parser import Parser
 from .settings import SyslogSettings

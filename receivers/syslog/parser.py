@@ -4,21 +4,21 @@ import contextlib
 import re
 from datetime import datetime, tzinfo
 
-from racktel.errors import BadData
+from racktel.api import BadData
 from racktel.model.attributes import Value, ValueMap
-from racktel.model.logs import LogRecord, Severity
+from racktel.model.logs import LogRecord, SeverityNumber
 
 MAX_PARAMETERS = 1000
 
 _SEVERITIES = (
-    (Severity.FATAL, "emerg"),
-    (Severity.ERROR3, "alert"),
-    (Severity.ERROR2, "crit"),
-    (Severity.ERROR, "err"),
-    (Severity.WARN, "warning"),
-    (Severity.INFO2, "notice"),
-    (Severity.INFO, "info"),
-    (Severity.DEBUG, "debug"),
+    (SeverityNumber.FATAL, "emerg"),
+    (SeverityNumber.ERROR3, "alert"),
+    (SeverityNumber.ERROR2, "crit"),
+    (SeverityNumber.ERROR, "err"),
+    (SeverityNumber.WARN, "warning"),
+    (SeverityNumber.INFO2, "notice"),
+    (SeverityNumber.INFO, "info"),
+    (SeverityNumber.DEBUG, "debug"),
 )
 _MAX_PRIORITY = 191
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
@@ -52,7 +52,7 @@ class Parser:
     def parse(self, text: str, now_ns: int) -> LogRecord:
         """The body is the whole message. Raises BadData."""
         fields: dict[str, Value] = {}
-        severity, severity_text, rest = Severity.UNSPECIFIED, "", text
+        severity, severity_text, rest = SeverityNumber.UNSPECIFIED, "", text
         if found := _PRIORITY.match(text):
             priority, rest = int(found[1]), text[found.end() :]
             if priority > _MAX_PRIORITY:

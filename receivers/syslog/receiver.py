@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from racktel.component import Context, Receiver
-from racktel.model.signal import Signal
+from racktel.api import Context, Receiver, Signal
 
 from .intake import Intake
 from .settings import SyslogSettings

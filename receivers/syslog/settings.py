@@ -4,7 +4,7 @@ from datetime import UTC, tzinfo
 from typing import Any, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from racktel.config.settings import ByteSize, Duration, Settings, setting
+from racktel.api import ByteSize, Duration, Settings, setting
 from racktel.net.address import split_address
 from racktel.net.tls import ServerTls
 
@@ -31,7 +31,7 @@ class TcpSettings(UdpSettings):
             raise ValueError("`max_log_size` is from 1 to 16MiB, and `max_connections` at least 1")
 
 
-class RetrySettings(Settings):
+class SyslogRetrySettings(Settings):
     enabled: bool = setting(
         "While the pipeline is full, stop reading from TCP senders; else drop the oldest.",
         default=True,
@@ -66,7 +66,7 @@ class SyslogSettings(Settings):
     on_error: Literal["drop", "drop_quiet", "send", "send_quiet"] = setting(
         "`send` passes a malformed message on, with its fault in `syslog.error`.", default="drop"
     )
-    retry_on_failure: RetrySettings = setting("For TCP.", default=RetrySettings())
+    retry_on_failure: SyslogRetrySettings = setting("For TCP.", default=SyslogRetrySettings())
     attributes: dict[str, str] = setting("Added to each record.", default={})
     resource: dict[str, str] = setting("Added to each resource.", default={})
     operators: list[Any] = setting("Not supported; it must be empty.", default=[])

@@ -6,10 +6,7 @@ import itertools
 import socket
 import time
 
-from racktel.component import Receiver
-from racktel.errors import BadData, TryAgain
-from racktel.model.batch import Batch
-from racktel.model.signal import Signal
+from racktel.api import BadData, Batch, Receiver, Signal, TryAgain
 from racktel.net.address import listening_on
 from racktel.net.auth import make_origin
 from racktel.net.tls import HANDSHAKE_SECONDS, certificate_name, server_context

@@ -4,9 +4,7 @@ import asyncio
 import socket
 import sys
 
-from racktel.component import Receiver
-from racktel.errors import RacktelError
-from racktel.model.signal import Signal
+from racktel.api import RacktelError, Receiver, Signal
 from racktel.net.address import split_address
 from racktel.net.auth import make_origin
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from racktel.prometheus.store import render_batch
+from racktel.formats.prometheus.store import render_batch
 from racktel.receivers.daos import read_clients, read_dumps
 from racktel.receivers.daos.source import DaosSource
 from racktel.testing import build

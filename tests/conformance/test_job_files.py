@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from racktel.jobs.importing import Importer
+from racktel.jobs.importers.files import Importer
+from racktel.jobs.ingest.tacc_messages import TaccMessages
 from racktel.jobs.store import JobStore
-from racktel.jobs.tacc.messages import TaccMessages
 from tests.support import racktel, shared
 
 SLURM, TACC = shared("hpc", "slurm"), shared("hpc", "tacc")

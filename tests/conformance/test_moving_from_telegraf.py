@@ -6,8 +6,8 @@ import json
 import pytest
 import yaml
 
-from racktel.line_protocol_parser import LineConverter, parse_lines
-from racktel.prometheus.store import render_batch
+from racktel.formats.influx.parser import LineConverter, parse_lines
+from racktel.formats.prometheus.store import render_batch
 from racktel.receivers.redfish.source import RedfishSource
 from racktel.testing import build
 from tests.conformance.reference import ServedTree

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from racktel.formats.names import Naming
 from racktel.model.batch import Batch
 from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import request_class
 from racktel.model.series import Kind, Metric
 from racktel.model.signal import Signal
-from racktel.prometheus.names import Naming
 from tests.support import shared
 
 TABLE = json.loads(shared("otlp/prometheus_names.json").read_text())

@@ -7,7 +7,7 @@ from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.receivers.daos.names import name_of
-from racktel.receivers.daos.plan import Member, Plan
+from racktel.receivers.daos.plan import ExportedLeaf, ExportPlan
 from racktel.receivers.daos.tree import parse_header, parse_tree
 from racktel.shm import Publisher
 from racktel.shm import format as layout
@@ -64,9 +64,9 @@ def check(data):
     values = words[np.array(tree.value_words, np.intp)]
     for version, is_engine in (("2.8", False), ("2.6", True)):
         members = [
-            Member(*name_of(leaf.path, is_engine, version)[:2], leaf) for leaf in tree.leaves
+            ExportedLeaf(*name_of(leaf.path, is_engine, version)[:2], leaf) for leaf in tree.leaves
         ]
-        plan = Plan(members, version)
+        plan = ExportPlan(members, version)
         frame = plan.layout.unsigned_frame(plan.fill(values[None, :])[0], 2, 1)
         batch = Batch(Signal.METRICS, [(Resource.of({"job.id": tree.job}), frame)])
         assert Batch.decode(Signal.METRICS, batch.encode()).items == plan.layout.count

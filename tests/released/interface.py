@@ -1,5 +1,6 @@
 """Lists what users' programs, scripts and files can depend on, one fact a line."""
 
+import contextlib
 import dataclasses
 import enum
 import gzip
@@ -8,11 +9,12 @@ import inspect
 import json
 import re
 import shutil
+import sqlite3
 from pathlib import Path
 
 import click
 
-from racktel import reference
+from racktel.cli import reference
 from racktel.cli.main import main
 from racktel.model.signal import Signal
 from tests.released import scenes
@@ -97,7 +99,7 @@ def _commands(command, name):
 
 
 def _components():
-    from racktel.config.load import ServiceSettings
+    from racktel.engine.service_settings import ServiceSettings
 
     for entry in reference.entries():
         for name in entry.names:
@@ -122,6 +124,8 @@ def served(release, processes):
     """Routes, JSON keys and own metrics, from a collector that runs on the release's files."""
     store, queue = processes.folder / "served.db", processes.folder / "served-queue"
     store.write_bytes(gzip.decompress((release / "jobs.db.gz").read_bytes()))
+    with contextlib.closing(sqlite3.connect(store)) as database, database:
+        database.execute("UPDATE hosts SET last_seen = unixepoch()")  # as when it was recorded
     shutil.copytree(release / "queue", queue)
     ports = {name: free_port() for name in ("otlp", "influxdb", "prometheus", "status", "portal")}
     at = {name: f'endpoint: "127.0.0.1:{port}"' for name, port in ports.items()}

@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from racktel.jobs.ingest.tacc_messages import TaccMessages
 from racktel.jobs.records import Record
 from racktel.jobs.store import JobStore
-from racktel.jobs.tacc.messages import TaccMessages
 from racktel.model.batch import Batch
 from racktel.receivers.redfish.log_position import Position
 from racktel.shm import Publisher

@@ -1,27 +1,24 @@
 """What a release stored opens whole with today's code."""
 
-import gzip
 import json
 import os
 import shutil
-import subprocess
 import time
 
 import msgspec
 import pytest
 
+from racktel.jobs.ingest.tacc_messages import TaccMessages
+from racktel.jobs.node.ledger import Ledger
 from racktel.jobs.store import JobStore
-from racktel.jobs.tacc.messages import TaccMessages
 from racktel.model.schema import request_class
-from racktel.paths import state_directory
 from racktel.receivers.daos.source import DaosSource
-from racktel.receivers.jobs.ledger import Ledger
 from racktel.receivers.jobs.source import JobsSource
 from racktel.receivers.redfish.log_position import Position
+from racktel.system.paths import state_directory
 from racktel.testing import build, points, poll, value
-from tests.job_data import postgres
 from tests.released import RELEASES, scenes
-from tests.support import eventually, free_port, program, racktel
+from tests.support import eventually, free_port, racktel
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -33,21 +30,6 @@ def restricted(found, released):
     if isinstance(found, list) and isinstance(released, list) and len(found) == len(released):
         return [restricted(*pair) for pair in zip(found, released, strict=True)]
     return found
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def old_store(request, release, tmp_path):
-    """Its URL, and what the release itself read from it."""
-    jobs = json.loads(gzip.decompress((release / "jobs.json.gz").read_bytes()))[request.param]
-    if request.param == "sqlite":
-        (tmp_path / "jobs.db").write_bytes(gzip.decompress((release / "jobs.db.gz").read_bytes()))
-        yield str(tmp_path / "jobs.db"), jobs
-        return
-    with postgres() as new_database:
-        dump = gzip.decompress((release / "jobs.sql.gz").read_bytes())
-        command = [program("psql"), "--quiet", "--set=ON_ERROR_STOP=1", url := new_database()]
-        subprocess.run(command, input=dump, check=True, stdout=subprocess.DEVNULL)
-        yield url, jobs
 
 
 def test_a_job_store_is_whole_for_a_reader_and_after_a_writer(old_store):

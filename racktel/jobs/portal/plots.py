@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.jobs.model import Histogram, Signal, Timeline
+from racktel.jobs.model import Histogram, Measure, Timeline
 
 WIDTH, HEIGHT = 480, 140  # of the drawing area
 MOST_LINES = 16  # more hosts are drawn as bands and a heat map
@@ -23,7 +23,7 @@ Ticks = list[tuple[float, str]]
 
 @dataclass
 class Plot:
-    signal: Signal
+    signal: Measure
     x_ticks: Ticks
     y_ticks: Ticks
     lines: list[tuple[str, str]] = field(default_factory=list)  # host, path
@@ -133,7 +133,7 @@ def _heat_map(values: NDArray[np.float32], top: float) -> str:
 
 @dataclass
 class Bars:
-    signal: Signal
+    signal: Measure
     bars: list[tuple[float, str]]  # height from 0 to 1, and what it stands for
     low: str
     high: str

@@ -17,7 +17,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.portal import plots
 from racktel.jobs.portal.search import PAGE_SIZE
 from racktel.jobs.portal.views import View
-from racktel.jobs.report import as_json
+from racktel.jobs.reports.text import as_json
 from racktel.jobs.units import with_unit
 
 STYLE = resources.files(__package__).joinpath("style.css").read_bytes()

@@ -15,13 +15,13 @@ MAX_TEXT = 256
 TEXT_FIELDS = ("id", "user", "account", "queue", "host", "state", "name", "cluster")
 
 
-class Search(NamedTuple):
+class SearchForm(NamedTuple):
     filter: JobFilter
     order: str
     page: int
 
 
-def parse_search(query: Mapping[str, str]) -> Search:
+def parse_search(query: Mapping[str, str]) -> SearchForm:
     """Raises BadData. A range is `metric`, `min` and `max`, or `min_<name>` and `max_<name>`."""
     given = {key: value.strip() for key, value in query.items() if value.strip()}
     if any(len(value) > MAX_TEXT or not value.isprintable() for value in given.values()):
@@ -47,7 +47,7 @@ def parse_search(query: Mapping[str, str]) -> Search:
         with_findings=given.get("findings", "0") not in ("0", "false"),
         **texts | {"state": texts["state"].upper()},
     )
-    return Search(found, order, int(page))
+    return SearchForm(found, order, int(page))
 
 
 def _number(given: Mapping[str, str], key: str) -> float | None:

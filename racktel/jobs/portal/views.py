@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from racktel.errors import RacktelError
 from racktel.jobs.model import RUNNING, Job, JobFilter, Page
-from racktel.jobs.portal.search import PAGE_SIZE, Search, parse_search
+from racktel.jobs.portal.search import PAGE_SIZE, SearchForm, parse_search
 from racktel.jobs.store import JobStore
 
 SILENT_SECONDS = 300
@@ -37,7 +37,7 @@ class Views:
             return Page([], 0, False)
         return self._store.search(self._own(wanted), limit, offset, order)
 
-    def _listing(self, search: Search) -> dict[str, Any]:
+    def _listing(self, search: SearchForm) -> dict[str, Any]:
         found = self._find(search.filter, PAGE_SIZE, (search.page - 1) * PAGE_SIZE, search.order)
         histograms = self._store.histograms(self._own(search.filter)) if found.total else []
         return found._asdict() | {"page": search.page, "histograms": histograms}

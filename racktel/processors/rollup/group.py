@@ -4,19 +4,17 @@ import math
 
 import numpy as np
 
-from racktel.model.layout import Frame
-from racktel.model.resource import Resource
-from racktel.model.series import Scope
+from racktel.api import Frame, Resource, Scope
 from racktel.model.template import Indices, Words
-from racktel.processors.rollup.rules import Mask, Numbers, Role, Rules
-from racktel.processors.rollup.table import Table, extended
+from racktel.processors.rollup.rules import Mask, Numbers, Role, RollupRules
+from racktel.processors.rollup.table import SlotTable, extended
 
 _SECOND = 10**9
 _MILLISECOND = 10**6
 _MAX_ALIASES = 8
 
 
-class Member:
+class GroupMember:
     """The latest reading of each slot that one resource has ever reported."""
 
     def __init__(self, horizon_ns: int) -> None:
@@ -29,7 +27,7 @@ class Member:
         self.valid: Mask = np.zeros(0, np.bool_)
         self.alive: Mask = np.zeros(0, np.bool_)
         # The same process under other job labels, itself included, by the set that each is in.
-        self.aliases: dict[Group, Member] = {}
+        self.aliases: dict[Group, GroupMember] = {}
         self.seen = 0.0  # when it last had news, on the monotonic clock
         self.seen_ns = 0  # and on the wall clock
         # Its latest frame's numbers, while all of them were taken and are still in force.
@@ -65,8 +63,8 @@ class Group:
 
     def __init__(self, resource: Resource, scope: Scope, start_ns: int) -> None:
         self.resource = resource
-        self.table = Table(scope)
-        self.members: dict[Resource, Member] = {}
+        self.table = SlotTable(scope)
+        self.members: dict[Resource, GroupMember] = {}
         self.changed = False  # since the last snapshot
         self.is_open = False  # a snapshot has gone out, and no markers after it
         self.sent = -math.inf
@@ -78,7 +76,7 @@ class Group:
         self._kept_ns: Words = np.zeros(0, np.uint64)  # 0 while no sample or extreme is kept
         self._has_moved: Mask = np.zeros(0, np.bool_)  # has ever left zero
 
-    def slots(self, rules: Rules) -> Indices:
+    def slots(self, rules: RollupRules) -> Indices:
         slots = self.table.slots(rules)
         if added := len(self.table) - len(self._kept):
             self._kept = extended(self._kept, added)
@@ -86,7 +84,7 @@ class Group:
             self._has_moved = extended(self._has_moved, added)
         return slots
 
-    def add(self, member: Member, rules: Rules, frame: Frame) -> bool:
+    def add(self, member: GroupMember, rules: RollupRules, frame: Frame) -> bool:
         """Take a reading; False if it held nothing newer."""
         slots = self.slots(rules)
         at = member.place(slots)
@@ -139,7 +137,7 @@ class Group:
         self._reading_ns = max(self._reading_ns, int(times.max()))
         return True
 
-    def is_steady(self, member: Member, rules: Rules) -> bool:
+    def is_steady(self, member: GroupMember, rules: RollupRules) -> bool:
         """Whether `advance` may be tried: the same series as last time, and only in this set."""
         slots = self.table.bound(rules)
         return (
@@ -149,7 +147,7 @@ class Group:
             and member.aliases.keys() == {self}
         )
 
-    def advance(self, members: list[Member], rules: Rules, rows: list[Words]) -> bool:
+    def advance(self, members: list[GroupMember], rules: RollupRules, rows: list[Words]) -> bool:
         """As `add` for each of several steady members, in one step and only where values moved.
 
         It returns False, having changed nothing, at a repeat, a reset or an unusable value.
@@ -187,7 +185,7 @@ class Group:
         return True
 
     def _take_newest(
-        self, slots: Indices, rules: Rules, words: Words, times: Words, has_moved: Mask
+        self, slots: Indices, rules: RollupRules, words: Words, times: Words, has_moved: Mask
     ) -> None:
         """Keep each gauge's newest sample. There is a row a member; of ties, the last wins."""
         last = rules.last
@@ -199,7 +197,7 @@ class Group:
         self._kept[slots[last]] = rules.read(words[who[taken], last], last)[0]
         self._kept_ns[slots[last]] = newest[taken]
 
-    def follow(self, member: Member, rules: Rules) -> None:
+    def follow(self, member: GroupMember, rules: RollupRules) -> None:
         """Call before `add`, so that a process whose job has changed brings no old counts along."""
         aliases = member.aliases
         aliases.pop(self, None)
@@ -209,7 +207,9 @@ class Group:
         if len(aliases) > _MAX_ALIASES:
             del aliases[next(iter(aliases))]  # silent for longest
 
-    def _inherit(self, member: Member, rules: Rules, other: "Group", former: Member) -> None:
+    def _inherit(
+        self, member: GroupMember, rules: RollupRules, other: "Group", former: GroupMember
+    ) -> None:
         """Go on from the readings that the same process gave another set, where they are newer."""
         slots = self.slots(rules)
         if former.seen < member.seen and member.is_placed(slots):
@@ -227,7 +227,7 @@ class Group:
         member.row = former.row = None
         other.changed |= other.is_open and bool(len(source))
 
-    def end(self, member: Member, rules: Rules, frame: Frame) -> bool:
+    def end(self, member: GroupMember, rules: RollupRules, frame: Frame) -> bool:
         """Take end markers. The values stay, since a member may be back after a failed poll."""
         slots, markers = self.table.ended_slots(rules)
         own = np.isin(slots, member.slots)
@@ -239,7 +239,7 @@ class Group:
             self._reading_ns = max(self._reading_ns, int(times.max()))
         return bool(len(ending))
 
-    def forget(self, resource: Resource) -> Member:
+    def forget(self, resource: Resource) -> GroupMember:
         member = self.members.pop(resource)
         self._retire(member.slots, member.values, member.valid)
         self.changed |= bool(member.alive.any())
@@ -315,7 +315,7 @@ def _began_before(starts: Words, horizon_ns: int) -> Mask:
     return earlier
 
 
-def latest_start(member: Member) -> int:
+def latest_start(member: GroupMember) -> int:
     """The horizon at which this member would count as having begun before."""
     start = int(member.starts.max(initial=0))
     return min(start if start % _SECOND else start + _SECOND - 1, member.seen_ns + _SECOND)

@@ -9,20 +9,28 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from racktel.caching import BoundedCache
-from racktel.component import Context, Processor
-from racktel.config.settings import Duration, Settings, setting
-from racktel.errors import describe
+from racktel.api import (
+    Batch,
+    BoundedCache,
+    Context,
+    Duration,
+    Frame,
+    PerLayout,
+    Processor,
+    Resource,
+    Scope,
+    Settings,
+    Signal,
+    describe,
+    frame_of,
+    setting,
+    state_directory,
+)
 from racktel.model import resource as keys
-from racktel.model.batch import Batch, Part, frame_of
-from racktel.model.layout import Frame, PerLayout
-from racktel.model.resource import Resource
-from racktel.model.series import Scope
-from racktel.model.signal import Signal
-from racktel.paths import state_directory
+from racktel.model.batch import Part
 from racktel.processors.patterns import pattern
-from racktel.processors.rollup.group import Group, Member, latest_start
-from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, Rules
+from racktel.processors.rollup.group import Group, GroupMember, latest_start
+from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, RollupRules
 from racktel.processors.rollup.table import Conflict
 from racktel.processors.scopes import scope_name
 
@@ -87,7 +95,7 @@ class _Reading(NamedTuple):
     frame: Frame
 
 
-def _note_news(group: Group, members: Iterable[Member], now: float) -> None:
+def _note_news(group: Group, members: Iterable[GroupMember], now: float) -> None:
     group.changed, group.seen, now_ns = True, now, time.time_ns()
     for member in members:
         member.seen, member.seen_ns = now, now_ns
@@ -115,10 +123,10 @@ class RollupProcessor(Processor[RollupSettings]):
 
     def __init__(self, settings: RollupSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self._rules = PerLayout(lambda layout: Rules(layout, settings.gauges))
+        self._rules = PerLayout(lambda layout: RollupRules(layout, settings.gauges))
         self._shared: BoundedCache[Resource, tuple[Resource | None]] = BoundedCache(16 * 2**20)
         self._groups: dict[tuple[Resource, Scope], Group] = {}
-        self._aliases: dict[tuple[object, Scope], dict[Group, Member]] = {}
+        self._aliases: dict[tuple[object, Scope], dict[Group, GroupMember]] = {}
         self._weight = 0
         self._started_ns = time.time_ns()  # the start time of new sets
         # A member that began before this may have been counted before a restart.
@@ -179,10 +187,10 @@ class RollupProcessor(Processor[RollupSettings]):
         return batch.with_parts([*passed, *self._snapshots(due, now)])
 
     def _advance(
-        self, run: Iterable[_Reading], rules: Rules, now: float, touched: dict[Group, None]
+        self, run: Iterable[_Reading], rules: RollupRules, now: float, touched: dict[Group, None]
     ) -> Iterator[_Reading]:
         """Takes steady members' readings many at a time, and yields the others in their turn."""
-        waiting: dict[Group, dict[Member, _Reading]] = {}
+        waiting: dict[Group, dict[GroupMember, _Reading]] = {}
 
         def settle(group: Group) -> Iterable[_Reading]:
             own = waiting.pop(group)
@@ -207,7 +215,7 @@ class RollupProcessor(Processor[RollupSettings]):
             yield from settle(group)
 
     def _take(
-        self, shared: Resource, resource: Resource, rules: Rules, frame: Frame, now: float
+        self, shared: Resource, resource: Resource, rules: RollupRules, frame: Frame, now: float
     ) -> Group | None:
         group = self._groups.get((shared, frame.layout.scope))
         member = group.members.get(resource) if group else None
@@ -232,11 +240,11 @@ class RollupProcessor(Processor[RollupSettings]):
         self,
         shared: Resource,
         resource: Resource,
-        rules: Rules,
+        rules: RollupRules,
         scope: Scope,
         group: Group | None,
-        member: Member | None,
-    ) -> tuple[Group, Member]:
+        member: GroupMember | None,
+    ) -> tuple[Group, GroupMember]:
         """Make room for the frame's series. Raises _Full or Conflict, having changed nothing."""
         known = group.table.bound(rules) if group else None
         if group and member and known is not None and not member.missing(known):
@@ -256,7 +264,7 @@ class RollupProcessor(Processor[RollupSettings]):
         if member is None:
             key = _process(resource), scope
             horizon_ns = max(self._horizon_ns, self._forgotten.get(hash(key), 0))
-            member = group.members[resource] = Member(horizon_ns)
+            member = group.members[resource] = GroupMember(horizon_ns)
             member.aliases = self._aliases.setdefault(key, {})
             self._in_use.set()
         self._weight += weight + member.missing(slots)

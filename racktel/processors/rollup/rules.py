@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from racktel.api import Layout, Series
 from racktel.model.attributes import Attributes
-from racktel.model.layout import Layout, Selection
-from racktel.model.series import COUNT, HAS_START, SUM, Kind, Series
+from racktel.model.layout import Selection
+from racktel.model.series import COUNT, HAS_START, SUM, Kind
 from racktel.model.template import Indices, Words
 from racktel.processors.patterns import pattern
 
@@ -51,14 +52,14 @@ _ALL = slice(None)
 DAOS_SCOPE = "racktel.daos"
 
 
-class Entry(NamedTuple):
+class MergingSeries(NamedTuple):
     """One series that merges."""
 
     series: Series
     roles: tuple[Role, ...]  # of its cells
     family: str | None  # the bare name of the stats gauge that it is part of
 
-    def merges_with(self, other: "Entry") -> bool:
+    def merges_with(self, other: "MergingSeries") -> bool:
         one, two = self.series, other.series
         return (
             (self.roles, self.family, one.bounds) == (other.roles, other.family, two.bounds)
@@ -71,7 +72,7 @@ def key_of(series: Series) -> Key:
     return series.metric.name, tuple(sorted(series.attributes, key=lambda pair: pair[0]))
 
 
-class Rules:
+class RollupRules:
     """Its arrays have one element for each cell of `entries`."""
 
     def __init__(self, layout: Layout, gauges: Mapping[str, GaugeRule]) -> None:
@@ -138,7 +139,9 @@ class Rules:
         return values, usable
 
 
-def _entries(series: dict[Key, Series], gauges: Mapping[str, GaugeRule]) -> dict[Key, Entry]:
+def _entries(
+    series: dict[Key, Series], gauges: Mapping[str, GaugeRule]
+) -> dict[Key, MergingSeries]:
     families: dict[Key, tuple[str, Role | None]] = {}
     for name, labels in series:
         if not name.endswith("_samples"):
@@ -156,7 +159,7 @@ def _entries(series: dict[Key, Series], gauges: Mapping[str, GaugeRule]) -> dict
         if one.metric.kind is Kind.HISTOGRAM:
             roles = [Role.TOTAL] * one.cells
             roles[SUM : SUM + 3] = Role.SIGNED_TOTAL, Role.LOWEST, Role.HIGHEST
-            entries[key] = Entry(one._replace(rest=b""), tuple(roles), None)
+            entries[key] = MergingSeries(one._replace(rest=b""), tuple(roles), None)
             continue
         family, role = families.get(key, (None, None))
         if role is None and one.metric.monotonic:
@@ -164,7 +167,7 @@ def _entries(series: dict[Key, Series], gauges: Mapping[str, GaugeRule]) -> dict
         elif role is None:
             role = _gauge_role(key[0], family is not None, gauges)
         if role is not None:
-            entries[key] = Entry(one._replace(rest=b""), (role,), family)
+            entries[key] = MergingSeries(one._replace(rest=b""), (role,), family)
     return entries
 
 

@@ -6,10 +6,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.model.layout import Frame, Layout, order_by_metric
-from racktel.model.series import HAS_START, Kind, Scope, Series
+from racktel.api import Frame, Layout, Scope, Series
+from racktel.model.layout import order_by_metric
+from racktel.model.series import HAS_START, Kind
 from racktel.model.template import Indices
-from racktel.processors.rollup.rules import Entry, Key, Mask, Numbers, Role, Rules
+from racktel.processors.rollup.rules import Key, Mask, MergingSeries, Numbers, Role, RollupRules
 
 # Jobs that do the same things share a layout, and with it what exporters compile from it.
 _layouts: WeakValueDictionary[tuple[Scope, tuple[Series, ...]], Layout] = WeakValueDictionary()
@@ -23,7 +24,7 @@ def extended(array: NDArray[Any], count: int) -> NDArray[Any]:
     return np.concatenate((array, np.zeros(count, array.dtype)))
 
 
-class Table:
+class SlotTable:
     """Each cell of each series has a slot: its place in the arrays here and in the group's."""
 
     def __init__(self, scope: Scope) -> None:
@@ -33,34 +34,34 @@ class Table:
         self.leader: Indices = np.zeros(0, np.intp)
         self.first: Indices = np.zeros(0, np.intp)  # each series' first slot
         self.layout: Layout | None = None  # of the latest frame
-        self._entries: dict[Key, tuple[Entry, int]] = {}
+        self._entries: dict[Key, tuple[MergingSeries, int]] = {}
         # Rows: the slot of a mean or deviation; those of its samples, sum and sum of squares.
         self._derived: Indices = np.zeros((4, 0), np.intp)
-        self._bound: WeakKeyDictionary[Rules, Indices] = WeakKeyDictionary()
+        self._bound: WeakKeyDictionary[RollupRules, Indices] = WeakKeyDictionary()
         self._arranged_for = b""
         self._order: Indices = np.zeros(0, np.intp)
 
     def __len__(self) -> int:
         return len(self.roles)
 
-    def bound(self, rules: Rules) -> Indices | None:
+    def bound(self, rules: RollupRules) -> Indices | None:
         """What `slots` gave for these rules, if it was ever asked."""
         return self._bound.get(rules)
 
-    def missing(self, rules: Rules) -> int:
+    def missing(self, rules: RollupRules) -> int:
         """How many slots `slots` would add."""
         if rules in self._bound:
             return 0
         return sum(len(e.roles) for key, e in rules.entries.items() if key not in self._entries)
 
-    def slots(self, rules: Rules) -> Indices:
+    def slots(self, rules: RollupRules) -> Indices:
         """The slot of each of the rules' cells. Raises Conflict."""
         slots = self._bound.get(rules)
         if slots is None:
             slots = self._bound[rules] = self._bind(rules)
         return slots
 
-    def find(self, rules: Rules) -> Indices:
+    def find(self, rules: RollupRules) -> Indices:
         """As `slots`, adding none: -1 stands for a cell that has no slot."""
         if rules in self._bound:
             return self._bound[rules]
@@ -71,7 +72,7 @@ class Table:
             slots += range(found[1], found[1] + width) if found and is_same else [-1] * width
         return np.array(slots, np.intp)
 
-    def ended_slots(self, rules: Rules) -> tuple[Indices, Indices]:
+    def ended_slots(self, rules: RollupRules) -> tuple[Indices, Indices]:
         """The slots that a layout's markers end, and for each the index of its marker."""
         slots: list[int] = []
         markers: list[int] = []
@@ -82,7 +83,7 @@ class Table:
                 markers += [index] * width
         return np.array(slots, np.intp), np.array(markers, np.intp)
 
-    def _bind(self, rules: Rules) -> Indices:
+    def _bind(self, rules: RollupRules) -> Indices:
         new = {key: entry for key, entry in rules.entries.items() if key not in self._entries}
         for key, entry in rules.entries.items():
             if key not in new and not entry.merges_with(self._entries[key][0]):
@@ -107,7 +108,7 @@ class Table:
         self.is_float[self._derived[0]] = True
         return slots
 
-    def _inputs(self, key: Key, entry: Entry) -> list[int]:
+    def _inputs(self, key: Key, entry: MergingSeries) -> list[int]:
         totals = [(f"{entry.family}_{part}", key[1]) for part in ("samples", "sum", "sumsquares")]
         return [self._entries[one][1] for one in (key, *totals)]
 

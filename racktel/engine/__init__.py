@@ -1,0 +1,1 @@
+"""Runs a configuration. It knows components only by their contract."""

@@ -1,0 +1,131 @@
+"""The life of `racktel run`: signals, reloads, systemd, and what the log says at the start."""
+
+import asyncio
+import gc
+import json
+import logging
+import signal
+import time
+from typing import Any
+
+from racktel.engine.configuration import Config
+from racktel.engine.loading import load_config, read_configs
+from racktel.engine.polling.source import Source
+from racktel.engine.service import Broken, Service
+from racktel.engine.snapshot import targets
+from racktel.errors import RacktelError, describe
+from racktel.system.systemd import Systemd
+
+_log = logging.getLogger("racktel")
+_FIRST_POLLS_SECONDS = 30
+
+
+class Daemon:
+    def __init__(self, configs: tuple[str, ...]) -> None:
+        self._configs = configs
+        self._systemd = Systemd()
+        self._signalled = asyncio.Event()
+        self._stopping = False
+        self._formatters = {handler: handler.formatter for handler in logging.root.handlers}
+        self._announcing: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+            loop.add_signal_handler(number, self._on_signal, number)
+        config = self._load()
+        self._set_up_log(config)
+        service = Service(config)
+        service.life.configs = self._configs
+        watchdog = asyncio.create_task(self._systemd.feed_watchdog())
+        await service.start()
+        # Layouts are many long-lived tuples, which would otherwise be scanned again and again.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        self._announce(service)
+        _log.info("ready: %s", ", ".join(pipeline.id for pipeline in config.pipelines))
+        self._systemd.notify("READY=1", "STATUS=running")
+        while await self._signalled.wait() and not self._stopping:
+            self._signalled.clear()
+            await self._reload(service)
+        self._systemd.notify("STOPPING=1", "STATUS=draining")
+        _log.info("stopping: draining for up to %gs", service.config.service.shutdown_timeout)
+        await service.stop()
+        watchdog.cancel()
+
+    def _on_signal(self, number: int) -> None:
+        self._stopping |= number != signal.SIGHUP
+        self._signalled.set()
+
+    def _load(self) -> Config:
+        return load_config(read_configs(self._configs))
+
+    async def _reload(self, service: Service) -> None:
+        life = service.life
+        self._systemd.reloading()
+        try:
+            started = await service.reload(self._load())
+        except Broken:
+            raise
+        except Exception as error:
+            _log.debug("reload failed", exc_info=not isinstance(error, RacktelError))
+            life.failed_reloads += 1
+            life.reload_error = describe(error)
+            _log.error("reload failed; the old configuration runs on: %s", life.reload_error)
+            self._systemd.notify("READY=1", f"STATUS=reload failed: {life.reload_error}")
+            return
+        life.reloads += 1
+        life.reload_error = ""
+        gc.unfreeze()  # or the components that were replaced would never be freed
+        gc.collect()
+        gc.freeze()
+        self._set_up_log(service.config)
+        self._announce(service)
+        _log.info("reloaded: started %s", ", ".join(started) or "nothing new")
+        self._systemd.notify("READY=1", "STATUS=running")
+
+    def _set_up_log(self, config: Config) -> None:
+        logs = config.service.telemetry.logs
+        _log.setLevel(logs.level.upper())
+        for handler, plain in self._formatters.items():
+            handler.setFormatter(_JsonLines() if logs.encoding == "json" else plain)
+
+    def _announce(self, service: Service) -> None:
+        for name, why in service.config.left_out.items():
+            _log.info("left out %s: %s", name, why)
+        if self._announcing:
+            self._announcing.cancel()
+        sources = [one for one in service.components if isinstance(one, Source)]
+        self._announcing = asyncio.create_task(_announce_sources(sources)) if sources else None
+
+
+async def _announce_sources(sources: list[Source[Any]]) -> None:
+    """One line, once the first polls are in. Each target has logged its own reason by then."""
+    deadline = time.monotonic() + _FIRST_POLLS_SECONDS
+    waiting = sources
+    while waiting and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+        waiting = [s for s in waiting if any(p.lock.locked() for p in s.pollers.values())]
+    groups: dict[str, list[str]] = {"found": [], "failing": [], "skipped": [], "no answer yet": []}
+    for source in sources:
+        counts = targets(source)
+        total = len(source.pollers)
+        share = f" ({counts['up']} of {total})" if counts["up"] < total else ""
+        if source in waiting:
+            groups["no answer yet"].append(source.id)
+        elif counts["up"]:
+            groups["found"].append(source.id + share)
+        elif counts["failing"]:
+            groups["failing"].append(source.id)
+        else:
+            groups["skipped"].append(source.id if total else f"{source.id} (it has no target)")
+    summary = "; ".join(f"{word} {', '.join(names)}" for word, names in groups.items() if names)
+    _log.info("sources: %s", summary)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level, text = record.levelname.lower(), super().format(record)
+        return json.dumps(
+            {"ts": record.created, "level": level, "logger": record.name, "msg": text}
+        )

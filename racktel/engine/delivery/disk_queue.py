@@ -1,0 +1,334 @@
+"""The disk queue of one exporter and signal. A receipt resolves once its batch is synced."""
+
+import asyncio
+import contextlib
+import heapq
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from racktel.engine.delivery.exporter import Exporter, QueueSettings
+from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack
+from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
+from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
+from racktel.engine.delivery.records import Mark
+from racktel.engine.delivery.segments import probe
+from racktel.engine.delivery.storage import QueueStorage
+from racktel.errors import TryAgain, describe
+from racktel.model.batch import MAX_SCOPES, Batch
+from racktel.model.signal import Signal
+
+T = TypeVar("T")
+
+MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each lane, while the disk is slow or full
+# Polled data waits this long, or for this much, so that a tick's polls share a sync and a request.
+_GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
+# A delivery is noted with the next write, or else after this long. Polled data has its next poll.
+_RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
+_DISK_RETRY_SECONDS = 1.0
+_FULL = "queue_full", "the queue is at its bound"
+
+
+class DiskQueue:
+    """One thread does all its I/O. What arrives during a sync shares the next one."""
+
+    durable = True
+
+    def __init__(self, exporter: Exporter[Any], signal: Signal, storage: QueueStorage[Any]) -> None:
+        self._settings: QueueSettings = exporter.settings.sending_queue
+        self._name = exporter.id
+        self._stats = exporter.stats
+        self._log = exporter.log
+        self._signal = signal
+        self._storage = storage
+        self._lanes: tuple[Lane, ...] = ()  # empty until it is open
+        self._closing = False
+        self._to_write = asyncio.Event()
+        self._arrived = asyncio.Event()
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._write_due = math.inf
+        self._disk_retry_at = 0.0
+        self.disk_error = ""
+        storage.configured.add((exporter.id, signal))
+
+    def __len__(self) -> int:
+        return sum(lane.batches for lane in self._lanes)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return any(entry in lane.window for lane in self._lanes)
+
+    @property
+    def bytes(self) -> int:
+        """As stored, that is, compressed."""
+        return sum(lane.held.offset for lane in self._lanes)
+
+    @property
+    def items(self) -> int:
+        return sum(lane.items for lane in self._lanes)
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self._settings.byte_limit(self._storage.default_max_bytes)
+
+    @property
+    def dead_letters(self) -> int:
+        return self._files.dead.waiting.batches if self._lanes else 0
+
+    def open(self) -> None:
+        self._storage.claim()
+        settings, capacity = self._settings, self.capacity_bytes
+        folder = queue_folder(self._storage.folder, self._name, self._signal)
+        self._files = QueueFiles(folder, capacity, settings.dead_letter_max_bytes or capacity // 8)
+        for problem in self._files.recover():
+            self._log.error("%s", problem)  # each one: the counter's own message is rate-limited
+            self._stats.error("queue_damaged", f"the queue in {folder} was damaged")
+        # Each lane's oldest segment, of up to twice the usual size, is partly delivered.
+        self._bound = Mark(
+            capacity - 4 * segment_size(capacity),
+            settings.sizer == "requests" and settings.queue_size or 2**63,
+            settings.sizer == "items" and settings.queue_size or 2**63,
+        )
+        self._acknowledged = Lane(self._files.acknowledged, self._signal, self._stats, False)
+        self._polled = Lane(self._files.polled, self._signal, self._stats, True)
+        self._lanes = self._acknowledged, self._polled
+        self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
+        self._writer = asyncio.create_task(self._write_until_closed())
+        self._storage.open_queues[self._name, self._signal] = self
+        if len(self):
+            self._log.info("%s batches of %s wait in %s", f"{len(self):,}", self._signal, folder)
+
+    def flush(self) -> None:
+        """Stop waiting for the rest of a tick's polls."""
+        self._to_write.set()
+
+    async def close(self) -> None:
+        self._closing = True
+        self._to_write.set()
+        await self._writer
+        for lane in self._lanes:
+            self._refuse_staged(lane, TryAgain("the collector is shutting down", 1))
+            lost = sum(entry.unsent_items for entry in lane.window if not entry.on_disk)
+            if lost := lost + lane.staged_extent.items:
+                self._stats.drop("shutdown", self._signal, lost, self.disk_error)
+            await self._call(lane.log.finish, lane.head)
+        await self._call(self._files.dead.finish, Mark())
+        self._thread.shutdown()
+        del self._storage.open_queues[self._name, self._signal]
+        self._cancel_timer()
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def check_room(self, batches: list[Batch]) -> None:
+        if self._closing or not self._lanes:
+            raise TryAgain("the collector is starting or shutting down", 1)
+        if self.disk_error and time.monotonic() < self._disk_retry_at:
+            raise self._disk_refusal()
+        if self._acknowledged.staged_memory > MAX_STAGED_BYTES:
+            raise TryAgain(f"the disk under the queue of `{self._name}` is too slow", 1)
+        held, polled = self._acknowledged.held, self._polled.held
+        if not held.batches:
+            return  # or a batch above the bound could never pass
+        new = sum(b.size for b in batches), len(batches), sum(b.items for b in batches)
+        for own, other, more, bound in zip(held, polled, new, self._bound, strict=True):
+            # Polled data gives way down to half the bound, or an outage would shut senders out.
+            if own + more + min(other, bound // 2) > bound:
+                raise TryAgain(f"the queue of `{self._name}` is full", 1)
+
+    def _disk_refusal(self) -> TryAgain:
+        return TryAgain(f"the queue of `{self._name}` cannot be written: {self.disk_error}", 1)
+
+    def submit(self, batch: Batch) -> Receipt:
+        """Cancelling the receipt takes the batch back, unless it is already being written."""
+        receipt: Receipt = asyncio.get_running_loop().create_future()
+        self._stage(self._acknowledged, batch, receipt)
+        self._to_write.set()
+        return receipt
+
+    def offer(self, batch: Batch) -> None:
+        if self._closing or not self._lanes:
+            self._stats.drop("shutdown", self._signal, batch.items, "the queue is closed")
+            return
+        lane = self._polled
+        while lane.staged_memory > MAX_STAGED_BYTES:
+            why = self.disk_error or "the disk is too slow"
+            self._stats.drop("queue_full", self._signal, lane.unstage().batch.items, why)
+        self._stage(lane, batch, None)
+        if lane.staged_memory >= _GATHER_BYTES:
+            self._to_write.set()
+        else:
+            self._write_soon(_GATHER_SECONDS)
+
+    def _stage(self, lane: Lane, batch: Batch, receipt: Receipt | None) -> None:
+        while len(batch.parts) > MAX_SCOPES:  # it could not be decoded again
+            first = batch.with_parts(batch.parts[:MAX_SCOPES])
+            lane.stage(Staged(first, pack(first), None))
+            batch = batch.with_parts(batch.parts[MAX_SCOPES:])
+        lane.stage(Staged(batch, pack(batch), receipt))
+
+    async def _write_until_closed(self) -> None:
+        last = False
+        while not last:
+            await self._to_write.wait()
+            self._to_write.clear()
+            self._cancel_timer()
+            last = self._closing
+            for lane in self._lanes:
+                try:
+                    await self._make_room()
+                    await self._write(lane)
+                except Exception as error:
+                    self._disk_failed(lane, error)
+            self._arrived.set()
+            if self.disk_error and not last:
+                await self._check_disk()
+
+    async def _write(self, lane: Lane) -> None:
+        if not lane.staged and lane.log.head < lane.head:
+            await self._call(lane.log.release, lane.head)
+        left = len(lane.staged)  # no more, or a busy lane would starve the other
+        while left > 0 and lane.staged:
+            taken = lane.unstage_group()
+            left -= len(taken)
+            if group := [one for one in taken if not (one.receipt and one.receipt.cancelled())]:
+                await self._commit(lane, group)
+
+    async def _check_disk(self) -> None:
+        """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
+        if time.monotonic() >= self._disk_retry_at:
+            with contextlib.suppress(OSError):
+                await self._call(probe, self._storage.folder)
+                self._disk_works()
+        self._write_soon(_DISK_RETRY_SECONDS)
+
+    async def _commit(self, lane: Lane, group: list[Staged]) -> None:
+        payloads = [one.payload for one in group]
+        lane.writing(payloads)
+        try:
+            records = await self._call(lane.log.append_and_release, payloads, lane.head)
+        except Exception:
+            later = [lane.unstage() for _ in range(len(lane.staged))]
+            for one in group + later:
+                lane.stage(one)
+            raise
+        finally:
+            lane.writing([])
+        for one, record in zip(group, records, strict=True):
+            lane.written(record, one.batch)
+            if one.receipt and not one.receipt.done():
+                one.receipt.set_result(None)
+        self._disk_works()
+
+    def _disk_works(self) -> None:
+        if self.disk_error:
+            self._log.info("the queue of %s can be written again", self._signal)
+            self.disk_error = ""
+
+    def _disk_failed(self, lane: Lane, error: Exception) -> None:
+        self.disk_error = isinstance(error, OSError) and error.strerror or describe(error)
+        self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
+        self._stats.error("disk_failed", f"cannot write in {lane.log.folder}: {self.disk_error}")
+        self._refuse_staged(lane, self._disk_refusal())
+        lane.bypass_disk()
+        self._write_soon(_DISK_RETRY_SECONDS)
+
+    def _refuse_staged(self, lane: Lane, refusal: TryAgain) -> None:
+        while lane.staged and not lane.polled:
+            receipt = lane.unstage().receipt
+            if receipt and not receipt.done():
+                receipt.set_exception(refusal)
+
+    def _excess(self) -> Mark:
+        return self._acknowledged.held.plus(self._polled.held).minus(self._bound)
+
+    async def _make_room(self) -> None:
+        """Past the bound the oldest polled data goes. Acknowledged data never does."""
+        lane = self._polled
+        if not (lane.staged or lane.head < lane.log.tail) or max(excess := self._excess()) <= 0:
+            return
+        if lane.head < lane.log.tail:
+            lane.give_up_before(await self._call(lane.log.mark_after, lane.head, excess), *_FULL)
+        if lane.head == lane.log.tail:
+            keep = 0 if self._acknowledged.held.batches else 1
+            while len(lane.staged) > keep and max(self._excess()) > 0:
+                self._stats.drop(_FULL[0], self._signal, lane.unstage().batch.items, _FULL[1])
+
+    def _write_soon(self, delay: float) -> None:
+        if (due := time.monotonic() + delay) < self._write_due:
+            self._cancel_timer()
+            self._write_due = due
+            self._write_timer = asyncio.get_running_loop().call_later(delay, self._to_write.set)
+
+    def _cancel_timer(self) -> None:
+        if self._write_timer:
+            self._write_timer.cancel()
+        self._write_timer, self._write_due = None, math.inf
+
+    async def oldest(self, max_bytes: int, max_items: int = 0) -> list[Entry]:
+        """Wait for entries and return those that fit one request, or the first. They stay."""
+        while True:
+            self._arrived.clear()
+            for lane in self._lanes:
+                lane.sweep()
+                await self._fill(lane, min(max_bytes, WINDOW_BYTES))
+            if self.disk_error:
+                self._polled.bypass_disk()
+            first, second = (lane.window for lane in self._lanes)
+            if first and second:
+                merged = heapq.merge(first, second, key=attrgetter("time_ns"))
+                return first_request(merged, max_bytes, max_items)
+            if first or second:
+                return first_request(first or second, max_bytes, max_items)
+            await self._arrived.wait()
+
+    async def _fill(self, lane: Lane, wanted: int) -> None:
+        while lane.has_unread and lane.window_memory < wanted:
+            try:
+                found = await self._call(lane.log.read, lane.read, wanted, ENTRY_OVERHEAD)
+            except OSError as error:
+                self._stats.error("disk_failed", f"cannot read the queue: {describe(error)}")
+                await asyncio.sleep(_DISK_RETRY_SECONDS)
+            else:
+                lane.load(*found)
+                self._write_soon(_RELEASE_DELAY)
+
+    def remove(self, entry: Entry) -> None:
+        assert isinstance(entry, Stored)
+        self._lanes[entry.polled].remove(entry)
+        self._write_soon(_POLLED_RELEASE_DELAY if entry.polled else _RELEASE_DELAY)
+
+    def entries(self) -> list[Entry]:
+        """Those that a shutdown would lose or refuse: none, since all stay on disk."""
+        return []
+
+    async def bury(self, batch: Batch, reason: str) -> None:
+        """Keep it as a dead letter. On a full disk it is lost, since the queue must drain."""
+        try:
+            lost = await self._call(self._files.bury, pack(batch, reason))
+        except OSError as error:
+            self._stats.error("dead_letter_lost", f"cannot keep a dead letter: {describe(error)}")
+            return
+        if lost.batches:
+            what = f"the oldest {lost.batches:,} ({lost.items:,} items) are deleted"
+            self._stats.error("dead_letter_lost", f"the dead letters are at their bound: {what}")
+
+    async def perform(self, action: str) -> QueueChange:
+        """As QueueFiles.perform, while data flows."""
+        if self._closing or not self._lanes:
+            raise TryAgain("the collector is starting or shutting down; try again")
+        if action != "purge":
+            try:
+                return await self._call(self._files.perform, action)
+            finally:
+                self._arrived.set()
+        total, deletions = Mark(), []
+        for lane in self._lanes:
+            tail = lane.log.tail
+            total = total.plus(tail.minus(lane.head))
+            lane.give_up_before(tail, "purged", "`racktel queue purge` was run")
+            deletions.append(self._call(lane.log.finish, tail))
+        await asyncio.gather(*deletions)
+        return QueueChange(total.batches, total.items)

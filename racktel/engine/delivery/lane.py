@@ -1,0 +1,180 @@
+"""One log of a disk queue, as the event loop sees it: what is to be written, and what to send."""
+
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from racktel.component.stats import Stats
+from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
+from racktel.engine.delivery.records import Mark, Payload, QueueRecord
+from racktel.engine.delivery.segments import SegmentLog
+from racktel.errors import BadData
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+from racktel.net.compression import compress, decompress
+
+WINDOW_BYTES = 8 * 2**20
+
+
+def pack(batch: Batch, note: str = "") -> Payload:
+    """On the loop: in the writer thread, each batch would wait for the interpreter lock again."""
+    plain = batch.encode()
+    return Payload.of(compress("zstd", plain), len(plain), batch.items, time.time_ns(), note)
+
+
+def unpack(signal: Signal, payload: Payload) -> Batch:
+    """Raises BadData."""
+    if not payload.intact:
+        raise BadData("its checksum is wrong")
+    return Batch.decode(signal, decompress("zstd", payload.body, payload.plain_size))
+
+
+class Staged(NamedTuple):
+    batch: Batch
+    payload: Payload
+    receipt: Receipt | None
+
+
+@dataclass(eq=False, slots=True)
+class Stored(Entry):
+    start: Mark = Mark()
+    time_ns: int = 0
+    on_disk: bool = True
+
+
+class Lane:
+    """Data moves from `staged` to the log, and from there through `window` to the sender.
+
+    While the sender keeps up, a batch enters the window as it is synced and is never read back.
+    """
+
+    def __init__(self, log: SegmentLog, signal: Signal, stats: Stats, polled: bool) -> None:
+        self.log = log
+        self.polled = polled
+        self.staged: deque[Staged] = deque()
+        self.staged_extent = Mark()
+        self.staged_memory = 0
+        self.window: OrderedDict[Stored, None] = OrderedDict()
+        self.window_memory = 0
+        self.read = log.head  # all before it has been in the window
+        self._window_items = 0
+        self._promised = log.tail  # the tail once the write in progress is done
+        self._floor = log.head  # all before it is given up, though some may be in flight
+        self._floor_reason = "", ""
+        self._signal = signal
+        self._stats = stats
+
+    @property
+    def head(self) -> Mark:
+        return max(self._floor, next(iter(self.window)).start if self.window else self.read)
+
+    @property
+    def _tail(self) -> Mark:
+        return max(self.log.tail, self._promised)
+
+    @property
+    def held(self) -> Mark:
+        """What counts against the bound."""
+        return self._tail.minus(self.head).plus(self.staged_extent)
+
+    @property
+    def batches(self) -> int:
+        return self._tail.batches - self.read.batches + len(self.window) + len(self.staged)
+
+    @property
+    def items(self) -> int:
+        return self._tail.items - self.read.items + self._window_items + self.staged_extent.items
+
+    @property
+    def has_unread(self) -> bool:
+        return self.read < self.log.tail
+
+    def stage(self, staged: Staged) -> None:
+        self.staged.append(staged)
+        self.staged_extent = self.staged_extent.plus(staged.payload.extent)
+        self.staged_memory += staged.batch.size + ENTRY_OVERHEAD
+
+    def unstage(self) -> Staged:
+        staged = self.staged.popleft()
+        self.staged_extent = self.staged_extent.minus(staged.payload.extent)
+        self.staged_memory -= staged.batch.size + ENTRY_OVERHEAD
+        return staged
+
+    def unstage_group(self) -> list[Staged]:
+        """The oldest, to share a sync: up to about a segment, since a file is freed whole."""
+        group, room = [self.unstage()], self.log.segment_bytes
+        while self.staged and (room := room - group[-1].payload.extent.offset) > 0:
+            group.append(self.unstage())
+        return group
+
+    def writing(self, payloads: list[Payload]) -> None:
+        """These are neither staged nor in the log for now, but still take room."""
+        self._promised = reduce(Mark.plus, (one.extent for one in payloads), self.log.tail)
+
+    def written(self, record: QueueRecord, batch: Batch) -> None:
+        if self.read == record.start and self.window_memory < WINDOW_BYTES:
+            self._admit(batch, record.start, record.payload.time_ns)
+            self.read = record.end
+
+    def bypass_disk(self) -> None:
+        """Send what could not be written, if nothing older waits."""
+        if not self.window and self.read == self._tail:
+            while self.staged and self.window_memory < WINDOW_BYTES:
+                staged = self.unstage()
+                self._admit(staged.batch, self.read, staged.payload.time_ns, on_disk=False)
+
+    def load(self, records: list[QueueRecord], reached: Mark) -> None:
+        """Take in what was read from the log. Whatever is not among it was damaged."""
+        for record in records:
+            if record.start < self.read:
+                continue  # it was admitted or given up during the read
+            try:
+                batch = unpack(self._signal, record.payload)
+            except BadData:
+                continue
+            self._skip_damage(record.start)
+            self._admit(batch, record.start, record.payload.time_ns)
+            self.read = record.end
+        self._skip_damage(reached)
+
+    def _skip_damage(self, end: Mark) -> None:
+        if self.read < end:
+            lost = end.minus(self.read)
+            where = f"{lost.batches:,} batches in {self.log.folder} are damaged or missing"
+            self._stats.drop("queue_damaged", self._signal, lost.items, where)
+            self.read = end
+
+    def _admit(self, batch: Batch, start: Mark, time_ns: int, on_disk: bool = True) -> None:
+        entry = Stored(batch, None, self.polled, start=start, time_ns=time_ns, on_disk=on_disk)
+        self.window[entry] = None
+        self.window_memory += batch.size + ENTRY_OVERHEAD
+        self._window_items += batch.items
+
+    def remove(self, entry: Stored) -> None:
+        if entry in self.window:
+            del self.window[entry]
+            self.window_memory -= entry.batch.size + ENTRY_OVERHEAD
+            self._window_items -= entry.batch.items
+
+    def give_up_before(self, floor: Mark, reason: str, detail: str) -> None:
+        self._floor, self._floor_reason = max(self._floor, floor), (reason, detail)
+        if self.read < floor:
+            self._stats.drop(reason, self._signal, floor.items - self.read.items, detail)
+            self.read = floor
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Drop what was given up. One in flight may yet arrive, so it goes only if that fails."""
+        lost = []
+        for entry in self.window:
+            if entry.start >= self._floor:
+                break
+            if not entry.sending:
+                lost.append(entry)
+        for entry in lost:
+            self.remove(entry)
+        if lost:
+            reason, detail = self._floor_reason
+            self._stats.drop(reason, self._signal, sum(e.unsent_items for e in lost), detail)

@@ -1,0 +1,95 @@
+"""The folder of one disk queue, as the collector and `racktel queue` both use it. It blocks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from racktel.engine.delivery.records import Mark, Payload
+from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
+from racktel.model.signal import Signal
+
+_REPLAY_STEP_BYTES = 16 * 2**20
+
+
+class QueueChange(NamedTuple):
+    batches: int
+    items: int
+    damaged_batches: int = 0
+
+
+def queue_folder(storage: Path, exporter: str, signal: Signal) -> Path:
+    return storage / quote(exporter, safe="").replace("%2F", "+") / signal
+
+
+def queues_in(storage: Path) -> Iterator[tuple[str, Signal]]:
+    """The exporter and signal of each queue that was ever written there."""
+    for folder in sorted(storage.glob("*/*")):
+        lanes = (folder / lane for lane in ("acknowledged", "polled", "dead"))
+        if folder.name in list(Signal) and any(lane.is_dir() for lane in lanes):
+            yield unquote(folder.parent.name.replace("+", "/")), Signal(folder.name)
+
+
+def segment_size(max_bytes: int) -> int:
+    """Space comes back a segment at a time, so each is a small part of the bound."""
+    return min(max_bytes // 64, MAX_SEGMENT_BYTES)
+
+
+class QueueFiles:
+    """Polled data has a log of its own, so dropping its oldest never touches acknowledged data."""
+
+    def __init__(self, folder: Path, max_bytes: int = 2**30, max_dead_bytes: int = 2**30) -> None:
+        self.acknowledged = SegmentLog(folder / "acknowledged", segment_size(max_bytes))
+        self.polled = SegmentLog(folder / "polled", segment_size(max_bytes))
+        self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
+        self.logs = self.acknowledged, self.polled, self.dead
+        self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)
+
+    def recover(self) -> list[str]:
+        """Make it ready for writing. Returns the damage that was found."""
+        for log in self.logs:
+            log.recover()
+        return [problem for log in self.logs for problem in log.problems]
+
+    def bury(self, payload: Payload) -> Mark:
+        """Keep a dead letter. Returns how much of the oldest had to go."""
+        dead = self.dead
+        before = head = dead.head
+        if (excess := dead.waiting.offset + payload.extent.offset - self._dead_room) > 0:
+            head = dead.mark_after(head, Mark(excess))
+        dead.append_and_release([payload], head)
+        return head.minus(before)
+
+    def perform(self, action: str) -> QueueChange:
+        """What `racktel queue` asks for: replay, purge or purge-dead."""
+        if action == "replay":
+            return self._replay()
+        logs = {"purge": (self.acknowledged, self.polled), "purge-dead": (self.dead,)}[action]
+        total = Mark()
+        for log in logs:
+            total = total.plus(log.waiting)
+            log.finish(log.tail)
+        return QueueChange(total.batches, total.items)
+
+    def _replay(self) -> QueueChange:
+        """Each is synced in the queue before it leaves the dead letters."""
+        total, batches, items = self.dead.waiting, 0, 0
+        while self.dead.head < self.dead.tail:
+            records, reached = self.dead.read(self.dead.head, _REPLAY_STEP_BYTES)
+            if whole := [record.payload for record in records if record.payload.intact]:
+                self.acknowledged.append(whole)
+            self.dead.release(reached)
+            batches += len(whole)
+            items += sum(payload.items for payload in whole)
+        return QueueChange(batches, items, total.batches - batches)
+
+
+def perform(folder: Path, action: str) -> QueueChange:
+    """On a queue that is not open. The caller holds the storage's lock."""
+    files = QueueFiles(folder)
+    try:
+        files.recover()
+        return files.perform(action)
+    finally:
+        for log in files.logs:
+            log.finish(log.head)

@@ -1,0 +1,74 @@
+"""The keys under `service`, other than its pipelines and extensions."""
+
+from typing import Literal
+
+from racktel.config.settings import Duration, Settings, setting
+from racktel.net.address import join_address, split_address
+
+
+class LogSettings(Settings):
+    level: Literal["debug", "info", "warn", "warning", "error"] = setting(
+        "The least severe message to log.", default="info"
+    )
+    encoding: Literal["console", "json"] = setting("Text, or JSON lines.", default="console")
+
+
+class PrometheusReader(Settings):
+    host: str = setting("Address to listen on.", default="localhost")
+    port: int = setting("Its port.", default=8888)
+    without_units: bool = setting("Accepted for compatibility: always so.", default=True)
+    without_type_suffix: bool = setting("Off adds `_total` to counters.", default=True)
+    without_scope_info: bool = setting("Accepted for compatibility: always so.", default=True)
+
+    def check(self) -> None:
+        split_address(self.endpoint())
+
+    def endpoint(self) -> str:
+        return join_address(self.host.strip("[]"), self.port)
+
+
+class ReaderExporter(Settings):
+    prometheus: PrometheusReader = setting("Serves `/metrics`.")
+
+
+class PullReader(Settings):
+    exporter: ReaderExporter = setting("How they are served.")
+
+
+class OwnMetricsReader(Settings):
+    pull: PullReader = setting("To push them, scrape this with the `prometheus` receiver.")
+
+
+class OwnMetricsSettings(Settings):
+    level: Literal["none", "basic", "normal", "detailed"] = setting(
+        "`none` switches `readers` off; the others are alike.", default="normal"
+    )
+    readers: list[OwnMetricsReader] = setting(
+        "Ports of their own; `health_check` serves them too.", default=[]
+    )
+    address: str = setting("The older form of one reader, as host:port.", default="")
+
+    def check(self) -> None:
+        self.listeners()
+
+    def listeners(self) -> list[PrometheusReader]:
+        found = [reader.pull.exporter.prometheus for reader in self.readers]
+        if self.address:
+            host, port = split_address(self.address)
+            found.append(PrometheusReader(host=host, port=port))
+        return [] if self.level == "none" else found
+
+
+class TelemetrySettings(Settings):
+    logs: LogSettings = setting("The collector's own log.", default=LogSettings())
+    metrics: OwnMetricsSettings = setting("Its `otelcol_*` metrics.", default=OwnMetricsSettings())
+    resource: dict[str, str] = setting("Labels for their `target_info`.", default={})
+
+
+class ServiceSettings(Settings):
+    shutdown_timeout: Duration = setting(
+        "How long queues may drain after SIGTERM.", default=Duration(10)
+    )
+    telemetry: TelemetrySettings = setting(
+        "What the collector says about itself.", default=TelemetrySettings()
+    )

@@ -1,0 +1,1 @@
+"""Other systems' wire formats: bytes in, bytes out, no I/O."""

@@ -1,0 +1,158 @@
+"""Remote write 1.0's WriteRequest, built from pieces that are encoded once.
+
+A TimeSeries is its sample's own labels, interleaved by name with its resource's. The first kind is
+kept for each layout and the second for each resource, so nothing is kept for a pair of them.
+Lengths and times are varints padded to a fixed width, so arrays fill them in for a whole request.
+"""
+
+import struct
+import sys
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from racktel.caching import BoundedCache
+from racktel.formats.labels import Labels
+from racktel.formats.samples import Family, Sample
+from racktel.model import wire
+from racktel.model.template import Words, words_at_every_byte
+
+STALE_MARKER = 0x7FF0_0000_0000_0002  # the bits of the NaN that ends a series
+
+_HEAD = b"\x0a" + bytes(4)  # a TimeSeries and its length
+_TAIL = b"\x12\x11\x09" + bytes(16)  # a Sample: its value, then the tag and 7 bytes of its time
+_METADATA_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
+
+# Hosts that differ in one device have different layouts, made of nearly the same pieces.
+_pieces: BoundedCache[bytes, bytes] = BoundedCache(16 * 2**20)
+
+
+def encode_label(name: str, value: str) -> bytes:
+    return wire.delimited(1, wire.text(1, name) + wire.text(2, value))
+
+
+def encode_labels(labels: Labels) -> bytes:
+    return b"".join(encode_label(*pair) for pair in sorted(labels))
+
+
+def encode_series(labels: bytes, value: float, time_ns: int) -> bytes:
+    """One TimeSeries as a field of the request, for the few that no template covers."""
+    sample = b"\x09" + struct.pack("<d", value) + b"\x10" + wire.varint(time_ns // 10**6)
+    return wire.delimited(1, labels + wire.delimited(2, sample))
+
+
+def encode_metadata(family: Family) -> bytes:
+    kind = bytes([wire.tag(1, wire.VARINT), _METADATA_TYPES[family.type]])
+    return _shared(wire.delimited(3, kind + wire.text(2, family.name) + wire.text(4, family.help)))
+
+
+def _shared(piece: bytes) -> bytes:
+    return _pieces.get(piece) or _pieces.put(piece, piece, 200 + len(piece))
+
+
+def _padded_varints(numbers: Words, width: int) -> Words:
+    """Each number as a varint of exactly `width` bytes, in the low bytes of a word."""
+    spread = np.full(len(numbers), int.from_bytes(b"\x80" * (width - 1), "little"), np.uint64)
+    for place in range(width):
+        spread |= (numbers & np.uint64(127 << 7 * place)) << np.uint64(place)
+    return spread
+
+
+class SeriesTemplate:
+    """Samples as TimeSeries, with gaps for resource labels of the given (sorted) names."""
+
+    __slots__ = ("_pieces", "_spans", "_stride", "lengths", "size")
+
+    def __init__(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
+        own = {name for sample in samples for name, _ in sample.labels} | {"__name__"}
+        # Resource labels with no sample's label between them fill one gap together.
+        cuts = sorted({bisect(names, name) for name in own} | {0, len(names)})
+        segment_of = {name: cuts.index(bisect(names, name)) for name in own}
+        self._spans = tuple(slice(*span) for span in pairwise(cuts))
+        self._stride = 2 * len(cuts) - 1
+        self._pieces: list[bytes] = []
+        encoded: dict[tuple[str, str], bytes] = {}
+        lengths = []
+        for sample in samples:
+            row = [_HEAD] + [b""] * (self._stride - 1)
+            for pair in sorted((("__name__", sample.name), *sample.labels)):
+                label = encoded.get(pair) or encoded.setdefault(pair, encode_label(*pair))
+                row[2 * segment_of[pair[0]]] += label
+            row[-1] += _TAIL
+            self._pieces += [piece and _shared(piece) for piece in row]
+            lengths.append(sum(map(len, row)))
+        self.lengths = np.array(lengths, np.uint32)
+        self.size = sum(lengths)
+
+    def pieces(self, labels: Sequence[bytes], start: int, end: int) -> list[bytes]:
+        """Samples `start` to `end`. `labels` has an encoded label, or nothing, for each name."""
+        pieces = self._pieces[start * self._stride : end * self._stride]
+        for gap, span in enumerate(self._spans):
+            pieces[2 * gap + 1 :: self._stride] = [b"".join(labels[span])] * (end - start)
+        return pieces
+
+
+class WriteRequest:
+    """Collects samples, then encodes them all with one pass over arrays."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: list[bytes] = []
+        self._lengths: list[NDArray[np.uint32]] = []
+        self._resource_bytes: list[int] = []
+        self._values: list[NDArray[np.float64]] = []
+        self._times: list[Words] = []
+        self._others: list[bytes] = []
+
+    def add(
+        self,
+        template: SeriesTemplate,
+        labels: Sequence[bytes],
+        values: NDArray[np.float64],
+        times_ns: Words,
+        start: int = 0,
+        room: int = sys.maxsize,
+    ) -> int:
+        """Add the samples from `start` that fit in `room` bytes. Returns the first one left."""
+        end, lengths = len(values), template.lengths
+        each = sum(map(len, labels))
+        size = template.size + each * end
+        if start or size > room:
+            sizes = np.cumsum(lengths[start:] + np.int64(each))
+            count = max(int(np.searchsorted(sizes, room, "right")), 0 if self.size else 1)
+            if not count:
+                return start
+            end, size = start + count, int(sizes[count - 1])
+            lengths, values, times_ns = lengths[start:end], values[start:end], times_ns[start:end]
+        self.size += size
+        # Joined now, while the pieces are in the CPU's cache: a join also takes 80 bytes a piece.
+        self._pieces.append(b"".join(template.pieces(labels, start, end)))
+        self._lengths.append(lengths)
+        self._resource_bytes.append(each)
+        self._values.append(values)
+        self._times.append(times_ns)
+        return end
+
+    def add_encoded(self, field: bytes) -> None:
+        """A whole field of the request: a TimeSeries, or metadata."""
+        self.size += len(field)
+        self._others.append(field)
+
+    def encode(self) -> bytearray:
+        body = bytearray().join(self._pieces + self._others)
+        if not self._lengths:
+            return body
+        counts = list(map(len, self._lengths))
+        lengths = np.repeat(self._resource_bytes, counts) + np.concatenate(self._lengths)
+        ends = np.cumsum(lengths)
+        quads: NDArray[Any] = np.ndarray((len(body) - 3,), "<u4", body, 0, (1,))
+        quads[ends - lengths + 1] = _padded_varints((lengths - len(_HEAD)).view(np.uint64), 4)
+        words = words_at_every_byte(body)
+        words[ends - 16] = np.concatenate(self._values).view(np.uint64)
+        milliseconds = np.concatenate(self._times) // np.uint64(10**6)
+        words[ends - 8] = _padded_varints(milliseconds, 7) << np.uint64(8) | np.uint64(0x10)
+        return body

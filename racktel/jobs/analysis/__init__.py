@@ -1,0 +1,1 @@
+"""From samples and accounting to figures and findings. Nothing here does I/O."""

@@ -1,0 +1,152 @@
+"""Work that stopped, or that some nodes had less of."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from racktel.config.settings import Settings, setting
+from racktel.jobs.analysis.findings.evidence import (
+    IO_SIGNALS,
+    Evidence,
+    first_hosts,
+    named_hosts,
+)
+from racktel.jobs.analysis.findings.rule import FindingRule
+from racktel.jobs.analysis.usage import MIB
+from racktel.jobs.model import Finding, Severity, Timeline
+from racktel.jobs.tracks import Floats
+from racktel.jobs.units import duration, number
+
+
+class StallSettings(Settings):
+    least_cores: float = setting(
+        "A job that never kept this many busy on a node cannot stall.", default=0.25
+    )
+    least_gpu_percent: float = setting("Likewise for one that uses GPUs.", default=10)
+    working_share: float = setting(
+        "From this share of its highest level, it is working.", default=0.5
+    )
+    quiet_share: float = setting("Under this share, it is quiet.", default=0.1)
+    final_share: float = setting(
+        "Quiet for this share of the run, up to its end, is a stall.", default=0.1
+    )
+    passing_share: float = setting("So is this share, if it then recovers.", default=0.25)
+
+
+class Stall(FindingRule[StallSettings]):
+    """The whole job stopped working, or else some nodes did while others went on."""
+
+    rank = 40
+
+    def findings(self, run: Evidence) -> Iterator[Finding]:
+        limits = self.settings
+        name, least = (
+            ("gpu", limits.least_gpu_percent) if run.gpu_hosts else ("cpu", limits.least_cores)
+        )
+        timeline = run.timelines.get(name)
+        if not timeline or len(timeline.times) < 4:
+            return
+        found = [*self._quiet_stretch(run, timeline, timeline.values, least)]
+        highest = np.nan_to_num(timeline.values).max(axis=1)
+        stopped = (timeline.values[:, -2:].max(axis=1) < limits.quiet_share * highest) & (
+            highest >= least
+        )
+        if found or not stopped.any():
+            yield from found
+            return
+        hosts = [*compress(timeline.hosts, stopped)]
+        for finding in self._quiet_stretch(run, timeline, timeline.values[stopped], least):
+            yield replace(
+                finding,
+                severity=Severity.WARNING,
+                title=f"{len(hosts):,} of {len(stopped):,} nodes stalled",
+                evidence=f"On {named_hosts(hosts)}, {finding.evidence}",
+                hosts=first_hosts(hosts),
+            )
+
+    def _quiet_stretch(
+        self, run: Evidence, timeline: Timeline, rows: NDArray[np.float32], least: float
+    ) -> Iterator[Finding]:
+        """Work, then a long stretch of next to none that is not spent on I/O."""
+        limits = self.settings
+        name, values = timeline.signal.name, _over_hosts(rows)
+        level = float(np.nan_to_num(np.minimum(values[1:], values[:-1])).max())
+        working, quiet = values >= limits.working_share * level, values < limits.quiet_share * level
+        for signal in IO_SIGNALS:
+            if signal in run.timelines:
+                quiet &= ~(_over_hosts(run.timelines[signal].values) >= run.activity.busy_io / MIB)
+        edges = np.append(timeline.start, timeline.times)
+        turns = np.flatnonzero(np.diff(quiet, prepend=False, append=False)).reshape(-1, 2).tolist()
+        stretches = [(edges[b] - edges[a], a, b) for a, b in turns if working[:a].sum() >= 2]
+        if level < least or not stretches:
+            return
+        length, first, end = max(stretches)
+        final = end == len(values)
+        shortest = limits.final_share if final else limits.passing_share
+        if end - first < 2 or length < shortest * (edges[-1] - edges[0]):
+            return
+        before, unit = values[:first][working[:first]].mean(), timeline.signal.unit
+        yield Finding(
+            "stall",
+            Severity.CRITICAL if final else Severity.WARNING,
+            "The job has stalled" if final and run.job.running else "The job stalled",
+            f"{duration(edges[first] - edges[0])} after the start, {name.upper()} use fell from "
+            f"{number(before)} to {values[first:end].mean():.2f} {unit} a node and stayed there "
+            f"for {duration(length)}{'' if final else ', then recovered'}.",
+            "Look in its output at that time for a crashed task, a deadlock or a hung file "
+            "system." + " If it is stuck, cancel it." * (final and run.job.running),
+            name,
+        )
+
+
+class ImbalanceSettings(Settings):
+    behind_share: float = setting(
+        "A node is behind under this share of the busiest one's load.", default=0.7
+    )
+    least_gap: float = setting(
+        "The smallest difference that counts, in cores or a node's GPUs.", default=0.25
+    )
+
+
+class Imbalance(FindingRule[ImbalanceSettings]):
+    """Some working nodes did much less than the busiest."""
+
+    rank = 50
+
+    def findings(self, run: Evidence) -> Iterator[Finding]:
+        limits = self.settings
+        name, unit, scale = ("gpu", "% of its GPUs", 100) if run.gpu_hosts else ("cpu", " cores", 1)
+        working = run.gpu_hosts or run.busy
+        loads = {host: run.usage.means[name][host] for host in sorted(working)}
+        # Nodes may be given different numbers of cores, so compare the shares used.
+        known = name == "cpu" and all(host in run.usage.cpus for host in loads)
+        shares = {h: load / (run.usage.cpus[h] if known else 1) for h, load in loads.items()}
+        if len(shares) < 2:
+            return
+        most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+        behind = [
+            host for host, share in shares.items() if share < limits.behind_share * shares[most]
+        ]
+        if behind and loads[most] - loads[least] >= limits.least_gap:
+            yield Finding(
+                "imbalance",
+                Severity.WARNING,
+                "The work is spread unevenly over the nodes",
+                f"{most} used {number(loads[most] * scale)}{unit} on average and {least} only "
+                f"{number(loads[least] * scale)}; {len(behind):,} of {len(shares):,} working "
+                f"nodes did under {limits.behind_share:.0%} of the busiest one's work.",
+                "Give each node the same number of tasks and a like share of the data.",
+                name,
+                first_hosts(behind),
+            )
+
+
+def _over_hosts(values: NDArray[np.float32]) -> Floats:
+    """The mean of the hosts that have a reading; NaN where none has."""
+    known = np.isfinite(values).sum(axis=0)
+    total = np.nansum(values, axis=0, dtype=np.float64)
+    mean: Floats = total / np.where(known > 0, known, np.nan)
+    return mean

@@ -1,0 +1,126 @@
+"""Nodes, GPUs and cores that a job was given and did not use."""
+
+from collections.abc import Iterator
+
+from racktel.config.settings import Duration, Settings, setting
+from racktel.jobs.analysis.findings.evidence import (
+    Evidence,
+    first_hosts,
+    named_hosts,
+)
+from racktel.jobs.analysis.findings.rule import FindingRule
+from racktel.jobs.model import Finding, Job, Severity
+from racktel.jobs.units import counted, number
+
+
+class IdleNodes(FindingRule[Settings]):
+    """Nodes that did no work of any kind."""
+
+    rank = 20
+
+    def findings(self, run: Evidence) -> Iterator[Finding]:
+        if not run.idle:
+            return
+        most = max(run.idle.values())
+        evidence = f"{named_hosts(run.idle)} kept at most {most:.2f} cores busy on average"
+        if run.busy:
+            title = f"{len(run.idle):,} of {len(run.idle) + len(run.busy):,} nodes did no work"
+            evidence += f", against {number(max(run.busy.values()))} on the busiest node"
+            advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
+        else:
+            title = "The job did almost no work"
+            advice = "Check that the program started, and that it is not waiting for input."
+        hosts = first_hosts(run.idle)
+        yield Finding("idle_nodes", Severity.CRITICAL, title, evidence + ".", advice, "cpu", hosts)
+
+
+class IdleGpus(FindingRule[Settings]):
+    """GPUs that did no work."""
+
+    rank = 30
+
+    def findings(self, run: Evidence) -> Iterator[Finding]:
+        gpus = run.usage.gpus
+        if idle := {gpu: mean for gpu, mean in gpus.items() if mean < run.activity.idle_gpu}:
+            hosts = [host for host, _ in idle]
+            yield Finding(
+                "idle_gpus",
+                Severity.CRITICAL,
+                f"{len(idle):,} of {counted(len(gpus), 'GPU')} did no work",
+                f"{counted(len(idle), 'GPU')} on {named_hosts(hosts)} averaged at most "
+                f"{max(idle.values()):.0%} utilisation.",
+                "Check that the program is built for GPUs and that each task picks its own "
+                "(CUDA_VISIBLE_DEVICES, --gpus-per-task), or ask for fewer.",
+                "gpu",
+                first_hosts(hosts),
+            )
+
+
+class FewCoresSettings(Settings):
+    one_core_from: float = setting(
+        "From this many busy cores, it counts as using one.", default=0.25
+    )
+    one_core_to: float = setting("Up to this many.", default=1.15)
+    warn_from_cpus: int = setting(
+        "Using one of this many is a warning, of fewer a note.", default=4
+    )
+    low_share: float = setting("Using less than this share of the cores is a note.", default=0.25)
+    shortest_accounted: Duration = setting(
+        "Without samples, a shorter run is not judged.", default=Duration(300)
+    )
+
+
+class FewCores(FindingRule[FewCoresSettings]):
+    """One busy core, or a small share of them."""
+
+    rank = 80
+    needs_samples = False
+    superseded_by = frozenset({"stall", "imbalance"})
+
+    def findings(self, run: Evidence) -> Iterator[Finding]:
+        if not run.sampled:
+            yield from self._from_accounting(run.job)
+            return
+        hosts = [host for host in run.busy if host in run.usage.cpus]
+        if hosts and not run.gpu_hosts:
+            cores = sum(run.busy[host] for host in hosts) / len(hosts)
+            cpus = sum(run.usage.cpus[host] for host in hosts) / len(hosts)
+            for finding in self._judge(cores, cpus, " on each working node" * (len(hosts) > 1)):
+                if finding.code == "one_core" or not any(map(run.does_io, hosts)):
+                    yield finding
+
+    def _from_accounting(self, job: Job) -> Iterator[Finding]:
+        long_enough = (job.runtime or 0) >= self.settings.shortest_accounted
+        # sacct misses the CPU time of tasks that were killed.
+        if (
+            long_enough
+            and job.state == "COMPLETED"
+            and not job.gpus
+            and "cpu_efficiency" in job.metrics
+        ):
+            yield from self._judge(job.metrics["cpu_efficiency"] / 100 * (job.cpus or 0), job.cpus)
+
+    def _judge(self, cores: float, cpus: float | None, where: str = "") -> Iterator[Finding]:
+        if not cpus:
+            return
+        limits = self.settings
+        evidence = f"On average {cores:.2f} of {counted(round(cpus), 'core')} were busy{where}."
+        if cpus >= 2 and limits.one_core_from <= cores <= limits.one_core_to:
+            yield Finding(
+                "one_core",
+                Severity.WARNING if cpus >= limits.warn_from_cpus else Severity.NOTE,
+                f"Only one core of {cpus:.0f} was used",
+                evidence,
+                "If the program is serial, ask for one core. If it is parallel, check the number "
+                "of threads or tasks (OMP_NUM_THREADS, srun -n) and their binding to cores.",
+                "cpu",
+            )
+        elif cores < limits.low_share * cpus:
+            yield Finding(
+                "low_cpu",
+                Severity.NOTE,
+                "Most of the CPU time went unused",
+                evidence,
+                "Ask for fewer cores, or find out what the program waits for.",
+                "cpu",
+            )

@@ -1,0 +1,1 @@
+"""Reads other tools' files: Slurm's accounting and TACC Stats' raw data."""

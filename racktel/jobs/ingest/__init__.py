@@ -1,0 +1,1 @@
+"""Turns passing metrics into what the job store keeps."""

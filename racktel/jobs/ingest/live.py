@@ -1,0 +1,233 @@
+"""Picks what the job store needs out of a batch of metrics. The work is compiled once a layout."""
+
+import math
+import time
+import zlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from racktel.caching import BoundedCache
+from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
+from racktel.jobs.identity import Origin, origin_of, short_host, storable
+from racktel.jobs.ingest import scheduler_metrics
+from racktel.jobs.ingest.tacc_messages import channel_of
+from racktel.jobs.records import Record
+from racktel.jobs.signals.declaration import Feed, Sampling
+from racktel.jobs.signals.hardware_counters import SCOPE_LABEL
+from racktel.jobs.signals.power import HEAT_THRESHOLDS
+from racktel.jobs.tracks import (
+    EARLIEST,
+    END,
+    INSTEAD,
+    LATEST,
+    START,
+    Channel,
+    Floats,
+    Samples,
+    info_channel,
+)
+from racktel.model import resource as keys
+from racktel.model.batch import Batch, frame_of
+from racktel.model.layout import Frame, Layout, PerLayout
+from racktel.model.resource import Resource
+from racktel.model.series import Kind, Series
+from racktel.model.template import Words
+
+_MARKS = {"job.start_time": START, "job.end_time": END}
+_FACTS = ("user", "uid", "account", "queue", "name", "shared")
+_SIMULATED = info_channel({"simulated": "true"})
+# Series with these labels appear one by one, each from zero, so their sum does not jump.
+_GROWING_LABELS = ("operation", "direction", "pool", "container", "size")
+_LARGEST_VALUE = 1e30
+
+
+@dataclass
+class Extracted:
+    samples: list[Samples] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    hosts: dict[tuple[str, str], float] = field(default_factory=dict)
+    unusable: int = 0  # points about a job whose time or value cannot be right
+
+
+class _Who(NamedTuple):
+    cluster: str
+    host: str
+    job: str
+    source: str  # tells apart the DAOS counters of one host
+    is_process: bool
+    simulated: bool
+
+
+class _Plan:
+    """Channel i is the sum, or the largest, of the terms `firsts[i]:firsts[i + 1]`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.is_accounting = any(
+            s.metric.name == scheduler_metrics.INFO.name for s in layout.series
+        )
+        self.marks: list[tuple[Channel, int]] = []  # with the cell that holds the time
+        groups: dict[Channel, list[tuple[int, Feed]]] = {}
+        scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
+        live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
+        for index, series in live:
+            name = series.metric.name
+            if name in _MARKS:
+                self.marks.append((_MARKS[name], int(layout.first_cell[index])))
+            elif name == "job.info":
+                facts = {k: _text(v) for k, v in series.attributes if k in _FACTS}
+                groups[info_channel(facts)] = [(index, Feed(name))]
+            elif channel := channel_of(series):
+                groups[channel] = [(index, Feed(name))]
+            elif name in FEEDS:
+                labels = {key: _text(value) for key, value in series.attributes}
+                for quantity, feed in FEEDS[name]:
+                    if feed.by == SCOPE_LABEL:
+                        scope = name, labels.get(SCOPE_LABEL)
+                        if not scope[1] or scopes.setdefault(quantity, scope) != scope:
+                            continue
+                        scale = 1e9 if series.metric.unit.startswith("G") else feed.scale
+                        feed = feed._replace(scale=scale, by="")
+                    if feed.where(labels):
+                        member = labels.get(feed.by, feed.by)
+                        groups.setdefault(Channel(quantity, member), []).append((index, feed))
+        self.channels = [_identified(c, layout, terms) for c, terms in groups.items()]
+        terms = [term for group in groups.values() for term in group]
+        self.firsts = np.cumsum([0, *map(len, groups.values())])[:-1]
+        series_at = np.array([index for index, _ in terms], np.intp)
+        self.cells, self.timed_by = layout.first_cell[series_at], series_at[self.firsts]
+        self.scales = np.array(
+            [f.scale / (len(own) if f.mean else 1) for own in groups.values() for _, f in own]
+        )
+        self.offsets = np.array([feed.offset for _, feed in terms])
+        self.largest = np.array([QUANTITIES[c.quantity].rivals for c in self.channels], np.bool_)
+        # Most of a process's size classes are never used.
+        self.sparse = np.array(["/" in c.quantity for c in self.channels], np.bool_)
+        self.has_daos = any(c.quantity.startswith("daos_") for c in self.channels)
+        sensors = np.array(_sensors(live), np.intp).reshape(-1, 2)
+        self.sensors, self.sensor_cells = sensors[:, 0], layout.first_cell[sensors]
+
+
+def _has_value(series: Series) -> bool:
+    return series.metric.kind <= Kind.SUM and not series.ended and not series.metric.delta
+
+
+def _text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else storable(value)
+
+
+def _identified(channel: Channel, layout: Layout, terms: list[tuple[int, Feed]]) -> Channel:
+    """A sum over other devices is another counter: the step between the two is no traffic."""
+    if channel.member or SAMPLING[channel.quantity] is not Sampling.COUNTER:
+        return channel
+    parts = {
+        repr(sorted((k, _text(v)) for k, v in series.attributes if k not in _GROWING_LABELS))
+        for series in (layout.series[index] for index, _ in terms)
+    }
+    names = {layout.series[index].metric.name for index, _ in terms}
+    digests = (f"{zlib.crc32(repr(sorted(texts)).encode()):x}" for texts in (names, parts))
+    return channel._replace(member=INSTEAD.join(digests))
+
+
+def _sensors(live: list[tuple[int, Series]]) -> list[tuple[int, int]]:
+    """Each temperature's index, and that of its threshold."""
+    readings = [(index, one) for index, one in live if one.metric.name in HEAT_THRESHOLDS]
+    places = {(one.metric.name, one.attributes): index for index, one in live} if readings else {}
+    pairs = []
+    for index, one in readings:
+        known = (places.get((name, one.attributes)) for name in HEAT_THRESHOLDS[one.metric.name])
+        pairs += [(index, place) for place in known if place is not None][:1]
+    return pairs
+
+
+class Extractor:
+    def __init__(self) -> None:
+        self._plan = PerLayout(_Plan)
+        self._known: BoundedCache[Resource, _Who] = BoundedCache(32 * 2**20)
+
+    def extract(self, batch: Batch) -> Extracted:
+        found, now = Extracted(), time.time()
+        by_place: dict[tuple[str, str, str], Samples] = {}
+        for resource, chunk in batch.parts:
+            who = self._known.get(resource) or self._known.put(
+                resource, _who(resource), 500 + 8 * len(resource.encoded)
+            )
+            if who.host:
+                found.hosts[who.host, who.cluster] = now
+            if not who.job:
+                continue
+            frame = frame_of(chunk)
+            plan = self._plan(frame.layout)
+            if plan.is_accounting:
+                try:
+                    found.records += scheduler_metrics.records_in(who.job, who.cluster, frame)
+                except ValueError:
+                    found.unusable += frame.items
+            elif who.host and (plan.channels or plan.marks):
+                place = who.job, who.cluster, who.host
+                samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
+                with np.errstate(all="ignore"):
+                    found.unusable += _take(plan, frame, who, samples)
+        found.samples = [*by_place.values()]
+        return found
+
+
+def _who(resource: Resource) -> _Who:
+    given = resource.attributes
+    host = short_host(given.get(keys.HOST, ""))
+    job = "" if origin_of(given) is Origin.NONE else storable(given[keys.JOB])
+    source = repr([given.get(key) for key in (keys.INSTANCE, keys.PID, keys.TID)])
+    return _Who(
+        storable(given.get(keys.CLUSTER, "")),
+        host,
+        job,
+        f"{zlib.crc32(source.encode()):x}{zlib.adler32(source.encode()):x}",
+        keys.PID in given,
+        given.get(keys.SIMULATED) in (True, "true"),
+    )
+
+
+def _take(plan: _Plan, frame: Frame, who: _Who, samples: Samples) -> int:
+    """Returns the number of points that were unusable."""
+    numbers, before = frame.numbers(), len(samples.times)
+    unusable = 0
+    if plan.channels:
+        terms = numbers[plan.cells] * plan.scales + plan.offsets
+        values = np.add.reduceat(terms, plan.firsts)
+        if plan.largest.any():
+            values = np.where(plan.largest, np.fmax.reduceat(terms, plan.firsts), values)
+        times = _seconds(frame.times[plan.timed_by])
+        usable = (np.abs(values) < _LARGEST_VALUE) & (times > EARLIEST) & (times < LATEST)
+        unusable = len(usable) - int(usable.sum())
+        chosen = np.flatnonzero(usable & ~(plan.sparse & (values == 0)))
+        channels = [plan.channels[index] for index in chosen.tolist()]
+        if plan.has_daos:
+            # A rollup counts for the job alone; a process may be older than the job.
+            began = float(frame.starts.max()) / 1e9 if who.is_process else 0.0
+            channels = [
+                Channel(c.quantity, who.source, zero_at=began) if c.quantity[:5] == "daos_" else c
+                for c in channels
+            ]
+        samples.channels += channels
+        samples.times += times[chosen].tolist()
+        samples.values += values[chosen].tolist()
+    if len(plan.sensors):
+        readings, thresholds = numbers[plan.sensor_cells].T
+        over = float(np.fmax.reduce(np.where(thresholds > 0, readings - thresholds, np.nan)))
+        at = float(_seconds(frame.times[plan.sensors[:1]])[0])
+        if math.isfinite(over) and EARLIEST < at < LATEST:
+            samples.add(Channel("heat"), at, over)
+    for channel, cell in plan.marks:
+        if EARLIEST < numbers[cell] < LATEST:
+            samples.add(channel, round(float(numbers[cell]) * 1e6) / 1e6)
+        else:
+            unusable += 1
+    if who.simulated and len(samples.times) > before:
+        samples.add(_SIMULATED, samples.times[before])
+    return unusable
+
+
+def _seconds(times_ns: Words) -> Floats:
+    """To the microsecond, as the marks are, so that a sample taken at a start is not before it."""
+    return ((times_ns + np.uint64(500)) // np.uint64(1000)) / 1e6

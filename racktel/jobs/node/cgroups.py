@@ -1,0 +1,200 @@
+"""Finds Slurm's job cgroups, v1 and v2, and reads their totals."""
+
+import contextlib
+import os
+import re
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from racktel.jobs.identity import job_of_cgroup
+from racktel.system import kernel_files
+
+_BASE = re.compile(r"slurm|slurm_.+|(.+_)?slurmstepd\.scope")
+_CONTROLLERS = ("cpuacct", "memory", "cpuset", "freezer", "devices", "blkio")
+_SEARCH_SECONDS = 60
+_SEARCH_DEPTH = 6
+_SEARCH_FOLDERS = 5000
+_NO_LIMIT = 2**60
+
+
+@dataclass
+class CgroupReading:
+    """One job's cgroup at one moment. Its steps are included."""
+
+    name: str  # the job id, or from Slurm 26.05 the SLUID
+    folders: dict[str, Path] = field(default_factory=dict)  # by v1 controller; "" is v2
+    uid: str = ""
+    created: float = 0.0
+    inode: int = 0  # tells a new cgroup from an earlier one of the same name
+    cpu: float | None = None
+    cpus: int | None = None
+    memory: int | None = None  # without the page cache, which the kernel takes back when needed
+    cache: int = 0
+    peak: int | None = None  # with the page cache
+    limit: int | None = None
+    io: tuple[int, int] | None = None
+
+    def pids(self) -> list[int]:
+        found: set[int] = set()
+        for top in self.folders.values():
+            for folder, _, _ in os.walk(top):
+                words = kernel_files.text(Path(folder, "cgroup.procs")).split()
+                found.update(int(word) for word in words if word.isdecimal())
+        return sorted(found - {0})  # 0 stands for a process outside our pid namespace
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {
+        k: int(v) for k, v in re.findall(r"(?m)^(\w+) ([0-9]{1,20})\s*$", kernel_files.text(path))
+    }
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            return [Path(one.path) for one in entries if one.is_dir(follow_symlinks=False)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _cpu_seconds(folder: Path, controller: str) -> float | None:
+    if controller:
+        used = kernel_files.number(folder / "cpuacct.usage")
+        return None if used is None else used / 1e9
+    used = _table(folder / "cpu.stat").get("usage_usec")
+    return None if used is None else used / 1e6
+
+
+def _count_cpus(listing: str) -> int | None:
+    ranges = re.findall(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", listing)
+    return sum(max(int(last or first) - int(first) + 1, 0) for first, last in ranges) or None
+
+
+class Cgroups:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._deep: set[tuple[str, Path]] = set()
+        self._next_search = 0.0
+        self.bases: list[tuple[str, Path]] = []  # (controller, the folder that holds the jobs)
+        self.watched: set[Path] = set()  # where a job's folder, or a base, may appear
+
+    def _hierarchies(self) -> dict[str, Path]:
+        if (self._root / "cgroup.controllers").exists():
+            return {"": self._root}
+        found = {}
+        for folder in _children(self._root):
+            if folder.name == "unified" or folder.name.endswith(".slice"):
+                found[""] = folder if folder.name == "unified" else self._root
+            found |= {name: folder for name in folder.name.split(",") if name in _CONTROLLERS}
+        return found
+
+    def _find_bases(self) -> None:
+        hierarchies = self._hierarchies()
+        near = set()
+        self.watched = set()
+        for controller, top in hierarchies.items():
+            slices = [] if controller else [f for f in _children(top) if f.suffix == ".slice"]
+            for folder in top, *slices:
+                self.watched.add(folder)
+                near |= {(controller, f) for f in _children(folder) if _BASE.fullmatch(f.name)}
+        if time.monotonic() >= self._next_search:  # containers add a prefix of any depth
+            self._next_search = time.monotonic() + _SEARCH_SECONDS
+            self._deep |= {(c, base) for c, top in hierarchies.items() for base in _search(top)}
+            self._deep = {(c, base) for c, base in self._deep if base.parent.exists()}
+        self.watched |= {base.parent for _, base in self._deep}
+        self.bases = sorted(one for one in near | self._deep if one[1].exists())
+
+    def jobs(self) -> list[CgroupReading]:
+        self._find_bases()
+        found: dict[str, CgroupReading] = {}
+        for controller, base in self.bases:
+            users = [f for f in _children(base) if re.fullmatch(r"uid_[0-9]+", f.name)]
+            for parent in base, *users:
+                self.watched.add(parent)
+                for folder in _children(parent):
+                    if name := job_of_cgroup(folder.name):
+                        usage = found.setdefault(name, CgroupReading(name))
+                        usage.folders.setdefault(controller, folder)
+                        usage.uid = usage.uid if parent is base else parent.name[4:]
+        return [usage for usage in found.values() if _read(usage)]
+
+    def all_jobs_cpu(self) -> tuple[int, float] | None:
+        """The base's inode and CPU time, which keeps that of jobs whose cgroups are gone."""
+        counting = [(c, base) for c, base in self.bases if c in ("", "cpuacct")]
+        if len(counting) != 1:
+            return None
+        [(controller, base)] = counting
+        with contextlib.suppress(OSError):
+            if (total := _cpu_seconds(base, controller)) is not None:
+                return base.stat().st_ino, total - (_cpu_seconds(base / "system", controller) or 0)
+        return None
+
+
+def _search(top: Path) -> list[Path]:
+    bases, waiting = [], deque([(top, 1)])
+    for _ in range(_SEARCH_FOLDERS):
+        if not waiting:
+            break
+        folder, depth = waiting.popleft()
+        with contextlib.suppress(PermissionError):
+            for child in _children(folder):
+                if _BASE.fullmatch(child.name):
+                    bases.append(child)
+                # Users make cgroups of their own there, and could invent jobs.
+                elif depth < _SEARCH_DEPTH and child.name != "user.slice":
+                    waiting.append((child, depth + 1))
+    return bases
+
+
+def _read(usage: CgroupReading) -> bool:
+    """False if it has just gone."""
+    folders = usage.folders
+    main = folders.get("cpuacct") or next(iter(folders.values()))
+    if "" in folders:
+        _read_v2(usage, folders[""])
+    if "cpuacct" in folders:
+        usage.cpu = _cpu_seconds(main, "cpuacct")
+    if folder := folders.get("cpuset"):
+        usage.cpus = _count_cpus(kernel_files.text(folder / "cpuset.cpus"))
+    if folder := folders.get("memory"):
+        table = _table(folder / "memory.stat")
+        usage.cache = table.get("total_active_file", 0) + table.get("total_inactive_file", 0)
+        usage.memory = kernel_files.number(folder / "memory.usage_in_bytes")
+        usage.peak = kernel_files.number(folder / "memory.max_usage_in_bytes")
+        usage.limit = kernel_files.number(folder / "memory.limit_in_bytes")
+    if folder := folders.get("blkio"):
+        text = kernel_files.text(folder / "blkio.throttle.io_service_bytes_recursive")
+        usage.io = _io(
+            text or kernel_files.text(folder / "blkio.throttle.io_service_bytes"), "Read ", "Write "
+        )
+    if usage.memory is not None:
+        usage.memory = max(usage.memory - usage.cache, 0)
+    if usage.limit is not None and usage.limit >= _NO_LIMIT:
+        usage.limit = None
+    try:
+        found = main.stat()
+    except OSError:
+        return False
+    usage.inode, usage.created = found.st_ino, found.st_mtime
+    return True
+
+
+def _read_v2(usage: CgroupReading, folder: Path) -> None:
+    table = _table(folder / "memory.stat")
+    usage.cpu = _cpu_seconds(folder, "")
+    cpus = kernel_files.text(folder / "cpuset.cpus") or kernel_files.text(
+        folder / "cpuset.cpus.effective"
+    )
+    usage.cpus = _count_cpus(cpus)
+    usage.cache = table.get("active_file", 0) + table.get("inactive_file", 0)
+    usage.memory = kernel_files.number(folder / "memory.current")
+    usage.peak = kernel_files.number(folder / "memory.peak")
+    usage.limit = kernel_files.number(folder / "memory.max")
+    usage.io = _io(kernel_files.text(folder / "io.stat"), "rbytes=", "wbytes=")
+
+
+def _io(text: str, read: str, written: str) -> tuple[int, int] | None:
+    counts = [re.findall(rf"\b{word}([0-9]{{1,20}})", text) for word in (read, written)]
+    return (sum(map(int, counts[0])), sum(map(int, counts[1]))) if counts[0] else None

@@ -1,0 +1,1 @@
+"""Jobs as text, CSV, JSON and Parquet, and the filters that choose them."""

@@ -1,0 +1,138 @@
+"""CPUs, memory and GPUs: what the scheduler hands out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from racktel.jobs.signals.declaration import (
+    Feed,
+    Figure,
+    JobSignal,
+    average,
+    counter,
+    high_water,
+    label_is,
+    level,
+    own_counter,
+    peak,
+    total,
+)
+
+if TYPE_CHECKING:
+    from racktel.jobs.analysis.curves import Curve, HostCurves
+    from racktel.jobs.analysis.usage import Usage
+
+_ALL_CPUS = label_is("cpu", "cpu-total")
+
+
+def _cpu(host: HostCurves) -> Curve | None:
+    if counted := host.get("job_cpu") or host.sum("cpu_user", "cpu_other"):
+        return counted
+    cpus = host.peak("node_cpus")
+    return host.weighted({"busy_share": cpus}) if cpus else None
+
+
+def _memory_share(usage: Usage) -> float | None:
+    peaks, limits = usage.peaks["memory_peak"], usage.memory_limits
+    hosts = [host for host in peaks if host in limits]
+    return sum(peaks[h] for h in hosts) / sum(limits[h] for h in hosts) if hosts else None
+
+
+def _gpu(host: HostCurves) -> Curve | None:
+    quantity = "job_gpu" if "job_gpu" in host.members else "node_gpu"
+    gpus = host.members.get(quantity)
+    return host.weighted({quantity: 1 / len(gpus)}) if gpus else None
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+CPU = JobSignal(
+    "cpu",
+    "CPU in use",
+    "cores",
+    quantities=[
+        own_counter("job_cpu", Feed("job.cpu.time")),
+        counter("cpu_user", cpu="user"),
+        counter("cpu_other", cpu="nice system"),
+        level(
+            "busy_share",
+            *(Feed(f"cpu_usage_{mode}", 0.01, _ALL_CPUS) for mode in ("user", "system", "nice")),
+        ),
+        high_water("job_cpus", Feed("job.cpu.count")),
+        high_water(
+            "node_cpus",
+            Feed("cpu_usage_user", 0, lambda labels: not _ALL_CPUS(labels), offset=1),
+            Feed("system_n_cpus", by="n_cpus"),
+        ),
+        high_water("load15", Feed("system_load15")),
+    ],
+    curve=_cpu,
+    more_curves={"user": lambda host: host.get("cpu_user") or _cpu(host)},
+    figures=[
+        Figure("cpu_seconds", "CPU time", "s", total("cpu")),
+        Figure("cpu_efficiency", "CPU efficiency", "%", lambda usage: usage.cpu_share()),
+        Figure("avg_cpuusage", "CPU in use", "cores", average("user")),
+        Figure("max_load15", "Highest 15-minute load", "", peak("load15")),
+        Figure("node_imbalance", "Imbalance between nodes", "", lambda usage: usage.imbalance()),
+        Figure(
+            "time_imbalance",
+            "Later CPU use over earlier",
+            "",
+            lambda usage: min(usage.slowdowns, default=None),
+        ),
+    ],
+)
+MEMORY = JobSignal(
+    "memory",
+    "Memory in use",
+    "GiB",
+    quantities=[
+        high_water("job_memory", Feed("job.memory.usage")),
+        high_water("job_memory_peak", Feed("job.memory.peak")),
+        high_water("job_memory_limit", Feed("job.memory.limit")),
+        high_water("node_memory", Feed("mem_used")),
+        high_water("node_memory_total", Feed("mem_total")),
+    ],
+    curve=lambda host: host.first("job_memory", "node_memory"),
+    figures=[
+        Figure("memory_efficiency", "Memory efficiency", "%", _memory_share),
+        Figure("max_rss", "Peak memory of the largest task", "GiB"),
+        Figure("mem_hwm", "Peak memory on a node", "GiB", peak("memory_peak")),
+    ],
+)
+GPU = JobSignal(
+    "gpu",
+    "GPU utilisation",
+    "%",
+    quantities=[
+        level("job_gpu", Feed("job.gpu.utilization", by="gpu")),
+        level("node_gpu", Feed("gpu.utilization", by="gpu")),
+    ],
+    curve=_gpu,
+    figures=[
+        Figure(
+            "gpu_efficiency", "GPU efficiency", "%", lambda usage: _mean([*usage.gpus.values()])
+        ),
+        Figure(
+            "avg_gpuutil",
+            "GPU utilisation, summed over a node",
+            "%",
+            lambda usage: _mean(usage.gpu_sums),
+        ),
+    ],
+)
+GPU_MEMORY = JobSignal(
+    "gpu_memory",
+    "GPU memory in use",
+    "GiB",
+    quantities=[
+        high_water("job_gpu_memory", Feed("job.gpu.memory.usage")),
+        high_water("node_gpu_memory", Feed("gpu.memory.usage")),
+    ],
+    curve=lambda host: host.first("job_gpu_memory", "node_gpu_memory"),
+    figures=[Figure("gpu_mem_hwm", "Peak GPU memory on a node", "GiB", peak("gpu_memory"))],
+)
+
+SIGNALS = CPU, MEMORY, GPU, GPU_MEMORY

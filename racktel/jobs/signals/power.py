@@ -1,0 +1,62 @@
+"""Energy and heat."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from racktel.jobs.signals.declaration import (
+    Feed,
+    Figure,
+    JobSignal,
+    counter,
+    high_water,
+    level,
+    peak,
+    total,
+)
+
+if TYPE_CHECKING:
+    pass
+
+# A temperature, and its sensor's thresholds; the first that is set counts.
+HEAT_THRESHOLDS = {
+    "redfish_thermal_temperatures_reading_celsius": (
+        "redfish_thermal_temperatures_upper_threshold_noncritical",
+        "redfish_thermal_temperatures_upper_threshold_critical",
+    ),
+    "node_hwmon_temp_celsius": ("node_hwmon_temp_crit_celsius",),
+}
+
+POWER = JobSignal(
+    "power",
+    "Power",
+    "W",
+    quantities=[
+        level("power", Feed("redfish_power_powercontrol_power_consumed_watts"), rivals=True),
+        counter(
+            "cpu_energy",
+            Feed("node_rapl_package_joules_total"),
+            Feed("node_rapl_dram_joules_total"),
+        ),
+        counter("gpu_energy", Feed("gpu.energy")),
+    ],
+    curve=lambda host: host.get("power") or host.sum("cpu_energy", "gpu_energy"),
+    figures=[Figure("energy_kwh", "Energy", "kWh", total("power"))],
+)
+TEMPERATURE = JobSignal(
+    "temperature",
+    "Hottest sensor",
+    "°C",
+    quantities=[
+        high_water("temperature", *map(Feed, (*HEAT_THRESHOLDS, "gpu.temperature")), rivals=True),
+        high_water("heat"),  # how far the worst sensor is above its threshold
+        counter(
+            "throttles",
+            Feed("node_cpu_core_throttles_total"),
+            Feed("node_cpu_package_throttles_total"),
+        ),
+    ],
+    figures=[Figure("max_temperature", "Highest temperature", "°C", peak("temperature"))],
+)
+
+SIGNALS = POWER, TEMPERATURE

@@ -1,0 +1,1 @@
+"""The job store's database: its schema, its writers and its queries."""

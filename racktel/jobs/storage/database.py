@@ -1,0 +1,169 @@
+"""Connections and transactions: all that differs between SQLite and PostgreSQL."""
+
+import contextlib
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from racktel.errors import ConfigError, RacktelError
+from racktel.jobs.storage import migrations, older_schema, schema
+
+URL_VARIABLE = "RACKTEL_JOBS_DB"
+_BUSY_SECONDS = 120
+_LOCKS = 0x7261636B  # the name space of our advisory locks
+
+
+class StoreError(RacktelError):
+    """The database cannot be reached, read or written."""
+
+
+def resolve_url(text: str) -> sa.URL:
+    """From a URL, a file name, or nothing."""
+    text = text or os.environ.get(URL_VARIABLE, "")
+    if not text:
+        from racktel.system.paths import state_directory
+
+        text = os.path.join(state_directory(), "jobs.db")
+    if "://" not in text:
+        return sa.URL.create("sqlite", database=os.path.expanduser(text))
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unknown")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:") and not url.host:
+        return url
+    raise ConfigError(
+        "the job store must be a file name, sqlite:///FILE or postgresql://USER@HOST/DATABASE"
+    )
+
+
+class Database:
+    def __init__(self, url: str, create: bool) -> None:
+        resolved = resolve_url(url)
+        self.is_sqlite = resolved.drivername == "sqlite"
+        self._create = create
+        self._ready = False
+        if self.is_sqlite:
+            self.name = resolved.database or ""
+            self._engine = sa.create_engine(
+                resolved, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None}
+            )
+            sa.event.listen(self._engine, "connect", _tune_sqlite)
+            return
+        self.name = resolved.set(drivername="postgresql", query={}).render_as_string()
+        try:
+            self._engine = sa.create_engine(
+                resolved, pool_pre_ping=True, connect_args={"connect_timeout": 10}
+            )
+        except ImportError:
+            raise ConfigError("PostgreSQL needs: pip install 'racktel[postgres]'") from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """It never migrates: the store's writers may still be of an older release."""
+        is_current = self._ready or self.open() == schema.VERSION
+        with self._connection() as connection:
+            if not is_current:
+                older_schema.fill_gaps(connection)
+            yield connection
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        self.prepare()
+        with self._transaction() as connection:
+            yield connection
+
+    def lock_all_jobs(self, connection: sa.Connection) -> None:
+        """Until the transaction ends. With SQLite a writer is alone anyway."""
+        if not self.is_sqlite:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCKS, 0)))
+
+    def lock_jobs(self, connection: sa.Connection, raw_ids: Iterable[str]) -> None:
+        if not self.is_sqlite:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock_shared(_LOCKS, 0)))
+            # In one order, or replicas could deadlock.
+            for number in sorted(zlib.crc32(raw_id.encode()) >> 1 or 1 for raw_id in raw_ids):
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCKS, number)))
+
+    def upsert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def prepare(self) -> None:
+        """For writers: bring the tables up to date, on first use."""
+        if not self._ready and self.open() < schema.VERSION:
+            self._migrate()
+
+    def open(self) -> int:
+        """The store's version, after making a new one if that is allowed."""
+        if self.is_sqlite and not os.path.exists(self.name):
+            if not self._create:
+                raise self._missing()
+            Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+        with self._connection() as connection:
+            found = schema.stored_version(connection)
+            if not found and not self._create:
+                raise self._missing()
+            if not found and self.is_sqlite:
+                _let_readers_pass_writers(connection)
+        if not found:
+            self._migrate()
+        elif found == schema.VERSION:
+            self._ready = True
+        return found or schema.VERSION
+
+    def _migrate(self) -> None:
+        with self._transaction() as connection:
+            self.lock_all_jobs(connection)
+            migrations.migrate(connection)
+        self._ready = True
+
+    def _missing(self) -> StoreError:
+        return StoreError(
+            f"there is no job store at {self.name}; name one with --db or {URL_VARIABLE}, "
+            "or fill one with `racktel jobs import`"
+        )
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except sa.exc.DBAPIError as error:  # its own text would quote the statement's values
+            cause = " ".join(str(error.orig).split())[:300]
+            raise StoreError(f"job store {self.name}: {cause}") from error
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        with self._connection() as connection, connection.begin():
+            if self.is_sqlite:  # a read lock that is raised later fails at once instead of waiting
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+
+def _tune_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    connection.execute("PRAGMA cache_size = -65536")
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _let_readers_pass_writers(connection: sa.Connection) -> None:
+    # This statement does not wait for a replica that is creating the same file.
+    for attempts_left in reversed(range(100)):
+        try:
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            return
+        except sa.exc.OperationalError as error:
+            if not attempts_left or "locked" not in str(error.orig):
+                raise
+            time.sleep(0.1)

@@ -1,0 +1,61 @@
+"""Between jobs and the rows that hold them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, SIGNALS
+from racktel.jobs.model import Finding, IoSize, Job, Timeline
+from racktel.jobs.packing import pack, unpack
+from racktel.jobs.records import Record
+
+_HAVE_COLUMNS = frozenset(COLUMN_FIGURES)
+_NOT_COLUMNS = ("key", "metrics", "findings", "daos_io")
+_PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COLUMNS)
+
+
+def row_of(
+    job: Job, record: Record | None, columns: Iterable[str] = COLUMN_FIGURES
+) -> dict[str, Any]:
+    """`columns` are the figures to set; naming fewer makes a large insert quicker."""
+    own = job.__dict__
+    row = {name: own[name] for name in _PLAIN}
+    for name in columns:
+        row[name] = job.metrics.get(name)
+    row["figures"] = {k: v for k, v in job.metrics.items() if k not in _HAVE_COLUMNS} or None
+    row["began"] = job.start or job.end or job.submit or 0.0
+    row["latest"] = job.end or job.last_seen or row["began"]
+    row["severity"] = int(job.findings[0].severity) if job.findings else None
+    row["record"] = record and pack(record)
+    row["report"] = pack((job.findings, job.daos_io)) if job.findings or job.daos_io else None
+    return row
+
+
+def job_in(row: Mapping[Any, Any]) -> Job:
+    findings: tuple[Finding, ...] = ()
+    daos_io: tuple[IoSize, ...] = ()
+    if row["report"]:
+        findings, daos_io = unpack(row["report"], tuple[tuple[Finding, ...], tuple[IoSize, ...]])
+    figures = {name: row[name] for name in COLUMN_FIGURES if row[name] is not None}
+    # Those of a plugin that is not installed here have no title or unit to be shown with.
+    figures |= {name: value for name, value in (row["figures"] or {}).items() if name in METRICS}
+    return Job(
+        key=row["key"],
+        metrics=figures,
+        findings=findings,
+        daos_io=daos_io,
+        **{name: row[name] for name in _PLAIN},
+    )
+
+
+def pack_timeline(timeline: Timeline) -> bytes:
+    times, values = timeline.times.astype("<f8"), timeline.values.astype("<f4")
+    return pack((timeline.hosts, timeline.start, times.tobytes(), values.tobytes()))
+
+
+def unpack_timeline(signal: str, data: bytes) -> Timeline:
+    hosts, start, times, values = unpack(data, tuple[tuple[str, ...], float, bytes, bytes])
+    table = np.frombuffer(values, "<f4").reshape(len(hosts), -1)
+    return Timeline(SIGNALS[signal], hosts, start, np.frombuffer(times, "<f8"), table)

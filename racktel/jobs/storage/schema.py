@@ -1,0 +1,101 @@
+"""The job store's tables. A change here needs a higher VERSION and a file in migrations/."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Column, Index, Table
+
+from racktel.errors import RacktelError
+from racktel.jobs.catalog import COLUMN_FIGURES
+
+VERSION = 2
+
+metadata = sa.MetaData()
+_KEY = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _columns(kind: Any, names: str, nullable: bool = True) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=nullable) for name in names.split()]
+
+
+version = Table("racktel_schema", metadata, Column("version", sa.Integer, nullable=False))
+
+# One row a run. Every column but `record` is derived, from it and from the job's tracks.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("key", _KEY, primary_key=True),
+    # Never NULL, for ordering, dates and retention: the first and the last known time.
+    *_columns(sa.Double, "began latest", nullable=False),
+    *_columns(sa.Text, "id raw_id cluster user account queue state name exit_code", nullable=False),
+    *_columns(sa.BigInteger, "severity uid nodes cpus gpus memory"),
+    *_columns(sa.Double, "runtime wait node_hours submit start end last_seen time_limit"),
+    *_columns(sa.Boolean, "shared simulated", nullable=False),
+    *_columns(sa.Double, " ".join(COLUMN_FIGURES)),
+    *_columns(sa.Text, "cancelled_by nodelist", nullable=False),
+    *_columns(sa.LargeBinary, "record report"),
+    Column("figures", sa.JSON(none_as_null=True)),  # by name, those that have no column
+    Column("analysis_version", sa.Integer),  # NULL: from before analyses had versions
+)
+for _name in ("began", "latest", "id", "raw_id"):
+    Index(f"jobs_{_name}", jobs.c[_name])
+for _name in ("cluster", "user", "account", "queue", "state", "name"):
+    Index(f"jobs_{_name}", jobs.c[_name], jobs.c.began)
+for _name in ("severity", "runtime", "nodes", "wait", "node_hours", *COLUMN_FIGURES):
+    _known = jobs.c[_name].is_not(None)
+    Index(f"jobs_{_name}", jobs.c[_name], sqlite_where=_known, postgresql_where=_known)
+
+job_hosts = Table(
+    "job_hosts",
+    metadata,
+    Column("host", sa.Text, primary_key=True),
+    Column("job", sa.BigInteger, primary_key=True),
+    sqlite_with_rowid=False,
+)
+timelines = Table(
+    "timelines",
+    metadata,
+    Column("job", sa.BigInteger, primary_key=True),
+    Column("signal", sa.Text, primary_key=True),
+    Column("data", sa.LargeBinary, nullable=False),
+)
+# The thinned samples of one job id on one host.
+tracks = Table(
+    "tracks",
+    metadata,
+    Column("raw_id", sa.Text, primary_key=True),
+    Column("cluster", sa.Text, primary_key=True),
+    Column("host", sa.Text, primary_key=True),
+    Column("latest", sa.Double, nullable=False, index=True),
+    Column("data", sa.LargeBinary, nullable=False),
+)
+# Samples that are safe, but not yet in the tracks. Writers only append, so they never conflict.
+inbox = Table(
+    "inbox",
+    metadata,
+    Column("key", _KEY, primary_key=True),
+    Column("raw_id", sa.Text, nullable=False),
+    Column("urgent", sa.Integer, nullable=False),
+    Column("data", sa.LargeBinary),  # NULL: only the job's accounting has changed
+    Index("inbox_raw_id", "raw_id", "urgent"),
+)
+hosts = Table(
+    "hosts",
+    metadata,
+    Column("name", sa.Text, primary_key=True),
+    Column("cluster", sa.Text, primary_key=True),
+    Column("last_seen", sa.Double, nullable=False),
+)
+
+
+def stored_version(connection: sa.Connection) -> int:
+    """0 for a database with no job store in it."""
+    if not sa.inspect(connection).has_table(version.name):
+        return 0
+    found: int = connection.scalar(sa.select(version.c.version)) or 0
+    if found > VERSION:
+        raise RacktelError(
+            f"the job store has schema version {found}, and this racktel knows only up to "
+            f"{VERSION}; upgrade racktel"
+        )
+    return found

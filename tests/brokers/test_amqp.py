@@ -1,0 +1,141 @@
+"""The AMQP exporter and receiver, with a real RabbitMQ."""
+
+import contextlib
+import signal
+
+import aio_pika
+import pytest
+
+from racktel.errors import ConfigError, TryAgain
+from racktel.exporters.amqp import AmqpExporter
+from racktel.model.points import points
+from racktel.receivers.amqp import AmqpReceiver
+from racktel.testing import build
+from tests.brokers import servers as brokers
+from tests.brokers.servers import Load, RabbitMq, started, texts, until
+from tests.otlp_data import gauge, logs, metrics, point
+from tests.support import eventually
+
+pytestmark = pytest.mark.xdist_group("rabbitmq")
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory):
+    rabbit = RabbitMq(tmp_path_factory.mktemp("rabbitmq"))
+    try:
+        rabbit.start()
+        yield rabbit
+    finally:
+        rabbit.kill()
+        rabbit.mapper.kill()
+        rabbit.mapper.wait()
+
+
+@contextlib.asynccontextmanager
+async def channel_of(broker):
+    login = {"login": brokers.USER, "password": brokers.PASSWORD}
+    async with await aio_pika.connect(host="127.0.0.1", port=broker.port, **login) as connection:
+        yield await connection.channel()
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+async def test_otlp_waits_in_the_queue_and_passes_unchanged_over_tls(broker, kind):
+    settings = broker.tls_settings(queue=kind, queue_type=kind)
+    sent = [metrics(gauge("g", point(2**62 + 1, cpu="0"))), logs("één")]
+    async with started(AmqpExporter, settings) as exporter:
+        for batch in sent:
+            await exporter.send(batch)
+    async with started(AmqpReceiver, settings) as receiver:
+        await until(lambda: len(receiver.context.outlet.batches) == 2)
+    assert [b.encode() for b in receiver.context.outlet.batches] == [b.encode() for b in sent]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"password": "wrong"}, "ACCESS_REFUSED"),
+        ({"tls": {}}, "certificate"),
+        ({"declare": False, "queue": "missing"}, "no route to `missing`"),
+        ({"exchange": "missing"}, "no exchange 'missing'"),
+    ],
+)
+async def test_what_the_broker_does_not_keep_is_not_called_sent(broker, change, cause):
+    async with started(AmqpExporter, broker.tls_settings(**change)) as exporter:
+        with pytest.raises(TryAgain, match=cause) as error:
+            await exporter.send(logs("a"))
+    assert brokers.PASSWORD not in str(error.value)
+
+
+@pytest.mark.parametrize("names", [{"queue": "größe"}, {"exchange": "x" * 128}])
+def test_a_name_that_could_never_be_sent_stops_the_start(names):
+    with pytest.raises(ConfigError, match=f"`{next(iter(names))}`"):
+        build(AmqpExporter, names)
+
+
+async def test_a_full_queue_is_tried_again(broker):
+    async with channel_of(broker) as channel:
+        limits = {"x-max-length": 1, "x-overflow": "reject-publish"}
+        await channel.declare_queue("small", durable=True, arguments=limits)
+    settings = broker.settings(queue="small", exchange="", declare=False)
+    async with started(AmqpExporter, settings) as exporter:
+        await exporter.send(logs("a"))
+        with pytest.raises(TryAgain, match="full"):
+            await exporter.send(logs("b"))
+
+
+async def test_a_stuck_replica_gives_its_messages_to_another(broker):
+    settings = broker.settings(queue="stuck")
+    async with started(AmqpReceiver, settings) as stuck, started(AmqpExporter, settings) as out:
+        stuck.context.outlet.refusal, stuck.give_back_after = TryAgain("full"), 0.2
+        await out.send(logs("held"))
+        await until(lambda: stuck.stats.errors["held"])
+        async with started(AmqpReceiver, settings) as other:
+            await until(lambda: texts(other) == ["held"])
+
+
+async def test_a_deleted_queue_is_declared_again(broker):
+    settings = broker.settings(queue="deleted")
+    async with started(AmqpReceiver, settings) as receiver, channel_of(broker) as channel:
+        await channel.queue_delete("deleted")
+        async with started(AmqpExporter, settings) as exporter:
+            await exporter.send(logs("after"))
+        await until(lambda: texts(receiver) == ["after"])
+
+
+async def test_tacc_samples_are_understood_and_bad_messages_block_nothing(broker):
+    header = "$tacc_stats 2.3.5\n$hostname c1\n!cpu user,E,U=cs nice,E,U=cs system,E,U=cs\n"
+    messages = [
+        aio_pika.Message(b"\xff\xff", type="otlp.v1.logs"),
+        aio_pika.Message(b"", type="otlp.v2.logs"),
+        aio_pika.Message(f"{header}\n1700000000.000000 42 c1\ncpu 0 100 0 5\n".encode()),
+        aio_pika.Message(b"\n1700000300.000000 42 c1\ncpu 0 900 0 7\n"),
+        aio_pika.Message(logs("good").encode(), type="otlp.v1.logs"),
+    ]
+    async with started(AmqpReceiver, broker.settings(queue="tacc")) as receiver:
+        async with channel_of(broker) as channel:
+            for message in messages:
+                await (await channel.get_exchange("amq.direct")).publish(message, "tacc")
+        await until(lambda: texts(receiver) == ["good"])
+    assert receiver.stats.errors == {"malformed": 2}
+    batches = [batch for batch in receiver.context.outlet.batches if batch.signal == "metrics"]
+    seen = {(p.resource["host.name"], p.time_ns // 10**9) for b in batches for p in points(b)}
+    assert ("c1", 1700000300) in seen
+
+
+def test_killing_the_broker_under_load_loses_nothing_acknowledged(broker, processes, tmp_path):
+    settings = broker.settings(queue="load")
+    outputs = [tmp_path / "a.json", tmp_path / "b.json"]
+    replicas = [brokers.cluster_tier(processes, "amqp", settings, path) for path in outputs]
+    with Load(brokers.node_tier(processes, "amqp", settings)) as load:
+        eventually(lambda: all(map(brokers.records, outputs)))  # they share the queue
+        replicas[0].kill()
+        replicas[1].send_signal(signal.SIGSTOP)  # so that the broker holds a backlog
+        try:
+            load.wait_for(2000)
+            broker.kill()
+        finally:
+            replicas[1].send_signal(signal.SIGCONT)
+        assert len(load.acknowledged - brokers.records(*outputs)) > 500
+        broker.start()
+        load.wait_for(500)
+    eventually(lambda: load.acknowledged <= brokers.records(*outputs))

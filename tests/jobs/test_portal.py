@@ -1,0 +1,195 @@
+"""The portal, on the demo's simulated jobs, through HTTP and in Chromium."""
+
+import base64
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from racktel.demo import jobs as simulated
+from racktel.errors import ConfigError
+from racktel.extensions.portal import Portal
+from racktel.jobs.catalog import SIGNALS
+from racktel.jobs.model import Timeline
+from racktel.jobs.portal import plots, render
+from racktel.jobs.portal.views import Views
+from racktel.jobs.store import JobStore
+from racktel.testing import build
+from tests.support import free_port, program
+
+HOSTILE = '<img src=x onerror="alert(1)">&amp; {{7*7}}'
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    path, now = tmp_path_factory.mktemp("portal") / "jobs.db", float(int(time.time()))
+    with pytest.MonkeyPatch.context() as patch, JobStore(str(path)) as store:
+        patch.setitem(simulated.JOBS, "7008", simulated.DemoJob(HOSTILE, 1, 10, 5))
+        cluster = simulated.Cluster(now)
+        for minute in range(-45, 1):
+            store.add_batch(cluster.sample(now + 60 * minute))
+        store.settle()
+    return str(path)
+
+
+@pytest.fixture
+def portal(processes, database):
+    def portal(extensions=None, **settings):
+        address = f"127.0.0.1:{free_port()}"
+        extensions = (extensions or {}) | {
+            "portal": {"endpoint": address, "url": database, **settings}
+        }
+        pipelines = {"logs": {"receivers": ["otlp"], "exporters": ["debug"]}}
+        config = {"receivers": {"otlp": {"protocols": {"http": {"endpoint": "127.0.0.1:0"}}}}}
+        config |= {"exporters": {"debug": None}, "extensions": extensions}
+        config["service"] = {"pipelines": pipelines, "extensions": list(extensions)}
+        processes.racktel(json.dumps(config) + "\n")
+        return f"http://{address}"
+
+    return portal
+
+
+def get(url, headers=None):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        reply = opener.open(urllib.request.Request(url, headers=headers or {}))
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        body = reply.read().decode()
+        return reply.status, json.loads(body) if "json" in reply.headers["Content-Type"] else body
+
+
+def ids(url, headers=None):
+    return sorted(job["id"] for job in get(url, headers)[1]["jobs"])
+
+
+def test_a_user_finds_a_job_and_reads_what_is_wrong(portal):
+    url, requests, errors = portal(), [], []
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=flags)
+        page = browser.new_page(viewport={"width": 1200, "height": 900})
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+
+        def look(name):
+            if folder := os.environ.get("SCREENSHOTS"):
+                page.screenshot(path=f"{folder}/{name}.png")
+
+        page.goto(url)
+        look("jobs")
+        assert page.locator("tbody tr").count() == 8 and page.locator(".histograms rect").count()
+        assert HOSTILE in page.inner_text("tbody") and not page.locator("tbody img").count()
+        page.get_by_role("searchbox").fill("mesh-refine")
+        page.get_by_role("searchbox").press("Enter")
+        page.wait_for_url("**/?q=*")
+        page.get_by_role("link", name="7003").click()
+        page.wait_for_url("**/job/*")
+        look("job")
+        assert "Memory grew steadily" in page.inner_text("#findings")
+        assert page.locator("#cpu .line").count() == 6
+        page.locator("#cpu").get_by_role("link", name="sim302").click()
+        page.wait_for_url("**/host/*")
+        assert "mesh-refine" in page.inner_text("tbody")
+        page.goto(f"{url}/job/7005")
+        look("large")
+        assert page.locator("#cpu .band").count() == 2
+        assert page.locator("#cpu .heat").evaluate("image => image.naturalHeight") == 24
+        page.goto(f"{url}/job/7008")
+        assert HOSTILE in page.inner_text("h1") and "Nothing looks wrong" in page.inner_text(
+            "#findings"
+        )
+        page.get_by_role("link", name="Overview").click()
+        page.wait_for_url("**/overview")
+        look("overview")
+        assert "sim101" in page.inner_text("main")
+        browser.close()
+    assert not errors and all(request.startswith((url, "data:")) for request in requests)
+
+
+def test_the_api_searches_and_names_mistakes(portal):
+    api = f"{portal()}/api"
+    assert ids(f"{api}/jobs?state=running") == ["7001", "7003", "7004"]
+    assert ids(f"{api}/jobs?findings=1") == ["7002", "7003", "7004", "7005", "7006"]
+    assert (
+        ids(f"{api}/jobs?metric=nodes&min=5") == ids(f"{api}/jobs?min_nodes=5") == ["7003", "7005"]
+    )
+    assert ids(f"{api}/jobs?q=sim601") == ids(f"{api}/host/sim601") == ["7006"]
+    assert ids(f"{api}/jobs?user=%27%20OR%201=1--") == []
+    job = get(f"{api}/job/7002")[1]
+    finding = job["job"]["findings"][0]
+    assert (finding["code"], finding["severity"]) == ("idle_nodes", "critical")
+    assert job["timelines"]["cpu"]["values"][0][5] == pytest.approx(59, abs=2)
+    assert get(f"{api}/overview")[1]["running"] == 3
+    for query, cause in ("since=soon", "date"), ("min_x=1", "no metric"), ("page=1e9", "page"):
+        status, body = get(f"{api}/jobs?{query}")
+        assert status == 400 and cause in body["error"]
+    assert get(f"{api}/jobs", {"Host": "rebound.example"})[0] == 403
+
+
+def test_users_see_their_own_jobs_and_administrators_all(portal):
+    logins = {"basicauth": {"htpasswd": {"inline": "sim-user1:a\nadmin:b"}}}
+    url = portal(logins, auth={"authenticator": "basicauth"}, administrators=["admin"])
+    user, admin = (
+        {"Authorization": "Basic " + base64.b64encode(login).decode()}
+        for login in (b"sim-user1:a", b"admin:b")
+    )
+    assert get(url)[0] == 401 and len(ids(f"{url}/api/jobs", admin)) == 8
+    own = ids(f"{url}/api/jobs?user=sim-user1", admin)
+    assert ids(f"{url}/api/jobs", user) == own and "7001" not in own
+    for path in "jobs?user=sim-user2", "jobs?q=7001", "host/sim101":
+        assert ids(f"{url}/api/{path}", user) == []
+    assert [get(f"{url}/job/{id}", user)[0] for id in (own[0], "7001")] == [200, 404]
+    assert get(f"{url}/api/overview", user)[1]["jobs"] == len(own)
+
+
+def test_a_proxys_header_is_believed_only_from_the_proxy(portal):
+    header = {"X-User": "sim-user2"}
+    url = portal(user_header="X-User")
+    assert "7001" in ids(f"{url}/api/jobs", header) and get(url)[0] == 403
+    assert get(portal(user_header="X-User", trusted_proxies=["127.0.0.9"]), header)[0] == 403
+    with pytest.raises(ConfigError, match="beyond loopback"):
+        build(Portal, {"endpoint": "0.0.0.0:8080"})
+
+
+@pytest.mark.parametrize("hosts", [1, 4000])
+@pytest.mark.parametrize("value", [0, np.nan, np.inf, 3])
+def test_odd_timelines_still_plot(hosts, value):
+    values = np.full((hosts, 3), value, np.float32)
+    names = tuple(map(str, range(hosts)))
+    drawn = plots.plot(Timeline(SIGNALS["cpu"], names, 0, np.array([1.0, 2, 3]), values))
+    paths = "".join([drawn.median, *drawn.bands, *(path for _, path in drawn.lines)])
+    assert "nan" not in paths and bool(paths) == bool(np.isfinite(value))
+
+
+def test_administrators_without_a_login_would_be_everyone():
+    with pytest.raises(ConfigError, match="all visitors"):
+        build(Portal, {"administrators": ["root"]})
+
+
+def test_a_time_outside_the_calendar_does_not_cost_the_list(database):
+    with JobStore(database) as store:
+        view = Views(store, None).jobs({})
+    view.data["jobs"][0] = replace(view.data["jobs"][0], start=1e15)
+    assert b"7001" in render.html(view, "./", {}, "")
+
+
+def test_odd_addresses_get_an_answer_and_never_anothers_job(portal):
+    url, nobody = portal(user_header="X-User"), {"X-User": "nobody"}
+    for page in "/", "/api/", "/api/jobs/", "/overview/":
+        assert get(url + page, nobody)[0] == 200
+    owner = get(url + "/api/overview", nobody)[1]
+    assert (owner["jobs"], owner["running"]) == (0, 0)
+    terms = "q=7001", "user=%25", "since=0001-01-01", "until=9999-12-31", "min_nodes=-1e308"
+    for term in *terms, "page=1.5", "order=-", "metric=%ff&min=1", "host=%00", "id=7001":
+        status, body = get(f"{url}/api/jobs?{term}", nobody)
+        assert status == 400 or (status, body["jobs"], body["histograms"]) == (200, [], []), term
+    for page in "job/7001", "job/7001/", "job/7001?run=1", "job/%20", "job/7001?user=":
+        assert get(f"{url}/{page}", nobody)[0] == 404, page

@@ -1,0 +1,39 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from racktel import caching
+from racktel.caching import BoundedCache
+
+
+def test_the_least_recently_used_goes_first():
+    evicted = []
+    cache = caching.BoundedCache(5, evicted.append)
+    cache.put("a", 1, weight=2)
+    cache.put("b", 2, weight=2)
+    cache.get("a")
+    cache.put("c", 3, weight=2)
+    assert (evicted, cache.weight) == ([2], 4)
+
+
+def test_a_new_value_pushes_out_those_long_unused(monkeypatch):
+    cache, now = caching.BoundedCache(100), 0
+    monkeypatch.setattr(caching.time, "monotonic", lambda: now)
+    cache.put("ended job", 1)
+    cache.put("running job", 2)
+    now = 500
+    cache.get("running job")
+    now = 700
+    cache.put("new job", 3)
+    assert (cache.get("ended job"), cache.get("running job")) == (None, 2)
+
+
+def test_only_the_thread_that_fills_a_cache_shrinks_it():
+    evicted_by = []
+    cache = BoundedCache(10_000, lambda value: evicted_by.append(threading.get_ident()))
+    with ThreadPoolExecutor(1) as worker:
+        owner = worker.submit(threading.get_ident).result()
+        worker.submit(lambda: [cache.put(key, key) for key in range(4)]).result()
+        caching.shrink_caches(0.5)
+        assert len(cache) == 4
+        assert worker.submit(cache.get, 3).result() == 3
+    assert evicted_by == [owner, owner]
