@@ -7,6 +7,8 @@ import signal
 import click
 from click.shell_completion import CompletionItem
 
+from racktel.errors import ConfigError
+
 
 def _tiers_or_files(_: click.Context, __: click.Parameter, begun: str) -> list[CompletionItem]:
     """Shells take either words or file names from us, not both."""
@@ -60,7 +62,8 @@ def run(configs: tuple[str, ...]) -> None:
 
 @click.command()
 @configs_argument
-def validate(configs: tuple[str, ...]) -> None:
+@click.option("--strict", is_flag=True, help="Refuse keys that are accepted but not honoured.")
+def validate(configs: tuple[str, ...], strict: bool) -> None:
     """Check a configuration without starting anything.
 
     \b
@@ -72,6 +75,10 @@ def validate(configs: tuple[str, ...]) -> None:
 
     config = load_config(read_configs(configs))
     Service(config)
+    for warning in config.unhonoured:
+        click.echo(f"{'error' if strict else 'warning'}: {warning}", err=True)
+    if strict and config.unhonoured:
+        raise ConfigError("--strict refuses the keys above; remove them")
     for pipeline in config.pipelines:
         stages = pipeline.receivers, pipeline.processors, pipeline.exporters
         route = " -> ".join(", ".join(member.id for member in stage) for stage in stages if stage)

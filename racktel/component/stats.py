@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 
+from racktel.component.senders import SenderLosses, SenderRates, printable
 from racktel.model.signal import Signal
 
 _REPEAT_SECONDS = 60
@@ -20,15 +21,28 @@ class Stats:
         self.errors: Counter[str] = Counter()
         self.last_error = ""
         self.last_error_at = 0.0
+        self.losses = SenderLosses()
+        self.rates = SenderRates()
         self._quiet_until: dict[str, float] = {}
 
     def count(self, event: str, signal: Signal, items: int) -> None:
         self.items[event, signal] += items
 
-    def drop(self, reason: str, signal: Signal, items: int, detail: str = "") -> None:
+    def drop(
+        self, reason: str, signal: Signal, items: int, detail: str = "", sender: str = ""
+    ) -> None:
+        """`sender` is whose data it was, as `sender_of` names them."""
         self.dropped[reason, signal] += items
         what = signal.item_name.replace("_", " ")
+        if sender:
+            self.losses.dropped(sender, reason, items, detail)
+            what += f" of {sender}"
         self._report(reason, f"dropped {items:,} {what} ({reason}): {detail}".removesuffix(": "))
+
+    def refuse(self, reason: str, sender: str, detail: str) -> None:
+        """A request or connection was turned away, so its sender still has the data."""
+        self.losses.refused(sender, reason, detail)
+        self.error(reason, f"refused {sender}: {detail}")
 
     def error(self, reason: str, detail: str) -> None:
         self.errors[reason] += 1
@@ -39,11 +53,11 @@ class Stats:
         self.items.update(earlier.items)
         self.dropped.update(earlier.dropped)
         self.errors.update(earlier.errors)
+        self.losses, self.rates = earlier.losses, earlier.rates
         self.last_error, self.last_error_at = earlier.last_error, earlier.last_error_at
 
     def _report(self, reason: str, message: str) -> None:
-        # Messages quote what peers sent, which must not forge log lines or steer a terminal.
-        self.last_error = "".join(c if c.isprintable() else " " for c in message[:1000])
+        self.last_error = printable(message, 1000)
         self.last_error_at = time.time()
         now = time.monotonic()
         if now >= self._quiet_until.get(reason, 0.0):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, NewType, TypeVar, dataclass_transform, get_args
 
 Duration = NewType("Duration", float)  # seconds; written with a unit, as in 1m30s
@@ -45,7 +46,19 @@ def setting(doc: str, *, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"doc": doc})
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+def unhonoured(instead: str, *, default: Any, unless: Sequence[Any] = ()) -> Any:
+    """Declare a key of the Go Collector's that is accepted but not obeyed.
+
+    A file that sets it is warned with `instead`, a clause that says what happens. `unless` are
+    the values that ask for what happens anyway.
+    """
+    metadata = {"doc": f"Not honoured: {instead}.", "instead": instead, "unless": unless}
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, field_specifiers=(setting, unhonoured)
+)
 class _FrozenDataclass:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
@@ -59,6 +72,10 @@ class Settings(_FrozenDataclass):
 
     def check(self) -> None:
         pass
+
+    def unhonoured_keys(self) -> Iterable[tuple[str, str]]:
+        """Keys that are not obeyed with these values, each with what happens instead."""
+        return ()
 
 
 S = TypeVar("S", bound=Settings)

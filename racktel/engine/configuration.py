@@ -32,3 +32,4 @@ class Config:
     extensions: list[ComponentConfig] = field(default_factory=list)
     service: ServiceSettings = field(default_factory=ServiceSettings)
     left_out: dict[str, str] = field(default_factory=dict)  # by `only_if`: what, and why
+    unhonoured: list[str] = field(default_factory=list)  # a warning for each such key in use

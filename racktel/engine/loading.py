@@ -9,6 +9,7 @@ from pathlib import Path
 
 from racktel.config.bind import bind, mapping, sequence, suggest
 from racktel.config.document import Node, merge, read_document, variables
+from racktel.config.unhonoured import find_unhonoured
 from racktel.engine.configuration import ComponentConfig, Config, PipelineConfig
 from racktel.engine.service_settings import ServiceSettings
 from racktel.errors import ConfigError
@@ -54,7 +55,11 @@ def load_config(document: Node) -> Config:
     extensions = service.get("extensions", Node(None, node.where))
     rest = replace(node, content={k: v for k, v in service.items() if k not in own_keys})
     listed = loader.listed("extensions", extensions, "service.extensions")
-    return Config(pipelines, listed, bind(rest, ServiceSettings, "service"), loader.left_out)
+    settings = bind(rest, ServiceSettings, "service")
+    used = [one for p in pipelines for one in p.receivers + p.processors + p.exporters] + listed
+    warnings = [text for one in used for text in loader.unhonoured[one.section, one.id]]
+    warnings += find_unhonoured(rest, settings, "service")
+    return Config(pipelines, listed, settings, loader.left_out, list(dict.fromkeys(warnings)))
 
 
 def load_receivers(document: Node) -> list[ComponentConfig]:
@@ -72,6 +77,7 @@ class _Loader:
             for section in registry.SECTIONS
         }
         self.left_out: dict[str, str] = {}
+        self.unhonoured: dict[tuple[str, str], list[str]] = {}
         self._loaded: dict[tuple[str, str], ComponentConfig | None] = {}
         for section, components in self.defined.items():
             for name in components:
@@ -104,7 +110,9 @@ class _Loader:
         except ConfigError as error:
             raise node.error(path, str(error)) from None
         keys = {} if kind.takes_any_keys else keys
-        settings = bind(replace(node, content=keys), kind.settings_class, path)
+        node = replace(node, content=keys)
+        settings = bind(node, kind.settings_class, path)
+        self.unhonoured[section, name] = list(find_unhonoured(node, settings, path))
         return ComponentConfig(section, name, kind, settings)
 
     def listed(self, section: str, node: Node, path: str) -> list[ComponentConfig]:

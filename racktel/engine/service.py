@@ -55,6 +55,7 @@ class Service:
         return snapshot(self._graph, self.life)
 
     async def start(self) -> None:
+        _warn_of_keys(self.config)
         try:
             await _start(self._graph)
         except BaseException:
@@ -82,6 +83,7 @@ class Service:
         """
         old = self._graph
         trial = Graph(config, self.status)  # finds what is wrong before anything stops
+        _warn_of_keys(config)
         kept = old.unchanged_in(trial)
         backlog: _Backlog = {}
         await _retire(old, trial, kept, backlog)
@@ -127,6 +129,11 @@ class Service:
                     member.gate.open()
             await _retire(graph, old, kept, backlog)
             raise
+
+
+def _warn_of_keys(config: Config) -> None:
+    for warning in config.unhonoured:
+        _log.warning("%s", warning)
 
 
 async def _start(graph: Graph) -> None:

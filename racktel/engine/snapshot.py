@@ -17,6 +17,7 @@ from racktel.model.signal import Signal
 
 FORMAT = 1
 _TARGETS_NAMED = 10
+_SENDERS_NAMED = 20
 
 
 @dataclass
@@ -57,6 +58,7 @@ def _component(place: Place, member: Member) -> dict[str, Any]:
         "errors": dict(stats.errors),
         "last_error": stats.last_error,
         "last_error_at": stats.last_error_at or None,
+        "losses": stats.losses.worst(_SENDERS_NAMED),
         "queues": [_queue(sender) for sender in member.senders.values()],
     }
     if isinstance(member.component, Source):

@@ -25,6 +25,9 @@ DAOS_RANK = "daos.rank"
 DAOS_JOB = "daos.job.id"
 SIMULATED = "racktel.simulated"
 
+_AUTHOR_KEYS = frozenset((HOST, JOB, SERVICE))
+_MAX_SEARCHED = 256
+
 
 def local_host_name() -> str:
     """This machine's name in the data. RACKTEL_HOST overrides it, as in a container."""
@@ -60,6 +63,13 @@ class Resource:
     def attributes(self) -> Mapping[str, Value]:
         message = resource_pb2.Resource.FromString(self.encoded)
         return MappingProxyType({pair.key: value_of(pair.value) for pair in message.attributes})
+
+    @cached_property
+    def author(self) -> tuple[str, str]:
+        """The host, and the job or else the service on it. Either may be empty."""
+        pairs = resource_pb2.Resource.FromString(self.encoded).attributes[:_MAX_SEARCHED]
+        found = {p.key: str(value_of(p.value))[:100] for p in pairs if p.key in _AUTHOR_KEYS}
+        return found.get(HOST, ""), found.get(JOB) or found.get(SERVICE, "")
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

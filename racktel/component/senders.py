@@ -1,0 +1,121 @@
+"""Who sent something, and a bounded account of what each sender has sent and lost."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from racktel.model.resource import Resource
+
+OTHERS = "(others)"
+_LOCAL = "(local)"
+_NAME_LENGTH = 200
+_KEPT = 512  # senders in a table; it is cut back to this many when it has twice as many
+_RATE_SECONDS = 30
+
+
+def sender_of(resource: Resource, origin: Mapping[str, str] | None = None) -> str:
+    """`host`, or `host/job` or `host/service`. With no `host.name`, the peer stands for it."""
+    host, part = resource.author
+    name = host or peer_of(origin or {})
+    return f"{name}/{part}" if part else name
+
+
+def peer_of(origin: Mapping[str, str]) -> str:
+    """The other end of the connection, for data that is not yet decoded."""
+    return origin.get("client.address") or _LOCAL
+
+
+def printable(text: str, length: int = _NAME_LENGTH) -> str:
+    """What peers sent must not forge log lines or steer a terminal."""
+    text = text[:length]
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+@dataclass(slots=True)
+class _Losses:
+    dropped: Counter[str] = field(default_factory=Counter)  # items, by reason
+    refused: Counter[str] = field(default_factory=Counter)  # requests, by reason
+    last_at: float = 0.0
+    last_error: str = ""
+
+    def weight(self) -> int:
+        return self.dropped.total() + self.refused.total()
+
+
+class SenderLosses:
+    """Drops and refusals by sender. Those who lost least end up in OTHERS, so totals stay true."""
+
+    def __init__(self) -> None:
+        self._senders: dict[str, _Losses] = {}
+
+    def dropped(self, sender: str, reason: str, items: int, detail: str) -> None:
+        self._of(sender, detail).dropped[reason] += items
+
+    def refused(self, sender: str, reason: str, detail: str) -> None:
+        self._of(sender, detail).refused[reason] += 1
+
+    def _of(self, sender: str, detail: str) -> _Losses:
+        name = printable(sender)
+        if name not in self._senders:
+            if len(self._senders) >= 2 * _KEPT:
+                self._forget_least()
+            self._senders[name] = _Losses()
+        losses = self._senders[name]
+        losses.last_at, losses.last_error = time.time(), printable(detail, 300)
+        return losses
+
+    def _forget_least(self) -> None:
+        others = self._senders.pop(OTHERS, _Losses())
+        for name in sorted(self._senders, key=lambda n: -self._senders[n].weight())[_KEPT:]:
+            losses = self._senders.pop(name)
+            others.dropped.update(losses.dropped)
+            others.refused.update(losses.refused)
+            others.last_at = max(others.last_at, losses.last_at)
+        self._senders[OTHERS] = others
+
+    def worst(self, most: int) -> list[dict[str, Any]]:
+        """Those who lost most, and those who lost last: an old fault must not hide a new one."""
+        senders = self._senders
+        heaviest = sorted(senders, key=lambda name: -senders[name].weight())
+        latest = sorted(heaviest[most // 2 :], key=lambda name: -senders[name].last_at)
+        return [
+            {
+                "sender": name,
+                "dropped": dict(senders[name].dropped),
+                "refused": dict(senders[name].refused),
+                "last_at": senders[name].last_at,
+                "last_error": senders[name].last_error,
+            }
+            for name in heaviest[: most // 2] + latest[: most - most // 2]
+        ]
+
+
+class SenderRates:
+    """Items a second from the busiest senders, over the last 30 to 60 seconds."""
+
+    def __init__(self) -> None:
+        self._earlier: Counter[str] = Counter()
+        self._current: Counter[str] = Counter()
+        self._earlier_since = self._current_since = time.monotonic()
+
+    def add(self, sender: str, items: int) -> None:
+        self._turn()
+        if len(self._current) >= 2 * _KEPT and sender not in self._current:
+            self._current = Counter(dict(self._current.most_common(_KEPT)))
+        self._current[sender] += items
+
+    def _turn(self) -> float:
+        now = time.monotonic()
+        if (age := now - self._current_since) >= _RATE_SECONDS:
+            is_stale = age >= 2 * _RATE_SECONDS
+            self._earlier = Counter() if is_stale else self._current
+            self._earlier_since = now - _RATE_SECONDS if is_stale else self._current_since
+            self._current, self._current_since = Counter(), now
+        return now
+
+    def busiest(self, most: int) -> list[dict[str, Any]]:
+        seconds = max(self._turn() - self._earlier_since, 1)
+        counts = (self._earlier + self._current).most_common(most)
+        return [{"sender": printable(name), "rate": items / seconds} for name, items in counts]
