@@ -35,6 +35,11 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     cpu_seconds: float | None = None
     max_rss: int | None = None
     energy_joules: float | None = None
+    suspended: float | None = None  # seconds between start and end in which it did not run
+    used_memory: int | None = None  # as seff has it: the peaks of all tasks of its largest step
+    tasks: int | None = None  # of its widest step
+    gpu_types: str = ""  # as `a100=2,h100=1`; these are among `gpus`
+    failed_node: str = ""  # whose failure ended it
 
 
 def same_cluster(one: str, other: str) -> bool:
@@ -58,6 +63,7 @@ def merged(stored: Record, new: Record) -> Record:
     result = Record(*(other if own is None or own == "" else own for own, other in pairs))
     if better.end is not None and worse.end is None:  # totals so far are no final totals
         result.cpu_seconds, result.energy_joules = better.cpu_seconds, better.energy_joules
+        result.used_memory = better.used_memory
     return result
 
 

@@ -9,7 +9,17 @@ from racktel.model.hostlist import expand_hosts
 from racktel.model.layout import Frame
 from racktel.model.series import Metric
 
-_TEXTS = ("id", "name", "user", "account", "queue", "state", "exit_code", "cancelled_by")
+_TEXTS: tuple[str, ...] = (
+    "id",
+    "name",
+    "user",
+    "account",
+    "queue",
+    "state",
+    "exit_code",
+    "cancelled_by",
+)
+_TEXTS += ("gpu_types", "failed_node")
 INFO = Metric.gauge(
     "slurm.job.info", "", "Always 1", labels=", ".join((*_TEXTS, "uid", "nodelist")), integer=True
 )
@@ -27,6 +37,11 @@ _NUMBERS = {
     "cpu_seconds": Metric.gauge("slurm.job.cpu.time", "s", "CPU time of its finished steps"),
     "max_rss": Metric.gauge("slurm.job.memory.max_rss", "By", "Its largest task", integer=True),
     "energy_joules": Metric.gauge("slurm.job.energy", "J", "Energy, if Slurm measures it"),
+    "suspended": Metric.gauge("slurm.job.suspended_time", "s", "How long it was suspended"),
+    "used_memory": Metric.gauge(
+        "slurm.job.memory.used", "By", "The tasks of its largest step together", integer=True
+    ),
+    "tasks": Metric.gauge("slurm.job.tasks", "{task}", "Tasks of its widest step", integer=True),
 }
 ALL = (INFO, *_NUMBERS.values())
 _FIELDS = {metric.name: name for name, metric in _NUMBERS.items()}
