@@ -24,6 +24,7 @@ _REHOUSED = [
     ("jobs.slurm", "jobs.importers.slurm", "json_form text values"),
     ("jobs.tacc", "jobs.importers.tacc", "channels raw"),
     ("polling", "engine.polling", "blocking history once poller readings source"),
+    ("processors", "model", "patterns"),
     ("prometheus", "formats", "labels names samples"),
     ("prometheus", "formats.prometheus", "native store text totals write_format writer"),
     ("receivers.jobs", "jobs.node", "cgroups gpus ledger watcher"),

@@ -3,8 +3,10 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from racktel.component.senders import SenderLosses, SenderRates, printable
+from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
 _REPEAT_SECONDS = 60
@@ -23,10 +25,15 @@ class Stats:
         self.last_error_at = 0.0
         self.losses = SenderLosses()
         self.rates = SenderRates()
+        self.taps: list[Callable[[Batch], None]] = []  # of `racktel tap`, while it watches
         self._quiet_until: dict[str, float] = {}
 
     def count(self, event: str, signal: Signal, items: int) -> None:
         self.items[event, signal] += items
+
+    def show_taps(self, batch: Batch) -> None:
+        for tap in self.taps:
+            tap(batch)
 
     def drop(
         self, reason: str, signal: Signal, items: int, detail: str = "", sender: str = ""

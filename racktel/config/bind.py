@@ -118,17 +118,19 @@ def sequence(node: Node, path: str) -> list[Node]:
 
 def _settings(node: Node, kind: type[Settings], path: str) -> Settings:
     kinds = field_types(kind)
-    given = mapping(node, path, kinds)
+    # The field of a key that is a Python keyword, such as `if`, ends in an underscore.
+    given = mapping(node, path, (name.removesuffix("_") for name in kinds))
     values = {}
     for field in dataclasses.fields(kind):
-        child, wanted = given.get(field.name), kinds[field.name]
+        key = field.name.removesuffix("_")
+        child, wanted = given.get(key), kinds[field.name]
         required = field.default is field.default_factory is dataclasses.MISSING
         # An empty value means the default, but an empty block switches its part on.
         is_block = any(map(is_settings, (wanted, *get_args(wanted)))) and not _is_list(wanted)
         if child is not None and (child.content is not None or is_block):
-            values[field.name] = _bind(child, wanted, f"{path}.{field.name}".lstrip("."))
+            values[field.name] = _bind(child, wanted, f"{path}.{key}".lstrip("."))
         elif required:
-            raise node.error(path, f"`{field.name}` is required: {field.metadata.get('doc', '')}")
+            raise node.error(path, f"`{key}` is required: {field.metadata.get('doc', '')}")
     try:
         return kind(**values)
     except ValueError as error:
@@ -147,7 +149,9 @@ def _union(node: Node, options: tuple[Any, ...], path: str) -> Any:
     blocks = [option for option in real if is_settings(option) or get_origin(option) is dict]
     lists = [option for option in real if _is_list(option)]
     scalars = [option for option in real if option not in blocks + lists]
-    if isinstance(node.content, list):
+    if len(blocks) > 1 and all(is_settings(b) and "type" in field_types(b) for b in blocks):
+        fitting = [_of_type(node, blocks, path)]
+    elif isinstance(node.content, list):
         fitting = lists
     elif isinstance(node.content, str):
         if len(real) < len(options) and str not in real and not expand(node, path):
@@ -156,6 +160,18 @@ def _union(node: Node, options: tuple[Any, ...], path: str) -> Any:
     else:
         fitting = blocks
     return _bind(node, (fitting or real)[0], path)
+
+
+def _of_type(node: Node, options: list[Any], path: str) -> Any:
+    """Of several kinds of block, each with `type: Literal[...]`, the one that the node names."""
+    by_type = {name: kind for kind in options for name in get_args(field_types(kind)["type"])}
+    written = mapping(node, path).get("type")
+    if written is None:
+        raise node.error(path, f"`type` is required; {suggest('', by_type)}")
+    name = bind(written, str, f"{path}.type").strip().lower()
+    if name not in by_type:
+        raise written.error(path, f"the type `{name}` is not supported; {suggest(name, by_type)}")
+    return by_type[name]
 
 
 def _untyped(node: Node, path: str) -> Any:

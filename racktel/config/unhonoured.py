@@ -16,7 +16,7 @@ def find_unhonoured(node: Node, bound: object, path: str) -> Iterator[str]:
             if key in insteads and child.content is not None:
                 yield f"{child.where}: {path}.{key} is not honoured: {insteads[key]}"
             else:
-                yield from find_unhonoured(child, getattr(bound, key), f"{path}.{key}")
+                yield from find_unhonoured(child, getattr(bound, key, None), f"{path}.{key}")
     elif isinstance(bound, list) and any(isinstance(item, Settings) for item in bound):
         for index, (child, item) in enumerate(zip(sequence(node, path), bound, strict=False)):
             yield from find_unhonoured(child, item, f"{path}[{index}]")

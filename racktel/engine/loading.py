@@ -19,6 +19,7 @@ from racktel.system import registry
 _ID = re.compile(r"([a-zA-Z][0-9a-zA-Z_]{0,62})(?:/(\S{1,1024}))?")
 _STAGES = ("receivers", "processors", "exporters")
 _CONDITION = "only_if"
+_OFF = ("", "false", "no", "off", "0")
 
 
 def built_in_configs() -> dict[str, Path]:
@@ -84,7 +85,7 @@ class _Loader:
                 self.component(section, name)
 
     def component(self, section: str, name: str) -> ComponentConfig | None:
-        """None if its `only_if` switches it off."""
+        """None if its `only_if` or `unless` switches it off."""
         if (section, name) not in self._loaded:
             self._loaded[section, name] = self._load(section, name)
         return self._loaded[section, name]
@@ -95,10 +96,14 @@ class _Loader:
         if not parts:
             raise node.error(section, f"`{name}` is not an id of the form `type` or `type/name`")
         keys = dict(mapping(node, path))
+        if written := keys.pop("unless", None):
+            if bind(written, str, f"{path}.unless").strip().lower() not in _OFF:
+                self.left_out[path] = f"{' or '.join(variables(written)) or '`unless`'} is set"
+                return None
         if _CONDITION in keys:
             written = keys.pop(_CONDITION)
             condition = bind(written, str, f"{path}.{_CONDITION}")
-            if condition.strip().lower() in ("", "false", "no", "off", "0"):
+            if condition.strip().lower() in _OFF:
                 state = "off" if condition.strip() else "not set"
                 self.left_out[path] = f"{' or '.join(variables(written)) or '`only_if`'} is {state}"
                 return None

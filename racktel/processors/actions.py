@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from racktel.api import Settings, setting
 from racktel.model.attributes import Value, as_text
-from racktel.processors.patterns import pattern
+from racktel.model.patterns import pattern
 
 _CONTEXT_KEYS = ("client.address", "auth.username", "auth.subject")
 _SETTING = ("insert", "update", "upsert")

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from racktel.api import Settings, Signal, setting
 from racktel.model.attributes import as_text
+from racktel.model.patterns import pattern
 from racktel.processors.conditions import AllOf, AnyOf, Check, Condition, Item, Not, Reads
 from racktel.processors.ottl_paths import PATHS, SEVERITIES, SPAN_KINDS, Getter
-from racktel.processors.patterns import pattern
 
 
 class Wanted(Settings):

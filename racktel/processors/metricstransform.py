@@ -20,8 +20,8 @@ from racktel.api import (
 )
 from racktel.model.attributes import Value, as_text
 from racktel.model.layout import Selection, order_by_metric
+from racktel.model.patterns import pattern
 from racktel.model.series import FIRST_BUCKET, PROMETHEUS_NAME, SUM, Kind
-from racktel.processors.patterns import pattern
 
 _GROUP = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from racktel.config.bind import suggest
 from racktel.model.attributes import ValueMap, as_text
+from racktel.model.patterns import pattern
 from racktel.processors.conditions import AllOf, AnyOf, Check, Condition, Not, NumberCheck, Reads
 from racktel.processors.ottl_paths import CONSTANTS, NUMBERS, PATHS, VISIBLE, Getter, Level
-from racktel.processors.patterns import pattern
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 50

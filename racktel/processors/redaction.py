@@ -24,8 +24,8 @@ from racktel.api import (
 )
 from racktel.model.attributes import Attributes, Value, ValueMap, as_text, encode_value, value_of
 from racktel.model.batch import Chunk
+from racktel.model.patterns import pattern
 from racktel.model.series import Kind
-from racktel.processors.patterns import pattern
 from racktel.processors.scopes import Records, edit_pairs
 
 MASK = "****"

@@ -161,6 +161,10 @@ class Exporter(Component[P]):
     def check_signal(self, signal: Signal) -> None:
         """Called for each signal that a pipeline gives it. Raises ConfigError."""
 
+    def before_queue(self, batch: Batch) -> Batch:
+        """What to queue for a sender's batch. Only here is `batch.origin` still known."""
+        return batch
+
     async def send(self, batch: Batch) -> Rejected | None:
         """Return once the destination has the batch.
 

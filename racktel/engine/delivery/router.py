@@ -44,6 +44,9 @@ class Route:
                 return None
             batch = result
             processor.stats.count("outgoing", batch.signal, batch.items)
+            processor.stats.show_taps(batch)
+        for exporter in (*(sender.exporter for sender in self.senders), *self.sinks):
+            exporter.stats.show_taps(batch)
         return batch
 
     def show_sinks(self, batch: Batch) -> None:
@@ -69,6 +72,7 @@ class Router:
 
     def offer(self, batch: Batch) -> None:
         self.stats.count("accepted", batch.signal, batch.items)
+        self.stats.show_taps(batch)
         for route in self.routes.get(batch.signal, ()) if batch.items else ():
             try:
                 result = route.process(batch)
@@ -83,6 +87,7 @@ class Router:
     async def deliver(self, batch: Batch, timeout: float) -> Rejected | None:
         if not batch.items:
             return None
+        self.stats.show_taps(batch)
         try:
             if not self.accepts(batch.signal):
                 raise BadData(f"no pipeline here takes {batch.signal}")

@@ -91,7 +91,7 @@ class Sender:
 
     def submit(self, batch: Batch) -> Receipt:
         self._awaited.set()
-        return self.queue.submit(batch)
+        return self.queue.submit(self.exporter.before_queue(batch))
 
     def start(self) -> None:
         self.queue.open()

@@ -28,7 +28,7 @@ from racktel.api import (
 )
 from racktel.model import resource as keys
 from racktel.model.batch import Part
-from racktel.processors.patterns import pattern
+from racktel.model.patterns import pattern
 from racktel.processors.rollup.group import Group, GroupMember, latest_start
 from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, RollupRules
 from racktel.processors.rollup.table import Conflict

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from racktel.api import Layout, Series
 from racktel.model.attributes import Attributes
 from racktel.model.layout import Selection
+from racktel.model.patterns import pattern
 from racktel.model.series import COUNT, HAS_START, SUM, Kind
 from racktel.model.template import Indices, Words
-from racktel.processors.patterns import pattern
 
 # A long double has 64 bits of mantissa on x86_64 and 113 on aarch64. So it holds every
 # 64-bit integer exactly, and one array serves integers and doubles alike.
