@@ -13,12 +13,24 @@ class LogSettings(Settings):
     encoding: Literal["console", "json"] = setting("Text, or JSON lines.", default="console")
 
 
+class ConstantLabels(Settings):
+    included: list[str] = setting("Must be empty: they are on `target_info` alone.", default=[])
+    excluded: list[str] = setting("Has no effect, as none is included.", default=[])
+
+    def check(self) -> None:
+        if self.included:
+            raise ValueError("`included` must be empty: join on `target_info` for those labels")
+
+
 class PrometheusReader(Settings):
     host: str = setting("Address to listen on.", default="localhost")
     port: int = setting("Its port.", default=8888)
     without_units: bool = setting("Accepted for compatibility: always so.", default=True)
     without_type_suffix: bool = setting("Off adds `_total` to counters.", default=True)
     without_scope_info: bool = setting("Accepted for compatibility: always so.", default=True)
+    with_resource_constant_labels: ConstantLabels = setting(
+        "Resource attributes to repeat on each series.", default=ConstantLabels()
+    )
 
     def check(self) -> None:
         split_address(self.endpoint())

@@ -1,0 +1,10 @@
+"""The `nop` exporter."""
+
+from racktel.api import Batch, Settings, Sink
+
+
+class NopExporter(Sink[Settings]):
+    """Throws away all that it is given. Senders are told that their data was taken."""
+
+    def consume(self, batch: Batch) -> None:
+        pass
