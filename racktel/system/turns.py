@@ -1,0 +1,91 @@
+"""Shares the event loop among long pieces of work, so that probes and polls get through."""
+
+import asyncio
+import heapq
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Generator
+from typing import TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+
+# Work that yields wherever it can pause, and returns its result.
+Steps: TypeAlias = Generator[None, None, T]
+
+_OWN = ""
+_STRETCH_SECONDS = 0.02  # of work, after which the loop gets a rest
+_REST_SHARE, _LONGEST_REST = 0.05, 0.01
+
+
+def finish(steps: Steps[T]) -> T:
+    """The result, with no pauses."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self._began = 0.0  # of this stretch of work; 0 while there is none
+        self._waiting: OrderedDict[str, list[tuple[int, int, asyncio.Future[None]]]] = OrderedDict()
+        self._arrivals = itertools.count()
+        self._own_went_first = False
+
+    def join(
+        self, loop: asyncio.AbstractEventLoop, peer: str, size: int
+    ) -> asyncio.Future[None] | None:
+        """What to wait for, unless the work can go ahead now."""
+        if not self._began:
+            self._began = time.monotonic()
+            loop.call_soon(self._wake_next)
+            return None
+        if not self._waiting and time.monotonic() - self._began < _STRETCH_SECONDS:
+            return None
+        turn = loop.create_future()
+        heapq.heappush(self._waiting.setdefault(peer, []), (size, next(self._arrivals), turn))
+        return turn
+
+    def _wake_next(self) -> None:
+        loop = asyncio.get_running_loop()
+        if (worked := time.monotonic() - self._began) >= _STRETCH_SECONDS:
+            # A request needs several rounds of the loop, so one round between steps is too few.
+            loop.call_later(min(worked * _REST_SHARE, _LONGEST_REST), self._begin_stretch)
+        elif self._waiting:
+            peer, queue = next(iter(self._waiting.items()))
+            turn = heapq.heappop(queue)[2]
+            if not queue:
+                del self._waiting[peer]
+            if not turn.cancelled():
+                turn.set_result(None)
+            loop.call_soon(self._wake_next)
+        else:
+            self._began = 0.0
+
+    def _begin_stretch(self) -> None:
+        if self._waiting:
+            self._waiting.move_to_end(next(iter(self._waiting)))
+        self._own_went_first = _OWN in self._waiting and not self._own_went_first
+        if self._own_went_first:
+            self._waiting.move_to_end(_OWN, last=False)
+        self._began = time.monotonic()
+        self._wake_next()
+
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
+
+
+async def take_turn(peer: str = _OWN, size: int = 0) -> None:
+    """Call before each step of long work. It returns at once unless the loop is busy.
+
+    Peers take turns, and one peer's smallest work goes first. The collector's own work, which
+    names no peer, gets every other stretch.
+    """
+    loop = asyncio.get_running_loop()
+    turns = _turns.get(loop) or _turns.setdefault(loop, _Turns())
+    if (turn := turns.join(loop, peer, size)) is not None:
+        await turn
