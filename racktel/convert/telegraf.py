@@ -1,5 +1,6 @@
 """Puts Telegraf's plugins together as one configuration, and lists what was left behind."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,9 @@ from racktel.model.signal import Signal
 from racktel.system import registry
 
 MAX_PLUGINS = 2000
+MAX_ENTRIES = 1000  # of one list that are tried singly, when racktel refuses the whole
 
+_ADDRESS_LISTS = ("urls", "servers", "domains", "files")
 _LISTENERS = ("influxdb", "otlp", "syslog")
 _SLOW_PARTS = ("disk", "netstat", "ethtool", "net")
 
@@ -79,7 +82,9 @@ class Conversion:
         for name, tables in found.items():
             for number, keys in enumerate(tables, 1):
                 if not isinstance(keys, dict):
-                    raise ConfigError(f"`{section}.{name}` must be written [[{section}.{name}]]")
+                    form = f"[[{section}.{name}]]"
+                    self.notes.append(f"{section}.{name}: left out: it must be written {form}")
+                    continue
                 yield PluginTable(
                     f"{section}.{name}" + (f" #{number}" if len(tables) > 1 else ""), keys
                 )
@@ -99,7 +104,7 @@ class Conversion:
                 advice = "; keep Telegraf for it, writing to an `influxdb` receiver"
                 raise Unsupported("racktel has none like it" + advice * (section == "receivers"))
             interval = self._interval | table.duration("interval", "collection_interval")
-            components = [_checked(section, one, interval) for one in translate(table)]
+            components = _usable(table, translate, lambda one: _checked(section, one, interval))
             if not components:
                 raise Unsupported("it names no address")
         except Unsupported as reason:
@@ -174,6 +179,40 @@ class Conversion:
         }
 
 
+def _usable(
+    table: PluginTable,
+    translate: Callable[[PluginTable], list[Converted]],
+    check: Callable[[Converted], Converted],
+) -> list[Converted]:
+    """The plugin's components, without those entries of its lists that racktel refuses."""
+
+    def refusal(keys: dict[str, Any]) -> Unsupported | None:
+        try:
+            for one in translate(PluginTable(table.name, keys)):
+                check(one)
+        except Unsupported as reason:
+            return reason
+        return None
+
+    lists = {k: v for k, v in table.keys.items() if k in _ADDRESS_LISTS and isinstance(v, list)}
+    if lists and (refusal(table.keys) or "${" in str(lists)):  # a variable hides its neighbours
+        # One usable entry of each list stands by while another list's are tried.
+        choices = itertools.product(*(own[:MAX_ENTRIES] or [None] for own in lists.values()))
+        trials = (
+            table.keys | {k: [v] for k, v in zip(lists, chosen, strict=True) if v is not None}
+            for chosen in itertools.islice(choices, MAX_ENTRIES)
+        )
+        usable = next((keys for keys in trials if not refusal(keys)), None)
+        for key, entries in lists.items() if usable else ():
+            table.keys[key] = kept = []
+            for number, entry in enumerate(entries, 1):
+                if number <= MAX_ENTRIES and (reason := refusal({**(usable or {}), key: [entry]})):
+                    table.note(f"entry {number} of `{key}` is left out: {reason}")
+                else:
+                    kept.append(entry)
+    return [check(one) for one in translate(table)]
+
+
 def _checked(section: str, component: Converted, interval: dict[str, str]) -> Converted:
     """With its interval, if it polls. Raises Unsupported if racktel would refuse it."""
     settings_class = registry.load(section, component.kind).settings_class
@@ -181,7 +220,10 @@ def _checked(section: str, component: Converted, interval: dict[str, str]) -> Co
         component = component._replace(settings=interval | component.settings)
     if any(part in _SLOW_PARTS for part in component.settings.get("parts", ())):
         component.settings["slow_interval"] = interval["collection_interval"]
-    text = _dump(component.settings)
+    try:
+        text = _dump(component.settings)
+    except ConfigError as error:
+        raise Unsupported(str(error)) from None
     if "${" not in text:  # variables are set where it runs, not here
         try:
             bind(parse_document(text, "converted"), settings_class, component.kind)

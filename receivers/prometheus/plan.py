@@ -66,20 +66,30 @@ class ScrapePlan:
         self._first_lines = self._lines[self.layout.first_cell[:-1]]
         self._counts = np.flatnonzero(~self.layout.float_cells)
 
+    def without_whole_counts(self, values: NDArray[np.float64]) -> set[str]:
+        """The distributions with a count that is fractional, negative or no number."""
+        counts = self._bucket_counts(np.append(values, 0.0))
+        unfit = ~((counts >= 0) & (counts <= 2.0**63) & (counts == np.floor(counts)))
+        owners = np.searchsorted(self.layout.first_cell, self._counts[unfit], "right") - 1
+        return {self.layout.series[owner].metric.name for owner in owners.tolist()}
+
     def frame(self, values: NDArray[np.float64], times: NDArray[np.uint64]) -> Frame:
-        """From each line's value and time."""
+        """From each line's value and time. Every count must be whole."""
         values = np.append(values, 0.0)
-        cells = values[self._lines]
-        with np.errstate(invalid="ignore", over="ignore"):
-            counts = cells[self._counts] - values[self._less[self._counts]]
-        words = cells.view(np.uint64)
-        words[self._counts] = np.clip(np.nan_to_num(counts), 0, 2.0**63).astype(np.uint64)
+        words = values[self._lines].view(np.uint64)
+        words[self._counts] = self._bucket_counts(values).astype(np.uint64)
         return self.layout.frame(words, times[self._first_lines])
+
+    def _bucket_counts(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return values[self._lines[self._counts]] - values[self._less[self._counts]]
 
     def _metric(self, name: str, kind: Kind) -> Metric:
         if (name, kind) not in self._metrics:
             exact, is_counter = ((PROMETHEUS_NAME, name),), kind is Kind.SUM
-            description = self._helps.get(name, "")
+            # OpenMetrics describes a family, whose name lacks its samples' ending.
+            family = name.removesuffix("_total").removesuffix("_info")
+            description = self._helps.get(name) or self._helps.get(family, "")
             self._metrics[name, kind] = Metric(
                 name, kind, "", description, is_counter, False, exact
             )

@@ -82,7 +82,8 @@ class ScrapeTarget:
             raise RacktelError(f"no answer within {self.timeout:g}s") from None
         if reply.status != 200:
             raise BadData(f"HTTP {reply.status}")
-        arguments = reply.body, readings.time_ns, page.honor_timestamps
+        content_type = reply.headers.get("Content-Type", "")
+        arguments = reply.body, readings.time_ns, page.honor_timestamps, content_type
         if len(reply.body) < _LARGE_PAGE:
             frame = reader.read(*arguments)
         else:  # off the loop, so that other polls keep time

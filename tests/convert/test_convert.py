@@ -172,3 +172,24 @@ def test_fuzz():
         except ConfigError as error:
             assert str(error)
     assert converted > 30
+
+
+@pytest.mark.parametrize(
+    "plugin, lists, key, kept",
+    [
+        ("nginx", 'urls = ["http+unix:///s:/p", "http://a/s"]', "urls", ["http://a/s"]),
+        ("nginx", 'urls = ["ftp://u:hush@b", "${URL}"]', "urls", ["${env:URL}"]),
+        ("prometheus", 'urls = ["unix:///s?path=/m", "http://a/m"]', "targets", ["http://a/m"]),
+        ("dns_query", 'servers = ["::1"]\ndomains = ["a..b", "a.b"]', "domains", ["a.b"]),
+    ],
+)
+def test_a_bad_entry_of_a_list_costs_only_itself(plugin, lists, key, kept):
+    converted = Conversion({"t.conf": f"[[inputs.{plugin}]]\n{lists}"}).as_yaml()
+    assert yaml.safe_load(converted)["receivers"][plugin][key] == kept
+    assert "entry 1 of" in converted and "entry 2" not in converted and "hush" not in converted
+
+
+def test_an_output_is_written_to_at_its_first_usable_url():
+    text = '[[inputs.mem]]\n[[outputs.influxdb]]\nurls = ["udp://a:8089", "http://b:8086"]'
+    exporters = yaml.safe_load(Conversion({"t.conf": text}).as_yaml())["exporters"]
+    assert exporters["influxdb"]["endpoint"] == "http://b:8086"

@@ -165,3 +165,54 @@ def test_wrong_settings(settings, cause):
 def test_one_variable_can_name_several_pages():
     source = build(PrometheusSource, {"targets": "http://a:1/m?k=x,y, https://b:2/m"})
     assert [page.url for page in source.settings.pages()] == ["http://a:1/m?k=x,y", "https://b:2/m"]
+
+
+OPENMETRICS = "application/openmetrics-text; version=1.0.0"
+WITH_EXEMPLARS = r"""# HELP calls Calls made
+# TYPE calls counter
+calls_total 8 # {trace="%s"} 1
+calls_total{at="a # {b} 1"} 9 1790000000.25 # {trace="}"} 1 1790000000.1
+calls_created 1.7e9
+# TYPE wait histogram
+# UNIT wait seconds
+wait_bucket{le="1.0"} 2 # {} 0.5
+wait_bucket{le="+Inf"} 3 # {trace="x"} 7 1790000000
+wait_count 3
+wait_sum 8
+# TYPE "disk.free" gauge
+{"disk.free","mount.point"="/"} 4 1790000001
+# EOF
+"""
+
+
+@pytest.mark.parametrize("content_type", [OPENMETRICS, "text/plain"])
+def test_openmetrics_with_exemplars_and_times_in_seconds(content_type):
+    reader = PageReader({}, frozenset(), 100)
+    frame = reader.read((WITH_EXEMPLARS % "ab").encode(), 1, True, content_type)
+    found = [(p.metric.name, p.attributes, p.value, p.time_ns) for p in points(as_batch(frame))]
+    assert not reader.errors and found == [
+        ("wait", {}, (3, 8, (1,), (2, 1)), 1),
+        ("calls_total", {}, 8, 1),
+        ("calls_total", {"at": "a # {b} 1"}, 9, 1790000000_250000000),
+        ("calls_created", {}, 1.7e9, 1),
+        ("disk_free", {"mount_point": "/"}, 4, 1790000001 * 10**9),
+    ]
+    assert frame.layout.series[1].metric.description == "Calls made"
+    again = reader.read((WITH_EXEMPLARS % "cd").encode(), 2, True, content_type)
+    assert again.layout is frame.layout
+
+
+def test_the_last_number_of_a_page_that_is_cut_short_is_not_believed():
+    reader = PageReader({}, frozenset(), 100)
+    assert reader.read(b"a 1\nb 12", 1, True, OPENMETRICS).numbers().tolist() == [1]
+    assert "line 2: the page is cut short" in reader.errors[0]
+
+
+@pytest.mark.parametrize("low, count", [(0.5, 2.5), (4, 3), (-1, 3)])
+def test_counts_that_no_histogram_can_hold_keep_their_values(low, count):
+    page = '# TYPE h histogram\nh_bucket{{le="1"}} {0}\nh_bucket{{le="+Inf"}} {1}\nh_count {1}\n'
+    reader = PageReader({}, frozenset(), 100)
+    reader.read((page.format(1, 2) + PAGE).encode(), 1)
+    found = list(points(as_batch(reader.read((page.format(low, count) + PAGE).encode(), 2))))
+    assert (value(found, "h_bucket", le="1"), value(found, "h_count")) == (low, count)
+    assert value(found, "wait") == (9, 7.5, (0.5, 1), (2, 4, 3)) and not reader.errors
