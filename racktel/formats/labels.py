@@ -27,6 +27,7 @@ IDENTITY_LABELS = {
 }
 _SERVICE_KEYS = {keys.SERVICE, "service.namespace", keys.INSTANCE}
 _OWN_SCOPES = "racktel."
+_NEIGHBOURS = "job.ids"  # as a label it would make new series whenever a job begins or ends
 
 
 class Enabled(Settings):
@@ -102,7 +103,7 @@ class Labeller:
 
     def translate(self, resource: Resource) -> ResourceLabels:
         """As `of_resource`, for a caller that keeps a cache of its own."""
-        given = resource.attributes
+        given = {key: value for key, value in resource.attributes.items() if key != _NEIGHBOURS}
         text = {key: as_text(given.get(key)) for key in (*_SERVICE_KEYS, *IDENTITY_LABELS)}
         labels = self.of_attributes(given.items()) if self._copy_all else {}
         labels |= {label: text[key] for key, label in IDENTITY_LABELS.items() if text[key]}

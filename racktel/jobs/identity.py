@@ -12,6 +12,8 @@ MAX_TEXT = 512  # characters; PostgreSQL cannot index much more
 JOB_ID = re.compile(r"[\w.+:@\[\]-]{1,79}", re.ASCII)  # what a hook or the job id file may give
 DFUSE = "dfuse"  # DAOS's id for the daemon that serves every job's POSIX calls
 UNKNOWN_JOB = "unknown"  # of a DAOS client that was told no id, and has exited
+SHARING = "job.ids"  # on a shared node's own readings: the jobs that were active there
+ORIGIN, BY_COMMAND = "job.origin", "command"  # says that `job.id` is only a program's name
 
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 _SLURM_CGROUP = re.compile(r"job_([0-9]{1,20})|(s[0-9A-HJKMNP-TV-Z]{13})")
@@ -36,6 +38,8 @@ def origin_of(attributes: Mapping[str, object]) -> Origin:
     job = str(attributes.get(JOB, ""))
     if job in ("", DFUSE, UNKNOWN_JOB):
         return Origin.NONE
+    if attributes.get(ORIGIN) == BY_COMMAND:
+        return Origin.COMMAND
     host = short_host(attributes.get(HOST, ""))
     if host and re.fullmatch(rf"{re.escape(host)}(\..*)?-\d+", job, re.IGNORECASE):
         return Origin.NONE
@@ -46,6 +50,11 @@ def origin_of(attributes: Mapping[str, object]) -> Origin:
         if not job[:1].isdecimal():
             return Origin.COMMAND
     return Origin.NAMED
+
+
+def jobs_sharing(attributes: Mapping[str, object]) -> tuple[str, ...]:
+    """The jobs that were on a shared node when it took these readings of itself."""
+    return tuple(filter(JOB_ID.fullmatch, str(attributes.get(SHARING, "")).split(",")))
 
 
 def job_of_daos_client(

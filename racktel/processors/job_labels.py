@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
 
 from racktel.api import (
     Batch,
@@ -12,6 +14,7 @@ from racktel.api import (
     Context,
     Duration,
     Frame,
+    Layout,
     PerLayout,
     Processor,
     Resource,
@@ -20,6 +23,7 @@ from racktel.api import (
     frame_of,
     setting,
 )
+from racktel.jobs import identity
 from racktel.jobs.identity import DFUSE, Origin, origin_of, same_host, short_host
 from racktel.jobs.node import presence
 from racktel.model.batch import Chunk, Part
@@ -27,6 +31,7 @@ from racktel.model.resource import CLUSTER, DAOS_JOB, HOST, INSTANCE, JOB, PID, 
 
 _MAX_HOSTS = 200_000
 _MAX_JOBS_A_HOST = 1024
+_MAX_LAYOUTS = 64  # of one resource
 _CACHE_BYTES = 64 * 2**20
 _MILLISECOND = 10**6
 _SCOPE = presence.SCOPE.encode()
@@ -50,6 +55,7 @@ class _Run:
     start: float = -math.inf
     end: float = math.inf
     time: float = -math.inf  # of the report that said so
+    away_since: float = math.inf  # suspended, or with no processes there
 
 
 @dataclass(slots=True)
@@ -61,10 +67,11 @@ class _Subject:
     cluster: str
     is_local: bool
     takes_label: bool
-    job: str = ""
-    shared: bool = False
+    jobs: frozenset[str] = _NO_JOBS
     labelled: Resource | None = None
     time_ns: int = 0
+    # What has passed under that name, and when last. One resource's series come in many batches.
+    layouts: dict[Layout, int] = field(default_factory=dict)
 
 
 class JobLabelsProcessor(Processor[JobLabelsSettings]):
@@ -101,18 +108,18 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
                 self._learn(resource, frame_of(chunk))
         ends: list[Part] = []
         parts: list[Part] = []
-        former: dict[Resource, tuple[Resource, int]] = {}
+        renamed: set[Resource] = set()
         for resource, chunk in batch.parts:
             subject = self._subject(resource)
             if not subject.takes_label:
                 parts.append((resource, chunk))
                 continue
-            labelled = self._label(resource, subject, chunk, former)
-            if resource in former:
-                frame = frame_of(chunk)
-                ends.append(_end_marker(frame, *former[resource]))
-                if _has_ended(frame.layout):
-                    continue  # these series never had the new label
+            labelled, markers = self._label(resource, subject, chunk)
+            if markers:
+                ends += markers
+                renamed.add(resource)
+            if resource in renamed and _has_ended(frame_of(chunk).layout):
+                continue  # these series never had the new label
             parts.append((labelled, chunk))
         return batch.with_parts(ends + parts)
 
@@ -135,33 +142,38 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         return self._subjects.put(resource, subject, 400 + 2 * len(resource.fields))
 
     def _label(
-        self,
-        resource: Resource,
-        subject: _Subject,
-        chunk: Chunk,
-        former: dict[Resource, tuple[Resource, int]],
-    ) -> Resource:
-        """If its job has changed, `former` gets what it was called and when it was last seen."""
-        time_ns = int(chunk.times[0]) if isinstance(chunk, Frame) else 0
-        if subject.is_local and self._local:
-            jobs = self._local.local_jobs
-        elif runs := self._runs.get(subject.short_host):
-            time_ns = int(frame_of(chunk).times[0])
-            jobs = frozenset(self._jobs_at(subject, runs, time_ns / 1e9))
+        self, resource: Resource, subject: _Subject, chunk: Chunk
+    ) -> tuple[Resource, list[Part]]:
+        """Its new name and, if that has changed, the markers that end all series of the old."""
+        local = self._local if subject.is_local else None
+        runs = None if local else self._runs.get(subject.short_host)
+        if not (local or runs or subject.jobs or isinstance(chunk, Frame)):
+            subject.labelled = subject.labelled or _labelled(resource, _NO_JOBS)
+            return subject.labelled, []  # a host that runs no jobs is not worth decoding
+        frame = frame_of(chunk)
+        time_ns = int(frame.times[0]) if frame.items else subject.time_ns
+        if local:
+            jobs = local.local_jobs
         else:
-            jobs = _NO_JOBS
-        job = next(iter(jobs)) if len(jobs) == 1 else ""
-        shared = len(jobs) > 1
+            jobs = frozenset(self._jobs_at(subject, runs or {}, time_ns / 1e9))
         labelled = subject.labelled
-        if labelled is None or (job, shared) != (subject.job, subject.shared):
-            labelled = _labelled(resource, job, shared)
-            if not subject.is_local and 0 < time_ns < subject.time_ns:
-                return labelled  # it is late, and says nothing about the present
+        markers: list[Part] = []
+        if labelled is None or jobs != subject.jobs:
+            labelled = _labelled(resource, jobs)
+            if not local and 0 < time_ns < subject.time_ns:
+                return labelled, []  # it is late, and says nothing about the present
             if subject.labelled and labelled != subject.labelled:
-                former[resource] = subject.labelled, subject.time_ns
-            subject.job, subject.shared, subject.labelled = job, shared, labelled
+                known = subject.layouts or {frame.layout: subject.time_ns}
+                markers = [(subject.labelled, end) for end in _end_markers(known, time_ns)]
+                subject.layouts = {}
+            subject.jobs, subject.labelled = jobs, labelled
         subject.time_ns = max(subject.time_ns, time_ns)
-        return labelled
+        if not _has_ended(frame.layout):
+            subject.layouts.pop(frame.layout, None)  # so that the longest unseen come first
+            subject.layouts[frame.layout] = time_ns
+            if len(subject.layouts) > _MAX_LAYOUTS:
+                del subject.layouts[next(iter(subject.layouts))]
+        return labelled, markers
 
     def _jobs_at(
         self, subject: _Subject, runs: dict[tuple[str, str, str], _Run], moment: float
@@ -169,7 +181,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         oldest = time.monotonic() - self.settings.expiration
         for (host, cluster, job), run in runs.items():
             elsewhere = cluster and subject.cluster and cluster != subject.cluster
-            if run.heard_at > oldest and run.start <= moment <= run.end:
+            if run.heard_at > oldest and run.start <= moment <= min(run.end, run.away_since):
                 if same_host(host, subject.host) and not elsewhere:
                     yield job
 
@@ -189,6 +201,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             start = values.get(presence.START_TIME, -math.inf)
             runs.pop(key, None)  # so that the longest silent come first
             runs[key] = _Run(now, start, values.get(presence.END_TIME, math.inf), moment)
+            if values.get(presence.NODE_SHARE) == 0:
+                runs[key].away_since = min(run.away_since if run else math.inf, moment)
         elif run and presence.END_TIME in values:
             run.end, run.time = values[presence.END_TIME], moment
         # `job.info` alone also ends when its attributes change; then its successor has this time.
@@ -211,23 +225,30 @@ def _is_job_report(chunk: Chunk) -> bool:
     return _SCOPE in chunk.data[:64]  # the scope's name comes first, and decoding is costly
 
 
-def _labelled(resource: Resource, job: str, shared: bool) -> Resource:
+def _labelled(resource: Resource, jobs: frozenset[str]) -> Resource:
     attributes = dict(resource.attributes)
-    if job:
+    if len(jobs) == 1:
         if JOB in attributes:
             attributes.setdefault(DAOS_JOB, attributes[JOB])
-        attributes[JOB] = job
-    elif shared and (PID not in attributes or attributes.get(JOB) == DFUSE):
+        [attributes[JOB]] = jobs
+        attributes.pop(identity.ORIGIN, None)
+    elif jobs and (PID not in attributes or attributes.get(JOB) == DFUSE):
         attributes[presence.SHARED] = True
+        attributes[identity.SHARING] = ",".join(sorted(jobs))
+    elif origin_of(attributes) is Origin.COMMAND:
+        attributes[identity.ORIGIN] = identity.BY_COMMAND  # `rollup` drops what shows it now
     else:
         return resource
     return resource.with_attributes(attributes)
 
 
-def _end_marker(frame: Frame, resource: Resource, last_ns: int) -> Part:
+def _end_markers(layouts: dict[Layout, int], time_ns: int) -> Iterator[Frame]:
     """Just before the new point: a backend that ignores `job.id` sees both as one series."""
-    time_ns = int(frame.times[0])
-    if time_ns - _MILLISECOND > last_ns:
-        time_ns -= _MILLISECOND
-    ended = frame.layout if _has_ended(frame.layout) else frame.layout.ended
-    return resource, ended.frame(frame.values * 0, time_ns, frame.starts)
+    done: set[object] = set()
+    for layout, last_ns in reversed(layouts.items()):
+        left = [s for s in layout.series if (s.metric.name, s.attributes) not in done]
+        done.update((series.metric.name, series.attributes) for series in left)
+        if left:
+            ended = (layout if len(left) == layout.count else Layout(layout.scope, left)).ended
+            moment = max(time_ns - _MILLISECOND, last_ns + _MILLISECOND)
+            yield ended.frame(np.zeros(ended.cells, np.uint64), moment)

@@ -8,6 +8,7 @@ from . import metrics
 from .interfaces import is_up_and_not_loopback
 from .part import HostPart, PartSeries
 from .settings import matches
+from .stacking import stacked_disks, stacked_interfaces
 
 _NET_COLUMNS = (0, 1, 2, 3, 8, 9, 10, 11)
 _SECTOR = 512
@@ -24,7 +25,7 @@ class Net(HostPart):
         self._file = self.file(self.settings.net_path("dev"))
         self._all: list[bytes] = []
         self._chosen: list[int] = []
-        self._names: list[str] = []
+        self._names: tuple[list[str], list[str]] = [], []  # all, and the stacked ones
         self._choose_at = 0.0
 
     def read(self) -> bytes:
@@ -45,10 +46,11 @@ class Net(HostPart):
         }
         self._all, self._chosen = names, list(chosen.values())
         self._choose_at = time.monotonic() + self.settings.slow_interval
-        if list(chosen) != self._names:
-            self._names = list(chosen)
-            self.shape = PartSeries(
-                metrics.NET.values(), [(("interface", name),) for name in chosen]
+        if (now := (list(chosen), stacked_interfaces(folder, list(chosen)))) != self._names:
+            self._names = now
+            rows, stacked = ([(("interface", name),) for name in group] for group in now)
+            self.shape = PartSeries(metrics.NET.values(), rows).with_flags(
+                metrics.NET_STACKED, stacked
             )
 
 
@@ -68,7 +70,10 @@ class DiskIo(HostPart):
             patterns = [pattern.removeprefix("/dev/") for pattern in self.settings.devices] or ["*"]
             chosen = {n: at for at, n in enumerate(map(decoded, names)) if matches(n, patterns)}
             self._all, self._chosen = names, list(chosen.values())
-            self.shape = PartSeries(metrics.DISKIO.values(), [(("name", name),) for name in chosen])
+            stacked = stacked_disks(self.settings.path("sys/class/block"), list(chosen))
+            self.shape = PartSeries(
+                metrics.DISKIO.values(), [(("name", name),) for name in chosen]
+            ).with_flags(metrics.DISK_STACKED, [(("name", name),) for name in stacked])
         return self.shape.pack(
             *[int(rows[at][col]) * unit for col, unit in _DISKIO_COLUMNS for at in self._chosen]
         )

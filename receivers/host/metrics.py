@@ -155,6 +155,18 @@ SYSTEM = _gauges(
 ) | _counters("system", {"uptime": "Seconds since boot"})
 
 
+NET_STACKED = Metric.gauge(
+    "system.network.stacked",
+    "",
+    "1 for an interface whose traffic another device counts too; not Telegraf's",
+    labels="interface",
+    integer=True,
+)
+DISK_STACKED = Metric.gauge(
+    "system.disk.stacked", "", "The same for a block device", labels="name", integer=True
+)
+
+
 def protocol_counter(field: str) -> Metric:
     return Metric.gauge(f"net_{field}", "", "From /proc/net/snmp", labels="interface", integer=True)
 
@@ -171,6 +183,8 @@ ALL = (
         for table in (CPU, MEM, NET, DISK, DISKIO, NETSTAT, ETHTOOL, KERNEL, PRESSURE, SYSTEM)
         for metric in table.values()
     ),
+    NET_STACKED,
+    DISK_STACKED,
     protocol_counter("<protocol>_<name>"),
     driver_statistic("<statistic>"),
 )

@@ -1,7 +1,7 @@
 """What the parts share. Those of every poll hand over packed numbers, not points."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,7 +25,16 @@ class PartSeries:
         self.series = [
             Series.number(metric, row, not metric.integer) for metric in metrics for row in rows
         ]
-        self.pack = struct.Struct("".join("d" if s.is_float else "Q" for s in self.series)).pack
+        self.pack: Callable[..., bytes] = struct.Struct(
+            "".join("d" if s.is_float else "Q" for s in self.series)
+        ).pack
+
+    def with_flags(self, metric: Metric, rows: Sequence[Attributes]) -> "PartSeries":
+        """Adds series that are always 1, which `pack` fills in by itself."""
+        self.series += [Series.number(metric, row, False) for row in rows]
+        pack, ones = self.pack, struct.pack("Q", 1) * len(rows)
+        self.pack = lambda *values: pack(*values) + ones
+        return self
 
 
 class ProcStat:

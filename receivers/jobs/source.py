@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from racktel.api import (
     BadData,
     BlockingCalls,
     Context,
-    Metric,
     RacktelError,
     Readings,
     Source,
@@ -26,46 +26,36 @@ from racktel.api import (
     write_atomically,
 )
 from racktel.jobs.identity import job_of_cgroup
-from racktel.jobs.node import presence
+from racktel.jobs.node import gres, presence
 from racktel.jobs.node.cgroups import CgroupReading
-from racktel.jobs.node.gpus import Gpu, Gpus, share_of
-from racktel.jobs.node.ledger import FORMAT, Ledger, TrackedJob
+from racktel.jobs.node.gpu_owners import GpuOwners, GpuUse
+from racktel.jobs.node.gpus import Gpus
+from racktel.jobs.node.ledger import FORMAT, Ledger
 from racktel.jobs.node.look import Look, NodeReader
 from racktel.jobs.node.machine import boot_id
 from racktel.jobs.node.notes import NOTE_NAME, default_folder
+from racktel.jobs.node.tracked import TrackedJob
 from racktel.jobs.node.watcher import Watcher
-from racktel.model.resource import JOB
+from racktel.model.resource import JOB, local_host_name
 from racktel.system.textfile import read_text
 
-INFO = Metric.gauge(
-    presence.INFO,
-    "",
-    "1 for each job on the node",
-    labels="user, uid, account, queue, name, shared",
-    integer=True,
-)
-START = Metric.gauge(presence.START_TIME, "s", "When it began here, in Unix time")
-END = Metric.gauge(presence.END_TIME, "s", "When it ended here; in its last report only")
-CPU_TIME = Metric.counter("job.cpu.time", "s", "CPU time since it began", integer=False)
-CPU_COUNT = Metric.gauge("job.cpu.count", "{cpu}", "CPUs that it was given here", integer=True)
-MEMORY = Metric.gauge("job.memory.usage", "By", "Memory, less the page cache", integer=True)
-PEAK = Metric.gauge("job.memory.peak", "By", "The most that it has used", integer=True)
-LIMIT = Metric.gauge("job.memory.limit", "By", "The most that it may use", integer=True)
-IO = Metric.counter("job.io", "By", "Traffic to local block devices", labels="direction")
-GPU_USE = Metric.gauge("job.gpu.utilization", "1", "Share of time busy, 0 to 1", labels="gpu")
-GPU_MEMORY = Metric.gauge("job.gpu.memory.usage", "By", "GPU memory", labels="gpu", integer=True)
+from .report import METRICS, report
 
+_TACC_FILES = "/var/run/TACC_jobid", "/var/run/stats_jobid"
 _SETTLE_SECONDS = 0.02  # Slurm makes a job's cgroups one controller after another
 _PAUSE_SECONDS = 0.2
 _SAMPLING_SECONDS = 2
 _GPU_SECONDS = 2
 _SAVE_SECONDS = 60
+_KEPT_RUNS = 256
 _MAX_STATE_BYTES = 64 * 2**20
 
 
 class JobsSettings(SourceSettings):
     job_id_file: str = setting(
-        "TACC's file: a job's id, or `-`. Empty switches it off.", default="/var/run/TACC_jobid"
+        f"TACC's file: a job's id, or `-`. By default {_TACC_FILES[1]} is read too. Empty "
+        "switches it off.",
+        default=_TACC_FILES[0],
     )
     hook_directory: str = setting(
         "Where `racktel jobs begin` and `end` leave notes; by default `job-notes` in the state "
@@ -77,22 +67,30 @@ class JobsSettings(SourceSettings):
     )
     root_path: str = setting("Where the host's /proc and /sys are, in a container.", default="/")
     cgroup_root: str = setting("By default /sys/fs/cgroup under `root_path`.", default="")
+    gres_file: str = setting(
+        "Slurm's gres.conf, which says how it numbers GPUs; by default in its usual places.",
+        default="",
+    )
     sample_sources: bool = setting("Poll every source at each begin and end.", default=True)
 
 
 class JobsSource(Source[JobsSettings]):
     """The jobs on this node and what each uses, from hooks, TACC's job id file and cgroups."""
 
-    metrics = (INFO, START, END, CPU_TIME, CPU_COUNT, MEMORY, PEAK, LIMIT, IO, GPU_USE, GPU_MEMORY)
+    metrics = METRICS
 
     def __init__(self, settings: JobsSettings, context: Context) -> None:
         super().__init__(settings, context)
-        root, id_file = Path(settings.root_path), settings.job_id_file.strip()
+        root = Path(settings.root_path)
         self._notes = Path(settings.hook_directory or default_folder()).absolute()
-        self._id_file = Path(id_file).absolute() if id_file else None
+        self._id_files = _id_files(settings.job_id_file.strip(), root)
         cgroup_root = Path(settings.cgroup_root or root / "sys/fs/cgroup")
-        self._node = NodeReader(root, cgroup_root, self._notes, self._id_file)
-        self._gpus = Gpus(root)
+        self._node = NodeReader(root, cgroup_root, self._notes, self._id_files)
+        self._gpus, self._gpu_owners = Gpus(root), GpuOwners()
+        usual = [root / place for place in gres.USUAL_PLACES]
+        self._gres_files = [Path(settings.gres_file)] if settings.gres_file else usual
+        self._gpu_order: gres.GpuOrder | list[int] | None = None
+        self._host = local_host_name()
         self._reading, self._reading_gpus = BlockingCalls("jobs"), BlockingCalls("jobs-gpus")
         default_state = state_directory() / f"{quote(self.id, safe='')}.json"
         self._state_file = Path(settings.state_file or default_state)
@@ -102,9 +100,11 @@ class JobsSource(Source[JobsSettings]):
         self._save_at = 0.0
         # Known from the outset, so that the first poll of the other sources is labelled.
         same_boot = self._ledger.boot == boot_id(root)
-        self.local_jobs = self._ledger.running_ids() if same_boot else frozenset()
-        self._is_running = self._has_looked = False
-        self._reported: set[int] = set()
+        self.local_jobs = self._ledger.occupant_ids() if same_boot else frozenset()
+        self.is_running = False  # `racktel collect` must not touch a running collector's state
+        self._has_looked = False
+        self._reported: list[TrackedJob] = []
+        self._ended_runs: deque[presence.LocalRun] = deque(maxlen=_KEPT_RUNS)
         self._watcher: Watcher | None = None
         self._woken, self._changed = asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -125,16 +125,15 @@ class JobsSource(Source[JobsSettings]):
         write_atomically(self._state_file, state)
 
     async def start(self) -> None:
-        self._is_running = True  # `racktel collect` must not touch a running collector's state
-        paths = [self._notes, *filter(None, [self._id_file])]
-        names = {part for path in paths for part in path.parts}
+        self.is_running = True
+        names = {part for path in (self._notes, *self._id_files) for part in path.parts}
 
         def matters(name: str) -> bool:
             is_job = job_of_cgroup(name) or NOTE_NAME.fullmatch(name)
             return bool(is_job) or name in names or "slurm" in name or name.startswith("uid_")
 
         try:
-            self._watcher = Watcher(matters, self._woken.set)
+            self._watcher = Watcher(matters, self._woken.set, self._node.glance)
         except OSError as error:
             self.log.warning("jobs are noticed only at each poll: inotify: %s", error.strerror)
         self._spawn(self._poll_when_woken())
@@ -165,67 +164,75 @@ class JobsSource(Source[JobsSettings]):
         self._reading.close()
         self._reading_gpus.close()
 
-    def _forget_reported(self) -> None:
-        """Only now, so that a job's last report is made again if we die while making it."""
-        self._ledger.jobs = [job for job in self._ledger.jobs if id(job) not in self._reported]
-        self._reported = set()
-
     async def collect(self, readings: Readings) -> None:
         ledger = self._ledger
-        look = await self._reading.run(self._node.look, ledger.seen_notes)
-        self._forget_reported()
+        look = await self._reading.run(self._node.look, ledger.seen_notes, ledger.has_bare_jobs())
+        # Only now, so that a job's last report is made again if we die while making it.
+        ledger.forget(self._reported)
+        self._ended_runs += map(_run_of, self._reported)
+        self._reported = []
         members = ledger.update(look, patience=max(60, 2 * self.settings.collection_interval))
         if self._state_problem:
             look.problems.append(("state_file", self._state_problem))
             self._state_problem = ""
         self._react(look)
-        gpus, pids = await self._read_gpus(members, look)
+        gpus = await self._read_gpus(members, look)
         ids = set()
         for job in ledger.jobs:
             if job.id in ids:  # requeued: one resource cannot show both runs at once
                 self._woken.set()
                 continue
             ids.add(job.id)
-            _report(readings.about({JOB: job.id}), job, gpus, pids.get(job.id, set()))
+            report(readings.about({JOB: job.id}), job, gpus.get(job.id))
             if job.end is not None:
-                self._reported.add(id(job))
+                self._reported.append(job)
         await self._save_if_due(look)
         for reason, detail in look.problems:
             readings.problem(reason, detail)
         if not (look.has_scheduler or ledger.jobs or look.problems):
             raise Absent("no Slurm cgroup, note from a prolog, or job id file so far")
 
+    def job_runs(self) -> list[presence.LocalRun]:
+        """The jobs that run here, after those that ended lately."""
+        return [*self._ended_runs, *map(_run_of, self._ledger.jobs)]
+
     def _react(self, look: Look) -> None:
-        running = self._ledger.running_ids()
-        if not (self._is_running and self._has_looked):
-            self.local_jobs, self._has_looked = running, True
-        elif running != self.local_jobs:
+        present = self._ledger.occupant_ids()
+        if not (self.is_running and self._has_looked):
+            self.local_jobs, self._has_looked = present, True
+        elif present != self.local_jobs:
             self._changed.set()
         if look.again_soon:
             self._woken.set()
         if self._watcher:
-            folders = [self._notes, *([self._id_file.parent] if self._id_file else [])]
-            self._watcher.watch([*folders, *self._node.cgroups.watched])
+            folders = [self._notes, *{path.parent for path in self._id_files}]
+            self._watcher.watch([*folders, *self._node.cgroups.watched, *self._node.job_folders])
 
     async def _read_gpus(
         self, members: list[tuple[TrackedJob, CgroupReading]], look: Look
-    ) -> tuple[list[Gpu], dict[str, set[int]]]:
-        def read() -> tuple[list[Gpu], dict[str, set[int]]]:
-            return self._gpus.read(), {job.id: set(usage.pids()) for job, usage in members}
+    ) -> dict[str, list[GpuUse]]:
+        jobs = [job for job in self._ledger.jobs if job.end is None and not job.is_suspended]
 
-        if self._ledger.running_ids() and self._gpus.present():
+        def read() -> dict[str, list[GpuUse]]:
+            if self._gpu_order is None or look.notes:  # Slurm may have been configured anew
+                self._gpu_order = gres.gpu_order(self._gres_files, self._host)
+            gpus = self._gpus.read()
+            pids = {job.id: set(usage.pids()) for job, usage in members}
+            return self._gpu_owners.uses(gpus, jobs, pids, self._gpu_order)
+
+        if jobs and self._gpus.present():
             try:
                 async with asyncio.timeout(_GPU_SECONDS):
                     return await self._reading_gpus.run(read)
             except (RacktelError, OSError) as error:
                 look.problems.append(("gpu", f"no GPU figures: {describe(error)}"))
-        return [], {}
+        return {}
 
     async def _save_if_due(self, look: Look) -> None:
         ledger = self._ledger
         outline = [(job.id, job.end, job.inode) for job in ledger.jobs], bool(look.notes)
         is_due = outline != self._saved or (ledger.jobs and time.monotonic() >= self._save_at)
-        if self._is_running and is_due and (look.has_scheduler or self._saved is not None):
+        if self.is_running and is_due and (look.has_scheduler or self._saved is not None):
             self._saved, self._save_at = outline, time.monotonic() + _SAVE_SECONDS
             try:
                 await self._reading.run(self._save, msgspec.json.encode(ledger))
@@ -241,22 +248,31 @@ class JobsSource(Source[JobsSettings]):
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _follow_changes(self) -> None:
-        """A job's last sample is taken while the node still bears its label, its first after."""
         while await self._changed.wait():
             self._changed.clear()
-            before, after = self.local_jobs, self._ledger.running_ids()
-            if before == after:
-                continue
-            if len(before) == 1:
-                await self._sample_others()
-            self.local_jobs = after
-            if len(before) != 1 or after - before:
-                await self._sample_others()
-            self._changed.set()  # there may have been another change meanwhile
-            await asyncio.sleep(_PAUSE_SECONDS)
+            if await self.follow_change():
+                self._changed.set()  # there may have been another change meanwhile
+                await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _sample_others(self) -> None:
-        others = [c for c in self.context.components if isinstance(c, Source) and c is not self]
+    async def follow_change(self) -> bool:
+        """A job's last sample is taken while the node still bears its label, its first after."""
+        before, after = self.local_jobs, self._ledger.occupant_ids()
+        if before == after:
+            return False
+        if before:
+            await self._sample_others()
+        self.local_jobs = after
+        # With no job to sample for, only slow sources would keep the old label for long.
+        await self._sample_others(slower_than=0 if after else self.settings.collection_interval)
+        return True
+
+    async def _sample_others(self, slower_than: float = 0) -> None:
+        sources = (c for c in self.context.components if isinstance(c, Source) and c is not self)
+        others = [  # of several targets, some may be on a slower clock than their source
+            one
+            for one in sources
+            if one.settings.collection_interval > slower_than or len(one.pollers) > 1
+        ]
         if others and self.settings.sample_sources:
             # A slow source is not waited for, and one that is stuck gets no second request.
             busy = {task.get_name() for task in self._tasks}
@@ -267,24 +283,18 @@ class JobsSource(Source[JobsSettings]):
                 await asyncio.wait(tasks.values(), timeout=_SAMPLING_SECONDS)
 
 
+def _run_of(job: TrackedJob) -> presence.LocalRun:
+    return presence.LocalRun(job.id, job.facts.labels.get("user", ""), job.start, job.end)
+
+
+def _id_files(given: str, root: Path) -> list[Path]:
+    if given != _TACC_FILES[0]:
+        return [Path(given).absolute()] if given else []
+    # Under another root, /var/run may be a link that leads out of it.
+    folders = [Path("/var/run"), *([root / "var/run", root / "run"] if root != Path("/") else [])]
+    return [Path(folder, Path(file).name).absolute() for folder in folders for file in _TACC_FILES]
+
+
 async def _sample(source: Source[Any]) -> None:
     if source.pollers:  # or it has not started yet
         source.context.outlet.offer(await source.poll_now())
-
-
-def _report(readings: Readings, job: TrackedJob, gpus: list[Gpu], pids: set[int]) -> None:
-    labels = dict(sorted(job.facts.labels.items()))
-    readings.add(INFO, 1, **labels | {"shared": "true" if job.shared else "false"})
-    readings.add(START, job.start)
-    readings.add(END, job.end)
-    readings.add(CPU_TIME, job.cpu)
-    readings.add(CPU_COUNT, job.cpus)
-    readings.add(MEMORY, job.memory)
-    readings.add(PEAK, job.peak)
-    readings.add(LIMIT, job.limit)
-    for direction, size in zip(("read", "write"), job.io or (), strict=False):
-        readings.add(IO, size, direction=direction)
-    for gpu in gpus if job.end is None else ():
-        if share := share_of(gpu, pids, job.facts.gpus, job.owns_node):
-            readings.add(GPU_USE, share[0], gpu=str(gpu.index))
-            readings.add(GPU_MEMORY, share[1], gpu=str(gpu.index))

@@ -167,7 +167,7 @@ async def test_v2_layouts_on_a_shared_node(node, scope):
     node.v2("system", 50, scope=scope)
     jobs = await node.jobs()
     assert jobs.keys() == {"1", "2"} and "memory.limit" not in jobs["2"]
-    del jobs["1"]["start_time"]
+    del jobs["1"]["start_time"], jobs["1"]["node.time"]
     assert jobs["1"] == {
         "info": {"shared": "true"},
         "cpu.time": 12,
@@ -175,6 +175,11 @@ async def test_v2_layouts_on_a_shared_node(node, scope):
         "memory.usage": 60 * MIB,
         "memory.peak": 70 * MIB,
         "memory.limit": 128 * MIB,
+        "memory.cache": 30 * MIB,
+        "memory.kernel_peak": 100 * MIB,
+        "node.share": 0.5,
+        "suspended": 0,
+        "suspended.time": 0,
         "io.read": 6,
         "io.write": 8,
     }

@@ -17,6 +17,8 @@ _SEARCH_SECONDS = 60
 _SEARCH_DEPTH = 6
 _SEARCH_FOLDERS = 5000
 _NO_LIMIT = 2**60
+_V2_CACHE = "active_file", "inactive_file", "slab_reclaimable"
+_STEPS_ASKED = 8
 
 
 @dataclass
@@ -29,12 +31,29 @@ class CgroupReading:
     created: float = 0.0
     inode: int = 0  # tells a new cgroup from an earlier one of the same name
     cpu: float | None = None
-    cpus: int | None = None
+    cpus: int | None = None  # that it may run on
+    is_confined: bool = False  # those were chosen for it, and not merely inherited
     memory: int | None = None  # without the page cache, which the kernel takes back when needed
     cache: int = 0
     peak: int | None = None  # with the page cache
     limit: int | None = None
     io: tuple[int, int] | None = None
+    faults: int | None = None
+    huge_faults: int | None = None
+    limit_hits: int | None = None
+    oom_kills: int | None = None
+    steps: list[str] = field(default_factory=list)  # such as 0, batch and extern
+    is_frozen: bool = False
+
+    @property
+    def main(self) -> Path:
+        """The folder that counts its CPU time, if any does."""
+        return self.folders.get("cpuacct") or next(iter(self.folders.values()))
+
+    def again(self) -> "CgroupReading | None":
+        """A new reading, unless the cgroup has gone."""
+        fresh = CgroupReading(self.name, self.folders, self.uid)
+        return fresh if _read(fresh) and fresh.inode == self.inode else None
 
     def pids(self) -> list[int]:
         found: set[int] = set()
@@ -118,7 +137,14 @@ class Cgroups:
                         usage = found.setdefault(name, CgroupReading(name))
                         usage.folders.setdefault(controller, folder)
                         usage.uid = usage.uid if parent is base else parent.name[4:]
-        return [usage for usage in found.values() if _read(usage)]
+        present = [usage for usage in found.values() if _read(usage)]
+        if any("cpuset" in usage.folders for usage in present):
+            # A v1 cpuset starts as a copy of its parent's, so only a smaller one was chosen.
+            base = next(base for controller, base in self.bases if controller == "cpuset")
+            inherited = _count_cpus(kernel_files.text(base / "cpuset.cpus"))
+            for usage in present:
+                usage.is_confined = usage.cpus is not None and usage.cpus != inherited
+        return present
 
     def all_jobs_cpu(self) -> tuple[int, float] | None:
         """The base's inode and CPU time, which keeps that of jobs whose cgroups are gone."""
@@ -150,20 +176,27 @@ def _search(top: Path) -> list[Path]:
 
 def _read(usage: CgroupReading) -> bool:
     """False if it has just gone."""
-    folders = usage.folders
-    main = folders.get("cpuacct") or next(iter(folders.values()))
+    folders, main = usage.folders, usage.main
     if "" in folders:
         _read_v2(usage, folders[""])
     if "cpuacct" in folders:
         usage.cpu = _cpu_seconds(main, "cpuacct")
     if folder := folders.get("cpuset"):
         usage.cpus = _count_cpus(kernel_files.text(folder / "cpuset.cpus"))
+    _read_steps(usage)
     if folder := folders.get("memory"):
         table = _table(folder / "memory.stat")
         usage.cache = table.get("total_active_file", 0) + table.get("total_inactive_file", 0)
         usage.memory = kernel_files.number(folder / "memory.usage_in_bytes")
         usage.peak = kernel_files.number(folder / "memory.max_usage_in_bytes")
         usage.limit = kernel_files.number(folder / "memory.limit_in_bytes")
+        usage.faults = table.get("total_pgfault")
+        usage.limit_hits = kernel_files.number(folder / "memory.failcnt")
+        # v1 counts a kill only in the victim's own cgroup, which is a step's or a task's.
+        tables = (_table(Path(below, "memory.oom_control")) for below, _, _ in os.walk(folder))
+        usage.oom_kills = (
+            sum(t.get("oom_kill", 0) for t in tables) if usage.limit_hits else usage.limit_hits
+        )
     if folder := folders.get("blkio"):
         text = kernel_files.text(folder / "blkio.throttle.io_service_bytes_recursive")
         usage.io = _io(
@@ -184,15 +217,35 @@ def _read(usage: CgroupReading) -> bool:
 def _read_v2(usage: CgroupReading, folder: Path) -> None:
     table = _table(folder / "memory.stat")
     usage.cpu = _cpu_seconds(folder, "")
-    cpus = kernel_files.text(folder / "cpuset.cpus") or kernel_files.text(
-        folder / "cpuset.cpus.effective"
-    )
-    usage.cpus = _count_cpus(cpus)
-    usage.cache = table.get("active_file", 0) + table.get("inactive_file", 0)
+    usage.cpus = _count_cpus(kernel_files.text(folder / "cpuset.cpus"))
+    usage.is_confined = usage.cpus is not None
+    usage.cache = sum(table.get(kind, 0) for kind in _V2_CACHE)
+    usage.faults, usage.huge_faults = table.get("pgfault"), table.get("thp_fault_alloc")
+    events = _table(folder / "memory.events")
+    usage.limit_hits, usage.oom_kills = events.get("max"), events.get("oom_kill")
     usage.memory = kernel_files.number(folder / "memory.current")
     usage.peak = kernel_files.number(folder / "memory.peak")
     usage.limit = kernel_files.number(folder / "memory.max")
     usage.io = _io(kernel_files.text(folder / "io.stat"), "rbytes=", "wbytes=")
+
+
+def _read_steps(usage: CgroupReading) -> None:
+    """Slurm suspends a job by freezing each step but `extern`, which only holds the allocation."""
+    top = usage.folders.get("freezer") or usage.folders.get("") or usage.main
+    steps = {f.name[5:]: f for f in _children(top) if f.name.startswith("step_")}
+    usage.steps = sorted(steps)
+    working = [folder for name, folder in steps.items() if name != "extern"][:_STEPS_ASKED]
+    if "freezer" in usage.folders:
+        states = (kernel_files.text(folder / "freezer.state") for folder in working or [top])
+        usage.is_frozen = all(state in ("FROZEN", "FREEZING") for state in states)
+    else:
+        usage.is_frozen = _is_frozen(top) or (
+            bool(working) and all(_is_frozen(f / "user") or _is_frozen(f) for f in working)
+        )
+
+
+def _is_frozen(folder: Path) -> bool:
+    return kernel_files.number(folder / "cgroup.freeze") == 1
 
 
 def _io(text: str, read: str, written: str) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from racktel.model.hostlist import expand_hosts
 
 MAX_LABEL = 256
+_MAX_GPUS = 256
 
 _LABEL_VARIABLES = {
     "user": "SLURM_JOB_USER",
@@ -25,13 +26,19 @@ class Facts:
 
     labels: dict[str, str] = field(default_factory=dict)
     cpus: int = 0  # on this node; 0 is unknown
-    gpus: list[int] = field(default_factory=list)
+    gpus: list[int] = field(default_factory=list)  # by Slurm's own numbers
     sluid: str = ""
+    gpu_uuids: list[str] = field(default_factory=list)
+    lists_gpus: bool = False  # Slurm has spoken, so naming no GPU means that it has none
+    exit: tuple[int, int] | None = None  # status and signal
 
     def complete_from(self, other: "Facts") -> None:
         self.labels = other.labels | self.labels
         self.cpus = self.cpus or other.cpus
         self.gpus = self.gpus or other.gpus
+        self.gpu_uuids = self.gpu_uuids or other.gpu_uuids
+        self.lists_gpus |= other.lists_gpus
+        self.exit = self.exit or other.exit
         self.sluid = self.sluid or other.sluid
 
 
@@ -45,13 +52,30 @@ def facts_from(environment: Mapping[str, str], labels: Mapping[str, str | None] 
     if not found["user"] and found["uid"].isdecimal():
         with contextlib.suppress(KeyError, OverflowError, ValueError):
             found["user"] = pwd.getpwuid(int(found["uid"])).pw_name
-    gpus = environment.get("SLURM_JOB_GPUS", "").split(",")[:256]
+    gpus = environment.get("SLURM_JOB_GPUS", "").split(",")[:_MAX_GPUS]
+    visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")[:_MAX_GPUS]
+    ending = re.fullmatch(r"([0-9]{1,3}):([0-9]{1,3})", environment.get("SLURM_JOB_EXIT_CODE2", ""))
     return Facts(
         {key: text for key, value in found.items() if (text := label_text(value))},
         _cpus_here(environment),
         [int(gpu) for gpu in gpus if re.fullmatch(r"[0-9]{1,4}", gpu)],
         label_text(environment.get("SLURM_JOB_SLUID", "")),
+        [name for name in visible if re.fullmatch(r"(GPU|MIG)-[\w/-]{1,80}", name, re.ASCII)],
+        any(name.startswith("SLURM_JOB_") for name in environment),
+        (int(ending[1]), int(ending[2])) if ending else None,
     )
+
+
+def facts_of_process(environment: Mapping[str, str]) -> Facts:
+    """From a process of the job. One that `srun` began has the first node's GPU numbers."""
+    own = dict(environment)
+    if "SLURM_STEP_ID" in own:
+        own["SLURM_JOB_GPUS"] = own.get("SLURM_STEP_GPUS", "")
+    else:
+        own.setdefault("SLURM_JOB_CPUS_PER_NODE", own.get("SLURM_CPUS_ON_NODE", ""))
+    facts = facts_from(own)
+    facts.lists_gpus, facts.exit = "SLURM_JOB_ID" in own, None
+    return facts
 
 
 def _cpus_here(environment: Mapping[str, str]) -> int:

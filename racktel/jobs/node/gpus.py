@@ -1,4 +1,4 @@
-"""Which job uses which GPU, from NVML and the jobs' processes. It may block."""
+"""Reads the node's GPUs, and their MIG slices, through NVML. It may block."""
 
 import contextlib
 from dataclasses import dataclass
@@ -10,42 +10,29 @@ from racktel.errors import RacktelError
 
 @dataclass
 class Gpu:
-    index: int
-    minor: int  # /dev/nvidia<minor>, the order in which Slurm counts
+    """What a scheduler hands out: a whole GPU, or one slice of a GPU in MIG mode."""
+
+    name: str  # NVML's index, and for a slice `/` and its own
+    uuid: str
+    minor: int  # of /dev/nvidia<minor>
     utilization: float | None
     memory: int | None
     memory_by_pid: dict[int, int]
     utilization_by_pid: dict[int, float] | None
 
 
-def share_of(
-    gpu: Gpu, pids: set[int], allocated: list[int], owns_node: bool
-) -> tuple[float | None, int | None] | None:
-    """A job's utilization and memory, or None if the GPU is not the job's."""
-    own = pids & gpu.memory_by_pid.keys()
-    is_given = gpu.minor in allocated if allocated else owns_node
-    if not own and not is_given:
-        return None
-    memory = sum(gpu.memory_by_pid[pid] for pid in own)
-    if own == gpu.memory_by_pid.keys():
-        return gpu.utilization, memory
-    if owns_node and not own:  # its processes are not known, or have other numbers in a container
-        return gpu.utilization, gpu.memory
-    if gpu.utilization_by_pid is None:
-        return None, memory
-    return min(sum(gpu.utilization_by_pid.get(pid, 0) for pid in own), 1.0), memory
-
-
 class Gpus:
     def __init__(self, root: Path) -> None:
         self._signs = root / "proc/driver/nvidia", root / "dev/nvidiactl"
         self._nvml: Any = None
-        self._sampled_until: dict[int, int] = {}
+        self._sampled_until: dict[str, int] = {}
+        self._known: dict[int, tuple[tuple[int, ...], list[Gpu]]] = {}
 
     def present(self) -> bool:
         return any(path.exists() for path in self._signs)
 
     def read(self) -> list[Gpu]:
+        """In PCI order. One that does not answer keeps its place, or the rest would move up."""
         import pynvml
 
         try:
@@ -55,34 +42,54 @@ class Gpus:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             raise RacktelError(f"NVML: {error}") from None
-        found = []
         for index in range(count):
-            if (handle := self._ask("GetHandleByIndex", index)) is not None:
-                found.append(self._read_one(index, handle))
-        return found
+            place, parts = self._known.get(index, ((), [Gpu(str(index), "", index, *_unread())]))
+            if (handle := self._ask("GetHandleByIndex", index)) is None:
+                parts = [Gpu(part.name, part.uuid, part.minor, *_unread()) for part in parts]
+            else:
+                if pci := self._ask("GetPciInfo", handle):
+                    place = pci.domain, pci.bus, pci.device
+                parts = self._read_parts(index, handle)
+            self._known[index] = place, parts
+        cards = [self._known[index] for index in range(count)]
+        if all(place for place, _ in cards):
+            cards.sort(key=lambda card: card[0])
+        return [part for _, parts in cards for part in parts]
 
     def _ask(self, call: str, *arguments: object) -> Any:
         """None for what this GPU cannot say; one in MIG mode has no utilization."""
+        function = getattr(self._nvml, f"nvmlDevice{call}", None)
         try:
-            return getattr(self._nvml, f"nvmlDevice{call}")(*arguments)
+            return function and function(*arguments)
         except self._nvml.NVMLError:
             return None
 
-    def _read_one(self, index: int, handle: Any) -> Gpu:
+    def _read_parts(self, index: int, handle: Any) -> list[Gpu]:
+        minor = self._ask("GetMinorNumber", handle)
+        minor = index if minor is None else minor
+        parts = []
+        if (self._ask("GetMigMode", handle) or [0])[0]:
+            # An unprivileged caller is answered only through each slice's own handle.
+            for number in range(self._ask("GetMaxMigDeviceCount", handle) or 0):
+                if (part := self._ask("GetMigDeviceHandleByIndex", handle, number)) is not None:
+                    parts.append(self._read_one(f"{index}/{number}", minor, part))
+        return parts or [self._read_one(str(index), minor, handle)]
+
+    def _read_one(self, name: str, minor: int, handle: Any) -> Gpu:
         rates, memory = self._ask("GetUtilizationRates", handle), self._ask("GetMemoryInfo", handle)
         by_pid: dict[int, int] = {}
         for process in self._ask("GetComputeRunningProcesses", handle) or ():
             by_pid[process.pid] = by_pid.get(process.pid, 0) + (process.usedGpuMemory or 0)
         busy = None
-        since = self._sampled_until.get(index, 0)
+        since = self._sampled_until.get(name, 0)
         if len(by_pid) > 1 and (samples := self._ask("GetProcessUtilization", handle, since)):
             samples = sorted(samples, key=lambda sample: sample.timeStamp)
-            self._sampled_until[index] = samples[-1].timeStamp
+            self._sampled_until[name] = samples[-1].timeStamp
             busy = {sample.pid: sample.smUtil / 100 for sample in samples}
-        minor = self._ask("GetMinorNumber", handle)
         return Gpu(
-            index,
-            index if minor is None else minor,
+            name,
+            self._ask("GetUUID", handle) or "",
+            minor,
             None if rates is None else rates.gpu / 100,
             None if memory is None else memory.used,
             by_pid,
@@ -94,3 +101,7 @@ class Gpus:
             with contextlib.suppress(self._nvml.NVMLError):
                 self._nvml.nvmlShutdown()
             self._nvml = None
+
+
+def _unread() -> tuple[None, None, dict[int, int], None]:
+    return None, None, {}, None

@@ -2,45 +2,20 @@
 
 from dataclasses import dataclass, field
 
+from racktel.jobs.node import last_moments, sharing
 from racktel.jobs.node.cgroups import CgroupReading
-from racktel.jobs.node.facts import Facts
 from racktel.jobs.node.look import Look
+from racktel.jobs.node.memory import add_memory
 from racktel.jobs.node.notes import Note
+from racktel.jobs.node.tracked import Ending, TrackedJob
 
 FORMAT = 1
 _NAMING_SECONDS = 5  # how long a job's id and its cgroup may take to find each other
+_EPILOG_SECONDS = 5  # how long after a cgroup's removal its job waits for the epilog
 _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
-_OVERLAP_SECONDS = 0.001
-
-
-@dataclass
-class TrackedJob:
-    id: str
-    start: float
-    facts: Facts = field(default_factory=Facts)
-    end: float | None = None
-    hooked: bool = False  # only its epilog ends it
-    shared: bool = False  # now; once it has ended, at any time
-    had_company: bool = False
-    owns_node: bool = False  # the node's memory and GPUs count as its own
-    cpu: float | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    peak: int | None = None
-    limit: int | None = None
-    io: tuple[int, int] | None = None
-    # The node's CPU time at its start, last cgroup reading and end, while it has the node alone.
-    node_cpu_start: float | None = None
-    node_cpu_mark: float | None = None
-    node_cpu_end: float | None = None
-    # Its cgroup as last read. One that Slurm removes and makes again counts from 0.
-    cgroup: str = ""
-    inode: int = 0  # 0 while there is none
-    counted: bool = False  # whether a cgroup has ever given its CPU time
-    cgroup_cpu: float = 0.0
-    cgroup_io: tuple[int, int] = (0, 0)
-    total_cpu: float = 0.0
-    most_cache: int = 0
+_PACE_SECONDS = 1  # over less, a rate is noise
+_MAX_LAPSED = 256
+_HOLDING_STEPS = {"batch", "extern", "interactive"}
 
 
 @dataclass
@@ -49,6 +24,8 @@ class Ledger:
     boot: str = ""
     time: float = 0.0
     jobs: list[TrackedJob] = field(default_factory=list)  # oldest first; an id can come twice
+    # Reported as ended for want of a cgroup, but perhaps only between two steps.
+    lapsed: list[TrackedJob] = field(default_factory=list)
     seen_notes: set[str] = field(default_factory=set)
     file_job: str = ""
     uses_cgroups: bool = False
@@ -62,12 +39,29 @@ class Ledger:
     def running_ids(self) -> frozenset[str]:
         return frozenset(job.id for job in self.jobs if job.end is None)
 
+    def occupant_ids(self) -> frozenset[str]:
+        """The jobs that the node's own readings are about."""
+        return frozenset(job.id for job in sharing.occupants(self.jobs))
+
+    def has_bare_jobs(self) -> bool:
+        return any(job.end is None and not job.inode for job in self.jobs)
+
+    def forget(self, reported: list[TrackedJob]) -> None:
+        """Those whose last report has been made."""
+        over = {id(job) for job in reported if job.end is not None}
+        self.lapsed += [j for j in self.jobs if id(j) in over and _may_return(j)]
+        self.jobs = [job for job in self.jobs if id(job) not in over]
+        del self.lapsed[:-_MAX_LAPSED]
+
     def update(self, look: Look, patience: float) -> list[tuple[TrackedJob, CgroupReading]]:
         """Returns the jobs that have a cgroup. `patience` is how old a begin may be when seen."""
+        present_before = {id(job) for job in sharing.occupants(self.jobs)}
+        away = {id(job) for job in self.jobs} - present_before
         if self.boot != look.boot:
             self._rebooted(look)
         for note in look.notes:
-            self._take_note(note, look)
+            if not (note.boot and look.boot) or note.boot == look.boot:
+                self._take_note(note)
         if look.note_names is not None:
             self.seen_notes = look.note_names
         self._follow_file(look, patience)
@@ -78,40 +72,58 @@ class Ledger:
         present = {id(job) for job, _ in members}
         gone = [job for job in self.jobs if job.inode and id(job) not in present]
         for job in gone:
-            job.inode, job.memory = 0, None
-            if job.end is None and not job.hooked and job.id != self.file_job:
-                job.end = look.time
-        self._mark_sharing()
-        unseen = [job for job in self.jobs if job.end is not None and not job.cgroup]
+            gained = self._lose_cgroup(job, look)
+            counted = None if counted is None else counted + gained
+        self._end_the_missing(look, patience)
+        self._end_the_displaced(look)
+        sharing.mark_company(self.jobs)
+        unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != Ending.REBOOT]
         self._count_last_moments(look, [job for job in gone if job.counted] + unseen, counted)
         for job in self.jobs:
             self._fill_from_node(job, look)
+        sharing.add_node_time(self.jobs, away, self.time, look.time)
         self.time, self.all_jobs_cpu = look.time, look.all_jobs_cpu
         return members
 
     def _rebooted(self, look: Look) -> None:
+        for note in look.notes:
+            if note.boot == self.boot != "":  # left between our last look and the reboot
+                self._take_note(note)
         for job in self.jobs:
-            job.end = job.end or max(self.time, job.start)
-            job.inode, job.node_cpu_start, job.node_cpu_mark = 0, None, None
+            if job.end is None:
+                job.finish(Ending.REBOOT, self.time, min(look.booted or look.time, look.time))
+            job.inode, job.node_cpu_start, job.node_cpu_mark, job.memory = 0, None, None, None
+            job.counted, job.io = False, None  # later totals than those saved may have been sent
         self.boot, self.file_job, self.all_jobs_cpu, self.leftovers = look.boot, "", None, {}
-        self.uses_cgroups = False
+        self.uses_cgroups, self.lapsed = False, []
 
-    def _take_note(self, note: Note, look: Look) -> None:
-        if note.boot and look.boot and note.boot != look.boot:
-            return  # its counters are gone, and the job with them
+    def _take_note(self, note: Note) -> None:
         job = self.running(note.job)
         if note.kind == "begin":
+            self.lapsed = [one for one in self.lapsed if one.id != note.job]
             if job and job.hooked and note.time - job.start > _NAMING_SECONDS:
-                job.end, job.node_cpu_end, job = note.time, note.node_cpu, None  # requeued
+                job.finish(Ending.REQUEUED, job.missed[0] if job.missed else note.time, note.time)
+                job.node_cpu_end, job = note.node_cpu, None
             if job is None:
                 self.jobs.append(job := TrackedJob(note.job, note.time))
             if not job.hooked:
                 job.hooked, job.node_cpu_start = True, note.node_cpu
-        elif job:
-            job.end, job.node_cpu_end = max(note.time, job.start), note.node_cpu
+        elif job := job or self._revive(note.job):
+            job.finish(Ending.EPILOG, note.time)
+            job.node_cpu_end = note.node_cpu
         if job:  # an epilog also comes for a job that never started a step here
             note.facts.complete_from(job.facts)
             job.facts = note.facts
+
+    def _revive(self, name: str) -> TrackedJob | None:
+        """The run goes on, with its start and totals."""
+        for job in self.lapsed:
+            if name in (job.id, job.facts.sluid):
+                self.lapsed = [one for one in self.lapsed if one is not job]
+                job.end = job.latest_end = job.ending = None
+                self.jobs.append(job)
+                return job
+        return None
 
     def _follow_file(self, look: Look, patience: float) -> None:
         if look.file_job is None or look.file_job == self.file_job:
@@ -121,8 +133,11 @@ class Ledger:
         job = self.running(self.file_job)
         # The file holds one id, so a new one does not end a job that is known to be there.
         if job and not job.hooked and not (look.file_job and job.inode):
-            job.end, job.node_cpu_end = max(changed, job.start), node_cpu
-            if node_cpu is None:
+            # After a long absence, other jobs may have come and gone since this one.
+            is_sure = look.time - self.time <= patience
+            job.finish(Ending.ID_FILE, changed if is_sure else min(self.time, changed), changed)
+            job.node_cpu_end = node_cpu
+            if node_cpu is None or not is_sure:
                 job.node_cpu_start = job.node_cpu_mark = None
         self.file_job = look.file_job
         over = any(j.id == look.file_job and (j.end or changed) >= changed for j in self.jobs)
@@ -135,13 +150,17 @@ class Ledger:
         """Also the CPU time that all of them gained, if that is known."""
         members, gained, is_complete = [], 0.0, True
         leftovers, self.leftovers = self.leftovers, {}
+        # v1's controllers go one by one: what is left once the CPU time has gone is no job.
+        spent = {key.partition("/")[0] for key in leftovers}
+        spent |= {job.cgroup for job in self.jobs if job.counted}
         for usage in look.cgroups:
             key = f"{usage.name}/{usage.inode}"
-            if key in leftovers:
+            is_remnant = usage.name in spent and "cpuacct" not in usage.folders
+            if key in leftovers or (is_remnant and usage.cpu is None and "" not in usage.folders):
                 self.leftovers[key] = usage.cpu or 0.0
-                gained += self.leftovers[key] - leftovers[key]
+                gained += self.leftovers[key] - leftovers.get(key, 0.0)
             elif job := self._job_of(usage, look):
-                gained += _add_reading(job, usage)
+                gained += self._add_reading(job, usage, look)
                 job.facts.complete_from(look.identities[usage.name][1])
                 members.append((job, usage))
                 if job.end is not None:
@@ -160,6 +179,8 @@ class Ledger:
             job = named[-1]
             if job.end is None or usage.created <= job.end:
                 return job
+        if revived := self._revive(job_id or usage.name):
+            return revived
         if not job_id:
             if 0 <= look.time - usage.created < _NAMING_SECONDS:
                 return None
@@ -168,35 +189,72 @@ class Ledger:
         self.jobs.append(job := TrackedJob(job_id or usage.name, min(usage.created, look.time)))
         return job
 
-    def _mark_sharing(self) -> None:
-        """The node's CPU time says nothing about a job that has had company."""
-        several = len(self.running_ids()) > 1
-        reach = 0.0  # the latest end among the jobs that began earlier
-        ordered = sorted(self.jobs, key=lambda job: job.start)
-        for job, following in zip(ordered, [*ordered[1:], None], strict=False):
-            end = float("inf") if job.end is None else job.end - _OVERLAP_SECONDS
-            had_company = job.start < reach or bool(following and following.start < end)
-            reach = max(reach, end)
-            job.had_company |= had_company
-            job.shared = several if job.end is None else job.had_company
-            if had_company:
-                job.node_cpu_start = job.node_cpu_mark = None
+    def _add_reading(self, job: TrackedJob, usage: CgroupReading, look: Look) -> float:
+        """Returns the CPU time gained."""
+        if not job.cgroup:
+            job.peak = job.limit = None  # they were the node's
+        if job.inode != usage.inode:
+            job.cgroup_cpu, job.cgroup_io, job.memory_mark = 0.0, (0, 0), None
+            job.most_cache = 0
+        job.cgroup, job.inode, job.missed = usage.name, usage.inode, None
+        job.is_held |= not _HOLDING_STEPS.isdisjoint(usage.steps)
+        job.cpus = usage.cpus if usage.is_confined else job.facts.cpus or None
+        add_memory(job, usage, look.huge_faults)
+        if usage.io:
+            read, written = job.io or (0, 0)
+            read += max(usage.io[0] - job.cgroup_io[0], 0)
+            written += max(usage.io[1] - job.cgroup_io[1], 0)
+            job.io, job.cgroup_io = (read, written), usage.io
+        gained = 0.0
+        if usage.cpu is not None:
+            gained = max(usage.cpu - job.cgroup_cpu, 0)
+            job.counted, job.cgroup_cpu, job.total_cpu = True, usage.cpu, job.total_cpu + gained
+        _add_time(job, max(look.time - max(self.time, job.start), 0), gained, usage.is_frozen)
+        return gained
+
+    def _lose_cgroup(self, job: TrackedJob, look: Look) -> float:
+        """Returns the CPU time that a last glance at it adds."""
+        gained, last = 0.0, look.parting.get((job.cgroup, job.inode))
+        if last and (last.cpu or 0) >= job.cgroup_cpu:
+            gained = self._add_reading(job, last, look)
+            job.pace = 0.0, float(_REPLAY_SECONDS)  # little can have come after its last step
+        elif job.is_suspended:
+            _add_time(job, max((job.end or look.time) - self.time, 0), 0.0, is_frozen=True)
+        job.inode, job.memory, job.is_suspended = 0, None, False
+        if job.end is None and job.id != self.file_job:
+            job.missed = self.time, look.time
+        return gained
+
+    def _end_the_missing(self, look: Look, patience: float) -> None:
+        for job in self.jobs:
+            if job.end is None and job.missed:
+                there, missing = job.missed
+                if not job.hooked or look.time - missing >= _EPILOG_SECONDS:
+                    earliest = missing if missing - there <= patience else there
+                    job.finish(Ending.CGROUP_GONE, earliest, missing)
+
+    def _end_the_displaced(self, look: Look) -> None:
+        """A job with no trace but its prolog is over once others have been given its CPUs."""
+        begins = [note.time for note in look.notes if note.kind == "begin"]
+        active = [job for job in self.jobs if job.is_active]
+        for job in sorted(active, key=lambda job: job.start) if begins else ():
+            given = sum(one.facts.cpus for one in active if one.end is None)
+            later = [time for time in begins if time > job.start + _NAMING_SECONDS]
+            is_bare = not job.inode and job.id not in look.stepd_jobs and job.id != self.file_job
+            if later and is_bare and job.facts.cpus and 0 < look.cpus < given:
+                job.finish(Ending.DISPLACED, min(self.time, later[0]), later[0])
+                job.node_cpu_start = None
 
     def _count_last_moments(
         self, look: Look, jobs: list[TrackedJob], counted: float | None
     ) -> None:
         """Slurm removes a cgroup before the epilog, and with it the time since our last reading."""
         before, now = self.all_jobs_cpu, look.all_jobs_cpu
-        if len(jobs) == 1 and counted is not None and before and now and before[0] == now[0]:
-            [job], rest = jobs, now[1] - before[1] - counted
-            if job.counted or rest > 0.01:
-                job.counted, job.total_cpu = True, job.total_cpu + max(rest, 0)
-                return
-        for job in jobs:
-            node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end
-            if job.counted and job.node_cpu_mark is not None and node_cpu is not None:
-                most = (job.cpus or look.cpus) * ((job.end or look.time) - self.time)
-                job.total_cpu += max(min(node_cpu - job.node_cpu_mark, most), 0)
+        if jobs and counted is not None and before and now and before[0] == now[0]:
+            last_moments.share_out(now[1] - before[1] - counted, jobs, self.time, look)
+        else:
+            for job in jobs:
+                last_moments.take_from_node(job, self.time, look)
 
     def _fill_from_node(self, job: TrackedJob, look: Look) -> None:
         node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end
@@ -207,15 +265,16 @@ class Ledger:
             job.cpu = max(job.cpu or 0.0, node_cpu - job.node_cpu_start)
         else:
             job.cpu = None
-        known = [count for count in (job.facts.cpus, job.cpus) if count]
-        job.cpus = min(known) if known else None if job.shared else look.cpus or None
         alone = not job.shared and job.end is None
         if job.cgroup:
+            job.cpus = job.facts.cpus or job.cpus
             job.owns_node = alone and (job.cpus or 0) >= look.cpus
         else:  # the prolog runs before Slurm makes the cgroup, whose figures would be far smaller
             expects_cgroup = job.hooked and (
                 self.uses_cgroups or look.time - job.start < _NAMING_SECONDS
             )
+            is_unknown = job.shared or (job.hooked and self.uses_cgroups)
+            job.cpus = job.facts.cpus or (None if is_unknown else look.cpus or None)
             job.owns_node = alone and not expects_cgroup
             job.memory = look.memory if job.owns_node else None
             job.limit = look.memory_total if job.owns_node else job.limit
@@ -223,24 +282,17 @@ class Ledger:
             job.peak = max(job.peak or 0, job.memory)
 
 
-def _add_reading(job: TrackedJob, usage: CgroupReading) -> float:
-    """Returns the CPU time gained."""
-    if not job.cgroup:
-        job.peak = None  # it was the node's
-    if job.inode != usage.inode:
-        job.cgroup_cpu, job.cgroup_io = 0.0, (0, 0)
-    job.cgroup, job.inode = usage.name, usage.inode
-    job.cpus, job.memory, job.limit = usage.cpus, usage.memory, usage.limit
-    job.most_cache = max(job.most_cache, usage.cache)
-    if usage.peak is not None:  # it catches spikes between polls, but counts the page cache too
-        job.peak = max(job.peak or 0, usage.peak - job.most_cache)
-    if usage.io:
-        read, written = job.io or (0, 0)
-        read += max(usage.io[0] - job.cgroup_io[0], 0)
-        written += max(usage.io[1] - job.cgroup_io[1], 0)
-        job.io, job.cgroup_io = (read, written), usage.io
-    if usage.cpu is None:
-        return 0.0
-    gained = max(usage.cpu - job.cgroup_cpu, 0)
-    job.counted, job.cgroup_cpu, job.total_cpu = True, usage.cpu, job.total_cpu + gained
-    return gained
+def _may_return(job: TrackedJob) -> bool:
+    """Without PrologFlags=Contain, Slurm removes a job's cgroup after each step."""
+    return job.ending == Ending.CGROUP_GONE and job.hooked and not job.is_held
+
+
+def _add_time(job: TrackedJob, seconds: float, cpu: float, is_frozen: bool) -> None:
+    if is_frozen and job.is_suspended:
+        job.suspended_time += seconds
+    elif is_frozen or job.is_suspended:  # the CPU time tells for how much of it the job ran
+        ran = min(cpu / job.pace[0], seconds) if job.pace and job.pace[0] else seconds / 2
+        job.suspended_time += seconds - ran
+    elif seconds >= _PACE_SECONDS:
+        job.pace = cpu / seconds, seconds
+    job.is_suspended = is_frozen

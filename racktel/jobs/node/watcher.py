@@ -8,19 +8,29 @@ import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-# CLOSE_WRITE, MOVED_TO, CREATE and DELETE
-_EVENTS = 0x008 | 0x080 | 0x100 | 0x200
+_DELETE = 0x200
+# With CLOSE_WRITE, MOVED_TO and CREATE.
+_EVENTS = 0x008 | 0x080 | 0x100 | _DELETE
 _HEADER = struct.Struct("iIII")
 
 
 class Watcher:
-    """`matters` judges the name of what changed. Raises OSError if inotify is not to be had."""
+    """`matters` judges the name of what changed. Raises OSError if inotify is not to be had.
 
-    def __init__(self, matters: Callable[[str], bool], wake: Callable[[], None]) -> None:
+    `step_ended` is called at once with a job's folder when one of its steps' is removed.
+    """
+
+    def __init__(
+        self,
+        matters: Callable[[str], bool],
+        wake: Callable[[], None],
+        step_ended: Callable[[Path], None] = lambda folder: None,
+    ) -> None:
+        self._step_ended = step_ended
         self._matters = matters
         self._wake = wake
         self._libc = ctypes.CDLL(None, use_errno=True)
-        self._watches: set[int] = set()
+        self._watches: dict[int, Path] = {}
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -28,16 +38,16 @@ class Watcher:
 
     def watch(self, folders: Iterable[Path]) -> None:
         """These and no others. For one that is not there yet, its nearest parent is watched."""
-        watches = set()
+        watches = {}
         for folder in folders:
             for path in folder, *folder.parents:
                 watch = self._libc.inotify_add_watch(self._descriptor, bytes(path), _EVENTS)
                 if watch >= 0:
-                    watches.add(watch)
+                    watches[watch] = path
                     break
-        for watch in self._watches - watches:
+        for watch in self._watches.keys() - watches:
             self._libc.inotify_rm_watch(self._descriptor, watch)
-        if watches - self._watches:
+        if watches.keys() - self._watches:
             self._wake()  # something may have appeared there before the watch began
         self._watches = watches
 
@@ -45,9 +55,12 @@ class Watcher:
         with contextlib.suppress(BlockingIOError):
             events, offset = os.read(self._descriptor, 2**16), 0
             while offset < len(events):
-                length = _HEADER.unpack_from(events, offset)[3]
+                watch, kind, _, length = _HEADER.unpack_from(events, offset)
                 offset += _HEADER.size + length
-                if self._matters(os.fsdecode(events[offset - length : offset].rstrip(b"\0"))):
+                name = os.fsdecode(events[offset - length : offset].rstrip(b"\0"))
+                if name.startswith("step_") and kind & _DELETE and watch in self._watches:
+                    self._step_ended(self._watches[watch])
+                elif self._matters(name):
                     self._wake()
 
     def close(self) -> None:

@@ -106,7 +106,7 @@ def _process(resource: Resource) -> object:
     given = resource.attributes
     if keys.INSTANCE not in given:
         return resource
-    labels = (keys.JOB, keys.DAOS_JOB, keys.SERVICE, "job.shared")
+    labels = (keys.JOB, keys.DAOS_JOB, keys.SERVICE, "job.shared", "job.ids", "job.origin")
     is_job = given.get(keys.SERVICE) in (given.get(keys.JOB), given.get(keys.DAOS_JOB))
     kept = frozenset(pair for pair in given.items() if pair[0] not in labels)
     return kept, None if is_job else given.get(keys.SERVICE)

@@ -1,0 +1,51 @@
+"""The CPU time that jobs used between the last reading of their cgroups and their removal."""
+
+from racktel.jobs.node.look import Look
+from racktel.jobs.node.tracked import TrackedJob
+
+_NOISE_SECONDS = 0.01
+_LEAST_PACE = 0.01  # of its CPUs: a job that was idle may have woken to finish
+_LONG_UNSEEN_SECONDS = 120
+
+
+def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> None:
+    """`rest` is what the parent cgroup gained beyond all that its remaining children did."""
+    if rest <= _NOISE_SECONDS:
+        return
+    spans = [max(min(j.end or look.time, look.time) - max(since, j.start), 1e-3) for j in jobs]
+    room = [
+        (j.facts.cpus or j.cpus or look.cpus or 1) * s for j, s in zip(jobs, spans, strict=True)
+    ]
+    if look.time - since > _LONG_UNSEEN_SECONDS:  # jobs with no prolog may have come and gone
+        rest = min(rest, sum(room))
+    weights = [
+        max(job.pace[0] * span, _LEAST_PACE * most)
+        if job.pace and job.pace[1] >= span / 2
+        else most
+        for job, span, most in zip(jobs, spans, room, strict=True)
+    ]
+    for job, part, most in zip(jobs, _divide(rest, weights, room), room, strict=True):
+        job.counted, job.total_cpu = True, job.total_cpu + part
+        if len(jobs) > 1:
+            surely = rest - (sum(room) - most) if rest <= sum(room) else 0.0
+            job.estimated_cpu += max(part - max(surely, 0.0), 0.0)
+
+
+def _divide(amount: float, weights: list[float], room: list[float]) -> list[float]:
+    """In proportion to `weights`, and within `room` unless the amount exceeds all of it."""
+    if amount >= sum(room):
+        return [amount * most / sum(room) for most in room]
+    parts, weight_left = [0.0] * len(room), sum(weights)
+    for index in sorted(range(len(room)), key=lambda index: room[index] / weights[index]):
+        weight = weights[index]
+        parts[index] = min(amount * weight / max(weight_left, weight), room[index])
+        amount, weight_left = amount - parts[index], weight_left - weight
+    return parts
+
+
+def take_from_node(job: TrackedJob, since: float, look: Look) -> None:
+    """With no parent cgroup to ask, the node's CPU time does for a job that was alone."""
+    node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end
+    if job.counted and job.node_cpu_mark is not None and node_cpu is not None:
+        most = (job.cpus or look.cpus) * ((job.end or look.time) - since)
+        job.total_cpu += max(min(node_cpu - job.node_cpu_mark, most), 0)
