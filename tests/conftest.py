@@ -23,6 +23,7 @@ CLONE_NEWIPC = 0x08000000
 def private_state(tmp_path_factory, monkeypatch):
     """No test touches the machine's own queues, job store or default ports."""
     monkeypatch.setenv("RACKTEL_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("RACKTEL_CONFIG_DIR", "")
     monkeypatch.setenv("RACKTEL_STATUS", "127.0.0.1:0")
     monkeypatch.setenv("RACKTEL_PORTAL", "127.0.0.1:0")
     monkeypatch.setenv("RACKTEL_SEND_JITTER", "0")

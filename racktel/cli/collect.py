@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from racktel.cli.run import configs_argument
+from racktel.cli.run import service_configs_argument
+from racktel.cli.service import choose_configs
 
 if TYPE_CHECKING:
     from racktel.model.batch import Batch
 
 
 @click.command()
-@configs_argument
+@service_configs_argument
 @click.option(
     "--format",
     "form",
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 def collect(configs: tuple[str, ...], form: str) -> None:
     """Poll each source once and print what it reports.
 
-    CONFIG needs only `receivers:`. The exit status is 1 if a target could not be read.
+    CONFIG needs only `receivers:`; by default it is what the systemd service runs. The
+    exit status is 1 if a target could not be read.
 
     \b
     Examples:
@@ -36,6 +38,7 @@ def collect(configs: tuple[str, ...], form: str) -> None:
     from racktel.engine.loading import load_receivers, read_configs
     from racktel.engine.polling.once import poll_once
 
+    configs = choose_configs(configs).names
     logging.getLogger("racktel").setLevel(logging.INFO)
     batch, healthy = asyncio.run(poll_once(load_receivers(read_configs(configs))))
     write = {"table": _table, "prometheus": _prometheus, "otlp-json": _json, "influx": _influx}

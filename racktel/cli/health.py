@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from racktel.cli.service import choose_configs
 from racktel.config.settings import parse_byte_size, parse_duration
 from racktel.errors import ConfigError
 
@@ -68,7 +69,7 @@ def _parsed(
     "collectors",
     multiple=True,
     metavar="ADDRESS",
-    help="A `health_check` that must answer. By default $RACKTEL_STATUS, or any local tier.",
+    help="A `health_check` that must answer, or `none`. By default the service's, or any tier's.",
 )
 @click.option(
     "--certificate", "certificates", multiple=True, metavar="PEM", help="Also check this."
@@ -97,7 +98,8 @@ def health(
     """Say what is wrong on this node, worst first, and what to do about it.
 
     It checks DAOS, racktel's collectors and the clock, and the SPDK targets, BMCs and certificates
-    in CONFIG (by default the built-in `node`). The exit status is 0 if all is healthy, else 1.
+    in CONFIG: by default what the systemd service runs, or else the built-in `node`. The exit
+    status is 0 if all is healthy, else 1.
 
     \b
     Examples:
@@ -111,14 +113,21 @@ def health(
 
     from racktel.cli.status import TIER_ADDRESSES
     from racktel.health import report
-    from racktel.health.run import load_components, run_checks
+    from racktel.health.run import load_components, run_checks, status_addresses
     from racktel.health.settings import CheckSettings, NetTest
 
     if local and (net_test or pools or containers):
         raise click.UsageError("--net-test, --pool and --container ask the servers; drop --local")
     if ranks and not net_test:
         raise click.UsageError("--ranks goes with --net-test")
-    named = list(collectors or filter(None, [os.environ.get("RACKTEL_STATUS")]))
+    chosen = choose_configs(configs, default="node")
+    components = load_components(chosen.names)
+    own = status_addresses(components)
+    # Without the service's variables, its address is a guess.
+    is_known = chosen.are_the_services and not chosen.unreadable
+    expected = own if is_known else filter(None, [os.environ.get("RACKTEL_STATUS")])
+    named = list(collectors or expected)
+    optional = [] if collectors or (named and not is_known) else [*own, *TIER_ADDRESSES.values()]
     try:
         settings = CheckSettings(
             deadline=deadline,
@@ -127,8 +136,8 @@ def health(
             containers=list(containers),
             low_space_percent=low_space,
             agent_config=agent_config,
-            configs=list(configs or ["node"]),
-            collectors=[TIER_ADDRESSES.get(one, one) for one in named],
+            configs=list(chosen.names),
+            collectors=[TIER_ADDRESSES.get(one, one) for one in named if one != "none"],
             certificates=list(certificates),
         )
     except ValueError as error:
@@ -136,8 +145,8 @@ def health(
     test = NetTest(ranks=ranks, min_bandwidth=expect_bandwidth, max_latency=expect_latency)
     checks = run_checks(
         settings,
-        load_components(settings.configs),
-        optional_collectors=[] if named else list(TIER_ADDRESSES.values()),
+        components,
+        optional_collectors=[one for one in dict.fromkeys(optional) if one not in named],
         test=test if net_test else None,
     )
     findings = asyncio.run(checks)

@@ -9,12 +9,16 @@ from typing import Any
 import click
 
 from racktel import __version__
+from racktel.cli.service import adopt_service_variables
 from racktel.errors import ConfigError, RacktelError, describe
 from racktel.system import registry
 
 # Before anything imports them: BLAS would start a thread a core, gRPC would log to stderr.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+# These find the service's stores and ports through its variables.
+_ABOUT_THE_SERVICE = {"jobs", "logs", "queue", "status", "tap"}
 
 
 class _Commands(click.Group):
@@ -54,6 +58,8 @@ def main() -> None:
     """
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # job names and units need not be ASCII
+    if click.get_current_context().invoked_subcommand in _ABOUT_THE_SERVICE:
+        adopt_service_variables()
     logging.basicConfig(
         stream=sys.stderr,
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",

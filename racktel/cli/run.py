@@ -1,12 +1,15 @@
-"""`racktel run` and `racktel validate`."""
+"""`racktel run`, `reload` and `validate`."""
 
 import glob
+import os
 import resource
 import signal
+from pathlib import Path
 
 import click
 from click.shell_completion import CompletionItem
 
+from racktel.cli.service import choose_configs
 from racktel.errors import ConfigError
 
 
@@ -22,6 +25,10 @@ def _tiers_or_files(_: click.Context, __: click.Parameter, begun: str) -> list[C
 
 configs_argument = click.argument(
     "configs", metavar="CONFIG...", nargs=-1, required=True, shell_complete=_tiers_or_files
+)
+# For `choose_configs`: without any, a command looks at what the service runs.
+service_configs_argument = click.argument(
+    "configs", metavar="[CONFIG]...", nargs=-1, shell_complete=_tiers_or_files
 )
 
 
@@ -61,20 +68,44 @@ def run(configs: tuple[str, ...]) -> None:
 
 
 @click.command()
-@configs_argument
+def reload() -> None:
+    """Make the systemd service read its files again, and say how that went.
+
+    The exit status is 1 if they are wrong; the old configuration then runs on.
+
+    \b
+    Example:
+      sudo racktel reload
+    """
+    from racktel.system.reload_socket import request_reload, socket_path
+
+    # As the unit's ExecReload=, this process has the variables that a new start would have.
+    variables = dict(os.environ) if "MAINPID" in os.environ else None
+    request_reload(socket_path() or Path("/run/racktel/reload.sock"), variables, seconds=80)
+    click.echo("reloaded")
+
+
+@click.command()
+@service_configs_argument
 @click.option("--strict", is_flag=True, help="Refuse keys that are accepted but not honoured.")
 def validate(configs: tuple[str, ...], strict: bool) -> None:
     """Check a configuration without starting anything.
 
+    It lists every mistake, also in components that `only_if` leaves out. Without CONFIG it checks
+    what the systemd service would run, from /etc/racktel.
+
     \b
-    Example:
+    Examples:
+      sudo racktel validate
       racktel validate node site.yaml
     """
-    from racktel.engine.loading import load_config, read_configs
-    from racktel.engine.service import Service
+    from racktel.engine.checking import check_config
+    from racktel.engine.loading import read_configs
 
-    config = load_config(read_configs(configs))
-    Service(config)
+    chosen = choose_configs(configs)
+    if chosen.unreadable and not configs:
+        raise ConfigError(chosen.unreadable)
+    config = check_config(read_configs(chosen.names))
     for warning in config.unhonoured:
         click.echo(f"{'error' if strict else 'warning'}: {warning}", err=True)
     if strict and config.unhonoured:

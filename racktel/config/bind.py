@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from racktel.config.document import Node, expand, expand_to_node, is_reference, variables
+from racktel.config.mistakes import Mistakes
 from racktel.config.settings import (
     ByteSize,
     Duration,
@@ -51,13 +52,21 @@ def mapping(node: Node, path: str, keys: Iterable[str] | None = None) -> dict[st
     if not isinstance(node.content, dict):
         raise node.error(path, "expected a mapping of `key: value` lines")
     if keys is not None:
-        known = set(keys)
-        for key, child in node.content.items():
-            if key not in known and (glued := re.match(r"(\w+)[:=]", key)):  # a value follows
-                raise child.error(path, f"write a colon and a space after `{glued[1]}`")
-            if key not in known:
-                raise child.error(path, f"unknown key `{key}`; {suggest(key, known)}")
+        mistakes = Mistakes()
+        known_keys(node, path, keys, mistakes)
+        mistakes.raise_any()
     return node.content
+
+
+def known_keys(node: Node, path: str, keys: Iterable[str], mistakes: Mistakes) -> dict[str, Node]:
+    """The children of a mapping that are among `keys`. Each other one is a mistake."""
+    known, children = set(keys), mapping(node, path)
+    for key, child in children.items():
+        if key not in known and (glued := re.match(r"(\w+)[:=]", key)):  # a value follows
+            mistakes.add(child.error(path, f"write a colon and a space after `{glued[1]}`"))
+        elif key not in known:
+            mistakes.add(child.error(path, f"unknown key `{key}`; {suggest(key, known)}"))
+    return {key: child for key, child in children.items() if key in known}
 
 
 def field_types(kind: type[Settings]) -> dict[str, Any]:
@@ -83,11 +92,12 @@ def _bind(node: Node, kind: Any, path: str) -> Any:
     if is_settings(kind):
         return _settings(node, kind, path)
     if origin is dict:
-        item = get_args(kind)[1]
-        return {key: _bind(n, item, f"{path}.{key}") for key, n in mapping(node, path).items()}
+        children = mapping(node, path)
+        places = [(child, f"{path}.{key}") for key, child in children.items()]
+        return dict(zip(children, _bind_each(places, get_args(kind)[1]), strict=True))
     if origin is list:
-        item = get_args(kind)[0]
-        return [_bind(n, item, f"{path}[{i}]") for i, n in enumerate(sequence(node, path))]
+        places = [(child, f"{path}[{i}]") for i, child in enumerate(sequence(node, path))]
+        return _bind_each(places, get_args(kind)[0])
     if isinstance(node.content, list | dict):
         raise node.error(path, "expected a single value; quote text that has brackets or braces")
     text = expand(node, path)
@@ -98,6 +108,15 @@ def _bind(node: Node, kind: Any, path: str) -> Any:
         written = node.content or ""
         found = f"`{text[:60]}`" if text == written else f"the value of `{written[:60]}`"
         raise node.error(path, f"{error}; found {found if text else 'nothing'}") from None
+
+
+def _bind_each(places: list[tuple[Node, str]], kind: Any) -> list[Any]:
+    values, mistakes = [], Mistakes()
+    for node, path in places:
+        with mistakes.noting():
+            values.append(_bind(node, kind, path))
+    mistakes.raise_any()
+    return values
 
 
 def sequence(node: Node, path: str) -> list[Node]:
@@ -117,9 +136,10 @@ def sequence(node: Node, path: str) -> list[Node]:
 
 
 def _settings(node: Node, kind: type[Settings], path: str) -> Settings:
-    kinds = field_types(kind)
+    kinds, mistakes = field_types(kind), Mistakes()
     # The field of a key that is a Python keyword, such as `if`, ends in an underscore.
-    given = mapping(node, path, (name.removesuffix("_") for name in kinds))
+    given = known_keys(node, path, (name.removesuffix("_") for name in kinds), mistakes)
+    has_unknown_keys = bool(mistakes)
     values = {}
     for field in dataclasses.fields(kind):
         key = field.name.removesuffix("_")
@@ -128,9 +148,11 @@ def _settings(node: Node, kind: type[Settings], path: str) -> Settings:
         # An empty value means the default, but an empty block switches its part on.
         is_block = any(map(is_settings, (wanted, *get_args(wanted)))) and not _is_list(wanted)
         if child is not None and (child.content is not None or is_block):
-            values[field.name] = _bind(child, wanted, f"{path}.{key}".lstrip("."))
-        elif required:
-            raise node.error(path, f"`{key}` is required: {field.metadata.get('doc', '')}")
+            with mistakes.noting():
+                values[field.name] = _bind(child, wanted, f"{path}.{key}".lstrip("."))
+        elif required and not has_unknown_keys:  # or it is likely the one that was misspelt
+            mistakes.add(node.error(path, f"`{key}` is required: {field.metadata.get('doc', '')}"))
+    mistakes.raise_any()
     try:
         return kind(**values)
     except ValueError as error:
@@ -150,7 +172,7 @@ def _union(node: Node, options: tuple[Any, ...], path: str) -> Any:
     lists = [option for option in real if _is_list(option)]
     scalars = [option for option in real if option not in blocks + lists]
     if len(blocks) > 1 and all(is_settings(b) and "type" in field_types(b) for b in blocks):
-        fitting = [_of_type(node, blocks, path)]
+        fitting = [of_type(node, blocks, path)]
     elif isinstance(node.content, list):
         fitting = lists
     elif isinstance(node.content, str):
@@ -162,7 +184,7 @@ def _union(node: Node, options: tuple[Any, ...], path: str) -> Any:
     return _bind(node, (fitting or real)[0], path)
 
 
-def _of_type(node: Node, options: list[Any], path: str) -> Any:
+def of_type(node: Node, options: list[Any], path: str) -> Any:
     """Of several kinds of block, each with `type: Literal[...]`, the one that the node names."""
     by_type = {name: kind for kind in options for name in get_args(field_types(kind)["type"])}
     written = mapping(node, path).get("type")

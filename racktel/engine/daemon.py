@@ -4,16 +4,20 @@ import asyncio
 import gc
 import json
 import logging
+import os
 import signal
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from racktel.config.document import variables
 from racktel.engine.configuration import Config
 from racktel.engine.loading import load_config, read_configs
 from racktel.engine.polling.source import Source
 from racktel.engine.service import Broken, Service
 from racktel.engine.snapshot import targets
-from racktel.errors import RacktelError, describe
+from racktel.errors import ConfigError, RacktelError, describe
+from racktel.system.reload_socket import serve_reloads, socket_path
 from racktel.system.systemd import Systemd
 
 _log = logging.getLogger("racktel")
@@ -26,6 +30,8 @@ class Daemon:
         self._systemd = Systemd()
         self._signalled = asyncio.Event()
         self._stopping = False
+        # Who waits for the next reload, with the variables that a new start would have.
+        self._askers: dict[asyncio.Future[str], Mapping[str, str] | None] = {}
         self._formatters = {handler: handler.formatter for handler in logging.root.handlers}
         self._announcing: asyncio.Task[None] | None = None
 
@@ -42,12 +48,16 @@ class Daemon:
         # Layouts are many long-lived tuples, which would otherwise be scanned again and again.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
+        await self._listen_for_reloads()
         self._announce(service)
         _log.info("ready: %s", ", ".join(pipeline.id for pipeline in config.pipelines))
         self._systemd.notify("READY=1", "STATUS=running")
         while await self._signalled.wait() and not self._stopping:
             self._signalled.clear()
-            await self._reload(service)
+            askers, self._askers = self._askers, {}
+            await self._reload(service, next(filter(None, askers.values()), None))
+            for asker in askers:
+                asker.set_result(service.life.reload_error)
         self._systemd.notify("STOPPING=1", "STATUS=draining")
         _log.info("stopping: draining for up to %gs", service.config.service.shutdown_timeout)
         await service.stop()
@@ -57,20 +67,42 @@ class Daemon:
         self._stopping |= number != signal.SIGHUP
         self._signalled.set()
 
-    def _load(self) -> Config:
-        return load_config(read_configs(self._configs))
+    async def _listen_for_reloads(self) -> None:
+        try:
+            if path := socket_path():
+                self._reload_server = await serve_reloads(path, self._ask_for_reload)
+        except OSError as error:
+            _log.warning("`racktel reload` will not work, but SIGHUP will: %s", error)
 
-    async def _reload(self, service: Service) -> None:
+    async def _ask_for_reload(self, next_variables: Mapping[str, str] | None) -> str:
+        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._askers[outcome] = next_variables
+        self._signalled.set()
+        return await asyncio.shield(outcome)
+
+    def _load(self, next_variables: Mapping[str, str] | None = None) -> Config:
+        document = read_configs(self._configs)
+        if next_variables:
+            names = {name for name in [*os.environ, *next_variables] if name.startswith("RACKTEL_")}
+            names.update(variables(document))
+            if changed := sorted(n for n in names if os.environ.get(n) != next_variables.get(n)):
+                raise ConfigError(
+                    f"{', '.join(changed)} changed, and variables are read only at the start: "
+                    "use `systemctl restart`"
+                )
+        return load_config(document)
+
+    async def _reload(self, service: Service, next_variables: Mapping[str, str] | None) -> None:
         life = service.life
         self._systemd.reloading()
         try:
-            started = await service.reload(self._load())
+            started = await service.reload(self._load(next_variables))
         except Broken:
             raise
         except Exception as error:
             _log.debug("reload failed", exc_info=not isinstance(error, RacktelError))
             life.failed_reloads += 1
-            life.reload_error = describe(error)
+            life.reload_error = describe(error).replace("\n", "; ")
             _log.error("reload failed; the old configuration runs on: %s", life.reload_error)
             self._systemd.notify("READY=1", f"STATUS=reload failed: {life.reload_error}")
             return

@@ -76,6 +76,19 @@ class Member:
     running: bool = False
 
 
+def build_member(
+    config: ComponentConfig, others: list[Component[Any]], status: Callable[[], dict[str, Any]]
+) -> Member:
+    gate = Gate()
+    context = Context(config.section, config.id, gate, others, status=status)
+    try:
+        component = config.kind(config.settings, context)
+    except (RacktelError, ValueError) as error:
+        raise ConfigError(f"{config.section}.{config.id}: {error}") from None
+    gate.stats = context.stats = component.stats
+    return Member(config, component, gate)
+
+
 class Graph:
     """`kept` are members of an earlier graph to use again; their routes are replaced."""
 
@@ -112,14 +125,7 @@ class Graph:
         return self.members[place]
 
     def _build(self, config: ComponentConfig) -> Member:
-        gate = Gate()
-        context = Context(config.section, config.id, gate, self.components, status=self._status)
-        try:
-            component = config.kind(config.settings, context)
-        except (RacktelError, ValueError) as error:
-            raise ConfigError(f"{config.section}.{config.id}: {error}") from None
-        gate.stats = context.stats = component.stats
-        return Member(config, component, gate)
+        return build_member(config, self.components, self._status)
 
     def _connect(self, pipeline: PipelineConfig) -> None:
         signal, senders, sinks = pipeline.signal, [], []

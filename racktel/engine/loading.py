@@ -6,9 +6,12 @@ from dataclasses import replace
 from functools import reduce
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
-from racktel.config.bind import bind, mapping, sequence, suggest
+from racktel.config.bind import bind, known_keys, mapping, sequence, suggest
 from racktel.config.document import Node, merge, read_document, variables
+from racktel.config.mistakes import Mistakes
+from racktel.config.unfinished import check_unfinished
 from racktel.config.unhonoured import find_unhonoured
 from racktel.engine.configuration import ComponentConfig, Config, PipelineConfig
 from racktel.engine.service_settings import ServiceSettings
@@ -18,7 +21,6 @@ from racktel.system import registry
 
 _ID = re.compile(r"([a-zA-Z][0-9a-zA-Z_]{0,62})(?:/(\S{1,1024}))?")
 _STAGES = ("receivers", "processors", "exporters")
-_CONDITION = "only_if"
 _OFF = ("", "false", "no", "off", "0")
 
 
@@ -43,96 +45,122 @@ def read_configs(names: Sequence[str]) -> Node:
 
 
 def load_config(document: Node) -> Config:
-    loader = _Loader(document)
-    if "service" not in loader.top:
-        raise document.error("", "`service.pipelines` is missing, so there is nothing to run")
-    node = loader.top["service"]
-    own_keys = ("pipelines", "extensions")
-    service = mapping(node, "service", [*own_keys, *ServiceSettings.__dataclass_fields__])
-    declared = mapping(service.get("pipelines", Node(None, node.where)), "service.pipelines")
-    pipelines = [p for name, body in declared.items() if (p := loader.pipeline(name, body))]
-    if not pipelines:
-        raise node.error("service", "no pipeline has both a receiver and an exporter")
-    extensions = service.get("extensions", Node(None, node.where))
-    rest = replace(node, content={k: v for k, v in service.items() if k not in own_keys})
-    listed = loader.listed("extensions", extensions, "service.extensions")
-    settings = bind(rest, ServiceSettings, "service")
-    used = [one for p in pipelines for one in p.receivers + p.processors + p.exporters] + listed
-    warnings = [text for one in used for text in loader.unhonoured[one.section, one.id]]
-    warnings += find_unhonoured(rest, settings, "service")
-    return Config(pipelines, listed, settings, loader.left_out, list(dict.fromkeys(warnings)))
+    """Raises ConfigError, with a line for each mistake."""
+    return Loader(document).config()
 
 
 def load_receivers(document: Node) -> list[ComponentConfig]:
     """Every receiver that the document defines, whether or not a pipeline uses it."""
-    loader = _Loader(document)
-    found = [loader.component("receivers", name) for name in loader.defined["receivers"]]
-    return [receiver for receiver in found if receiver]
+    loader = Loader(document)
+    loader.mistakes.raise_any()
+    return [one for (section, _), one in loader.loaded.items() if section == "receivers"]
 
 
-class _Loader:
-    def __init__(self, document: Node) -> None:
-        self.top = mapping(document, "", [*registry.SECTIONS, "service"])
-        self.defined = {
-            section: mapping(self.top[section], section) if section in self.top else {}
+class Loader:
+    """Goes on past a mistake, and passes over what depends on it."""
+
+    def __init__(self, document: Node, check_left_out: bool = False) -> None:
+        self.mistakes = Mistakes()
+        self.loaded: dict[tuple[str, str], ComponentConfig] = {}  # neither off nor wrong
+        self.used: dict[tuple[str, str], ComponentConfig] = {}  # those that `service` names
+        self._document = document
+        self._check_left_out = check_left_out
+        self._top = known_keys(document, "", [*registry.SECTIONS, "service"], self.mistakes)
+        self._is_section_lost = bool(self.mistakes)  # a misspelt one would undefine all it holds
+        self._defined = {
+            section: mapping(self._top[section], section) if section in self._top else {}
             for section in registry.SECTIONS
         }
-        self.left_out: dict[str, str] = {}
-        self.unhonoured: dict[tuple[str, str], list[str]] = {}
-        self._loaded: dict[tuple[str, str], ComponentConfig | None] = {}
-        for section, components in self.defined.items():
+        self._kinds: dict[tuple[str, str], Any] = {}
+        self._left_out: dict[str, str] = {}
+        self._unhonoured: dict[tuple[str, str], list[str]] = {}
+        for section, components in self._defined.items():
             for name in components:
-                self.component(section, name)
+                with self.mistakes.noting():
+                    self._load(section, name)
 
-    def component(self, section: str, name: str) -> ComponentConfig | None:
-        """None if its `only_if` or `unless` switches it off."""
-        if (section, name) not in self._loaded:
-            self._loaded[section, name] = self._load(section, name)
-        return self._loaded[section, name]
+    def config(self) -> Config:
+        if "service" not in self._top:
+            self.mistakes.raise_any()
+            raise self._document.error(
+                "", "`service.pipelines` is missing, so there is nothing to run"
+            )
+        node, own_keys = self._top["service"], ("pipelines", "extensions")
+        keys, nothing = [*own_keys, *ServiceSettings.__dataclass_fields__], Node(None, node.where)
+        with self.mistakes.noting():
+            service = known_keys(node, "service", keys, self.mistakes)
+            pipelines: list[PipelineConfig] = []
+            for name, body in mapping(
+                service.get("pipelines", nothing), "service.pipelines"
+            ).items():
+                with self.mistakes.noting():
+                    pipelines += filter(None, [self._pipeline(name, body)])
+            listed = self._listed(
+                "extensions", service.get("extensions", nothing), "service.extensions"
+            )
+            rest = replace(node, content={k: v for k, v in service.items() if k not in own_keys})
+            settings = bind(rest, ServiceSettings, "service")
+        self.mistakes.raise_any()
+        if not pipelines:
+            raise node.error("service", "no pipeline has both a receiver and an exporter")
+        used = [one for p in pipelines for one in p.receivers + p.processors + p.exporters] + listed
+        warnings = [text for one in used for text in self._unhonoured[one.section, one.id]]
+        warnings += find_unhonoured(rest, settings, "service")
+        return Config(pipelines, listed, settings, self._left_out, list(dict.fromkeys(warnings)))
 
-    def _load(self, section: str, name: str) -> ComponentConfig | None:
-        node, path = self.defined[section][name], f"{section}.{name}"
+    def _load(self, section: str, name: str) -> None:
+        node, path = self._defined[section][name], f"{section}.{name}"
         parts = _ID.fullmatch(name)
         if not parts:
             raise node.error(section, f"`{name}` is not an id of the form `type` or `type/name`")
         keys = dict(mapping(node, path))
-        if written := keys.pop("unless", None):
-            if bind(written, str, f"{path}.unless").strip().lower() not in _OFF:
-                self.left_out[path] = f"{' or '.join(variables(written)) or '`unless`'} is set"
-                return None
-        if _CONDITION in keys:
-            written = keys.pop(_CONDITION)
-            condition = bind(written, str, f"{path}.{_CONDITION}")
-            if condition.strip().lower() in _OFF:
-                state = "off" if condition.strip() else "not set"
-                self.left_out[path] = f"{' or '.join(variables(written)) or '`only_if`'} is {state}"
-                return None
+        why_off = _why_off(keys.pop("only_if", None), keys.pop("unless", None), path)
+        if why_off:
+            self._left_out[path] = why_off
+            if not self._check_left_out:
+                return
         known = registry.names(section)
         if parts[1] not in known:
             raise node.error(section, f"unknown type `{parts[1]}`; {suggest(parts[1], known)}")
         try:
-            kind = registry.load(section, parts[1])
+            kind = self._kinds[section, name] = registry.load(section, parts[1])
         except ConfigError as error:
-            raise node.error(path, str(error)) from None
-        keys = {} if kind.takes_any_keys else keys
-        node = replace(node, content=keys)
+            if not why_off:
+                raise node.error(path, str(error)) from None
+            self._left_out[path] += f"; its keys are not checked, since {error}"
+            return
+        node = replace(node, content={} if kind.takes_any_keys else keys)
+        if why_off:
+            check_unfinished(node, kind.settings_class, path, self.mistakes)
+            return
         settings = bind(node, kind.settings_class, path)
-        self.unhonoured[section, name] = list(find_unhonoured(node, settings, path))
-        return ComponentConfig(section, name, kind, settings)
+        self._unhonoured[section, name] = list(find_unhonoured(node, settings, path))
+        self.loaded[section, name] = ComponentConfig(section, name, kind, settings)
 
-    def listed(self, section: str, node: Node, path: str) -> list[ComponentConfig]:
+    def _listed(
+        self, section: str, node: Node, path: str, signal: Signal | None = None
+    ) -> list[ComponentConfig]:
         names: list[str] = []
+        defined = self._defined[section]
         for item in sequence(node, path):
             name = bind(item, str, path)
-            if name not in self.defined[section]:
-                hint = suggest(name, self.defined[section]) if self.defined[section] else "add it"
-                raise item.error(path, f"`{name}` is not defined under `{section}`; {hint}")
-            if name in names:
-                raise item.error(path, f"`{name}` is listed twice")
+            kind = self._kinds.get((section, name))
+            if name not in defined and (defined or not self._is_section_lost):
+                hint = suggest(name, defined) if defined else "add it"
+                self.mistakes.add(
+                    item.error(path, f"`{name}` is not defined under `{section}`; {hint}")
+                )
+            elif name in names:
+                self.mistakes.add(item.error(path, f"`{name}` is listed twice"))
+            elif signal and kind and signal not in kind.signals:
+                pipeline = path.rpartition(".")[0]
+                self.mistakes.add(node.error(pipeline, f"`{name}` does not handle {signal}"))
             names.append(name)
-        return [found for name in names if (found := self.component(section, name))]
+        found = {key: self.loaded[key] for name in names if (key := (section, name)) in self.loaded}
+        self.used |= found
+        return list(found.values())
 
-    def pipeline(self, name: str, node: Node) -> PipelineConfig | None:
+    def _pipeline(self, name: str, node: Node) -> PipelineConfig | None:
         """None if all its receivers or all its exporters are switched off."""
         path, word = f"service.pipelines.{name}", name.partition("/")[0]
         if word not in list(Signal):
@@ -142,12 +170,21 @@ class _Loader:
         for stage in _STAGES:
             listing = given.get(stage, Node(None, node.where))
             if stage != "processors" and not sequence(listing, path):
-                raise listing.error(path, f"a pipeline needs at least one of `{stage}`")
-            stages.append(self.listed(stage, listing, f"{path}.{stage}"))
-            for member in stages[-1]:
-                if signal not in member.kind.signals:
-                    raise listing.error(path, f"`{member.id}` does not handle {signal}")
+                self.mistakes.add(
+                    listing.error(path, f"a pipeline needs at least one of `{stage}`")
+                )
+            stages.append(self._listed(stage, listing, f"{path}.{stage}", signal))
         if stages[0] and stages[2]:
             return PipelineConfig(name, signal, *stages)
-        self.left_out[f"pipeline {name}"] = f"it has no {'exporter' if stages[0] else 'receiver'}"
+        self._left_out[f"pipeline {name}"] = f"it has no {'exporter' if stages[0] else 'receiver'}"
         return None
+
+
+def _why_off(only_if: Node | None, unless: Node | None, path: str) -> str:
+    if unless and bind(unless, str, f"{path}.unless").strip().lower() not in _OFF:
+        return f"{' or '.join(variables(unless)) or '`unless`'} is set"
+    if only_if and (value := bind(only_if, str, f"{path}.only_if").strip().lower()) in _OFF:
+        return (
+            f"{' or '.join(variables(only_if)) or '`only_if`'} is {'off' if value else 'not set'}"
+        )
+    return ""

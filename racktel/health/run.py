@@ -21,7 +21,7 @@ from racktel.health.net_test import net_test
 from racktel.health.results import CheckResult, HealthLevel, Report
 from racktel.health.settings import CheckSettings, NetTest
 from racktel.health.telemetry import check_telemetry
-from racktel.net.address import without_login
+from racktel.net.address import join_address, split_address, without_login
 
 GRACE_SECONDS = 2.0  # commands end at the deadline; this is for judging their answers
 _log = logging.getLogger("racktel.health")
@@ -37,6 +37,17 @@ def load_components(configs: Sequence[str]) -> list[ComponentConfig]:
     config = load_config(document)
     used = [one for p in config.pipelines for one in (*p.receivers, *p.processors, *p.exporters)]
     return list({(one.section, one.id): one for one in used + config.extensions}.values())
+
+
+def status_addresses(components: Sequence[ComponentConfig]) -> list[str]:
+    """Where the `health_check` extensions among them can be asked from this machine."""
+    found = []
+    for one in components:
+        if one.section == "extensions" and one.id.partition("/")[0] == "health_check":
+            host, port = split_address(vars(one.settings)["endpoint"])
+            address = join_address("localhost" if host in ("0.0.0.0", "::") else host, port)
+            found.append(f"https://{address}" if vars(one.settings)["tls"].enabled else address)
+    return found
 
 
 async def run_checks(
@@ -71,6 +82,9 @@ async def run_checks(
                 checks.append(("next_tier", without_login(url), asking))
     report(tiers.clock_finding())
     await asyncio.gather(*(_guarded(*check, settings.deadline, report) for check in checks))
+    if optional_collectors and status_addresses(components):
+        if not any(one.check == "collector" for one in findings):
+            report(tiers.no_collector_finding(optional_collectors))
     if test:
         await net_test(daos, test, settings.deadline, report)
     unique = {(one.check, one.subject, one.state): one for one in findings}

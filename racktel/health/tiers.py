@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from racktel.errors import ConfigError, RacktelError
 from racktel.health.results import CheckResult, HealthLevel, Report, mapping, mappings, number, text
@@ -94,13 +94,24 @@ async def check_next_tier(
 def clock_finding() -> CheckResult:
     """Only a note: a virtual machine's clock may be kept right from outside."""
     request = ctypes.create_string_buffer(512)  # a zeroed struct timex changes nothing
-    state = ctypes.CDLL(None).adjtimex(request)
-    if 0 <= state < _TIME_ERROR:
+    state = ctypes.CDLL(None, use_errno=True).adjtimex(request)
+    if state < 0:
+        seen = f"the kernel may not be asked: {os.strerror(ctypes.get_errno())}"
+        cause = "a sandbox blocks adjtimex, as ProtectClock=yes does; use the shipped unit"
+        command = "systemctl cat racktel"
+        return CheckResult("clock", "", HealthLevel.NOTE, "Not Checked", seen, (cause,), command)
+    if state < _TIME_ERROR:
         return CheckResult("clock", "", HealthLevel.OK, "Synchronised", "a time daemon keeps it")
-    seen = "no time daemon keeps it" if state > 0 else "the kernel does not say if it is kept"
+    seen = "no time daemon keeps it"
     return CheckResult(
         "clock", "", HealthLevel.NOTE, "Not Synchronised", seen, _CLOCK_CAUSES, "timedatectl"
     )
+
+
+def no_collector_finding(addresses: Sequence[str]) -> CheckResult:
+    seen = f"no collector answers at {', '.join(addresses)}"
+    causes = "racktel is not running", "it is not meant to run here: add --collector none"
+    return CheckResult("collector", "", HealthLevel.WARNING, "Down", seen, causes, "racktel status")
 
 
 async def _get(

@@ -1,7 +1,9 @@
 """Addresses as users write them."""
 
 import contextlib
+import errno
 import re
+import socket
 from collections.abc import Iterator
 from urllib.parse import SplitResult, urlsplit
 
@@ -9,13 +11,32 @@ from racktel.errors import RacktelError
 
 
 @contextlib.contextmanager
-def listening_on(endpoint: str) -> Iterator[tuple[str, int]]:
-    """Gives the host and port, and turns a failure to bind them into a plain message."""
+def listening_on(endpoint: str) -> Iterator[tuple[str | list[str], int]]:
+    """Gives the host and port, and turns a failure to bind them into a plain message.
+
+    Where the machine has only some of a name's addresses, the host is those that it has:
+    `localhost` also means ::1 on a machine without IPv6.
+    """
     try:
-        yield split_address(endpoint)
+        host, port = split_address(endpoint)
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+        ours = list(dict.fromkeys(str(one[4][0]) for one in found if _is_ours(one[0], one[4])))
+        if len(ours) in (0, len(found)):
+            yield host, port
+        else:
+            yield ours if ours[1:] else ours[0], port
     except OSError as error:
         cause = (error.strerror or str(error)).rpartition(": ")[2]
         raise RacktelError(f"cannot listen on {endpoint}: {cause}") from None
+
+
+def _is_ours(family: int, address: tuple[object, ...]) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind(address)
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+    return True
 
 
 def split_address(endpoint: str, default_port: int | None = None) -> tuple[str, int]:

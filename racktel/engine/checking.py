@@ -1,0 +1,22 @@
+"""Finds all that is wrong with a configuration, also in the parts that would not run."""
+
+from racktel.config.document import Node
+from racktel.engine.configuration import Config
+from racktel.engine.graph import build_member
+from racktel.engine.loading import Loader
+from racktel.engine.service import Service
+
+
+def check_config(document: Node) -> Config:
+    """Raises ConfigError, with a line for each mistake. It opens nothing."""
+    loader = Loader(document, check_left_out=True)
+    mistakes = loader.mistakes
+    with mistakes.noting():
+        config = loader.config()
+        Service(config)
+        return config
+    # Some mistakes show only when a component is built, and a graph stops at the first.
+    for component in loader.used.values():
+        with mistakes.noting():
+            build_member(component, [], dict)
+    raise mistakes.error()
