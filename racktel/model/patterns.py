@@ -43,7 +43,8 @@ def filled_in(template: str, found: Any) -> str:
 
 def replaced(regex: Pattern, text: str, replacement: Callable[[Any], str]) -> str:
     """As in Go, an empty match right after another match does not count."""
-    pieces, end, previous = [], 0, -1
+    pieces: list[str] = []
+    end, previous = 0, -1
     for found in regex.finditer(text):
         if found.end() != previous:
             pieces += text[end : found.start()], replacement(found)

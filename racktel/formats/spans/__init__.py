@@ -1,0 +1,1 @@
+"""Zipkin's and Jaeger's spans as OTLP, translated as by the Go Collector. No I/O."""

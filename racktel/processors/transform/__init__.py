@@ -1,0 +1,1 @@
+"""The `transform` processor: OTTL statements on metrics, logs and spans."""
