@@ -131,6 +131,8 @@ CASES = {
             replace_match(attributes["camel"], "HTTP*2?", "matched")
             replace_all_matches(attributes, "", "was empty")
             delete_key(attributes, "ratio")
+            set(name, attributes["none"]) where name == "child"
+            set(kind, attributes["none"]) where kind == SPAN_KIND_CLIENT
             delete_matching_keys(attributes, "^o")
             set(attributes["cut"], {"long": attributes["long"], "n": 12345})
             truncate_all(attributes["cut"], 4)

@@ -26,7 +26,9 @@ from .values import MAX_NESTING, Interval, Moment, StatementError, calculate, ex
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _BOOLEANS = dict.fromkeys("1 t T true True TRUE".split(), True)
 _BOOLEANS |= dict.fromkeys("0 f F false False FALSE".split(), False)
-_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[A-Za-z])(?=[0-9])")
+_WORD_START = re.compile(
+    r"(?<=[a-z])(?=[A-Z])|(?<=[0-9])(?=[A-Za-z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[A-Za-z])(?=[0-9])"
+)
 _VERB = re.compile(r"%([-+ 0#]*[0-9]{0,3}(?:\.[0-9]{1,3})?)(.)")
 _DIRECTIVES = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%D": "%m/%d/%Y", "%R": "%H:%M", "%e": "%d"}
 _DIRECTIVES |= {"%L": "%f", "%s": "%f", "%h": "%b", "%j": "%z", "%k": "%z", "%l": "%I", "%q": "%m"}
@@ -89,8 +91,9 @@ def as_int(target: Any) -> Any:
     if isinstance(target, np.ndarray):
         return target.astype(np.int64)
     if isinstance(target, str):
-        is_whole = re.fullmatch("[-+]?[0-9]{1,19}", target) and int64(int(target)) == int(target)
-        return int(target) if is_whole else None
+        if not re.fullmatch("[-+]?[0-9]{1,19}", target) or int64(int(target)) != int(target):
+            raise StatementError("the text is not an integer")
+        return int(target)
     if isinstance(target, float) and not abs(target) < 2**63:
         return -(2**63)
     return (

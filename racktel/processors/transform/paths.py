@@ -37,8 +37,6 @@ def _field(route: str, kind: type | None = None, bits: int = 64) -> Accessor:
     holder: Callable[[Position], Any] = attrgetter(holder_route) if holder_route else lambda at: at
 
     def set_(at: Position, value: Any) -> None:
-        if value is None and kind:
-            value = kind()
         value = storable(expect(value, kind) if kind else value)
         setattr(holder(at), name, value % 2**bits if kind is int else value)
 

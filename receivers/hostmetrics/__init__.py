@@ -1,0 +1,1 @@
+"""The `hostmetrics` source: the Collector's scrapers, under OpenTelemetry's names."""
