@@ -68,7 +68,8 @@ exporters:
     endpoint_strategy: spread
     compression: zstd
     send_jitter: ${env:RACKTEL_SEND_JITTER:-5s}
-    sending_queue: {storage: file_storage}
+    # After an outage every node drains at once, so one request each is plenty.
+    sending_queue: {storage: file_storage, num_consumers: 1}
     tls:
       ca_file: ${env:RACKTEL_TLS_CA:-}
       cert_file: ${env:RACKTEL_TLS_CERT:-}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from racktel.component import Context, Extension, Processor, Receiver, Rejected, Sink
     from racktel.component.senders import peer_of, sender_of
     from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting, unhonoured
-    from racktel.engine.delivery.exporter import Exporter, PushSettings
+    from racktel.engine.delivery.exporter import Exporter, PushSettings, SerialSettings
     from racktel.engine.polling.blocking import BlockingCalls
     from racktel.engine.polling.poller import Target
     from racktel.engine.polling.readings import Readings
@@ -72,6 +72,7 @@ __all__ = [
     "level", "origin_of", "own_counter", "peak", "ratio", "run_command", "setting",
     "state_directory", "total", "with_credentials", "write_atomically",
     "peer_of", "sender_of", "unhonoured",
+    "SerialSettings",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
@@ -79,7 +80,7 @@ _NAMES_BY_MODULE = {
     "component": "Context Extension Processor Receiver Rejected Sink",
     "component.senders": "peer_of sender_of",
     "config.settings": "ByteSize Duration Secret Settings setting unhonoured",
-    "engine.delivery.exporter": "Exporter PushSettings",
+    "engine.delivery.exporter": "Exporter PushSettings SerialSettings",
     "engine.polling.blocking": "BlockingCalls",
     "engine.polling.poller": "Target",
     "engine.polling.readings": "Readings",

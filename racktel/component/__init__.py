@@ -95,6 +95,7 @@ class Processor(Component[S]):
     """Changes batches on their way. Each pipeline has its own instance."""
 
     max_batch_items = 0  # above 0, its pipeline's exporters send no more in one request
+    rejected: Rejected | None = None  # set in `process`, it reaches the sender of that batch
 
     def process(self, batch: Batch) -> Batch | None:
         """The batch to pass on, if any. It may raise TryAgain or BadData, and must not block."""
@@ -104,7 +105,8 @@ class Processor(Component[S]):
 class Sink(Component[S]):
     """A pull or debug exporter: it takes a batch at once and never holds up an acknowledgement."""
 
-    def consume(self, batch: Batch) -> None:
+    def consume(self, batch: Batch) -> Rejected | None:
+        """Returns what it had no room for, which it has counted, so that the sender is told."""
         raise NotImplementedError
 
 

@@ -119,6 +119,7 @@ class Graph:
         if place not in self.members:
             member = self.members[place] = self._kept.get(place) or self._build(config)
             member.gate.routes = {}
+            member.gate.clocks.max_ahead = self.config.service.max_clock_ahead
             member.component.context.components = self.components
             self.components.append(member.component)
             self._roles[place] = []

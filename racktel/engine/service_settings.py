@@ -81,6 +81,11 @@ class ServiceSettings(Settings):
     shutdown_timeout: Duration = setting(
         "How long queues may drain after SIGTERM.", default=Duration(10)
     )
+    max_clock_ahead: Duration = setting(
+        "Pushed metrics that are dated further ahead are refused; 0 switches off the judging of "
+        "senders' times.",
+        default=Duration(600),
+    )
     telemetry: TelemetrySettings = setting(
         "What the collector says about itself.", default=TelemetrySettings()
     )

@@ -7,13 +7,20 @@ from aio_pika import DeliveryMode, Message
 from aio_pika.abc import AbstractConnection, AbstractExchange
 from aio_pika.exceptions import DeliveryError, PublishError
 
-from racktel.api import Batch, Context, Exporter, PushSettings, TryAgain, setting
+from racktel.api import (
+    Batch,
+    Context,
+    Exporter,
+    SerialSettings,
+    TryAgain,
+    setting,
+)
 from racktel.brokers import amqp
 from racktel.brokers.settings import AmqpSettings
 from racktel.net.compression import compress
 
 
-class AmqpExporterSettings(AmqpSettings, PushSettings):
+class AmqpExporterSettings(AmqpSettings, SerialSettings):
     compression: Literal["zstd", "gzip", "none"] = setting("Of each message.", default="zstd")
 
 

@@ -18,10 +18,11 @@ from racktel.api import (
     Context,
     Duration,
     Exporter,
-    PushSettings,
     RacktelError,
+    SerialSettings,
     Settings,
     setting,
+    unhonoured,
 )
 from racktel.model.otlp_json import to_json
 from racktel.net.compression import compress
@@ -38,7 +39,7 @@ class RotationSettings(Settings):
             raise ValueError("`max_megabytes` must be above 0, and the other limits at least 0")
 
 
-class FileSettings(PushSettings):
+class FileSettings(SerialSettings):
     path: str = setting("The file to write.")
     format: Literal["json", "proto"] = setting(
         "An OTLP/JSON request a line, or protobuf after a 4-byte length.", default="json"
@@ -48,9 +49,8 @@ class FileSettings(PushSettings):
         "With zstd, each request is packed and follows a 4-byte length.", default="none"
     )
     rotation: RotationSettings | None = setting("Off unless the key is there.", default=None)
-    flush_interval: Duration = setting(
-        "Accepted for compatibility: each write is synced before it is acknowledged.",
-        default=Duration(1),
+    flush_interval: Duration = unhonoured(
+        "each write is synced before it is acknowledged", default=Duration(1)
     )
 
 

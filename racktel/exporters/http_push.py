@@ -43,6 +43,9 @@ H = TypeVar("H", bound=HttpPushSettings)
 
 
 class HttpPushExporter(Exporter[H]):
+    default_consumers = 10
+    orders_by_series = False  # in these formats, two of OTLP's series can become one
+
     def __init__(self, settings: H, context: Context) -> None:
         super().__init__(settings, context)
         self._client = HttpClient(settings.tls)

@@ -12,9 +12,9 @@ from racktel.api import (
     Context,
     Duration,
     Exporter,
-    PushSettings,
     Rejected,
     Secret,
+    SerialSettings,
     Signal,
     describe,
     setting,
@@ -32,7 +32,7 @@ _LEAST_REST = 0.5
 _REST_FACTOR = 4  # summaries can wait, and must not take the core from incoming data
 
 
-class JobStoreSettings(PushSettings):
+class JobStoreSettings(SerialSettings):
     url: Secret = setting(
         "A file name, sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE. Empty means "
         "$RACKTEL_JOBS_DB, or else jobs.db in the state directory.",

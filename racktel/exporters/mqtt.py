@@ -11,8 +11,8 @@ from racktel.api import (
     Context,
     Duration,
     Exporter,
-    PushSettings,
     Rejected,
+    SerialSettings,
     Signal,
     TooLarge,
     TryAgain,
@@ -32,7 +32,7 @@ _NO_SUBSCRIBER = 0x10
 _PACKET_OVERHEAD = 16
 
 
-class MqttExporterSettings(MqttSettings, PushSettings):
+class MqttExporterSettings(MqttSettings, SerialSettings):
     format: Literal["otlp", "line_protocol"] = setting(
         "`line_protocol` is ClusterCockpit's, and carries only metrics.", default="otlp"
     )

@@ -21,15 +21,18 @@ from racktel.api import (
     Secret,
     Signal,
     setting,
+    unhonoured,
     with_credentials,
 )
 from racktel.model.schema import grpc_service, response_class
 from racktel.net.address import join_address, split_address
-from racktel.net.grpc_options import UNUSED, ClientKeepalive, check_grpc_tls
+from racktel.net.grpc_options import ClientKeepalive, check_grpc_tls
 from racktel.net.http_client import USER_AGENT, header_values
 from racktel.net.otlp_status import STATUS_TRAILER, grpc_error, rejected_in
 from racktel.net.tls import client_context
 from racktel.net.watched import Watched
+
+_BUFFERS = "grpcio sizes its own buffers"
 
 
 class OtlpGrpcSettings(PushSettings):
@@ -45,8 +48,8 @@ class OtlpGrpcSettings(PushSettings):
     )
     authority: str = setting("The `:authority` header, if not the endpoint.", default="")
     wait_for_ready: bool = setting("Wait for a connection within `timeout`.", default=False)
-    read_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
-    write_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
+    read_buffer_size: ByteSize = unhonoured(_BUFFERS, default=ByteSize(0), unless=[0])
+    write_buffer_size: ByteSize = unhonoured(_BUFFERS, default=ByteSize(0), unless=[0])
 
     def address(self) -> str:
         bare = self.endpoint.strip().rpartition("://")[2].strip("/")
@@ -68,6 +71,8 @@ class OtlpGrpcSettings(PushSettings):
 
 class OtlpGrpcExporter(Exporter[OtlpGrpcSettings]):
     """Sends OTLP over gRPC."""
+
+    default_consumers = 10
 
     def __init__(self, settings: OtlpGrpcSettings, context: Context) -> None:
         super().__init__(settings, context)

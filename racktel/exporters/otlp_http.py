@@ -20,15 +20,19 @@ from racktel.api import (
     Secret,
     Signal,
     setting,
+    unhonoured,
     with_credentials,
 )
 from racktel.model.otlp_json import parse_json, to_json
 from racktel.model.schema import response_class
 from racktel.net.address import parse_url
 from racktel.net.compression import compress
-from racktel.net.grpc_options import UNUSED
 from racktel.net.http_client import header_values
 from racktel.net.otlp_status import http_error, rejected_in
+
+_CONNECTIONS = "each signal has at most `sending_queue.num_consumers` connections to an endpoint"
+_BUFFERS = "buffers grow and shrink by themselves"
+_HTTP_1 = "HTTP/1.1 is spoken"
 
 
 class OtlpHttpSettings(PushSettings):
@@ -48,15 +52,15 @@ class OtlpHttpSettings(PushSettings):
         "Close a connection unused this long.", default=Duration(90)
     )
     disable_keep_alives: bool = setting("Use a new connection for each request.", default=False)
-    compression_params: dict[str, int] = setting(UNUSED, default={})
-    max_idle_conns: int = setting(UNUSED, default=0)
-    max_idle_conns_per_host: int = setting(UNUSED, default=0)
-    max_conns_per_host: int = setting(UNUSED, default=0)
-    read_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
-    write_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
-    force_attempt_http2: bool = setting(UNUSED, default=False)
-    http2_read_idle_timeout: Duration = setting(UNUSED, default=Duration(0))
-    http2_ping_timeout: Duration = setting(UNUSED, default=Duration(0))
+    compression_params: dict[str, int] = unhonoured("the level of compression is fixed", default={})
+    max_idle_conns: int = unhonoured(_CONNECTIONS, default=0)
+    max_idle_conns_per_host: int = unhonoured(_CONNECTIONS, default=0)
+    max_conns_per_host: int = unhonoured(_CONNECTIONS, default=0, unless=[0])
+    read_buffer_size: ByteSize = unhonoured(_BUFFERS, default=ByteSize(0), unless=[0])
+    write_buffer_size: ByteSize = unhonoured(_BUFFERS, default=ByteSize(0), unless=[0])
+    force_attempt_http2: bool = unhonoured(_HTTP_1, default=False, unless=[False])
+    http2_read_idle_timeout: Duration = unhonoured(_HTTP_1, default=Duration(0), unless=[0])
+    http2_ping_timeout: Duration = unhonoured(_HTTP_1, default=Duration(0), unless=[0])
 
     def url(self, signal: Signal) -> str:
         base = self.endpoint.strip().rstrip("/")
@@ -90,6 +94,8 @@ class OtlpHttpSettings(PushSettings):
 
 class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
     """Sends OTLP over HTTP. With zstd, this is how racktel's tiers talk to each other."""
+
+    default_consumers = 10
 
     def __init__(self, settings: OtlpHttpSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -15,6 +15,7 @@ from racktel.api import (
     Signal,
     Sink,
     setting,
+    unhonoured,
 )
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.store import SeriesStore
@@ -30,8 +31,8 @@ class PrometheusSettings(ListenerSettings, MappingSettings):
         "A series with no update for this long is no longer served.", default=Duration(300)
     )
     without_scope_info: bool = setting("Leave out the `otel_scope_*` labels.", default=False)
-    enable_open_metrics: bool = setting(
-        "Accepted for compatibility: the text format is always served.", default=False
+    enable_open_metrics: bool = unhonoured(
+        "the text format is served, without exemplars", default=False, unless=[False]
     )
     max_series: int = setting("New series past this are dropped and counted.", default=5_000_000)
 

@@ -1,6 +1,7 @@
 """The `prometheus_remote_write` exporter."""
 
 import asyncio
+import dataclasses
 import re
 import time
 from bisect import bisect
@@ -23,6 +24,7 @@ from racktel.api import (
     Signal,
     TryAgain,
     setting,
+    unhonoured,
 )
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
@@ -47,6 +49,7 @@ _NO_NATIVE_HISTOGRAMS = b"native histograms are disabled"
 # Seconds from now. Prometheus refuses a request whole, so data from a wrong clock, or with a wrong
 # precision, must not share one with good data. No request spans one of these.
 _PERIOD_EDGES = (-86400, -3600, 600)
+_NO_WAL = "data is kept on disk only with `sending_queue.storage`"
 
 
 class HttpSection(Settings):
@@ -57,15 +60,19 @@ class HttpSection(Settings):
 
 
 class RemoteWriteQueue(Settings):
-    enabled: bool = setting("Accepted for compatibility: see `sending_queue`.", default=True)
-    queue_size: int = setting("Accepted for compatibility: see `sending_queue`.", default=0)
-    num_consumers: int = setting("Accepted for compatibility: see `sending_queue`.", default=1)
+    enabled: bool = unhonoured(
+        "data still passes through `sending_queue`, where requests are merged",
+        default=True,
+        unless=[True],
+    )
+    queue_size: int = setting("As in `sending_queue`, unless it is set there.", default=0)
+    num_consumers: int = setting("As in `sending_queue`, unless it is set there.", default=0)
 
 
 class WriteAheadLog(Settings):
     directory: str = setting("Refused: `sending_queue.storage` keeps data on disk.", default="")
-    buffer_size: int = setting("Has no effect.", default=0)
-    truncate_frequency: Duration = setting("Has no effect.", default=Duration(0))
+    buffer_size: int = unhonoured(_NO_WAL, default=0)
+    truncate_frequency: Duration = unhonoured(_NO_WAL, default=Duration(0))
 
     def check(self) -> None:
         if self.directory:
@@ -113,6 +120,13 @@ class RemoteWriteSettings(HttpPushSettings, MappingSettings):
             if (nested := getattr(self.http, key)) != getattr(HttpSection(), key):
                 object.__setattr__(self, key, nested)
         object.__setattr__(self, "http", HttpSection())
+        queue, theirs = self.sending_queue, self.remote_write_queue
+        if theirs.queue_size > 0 and not queue.queue_size:
+            queue = dataclasses.replace(queue, queue_size=theirs.queue_size, sizer="requests")
+        consumers = queue.num_consumers or theirs.num_consumers
+        object.__setattr__(
+            self, "sending_queue", dataclasses.replace(queue, num_consumers=consumers)
+        )
         super().check()
         if self.max_batch_size_bytes < 1024 or self.max_batch_request_parallelism < 1:
             raise ValueError(
@@ -136,6 +150,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
     """
 
     signals = frozenset({Signal.METRICS})
+    default_consumers = 1
 
     def __init__(self, settings: RemoteWriteSettings, context: Context) -> None:
         super().__init__(settings, context)

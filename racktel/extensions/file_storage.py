@@ -20,6 +20,7 @@ from racktel.api import (
     describe,
     setting,
     state_directory,
+    unhonoured,
 )
 from racktel.engine.delivery import control
 from racktel.engine.delivery.queue_files import QueueFiles, perform, queue_folder, queues_in
@@ -42,12 +43,14 @@ class FileStorageSettings(Settings):
     create_directory: bool = setting("Create the folder if it is missing.", default=True)
     directory_permissions: str = setting("The mode of a created folder.", default="0700")
     timeout: Duration = setting("How long to wait for the folder's lock.", default=Duration(1))
-    fsync: bool = setting("Accepted for compatibility: data is always synced.", default=True)
-    recreate: bool = setting(
-        "Accepted for compatibility: a damaged queue always opens.", default=False
+    fsync: bool = unhonoured(
+        "data is always synced before it is acknowledged", default=True, unless=[True]
     )
-    compaction: dict[str, Any] = setting(
-        "Accepted for compatibility: space is freed as data is delivered.", default={}
+    recreate: bool = unhonoured(
+        "a damaged queue always opens, and only the damaged records are lost", default=False
+    )
+    compaction: dict[str, Any] = unhonoured(
+        "files are deleted as their data is delivered, so there is nothing to compact", default={}
     )
 
     def check(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack
-from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
+from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, QueueFull, Receipt, first_request
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.segments import probe
@@ -29,6 +29,7 @@ _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
 _DISK_RETRY_SECONDS = 1.0
+_MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
 
 
@@ -136,7 +137,7 @@ class DiskQueue:
         for own, other, more, bound in zip(held, polled, new, self._bound, strict=True):
             # Polled data gives way down to half the bound, or an outage would shut senders out.
             if own + more + min(other, bound // 2) > bound:
-                raise TryAgain(f"the queue of `{self._name}` is full", 1)
+                raise QueueFull(f"the queue of `{self._name}` is full", 1)
 
     def _disk_refusal(self) -> TryAgain:
         return TryAgain(f"the queue of `{self._name}` cannot be written: {self.disk_error}", 1)
@@ -273,7 +274,7 @@ class DiskQueue:
             self._arrived.clear()
             for lane in self._lanes:
                 lane.sweep()
-                await self._fill(lane, min(max_bytes, WINDOW_BYTES))
+                await self._fill(lane, min(max_bytes, _MAX_READ_AHEAD), max_items)
             if self.disk_error:
                 self._polled.bypass_disk()
             first, second = (lane.window for lane in self._lanes)
@@ -284,10 +285,13 @@ class DiskQueue:
                 return first_request(first or second, max_bytes, max_items)
             await self._arrived.wait()
 
-    async def _fill(self, lane: Lane, wanted: int) -> None:
+    async def _fill(self, lane: Lane, wanted: int, max_items: int) -> None:
         while lane.has_unread and lane.window_memory < wanted:
+            if 0 < max_items <= lane.window_items:
+                return
+            step = min(wanted, WINDOW_BYTES // 2)  # each is decoded without a break
             try:
-                found = await self._call(lane.log.read, lane.read, wanted, ENTRY_OVERHEAD)
+                found = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
             except OSError as error:
                 self._stats.error("disk_failed", f"cannot read the queue: {describe(error)}")
                 await asyncio.sleep(_DISK_RETRY_SECONDS)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
+from racktel.engine.delivery.losses import add_rejected, count_rejected
 from racktel.errors import BadData, ConfigError, RacktelError, TryAgain, describe
 from racktel.model.batch import Batch, Part
 from racktel.model.resource import HOST, INSTANCE, Resource
@@ -158,7 +159,7 @@ class Endpoints:
         lost = min(max(rejected.items, 0), batch.items) if rejected else 0
         self._stats.count("sent", batch.signal, batch.items - lost)
         if rejected and lost:
-            self._stats.drop("rejected", batch.signal, lost, rejected.message)
+            count_rejected(self._stats, batch, rejected)
         elif rejected:
             self._stats.error("warning", f"the destination warns: {rejected.message}")
         return Outcome(rejected)
@@ -187,12 +188,6 @@ class Endpoints:
         endpoint.rest_until = time.monotonic() + rest * random.uniform(0.5, 1.5)
         if len(self._all) > 1:
             self._stats.error("endpoint_failed", f"{endpoint.name} failed: {endpoint.last_error}")
-
-
-def add_rejected(first: Rejected | None, second: Rejected | None) -> Rejected | None:
-    if first and second:
-        return Rejected(first.items + second.items, second.message)
-    return first or second
 
 
 def _combined(outcomes: list[Outcome]) -> Outcome:

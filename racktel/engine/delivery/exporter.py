@@ -1,19 +1,22 @@
 """What a push exporter is, and the settings that all of them share."""
 
 import dataclasses
+from collections.abc import Hashable, Iterator
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from racktel.component import Component, Rejected
-from racktel.config.settings import ByteSize, Duration, Settings, setting
+from racktel.config.settings import ByteSize, Duration, Settings, setting, unhonoured
 from racktel.engine.delivery.endpoints import Endpoints
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.model.batch import Batch
+from racktel.model.resource import HOST, INSTANCE, SERVICE, Resource
 from racktel.model.signal import Signal
 
 # The Collector's gRPC receiver refuses anything over 4 MiB.
 MAX_REQUEST_BYTES = 4 * 2**20 - 2**16
 MAX_ENDPOINTS = 64
+MAX_CONSUMERS = 100
 
 
 class RetrySettings(Settings):
@@ -36,10 +39,8 @@ class RetrySettings(Settings):
 class RequestSizeSettings(Settings):
     max_size: int = setting("The largest request, counted by `sizer`; 0 is no limit.", default=0)
     sizer: Literal["items", "bytes"] = setting("What `max_size` counts.", default="items")
-    min_size: int = setting("Accepted for compatibility: an idle exporter sends.", default=0)
-    flush_timeout: Duration = setting(
-        "Accepted for compatibility: an idle exporter sends.", default=Duration(0)
-    )
+    min_size: int = setting("Hold data until this much waits, counted by `sizer`.", default=0)
+    flush_timeout: Duration = setting("The longest that it is held.", default=Duration(0.2))
 
     def check(self) -> None:
         if self.max_size < 0:
@@ -47,7 +48,12 @@ class RequestSizeSettings(Settings):
 
 
 class QueueSettings(Settings):
-    enabled: bool = setting("Accepted for compatibility: there is always a queue.", default=True)
+    most_consumers = MAX_CONSUMERS  # not a key
+
+    enabled: bool = setting(
+        "Off, senders wait for the destination itself, as they do whenever there is no `storage`.",
+        default=True,
+    )
     storage: str = setting(
         "The id of a `file_storage` extension: queue on disk, and acknowledge once synced.",
         default="",
@@ -66,13 +72,19 @@ class QueueSettings(Settings):
         "What `queue_size` counts.", default="requests"
     )
     num_consumers: int = setting(
-        "Accepted for compatibility: requests are merged and sent in order.", default=1
+        f"The most requests at once, up to {MAX_CONSUMERS}; each series keeps its order. 0 means "
+        "10 for OTLP, InfluxDB and Zipkin, 5 for remote write, and otherwise 1.",
+        default=0,
     )
-    wait_for_result: bool = setting(
-        "Accepted for compatibility: senders always wait until their data is safe.", default=True
+    wait_for_result: bool = unhonoured(
+        "senders wait until their data is delivered or on disk; to acknowledge them at once, set "
+        "`best_effort` on the exporter",
+        default=True,
+        unless=[True],
     )
     block_on_overflow: bool = setting(
-        "Accepted for compatibility: a full queue tells senders to retry.", default=False
+        "At a full queue, senders wait for room until their deadline before they are refused.",
+        default=False,
     )
     batch: RequestSizeSettings | None = setting("The size of requests.", default=None)
 
@@ -81,6 +93,18 @@ class QueueSettings(Settings):
             raise ValueError("`queue_size` cannot be negative")
         if self.storage and not self.enabled:
             raise ValueError("`storage` needs `enabled: true`")
+
+    def unhonoured_keys(self) -> Iterator[tuple[str, str]]:
+        if not self.enabled:
+            yield (
+                "enabled",
+                (
+                    "senders do wait for the destination, but their requests are still merged, and "
+                    "polled data still waits in memory, up to `max_bytes`"
+                ),
+            )
+        if self.num_consumers > self.most_consumers:
+            yield "num_consumers", f"this exporter's most requests at once is {self.most_consumers}"
 
     def byte_limit(self, default: int) -> int:
         limit = self.max_bytes or default
@@ -141,11 +165,45 @@ class PushSettings(Settings):
             raise ValueError("`timeout` must be above 0 and `max_request_bytes` at least 1KiB")
 
 
+class SerialSettings(PushSettings):
+    """Of an exporter that writes one batch at a time."""
+
+    def check(self) -> None:
+        super().check()
+        object.__setattr__(self, "sending_queue", _SerialQueue(**vars(self.sending_queue)))
+
+
+class _SerialQueue(QueueSettings):
+    most_consumers = 1
+
+
 P = TypeVar("P", bound=PushSettings)
 
 
 class Exporter(Component[P]):
     """Only sends. The engine queues, merges, splits, times out, retries and counts."""
+
+    default_consumers: ClassVar[int] = 1  # calls of `send` at once, unless `num_consumers` is set
+    # Whether one resource's metrics may be divided by series among calls that run at once.
+    orders_by_series: ClassVar[bool] = True
+    # With others in its pipeline, a full disk queue costs this exporter the data, and not them.
+    gives_way: ClassVar[bool] = False
+
+    @property
+    def consumers(self) -> int:
+        queue = self.settings.sending_queue
+        return min(max(queue.num_consumers, 0), queue.most_consumers) or self.default_consumers
+
+    def order_key(self, resource: Resource) -> Hashable:
+        """Equal for resources that could share a series. These are never sent at the same time."""
+        attributes = resource.attributes
+        if INSTANCE not in attributes:
+            return resource
+        return tuple(str(attributes.get(key)) for key in (HOST, SERVICE, INSTANCE))
+
+    def select(self, batch: Batch) -> Batch:
+        """The part of a batch that `send` has a use for. Only that takes room in the queue."""
+        return batch
 
     def validate(self) -> None:
         self.queue_storage()

@@ -59,7 +59,7 @@ class Lane:
         self.window: OrderedDict[Stored, None] = OrderedDict()
         self.window_memory = 0
         self.read = log.head  # all before it has been in the window
-        self._window_items = 0
+        self.window_items = 0
         self._promised = log.tail  # the tail once the write in progress is done
         self._floor = log.head  # all before it is given up, though some may be in flight
         self._floor_reason = "", ""
@@ -85,7 +85,7 @@ class Lane:
 
     @property
     def items(self) -> int:
-        return self._tail.items - self.read.items + self._window_items + self.staged_extent.items
+        return self._tail.items - self.read.items + self.window_items + self.staged_extent.items
 
     @property
     def has_unread(self) -> bool:
@@ -150,13 +150,13 @@ class Lane:
         entry = Stored(batch, None, self.polled, start=start, time_ns=time_ns, on_disk=on_disk)
         self.window[entry] = None
         self.window_memory += batch.size + ENTRY_OVERHEAD
-        self._window_items += batch.items
+        self.window_items += batch.items
 
     def remove(self, entry: Stored) -> None:
         if entry in self.window:
             del self.window[entry]
             self.window_memory -= entry.batch.size + ENTRY_OVERHEAD
-            self._window_items -= entry.batch.items
+            self.window_items -= entry.batch.items
 
     def give_up_before(self, floor: Mark, reason: str, detail: str) -> None:
         self._floor, self._floor_reason = max(self._floor, floor), (reason, detail)

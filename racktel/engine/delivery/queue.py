@@ -8,14 +8,19 @@ from typing import Any
 
 from racktel.component import Rejected
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
+from racktel.engine.delivery.losses import count_dropped
 from racktel.errors import TryAgain
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Part
 from racktel.model.signal import Signal
 
 Receipt = asyncio.Future[Rejected | None]
 
 DEFAULT_MAX_BYTES = 64 * 2**20
 ENTRY_OVERHEAD = 512  # so that tiny batches cannot outgrow the bound
+
+
+class QueueFull(TryAgain):
+    """It is at its bound, and has room again once the destination takes data."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +37,10 @@ class Entry:
     @property
     def unsent(self) -> list[Batch]:
         return self.pieces or [self.batch]
+
+    @property
+    def unsent_parts(self) -> list[Part]:
+        return [part for piece in self.unsent for part in piece.parts]
 
     @property
     def unsent_items(self) -> int:
@@ -62,7 +71,6 @@ class MemoryQueue:
         self._settings: QueueSettings = exporter.settings.sending_queue
         self._name = exporter.id
         self._stats = exporter.stats
-        self._signal = signal
         self.capacity_bytes = self._settings.max_bytes or DEFAULT_MAX_BYTES
         self._entries: OrderedDict[Entry, None] = OrderedDict()
         self._arrived = asyncio.Event()
@@ -86,7 +94,7 @@ class MemoryQueue:
 
     def check_room(self, batches: list[Batch]) -> None:
         if not self.has_room(batches):
-            raise TryAgain(f"the queue of `{self._name}` is full", 1)
+            raise QueueFull(f"the queue of `{self._name}` is full", 1)
 
     def has_room(self, batches: list[Batch]) -> bool:
         """An empty queue takes anything, or a batch above the bound could never pass."""
@@ -115,7 +123,7 @@ class MemoryQueue:
             lost = oldest.batch if oldest else batch
             if oldest is None and len(self) == 1:
                 break  # only the batch being sent is here, and the newest is worth keeping
-            self._stats.drop("queue_full", self._signal, lost.items, "the queue is at its bound")
+            count_dropped(self._stats, "queue_full", lost, "the queue is at its bound")
             if oldest is None:
                 return
             self.remove(oldest)

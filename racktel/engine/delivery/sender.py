@@ -1,4 +1,5 @@
-"""Moves one signal from a queue to an exporter: at once when idle, merged when busy, in order."""
+"""Moves one signal from a queue to an exporter: at once when idle, merged when busy, and in
+parallel when the destination is slow."""
 
 import asyncio
 import contextlib
@@ -7,21 +8,24 @@ import time
 from typing import Any
 
 from racktel.component import Rejected
-from racktel.engine.delivery.backoff import Backoff
+from racktel.engine.delivery.attempts import Attempts, source_of
+from racktel.engine.delivery.backoff import MAX_HINT_SECONDS, Backoff
 from racktel.engine.delivery.disk_queue import DiskQueue
-from racktel.engine.delivery.endpoints import add_rejected
 from racktel.engine.delivery.exporter import Exporter, PushSettings
-from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
-from racktel.errors import BadData, TryAgain, describe
+from racktel.engine.delivery.losses import count_dropped
+from racktel.engine.delivery.planning import Planner
+from racktel.engine.delivery.queue import Entry, MemoryQueue, QueueFull, Receipt
+from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
-from racktel.model.split import split
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
 # Nobody waits for what is on disk, so a steady trickle goes in fewer, cheaper requests.
 _DURABLE_SPACING = 0.1
-_REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
+# A destination that answers sooner gets one merged request at a time, which costs less CPU.
+_SLOW_SECONDS = 0.02
+_LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
 class Sender:
@@ -36,7 +40,16 @@ class Sender:
             DiskQueue(exporter, signal, storage) if storage else MemoryQueue(exporter, signal)
         )
         self.failing_since: float | None = None  # wall clock
-        self._rejections, self._first_rejection = 0, 0.0  # since it last took a batch
+        # With other exporters beside it, its full queue must not stop them. The route decides.
+        self.gives_way = False
+        self.blocks = self._settings.sending_queue.block_on_overflow
+        self._attempts = Attempts(exporter, self.queue)
+        self._planner = Planner(exporter, signal)
+        self._consumers = exporter.consumers
+        self._flights: dict[asyncio.Task[None], list[Entry]] = {}  # the requests on their way
+        self._landed = asyncio.Event()
+        self._is_slow, self._is_idle = False, True
+        self._gathering_since: float | None = None
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
@@ -45,7 +58,6 @@ class Sender:
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
-        self._in_flight = False
         self._last_request_at = float("inf")
         self._task: asyncio.Task[None] | None = None
         sizes = self._settings.sending_queue.batch
@@ -61,7 +73,7 @@ class Sender:
         self._max_items = min((n for n in self._item_limits.values() if n > 0), default=0)
 
     def status(self) -> dict[str, Any]:
-        queue, is_rejecting = self.queue, self._rejections >= _REJECTIONS_IN_A_ROW
+        queue = self.queue
         return {
             "batches": len(queue),
             "bytes": queue.bytes,
@@ -70,7 +82,7 @@ class Sender:
             "durable": queue.durable,
             "disk_error": queue.disk_error,
             "failing_since": self.failing_since,
-            "rejecting_since": self._first_rejection if is_rejecting else None,
+            "rejecting_since": self._attempts.rejecting_since,
             "dead_letters": queue.dead_letters,
             "endpoints": self._endpoints.status(),
         }
@@ -81,15 +93,40 @@ class Sender:
         is_recent = (
             time.monotonic() - self._failed_at < self._settings.retry_on_failure.max_interval
         )
-        return self.failing_since is not None and (is_recent or self._in_flight or bool(self.queue))
+        return self.failing_since is not None and bool(is_recent or self._flights or self.queue)
 
     def check_room(self, batches: list[Batch]) -> None:
         """Raises TryAgain unless these batches can be queued now with a hope of being safe."""
         if not self.queue.durable and (wait := self._retry_at - time.monotonic()) > 0:
             raise TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
-        self.queue.check_room(batches)
+        try:
+            self.queue.check_room(batches)
+        except QueueFull:
+            if not self.gives_way:
+                raise
+
+    def select(self, batch: Batch) -> Batch:
+        """What the exporter wants of it. Only that is queued."""
+        try:
+            return self.exporter.select(batch)
+        except Exception:  # `send` meets the same fault, and finds whose it is
+            self.exporter.log.debug("failed", exc_info=True)
+            return batch
+
+    def offer(self, batch: Batch) -> None:
+        if (selected := self.select(batch)).items:
+            self.queue.offer(selected)
 
     def submit(self, batch: Batch) -> Receipt:
+        """For a batch that was selected, and whose room was checked."""
+        if self.gives_way:
+            try:
+                self.queue.check_room([batch])
+            except QueueFull as error:
+                count_dropped(self._stats, "queue_full", batch, describe(error))
+                receipt: Receipt = asyncio.get_running_loop().create_future()
+                receipt.set_result(Rejected(batch.items, f"{error}; the other exporters have them"))
+                return receipt
         self._awaited.set()
         return self.queue.submit(self.exporter.before_queue(batch))
 
@@ -117,10 +154,12 @@ class Sender:
             self._hurry.set()
         while self._worth_waiting() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        task.cancel()
-        await asyncio.wait([task])
+        tasks = [task, *self._flights]
+        for one in tasks:
+            one.cancel()
+        await asyncio.wait(tasks)
         for entry in self.queue.entries():
-            self._give_up(entry, "shutdown", TryAgain("the collector is shutting down", 1))
+            self._attempts.give_up(entry, "shutdown", TryAgain("the collector is shutting down", 1))
         await self.queue.close()
         await self._endpoints.release()
 
@@ -129,133 +168,129 @@ class Sender:
             return bool(self.queue)
         parting = time.monotonic() < self._last_request_at
         if self.failing_since is not None:
-            return self._in_flight and parting
-        return self._in_flight or (parting and bool(self.queue))
+            return bool(self._flights) and parting
+        return bool(self._flights) or (parting and bool(self.queue))
 
     async def _run(self) -> None:
         # The same delay each time, so that a node's data still arrives at even intervals.
         delay = random.uniform(0, self._settings.send_jitter)
-        idle, next_at = True, 0.0
+        next_at = 0.0
         while time.monotonic() < self._last_request_at:
-            entries = await self.queue.oldest(self._max_bytes, self._max_items)
-            if delay and idle and all(entry.polled for entry in entries):
+            if self._flights:
+                await self._wait_for_landing()
+            if self._retry_at and not self._flights:
+                await _wait(self._hurry, self._retry_at - time.monotonic())
+                self._hurry.clear()
+                self._retry_at = 0.0
+                continue
+            width = self._width()
+            if not width or time.monotonic() >= self._last_request_at:
+                continue
+            scale = _LOOK_AHEAD * self._consumers if width > 1 or self._flights else 1
+            entries = await self.queue.oldest(self._max_bytes * scale, self._max_items * scale)
+            is_all = len(entries) == len(self.queue)
+            if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
+                continue
+            if delay and self._is_idle and all(entry.polled for entry in entries):
                 await _wait(self._awaited, delay)
-                idle = False
+                self._is_idle = False
                 continue
-            if (early := next_at - time.monotonic()) > 0 and len(entries) == len(self.queue):
-                await asyncio.sleep(early)
-                next_at = 0.0
-                continue
+            if is_all and (early := max(next_at - time.monotonic(), self._gathering(entries))) > 0:
+                if not self._exceeds_one_request(entries):
+                    await asyncio.sleep(early)
+                    next_at = 0.0
+                    continue
             if self._task:
                 self._awaited.clear()
-            if self.queue.durable:
+            if self._launch(entries, planned=scale > 1) and self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
-            await self._deliver(entries)
-            idle = not self.queue
+
+    async def _wait_for_landing(self) -> None:
+        """With a consumer to spare, only for as long as a quick destination would take."""
+        self._landed.clear()
+        if self._width():
+            await _wait(self._landed, _SLOW_SECONDS)
+        else:
+            await self._landed.wait()
+
+    def _width(self) -> int:
+        """How many more requests may start. A destination that fails gets one at a time."""
+        if self.failing_since is not None or not (self._is_slow or self._flights):
+            return 0 if self._flights else 1
+        return self._consumers - len(self._flights)
+
+    def _exceeds_one_request(self, entries: list[Entry]) -> bool:
+        too_many = 0 < self._max_items < sum(entry.batch.items for entry in entries)
+        return too_many or sum(entry.batch.size for entry in entries) > self._max_bytes
+
+    def _gathering(self, entries: list[Entry]) -> float:
+        """How long to wait before looking again whether `batch.min_size` is reached."""
+        sizes = self._settings.sending_queue.batch
+        if not (sizes and sizes.min_size and self._task):
+            return 0.0
+        batches = (entry.batch for entry in entries)
+        if sum(b.size if sizes.sizer == "bytes" else b.items for b in batches) >= sizes.min_size:
+            return 0.0
+        now = time.monotonic()
+        self._gathering_since = self._gathering_since or now
+        return min(self._gathering_since + sizes.flush_timeout - now, _SLOW_SECONDS)
+
+    def _launch(self, entries: list[Entry], planned: bool) -> bool:
+        requests = [entries]
+        if planned and (self._flights or self._exceeds_one_request(entries)):
+            if not (width := self._width()):
+                return False
+            self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
+            flying = list({source_of(e): None for own in self._flights.values() for e in own})
+            requests = self._attempts.requests_of(self._planner.plan(entries, flying, width))
+        for request in requests:
+            for entry in request:
+                source_of(entry).sending = True
+            self._flights[asyncio.create_task(self._deliver(request))] = request
+            self._gathering_since = None
+        return bool(requests)
 
     async def _deliver(self, entries: list[Entry]) -> None:
-        self._in_flight = True
-        for entry in entries:
-            entry.sending = True
+        began = time.monotonic()
         try:
-            failure = await self._send_together(entries)
-        except Exception as error:
-            self.exporter.log.debug("failed", exc_info=True)
-            failure = error
-        for entry in entries:
-            entry.sending = False
-        self._in_flight = False
-        if failure:
-            await self._back_off([e for e in entries if e in self.queue], failure)
-        elif self.failing_since is not None:
-            self.exporter.log.info("sending %s again", self.signal)
-            self.failing_since = None
-            self._backoff.reset()
-
-    async def _send_together(self, entries: list[Entry]) -> Exception | None:
-        """Returns the failure, if there is one to retry after."""
-        if len(entries) <= 1:
-            return await self._send_alone(entries[0]) if entries else None
-        merged = Batch.join([piece for entry in entries for piece in entry.unsent])
-        rejected, error, unsent = await self._endpoints.send(merged)
-        # Nobody can tell whose items were rejected, so each sender gets only the warning.
-        warning = Rejected(0, rejected.message) if rejected else None
-        if unsent is None or unsent.items < merged.items:
-            entries = self._settle_all_but(entries, unsent, warning)
-        if not isinstance(error, BadData):
-            return error
-        # One bad batch must not take along those that were merged with it.
-        middle = len(entries) // 2
-        failure = await self._send_together(entries[:middle])
-        return failure or await self._send_together(entries[middle:])
-
-    def _settle_all_but(
-        self, entries: list[Entry], unsent: Batch | None, warning: Rejected | None
-    ) -> list[Entry]:
-        """Spread over endpoints, a request can arrive in part. Returns the entries not yet done."""
-        left = {id(part) for part in unsent.parts} if unsent else ()
-        unfinished = []
-        for entry in entries:
-            if parts := left and [p for b in entry.unsent for p in b.parts if id(p) in left]:
-                entry.pieces = [entry.batch.with_parts(parts)]
-                unfinished.append(entry)
-            else:
-                self._settle(entry, entry.rejected or warning)
-        return unfinished
-
-    async def _send_alone(self, entry: Entry) -> Exception | None:
-        limits = self._max_bytes, self._max_items
-        entry.pieces = [piece for batch in entry.unsent for piece in split(batch, *limits)]
-        while entry.pieces:
-            rejected, error, unsent = await self._endpoints.send(entry.pieces[0])
-            entry.rejected = add_rejected(entry.rejected, rejected)
-            if unsent:
-                entry.pieces[0] = unsent
-                if not isinstance(error, BadData):
-                    return error
-                await self.queue.bury(unsent, describe(error))
-                if unsent.items == entry.batch.items:
-                    if not self._rejections:
-                        self._first_rejection = time.time()
-                    self._rejections += 1
-                    self._give_up(entry, "rejected", error)
-                    return None
-                self._stats.drop("rejected", self.signal, unsent.items, describe(error))
-                lost = Rejected(unsent.items, describe(error))
-                entry.rejected = add_rejected(entry.rejected, lost)
-            del entry.pieces[0]
-        self._settle(entry, entry.rejected)
-        return None
-
-    def _settle(self, entry: Entry, rejected: Rejected | None) -> None:
-        self._rejections = 0
-        self.queue.remove(entry)
-        if entry.receipt and not entry.receipt.done():
-            entry.receipt.set_result(rejected)
-
-    def _give_up(self, entry: Entry, reason: str, error: BadData | TryAgain) -> None:
-        self.queue.remove(entry)
-        if entry.receipt and not entry.receipt.done():
-            entry.receipt.set_exception(error)
-        if not entry.receipt or isinstance(error, BadData):
-            self._stats.drop(reason, self.signal, entry.unsent_items, describe(error))
+            try:
+                failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
+            except Exception as error:
+                self.exporter.log.debug("failed", exc_info=True)
+                failure = error
+            finally:
+                landed = self._attempts.land(entries)
+                for entry in landed:
+                    entry.sending = False
+            if failure:
+                await self._back_off([entry for entry in landed if entry in self.queue], failure)
+                return
+            self._is_slow = time.monotonic() - began > _SLOW_SECONDS
+            if self.failing_since is not None and not self._retry_at:
+                self.exporter.log.info("sending %s again", self.signal)
+                self.failing_since = None
+                self._backoff.reset()
+        finally:
+            self._flights = {task: own for task, own in self._flights.items() if own is not entries}
+            self._is_idle = not self.queue
+            self._landed.set()
 
     async def _back_off(self, entries: list[Entry], failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
         self.failing_since = self.failing_since or time.time()
         self._stats.error("send_failed", f"cannot send {self.signal}: {describe(failure)}")
-        wait = self._backoff.next_wait(failure.retry_after if isinstance(failure, TryAgain) else 0)
+        hint = failure.retry_after if isinstance(failure, TryAgain) else 0
+        if not self._retry_at:  # requests that fail together count as one failure
+            self._retry_at = now + self._backoff.next_wait(hint)
+        self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))
+        self._failed_at, wait = now, max(self._retry_at - now, 0)
         for entry in entries:
             entry.failing_since = entry.failing_since or now
             if not retry.enabled or 0 < retry.max_elapsed_time <= now - entry.failing_since:
                 why = f"retries ran out: {describe(failure)}"
                 await self.queue.bury(Batch.join(entry.unsent), why)
                 refusal = TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
-                self._give_up(entry, "retries_exhausted", refusal)
-        self._retry_at, self._failed_at = now + wait, now
-        await _wait(self._hurry, wait)
-        self._hurry.clear()
-        self._retry_at = 0.0
+                self._attempts.give_up(entry, "retries_exhausted", refusal)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -1,0 +1,178 @@
+"""Sends entries once, finds those that the destination rejects, and settles each of them."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from racktel.component import Rejected
+from racktel.engine.delivery.disk_queue import DiskQueue
+from racktel.engine.delivery.exporter import Exporter
+from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
+from racktel.engine.delivery.planning import Plan
+from racktel.engine.delivery.queue import Entry, MemoryQueue
+from racktel.errors import BadData, TryAgain, describe
+from racktel.model.batch import Batch, Part
+from racktel.model.split import split
+
+_REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
+_MOST_HALVINGS = 32  # of one batch, in search of the sender at fault
+
+
+@dataclass
+class _Divided:
+    """An entry whose parts travel in several requests."""
+
+    entry: Entry
+    left: list[Part]
+    shares: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Share(Entry):
+    whole: _Divided = field(kw_only=True)
+    is_done: bool = False
+
+
+class Attempts:
+    def __init__(self, exporter: Exporter[Any], queue: DiskQueue | MemoryQueue) -> None:
+        self._stats = exporter.stats
+        self._endpoints = exporter.all_endpoints
+        self._queue = queue
+        self._rejections, self._first_rejection = 0, 0.0  # since it last took a batch
+
+    @property
+    def rejecting_since(self) -> float | None:
+        return self._first_rejection if self._rejections >= _REJECTIONS_IN_A_ROW else None
+
+    def requests_of(self, plan: Plan) -> list[list[Entry]]:
+        """An entry that goes whole in one request stands for itself."""
+        divided: dict[Entry, _Divided] = {}
+        seen: set[Entry] = set()
+        for request in plan.requests:
+            for entry in request:
+                if entry in seen or entry in plan.left:
+                    divided[entry] = _Divided(entry, plan.left.get(entry, []))
+                seen.add(entry)
+
+        def share(entry: Entry, parts: list[Part]) -> Entry:
+            if (whole := divided.get(entry)) is None:
+                return entry
+            whole.shares += 1
+            return _Share(entry.batch.with_parts(parts), None, whole=whole)
+
+        return [[share(*pair) for pair in request.items()] for request in plan.requests]
+
+    def land(self, entries: list[Entry]) -> list[Entry]:
+        """Call when a request is over. Returns the queue's entries that are not in another."""
+        landed = []
+        for entry in entries:
+            if isinstance(entry, _Share):
+                whole = entry.whole
+                whole.shares -= 1
+                whole.entry.rejected = add_rejected(whole.entry.rejected, entry.rejected)
+                if not entry.is_done:
+                    whole.left = entry.unsent_parts + whole.left
+                if whole.shares:
+                    continue
+                entry = whole.entry
+                entry.pieces = [entry.batch.with_parts(whole.left)]
+                if not whole.left:
+                    self._finish(entry)
+            landed.append(entry)
+        return landed
+
+    async def send(self, entries: list[Entry], limits: tuple[int, int]) -> Exception | None:
+        """Returns the failure, if there is one to retry after. `limits` are bytes and items."""
+        if len(entries) <= 1:
+            return await self._send_alone(entries[0], limits) if entries else None
+        merged = Batch.join([piece for entry in entries for piece in entry.unsent])
+        rejected, error, unsent = await self._endpoints.send(merged)
+        if unsent is None or unsent.items < merged.items:
+            entries = self._settle_all_but(entries, unsent, rejected)
+        if not isinstance(error, BadData):
+            return error
+        # One bad batch must not take along those that were merged with it.
+        middle = len(entries) // 2
+        failure = await self.send(entries[:middle], limits)
+        return failure or await self.send(entries[middle:], limits)
+
+    def _settle_all_but(
+        self, entries: list[Entry], unsent: Batch | None, rejected: Rejected | None
+    ) -> list[Entry]:
+        """Spread over endpoints, a request can arrive in part. Returns the entries not yet done."""
+        self._rejections = 0
+        if rejected:
+            told = shares_of(rejected, [entry.unsent for entry in entries])
+            for entry, own in zip(entries, told, strict=True):
+                entry.rejected = add_rejected(entry.rejected, own)
+        left = {id(part) for part in unsent.parts} if unsent else ()
+        unfinished = []
+        for entry in entries:
+            if parts := left and [part for part in entry.unsent_parts if id(part) in left]:
+                entry.pieces = [entry.batch.with_parts(parts)]
+                unfinished.append(entry)
+            else:
+                self._finish(entry)
+        return unfinished
+
+    async def _send_alone(self, entry: Entry, limits: tuple[int, int]) -> Exception | None:
+        entry.pieces = [piece for batch in entry.unsent for piece in split(batch, *limits)]
+        halvings, refused = _MOST_HALVINGS if self.rejecting_since is None else 0, 0
+        while entry.pieces:
+            rejected, error, unsent = await self._endpoints.send(entry.pieces[0])
+            entry.rejected = add_rejected(entry.rejected, rejected)
+            if unsent:
+                entry.pieces[0] = unsent
+                if not isinstance(error, BadData):
+                    return error
+                if halvings and (halves := _halves_by_sender(unsent)):
+                    entry.pieces[:1], halvings = halves, halvings - 1
+                    continue
+                await self._queue.bury(unsent, describe(error))
+                count_dropped(self._stats, "rejected", unsent, describe(error))
+                lost = Rejected(unsent.items, describe(error))
+                entry.rejected = add_rejected(entry.rejected, lost)
+                if (refused := refused + unsent.items) == entry.batch.items:
+                    if not self._rejections:
+                        self._first_rejection = time.time()
+                    self._rejections += 1
+                    self._finish(entry, error)
+                    return None
+            del entry.pieces[0]
+        self._rejections = 0
+        self._finish(entry)
+        return None
+
+    def _finish(self, entry: Entry, error: BadData | TryAgain | None = None) -> None:
+        if isinstance(entry, _Share):
+            entry.is_done = True
+            return
+        self._queue.remove(entry)
+        if entry.receipt and not entry.receipt.done():
+            if error:
+                entry.receipt.set_exception(error)
+            else:
+                entry.receipt.set_result(entry.rejected)
+
+    def give_up(self, entry: Entry, reason: str, error: TryAgain) -> None:
+        """A sender that still waits keeps its data; any other is counted as lost."""
+        self._finish(entry, error)
+        if not entry.receipt:
+            count_dropped(self._stats, reason, Batch.join(entry.unsent), describe(error))
+
+
+def source_of(entry: Entry) -> Entry:
+    """The queue's own entry."""
+    return entry.whole.entry if isinstance(entry, _Share) else entry
+
+
+def _halves_by_sender(batch: Batch) -> list[Batch]:
+    """A tier's batch holds the data of many senders. Empty if this one does not."""
+    authors = list(dict.fromkeys(resource.author for resource, _ in batch.parts))
+    first = set(authors[: len(authors) // 2])
+    if not first:
+        return []
+    return [
+        batch.with_parts(part for part in batch.parts if (part[0].author in first) is wanted)
+        for wanted in (True, False)
+    ]

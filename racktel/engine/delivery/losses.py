@@ -1,0 +1,82 @@
+"""Data that was not kept, and whose it was."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from racktel.component import Rejected
+from racktel.component.senders import sender_of
+from racktel.component.stats import Stats
+from racktel.model.batch import Batch, Part
+
+
+class Loss(NamedTuple):
+    part: Part  # the very tuple that the batch holds
+    reason: str
+    items: int
+    message: str
+
+
+class Itemised(Rejected):
+    """A partial success that knows whose items it lost, so that each sender hears of its own."""
+
+    losses: Sequence[Loss]
+
+    @staticmethod
+    def of(losses: Sequence[Loss]) -> "Itemised | None":
+        if not losses:
+            return None
+        result = Itemised(sum(loss.items for loss in losses), losses[-1].message)
+        result.losses = losses
+        return result
+
+
+def add_rejected(first: Rejected | None, second: Rejected | None) -> Rejected | None:
+    if isinstance(first, Itemised) and isinstance(second, Itemised):
+        return Itemised.of([*first.losses, *second.losses])
+    if first and second:
+        message = second.message if second.items or not first.items else first.message
+        return Rejected(first.items + second.items, message)
+    return first or second
+
+
+def worse(first: Rejected | None, second: Rejected | None) -> Rejected | None:
+    """For two destinations of the same data, whose losses may be the same items."""
+    return second if second and (first is None or second.items > first.items) else first
+
+
+def shares_of(
+    rejected: Rejected | None, batches: Sequence[Sequence[Batch]]
+) -> list[Rejected | None]:
+    """What to tell each of several senders whose batches went in one request."""
+    if not isinstance(rejected, Itemised):
+        return [Rejected(0, rejected.message) if rejected else None] * len(batches)
+    by_part: dict[int, list[Loss]] = {}
+    for loss in rejected.losses:
+        by_part.setdefault(id(loss.part), []).append(loss)
+    return [
+        Itemised.of([loss for b in own for part in b.parts for loss in by_part.get(id(part), ())])
+        for own in batches
+    ]
+
+
+def count_rejected(stats: Stats, batch: Batch, rejected: Rejected) -> None:
+    if isinstance(rejected, Itemised):
+        for part, reason, items, message in rejected.losses:
+            stats.drop(reason, batch.signal, items, message, sender_of(part[0], batch.origin))
+        return
+    senders = _items_by_sender(batch.parts, batch.origin)
+    only = next(iter(senders)) if len(senders) == 1 else ""  # OTLP does not say whose they were
+    stats.drop("rejected", batch.signal, min(rejected.items, batch.items), rejected.message, only)
+
+
+def count_dropped(stats: Stats, reason: str, batch: Batch, detail: str) -> None:
+    for sender, items in _items_by_sender(batch.parts, batch.origin).items():
+        stats.drop(reason, batch.signal, items, detail, sender)
+
+
+def _items_by_sender(parts: Iterable[Part], origin: Mapping[str, str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for resource, chunk in parts:
+        counts[sender_of(resource, origin)] += chunk.items
+    return counts

@@ -1,0 +1,144 @@
+"""Divides what waits in a queue among parallel requests, so that each series keeps its order."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from racktel.engine.delivery.exporter import Exporter
+from racktel.engine.delivery.queue import Entry
+from racktel.model.batch import Encoded, Part, frame_of, part_size
+from racktel.model.signal import Signal
+
+if TYPE_CHECKING:
+    from racktel.engine.delivery.series_cuts import SeriesCuts
+
+_MOST_PARTS = 5000  # looked at in one plan
+_WELL_FILLED = 0.75
+_CUTTING_SECONDS = 0.05  # of the loop, in one plan
+_FULL = 1 + 1e-9
+
+_Pieces: TypeAlias = list[tuple[Hashable, Part]]  # those with equal keys must share a request
+
+
+@dataclass
+class Plan:
+    requests: list[dict[Entry, list[Part]]] = field(default_factory=list)
+    left: dict[Entry, list[Part]] = field(default_factory=dict)
+    filled: float = 0.0  # in full requests
+
+
+class Planner:
+    """A resource is in one request at a time. If too few resources wait to fill the requests,
+    their metrics are divided by series. Spans have no order to keep.
+    """
+
+    def __init__(self, exporter: Exporter[Any], signal: Signal) -> None:
+        self._exporter = exporter
+        self._signal = signal
+        self._divides = signal is Signal.METRICS and exporter.orders_by_series
+        self._cuts: SeriesCuts | None = None
+        self.max_bytes = self.max_items = 0
+
+    def plan(self, waiting: list[Entry], flying: list[Entry], most: int) -> Plan:
+        """Up to `most` requests to send beside those of `flying`."""
+        busy = {self._key(part) for entry in flying for part in entry.unsent_parts}
+        waiting = list(_leading(waiting))
+        parts = [part for entry in waiting for part in entry.unsent_parts]
+        backlog = sum(map(self._weight, parts))
+        free = sum(self._weight(part) for part in parts if self._key(part) not in busy)
+        whole = self._pack(waiting, busy, min(most, math.ceil(free)), _whole)
+        if not self._divides or backlog < 2 or whole.filled >= _WELL_FILLED * min(backlog, most):
+            return whole
+        if flying:
+            return Plan()  # series can be divided afresh only when none of them is on its way
+        divide = self._divider(parts, most)
+        cut = self._pack(waiting, busy, most, divide) if divide else whole
+        return cut if cut.filled > whole.filled else whole
+
+    def _key(self, part: Part) -> Hashable:
+        return id(part) if self._signal is Signal.TRACES else self._exporter.order_key(part[0])
+
+    def _weight(self, part: Part) -> float:
+        by_items = part[1].items / self.max_items if self.max_items else 0
+        return max(part_size(part) / self.max_bytes, by_items)
+
+    def _pack(
+        self,
+        waiting: list[Entry],
+        busy: set[Hashable],
+        count: int,
+        divide: Callable[[Hashable, Part], _Pieces],
+    ) -> Plan:
+        plan, blocked = Plan([{} for _ in range(count)]), set(busy)
+        loads = [0.0] * count
+        places: dict[Hashable, int] = {}
+        for entry in waiting:
+            for part in entry.unsent_parts:
+                key = self._key(part)
+                if key not in blocked:
+                    pieces = divide(key, part)
+                    if after := self._loads_with(pieces, loads, places):
+                        loads = after
+                        for place, piece in pieces:
+                            plan.requests[places[place]].setdefault(entry, []).append(piece)
+                        continue
+                blocked.add(key)  # or what follows would overtake this
+                plan.left.setdefault(entry, []).append(part)
+        plan.requests = [request for request in plan.requests if request]
+        plan.filled = sum(min(load, 1) for load in loads)
+        return plan
+
+    def _loads_with(
+        self, pieces: _Pieces, loads: list[float], places: dict[Hashable, int]
+    ) -> list[float] | None:
+        """None unless all fit. An empty request takes anything, and is split when it is sent."""
+        after = loads.copy()
+        for key, piece in pieces:
+            if (place := places.get(key)) is None:
+                place = places[key] = after.index(min(after))
+            after[place] += self._weight(piece)
+            if loads[place] and after[place] > _FULL:
+                return None
+        return after
+
+    def _divider(self, parts: list[Part], count: int) -> Callable[[Hashable, Part], _Pieces] | None:
+        """None if that takes too long now. What was compiled is kept, so a later plan succeeds."""
+        from racktel.engine.delivery.series_cuts import SeriesCuts  # it loads NumPy
+
+        self._cuts = cuts = self._cuts or SeriesCuts(count)
+        deadline = time.thread_time() + _CUTTING_SECONDS
+        layouts: dict[Hashable, set[Any]] = {}
+        for part in parts:
+            if isinstance(part[1], Encoded) and part[1].items > cuts.MOST_SERIES:
+                return None
+            layout = frame_of(part[1]).layout
+            layouts.setdefault((self._key(part), layout.scope), set()).add(layout)
+            if layout.count > cuts.MOST_SERIES or time.thread_time() > deadline:
+                return None
+        for group in layouts.values():
+            for one in group:
+                cuts.compile(one, evenly=len(group) == 1)
+                if time.thread_time() > deadline:
+                    return None
+
+        def divide(key: Hashable, part: Part) -> _Pieces:
+            frame = frame_of(part[1])
+            scope = key, frame.layout.scope
+            slices = cuts.cut(frame, evenly=len(layouts[scope]) == 1)
+            return [((scope, number), (part[0], piece)) for number, piece in slices]
+
+        return divide
+
+
+def _whole(key: Hashable, part: Part) -> _Pieces:
+    return [(key, part)]
+
+
+def _leading(entries: list[Entry]) -> Iterator[Entry]:
+    room = _MOST_PARTS
+    for entry in entries:
+        yield entry
+        if (room := room - len(entry.batch.parts)) <= 0:
+            return
