@@ -30,7 +30,8 @@ MAX_JOBS = 10_000  # ended ones in a poll; the next poll carries on from there
 # Users write only the name, so it comes last.
 _FIELDS = """JobID JobIDRaw Cluster User UID Account Partition State ExitCode Submit Start End
 Timelimit NNodes NCPUS ReqCPUS ReqMem AllocTRES TotalCPU MaxRSS ConsumedEnergyRaw NodeList
-JobName""".split()
+Suspended NTasks TRESUsageInTot JobName""".split()
+_NEWER_FIELDS = ("FailedNode",)  # sacct refuses a field that it does not know
 _ENDED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,TO"
 
 
@@ -61,6 +62,7 @@ class SlurmSource(Source[SlurmSettings]):
         super().__init__(settings, context)
         self._since = time.time() - settings.lookback
         self._reported_to = 0.0  # while a backlog is worked off: the last end that was reported
+        self._fields: list[str] = []
 
     async def collect(self, readings: Readings) -> None:
         program = shutil.which(self.settings.sacct)
@@ -69,6 +71,10 @@ class SlurmSource(Source[SlurmSettings]):
                 raise RacktelError(f"{self.settings.sacct} is not a program")
             raise Absent(f"there is no {self.settings.sacct} on PATH")
         began = time.time()
+        if not self._fields:
+            offered = await run_command((program, "--helpformat"), max_bytes=MAX_OUTPUT_BYTES)
+            newer = [name for name in _NEWER_FIELDS if name in offered.stdout.split()]
+            self._fields = [*_FIELDS[:-1], *newer, _FIELDS[-1]]
         # Jobs that were cancelled while they waited show only when asked for by state.
         selections = (), (f"--state={_ENDED_STATES}",)
         delimiter = f"<{secrets.token_hex(4)}>"  # so that no job's name can pass for a row
@@ -97,7 +103,7 @@ class SlurmSource(Source[SlurmSettings]):
         arguments = (
             program,
             *("--allusers", "--duplicates", "--parsable2", "--noconvert"),
-            f"--format={','.join(_FIELDS)}",
+            f"--format={','.join(self._fields)}",
             *(f"--starttime={since}", "--endtime=now", *extra),
             *([f"--clusters={clusters}"] if clusters else []),
         )

@@ -16,7 +16,9 @@ from typing import IO, Any, Protocol
 
 from racktel.errors import BadData
 from racktel.jobs.importers.slurm.json_form import json_records
-from racktel.jobs.importers.slurm.text import SacctText, header_in, is_tacc_row
+from racktel.jobs.importers.slurm.rows import is_surroundings, without_colour
+from racktel.jobs.importers.slurm.tables import is_tacc_row, table_of
+from racktel.jobs.importers.slurm.text import SacctText
 from racktel.jobs.importers.tacc.channels import samples_of
 from racktel.jobs.importers.tacc.raw import RawParser
 from racktel.jobs.records import Record
@@ -26,6 +28,7 @@ MAX_LINE = 2**20  # characters
 MAX_EXPANSION = 500  # of gzip; text of this kind shrinks about tenfold
 MAX_BAD_IN_A_ROW = 10_000
 _HEAD = 2**16  # characters in which a file must show what it is
+_HEAD_LINES = 200
 _RECORDS_AT_ONCE, _POINTS_AT_ONCE = 5_000, 200_000
 _TACC_HEADER = re.compile(r"\$(tacc_stats|hpcperfstats|hostname)\s", re.IGNORECASE)
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -102,17 +105,18 @@ class Importer:
         self._records, self._samples, self._points = [], [], 0
 
     def _load(self, text: "_Text") -> None:
-        head = text.head.split("\n")
-        if text.head.lstrip().startswith("{"):
+        head = [without_colour(line) for line in text.head.split("\n")[:_HEAD_LINES]]
+        head = ["" if is_surroundings(line) else line for line in head]
+        if "".join(head).lstrip().startswith("{"):
             self._add_records(json_records(text.read, self._bad_line, self._cluster))
         elif text.head.strip():
             # A title or a shell prompt may stand before the data.
-            for skipped, line in enumerate(head[:20]):
+            for skipped, line in enumerate(head):
                 lines = text.lines(self._bad_line, skipped)
                 if _TACC_HEADER.match(line.lstrip()):
                     self._add_samples(lines)
                     break
-                if header_in(line) or is_tacc_row(line):
+                if table_of(line) or is_tacc_row(line):
                     for number, earlier in enumerate(head[:skipped], 1):
                         if sum(map(bool, earlier.split("|"))) > 4:
                             self._bad_line(number, "this is neither a header nor a job")

@@ -8,6 +8,8 @@ from typing import Any
 from racktel.errors import BadData
 from racktel.jobs.identity import storable
 from racktel.jobs.importers.slurm import values
+from racktel.jobs.importers.slurm.rows import is_surroundings
+from racktel.jobs.importers.slurm.usage import StepUsage, add_steps, set_gpus
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import EARLIEST, LATEST
 
@@ -46,6 +48,17 @@ class _Stream:
         self._at += found
         return found
 
+    def next_document(self) -> bool:
+        """Passes over what a terminal showed around it."""
+        while self.peek() not in ("{", ""):
+            while self._text.find("\n", self._at) < 0 and self._more():
+                pass
+            line = self._text[self._at : self._at + 2**16].partition("\n")[0]
+            if not is_surroundings(line):
+                break
+            self._at += len(line)
+        return self.take("{")
+
     def value(self) -> Any:
         self.peek()
         while True:
@@ -76,7 +89,7 @@ def json_records(
 ) -> Iterator[Record]:
     """Raises BadData where the text stops being JSON, after the jobs before that."""
     stream, has_jobs = _Stream(read), False
-    while stream.take("{"):  # several runs of sacct may have been appended to one file
+    while stream.next_document():  # several runs of sacct may have been appended to one file
         while not stream.take("}"):
             if stream.value() != "jobs" or not stream.take("["):
                 stream.value()
@@ -129,9 +142,9 @@ def _list(value: Any, path: str) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
-def _tres(value: Any, path: str, kind: str, name: str = "") -> int | None:
+def _tres(value: Any, path: str, kind: str) -> int | None:
     for entry in _list(value, path):
-        if _text(entry, "type") == kind and _text(entry, "name") == name:
+        if _text(entry, "type") == kind:
             return _number(entry, "count") or None
     return None
 
@@ -163,17 +176,13 @@ def _record(job: Any, cluster: str) -> Record:
     except ValueError as error:
         raise ValueError(f"`nodes` {error}") from None
     states = [s for s in _list(job, "state.current") if isinstance(s, str)]
-    steps = _list(job, "steps")
     status = _number(job, "exit_code.return_code")
     signal = _number(job, "exit_code.signal.signal_id") or _number(job, "exit_code.signal.id")
     minutes, memory = _number(job, "time.limit"), _tres(job, "tres.allocated", "mem")
-    largest = (_tres(step, "tres.requested.max", "mem") or 0 for step in steps)
-    # Slurm 22.05 leaves the job's own total at 0.
-    cpu_seconds = _cpu_seconds(job) or sum(map(_cpu_seconds, steps))
     state = (storable(states[0]) if states else _text(job, "state.current")).upper()
     # Slurm 22.05 gives a failed job's status as 0.
     has_exit = status or signal or (status is not None and state != "FAILED")
-    return Record(
+    record = Record(
         storable(_shown_id(job, raw)),
         str(raw),
         _text(job, "cluster") or cluster,
@@ -191,10 +200,38 @@ def _record(job: Any, cluster: str) -> Record:
         nodes=nodes or _tres(job, "tres.requested", "node"),
         cpus=_tres(job, "tres.allocated", "cpu"),
         requested_cpus=_number(job, "required.CPUs") or None,
-        gpus=_tres(job, "tres.allocated", "gres", "gpu"),
         memory=min(memory * 2**20, 2**62) if memory else None,
         nodelist=nodelist,
-        cpu_seconds=cpu_seconds or None,
-        max_rss=max(largest, default=0) or None,
+        cpu_seconds=_cpu_seconds(job) or None,  # Slurm 22.05 has it only on the steps
         energy_joules=_tres(job, "tres.allocated", "energy"),
+        suspended=_suspended(job, start, end),
+        failed_node=_text(job, "failed_node"),
+    )
+    generic = [one for one in _list(job, "tres.allocated") if _text(one, "type") == "gres"]
+    if _list(job, "tres.allocated"):
+        set_gpus(record, ((_text(one, "name"), _number(one, "count")) for one in generic))
+    add_steps(record, [_step(step) for step in _list(job, "steps")])
+    return record
+
+
+def _suspended(job: Any, start: float | None, end: float | None) -> float | None:
+    given, elapsed = _number(job, "time.suspended"), _number(job, "time.elapsed")
+    if start and given and given >= start:  # while a job is suspended, it says since when
+        given = None
+    if given is None and start and end and elapsed:
+        return max(end - start - elapsed, 0.0)
+    return None if given is None else float(given)
+
+
+def _step(step: Any) -> StepUsage:
+    """What Slurm's JSON calls `requested` is what sacct calls TRESUsageIn."""
+    name = _text(step, "step.id") or _text(step, "step.id.step_id")
+    return StepUsage(
+        name.rpartition(".")[2],
+        _number(step, "tasks.count"),
+        max_rss=_tres(step, "tres.requested.max", "mem"),
+        mean_rss=_tres(step, "tres.requested.average", "mem"),
+        total_rss=_tres(step, "tres.requested.total", "mem"),
+        cpu_seconds=_cpu_seconds(step),
+        energy_joules=_number(step, "statistics.energy.consumed"),
     )

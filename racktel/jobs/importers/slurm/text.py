@@ -1,7 +1,5 @@
-"""Reads `sacct --parsable2`. Nothing in it is quoted, and a job's name may hold anything."""
+"""Makes records of the rows that sacct prints."""
 
-import contextlib
-import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import tzinfo
@@ -10,184 +8,158 @@ from typing import TypeVar
 from racktel.errors import BadData
 from racktel.jobs.identity import storable
 from racktel.jobs.importers.slurm import values
+from racktel.jobs.importers.slurm.columns import TACC_COLUMNS, TIME_COLUMNS
+from racktel.jobs.importers.slurm.rows import RowReader, SacctRow
+from racktel.jobs.importers.slurm.usage import StepUsage, add_steps, set_gpus
 from racktel.jobs.records import Record
 
 T = TypeVar("T")
 
-TACC_COLUMNS = """jobid user account start end submit partition timelimit jobname state nnodes
-reqcpus nodelist""".split()
-MAX_COLUMNS = 500
-MAX_NAME_LINES = 20
+MAX_OPEN_JOBS = 1000  # a spreadsheet may have sorted steps away from their job by that many
+_MAX_STRAY_STEPS = 100_000
 
-_ID_COLUMNS = ("jobid", "jobidraw")
-_OTHER_COLUMNS = frozenset({*TACC_COLUMNS, "elapsed", "ncpus", "alloccpus", "cluster"})
-# Where users' text goes; a surplus delimiter belongs to the first of these that there is.
-_FREE_TEXT = ("jobname", "comment", "submitline", "constraints", "workdir")
-_DELIMITERS = "|\t;,"
-_SPREADSHEETS = tuple(_DELIMITERS[1:])
-_STATE = re.compile(r"([A-Z_]{1,30})\+?(?: BY (-?[0-9]{1,20})\+?)?")
+_USED = frozenset(
+    TACC_COLUMNS
+    + """jobidraw cluster uid exitcode allocnodes reqnodes alloccpus ncpus alloctres allocgres
+    reqmem totalcpu usercpu systemcpu maxrss averss ntasks tresusageintot consumedenergy
+    consumedenergyraw elapsed elapsedraw suspended timelimitraw failednode""".split()
+)
+_OF_JOBS_ONLY = ("user", "partition", "timelimit", "reqmem")
+_OF_STEPS_ONLY = ("ntasks", "maxrss")
 _MIB = 2**20
-
-
-def header_in(line: str, delimiters: Iterable[str] = _DELIMITERS) -> tuple[str, list[str]] | None:
-    """The delimiter and the columns, if this is a header."""
-    lowered = line.strip(" \n").lower()
-    for delimiter in delimiters if "jobid" in lowered else ():
-        columns = [name.strip(' "') for name in lowered.split(delimiter, MAX_COLUMNS)]
-        is_row = any(name[:1].isdigit() for name in columns)  # whose name looks like a header
-        if any(name in columns for name in _ID_COLUMNS) and not is_row:
-            if len(_OTHER_COLUMNS.intersection(columns)) >= 2 and len(columns) <= MAX_COLUMNS:
-                return delimiter, columns
-    return None
-
-
-def is_tacc_row(line: str) -> bool:
-    cells = line.split("|")
-    if len(cells) < 9 or not values.JOB_ID.fullmatch(cells[0].strip()):
-        return False
-    return bool(re.match(r"\s*([0-9]{4}-[0-9]{2}-|[0-9]{9})", cells[5]))
+_ROUNDING = 60  # a spreadsheet may keep only a time's minutes
 
 
 class SacctText:
-    """A bad row is passed to `problem` with its line number, and costs nothing else."""
+    """A bad row is passed to `problem` with its line number, and costs nothing else.
+
+    Give `delimiters` only for text that comes straight from sacct.
+    """
 
     def __init__(
         self,
         problem: Callable[[int, str], None],
         zone: tzinfo | None = None,
         cluster: str = "",
-        delimiters: Iterable[str] = _DELIMITERS,
+        delimiters: Iterable[str] = (),
     ) -> None:
         self._problem = problem
         self._clock = values.Clock(zone)
         self._cluster = cluster
-        self._delimiters = delimiters
-        self._set_columns("|", TACC_COLUMNS)
+        self._reader = RowReader(problem, _USED, next(iter(delimiters), ""))
+        self._open: dict[str, tuple[Record | None, list[StepUsage]]] = {}  # by id, oldest first
+        self._strays: dict[str, list[StepUsage]] = {}  # steps that came before their job
+        self._last_job: dict[str, str] = {}
 
     def records(self, lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
         """A job's steps are added to its record."""
-        job: Record | None = None
-        for number, row in self._rows(lines):
-            try:
-                shown = row.get("jobid") or row.get("jobidraw", "")
-                found = values.JOB_ID.fullmatch(shown)
-                if not found:
-                    raise ValueError(f"`{shown[:40]}` is not a job id")
-                if not found[2]:
-                    finished, job = job, None
-                    if finished:
-                        yield finished
-                    job = self._record(storable(shown), row)
-                elif job and job.id == found[1]:
-                    largest = _field(row, "maxrss", values.amount)
-                    job.max_rss = max(job.max_rss or 0, largest or 0) or None
-            except ValueError as error:
-                self._problem(number, str(error))
-        if job:
-            yield job
+        try:
+            for row in self._reader.rows(lines):
+                try:
+                    yield from self._take(row)
+                except ValueError as error:
+                    self._problem(row.line, str(error))
+        except BadData:
+            yield from self._close(*self._open)
+            raise
+        yield from self._close(*self._open)
 
-    def _set_columns(self, delimiter: str, columns: list[str]) -> None:
-        self._delimiter, self._columns = delimiter, columns
-        self._free = next((columns.index(name) for name in _FREE_TEXT if name in columns), None)
-        self._id = next(columns.index(name) for name in _ID_COLUMNS if name in columns)
+    def _close(self, *ids: str) -> Iterator[Record]:
+        for record, steps in map(self._open.pop, ids):
+            if record:
+                add_steps(record, steps)
+                yield record
 
-    def _rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, str]]]:
-        """A line that does not begin a row carries on the name in the row before."""
-        first, pieces = 0, list[str]()
-        for number, line in lines:
-            line = line.removesuffix("\n")
-            header = header_in(line, self._delimiters)
-            if not header and not line.strip(_DELIMITERS + " "):
-                continue
-            if (
-                pieces
-                and not header
-                and len(pieces) < MAX_NAME_LINES
-                and self._goes_on(pieces, line)
-            ):
-                pieces.append(line)
-                continue
-            yield from self._row(first, pieces)
-            first, pieces = number, [] if header else [line]
-            if header:
-                if not {"start", "end", "submit"}.intersection(header[1]):
-                    raise BadData("it has none of the columns Start, End and Submit")
-                self._set_columns(*header)
-        yield from self._row(first, pieces)
+    def _take(self, row: SacctRow) -> Iterator[Record]:
+        cells = row.cells
+        id_column = "jobid" if cells.get("jobid") else "jobidraw"
+        shown = cells.get(id_column, "")
+        found = values.JOB_ID.fullmatch(shown)
+        if not found:
+            raise ValueError(f"`{shown[:40]}` is not a job id")
+        job, step = found[1], found[2]
+        if step == ".0" and cells.get("user") and job not in self._open:
+            step = None  # written by a program that took the ids for decimals
+        if step or (job in self._open and self._looks_like_step(cells)):
+            cells.update(dict.fromkeys(row.cut_short, ""))
+            self._add_step(job, (step or ".0")[1:], cells)
+            return
+        if id_column in row.cut_short:
+            raise ValueError(f"sacct cut the id `{shown}` short; run it with --parsable2")
+        self._blank_what_is_cut(row)
+        if job in self._open or len(self._open) >= MAX_OPEN_JOBS:
+            yield from self._close(job if job in self._open else next(iter(self._open)))
+        steps = self._strays.pop(job, [])
+        self._open[job], self._last_job = (None, steps), cells  # a bad row's steps are no one's
+        self._open[job] = self._record(storable(job), cells), steps
 
-    def _goes_on(self, pieces: list[str], line: str) -> bool:
-        cells = line.split(self._delimiter)
-        has_id = len(cells) > max(self._id, 1) and values.JOB_ID.fullmatch(cells[self._id].strip())
-        if self._free is None or len(cells) >= len(self._columns):
+    def _looks_like_step(self, cells: dict[str, str]) -> bool:
+        """A spreadsheet takes `7.0` for a number, and saves it as `7`."""
+        job = self._last_job
+        if any(cells.get(name) for name in _OF_JOBS_ONLY[:2]):
             return False
-        count = sum(piece.count(self._delimiter) for piece in pieces) + 1
-        if self._free == len(self._columns) - 1:
-            if count < len(self._columns) or has_id or len(cells) > 2:
-                return False
-            before = "".join(pieces).split(self._delimiter)[self._id]
-            return not before.endswith((".batch", ".extern"))  # Slurm names these itself
-        # Either the row still lacks the columns after the name, or it is cut short.
-        begins_row = has_id and len(cells) > max(self._free, len(self._columns) - self._free)
-        return self._free < count < len(self._columns) and not begins_row
+        lacks = any(job.get(name) and not cells.get(name) for name in _OF_JOBS_ONLY)
+        return lacks or any(cells.get(name) and not job.get(name) for name in _OF_STEPS_ONLY)
 
-    def _row(self, number: int, pieces: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-        if not pieces:
-            return
-        cells = self._cells("\n".join(pieces))
-        surplus, free = len(cells) - len(self._columns), self._free
-        if surplus > 0 and not cells[-1] and self._columns is TACC_COLUMNS:
-            cells, surplus = cells[:-1], surplus - 1  # --parsable ends each line with a delimiter
-        if surplus > 0 and free is not None:
-            name = slice(free, free + surplus + 1)
-            cells[name] = [self._delimiter.join(cells[name])]
-        if len(cells) != len(self._columns):
-            self._problem(number, f"expected {len(self._columns)} columns, found {len(cells)}")
-            return
-        yield number, dict(zip(self._columns, map(str.strip, cells), strict=True))
+    def _blank_what_is_cut(self, row: SacctRow) -> None:
+        """A name still tells something, and a state can be completed."""
+        cut = [name for name in row.cut_short if name in _USED and name not in ("jobname", "state")]
+        if cut:
+            row.cells.update(dict.fromkeys(cut, ""))
+            cause = f"sacct cut {', '.join(cut)} short, so the job is kept without"
+            self._problem(row.line, f"{cause}; run it with --parsable2")
 
-    def _cells(self, text: str) -> list[str]:
-        """sacct quotes nothing, but a spreadsheet that saved its output does."""
-        delimiter = self._delimiter
-        if '"' in text and (delimiter in _SPREADSHEETS or (delimiter, text[0]) == ("|", '"')):
-            with contextlib.suppress(csv.Error):
-                cells = next(csv.reader([text], delimiter=delimiter, strict=True))
-                if len(cells) == len(self._columns):
-                    return cells
-        return text.split(delimiter)
+    def _add_step(self, job: str, name: str, row: dict[str, str]) -> None:
+        if job not in self._open and len(self._strays) >= _MAX_STRAY_STEPS:
+            self._strays.clear()
+        steps = self._open[job][1] if job in self._open else self._strays.setdefault(job, [])
+        steps.append(StepUsage(is_unreadable=True))  # which stands if a cell is bad
+        has_one_task = name == "batch" or _first(row, "alloccpus", "ncpus") == 1
+        steps[-1] = StepUsage(
+            name,
+            _first(row, "ntasks") or (1 if has_one_task or name == "extern" else None),
+            _field(row, "maxrss", values.amount),
+            _field(row, "averss", values.amount),
+            _field(_tres(row, "tresusageintot"), "mem", values.amount),
+            _cpu_seconds(row),
+            _energy(row),
+        )
 
     def _record(self, shown: str, row: dict[str, str]) -> Record:
-        raw = row.get("jobidraw") or (shown if shown.isdigit() else "")
-        state = _STATE.fullmatch(row.get("state", "").upper())
-        if not state and row.get("state"):
-            raise ValueError(f"State `{row['state'][:40]}` is not a state such as COMPLETED")
+        raw = row.get("jobidraw", "").removesuffix(".0") or (shown if shown.isdigit() else "")
+        state, cancelled_by = _field(row, "state", values.state) or ("", "")
         nodelist, listed = _field(row, "nodelist", values.nodelist) or ("", 0)
-        tres = dict(re.findall(r"([^,=]+)=([^,]*)", row.get("alloctres", "")))
+        tres = _tres(row, "alloctres")
         record = Record(
             shown,
             storable(raw),
             storable(row.get("cluster", "")) or self._cluster,
             storable(row.get("jobname", "")),
             storable(row.get("user", "")),
-            _field(row, "uid", values.amount),
+            _field(row, "uid", values.count),
             storable(row.get("account", "")),
             storable(row.get("partition", "")),
-            state[1] if state else "",
-            storable(row.get("exitcode", "")),
-            state[2] or "" if state else "",
-            time_limit=_field(row, "timelimit", values.duration),
-            nodes=listed or _first(row, "nnodes", "allocnodes", "reqnodes"),
+            state,
+            _field(row, "exitcode", values.exit_code) or "",
+            cancelled_by,
+            time_limit=_field(row, "timelimit", values.duration) or None,
+            nodes=listed or _first(row, "nnodes", "allocnodes") or _first(tres, "node"),
             cpus=_first(row, "alloccpus", "ncpus") or _first(tres, "cpu"),
             requested_cpus=_first(row, "reqcpus"),
-            gpus=_first(tres, "gres/gpu"),
             nodelist=nodelist,
-            # Zero is what `sacct --allocations` gives for every job.
-            cpu_seconds=_field(row, "totalcpu", values.duration) or None,
-            max_rss=_first(row, "maxrss"),
-            energy_joules=_first(row, "consumedenergyraw"),
+            cpu_seconds=_cpu_seconds(row),
+            max_rss=_field(row, "maxrss", values.amount) or None,
+            energy_joules=_first(row, "consumedenergyraw")
+            or _field(tres, "energy", values.joules)
+            or _energy(row),
+            failed_node=storable(row.get("failednode", "")),
         )
+        record.nodes = record.nodes or _first(row, "reqnodes")
         if record.time_limit is None and (minutes := _first(row, "timelimitraw")):
             record.time_limit = 60.0 * minutes
         record.memory = _field(tres, "mem", _memory) or _requested_memory(row, record)
+        if tres or row.get("allocgres"):
+            set_gpus(record, _generic_resources(row, tres))
         self._set_times(record, row)
         return record
 
@@ -198,19 +170,26 @@ class SacctText:
         end = record.end = _field(row, "end", lambda text: read(text, start or submit))
         if submit is None and start is None and end is None:
             raise ValueError("the job has no time of submission, start or end")
-        record.exact_times = any(row.get(name, "").isdigit() for name in ("submit", "start", "end"))
+        record.exact_times = any(row.get(name, "").isdigit() for name in TIME_COLUMNS)
         elapsed = _first(row, "elapsedraw") or _field(row, "elapsed", values.duration)
+        record.suspended = _field(row, "suspended", values.duration)
+        span = (elapsed or 0) + (record.suspended or 0)
         if start is None or elapsed is None:
             pass
         elif "end" not in row and record.state not in ("RUNNING", "SUSPENDED"):
-            record.end = start + min(elapsed, 2**30)
+            record.end = start + min(span, 2**30)
         elif end is not None and not record.exact_times:
-            if end - start == elapsed - 3600:  # the end is in the second of two like hours
-                record.end = start + elapsed
-            elif end - start == elapsed + 3600 and read(row["start"], start + 1) == end - elapsed:
-                record.start = end - elapsed
-        if start is not None and record.end is not None and record.end < start:
+            if end - start == span - 3600:  # the end is in the second of two like hours
+                record.end = start + span
+            elif end - start == span + 3600 and read(row["start"], start + 1) == end - span:
+                record.start = end - span
+        if record.start is None or record.end is None:
+            return
+        if record.end < record.start:
             raise ValueError(f"End `{row['end'][:40]}` is before Start `{row['start'][:40]}`")
+        if record.suspended is None and elapsed:  # Elapsed leaves that time out
+            missing = record.end - record.start - elapsed
+            record.suspended = missing if missing >= _ROUNDING else 0.0
 
 
 def _field(row: dict[str, str], name: str, parse: Callable[[str], T]) -> T | None:
@@ -225,9 +204,34 @@ def _field(row: dict[str, str], name: str, parse: Callable[[str], T]) -> T | Non
 
 def _first(row: dict[str, str], *names: str) -> int | None:
     for name in names:
-        if name in row and (count := _field(row, name, values.amount)):
+        if name in row and (count := _field(row, name, values.count)):
             return count
     return None
+
+
+def _tres(row: dict[str, str], name: str) -> dict[str, str]:
+    text = row.get(name, "")
+    return dict(re.findall(r"([^,=]++)=([^,]*+)", text.lower())) if "=" in text else {}
+
+
+def _generic_resources(row: dict[str, str], tres: dict[str, str]) -> list[tuple[str, int | None]]:
+    """Until Slurm 20.02 they could stand in AllocGRES alone, as `gpu:2` or `gpu:k80:2`."""
+    given = {name[5:]: text for name, text in tres.items() if name.startswith("gres/gpu")}
+    if not given and "allocgres" in row:
+        given = dict(re.findall(r"\b(gpu(?::[\w.-]+)?):([0-9]+)\b", row["allocgres"]))
+    return [(name, _first(given, name)) for name in given if name.partition(":")[0] == "gpu"]
+
+
+def _cpu_seconds(row: dict[str, str]) -> float | None:
+    """Zero is what `sacct --allocations` gives for every job."""
+    if total := _field(row, "totalcpu", values.duration):
+        return total
+    user, system = (_field(row, name, values.duration) for name in ("usercpu", "systemcpu"))
+    return None if user is None or system is None else user + system or None
+
+
+def _energy(row: dict[str, str]) -> int | None:
+    return _first(row, "consumedenergyraw") or _field(row, "consumedenergy", values.joules) or None
 
 
 def _memory(text: str) -> int | None:
