@@ -56,6 +56,12 @@ async def check_hardware(config: ComponentConfig, command: str, report: Report) 
                         check, name, HealthLevel.CRITICAL, "Unreachable", seen, causes, command
                     )
                 )
+            elif check == "bmc" and not faults and not _is_rated(own):
+                seen = f"{len(own):,} readings, but the BMC rates no part's health"
+                causes = ("it gives no `Status`, or `health_interval` is 0",)
+                report(
+                    CheckResult(check, name, HealthLevel.NOTE, "Not Rated", seen, causes, command)
+                )
             elif not faults and not poller.absent:
                 report(
                     CheckResult(
@@ -127,6 +133,10 @@ def _spdk_faults(found: list[Point]) -> Iterator[_Fault]:
             )
 
 
+def _is_rated(found: list[Point]) -> bool:
+    return any(point.metric.name == "redfish.health" for point in found)
+
+
 def _bmc_faults(found: list[Point]) -> Iterator[_Fault]:
     def part_of(point: Point) -> str:
         labels = (point.attributes.get(key) for key in ("chassis", "name", "member_id"))
@@ -140,6 +150,10 @@ def _bmc_faults(found: list[Point]) -> Iterator[_Fault]:
             seen = f"the BMC rates this {point.attributes.get('kind')!s} {severity.name.lower()}"
             cause = "it or a part of it has failed; the BMC's event log says more"
             faults[part_of(point)] = part_of(point), severity, "Unhealthy", seen, cause
+            if values.get(("redfish.failure_predicted", part_of(point))):
+                seen = f"this {point.attributes.get('kind')!s} predicts its own failure"
+                cause = "it is wearing out; replace it"
+                faults[part_of(point)] = part_of(point), severity, "Failing", seen, cause
     for (metric, part), value in values.items():
         if metric.endswith(_READINGS):
             family = metric.rpartition("_reading_")[0]

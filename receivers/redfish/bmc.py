@@ -15,6 +15,7 @@ from racktel.model.resource import HOST
 from . import metrics, sensors
 from .client import ROOT, BmcClient, Unavailable
 from .discovery import BmcPlan, Chassis, discover
+from .parts import PartFinder, embedded_items, items_of
 from .sensors import BmcItem
 from .settings import BmcAccess, RedfishSettings
 from .walker import Abilities, Walker, identity, together
@@ -67,6 +68,9 @@ class Bmc:
         for item, powered in self._components:
             labels = {**common, "member_id": item.member_id, "name": item.name}
             readings.add(metrics.HEALTH, item.health_code, kind=item.kind, **labels)
+            if item.failure_predicted is not None:
+                predicted = int(item.failure_predicted)
+                readings.add(metrics.FAILURE_PREDICTED, predicted, kind=item.kind, **labels)
             readings.add(metrics.POWERED, None if powered is None else int(powered), **labels)
 
     def _discover_soon(self) -> None:
@@ -118,22 +122,28 @@ class Bmc:
             await asyncio.wait([self._checkup], timeout=patience)
 
     async def _check(self, plan: BmcPlan, walker: Walker) -> None:
-        found = []
+        found: list[tuple[BmcItem, bool | None]] = []
+        unwell = []
+        finder = PartFinder(walker, {identity(link) for _, link in plan.components})
         with contextlib.suppress(Unavailable):  # the next poll reports that
             for kind, link in plan.components:  # one at a time, to leave room for the polls
                 if body := await walker.get(link):
-                    # Ids repeat across systems and controllers; paths do not.
-                    member_id = identity(link).removeprefix(ROOT)
+                    item, *embedded = items_of(kind, link, body)
                     power = sensors.text(body.get("PowerState")) if kind == "system" else ""
-                    powered = {"On": True, "Off": False}.get(power)
-                    found.append((sensors.component(kind, member_id, body), powered))
-        self._components = found
+                    found.append((item, {"On": True, "Off": False}.get(power)))
+                    found += [(one, None) for one in embedded]
+                    unwell += [body] if item.health_code else []
+            self._components = self._components or found  # the search below may take long
+            for body in unwell:
+                await finder.causes(body)
+        self._components = found + [(i, None) for one in finder.found for i in items_of(*one)]
 
 
 async def _items(walker: Walker, plan: BmcPlan, chassis: Chassis) -> list[BmcItem]:
     items = []
     for link, body in await walker.get_all(list(chassis.legacy)):
         items += [item for item in sensors.legacy_items(body) if item.kind in chassis.legacy[link]]
+        items += embedded_items(identity(link).removeprefix(ROOT), body)
     # One expanded request beats many single ones, unless nearly all of it is unwanted.
     worth_expanding = len(chassis.sensors) > max(1, chassis.sensor_count // 20)
     if chassis.collection and worth_expanding and not walker.is_seeded:
@@ -149,6 +159,11 @@ async def _items(walker: Walker, plan: BmcPlan, chassis: Chassis) -> list[BmcIte
     for link, body in await walker.get_all(list(chassis.excerpts)):
         found = sensors.excerpt_items(body, plan.sensors)
         items += [item for item in found if item.kind in chassis.excerpts[link]]
+    parts = chassis.part_metrics
+    for one, found_body in zip(
+        parts, await together(walker.get(p.link) for p in parts), strict=True
+    ):
+        items += sensors.part_excerpt_items(one.path, one.name, found_body or {}, plan.sensors)
     return items
 
 
@@ -160,7 +175,7 @@ def _report(items: list[BmcItem], out: Readings, common: dict[str, str]) -> None
         member_id = item.member_id if repeat == 1 else f"{item.member_id}#{repeat}"
         labels = {**common, "member_id": member_id, "name": item.name}
         out.add(metrics.HEALTH, item.health_code, kind=item.kind, **labels)
-        if item.kind != "power":
+        if not item.kind.endswith("power"):
             labels |= {"state": item.state, "health": item.health}
         for field, value in item.values.items():
             out.add(metrics.READINGS[item.kind, field], value, **labels)

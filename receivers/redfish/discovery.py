@@ -1,13 +1,24 @@
 """Walks a BMC once, to learn which resources hold its readings: one source a chassis and kind."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from . import sensors
 from .client import ROOT, Body, Unavailable, UnreadableResource, link_in
-from .sensors import BmcItem, last_part, part, text
-from .walker import Walker, identity, links_in, together
+from .parts import PartFinder
+from .sensors import BmcItem, last_part, part, source_links, text
+from .walker import Walker, identity, together
 
 _SENSOR_KINDS = {"temperature", "fan", "voltage", "power"}
+
+
+class PartMetrics(NamedTuple):
+    """The `EnvironmentMetrics` of a processor, a drive or the like."""
+
+    link: str
+    path: str  # this and the rest are the part's
+    name: str
+    chassis: str
 
 
 @dataclass
@@ -21,7 +32,16 @@ class Chassis:
     supplies: list[tuple[str, str | None]] = field(default_factory=list)  # and their metrics
     fans: list[str] = field(default_factory=list)
     excerpts: dict[str, set[str]] = field(default_factory=dict)
+    part_metrics: list[PartMetrics] = field(default_factory=list)
     covered: set[str] = field(default_factory=set)
+
+    @property
+    def polled_parts(self) -> set[str]:
+        """The kinds whose health comes with their readings."""
+        kinds = set().union(*self.legacy.values())
+        return kinds | {
+            k for k, own in (("fan", self.fans), ("power_supply", self.supplies)) if own
+        }
 
 
 @dataclass
@@ -44,27 +64,58 @@ async def discover(walker: Walker, with_components: bool) -> BmcPlan:
     if not found:
         raise Unavailable(str(walker.failures[0]) if walker.failures else "it lists no chassis")
     systems = await walker.members(link_in(root, "Systems"))
-    components = [("chassis", link) for link, _ in found] + [
-        ("system", link) for link, _ in systems
-    ]
-    strays: list[str] = []
-    for _, system in systems:
-        processors = await walker.members(link_in(system, "Processors"))
-        components += [("processor", link) for link, _ in processors]
-        if with_components:
-            components += await _memory_and_storage(walker, system)
-        for _, processor in processors:  # whose sensors a chassis may forget to list
-            metrics = await walker.get(link_in(processor, "EnvironmentMetrics"))
-            strays += sensors.source_links(metrics or {})
     chassis = [Chassis(_labels(link, body), body) for link, body in found]
+    finder = PartFinder(walker, set())
+    for link, body in systems:
+        await finder.routine("system", link, body, set())
+    # A chassis may forget to list its processors' sensors.
+    processors = [one for one in finder.found if one[0] == "processor"]
+    strays = [s for *_, body in await _metrics_of(walker, processors) for s in source_links(body)]
     known: set[str] = set()
     await together(_choose_sensors(walker, one, strays, known) for one in chassis)
     await together(_choose_subsystems(walker, one, frozenset(known)) for one in chassis)
+    for (link, body), one in zip(found, chassis, strict=True):
+        await finder.routine("chassis", link, body, one.polled_parts)
+    await _choose_part_metrics(walker, finder.found, chassis, known)
+    components = [(kind, link) for kind, link, _ in finder.found]
+    if with_components:
+        managers = await walker.members(link_in(root, "Managers"))
+        components += [("manager", link) for link, _ in managers]
     source = text(*(system.get("HostName") for _, system in systems))
-    unique = {identity(link): (kind, link) for kind, link in components}
-    return BmcPlan(
-        source, chassis, frozenset(known), list(unique.values()) if with_components else []
-    )
+    return BmcPlan(source, chassis, frozenset(known), components if with_components else [])
+
+
+async def _metrics_of(
+    walker: Walker, parts: list[tuple[str, str, Body]]
+) -> list[tuple[PartMetrics, Body]]:
+    wanted = [
+        PartMetrics(
+            own,
+            identity(link).removeprefix(ROOT),
+            text(body.get("Name")),
+            last_part(link_in(body, "Links", "Chassis") or ""),
+        )
+        for kind, link, body in parts
+        if kind != "chassis" and part(body, "Status").get("State") != "Absent"
+        if (own := link_in(body, "EnvironmentMetrics"))
+    ]
+    bodies = await together(walker.get(one.link) for one in wanted)
+    return [(one, body) for one, body in zip(wanted, bodies, strict=True) if body]
+
+
+async def _choose_part_metrics(
+    walker: Walker, parts: list[tuple[str, str, Body]], chassis: list[Chassis], known: set[str]
+) -> None:
+    """An excerpt is polled unless it copies a Sensor, for which its chassis has chosen."""
+    listed = tuple(identity(one.collection) + "/" for one in chassis if one.collection)
+    by_name = {one.labels["chassis"]: one for one in chassis}
+    for metrics, body in await _metrics_of(walker, parts):
+        sources = [s for s in source_links(body) if identity(s) not in known]
+        unread = [s for s in sources if identity(s).startswith(listed)]
+        known.update(identity(link) for link, _ in await walker.get_all(unread))
+        # Even if it reads nothing yet, as on a host that is off.
+        if sensors.has_own_excerpts(body, frozenset(known)):
+            by_name.get(metrics.chassis, chassis[0]).part_metrics.append(metrics)
 
 
 def _labels(link: str, body: Body) -> dict[str, str]:
@@ -76,16 +127,6 @@ def _labels(link: str, body: Body) -> dict[str, str]:
         "datacenter": text(postal.get("DataCenter")),
         "room": text(postal.get("Room")),
     }
-
-
-async def _memory_and_storage(walker: Walker, system: Body) -> list[tuple[str, str]]:
-    modules = await walker.members(link_in(system, "Memory"))
-    found = [
-        ("memory", link) for link, body in modules if part(body, "Status").get("State") != "Absent"
-    ]
-    for link, storage in await walker.members(link_in(system, "Storage")):
-        found += [("storage", link), *(("drive", d) for d in links_in(storage.get("Drives")))]
-    return found
 
 
 async def _legacy_items(walker: Walker, link: str, is_thermal: bool) -> list[BmcItem]:

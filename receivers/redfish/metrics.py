@@ -8,6 +8,7 @@ MEASUREMENTS = {
     "voltage": "redfish_power_voltages",
     "power": "redfish_power_powercontrol",
     "power_supply": "redfish_power_powersupplies",
+    "component_power": "redfish_component",
 }
 _THRESHOLDS = {
     f"{side}_threshold_{level}": f"The {side} {level} threshold, if set"
@@ -30,6 +31,7 @@ _FIELDS = {
         "min_consumed_watts": "Lowest in that interval",
         "interval_in_min": "That interval, in minutes",
     },
+    "component_power": {"power_consumed_watts": "Power drawn by one part, such as a processor"},
     "power_supply": {
         "power_input_watts": "Power going in",
         "power_output_watts": "Power going out",
@@ -45,7 +47,7 @@ READINGS = {
         f"{MEASUREMENTS[kind]}_{field}",
         "",
         description,
-        labels=_LABELS + (", state, health" if kind != "power" else ""),
+        labels=_LABELS + (", state, health" if not kind.endswith("power") else ""),
         integer=kind == "fan" or field == "interval_in_min",
     )
     for kind, fields in _FIELDS.items()
@@ -54,11 +56,18 @@ READINGS = {
 HEALTH = Metric.gauge(
     "redfish.health",
     "",
-    "0 OK, 1 warning, 2 critical; absent if unknown",
+    "0 OK, 1 warning, 2 critical: the worst of it and its parts; absent if unknown",
+    labels=f"kind, {_LABELS}",
+    integer=True,
+)
+FAILURE_PREDICTED = Metric.gauge(
+    "redfish.failure_predicted",
+    "",
+    "1 if the part expects to fail soon, which also makes its health a warning",
     labels=f"kind, {_LABELS}",
     integer=True,
 )
 POWERED = Metric.gauge(
     "redfish.system.powered", "", "1 if the system is on", labels=_LABELS, integer=True
 )
-ALL = (*READINGS.values(), HEALTH, POWERED)
+ALL = (*READINGS.values(), HEALTH, FAILURE_PREDICTED, POWERED)

@@ -10,6 +10,8 @@ from .walker import identity
 
 _NOT_LIVE = ("Absent", "Disabled", "UnavailableOffline")
 _HEALTH = {"ok": 0, "warning": 1, "critical": 2}
+_NO_WATTS = (2**16 - 1, 2**32 - 1)  # a register that was never written
+_WHOLE_MACHINE = re.compile(r"total|system|chassis|server|node|^power( meter)?$", re.IGNORECASE)
 _DECIMAL = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
 
 # The unit is trusted before the type, which vendors get wrong.
@@ -66,6 +68,8 @@ class BmcItem:
     health: str = ""
     measured: dict[str, float | None] = field(default_factory=dict)
     limits: dict[str, float | None] = field(default_factory=dict)  # thresholds and ratings
+    other_ratings: tuple[str, ...] = ()  # its rollup, and the severities of its conditions
+    failure_predicted: bool | None = None
 
     @property
     def values(self) -> dict[str, float]:
@@ -80,7 +84,12 @@ class BmcItem:
 
     @property
     def health_code(self) -> int | None:
-        return None if self.state == "Absent" else _HEALTH.get(self.health.lower())
+        """The worst that the BMC says of it, or of anything in it."""
+        codes = [_HEALTH.get(word.lower()) for word in (self.health, *self.other_ratings)]
+        if self.failure_predicted or self.state == "Degraded":
+            codes.append(_HEALTH["warning"])
+        known = [code for code in codes if code is not None]
+        return None if self.state == "Absent" else max(known, default=None)
 
 
 def number(value: object) -> float | None:
@@ -103,7 +112,7 @@ def part(body: object, *keys: str) -> Body:
     return body if isinstance(body, dict) else {}
 
 
-def _objects(value: object) -> list[Body]:
+def objects(value: object) -> list[Body]:
     return [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, dict)]
 
 
@@ -114,7 +123,28 @@ def last_part(link: str) -> str:
 def component(kind: str, member_id: str, body: Body) -> BmcItem:
     status = part(body, "Status")
     name = text(body.get("FanName"), body.get("Name"))
-    return BmcItem(kind, member_id, name, text(status.get("State")), text(status.get("Health")))
+    item = BmcItem(kind, member_id, name, text(status.get("State")), text(status.get("Health")))
+    severities = (text(one.get("Severity")) for one in objects(status.get("Conditions")))
+    rollup = text(status.get("HealthRollup"), status.get("HealthRollUp"))  # the second is iLO 4's
+    item.other_ratings = (rollup, *(word for word in severities if word != "OK"))
+    if item.state != "Absent":
+        predicted = str(body.get("FailurePredicted")).lower()
+        item.failure_predicted = {"true": True, "false": False}.get(predicted)
+    return item
+
+
+def _watts(value: object) -> float | None:
+    watts = number(value)
+    return None if watts is None or watts < 0 or watts in _NO_WATTS else watts
+
+
+def _drop_zeros_without_meter(item: BmcItem) -> None:
+    """A BMC with no meter fills in zeros. One with a meter has seen more, if only its own draw."""
+    history = (item.limits.get(name) for name in _POWER_HISTORY if name.endswith("_watts"))
+    has_failed = item.kind == "power_supply" and item.health_code
+    if not (any(item.measured.values()) or any(history) or has_failed):
+        item.measured = dict.fromkeys(item.measured)
+        item.limits = {name: value for name, value in item.limits.items() if value}
 
 
 def _threshold(value: object, kind: str) -> float | None:
@@ -125,11 +155,12 @@ def _threshold(value: object, kind: str) -> float | None:
 def legacy_items(body: Body) -> Iterator[BmcItem]:
     """From `Thermal` or `Power`."""
     for array, (kind, properties) in _LEGACY.items():
-        for index, entry in enumerate(_objects(body.get(array))):
+        for index, entry in enumerate(objects(body.get(array))):
             fragment = (link_in(entry) or "").partition("#")[2].rpartition("/")[2]
             member_id = text(entry.get("MemberId"), entry.get("MemberID"), fragment, index)
             item = component(kind, member_id, entry)
-            item.measured = {name: number(entry.get(key)) for name, key in properties.items()}
+            read = _watts if kind.startswith("power") else number
+            item.measured = {name: read(entry.get(key)) for name, key in properties.items()}
             if kind == "fan":
                 unit = text(entry.get("ReadingUnits"), entry.get("Units")).lower()
                 speed = number(entry.get("Reading"))
@@ -139,13 +170,15 @@ def legacy_items(body: Body) -> Iterator[BmcItem]:
             if kind == "power":
                 history = part(entry, "PowerMetrics")
                 item.limits = {name: number(entry.get(key)) for name, key in _POWER_CONTROL.items()}
-                item.limits |= {n: number(history.get(key)) for n, key in _POWER_HISTORY.items()}
+                item.limits |= {n: _watts(history.get(key)) for n, key in _POWER_HISTORY.items()}
             elif kind == "power_supply":
                 item.limits = {"power_capacity_watts": number(entry.get("PowerCapacityWatts"))}
             else:
                 item.limits = {
                     n: _threshold(entry.get(k), kind) for n, (k, _) in _THRESHOLDS.items()
                 }
+            if kind.startswith("power"):
+                _drop_zeros_without_meter(item)
             yield item
 
 
@@ -165,6 +198,8 @@ def sensor_item(link: str, body: Body) -> BmcItem | None:
     if kind != "power":
         for name, (_, key) in _THRESHOLDS.items():
             item.limits[name] = _threshold(part(body, "Thresholds", key).get("Reading"), kind)
+    elif body.get("PhysicalContext") == "Chassis" or _WHOLE_MACHINE.search(item.name):
+        _drop_zeros_without_meter(item)  # whereas a part that is off does draw nothing
     return item
 
 
@@ -178,6 +213,7 @@ def supply_item(link: str, body: Body, metrics: Body, sensors: frozenset[str]) -
     for name, key in _SUPPLY_EXCERPTS.items():
         item.measured[name] = number(_own(part(metrics, key), sensors).get("Reading"))
     item.limits = {"power_capacity_watts": number(body.get("PowerCapacityWatts"))}
+    _drop_zeros_without_meter(item)
     return item
 
 
@@ -200,16 +236,34 @@ def excerpt_items(body: Body, sensors: frozenset[str]) -> Iterator[BmcItem]:
         ("PowerWatts", "w"),
     ):
         kind, reading = _UNITS[unit]
-        for index, excerpt in enumerate(_objects(body.get(key))):
+        for index, excerpt in enumerate(objects(body.get(key))):
             value = number(_own(excerpt, sensors).get("Reading"))
-            # With no status to go by, a temperature of exactly 0 is an absent sensor.
-            if value is not None and (value or kind == "power"):
+            # With no status to go by, exactly 0 is an absent sensor.
+            if value and (kind != "power" or _watts(value)):
                 member_id = last_part(text(excerpt.get("DataSourceUri"))) or f"{key}{index}"
                 name = text(excerpt.get("DeviceName"), member_id)
                 yield BmcItem(kind, member_id, name, measured={reading: value})
 
 
+def part_excerpt_items(path: str, name: str, body: Body, sensors: frozenset[str]) -> list[BmcItem]:
+    """From the metrics of the part at `path`. Its power must not pass for the machine's."""
+    items = list(excerpt_items(body, sensors))
+    for index, excerpt in enumerate(objects(body.get("FanSpeedsPercent"))):
+        fan = {"Name": excerpt.get("DeviceName"), "SpeedPercent": excerpt}
+        items.append(fan_item(f"FanSpeedsPercent{index}", fan, sensors))
+    for item in items:
+        own_name = "" if item.name == item.member_id else item.name
+        item.kind = "component_power" if item.kind == "power" else item.kind
+        item.member_id, item.name = f"{path}#/{item.member_id}", own_name or name
+    return [item for item in items if item.is_live]
+
+
+def has_own_excerpts(body: Body, sensors: frozenset[str]) -> bool:
+    keys = ("TemperatureCelsius", "PowerWatts", "FanSpeedsPercent")
+    return any(_own(excerpt, sensors) for key in keys for excerpt in objects(body.get(key)))
+
+
 def source_links(body: Body) -> list[str]:
     """The Sensors behind the excerpts of an `EnvironmentMetrics`."""
-    excerpts = (excerpt for value in body.values() for excerpt in _objects(value))
+    excerpts = (excerpt for value in body.values() for excerpt in objects(value))
     return [link for excerpt in excerpts if (link := text(excerpt.get("DataSourceUri")))]

@@ -1,6 +1,7 @@
 """The `redfish` source's settings, and the list of BMCs that they describe."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from racktel.api import BadData, ClientTls, Duration, Secret, Settings, SourceSettings, setting
@@ -79,7 +80,7 @@ class RedfishSettings(SourceSettings):
     max_requests: int = setting("Requests in flight to one BMC.", default=2)
     request_timeout: Duration = setting("The limit for one request.", default=Duration(25))
     health_interval: Duration = setting(
-        "For systems, chassis, processors, memory and drives; 0 leaves them out.",
+        "For systems, chassis and their parts, such as drives; 0 leaves them out.",
         default=Duration(600),
     )
     discovery_interval: Duration = setting(
@@ -114,9 +115,15 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}"
 
 
-def parse_targets(text: str, name: str) -> list[TargetSettings]:
-    """Columns are split by spaces, commas or semicolons. A title or heading on top is skipped."""
+def parse_targets(
+    text: str, name: str, problem: Callable[[str], None] | None = None
+) -> list[TargetSettings]:
+    """Columns are split by spaces, commas or semicolons. A title or heading on top is skipped.
+
+    A bad line is passed to `problem`. Without that, or without a good line, it raises BadData.
+    """
     targets: list[TargetSettings] = []
+    problems = []
     for number, line in enumerate(text.split("\n"), 1):
         cells = re.findall(r"(?:\[[^\[\]]*\]|[^\s,;\"])+", line.partition("#")[0])
         if not cells:
@@ -131,7 +138,11 @@ def parse_targets(text: str, name: str) -> list[TargetSettings]:
                 raise ValueError("expected a URL and at most one host")
             targets.append(TargetSettings(endpoint=cells[0], host="".join(cells[1:])))
         except ValueError as error:
-            raise BadData(f"{name}:{number}: {error}") from None
+            problems.append(f"{name}:{number}: {error}")
+    for cause in problems:
+        if not (problem and targets):
+            raise BadData(cause)
+        problem(cause)
     if not targets and re.search(r"^\s*[^#\s]", text, re.MULTILINE):
         raise BadData(f"{name}: no line starts with a URL such as https://bmc1")
     return targets

@@ -64,7 +64,8 @@ class RedfishSource(Source[RedfishSettings]):
 
     def _load(self) -> None:
         path = self.settings.targets_file
-        from_file = parse_targets(read_text(path, MAX_FILE_BYTES), path) if path else []
+        text = read_text(path, MAX_FILE_BYTES) if path else ""
+        from_file = parse_targets(text, path, self._bad_line)
         try:
             endpoints = self.settings.endpoints(from_file)
         except ValueError as error:
@@ -79,6 +80,9 @@ class RedfishSource(Source[RedfishSettings]):
             task = asyncio.create_task(bmc.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
+
+    def _bad_line(self, cause: str) -> None:
+        self.stats.error("bad_line", f"{cause}; the other lines are used")
 
     def _client(self, tls: ClientTls) -> HttpClient:
         """One for each TLS setting: loading the authorities takes tens of milliseconds."""

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from racktel.demo import bmc_tree
 from racktel.errors import BadData, ConfigError
+from racktel.health.hardware import _bmc_faults
 from racktel.model.points import points
 from racktel.receivers.redfish.settings import parse_targets
 from racktel.receivers.redfish.source import RedfishSource
@@ -174,3 +175,86 @@ def test_ranges_pair_bmcs_with_hosts():
         parse_targets("https://bmc[1-2] n1", "f")
     with pytest.raises(ConfigError, match="more than 20,000"):
         build(RedfishSource, {"targets": [{"endpoint": "https://bmc[1-99999999]"}]})
+
+
+SYSTEM = "/redfish/v1/Systems/1"
+WATTS = "redfish_power_powercontrol_power_consumed_watts"
+
+
+def link(path):
+    return {"@odata.id": path}
+
+
+def status(health="OK", **more):
+    return {"Status": {"State": "Enabled", "Health": health, **more}}
+
+
+def add_part(bmc, owner, collection, body):
+    path = f"{owner}/{collection}"
+    bmc.tree[owner][collection] = link(path)
+    bmc.tree |= {path: {"Members": [link(f"{path}/0")]}, f"{path}/0": body}
+    return f"{path}/0"
+
+
+async def test_a_degraded_part_is_found_and_named(world):
+    bmc = await world.bmc()
+    bmc.tree[SYSTEM] |= status(HealthRollup="Critical")
+    controllers = {"StorageControllers": [{"Name": "cache", **status("Warning")}]}
+    storage = add_part(bmc, SYSTEM, "Storage", {"Name": "raid", **status(), **controllers})
+    add_part(bmc, storage, "Volumes", {"Name": "mirror", **status("Warning")})
+    bmc.tree[storage]["Drives"] = [link("/gone"), link("/worn"), link("/well")]
+    bmc.tree["/worn"] = {"Name": "worn", "FailurePredicted": True, **status()}
+    bmc.tree["/well"] = {"Name": "well", "FailurePredicted": False, **status()}
+    card = add_part(bmc, SYSTEM, "PCIeDevices", {"Name": "card", **status(HealthRollup="Critical")})
+    function = add_part(bmc, card, "PCIeFunctions", {"Name": "function", **status("Critical")})
+    bmc.tree[function]["Links"] = {"PCIeDevices": [link(card)]}
+    bmc.tree[POWER]["Redundancy"] = [{"Name": "feeds", **status("Warning")}]
+    found = await read(world.source(bmc))
+    unwell = [p for p in found if p.metric.name == "redfish.health" and p.value]
+    assert {p.attributes["name"]: p.value for p in unwell} == {
+        **dict.fromkeys(("cache", "mirror", "worn", "feeds"), 1),
+        **dict.fromkeys((bmc.tree[SYSTEM]["Name"], "card", "function"), 2),
+    }
+    assert [value(found, "redfish.failure_predicted", name=n) for n in ("worn", "well")] == [1, 0]
+    said = {part.split("/")[0]: state for part, _, state, *_ in _bmc_faults(found)}
+    assert (said["worn"], said["mirror"]) == ("Failing", "Unhealthy") and "well" not in said
+
+
+@pytest.mark.parametrize(
+    "control, watts",
+    [
+        ({"PowerConsumedWatts": 0, "PowerMetrics": {"MaxConsumedWatts": 0}}, []),
+        ({"PowerConsumedWatts": 0, "PowerCapacityWatts": 0}, []),
+        ({"PowerConsumedWatts": 65535}, []),
+        ({"PowerConsumedWatts": 0, "PowerMetrics": {"MaxConsumedWatts": 300}}, [0, 300]),
+    ],
+)
+async def test_zero_watts_needs_a_meter(world, control, watts):
+    bmc = await world.bmc()
+    supply = {"PowerInputWatts": 0, "LineInputVoltage": 0, **status()}
+    bmc.tree[POWER] = {"PowerControl": [control], "PowerSupplies": [supply]}
+    found = await read(world.source(bmc))
+    assert sorted(p.value for p in found if p.metric.name.endswith("_watts")) == watts
+    assert value(found, "redfish.health", kind="power_supply") == 0
+
+
+async def test_the_excerpts_on_parts_are_polled(world):
+    bmc = await world.bmc()
+    for name, degrees in ("Processors", 57), ("Memory", 41):
+        add_part(bmc, SYSTEM, name, {"Name": name, "EnvironmentMetrics": link(f"/{name}")})
+        bmc.tree[f"/{name}"] = {"TemperatureCelsius": {"Reading": degrees}}
+    bmc.tree["/Processors"]["PowerWatts"] = {"Reading": 95, "DataSourceUri": "/gone"}
+    source = world.source(bmc)
+    assert value(await read(source), CELSIUS, name="Memory") == 41
+    bmc.tree["/Processors"]["TemperatureCelsius"]["Reading"] = 58
+    found = await read(source)
+    assert value(found, CELSIUS, name="Processors") == 58 and value(found, WATTS) > 300
+    assert value(found, "redfish_component_power_consumed_watts", name="Processors") == 95
+
+
+async def test_a_bad_line_of_the_targets_file_costs_only_itself(world, tmp_path):
+    bmc, path = await world.bmc(), tmp_path / "bmcs"
+    path.write_text(f"https://bmc[2-1]\n{bmc.url} n1\n")
+    source = world.source(targets_file=str(path))
+    assert "bmcs:1" in source.stats.last_error
+    assert value(await read(source), "racktel.source.up") == 1
