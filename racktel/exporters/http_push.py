@@ -66,6 +66,10 @@ class HttpPushExporter(Exporter[H]):
             "POST", address, {**self._headers, **login, **headers}, body
         )
 
+    async def get(self, url: str) -> Reply:
+        login = client_headers(self.context, self.settings.auth)
+        return await self._client.request("GET", url, {**self._headers, **login})
+
 
 def failure(reply: Reply) -> BadData | TryAgain:
     """The error for a reply that is not a success."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import zlib
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -12,6 +13,7 @@ from racktel.api import (
     Duration,
     HttpListener,
     ListenerSettings,
+    Rejected,
     Signal,
     Sink,
     setting,
@@ -20,6 +22,9 @@ from racktel.api import (
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.store import SeriesStore
 from racktel.net.http_server import begin_stream
+from racktel.system.turns import Steps, take_turn
+
+T = TypeVar("T")
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,7 +39,9 @@ class PrometheusSettings(ListenerSettings, MappingSettings):
     enable_open_metrics: bool = unhonoured(
         "the text format is served, without exemplars", default=False, unless=[False]
     )
-    max_series: int = setting("New series past this are dropped and counted.", default=5_000_000)
+    max_series: int = setting(
+        "The most series. When they are used up, each sender keeps a fair share.", default=5_000_000
+    )
 
     def check(self) -> None:
         super().check()
@@ -53,18 +60,27 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         self.store = SeriesStore(
             labeller, self.stats, settings.metric_expiration, settings.max_series
         )
+        self._expiring: asyncio.Task[None] | None = None
         self.listener = HttpListener(
             settings, {"/metrics": self._scrape}, self.log, context=context
         )
 
     async def start(self) -> None:
         await self.listener.start()
+        self._expiring = asyncio.create_task(self._keep_expiring())
 
     async def stop(self) -> None:
+        if self._expiring:
+            self._expiring.cancel()
         await self.listener.stop()
 
-    def consume(self, batch: Batch) -> None:
-        self.store.update(batch, time.monotonic())
+    def consume(self, batch: Batch) -> Rejected | None:
+        return self.store.update(batch, time.monotonic())
+
+    async def _keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.metric_expiration / 4)
+            await _in_turns(self.store.expire(time.monotonic()))
 
     async def _scrape(self, request: web.BaseRequest) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})
@@ -75,8 +91,19 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         await begin_stream(request, response)
         if request.method == "HEAD":
             return response
-        for chunk in self.store.render(time.monotonic(), self.settings.send_timestamps):
+        steps = self.store.render_in_steps(time.monotonic(), self.settings.send_timestamps)
+        for chunk in await _in_turns(steps):
             await response.write(gzip.compress(chunk) if gzip else chunk)
             await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements
         await response.write_eof(gzip.flush() if gzip else b"")
         return response
+
+
+async def _in_turns(steps: Steps[T]) -> T:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        await take_turn()

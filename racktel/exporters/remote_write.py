@@ -1,11 +1,13 @@
 """The `prometheus_remote_write` exporter."""
 
 import asyncio
+import contextlib
 import dataclasses
 import re
 import time
 from bisect import bisect
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable
 from typing import Literal
 
 import cramjam
@@ -18,37 +20,52 @@ from racktel.api import (
     Context,
     Duration,
     Frame,
+    RacktelError,
     Rejected,
+    Resource,
     Secret,
     Settings,
     Signal,
     TryAgain,
+    frame_of,
     setting,
     unhonoured,
 )
+from racktel.caching import BoundedCache
+from racktel.engine.delivery.losses import Itemised, Loss
+from racktel.exporters.fault_search import Allowance, FaultSearch, all_of
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
+from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
+from racktel.formats.prometheus.request import Request, Row
 from racktel.formats.prometheus.writer import (
     MAX_RESOURCE_LABEL_BYTES,
     EncodedLabels,
-    Request,
     Writer,
 )
+from racktel.model.batch import Part
 from racktel.model.subsets import subset
+from racktel.system.turns import take_turn
 
 _PROTOCOL_HEADERS = {
     "Content-Encoding": "snappy",
     "Content-Type": "application/x-protobuf",
     "X-Prometheus-Remote-Write-Version": "0.1.0",
 }
-# Known by their text, because Prometheus 2 answers 500 to a sample that is too old.
-_MISTIMED = re.compile(
-    rb"out.of.order|out.of.bounds|too.old|duplicate.(sample|timestamp)|too.far.in", re.IGNORECASE
-)
 _NO_NATIVE_HISTOGRAMS = b"native histograms are disabled"
 # Seconds from now. Prometheus refuses a request whole, so data from a wrong clock, or with a wrong
 # precision, must not share one with good data. No request spans one of these.
 _PERIOD_EDGES = (-86400, -3600, 600)
+_WHY_LEFT_OUT = {
+    "untranslatable": "they have no Prometheus name, too much text, or buckets that do not add up",
+    "duplicate": "their series already has a value for that millisecond; do two processes share "
+    "one `service.instance.id`?",
+    "late_delta": "newer deltas of their series came long before, so these may be repeats",
+}
+# VictoriaMetrics answers 204 to what it drops: all past its retention, which is a day at least,
+# and all that is over two days ahead.
+_VICTORIA_HEADER = "X-Server-Hostname"
+_DAY = 86400
 _NO_WAL = "data is kept on disk only with `sending_queue.storage`"
 
 
@@ -94,18 +111,17 @@ class RemoteWriteSettings(HttpPushSettings, MappingSettings):
         "Write exponential histograms as native ones; otherwise as classic ones.", default=True
     )
     sample_age_limit: Duration = setting(
-        "Drop and count data older than this, which the store would refuse together with the "
-        "rest of its request; 0 is no limit.",
+        "Drop and count data older than this, without asking the store; 0 is no limit.",
         default=Duration(0),
     )
     sample_future_limit: Duration = setting(
         "The same for data this far ahead of our clock, which would make Prometheus 2 take all "
         "other data for too old; 0 is no limit.",
-        default=Duration(0),
+        default=Duration(600),
     )
     max_batch_size_bytes: int = setting("A request's size before compression.", default=3_000_000)
     max_batch_request_parallelism: int = setting(
-        "The most requests at once. They never share a series.", default=5
+        "The most requests at once for one large batch. They never share a series.", default=5
     )
     protobuf_message: Literal["prometheus.WriteRequest"] = setting(
         "Only remote write 1.0 is spoken.", default="prometheus.WriteRequest"
@@ -138,9 +154,19 @@ class _NoNativeHistograms(TryAgain):
     pass
 
 
-def _cut(frame: Frame, edges: list[int], now: int) -> list[Frame]:
-    periods = np.array([bisect(edges, time_ns or now) for time_ns in frame.times.tolist()])
-    return [subset(frame, periods == period) for period in np.unique(periods)]
+@dataclasses.dataclass(eq=False, slots=True)
+class _Parcel:
+    """A frame, or the piece of one that lies in a period, and what has become of it."""
+
+    target: EncodedLabels
+    frame: Frame
+    newest_ns: int
+    is_done: bool = False
+    was_refused: bool = False
+    lost: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)  # why, by point
+
+    def lose_all(self, reason: str, message: str) -> None:
+        self.is_done, self.lost = True, dict.fromkeys(range(self.frame.items), (reason, message))
 
 
 class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
@@ -150,7 +176,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
     """
 
     signals = frozenset({Signal.METRICS})
-    default_consumers = 1
+    default_consumers = 5
 
     def __init__(self, settings: RemoteWriteSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -161,113 +187,176 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             native_histograms=settings.native_histograms,
             metadata=settings.send_metadata,
         )
-        # What the store took of a batch that then failed. Sent again, it would be out of order.
-        self._written: set[tuple[EncodedLabels, Frame]] = set()
-        self._rejected: list[Rejected] = []  # of those, to be counted when the batch is through
-        self._pieces: dict[Frame, list[Frame]] = {}  # so that a retry finds them in `_written`
+        # Of batches that failed half way. What the store took would be out of order if sent again.
+        self._begun: BoundedCache[Part, list[_Parcel]] = BoundedCache(64 * 2**20)
+        self._was_taken: BoundedCache[int, bool] = BoundedCache(100_000)  # each sender's last data
+        self._allowance = Allowance()
+        self._is_victoria = False
+        self._retention: float | None = None
+        self._retention_due = 0.0
+
+    def order_key(self, resource: Resource) -> Hashable:
+        return self._writer.target(resource).lane
 
     async def send(self, batch: Batch) -> Rejected | None:
-        periods, rejections = self._usable(batch)
-        try:
-            await self._write_all(periods, batch.size)
-        except _NoNativeHistograms:
-            self.log.warning("the store takes no native histograms, so it gets classic ones")
-            self._writer.fold_histograms()
-            await self._write_all(periods, batch.size)
-        rejections += self._rejected
-        self._written.clear()
-        self._pieces.clear()
-        if not rejections:
-            return None
-        return Rejected(sum(one.items for one in rejections), rejections[-1].message)
-
-    def _usable(
-        self, batch: Batch
-    ) -> tuple[list[list[tuple[EncodedLabels, Frame]]], list[Rejected]]:
-        """The frames to write for each period, oldest first, and what was wrong with the others."""
-        age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         now = time.time_ns()
-        earliest = now - round(age * 1e9) if age else 0
-        latest = now + round(ahead * 1e9) if ahead else 2**64
-        edges = sorted((earliest, *(now + seconds * 10**9 for seconds in _PERIOD_EDGES), latest))
-        periods: list[list[tuple[EncodedLabels, Frame]]] = [[] for _ in range(len(edges) + 1)]
-        rejections = []
-        for target, frame, time_ns in self._within_periods(batch, edges, now):
+        age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
+        limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64
+        edges = sorted((*limits, *(now + seconds * 10**9 for seconds in _PERIOD_EDGES)))
+        parts: list[tuple[Part, list[_Parcel]]] = []
+        for part in batch.parts:
+            await take_turn()
+            begun = self._begun.get(part) if len(self._begun) else None
+            parts.append((part, begun or self._parcels(part, edges, limits, now)))
+        parcels = [parcel for _, own in parts for parcel in own]
+        try:
+            try:
+                await self._write_all(parcels, edges, batch.size)
+            except _NoNativeHistograms:
+                self.log.warning("the store takes no native histograms, so it gets classic ones")
+                self._writer.fold_histograms()
+                await self._write_all(parcels, edges, batch.size)
+        except BaseException:
+            for part, own in parts:
+                if any(parcel.is_done or parcel.lost for parcel in own):
+                    self._begun.put(part, own, 1000 + 2 * part[1].size)
+            raise
+        return self._conclude(parts)
+
+    def _conclude(self, parts: list[tuple[Part, list[_Parcel]]]) -> Rejected | None:
+        losses, taken = [], dict[int, bool]()
+        for part, own in parts:
+            if len(self._begun) and self._begun.get(part):
+                self._begun.put(part, [], 1000 + 2 * part[1].size)
+            for parcel in own:
+                sender = parcel.target.lane
+                taken[sender] = taken.get(sender, True) and not parcel.was_refused
+                if parcel.lost:
+                    messages = dict(parcel.lost.values())
+                    for reason, count in Counter(why for why, _ in parcel.lost.values()).items():
+                        losses.append(Loss(part, reason, count, messages[reason]))
+        for sender, was_taken in taken.items():
+            self._was_taken.put(sender, was_taken)
+        return Itemised.of(losses)
+
+    def _parcels(
+        self, part: Part, edges: list[int], limits: tuple[int, int], now: int
+    ) -> list[_Parcel]:
+        """None spans an edge. A point without a time is of now."""
+        target, frame = self._writer.target(part[0]), frame_of(part[1])
+        times = frame.times
+        oldest, newest = times.item(times.argmin()), times.item(times.argmax()) or now
+        if oldest and bisect(edges, oldest) == bisect(edges, newest):
+            parcels = [_Parcel(target, frame, newest)]
+        else:
+            periods = np.array([bisect(edges, time_ns or now) for time_ns in times.tolist()])
+            pieces = (subset(frame, periods == period) for period in np.unique(periods))
+            parcels = [_Parcel(target, piece, int(piece.times.max()) or now) for piece in pieces]
+        for parcel in parcels:
             if target.size > MAX_RESOURCE_LABEL_BYTES:
                 why = f"a resource's labels are over {MAX_RESOURCE_LABEL_BYTES:,} bytes"
-                rejections.append(Rejected(frame.items, why))
-            elif time_ns >= latest:
-                rejections.append(Rejected(frame.items, "they are past `sample_future_limit`"))
-            elif time_ns < earliest:
-                rejections.append(Rejected(frame.items, "they are past `sample_age_limit`"))
-            else:
-                periods[bisect(edges, time_ns)].append((target, frame))
-        for frames in periods:
-            frames.sort(key=lambda pair: pair[1].row.item(pair[1].items))
-        return [frames for frames in periods if frames], rejections
+                parcel.lose_all("rejected", why)
+            elif parcel.newest_ns >= limits[1]:
+                parcel.lose_all("rejected", "they are past `sample_future_limit`")
+            elif parcel.newest_ns < limits[0]:
+                parcel.lose_all("rejected", "they are past `sample_age_limit`")
+        return parcels
 
-    def _within_periods(
-        self, batch: Batch, edges: list[int], now: int
-    ) -> Iterator[tuple[EncodedLabels, Frame, int]]:
-        """Frames that span no edge, and the newest time of each. A point without one is of now."""
-        earlier, self._pieces = self._pieces, {}
-        for resource, frame in batch.frames():
-            target = self._writer.target(resource)
-            oldest, newest = int(frame.times.min()), int(frame.times.max()) or now
-            if oldest and bisect(edges, oldest) == bisect(edges, newest) and frame not in earlier:
-                yield target, frame, newest
-                continue
-            pieces = self._pieces[frame] = earlier.get(frame) or _cut(frame, edges, now)
-            for piece in pieces:
-                yield target, piece, int(piece.times.max()) or now
+    async def _write_all(self, parcels: list[_Parcel], edges: list[int], otlp_bytes: int) -> None:
+        """Oldest first. Senders whose last data was refused share no request with the others."""
+        groups: dict[tuple[bool, int], list[_Parcel]] = {}
+        for parcel in parcels:
+            if not parcel.is_done:
+                is_suspect = self._was_taken.get(parcel.target.lane) is False
+                groups.setdefault((is_suspect, bisect(edges, parcel.newest_ns)), []).append(parcel)
+        for _, group in sorted(groups.items()):
+            group.sort(key=lambda parcel: parcel.frame.row.item(parcel.frame.items))
+            await self._write_period(group, otlp_bytes)
 
-    async def _write_all(
-        self, periods: list[list[tuple[EncodedLabels, Frame]]], otlp_bytes: int
-    ) -> None:
-        if self._written:
-            self._written &= {pair for frames in periods for pair in frames}
-            periods = [[pair for pair in frames if pair not in self._written] for frames in periods]
-        if not self._written:
-            self._rejected.clear()
-        for frames in periods:
-            await self._write_period(frames, otlp_bytes)
-
-    async def _write_period(
-        self, frames: list[tuple[EncodedLabels, Frame]], otlp_bytes: int
-    ) -> None:
+    async def _write_period(self, parcels: list[_Parcel], otlp_bytes: int) -> None:
         # A request repeats the resource in each series, which about doubles OTLP's size.
         wanted = 1 + 2 * otlp_bytes // self.settings.max_batch_size_bytes
         count = min(wanted, self.settings.max_batch_request_parallelism)
         if count == 1:
-            await self._write_lane(frames)
+            await self._write_lane(parcels)
             return
-        lanes = ([pair for pair in frames if pair[0].lane % count == n] for n in range(count))
-        writes = (self._write_lane(lane) for lane in lanes)
-        for outcome in await asyncio.gather(*writes, return_exceptions=True):
-            if outcome:
-                raise outcome
+        lanes = ([one for one in parcels if one.target.lane % count == n] for n in range(count))
+        await all_of(self._write_lane(lane) for lane in lanes)
 
-    async def _write_lane(self, frames: list[tuple[EncodedLabels, Frame]]) -> None:
-        for request in self._writer.requests(frames):
-            if request.size and (rejected := await self._write(request)):
-                self._rejected.append(rejected)
-            if request.unusable:
-                why = "they have no Prometheus name, too much text, or buckets that do not add up"
-                self._rejected.append(Rejected(request.unusable, why))
-            self._written.update(request.finished)
+    async def _write_lane(self, parcels: list[_Parcel]) -> None:
+        frames = [(parcel.target, parcel.frame) for parcel in parcels]
+        with contextlib.closing(self._writer.requests(frames, pauses=True)) as requests:
+            for request in requests:
+                await (self._write(request, parcels) if request else take_turn())
 
-    async def _write(self, request: Request) -> Rejected | None:
-        body = bytes(cramjam.snappy.compress_raw(request.encode()))
+    async def _write(self, request: Request, parcels: list[_Parcel]) -> None:
+        lost: dict[Row, str] = {}
+        # Even with nothing left to write, only the store's answer shows that it works.
+        is_due = request.size or any(why == "duplicate" for *_, why in request.left_out)
+        if is_due and (refusal := await self._post(request.encode())):
+            lost = await self._search(request, refusal)
+        elif self._is_victoria:
+            lost = await self._dropped_in_silence(request, parcels)
+        for row, message in lost.items():
+            parcels[row.frame].was_refused = True
+            if row.point is not None:
+                parcels[row.frame].lost[row.point] = "rejected", message
+            if row.written:
+                row.written.is_void = True
+        for number, points, reason in request.left_out:
+            parcels[number].lost |= dict.fromkeys(map(int, points), (reason, _WHY_LEFT_OUT[reason]))
+        for number in request.finished:
+            parcels[number].is_done = True
+
+    async def _search(self, request: Request, refusal: Refusal) -> dict[Row, str]:
+        if refusal.is_mistimed:
+            hint = "unless a sender's clock is wrong, widen the store's out-of-order window"
+            self.stats.error("out_of_order", f"{refusal.message}; {hint}")
+        search = FaultSearch(
+            self._post,
+            lambda sender: bool(self._was_taken.get(sender)),
+            self._allowance,
+            self.settings.timeout / 2,
+        )
+        await search.run(request.rows(), refusal, had_more=bool(request.families))
+        if search.unchecked:
+            what = f"some of {search.unchecked:,} more samples may have been refused"
+            self.stats.error("uncounted", f"{what}: {refusal.message}")
+        return {row: why.message for row, why in search.lost.items()}
+
+    async def _dropped_in_silence(self, request: Request, parcels: list[_Parcel]) -> dict[Row, str]:
+        now = time.time()
+        if not parcels or -_DAY < parcels[0].newest_ns / 1e9 - now < 600:
+            return {}  # all of them are of one period
+        if time.monotonic() >= self._retention_due:
+            self._retention_due = time.monotonic() + 600
+            self._retention = await self._ask_retention()
+        earliest = (now - self._retention) * 1000 if self._retention else 0
+        why = "VictoriaMetrics drops what is past its retention, or over two days ahead"
+        latest = (now + 2 * _DAY) * 1000
+        return {row: why for row in request.rows() if not earliest <= row.time_ms <= latest}
+
+    async def _ask_retention(self) -> float | None:
+        base = re.sub(r"(/prometheus)?/api/v1/write.*", "", self.settings.endpoint.strip())
+        with contextlib.suppress(RacktelError, TimeoutError):
+            async with asyncio.timeout(self.settings.timeout / 4):
+                if retention := retention_in((await self.get(f"{base}/metrics")).body):
+                    return retention
+        what = "data over a day old was written, and the store's retention is not known"
+        self.stats.error("uncounted", f"{what}; set `sample_age_limit` to it")
+        return None
+
+    async def _post(self, plain: bytes | bytearray) -> Refusal | None:
+        body = bytes(cramjam.snappy.compress_raw(plain))
         reply = await self.post(self.settings.endpoint, _PROTOCOL_HEADERS, body)
         if 200 <= reply.status < 300:
+            self._is_victoria = _VICTORIA_HEADER in reply.headers
             return None
         error = failure(reply)
-        if reply.status in (400, 409, 500) and _MISTIMED.search(reply.body):
-            # Splitting would send the good samples twice, and earn more such answers.
-            self.stats.error("out_of_order", f"{error}; widen the store's out-of-order window")
-            return Rejected(round(request.points), str(error))
         if _NO_NATIVE_HISTOGRAMS in reply.body and self._writer.native_histograms:
             raise _NoNativeHistograms(str(error))
+        if refusal := read_refusal(reply.status, reply.body):
+            return refusal
         if reply.status in (404, 405):
             raise BadData(f"{error}; `endpoint` is the whole URL, such as .../api/v1/write")
         raise error

@@ -1,6 +1,8 @@
 """The latest value of every series, for scraping. Updates and scrapes work on arrays."""
 
 import logging
+import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,21 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
+from racktel.component import Rejected
+from racktel.component.senders import peer_of, sender_of
 from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels, beside
 from racktel.formats.prometheus import text
-from racktel.formats.samples import Compiled, Family, compile_samples, info_layout
+from racktel.formats.prometheus.deltas import Deltas, SeenDeltas
+from racktel.formats.prometheus.exposition import Exposition
+from racktel.formats.prometheus.shares import Author, Shares
+from racktel.formats.samples import Compiled, compile_samples, info_layout
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
-from racktel.model.template import Indices
+from racktel.model.template import Indices, Words
+from racktel.system.turns import Steps, finish
 
-_LINES_PER_CHUNK = 2000  # joining takes 320 bytes a line, besides the text
-_BYTES_PER_CHUNK = 2**20
 # Labels can be of any length, so a limit on series alone would not bound memory or a scrape.
 _TEXT_PER_SERIES = 1024
 _LEAST_TEXT = 64 * 2**20
+_TABLES_PER_STEP = 200
+_CLOCK_SLACK_NS = 10**9
 _COLUMNS: dict[str, Any] = {
     "id": np.int64,  # hash of the head and the type; rows are sorted by it
     "born": np.int64,  # order of arrival, which keeps a histogram's lines together
@@ -105,7 +113,10 @@ class _Plan:
 class _Table:
     """The series that share one set of resource labels."""
 
-    def __init__(self, labels: Labels) -> None:
+    def __init__(self, labels: Labels, author: Author) -> None:
+        self.author = author
+        self.deltas = SeenDeltas()
+        self._behind = 0, 0.0  # the time of the last data that was not the newest, and when it came
         self.middle = text.line_middle(labels)
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
         self.rows: WeakKeyDictionary[_Lines, Indices] = WeakKeyDictionary()
@@ -144,193 +155,238 @@ class _Table:
         self.columns = {name: column[wanted] for name, column in self.columns.items()}
         self.rows.clear()
 
+    def oldest(self, share: float) -> NDArray[np.bool_]:
+        """At most that share of the rows, and never all. No histogram is left in part."""
+        born, families = self.columns["born"], self.columns["family"]
+        edge = np.argsort(born)[min(max(int(share * len(self)), 0), len(self) - 1)]
+        wanted: NDArray[np.bool_] = born < born[edge]
+        if families[edge].type in ("histogram", "summary"):
+            wanted &= np.array([family != families[edge] for family in families.tolist()])
+        return wanted
+
+    def follow_clock(self, times: Words, known: Words, now: float) -> bool:
+        """For data older than what is served: whether its sender's clock has been set back.
+
+        It has if what is served is from the future, or if old data keeps coming at the pace of a
+        clock. A backlog comes faster, and a repeat does not advance.
+        """
+        newest = int(times.max())
+        (before, came_at), self._behind = self._behind, (newest, now)
+        advance = (newest - before) / 1e9
+        was_ahead = int(known.max()) > time.time_ns() + _CLOCK_SLACK_NS >= newest
+        if not (was_ahead or (before and 0 < advance <= 2 * (now - came_at))):
+            return False
+        self.columns["time"][self.columns["time"] > times.min()] = 0
+        self._behind = 0, 0.0
+        return True
+
+
+class _Arrival(NamedTuple):
+    """One part of a batch, and what has been refused of the whole."""
+
+    author: Author
+    sender: str
+    now: float
+    refused: list[Rejected]
+
 
 class SeriesStore:
     def __init__(self, labeller: Labeller, stats: Stats, expiry: float, max_series: int) -> None:
-        self.series = 0
         self._labeller = labeller
         self._stats = stats
         self._expiry = expiry
-        self._max_series = max_series
-        self._text_room = max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT)
+        self._series = Shares(max_series)
+        self._text = Shares(max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT))
         self._plans = PerLayout(lambda layout: _Plan(compile_samples(layout, labeller)))
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
-        self._order: _Order | None = None
+        self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
+        self._exposition: Exposition | None = None
+        self._changes = 0
         self._expired_at = 0.0
         self._births = 0
 
-    def update(self, batch: Batch, now: float) -> None:
-        if now - self._expired_at > self._expiry / 4:
-            self._expire(now)
-        for resource, frame in batch.frames():
-            self._update(resource, frame, now)
+    @property
+    def series(self) -> int:
+        return self._series.used
 
-    def _update(self, resource: Resource, frame: Frame, now: float) -> None:
+    def update(self, batch: Batch, now: float) -> Rejected | None:
+        """Returns what there was no room for, or could not be served."""
+        if now - self._expired_at > self._expiry:  # the owner normally does it sooner, in steps
+            finish(self.expire(now))
+        refused: list[Rejected] = []
+        for resource, frame in batch.frames():
+            host, part = resource.author
+            author = host or peer_of(batch.origin), part
+            arrival = _Arrival(author, sender_of(resource, batch.origin), now, refused)
+            self._update(resource, frame, arrival)
+        return Rejected(sum(r.items for r in refused), refused[-1].message) if refused else None
+
+    def _update(self, resource: Resource, frame: Frame, arrival: _Arrival) -> None:
         labels = self._labeller.of_resource(resource)
-        self._record(labels, frame, now)
-        if labels.info and frame.items and not frame.layout.series[0].ended:
+        lost = self._record(labels, frame, arrival)
+        for (reason, why), points in lost.items():
+            self._stats.drop(reason, Signal.METRICS, points, why, arrival.sender)
+            arrival.refused.append(Rejected(points, f"not served at /metrics: {why}"))
+        if labels.info and sum(lost.values()) < frame.items and not frame.layout.series[0].ended:
             layout = self._info.get(labels.info)
             if layout is None:
                 weight = 4000 + 4 * len(resource.fields)
                 layout = self._info.put(labels.info, info_layout(labels.info), weight)
-            self._record(labels, layout.frame(np.ones(1, np.uint64), int(frame.times[0])), now)
+            info = layout.frame(np.ones(1, np.uint64), int(frame.times[0]))
+            self._record(labels, info, arrival)
 
-    def _record(self, resource: ResourceLabels, frame: Frame, now: float) -> None:
-        plan = self._plans(frame.layout)
+    def _record(
+        self, resource: ResourceLabels, frame: Frame, arrival: _Arrival
+    ) -> dict[tuple[str, str], int]:
+        """Returns the number of points lost, by reason and explanation."""
+        plan, lost = self._plans(frame.layout), Counter[tuple[str, str]]()
         if unusable := plan.compiled.unusable:
             why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
-            self._stats.drop("untranslatable", Signal.METRICS, unusable, why)
+            lost["untranslatable", why] = unusable
         values = plan.compiled.values.of(frame)
         for labels, lines in plan.groups(resource):
             table = self._tables.get(labels)
             if table is None:
-                table = self._tables[labels] = _Table(labels)
+                table = _Table(labels, arrival.author)
             rows = table.rows.get(lines)
             usable: Any = slice(None)
             if rows is None:
-                rows = self._place(table, lines)
+                rows = self._place(labels, table, lines, arrival, lost)
                 if rows.min() < 0:
                     usable = rows >= 0
                 else:
                     table.rows[lines] = rows
             chosen = values[lines.chosen][usable]
-            if late := _write(table, rows[usable], lines, usable, chosen, frame, now):
+            if late := self._write(table, rows[usable], lines, usable, chosen, frame, arrival):
                 why = "a newer delta of the series came first, so these may be repeats"
-                self._stats.drop("late_delta", Signal.METRICS, late, why)
-            if not len(table):
-                del self._tables[labels]
+                lost["late_delta", why] += late
+        return lost
 
-    def _place(self, table: _Table, lines: _Lines) -> Indices:
+    def _write(
+        self,
+        table: _Table,
+        rows: Indices,
+        lines: _Lines,
+        usable: Any,
+        values: NDArray[np.float64],
+        frame: Frame,
+        arrival: _Arrival,
+    ) -> int:
+        """Returns how many delta points came too late to be told from repeats."""
+        columns, late = table.columns, 0
+        times, known = frame.times[lines.series[usable]], columns["time"][rows]
+        current = times >= known
+        if not current.all():
+            current |= times == 0
+            older = ~current & ~lines.delta[usable]
+            if older.any() and table.follow_clock(times[older], known[older], arrival.now):
+                self._stats.error("clock_step", f"the clock of {arrival.sender} has gone back")
+                current |= older
+        seen: Any = arrival.now
+        if not lines.plain:
+            ended = lines.ended[usable]
+            if len(at := np.flatnonzero(lines.delta[usable] & ~ended)):
+                points = lines.series[usable][at]
+                deltas = Deltas.of(frame, points, lines.ids[usable][at])
+                current[at], unsure, table.deltas = table.deltas.judge(
+                    deltas, known[at], len(table)
+                )
+                late = len(np.unique(points[unsure]))
+                alive = columns["seen"][rows[at]] > -np.inf
+                values[at] += np.where(alive, columns["value"][rows[at]], 0)
+                times[at] = np.maximum(times[at], known[at])
+            seen = np.where(ended, -np.inf, arrival.now)[current]
+        rows = rows[current]
+        columns["value"][rows] = values[current]
+        columns["time"][rows] = times[current]
+        columns["seen"][rows] = seen
+        return late
+
+    def _place(
+        self,
+        labels: Labels,
+        table: _Table,
+        lines: _Lines,
+        arrival: _Arrival,
+        lost: Counter[tuple[str, str]],
+    ) -> Indices:
         rows = table.find(lines)
         new = np.flatnonzero((rows < 0) & ~lines.ended)
-        size = table.text_size(lines.heads[new])
-        if len(new) and (self.series + len(new) > self._max_series or size > self._text_room):
-            full = (
-                "their labels are too long for the room left by" if size > self._text_room else ""
-            )
-            why = f"{full or 'there are already'} {self.series:,} series; raise `max_series`"
-            self._stats.drop("max_series", Signal.METRICS, len(set(lines.series[new])), why)
-        elif len(new):
-            table.insert(lines, new, self._births)
-            self._births += len(new)
-            self.series += len(new)
-            self._text_room -= size
-            self._order = None
-            rows = table.find(lines)
-        return rows
+        if not len(new):
+            return rows
+        author, size = table.author, table.text_size(lines.heads[new])
+        for shares, wanted in (self._series, len(new)), (self._text, size):
+            if not self._make_room(shares, author, wanted, arrival.now):
+                held = f"{arrival.sender} has {self._series.held_by(author):,} series"
+                what = "them" if shares is self._series else "their labels"
+                why = f"{held}, and its fair share of `max_series` has no room for more of {what}"
+                lost["max_series", why] += len(np.unique(lines.series[new]))
+                return rows
+        table.insert(lines, new, self._births)
+        self._tables[labels] = table
+        self._owned.setdefault(author, {})[labels] = None
+        self._births += len(new)
+        self._account(author, len(new), size)
+        return table.find(lines)
 
-    def _expire(self, now: float) -> None:
+    def _account(self, author: Author, series: int, text_bytes: int) -> None:
+        self._series.add(author, series)
+        self._text.add(author, text_bytes)
+        self._exposition = None
+        self._changes += 1
+
+    def _make_room(self, shares: Shares, author: Author, wanted: int, now: float) -> bool:
+        """Those who hold more lose their newest series, and are refused when they send them."""
+        for donor, spare in shares.donors(author, wanted, now) if shares.lacking(wanted) else ():
+            goal = shares.used - min(spare, shares.lacking(wanted) + shares.capacity // 100)
+            before = self._series.held_by(donor)
+            while shares.used > goal and donor in self._owned:
+                labels = next(reversed(self._owned[donor]))
+                table = self._tables[labels]
+                heads = table.columns["head"]
+                whole = len(table) if shares is self._series else table.text_size(heads)
+                self._keep(labels, table, table.oldest(1 - (shares.used - goal) / whole))
+            what = f"{'/'.join(filter(None, donor))} held {before:,} series, more than its share"
+            self._stats.error("max_series", f"{what} of `max_series`; its newest made way")
+            if not shares.lacking(wanted):
+                break
+        return not shares.lacking(wanted)
+
+    def _keep(self, labels: Labels, table: _Table, wanted: NDArray[np.bool_]) -> None:
+        gone = table.columns["head"][~wanted]
+        self._account(table.author, -len(gone), -table.text_size(gone))
+        table.keep(wanted)
+        if not len(table):
+            del self._tables[labels], self._owned[table.author][labels]
+            if not self._owned[table.author]:
+                del self._owned[table.author]
+
+    def expire(self, now: float) -> Steps[None]:
         self._expired_at = now
-        for labels, table in list(self._tables.items()):
-            alive = table.columns["seen"] > now - self._expiry
-            if not alive.all():
-                self.series -= len(alive) - int(alive.sum())
-                self._text_room += table.text_size(table.columns["head"][~alive])
-                table.keep(alive)
-                self._order = None
-            if not len(table):
-                del self._tables[labels]
+        for number, labels in enumerate(list(self._tables)):
+            if (table := self._tables.get(labels)) is not None:
+                if not (alive := table.columns["seen"] > now - self._expiry).all():
+                    self._keep(labels, table, alive)
+                    yield
+            if not number % _TABLES_PER_STEP:
+                yield
 
     def render(self, now: float, timestamps: bool = False) -> Iterator[bytes]:
         """The text in chunks. It is a snapshot: updates between chunks do not disturb it."""
-        self._expire(now)
-        if not self._tables:
+        return finish(self.render_in_steps(now, timestamps))
+
+    def render_in_steps(self, now: float, timestamps: bool) -> Steps[Iterator[bytes]]:
+        yield from self.expire(now)
+        if not (tables := self._tables.values()):
             return iter(())
-        if self._order is None:
-            self._order = _Order(list(self._tables.values()), self._stats)
-        return self._order.chunks(timestamps)
-
-
-def _write(
-    table: _Table,
-    rows: Indices,
-    lines: _Lines,
-    usable: Any,
-    values: NDArray[np.float64],
-    frame: Frame,
-    now: float,
-) -> int:
-    """Returns how many delta points were older than their series."""
-    columns, late = table.columns, 0
-    times, known = frame.times[lines.series[usable]], columns["time"][rows]
-    current = times >= known
-    seen: Any = now
-    if not lines.plain:
-        delta, ended = lines.delta[usable], lines.ended[usable]
-        # Delivery is at least once: a delta that is not newer has been added already.
-        current &= ~delta | (times > known) | (times == 0)
-        if (older := delta & ~ended & (times < known)).any():
-            late = len(np.unique(lines.series[usable][older]))
-        alive = columns["seen"][rows] > -np.inf
-        values = values + np.where(delta & alive, columns["value"][rows], 0)
-        seen = np.where(ended, -np.inf, now)[current]
-    rows = rows[current]
-    columns["value"][rows] = values[current]
-    columns["time"][rows] = times[current]
-    columns["seen"][rows] = seen
-    return late
-
-
-class _Order:
-    """The lines of a scrape, by family. It holds until a series comes or goes."""
-
-    def __init__(self, tables: list[_Table], stats: Stats) -> None:
-        self._tables = tables
-        born, column = self._column("born"), self._column("family")
-        ranks, headers = _rank_families(dict.fromkeys(column[np.argsort(born)].tolist()), stats)
-        families = column.tolist()
-        rank = np.fromiter(map(ranks.__getitem__, families), np.int64, len(families))
-        owner = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        rows = np.lexsort((born, owner, rank))
-        self._rows = rows[rank[rows] >= 0]
-        self._heads = self._column("head")[self._rows]
-        self._middles = np.fromiter((table.middle for table in tables), object)[owner[self._rows]]
-        rank = rank[self._rows]
-        for first in np.flatnonzero(np.diff(rank, prepend=-1)).tolist():
-            self._heads[first] = headers[rank[first]] + self._heads[first]
-
-    def _column(self, name: str) -> NDArray[Any]:
-        return np.concatenate([table.columns[name] for table in self._tables])
-
-    def chunks(self, timestamps: bool) -> Iterator[bytes]:
-        values = self._column("value")[self._rows]
-        times = self._column("time")[self._rows] // 10**6 if timestamps else None
-        longest = max(1, *(table.longest_line for table in self._tables))
-        step = max(1, min(_LINES_PER_CHUNK, _BYTES_PER_CHUNK // longest))
-        starts = range(0, len(values), step)
-        return (self._chunk(slice(at, at + step), values, times) for at in starts)
-
-    def _chunk(self, span: slice, values: NDArray[np.float64], times: NDArray[Any] | None) -> bytes:
-        pieces = [b"\n"] * (4 * len(values[span]))
-        pieces[0::4] = self._heads[span].tolist()
-        pieces[1::4] = self._middles[span].tolist()
-        pieces[2::4] = text.value_texts(values[span])
-        if times is not None:
-            pieces[3::4] = [b" %d\n" % ms if ms else b"\n" for ms in times[span].tolist()]
-        return b"".join(pieces)
-
-
-def _rank_families(
-    families: dict[Family, None], stats: Stats
-) -> tuple[dict[Family, int], list[bytes]]:
-    """A name has one type in a scrape. The first to claim it wins; the others rank -1."""
-    owners: dict[str, Family] = {}
-    winners: dict[Family, Family] = {}
-    for family in families:
-        suffixes = {"histogram": ("_sum", "_count", "_bucket"), "summary": ("_sum", "_count")}
-        names = [family.name + suffix for suffix in ("", *suffixes.get(family.type, ()))]
-        rival = next((owners[n] for n in names if owners.get(n, family)[:2] != family[:2]), None)
-        if rival:
-            clash = f"the {family.type} {family.name} clashes with the {rival.type} {rival.name}"
-            stats.error("type_conflict", f"{clash} and is left out")
-        else:
-            winners[family] = owners.get(family.name, family)
-            owners |= dict.fromkeys(names, winners[family])
-    ordered = sorted(set(winners.values()))
-    place = {family: index for index, family in enumerate(ordered)}
-    ranks = {family: place[winners[family]] if family in winners else -1 for family in families}
-    return ranks, [text.family_header(family) for family in ordered]
+        if (exposition := self._exposition) is None:
+            changes, longest = self._changes, max(table.longest_line for table in tables)
+            exposition = Exposition([(table.columns, table.middle) for table in tables], longest)
+            yield from exposition.arrange(self._stats)
+            if changes == self._changes:
+                self._exposition = exposition
+        return exposition.chunks(timestamps)
 
 
 def render_batch(batch: Batch) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
+from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
 from racktel.formats.prometheus.native import Native
 from racktel.model.template import Words
 
@@ -14,24 +15,31 @@ from racktel.model.template import Words
 class _Sums(NamedTuple):
     ids: NDArray[np.int64]  # sorted
     totals: NDArray[np.float64]
-    times: Words
+    times: Words  # of the newest delta
+    written: Words  # the time that the total was given
 
 
-_NO_SUMS = _Sums(np.empty(0, np.int64), np.empty(0), np.empty(0, np.uint64))
+_NO_SUMS = _Sums(np.empty(0, np.int64), np.empty(0), np.empty(0, np.uint64), np.empty(0, np.uint64))
 _MAX_SERIES_OF_RESOURCE = 200_000
+_MS = np.uint64(10**6)
 
 
 class Totals:
     """Changes to `kept` that wait for `commit`, so that a retry computes the same values again.
 
-    Delivery is at least once, so a point no newer than its series' last has been added already.
+    Each new total gets a later millisecond than the last, even if its delta came late.
     A total that is evicted starts again from zero, which queries read as a counter's reset.
     """
 
     def __init__(
-        self, kept: BoundedCache[Hashable, Any], sent: BoundedCache[Hashable, int]
+        self,
+        kept: BoundedCache[Hashable, Any],
+        seen: BoundedCache[Hashable, SeenDeltas],
+        sent: BoundedCache[Hashable, int],
     ) -> None:
         self._kept = kept
+        self._seen = seen
+        self._seeing: dict[Hashable, SeenDeltas] = {}
         self._sent = sent
         self._staged: dict[Hashable, tuple[Any, int]] = {}
         self._sending: dict[Hashable, int] = {}
@@ -41,36 +49,54 @@ class Totals:
             self._kept.put(key, state, weight)
         for key, time_ns in self._sending.items():
             self._sent.put(key, time_ns, 300)
+        for key, seen in self._seeing.items():
+            self._seen.put(key, seen, 600 + 16 * len(seen.prints))
+        self._seeing.clear()
         self._staged.clear()
         self._sending.clear()
 
     def _get(self, key: Hashable) -> Any:
         return self._staged[key][0] if key in self._staged else self._kept.get(key)
 
+    def _judge(
+        self, owner: Hashable, deltas: Deltas, latest: Words, of_owner: Words
+    ) -> tuple[Mask, Mask]:
+        seen = self._seeing.get(owner) or self._seen.get(owner)
+        seen = seen or SeenDeltas(forgotten_until=int(of_owner.max()))
+        fresh, late, self._seeing[owner] = seen.judge(deltas, latest, len(of_owner))
+        return fresh, late
+
     def add(
-        self, owner: Hashable, ids: NDArray[np.int64], deltas: NDArray[np.float64], times: Words
-    ) -> tuple[NDArray[np.float64], Words]:
-        """The total of each series and its time. No id may come twice."""
+        self, owner: Hashable, ids: NDArray[np.int64], amounts: NDArray[np.float64], deltas: Deltas
+    ) -> tuple[NDArray[np.float64], Words, Mask]:
+        """Each series' total, its time, and which deltas were too late. No id may come twice."""
         sums: _Sums = self._get(owner) or _NO_SUMS
         if len(sums.ids) > _MAX_SERIES_OF_RESOURCE:
             newest = np.sort(np.argsort(sums.times)[-_MAX_SERIES_OF_RESOURCE // 2 :])
-            sums = _Sums(sums.ids[newest], sums.totals[newest], sums.times[newest])
+            sums = _Sums(*(column[newest] for column in sums))  # type: ignore[arg-type]
         known = np.union1d(sums.ids, ids)
-        totals, latest = np.zeros(len(known)), np.zeros(len(known), np.uint64)
+        totals = np.zeros(len(known))
+        latest, written = np.zeros((2, len(known)), np.uint64)
         rows = np.searchsorted(known, sums.ids)
-        totals[rows], latest[rows] = sums.totals, sums.times
+        totals[rows], latest[rows], written[rows] = sums[1:]
         rows = np.searchsorted(known, ids)
-        totals[rows] += np.where((times > latest[rows]) & np.isfinite(deltas), deltas, 0)
-        latest[rows] = np.maximum(latest[rows], times)
-        self._staged[owner] = _Sums(known, totals, latest), 1000 + 24 * len(known)
-        return totals[rows], latest[rows]
+        fresh, late = self._judge(owner, deltas, latest[rows], latest)
+        totals[rows] += np.where(fresh & np.isfinite(amounts), amounts, 0)
+        latest[rows] = np.maximum(latest[rows], deltas.times)
+        written[rows] = np.where(fresh, _after(written[rows], deltas.times), written[rows])
+        self._staged[owner] = _Sums(known, totals, latest, written), 1000 + 32 * len(known)
+        return totals[rows], written[rows], late
 
-    def add_native(self, labels: bytes, delta: Native, time_ns: int) -> tuple[Native, int]:
-        total, latest = self._get(labels) or (Native(), 0)
-        if time_ns > latest:
-            total, latest = total.plus(delta), time_ns
-            self._staged[labels] = (total, latest), 1000 + len(labels) + 100 * total.buckets
-        return total, latest
+    def add_native(self, labels: bytes, amount: Native, delta: Deltas) -> tuple[Native, int, bool]:
+        """As `add`, for one histogram."""
+        never = np.zeros(1, np.uint64)
+        total, latest, written = self._get(labels) or (Native(), never, never)
+        fresh, late = self._judge(labels, delta, latest, latest)
+        if fresh[0]:
+            total, written = total.plus(amount), _after(written, delta.times)
+            state = total, np.maximum(latest, delta.times), written
+            self._staged[labels] = state, 1300 + len(labels) + 100 * total.buckets
+        return total, int(written[0]), bool(late[0])
 
     def is_due(self, key: Hashable, time_ns: int, every_ns: int) -> bool:
         """Whether something that is sent now and then should go with data of this time."""
@@ -78,3 +104,8 @@ class Totals:
             return False
         self._sending[key] = time_ns
         return True
+
+
+def _after(written: Words, times: Words) -> Words:
+    """`times`, or the next millisecond where that is not past `written`."""
+    return np.where(written, np.maximum(times, (written // _MS + np.uint64(1)) * _MS), times)

@@ -9,7 +9,7 @@ import struct
 import sys
 from bisect import bisect
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ STALE_MARKER = 0x7FF0_0000_0000_0002  # the bits of the NaN that ends a series
 
 _HEAD = b"\x0a" + bytes(4)  # a TimeSeries and its length
 _TAIL = b"\x12\x11\x09" + bytes(16)  # a Sample: its value, then the tag and 7 bytes of its time
+SAMPLE_BYTES = len(_TAIL)
 _METADATA_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
 
 # Hosts that differ in one device have different layouts, made of nearly the same pieces.
@@ -117,12 +118,15 @@ class WriteRequest:
         start: int = 0,
         room: int = sys.maxsize,
     ) -> int:
-        """Add the samples from `start` that fit in `room` bytes. Returns the first one left."""
+        """Add the samples from `start` that fit in `room` bytes. Returns the first one left.
+
+        The arrays may stop short of the template's last sample.
+        """
         end, lengths = len(values), template.lengths
         each = sum(map(len, labels))
         size = template.size + each * end
-        if start or size > room:
-            sizes = np.cumsum(lengths[start:] + np.int64(each))
+        if start or size > room or end < len(lengths):
+            sizes = np.cumsum(lengths[start:end] + np.int64(each))
             count = max(int(np.searchsorted(sizes, room, "right")), 0 if self.size else 1)
             if not count:
                 return start
@@ -141,6 +145,12 @@ class WriteRequest:
         """A whole field of the request: a TimeSeries, or metadata."""
         self.size += len(field)
         self._others.append(field)
+
+    def fields(self) -> list[bytes]:
+        """Each by itself: the samples of every `add`, then those of `add_encoded`."""
+        body, sizes = bytes(self.encode()), zip(self._lengths, self._resource_bytes, strict=True)
+        lengths = (length + each for own, each in sizes for length in own.tolist())
+        return [body[a:b] for a, b in pairwise(accumulate(lengths, initial=0))] + self._others
 
     def encode(self) -> bytearray:
         body = bytearray().join(self._pieces + self._others)
