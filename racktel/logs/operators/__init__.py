@@ -1,0 +1,1 @@
+"""The Collector's `operators`, which turn lines into log records."""

@@ -1,0 +1,1 @@
+"""The `filelog` receiver: follows log files through their rotations."""
