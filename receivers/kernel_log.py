@@ -98,7 +98,7 @@ class KernelLogReceiver(LogReader[KernelLogSettings]):
             await self.rest(1 if data == b"" else _GATHER_SECONDS)
 
     def _available(self) -> bytes | None:
-        """None if there is nothing yet; empty at the end of a file that stands in for the device."""
+        """None if there is nothing yet; empty at the end, where it is a captured file."""
         assert self._descriptor is not None
         pieces: list[bytes] = []
         while len(pieces) < _MOST_READS or not pieces[-1].endswith(b"\n"):

@@ -44,7 +44,7 @@ class Relatives:
     def of(self, path: str) -> list[Tail]:
         name = os.path.basename(path)
         keys = {*earlier_names(name)} - {name}
-        if unrotated(path) != path:
+        if name.endswith(".gz"):  # it may have been renamed as it was packed
             keys.add(os.path.abspath(unrotated(path)))
         found = (t for key in keys for t in self._by_name.get(key, [])[-_MOST_RELATIVES:])
         return list(dict.fromkeys(found))

@@ -1,7 +1,7 @@
 """Cuts a file's bytes into records. No I/O."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -34,12 +34,14 @@ class Splitter:
         limit = min(settings.max_log_size, MAX_RECORD_BYTES)
         self.limit = max(limit - limit % self._width, self._width)
         self._is_plain = bool(self._codec) and self._width == 1 and not self._pattern
-        self._trim = {
+        trims: dict[tuple[bool, bool], Callable[[str, str], str]] = {
             (False, False): str.strip,
             (True, False): str.rstrip,
             (False, True): str.lstrip,
-            (True, True): lambda text, _: text,
-        }[settings.preserve_leading_whitespaces, settings.preserve_trailing_whitespaces]
+            (True, True): _untrimmed,
+        }
+        kept = settings.preserve_leading_whitespaces, settings.preserve_trailing_whitespaces
+        self._trim = trims[kept]
 
     def cut(self, data: bytes, *, is_start: bool, skipping: bool, flush: bool) -> Cut:
         """With `flush`, an unfinished record at the end is taken too."""
@@ -115,7 +117,6 @@ class Splitter:
                         yield start, found.start(), found.start()
                     done, last_end = found.start(), found.end()
                     start = found.end() if multiline.omit_pattern else done
-            done = start if flush else done
         elif multiline.line_end_pattern:
             for found in self._pattern.finditer(data):
                 # At the very end, `$` can match in the middle of a line.
@@ -127,5 +128,9 @@ class Splitter:
             while line := self._line.match(data, done):
                 yield done, line.end() - self._width, line.end()
                 done = line.end()
-        if done < len(data) or (flush and data and multiline.line_start_pattern):
+        if done < len(data):
             yield done, len(data), len(data) if flush or not self._codec else -1
+
+
+def _untrimmed(text: str, _: str) -> str:
+    return text

@@ -29,7 +29,7 @@ _ELEMENTS = {
     "3": ("hour", r"\d\d?+"), "4": ("minute", r"\d\d?+"), "5": ("second", r"\d\d?+"),
     "PM": ("half", "[AP]M"), "pm": ("half", "[ap]m"),
 } | {
-    sign + digits: ("offset", ("Z|" if sign == "Z" else "") + "[+-]" + re.sub(r"\d", r"\\d", digits))
+    sign + digits: ("offset", "Z|" * (sign == "Z") + "[+-]" + re.sub(r"\d", r"\\d", digits))
     for sign in "Z-"
     for digits in ("07:00:00", "070000", "07:00", "0700", "07")
 }  # fmt: skip

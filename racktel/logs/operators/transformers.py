@@ -1,7 +1,7 @@
 """Operators that add, move and remove fields, drop records, or choose their way."""
 
 import random
-import re
+from functools import partial
 from typing import Any, Literal
 
 from racktel.config.settings import Settings, setting
@@ -10,7 +10,7 @@ from racktel.logs.operators.entry import MISSING, EntryField, LogEntry
 from racktel.logs.operators.expression import Templates, condition, expression
 from racktel.logs.operators.operator import Operator, OperatorSettings
 from racktel.logs.operators.parsers import StepOperator
-from racktel.model.patterns import pattern
+from racktel.model.patterns import filled_in, pattern, replaced
 
 _ANSI_SEQUENCE = r"\x1B\[[0-?]*[ -/]*[@-~]"
 
@@ -103,19 +103,12 @@ class RegexReplaceSettings(OperatorSettings):
         if bool(self.regex) == bool(self.regex_name):
             raise ValueError("set one of `regex` and `regex_name`")
         field, compiled = EntryField(self.field), pattern(self.regex or _ANSI_SEQUENCE)
-        numbers = {str(n): n for n in range(compiled.groups + 1)} | compiled.groupindex
-
-        def replacement(found: Any) -> str:
-            def group(reference: re.Match[str]) -> str:
-                number = numbers.get(reference[1].strip("{}"))
-                return "$" if reference[1] == "$" else number is not None and found[number] or ""
-
-            return re.sub(r"\$(\$|\w+|\{\w+\})", group, self.replace_with)
+        replacement = partial(filled_in, self.replace_with)
 
         def replace(entry: LogEntry) -> None:
             if field.find(entry) is not MISSING:
                 text = field.text_of(entry).encode(errors="replace").decode()
-                field.set(entry, compiled.sub(replacement, text))
+                field.set(entry, replaced(compiled, text, replacement))
 
         return StepOperator(self, replace)
 
