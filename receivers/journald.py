@@ -11,10 +11,10 @@ from typing import IO, Any
 import msgspec
 
 from racktel.api import Context, RacktelError, Signal, run_command, setting
+from racktel.logs.follower import LogFollower
 from racktel.logs.operators.entry import LogEntry, ReadFrom
 from racktel.logs.parsing import Parsing, ParsingSettings
 from racktel.logs.positions import SAVE_SECONDS, Positions
-from racktel.logs.reader import LogReader
 from racktel.logs.severity import SYSLOG
 
 MAX_ENTRY_BYTES = 2 * 2**20
@@ -91,7 +91,7 @@ class JournaldSettings(ParsingSettings):
         return words
 
 
-class JournaldReceiver(LogReader[JournaldSettings]):
+class JournaldReceiver(LogFollower[JournaldSettings]):
     """Follows systemd's journal through `journalctl`.
 
     With `storage`, the cursor is saved once the entries before it are safe. See [Logs](logs.md).

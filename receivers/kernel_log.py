@@ -10,8 +10,8 @@ import msgspec
 from racktel.api import Batch, Context, RacktelError, Resource, Signal, describe, setting
 from racktel.jobs.node.machine import boot_id
 from racktel.logs import marks
+from racktel.logs.follower import FollowerSettings, LogFollower
 from racktel.logs.positions import SAVE_SECONDS, Positions
-from racktel.logs.reader import LogReader, LogReaderSettings
 from racktel.logs.severity import SYSLOG
 from racktel.model.attributes import Value
 from racktel.model.logs import LogRecord, SeverityNumber, log_batch
@@ -26,7 +26,7 @@ _ESCAPED_UTF8 = re.compile(rb"\\x([89a-f][0-9a-f])")
 _DETAILS = {b"SUBSYSTEM": "kernel.subsystem", b"DEVICE": "kernel.device"}
 
 
-class KernelLogSettings(LogReaderSettings):
+class KernelLogSettings(FollowerSettings):
     root_path: str = setting("Where the host's / is, in a container.", default="/")
 
 
@@ -35,7 +35,7 @@ class _KernelPosition(msgspec.Struct):
     sequence: int  # of the last record that is safe; -1 is before the first
 
 
-class KernelLogReceiver(LogReader[KernelLogSettings]):
+class KernelLogReceiver(LogFollower[KernelLogSettings]):
     """Reads /dev/kmsg, if this user may. After a reboot it starts with the first message.
 
     The resource has `racktel.log.writer: kernel`, or `user` for lines that a process wrote there.

@@ -6,11 +6,11 @@ from typing import Any
 from racktel.component.stats import Stats
 from racktel.config.settings import setting
 from racktel.errors import BadData
+from racktel.logs.follower import FollowerSettings
 from racktel.logs.operators.chain import AnyOperatorSettings, OperatorChain
 from racktel.logs.operators.encoding import log_parts
 from racktel.logs.operators.entry import LogEntry
 from racktel.logs.operators.expression import Templates
-from racktel.logs.reader import LogReaderSettings
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
@@ -18,7 +18,7 @@ from racktel.model.signal import Signal
 _SCOPE = "github.com/open-telemetry/opentelemetry-collector-contrib/receiver/{}receiver"
 
 
-class ParsingSettings(LogReaderSettings):
+class ParsingSettings(FollowerSettings):
     attributes: dict[str, str] = setting("Added to each record.", default={})
     resource: dict[str, str] = setting("Added to each resource.", default={})
     operators: list[AnyOperatorSettings] = setting(

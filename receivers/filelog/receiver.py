@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from racktel.api import Batch, BlockingCalls, Context
+from racktel.logs.follower import LogFollower
 from racktel.logs.operators.entry import LogEntry, ReadFrom
 from racktel.logs.parsing import Parsing
 from racktel.logs.positions import Positions
-from racktel.logs.reader import LogReader
 
 from .settings import FilelogSettings
 from .splitting import Splitter
 from .tail import SavedTail
-from .tracker import Tracker
+from .tracker import FileTracker
 from .turns import Turn, TurnReader
 
 ROUND_RECORDS = 8192
@@ -25,7 +25,7 @@ _REST_FACTOR = 10  # a search of many files comes less often, and takes a tenth 
 T = TypeVar("T")
 
 
-class FilelogReceiver(LogReader[FilelogSettings]):
+class FilelogReceiver(LogFollower[FilelogSettings]):
     """Follows log files through rotation by rename, by copy and truncate, and by gzip.
 
     With `storage`, a file's position is saved once its lines are safe. See [Logs](logs.md).
@@ -36,7 +36,7 @@ class FilelogReceiver(LogReader[FilelogSettings]):
         self._parsing = Parsing("filelog", settings, self.stats)
         self._positions = Positions(self, settings.storage, list[SavedTail])
         self._splitter = Splitter(settings)
-        self._tracker = Tracker(settings)
+        self._tracker = FileTracker(settings)
         self._turns = TurnReader(settings, self._tracker, self._splitter.limit)
         self._thread = BlockingCalls(f"racktel-{self.id}")
         self._from_end = settings.start_at == "end"

@@ -33,7 +33,7 @@ class _Sighting(NamedTuple):
     is_unseen: bool = True  # and whether it was written there after the last look
 
 
-class Tracker:
+class FileTracker:
     def __init__(self, settings: FilelogSettings) -> None:
         self._settings = settings
         self._globs = Globs(settings.include, settings.exclude)

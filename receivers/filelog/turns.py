@@ -8,7 +8,7 @@ from .rotation import unrotated
 from .settings import FilelogSettings
 from .splitting import Cut
 from .tail import CHECKED_BYTES, FileMark, Tail
-from .tracker import Tracker
+from .tracker import FileTracker
 
 TURN_BYTES = 256 * 2**10
 ROUND_BYTES = 2 * 2**20
@@ -35,7 +35,9 @@ class Turn(NamedTuple):
 
 
 class TurnReader:
-    def __init__(self, settings: FilelogSettings, tracker: Tracker, longest_record: int) -> None:
+    def __init__(
+        self, settings: FilelogSettings, tracker: FileTracker, longest_record: int
+    ) -> None:
         self._flush_after = settings.force_flush_period
         self._tracker = tracker
         self._long_read = longest_record + TURN_BYTES

@@ -64,16 +64,22 @@ CASES = {
         {"multiline": {"line_start_pattern": r"^\d{4} ", "omit_pattern": True}},
     ),
     "end": ("a\nb;\nc;\nd\ne", {"multiline": {"line_end_pattern": ";$"}}),
-    "end_omitted": ("a\nbEND\ncEND\n\n", {"multiline": {"line_end_pattern": "END", "omit_pattern": True}}),
+    "end_omitted": (
+        "a\nbEND\ncEND\n\n",
+        {"multiline": {"line_end_pattern": "END", "omit_pattern": True}},
+    ),
     "cri": (
         f"{T}.123456789Z stdout F plain  text\n{T}.5Z stderr F short fraction\n{T}Z stdout F none\n"
         f"{T}.000000001-05:30 stdout F offset\n{T}.1Z stdout P one \n{T}.2Z stdout P two\n"
         f"{T}.3Z stdout F three\n{T}.4Z stdout F\nnot a container's line\n"
-        f"yesterday stdout F bad time\n{T}.7Z stdout F {{\"json\": 1}}\n",
+        f'yesterday stdout F bad time\n{T}.7Z stdout F {{"json": 1}}\n',
         CONTAINER,
     ),
     "docker": (
-        docker("one\n") + docker('"é"\n', stream="stderr") + docker("x", attrs={"tag": 1}) + "{no\n",
+        docker("one\n")
+        + docker('"é"\n', stream="stderr")
+        + docker("x", attrs={"tag": 1})
+        + "{no\n",
         CONTAINER,
     ),
     "container_cut": (
@@ -111,7 +117,11 @@ CASES = {
                     "severity_parser",
                     parse_from="body",
                     overwrite_text=True,
-                    mapping={"warn": "4xx", "error": [{"min": 500, "max": 510}, "oops"], "info3": 7},
+                    mapping={
+                        "warn": "4xx",
+                        "error": [{"min": 500, "max": 510}, "oops"],
+                        "info3": 7,
+                    },
                 )
             ]
         },
@@ -125,10 +135,20 @@ CASES = {
                 op("copy", from_="attributes.n", to='resource["my.n"]'),
                 op("flatten", field="attributes.a.c"),
                 op("add", field="attributes.a", value={"merged": True, "k": 2}),
-                op("add", field="attributes.sum", value="EXPR(attributes.n * 2 + len(attributes.a.b))"),
+                op(
+                    "add",
+                    field="attributes.sum",
+                    value="EXPR(attributes.n * 2 + len(attributes.a.b))",
+                ),
                 op("add", field="attributes.no", value="x", if_='body startsWith "z"'),
-                op("add", field="attributes.yes", value=1, if_='attributes.x?.y == nil && !(1 > 2)'),
-                op("add", field="attributes.e", value='EXPR(attributes.x ?? (attributes.ok ? "y" : "n"))'),
+                op(
+                    "add", field="attributes.yes", value=1, if_="attributes.x?.y == nil && !(1 > 2)"
+                ),
+                op(
+                    "add",
+                    field="attributes.e",
+                    value='EXPR(attributes.x ?? (attributes.ok ? "y" : "n"))',
+                ),
                 op("remove", field="attributes.ok"),
                 op("remove", field="attributes.absent"),
                 op("regex_replace", field="body", regex="(h)(?P<v>.)", replace_with="${v}-$1"),
@@ -159,7 +179,7 @@ CASES = {
                     "router",
                     routes=[
                         {"expr": 'body matches "^\\\\{"', "output": "j", "attributes": {"f": "j"}},
-                        {"expr": 'body not matches `^oth`', "output": "key_value_parser"},
+                        {"expr": "body not matches `^oth`", "output": "key_value_parser"},
                     ],
                     default="end",
                 ),
@@ -184,14 +204,31 @@ CASES = {
             ],
         },
     ),
-    "nginx": times("strptime", "%d/%b/%Y:%H:%M:%S %z", "01/Mar/2026:10:20:30 +0530", "1/mar/2026:1:2:3.5 Z"),
-    "comma": times("strptime", "%F %T,%L", "2026-07-01 10:20:30,123", "2026-02-30 10:20:30,1", location="Europe/Rome"),
-    "half": times("strptime", "%D %I:%M %p %Z", "03/01/26 12:05 AM UTC", "7/1/2026 1:05 PM CEST", "7/1/2026 1:05 PM EST", location="Europe/Rome"),
+    "nginx": times(
+        "strptime", "%d/%b/%Y:%H:%M:%S %z", "01/Mar/2026:10:20:30 +0530", "1/mar/2026:1:2:3.5 Z"
+    ),
+    "comma": times(
+        "strptime",
+        "%F %T,%L",
+        "2026-07-01 10:20:30,123",
+        "2026-02-30 10:20:30,1",
+        location="Europe/Rome",
+    ),
+    "half": times(
+        "strptime",
+        "%D %I:%M %p %Z",
+        "03/01/26 12:05 AM UTC",
+        "7/1/2026 1:05 PM CEST",
+        "7/1/2026 1:05 PM EST",
+        location="Europe/Rome",
+    ),
     "go": times("gotime", "2006-01-02T15:04:05.000Z07:00", f"{T}.120+01:00", f"{T}.12Z"),
-    "ansic": times("gotime", "Mon Jan _2 15:04:05 2006", "Sun Mar  1 10:20:30 2026", location="UTC"),
+    "ansic": times(
+        "gotime", "Mon Jan _2 15:04:05 2006", "Sun Mar  1 10:20:30 2026", location="UTC"
+    ),
     "millis": times("epoch", "ms", "1772360430123", "1.5"),
     "dotted": times("epoch", "s.us", "1772360430.000123", "1772360430"),
-}  # fmt: skip
+}
 JOURNAL = [
     {"MESSAGE": "started", "PRIORITY": "5", "_PID": "41", "_EXE": "/usr/sbin/slurmd"}
     | {"_HOSTNAME": "n1", "CODE_LINE": "x", "SYSLOG_FACILITY": "3", "_SYSTEMD_UNIT": "a.service"},

@@ -18,7 +18,7 @@ _PARTING_SECONDS = 3  # at a stop, for what was read to become safe; or it is re
 _REST_SECONDS = 2
 
 
-class ReaderRetrySettings(Settings):
+class FollowerRetrySettings(Settings):
     enabled: bool = setting("While the pipeline refuses, wait; else drop.", default=True)
     initial_interval: Duration = setting("The first pause.", default=Duration(1))
     max_interval: Duration = setting("The longest pause.", default=Duration(30))
@@ -29,18 +29,20 @@ class ReaderRetrySettings(Settings):
             raise ValueError("`initial_interval` and `max_interval` must be above 0")
 
 
-class LogReaderSettings(Settings):
+class FollowerSettings(Settings):
     start_at: Literal["beginning", "end"] = setting(
         "Where to begin if no position is stored.", default="end"
     )
     storage: str = setting("The id of a `file_storage` extension, for positions.", default="")
-    retry_on_failure: ReaderRetrySettings = setting("How to retry.", default=ReaderRetrySettings())
+    retry_on_failure: FollowerRetrySettings = setting(
+        "How to retry.", default=FollowerRetrySettings()
+    )
 
 
-S = TypeVar("S", bound=LogReaderSettings)
+S = TypeVar("S", bound=FollowerSettings)
 
 
-class LogReader(Receiver[S]):
+class LogFollower(Receiver[S]):
     signals: ClassVar[frozenset[Signal]] = frozenset({Signal.LOGS})
 
     def __init__(self, settings: S, context: Context) -> None:
