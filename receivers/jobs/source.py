@@ -133,7 +133,7 @@ class JobsSource(Source[JobsSettings]):
             return bool(is_job) or name in names or "slurm" in name or name.startswith("uid_")
 
         try:
-            self._watcher = Watcher(matters, self._woken.set, self._node.glance)
+            self._watcher = Watcher(matters, self._woken.set, self.step_ended)
         except OSError as error:
             self.log.warning("jobs are noticed only at each poll: inotify: %s", error.strerror)
         self._spawn(self._poll_when_woken())
@@ -158,7 +158,7 @@ class JobsSource(Source[JobsSettings]):
             self._watcher = None
         with contextlib.suppress(OSError, RacktelError):
             async with asyncio.timeout(_SAMPLING_SECONDS):
-                if self._saved is not None:
+                if self.is_running and self._saved is not None:
                     await self._reading.run(self._save, msgspec.json.encode(self._ledger))
                 await self._reading_gpus.run(self._gpus.close)
         self._reading.close()
@@ -191,6 +191,9 @@ class JobsSource(Source[JobsSettings]):
             readings.problem(reason, detail)
         if not (look.has_scheduler or ledger.jobs or look.problems):
             raise Absent("no Slurm cgroup, note from a prolog, or job id file so far")
+
+    def step_ended(self, job_folder: Path) -> None:
+        self._node.glance(job_folder)
 
     def job_runs(self) -> list[presence.LocalRun]:
         """The jobs that run here, after those that ended lately."""

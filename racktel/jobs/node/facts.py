@@ -30,6 +30,7 @@ class Facts:
     sluid: str = ""
     gpu_uuids: list[str] = field(default_factory=list)
     lists_gpus: bool = False  # Slurm has spoken, so naming no GPU means that it has none
+    restarts: int = 0
     exit: tuple[int, int] | None = None  # status and signal
 
     def complete_from(self, other: "Facts") -> None:
@@ -38,6 +39,7 @@ class Facts:
         self.gpus = self.gpus or other.gpus
         self.gpu_uuids = self.gpu_uuids or other.gpu_uuids
         self.lists_gpus |= other.lists_gpus
+        self.restarts = max(self.restarts, other.restarts)
         self.exit = self.exit or other.exit
         self.sluid = self.sluid or other.sluid
 
@@ -55,6 +57,9 @@ def facts_from(environment: Mapping[str, str], labels: Mapping[str, str | None] 
     gpus = environment.get("SLURM_JOB_GPUS", "").split(",")[:_MAX_GPUS]
     visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")[:_MAX_GPUS]
     ending = re.fullmatch(r"([0-9]{1,3}):([0-9]{1,3})", environment.get("SLURM_JOB_EXIT_CODE2", ""))
+    restarts = environment.get("SLURM_JOB_RESTART_COUNT") or environment.get(
+        "SLURM_RESTART_COUNT", ""
+    )
     return Facts(
         {key: text for key, value in found.items() if (text := label_text(value))},
         _cpus_here(environment),
@@ -62,6 +67,7 @@ def facts_from(environment: Mapping[str, str], labels: Mapping[str, str | None] 
         label_text(environment.get("SLURM_JOB_SLUID", "")),
         [name for name in visible if re.fullmatch(r"(GPU|MIG)-[\w/-]{1,80}", name, re.ASCII)],
         any(name.startswith("SLURM_JOB_") for name in environment),
+        int(restarts) if re.fullmatch(r"[0-9]{1,6}", restarts) else 0,
         (int(ending[1]), int(ending[2])) if ending else None,
     )
 

@@ -12,7 +12,8 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
     """`rest` is what the parent cgroup gained beyond all that its remaining children did."""
     if rest <= _NOISE_SECONDS:
         return
-    spans = [max(min(j.end or look.time, look.time) - max(since, j.start), 1e-3) for j in jobs]
+    ends = [min(job.latest_end or job.end or look.time, look.time) for job in jobs]
+    spans = [max(end - max(since, job.start), 1e-3) for job, end in zip(jobs, ends, strict=True)]
     room = [
         (j.facts.cpus or j.cpus or look.cpus or 1) * s for j, s in zip(jobs, spans, strict=True)
     ]
@@ -25,6 +26,8 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
         for job, span, most in zip(jobs, spans, room, strict=True)
     ]
     for job, part, most in zip(jobs, _divide(rest, weights, room), room, strict=True):
+        if job.latest_end and job.latest_end - since > _LONG_UNSEEN_SECONDS:
+            continue  # its total must go with the end that it is reported with
         job.counted, job.total_cpu = True, job.total_cpu + part
         if len(jobs) > 1:
             surely = rest - (sum(room) - most) if rest <= sum(room) else 0.0

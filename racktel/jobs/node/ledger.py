@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from racktel.jobs.node import last_moments, sharing
 from racktel.jobs.node.cgroups import CgroupReading
+from racktel.jobs.node.facts import Facts
 from racktel.jobs.node.look import Look
 from racktel.jobs.node.memory import add_memory
 from racktel.jobs.node.notes import Note
@@ -108,17 +109,17 @@ class Ledger:
                 self.jobs.append(job := TrackedJob(note.job, note.time))
             if not job.hooked:
                 job.hooked, job.node_cpu_start = True, note.node_cpu
-        elif job := job or self._revive(note.job):
+        elif job := job or self._revive(note.job, note.facts):
             job.finish(Ending.EPILOG, note.time)
             job.node_cpu_end = note.node_cpu
         if job:  # an epilog also comes for a job that never started a step here
             note.facts.complete_from(job.facts)
             job.facts = note.facts
 
-    def _revive(self, name: str) -> TrackedJob | None:
-        """The run goes on, with its start and totals."""
+    def _revive(self, name: str, facts: Facts) -> TrackedJob | None:
+        """The run goes on, with its start and totals, unless the job has been requeued since."""
         for job in self.lapsed:
-            if name in (job.id, job.facts.sluid):
+            if name in (job.id, job.facts.sluid) and facts.restarts <= job.facts.restarts:
                 self.lapsed = [one for one in self.lapsed if one is not job]
                 job.end = job.latest_end = job.ending = None
                 self.jobs.append(job)
@@ -179,7 +180,7 @@ class Ledger:
             job = named[-1]
             if job.end is None or usage.created <= job.end:
                 return job
-        if revived := self._revive(job_id or usage.name):
+        if revived := self._revive(job_id or usage.name, look.identities[usage.name][1]):
             return revived
         if not job_id:
             if 0 <= look.time - usage.created < _NAMING_SECONDS:
@@ -197,6 +198,7 @@ class Ledger:
             job.cgroup_cpu, job.cgroup_io, job.memory_mark = 0.0, (0, 0), None
             job.most_cache = 0
         job.cgroup, job.inode, job.missed = usage.name, usage.inode, None
+        job.has_steps |= bool(usage.steps)
         job.is_held |= not _HOLDING_STEPS.isdisjoint(usage.steps)
         job.cpus = usage.cpus if usage.is_confined else job.facts.cpus or None
         add_memory(job, usage, look.huge_faults)
@@ -284,7 +286,7 @@ class Ledger:
 
 def _may_return(job: TrackedJob) -> bool:
     """Without PrologFlags=Contain, Slurm removes a job's cgroup after each step."""
-    return job.ending == Ending.CGROUP_GONE and job.hooked and not job.is_held
+    return job.ending == Ending.CGROUP_GONE and (job.hooked or job.has_steps) and not job.is_held
 
 
 def _add_time(job: TrackedJob, seconds: float, cpu: float, is_frozen: bool) -> None:

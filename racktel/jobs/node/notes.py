@@ -45,18 +45,22 @@ def leave_note(folder: Path, kind: str, job: str, facts: Facts) -> None:
         raise BadData(
             f"`{label_text(job)[:80]}` is not a job id: 1 to 79 letters, digits or .+:@[]_-"
         )
-    now_ns, cpu = time.time_ns(), node_cpu_seconds()
+    cpu = node_cpu_seconds()
     if cpu is not None and kind == "end":
         cpu -= time.process_time()  # starting this hook was not the job's work
-    note = {"format": FORMAT} | asdict(Note(kind, job, now_ns / 1e9, boot_id(), cpu, facts))
+    write_note(folder, Note(kind, job, time.time(), boot_id(), cpu, facts))
+
+
+def write_note(folder: Path, note: Note) -> None:
+    content = json.dumps({"format": FORMAT} | asdict(note)).encode()
     umask = os.umask(0o022)  # the collector need not be root
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Hooks run as root, in a folder that the collector's user may own: follow no link in it.
         inside = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            name = f"{now_ns:019d}-{kind}-{job}.json"
-            write_atomically(name, json.dumps(note).encode(), mode=0o644, inside=inside)
+            name = f"{time.time_ns():019d}-{note.kind}-{note.job}.json"
+            write_atomically(name, content, mode=0o644, inside=inside)
             _prune(inside)
         finally:
             os.close(inside)

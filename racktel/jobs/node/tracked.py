@@ -62,6 +62,7 @@ class TrackedJob:
     # Its cgroup as last read. One that Slurm removes and makes again counts from 0.
     cgroup: str = ""
     inode: int = 0  # 0 while there is none
+    has_steps: bool = False
     is_held: bool = False  # a step keeps the cgroup for as long as the job lasts
     missed: tuple[float, float] | None = None  # when its cgroup was last there, and first not
     counted: bool = False  # whether a cgroup has ever given its CPU time

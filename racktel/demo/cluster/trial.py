@@ -1,0 +1,49 @@
+"""One simulated site, from its jobs to its score."""
+
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from racktel.api import Batch, Signal, write_atomically
+from racktel.demo.cluster.feeding import feed
+from racktel.demo.cluster.playing import Delivery, play
+from racktel.demo.cluster.score import Score, score_site
+from racktel.demo.cluster.world.model import Site
+from racktel.demo.cluster.world.scheduler import make_site
+from racktel.jobs.store import JobStore
+
+JOBS_A_SITE = 40
+_START = 1_767_225_600  # 2026-01-01
+
+
+def try_site(
+    folder: Path,
+    seed: int,
+    number: int,
+    jobs: int = JOBS_A_SITE,
+    longest: float = 1440,
+    replay: bool = False,
+) -> Score:
+    """Leaves its job store in `folder`. Job ids begin at 10,000 * (`number` + 1)."""
+    site = make_site(seed, number, jobs, _START, longest)
+    path = folder / f"simulated-{seed}-{number}.db"
+    path.unlink(missing_ok=True)
+    recording = folder / f"sent-{seed}-{number}-{jobs}-{longest:g}-{_edition()}.msgpack"
+    with JobStore(str(path)) as store:
+        feed(store, site, _replayed(site, recording) if replay else play(site))
+        return score_site(store, site)
+
+
+def _edition() -> str:
+    """Changes with the simulated world, whose older recordings would not fit the books."""
+    sources = sorted(Path(__file__).parent.glob("world/*.py"))
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
+
+
+def _replayed(site: Site, recording: Path) -> list[Delivery]:
+    if not recording.exists():
+        sent = [(moment, batch.encode()) for moment, batch in play(site)]
+        write_atomically(recording, msgspec.msgpack.encode(sent))
+    sent = msgspec.msgpack.decode(recording.read_bytes(), type=list[tuple[float, bytes]])
+    return [Delivery(moment, Batch.decode(Signal.METRICS, body)) for moment, body in sent]

@@ -1,0 +1,1 @@
+"""What happens in the simulated cluster. It imports nothing else of racktel."""
