@@ -62,7 +62,7 @@ class ProcessScraper(Scraper):
     async def collect(self, readings: Readings) -> None:
         unread = Counter[str]()
         for one in await self.thread.run(self._read_all, unread):
-            instance = f"{self.attributes[INSTANCE]}/{one.pid}"
+            instance = f"{self.attributes[INSTANCE]!s}/{one.pid}"
             resource = readings.about({**one.attributes, INSTANCE: instance}).resource
             readings.add_frame(resource, self.frame(one.rows, readings.time_ns, one.began_ns))
         if skipped := unread.pop("limit", 0):
