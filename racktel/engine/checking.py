@@ -2,6 +2,7 @@
 
 from racktel.config.document import Node
 from racktel.engine.configuration import Config
+from racktel.engine.go_collector import with_advice
 from racktel.engine.graph import build_member
 from racktel.engine.loading import Loader
 from racktel.engine.service import Service
@@ -19,4 +20,4 @@ def check_config(document: Node) -> Config:
     for component in loader.used.values():
         with mistakes.noting():
             build_member(component, [], dict)
-    raise mistakes.error()
+    raise with_advice(mistakes.error())

@@ -1,6 +1,8 @@
 """Which of the Go Collector's components stay with it, and what to tell their users."""
 
-SIDE_BY_SIDE = """\
+from racktel.errors import ConfigError
+
+_SIDE_BY_SIDE = """\
 To keep those parts, run the Go Collector beside racktel and join the two over OTLP:
   its receivers: leave them in its file, with the exporter
       otlp_grpc: {endpoint: "localhost:4317", tls: {insecure: true}}
@@ -37,6 +39,13 @@ _KINDS = {
 }
 _VENDORS = """alibaba aws azure clickhouse cloudflare coralogix datadog dynatrace elastic google
     honeycomb logicmonitor logzio newrelic sapm sentry signalfx signoz snowflake splunk sumologic"""
+
+
+def with_advice(error: ConfigError) -> ConfigError:
+    """The error, and if part of the file needs the Go Collector, how to use both."""
+    text = str(error)
+    needs_it = "stays with the Go Collector" in text or "_sd_configs`;" in text
+    return ConfigError(f"{text}\n{_SIDE_BY_SIDE}") if needs_it else error
 
 
 def obstacle(section: str, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """From files, or the built-in tiers' names, to a checked configuration."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from racktel.config.mistakes import Mistakes
 from racktel.config.unfinished import check_unfinished
 from racktel.config.unhonoured import find_unhonoured
 from racktel.engine.configuration import ComponentConfig, Config, PipelineConfig
+from racktel.engine.go_collector import obstacle
 from racktel.engine.service_settings import ServiceSettings
 from racktel.errors import ConfigError
 from racktel.model.signal import Signal
@@ -21,6 +23,8 @@ from racktel.system import registry
 
 _ID = re.compile(r"([a-zA-Z][0-9a-zA-Z_]{0,62})(?:/(\S{1,1024}))?")
 _STAGES = ("receivers", "processors", "exporters")
+# Without a definition these would have no action. The Helm chart's example lists one so.
+_IDLE_IF_UNDEFINED = ("resource", "attributes")
 _OFF = ("", "false", "no", "off", "0")
 
 
@@ -65,12 +69,17 @@ class Loader:
         self.used: dict[tuple[str, str], ComponentConfig] = {}  # those that `service` names
         self._document = document
         self._check_left_out = check_left_out
-        self._top = known_keys(document, "", [*registry.SECTIONS, "service"], self.mistakes)
+        sections = [*registry.SECTIONS, "connectors", "service"]
+        self._top = known_keys(document, "", sections, self.mistakes)
         self._is_section_lost = bool(self.mistakes)  # a misspelt one would undefine all it holds
         self._defined = {
             section: mapping(self._top[section], section) if section in self._top else {}
             for section in registry.SECTIONS
         }
+        self._connectors = mapping(self._top.get("connectors", Node(None, "")), "connectors")
+        for name, node in self._connectors.items():
+            self.mistakes.add(node.error("connectors", obstacle("connectors", name) or ""))
+        self._undefined: list[str] = []
         self._kinds: dict[tuple[str, str], Any] = {}
         self._left_out: dict[str, str] = {}
         self._unhonoured: dict[tuple[str, str], list[str]] = {}
@@ -105,7 +114,7 @@ class Loader:
             raise node.error("service", "no pipeline has both a receiver and an exporter")
         used = [one for p in pipelines for one in p.receivers + p.processors + p.exporters] + listed
         warnings = [text for one in used for text in self._unhonoured[one.section, one.id]]
-        warnings += find_unhonoured(rest, settings, "service")
+        warnings += [*find_unhonoured(rest, settings, "service"), *self._undefined]
         return Config(pipelines, listed, settings, self._left_out, list(dict.fromkeys(warnings)))
 
     def _load(self, section: str, name: str) -> None:
@@ -121,7 +130,8 @@ class Loader:
                 return
         known = registry.names(section)
         if parts[1] not in known:
-            raise node.error(section, f"unknown type `{parts[1]}`; {suggest(parts[1], known)}")
+            unknown = f"unknown type `{parts[1]}`; {suggest(parts[1], known)}"
+            raise node.error(section, obstacle(section, parts[1]) or unknown)
         try:
             kind = self._kinds[section, name] = registry.load(section, parts[1])
         except ConfigError as error:
@@ -145,7 +155,12 @@ class Loader:
         for item in sequence(node, path):
             name = bind(item, str, path)
             kind = self._kinds.get((section, name))
-            if name not in defined and (defined or not self._is_section_lost):
+            if section != "processors" and name in self._connectors:
+                continue
+            if section == "processors" and _is_idle(name, defined):
+                why = f"`{name}` is not defined, so it has no action and is left out"
+                self._undefined.append(str(item.error(path, why)))
+            elif name not in defined and (defined or not self._is_section_lost):
                 hint = suggest(name, defined) if defined else "add it"
                 self.mistakes.add(
                     item.error(path, f"`{name}` is not defined under `{section}`; {hint}")
@@ -164,7 +179,8 @@ class Loader:
         """None if all its receivers or all its exporters are switched off."""
         path, word = f"service.pipelines.{name}", name.partition("/")[0]
         if word not in list(Signal):
-            raise node.error(path, f"`{word}` is not a signal; {suggest(word, Signal)}")
+            unknown = f"`{word}` is not a signal; {suggest(word, Signal)}"
+            raise node.error(path, obstacle("pipelines", word) or unknown)
         signal, given = Signal(word), mapping(node, path, _STAGES)
         stages = []
         for stage in _STAGES:
@@ -178,6 +194,15 @@ class Loader:
             return PipelineConfig(name, signal, *stages)
         self._left_out[f"pipeline {name}"] = f"it has no {'exporter' if stages[0] else 'receiver'}"
         return None
+
+
+def _is_idle(name: str, defined: dict[str, Node]) -> bool:
+    """Not if one like it is defined: then the name is more likely a slip."""
+    return (
+        name in _IDLE_IF_UNDEFINED
+        and not difflib.get_close_matches(name, defined, 1, 0.75)
+        and not any(other.startswith(f"{name}/") for other in defined)
+    )
 
 
 def _why_off(only_if: Node | None, unless: Node | None, path: str) -> str:
