@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from racktel.api import BadData, Frame, TooLarge
 from .plan import ScrapedSample, ScrapePlan
 
 MAX_LINE_LENGTH = 2**16
+MAX_BEFORE_RELABELLING = 500_000  # samples; `sample_limit` counts those that are kept
 
 _QUOTED = r'"(?:[^"\\]++|\\.)*+"'
 _HEAD = re.compile(r"([a-zA-Z_:][\w:]*+)[ \t]*+(?:\{(.*)\})?", re.ASCII)
@@ -45,8 +46,15 @@ class Split(NamedTuple):
 class PageReader:
     """Keeps the plan of the page before. `errors` says why each bad line was refused."""
 
-    def __init__(self, labels: Mapping[str, str], reserved: frozenset[str], limit: int) -> None:
+    def __init__(
+        self,
+        labels: Mapping[str, str],
+        reserved: frozenset[str],
+        limit: int,
+        relabel: Callable[[ScrapedSample], ScrapedSample | None] | None = None,
+    ) -> None:
         """The page's labels that are named in `reserved` are renamed `exported_*`."""
+        self._relabel = relabel
         self.errors: list[str] = []
         self._labels = labels
         self._reserved = reserved
@@ -59,8 +67,9 @@ class PageReader:
     def read(
         self, body: bytes, time_ns: int, honor_timestamps: bool = True, content_type: str = ""
     ) -> Frame:
-        if body.count(b"\n") > 3 * self._limit + 100:  # each sample may have two comments
-            raise TooLarge(f"the page has more than {self._limit:,} samples (`sample_limit`)")
+        most = max(self._limit, MAX_BEFORE_RELABELLING) if self._relabel else self._limit
+        if body.count(b"\n") > 3 * most + 100:  # each sample may have two comments
+            raise TooLarge(f"the page has more than {most:,} samples (`sample_limit`)")
         errors: list[tuple[int, str]] = []
         text = body.decode("utf-8-sig", "backslashreplace")
         has_end = text[-20:].rstrip().endswith("# EOF")
@@ -97,7 +106,9 @@ class PageReader:
                         helps[_plain_name(name)] = _unescaped(description)
             elif head:
                 try:
-                    sample = self._sample(at, head)
+                    given = self._sample(at, head)
+                    if not (sample := self._relabel(given) if self._relabel else given):
+                        continue
                     if samples.setdefault((sample.name, sample.labels), sample) is not sample:
                         raise ValueError(f"this series of `{sample.name[:80]}` came before")
                 except ValueError as error:

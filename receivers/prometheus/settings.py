@@ -5,9 +5,12 @@ from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
 from racktel.api import ByteSize, ClientTls, Duration, Secret, Settings, SourceSettings, setting
+from racktel.config.settings import parse_duration
 from racktel.model.hostlist import expand_hosts
 from racktel.net.address import parse_url, without_login
 from racktel.net.http_client import basic_login, header_values
+
+from .relabel import RelabelRule, relabelled
 
 MAX_TARGETS = 20_000
 
@@ -15,6 +18,16 @@ MAX_TARGETS = 20_000
 class StaticConfig(Settings):
     targets: list[str] = setting("Each as host:port; ranges such as oss[01-16]:9191 work.")
     labels: dict[str, str] = setting("Added to each of their series.", default={})
+
+
+class FileSdConfig(Settings):
+    files: list[str] = setting("Patterns of .json, .yaml or .yml files. Changes are followed.")
+    refresh_interval: Duration = setting("Read them this often anyway.", default=Duration(300))
+
+    def check(self) -> None:
+        for name in self.files:
+            if not name.lower().endswith((".json", ".yaml", ".yml")):
+                raise ValueError(f"`{name}` must end in .json, .yaml or .yml")
 
 
 class ScrapeLogin(Settings):
@@ -51,7 +64,10 @@ class Timing(Settings):
 
 class ScrapeConfig(Timing):
     job_name: str = setting("The `job` label.")
-    static_configs: list[StaticConfig] = setting("The targets.")
+    static_configs: list[StaticConfig] = setting("The targets.", default=[])
+    file_sd_configs: list[FileSdConfig] = setting("Or files that list them.", default=[])
+    relabel_configs: list[RelabelRule] = setting("For each target's labels.", default=[])
+    metric_relabel_configs: list[RelabelRule] = setting("For each series'.", default=[])
     scheme: Literal["http", "https"] = setting("How to reach them.", default="http")
     metrics_path: str = setting("The page.", default="/metrics")
     params: dict[str, list[str]] = setting("Its query.", default={})
@@ -63,6 +79,9 @@ class ScrapeConfig(Timing):
     authorization: Authorization = setting("Or a token.", default=Authorization())
     tls_config: TlsConfig = setting("For https.", default=TlsConfig())
     sample_limit: int = setting("Instead of the shared one.", default=0)
+
+    def check(self) -> None:
+        self.headers()
 
     def headers(self) -> dict[str, str]:
         login, token = self.basic_auth, self.authorization
@@ -85,6 +104,12 @@ class ScrapedPage(NamedTuple):
     honor_labels: bool
     honor_timestamps: bool
     sample_limit: int
+    metric_rules: tuple[RelabelRule, ...] = ()
+    address: str = ""  # as it was written
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.job, self.url, self.labels.get("job", ""), self.labels.get("instance", "")
 
 
 class ScrapeSettings(SourceSettings):
@@ -94,7 +119,7 @@ class ScrapeSettings(SourceSettings):
     tls: ClientTls = setting("For `targets`.", default=ClientTls())
     headers: dict[str, Secret] = setting("Sent to `targets`.", default={})
     config: dict[str, list[ScrapeConfig] | Timing] = setting(
-        "As in the Collector: `scrape_configs` with `static_configs`, and `global`.", default={}
+        "As in the Collector: `scrape_configs` and `global`.", default={}
     )
     sample_limit: int = setting("A page with more samples is refused.", default=500_000)
     max_body_size: ByteSize = setting("So is a larger one.", default=ByteSize(64 * 2**20))
@@ -106,43 +131,95 @@ class ScrapeSettings(SourceSettings):
                 raise ValueError(
                     f"`config` takes `global` and a list `scrape_configs`, not `{key}`"
                 )
-        pages = self.pages()
-        if not pages:
+        if not self.targets and not any(j.static_configs or j.file_sd_configs for j in self.jobs()):
             raise ValueError("name what to scrape with `targets` or `config.scrape_configs`")
-        if min(page.interval for page in pages) < 0.01:
+        if min(self.intervals()) < 0.01:
             raise ValueError("`scrape_interval` must be at least 10ms")
 
+    def jobs(self) -> list[ScrapeConfig]:
+        jobs = self.config.get("scrape_configs")
+        return jobs if isinstance(jobs, list) else []
+
+    def intervals(self) -> list[float]:
+        of_jobs = [job.scrape_interval or self._plain().interval for job in self.jobs()]
+        return of_jobs + [page.interval for page in self.pages()]
+
     def pages(self) -> list[ScrapedPage]:
-        shared, jobs = self.config.get("global"), self.config.get("scrape_configs")
+        """Those that the configuration itself names."""
+        plain = self._plain()
+        pages = [plain._replace(url=_url(one)) for one in _expanded(self.targets)]
+        for job in self.jobs():
+            for group in job.static_configs:
+                pages += self.pages_of(job, group.targets, group.labels)
+                if len(pages) > MAX_TARGETS:
+                    raise ValueError(f"more than {MAX_TARGETS:,} targets are named")
+        return list({page.identity: page for page in pages}.values())
+
+    def pages_of(
+        self, job: ScrapeConfig, targets: list[str], labels: dict[str, str]
+    ) -> list[ScrapedPage]:
+        """Those that the job's relabelling keeps. Raises ValueError."""
+        plain = self._plain()
+        common = plain._replace(
+            job=job.job_name,
+            tls=job.tls_config.as_client(),
+            headers=job.headers(),
+            honor_labels=job.honor_labels,
+            honor_timestamps=job.honor_timestamps,
+            sample_limit=job.sample_limit or self.sample_limit,
+            metric_rules=tuple(job.metric_relabel_configs),
+        )
+        known = {f"__param_{name}": values[0] for name, values in job.params.items() if values}
+        known |= {
+            "job": job.job_name,
+            "__scheme__": job.scheme,
+            "__metrics_path__": job.metrics_path,
+        }
+        known["__scrape_interval__"] = _written(job.scrape_interval or plain.interval)
+        known["__scrape_timeout__"] = _written(job.scrape_timeout or plain.timeout)
+        # An address that is relabelled may be anything, such as a URL to probe.
+        addresses = [
+            address
+            for target in targets
+            for address in ([target] if "/" in target else _expanded([target]))
+        ]
+        found = (
+            relabelled(known | {"__address__": one} | labels, job.relabel_configs)
+            for one in addresses
+        )
+        return [_page(common, own, job.params) for own in found if own is not None]
+
+    def _plain(self) -> ScrapedPage:
+        shared = self.config.get("global")
         shared = shared if isinstance(shared, Timing) else Timing()
         interval = shared.scrape_interval or self.collection_interval
         timeout = shared.scrape_timeout or self.timeout
         headers = header_values(self.headers)
-        plain = ScrapedPage(
+        return ScrapedPage(
             "", "", interval, timeout, self.tls, headers, {}, True, True, self.sample_limit
         )
-        pages = [plain._replace(url=_url(one)) for one in _expanded(self.targets)]
-        for job in jobs if isinstance(jobs, list) else ():
-            common = plain._replace(
-                job=job.job_name,
-                interval=job.scrape_interval or interval,
-                timeout=job.scrape_timeout or timeout,
-                tls=job.tls_config.as_client(),
-                headers=job.headers(),
-                honor_labels=job.honor_labels,
-                honor_timestamps=job.honor_timestamps,
-                sample_limit=job.sample_limit or self.sample_limit,
-            )
-            query = f"?{urlencode(job.params, doseq=True)}" if job.params else ""
-            for group in job.static_configs:
-                for address in _expanded(group.targets):
-                    if "/" in address:
-                        raise ValueError(f"`{without_login(address)}` is not host:port")
-                    url = _url(f"{job.scheme}://{address}/{job.metrics_path.lstrip('/')}{query}")
-                    pages.append(common._replace(url=url, labels=group.labels))
-                if len(pages) > MAX_TARGETS:
-                    raise ValueError(f"more than {MAX_TARGETS:,} targets are named")
-        return list({(page.job, page.url): page for page in pages}.values())
+
+
+def _written(seconds: float) -> str:
+    return f"{seconds:.0f}s" if seconds % 1 == 0 else f"{seconds * 1000:.3f}ms"
+
+
+def _page(common: ScrapedPage, labels: dict[str, str], params: dict[str, list[str]]) -> ScrapedPage:
+    address, path = labels.get("__address__", ""), labels.get("__metrics_path__", "")
+    if "/" in address or not address:
+        raise ValueError(f"`{without_login(address)}` is not host:port")
+    params = dict(params)
+    for name, value in labels.items():
+        if (key := name.removeprefix("__param_")) != name:
+            params[key] = [value, *params.get(key, [])[1:]]
+    query = f"?{urlencode(params, doseq=True)}" if params else ""
+    return common._replace(
+        url=_url(f"{labels.get('__scheme__', 'http')}://{address}/{path.lstrip('/')}{query}"),
+        address=address,
+        labels={name: value for name, value in labels.items() if not name.startswith("__")},
+        interval=parse_duration(labels.get("__scrape_interval__", "0")) or common.interval,
+        timeout=parse_duration(labels.get("__scrape_timeout__", "0")),
+    )
 
 
 def _expanded(targets: list[str]) -> list[str]:

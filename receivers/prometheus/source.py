@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from racktel.api import (
     BadData,
+    BlockingCalls,
     ClientTls,
     Context,
     Duration,
@@ -19,13 +20,17 @@ from racktel.api import (
     Readings,
     Source,
     Target,
+    describe,
 )
 from racktel.model.attributes import Value
 from racktel.model.resource import HOST, INSTANCE, SERVICE, local_host_name
 from racktel.net.address import join_address, without_login
 
+from .discovery import FileDiscovery
 from .exposition import PageReader
-from .settings import ScrapedPage, ScrapeSettings
+from .plan import ScrapedSample
+from .relabel import relabelled
+from .settings import MAX_TARGETS, ScrapedPage, ScrapeSettings
 
 UP = Metric.gauge("up", "", "1 if the target was scraped, else 0", integer=True)
 
@@ -33,6 +38,7 @@ _ACCEPT = {"Accept": "text/plain;version=0.0.4"}
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _LARGE_PAGE = 2**19
 _ERRORS_SHOWN = 3
+_LOOK_SECONDS = 2  # between looks at the files of targets
 
 
 def _address(url: str) -> tuple[str, int]:
@@ -49,7 +55,7 @@ class ScrapeTarget:
         host, port = _address(page.url)
         # Pages of one address may differ only in their query, which can hold a secret.
         suffix = f"#{hashlib.sha256(page.url.encode()).hexdigest()[:8]}" if shares_address else ""
-        labels = {name: value for name, value in page.labels.items() if not name.startswith("__")}
+        labels = dict(page.labels)
         reserved = frozenset(() if page.honor_labels else ("job", "instance", *labels))
         self.name = without_login(page.url) + suffix
         self.attributes: Mapping[str, Value] = {
@@ -57,13 +63,26 @@ class ScrapeTarget:
             SERVICE: labels.pop("job", job),
             INSTANCE: labels.pop("instance", join_address(host, port) + suffix),
         }
-        self.interval_ns = round(page.interval * 1e9)
+        self.interval_ns = max(round(page.interval * 1e9), 1)
         self.timeout = page.timeout or max(page.interval, 5)
         self.turn = -1
-        self._page = page
+        self.page = page
         self._http = http
         self._labels = labels
-        self._reader = PageReader(labels, reserved, page.sample_limit)
+        relabel = self._relabelled if page.metric_rules else None
+        self._reader = PageReader(labels, reserved, page.sample_limit, relabel)
+
+    def _relabelled(self, sample: ScrapedSample) -> ScrapedSample | None:
+        """Rules see `job` and `instance`, which become a series' own only if they are changed."""
+        page = self.page
+        shared = {"job": page.labels.get("job", page.job)}
+        shared["instance"] = page.labels.get("instance", page.address)
+        given = shared | dict(sample.labels) | {"__name__": sample.name}
+        if not (labels := relabelled(given, page.metric_rules)):
+            return None
+        if not (name := labels.pop("__name__", "")):
+            raise ValueError("relabelling has left it no name")
+        return ScrapedSample(sample.line, name, tuple(sorted(labels.items() - shared.items())))
 
     async def collect(self, readings: Readings) -> None:
         is_up = False
@@ -74,7 +93,7 @@ class ScrapeTarget:
             readings.add(UP, int(is_up), **self._labels)
 
     async def _scrape(self, readings: Readings) -> None:
-        page, reader = self._page, self._reader
+        page, reader = self.page, self._reader
         try:
             async with asyncio.timeout(self.timeout):
                 reply = await self._http.request("GET", page.url, _ACCEPT | page.headers)
@@ -103,27 +122,32 @@ class PrometheusSource(Source[ScrapeSettings]):
     metrics = (UP,)
 
     def __init__(self, settings: ScrapeSettings, context: Context) -> None:
-        pages = settings.pages()
         # The one clock ticks for every job's interval, and `_poll` skips the others' turns.
-        tick = max(math.gcd(*(round(page.interval * 1000) for page in pages)) / 1000, 0.01)
+        tick = max(math.gcd(*(round(one * 1000) for one in settings.intervals())) / 1000, 0.01)
         super().__init__(dataclasses.replace(settings, collection_interval=Duration(tick)), context)
         self._clients: list[tuple[ClientTls, HttpClient]] = []
-        uses = Counter((page.job, _address(page.url)) for page in pages)
-        self._exporters = [
-            ScrapeTarget(
-                page,
-                page.job or self.id,
-                uses[page.job, _address(page.url)] > 1,
-                self._client(page.tls),
-            )
-            for page in pages
-        ]
-        self._longest_timeout = max(exporter.timeout for exporter in self._exporters)
+        self._named = settings.pages()
+        self._discovery = FileDiscovery(settings)
+        self._files = BlockingCalls(self.id)
+        self._follower: asyncio.Task[None] | None = None
+        self._exporters: dict[object, ScrapeTarget] = {}
+        for job in settings.jobs():
+            self._client(job.tls_config.as_client())  # so that a wrong file stops the start
+        self._scrape_from_now(self._named)
 
     def targets(self) -> Sequence[ScrapeTarget]:
-        return self._exporters
+        return list(self._exporters.values())
+
+    async def open(self) -> None:
+        if any(job.file_sd_configs for job in self.settings.jobs()):
+            first = asyncio.create_task(self._look())
+            self._follower = asyncio.create_task(self._follow_files(first))
+            await asyncio.wait([first], timeout=5)  # a hung mount must not hold up the start
 
     async def close(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+        self._files.close()
         for _, client in self._clients:
             await client.close()
 
@@ -135,6 +159,37 @@ class PrometheusSource(Source[ScrapeSettings]):
         assert isinstance(target, ScrapeTarget)
         last_turn, target.turn = target.turn, time_ns // target.interval_ns
         return target.turn != last_turn
+
+    async def _follow_files(self, first: asyncio.Task[None]) -> None:
+        await first
+        while True:
+            await asyncio.sleep(min(_LOOK_SECONDS, self.settings.collection_interval))
+            await self._look()
+
+    async def _look(self) -> None:
+        try:
+            pages, problems = await self._files.run(self._discovery.look)
+            if pages is not None:
+                self._scrape_from_now(self._named + pages)
+        except Exception as error:
+            problems = [f"keeping the known targets: {describe(error)}"]
+        if problems:
+            self.stats.error("discovery", "; ".join(problems[:_ERRORS_SHOWN]))
+
+    def _scrape_from_now(self, pages: list[ScrapedPage]) -> None:
+        """A target that has not changed stays the same object, and so keeps its series."""
+        pages = list({page.identity: page for page in pages}.values())
+        if len(pages) > MAX_TARGETS:
+            self.stats.error("discovery", f"the targets beyond {MAX_TARGETS:,} are left out")
+        uses = Counter((page.job, _address(page.url), page.identity[2:]) for page in pages)
+        before, self._exporters = self._exporters, {}
+        for page in pages[:MAX_TARGETS]:
+            shares = uses[page.job, _address(page.url), page.identity[2:]] > 1
+            target = before.get(key := (page.identity, shares))
+            if target is None or target.page != page:
+                target = ScrapeTarget(page, page.job or self.id, shares, self._client(page.tls))
+            self._exporters[key] = target
+        self._longest_timeout = max((one.timeout for one in self._exporters.values()), default=0)
 
     def _client(self, tls: ClientTls) -> HttpClient:
         for known, client in self._clients:
