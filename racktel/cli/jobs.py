@@ -287,6 +287,53 @@ def import_files(
         raise RacktelError(f"{counted(totals.problems, 'problem')}{hidden}; the rest was loaded")
 
 
+@jobs.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@_db
+@_filters
+@click.option("--outdated", is_flag=True, help="Only jobs that an earlier release analysed.")
+def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> None:
+    """Apply today's rules to stored jobs, the newest first.
+
+    It can run beside the cluster tier, and be interrupted: what is done stays done. A job whose
+    timelines have expired keeps what was made of them.
+
+    \b
+    Examples:
+      racktel jobs reanalyse --outdated
+      racktel jobs reanalyse --user user1 --since 30d
+    """
+    from racktel.cli.job_progress import Progress
+    from racktel.jobs.reports.text import printable
+    from racktel.jobs.units import counted
+
+    wanted, store = _filter(**conditions), _open(db)
+    keys = store.keys(wanted, outdated=outdated)
+    if ids:
+        named = {job.key for id in ids for job in _runs(store, id, wanted.cluster)}
+        keys = [key for key in keys if key in named]
+    done = changed = problems = 0
+    try:
+        with Progress("Reanalysing", len(keys)) as progress:
+            for step in store.reanalyse(keys):
+                done, changed = done + step.count, changed + len(step.changes)
+                for problem in step.problems:
+                    if (problems := problems + 1) <= _SHOWN_PROBLEMS:
+                        progress.say(printable(problem))
+                progress.advance(step.count)
+        if not problems:
+            with Progress("Summarising their neighbours", 0) as progress:
+                store.settle(progress.update)
+    except KeyboardInterrupt:
+        raise RacktelError(
+            f"interrupted after {done:,} of {counted(len(keys), 'job')}, which are saved; "
+            "--outdated takes those that an earlier release analysed"
+        ) from None
+    click.echo(f"Reanalysed {counted(done - problems, 'job')}: {changed:,} changed.")
+    if problems:
+        raise RacktelError(f"{counted(problems, 'job')} could not be reanalysed")
+
+
 def _zone(name: str | None) -> "tzinfo | None":
     import zoneinfo
 

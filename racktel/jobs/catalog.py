@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from racktel.errors import ConfigError
 from racktel.jobs.model import Measure
 from racktel.jobs.signals import compute, hardware_counters, io, network, power
-from racktel.jobs.signals.declaration import Feed, JobSignal, Quantity, Sampling
+from racktel.jobs.signals.declaration import Feed, JobSignal, OfCurve, Quantity, Sampling
 from racktel.system import registry
 
 # These have a column each in the store, and their order is that of the CSV export. Add none:
@@ -60,6 +60,13 @@ for _quantity in _quantities:
 
 FIGURES = {figure.name: figure for figure in _figures}
 FIGURES = {name: FIGURES[name] for name in (*COLUMN_FIGURES, *FIGURES)}
+# By figure: the curve whose samples say how much of a run it covers.
+COVERED_BY = {
+    figure.name: figure.covered_by
+    or (figure.reduce.curve if isinstance(figure.reduce, OfCurve) else signal.name)
+    for signal in DECLARED
+    for figure in signal.figures
+}
 
 # Timelines, in the order of a job's page.
 SIGNALS = {one.name: Measure(one.name, one.title, one.unit) for one in DECLARED if one.plotted}

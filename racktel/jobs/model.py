@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,40 @@ from racktel.model.hostlist import expand_hosts
 # Besides the scheduler's own states. ENDED: the nodes saw the end, and there is no accounting.
 # UNKNOWN: the nodes fell silent without reporting an end.
 RUNNING, ENDED, UNKNOWN = "RUNNING", "ENDED", "UNKNOWN"
+# States that say by themselves that something went wrong.
+FAILURES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL"})
+WELL_COVERED = 0.9  # a figure whose samples cover less of the run is shown as partial
+YOUNG_SECONDS = 300.0  # until then a running job may only be starting up
 
 
 class Severity(IntEnum):
     NOTE = 1
     WARNING = 2
     CRITICAL = 3
+
+
+class Basis(StrEnum):
+    """Where a figure comes from."""
+
+    SAMPLES = "samples"
+    ACCOUNTING = "accounting"
+    ESTIMATE = "estimate"  # apportioned on a shared node, or drawn through short gaps
+
+
+@dataclass(frozen=True)
+class Coverage:
+    sampled: float  # the share of the run's node-time that samples of the figure cover
+    source: Basis
+
+    @property
+    def is_thin(self) -> bool:
+        return self.source is not Basis.ACCOUNTING and self.sampled < WELL_COVERED
+
+
+class Verdict(StrEnum):
+    FINDINGS = "findings"
+    HEALTHY = "healthy"
+    TOO_LITTLE_SEEN = "too_little_seen"
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,8 @@ class Finding:
     advice: str
     signal: str = ""  # the timeline that shows it
     hosts: tuple[str, ...] = ()  # the first few concerned
+    since: float | None = None  # when it happened
+    until: float | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +105,7 @@ class Job:
     end: float | None = None
     last_seen: float | None = None  # the newest sample; None if there are no timelines
     time_limit: float | None = None
-    runtime: float | None = None
+    runtime: float | None = None  # less the time suspended
     wait: float | None = None
     nodes: int | None = None
     node_hours: float | None = None
@@ -88,6 +118,12 @@ class Job:
     metrics: Mapping[str, float] = field(default_factory=dict)  # see catalog.METRICS
     findings: tuple[Finding, ...] = ()  # the gravest first
     daos_io: tuple[IoSize, ...] = ()
+    # For each of `metrics`. Empty for a job that the first release analysed.
+    coverage: Mapping[str, Coverage] = field(default_factory=dict, compare=False)
+    suspended: float | None = None  # seconds
+    failed_node: str = ""
+    # Of rows that turned out to be this run too, whose addresses now lead here.
+    former_keys: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def hosts(self) -> list[str]:
@@ -96,6 +132,20 @@ class Job:
     @property
     def running(self) -> bool:
         return self.state == RUNNING
+
+    @property
+    def verdict(self) -> Verdict:
+        """Finding nothing proves health only if the nodes saw what the job did."""
+        if self.findings:
+            return Verdict.FINDINGS
+        needed = ["cpu_seconds", *(["gpu_efficiency"] if self.gpus else [])]
+        is_seen = all(
+            name in self.coverage and self.coverage[name].sampled >= WELL_COVERED for name in needed
+        )
+        is_young = self.end is None and (self.runtime or 0) < YOUNG_SECONDS
+        if not is_seen or is_young or self.state in (*FAILURES, UNKNOWN):
+            return Verdict.TOO_LITTLE_SEEN
+        return Verdict.HEALTHY
 
 
 @dataclass(frozen=True, eq=False)

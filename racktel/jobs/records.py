@@ -44,7 +44,7 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
 
 def same_cluster(one: str, other: str) -> bool:
     """Much data names no cluster, and then fits any."""
-    return one == other or not one or not other
+    return one.lower() == other.lower() or not one or not other
 
 
 def same_run(one: Record, other: Record) -> bool:

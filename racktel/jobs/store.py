@@ -1,22 +1,36 @@
 """The job store: the Python API that the commands, the exporter and the portal use."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import sqlalchemy as sa
 
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS
 from racktel.jobs.model import RUNNING, Histogram, Host, Job, JobFilter, Overview, Page, Timeline
-from racktel.jobs.records import Record
-from racktel.jobs.storage import accounting, digest, queries, retention, rows, schema, writing
+from racktel.jobs.records import Record, same_cluster
+from racktel.jobs.storage import (
+    accounting,
+    digest,
+    queries,
+    reanalysis,
+    retention,
+    rows,
+    schema,
+    writing,
+)
 from racktel.jobs.storage.database import Database
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
 
+if TYPE_CHECKING:
+    from racktel.jobs.ingest.live import Extractor
+
 _ALL = JobFilter()
+_SETTLING_ROUNDS = 4  # a job's summary can change its neighbours'
 
 
 class JobStore:
@@ -29,11 +43,18 @@ class JobStore:
     def __init__(self, url: str = "", *, create: bool = True, rules: Rules | None = None) -> None:
         self.database = Database(url, create)
         self._given_rules = rules
+        self._extracting = threading.Lock()
 
     @cached_property
     def rules(self) -> Rules:
         """By which findings are made. A reader never loads them."""
         return self._given_rules or Rules()
+
+    @cached_property
+    def _extractor(self) -> "Extractor":
+        from racktel.jobs.ingest.live import Extractor
+
+        return Extractor()
 
     def close(self) -> None:
         self.database.close()
@@ -91,7 +112,7 @@ class JobStore:
         count = sa.select(sa.func.count()).select_from(jobs)
         with self.database.reading() as connection:
             return Overview(
-                [Host(*row) for row in connection.execute(hosts.select().order_by(hosts.c.name))],
+                _distinct([Host(*row) for row in connection.execute(hosts.select())]),
                 connection.scalar(count) or 0,
                 connection.scalar(count.where(jobs.c.state == RUNNING)) or 0,
                 connection.scalar(count.where(jobs.c.severity.is_not(None))) or 0,
@@ -99,9 +120,8 @@ class JobStore:
 
     def add_batch(self, batch: Batch) -> None:
         """Take metrics as the `job_store` exporter does. They show after `settle`."""
-        from racktel.jobs.ingest.live import Extractor
-
-        found = Extractor().extract(batch)
+        with self._extracting:
+            found = self._extractor.extract(batch)
         self.add_records(found.records)
         self.add_samples(found.samples, found.hosts)
 
@@ -118,14 +138,43 @@ class JobStore:
     def settle(self, progress: Callable[[int, int], None] | None = None) -> None:
         """Bring every summary up to date with the samples added so far."""
         self.database.prepare()
-        waiting = list(digest.waiting(self.database))
-        for first in range(0, len(waiting), 20):
-            left = set(waiting[first : first + 20])
-            while left:
-                left -= digest.digest(self.database, sorted(left), self.rules, time.time()).keys()
-            if progress:
-                progress(min(first + 20, len(waiting)), len(waiting))
+        done = 0
+        for _ in range(_SETTLING_ROUNDS):
+            waiting = sorted(digest.waiting(self.database))  # nodes' own samples come first
+            total = done + len(waiting)
+            for some in writing.chunks(waiting, 20):
+                left = set(some)
+                while left:
+                    saved = digest.digest(self.database, sorted(left), self.rules, time.time())
+                    left -= saved.keys()
+                done += len(some)
+                if progress:
+                    progress(done, total)
+
+    def keys(self, filter: JobFilter = _ALL, *, outdated: bool = False) -> Sequence[int]:
+        """Of the matching jobs, the newest first; or of those that an earlier analysis made."""
+        with self.database.reading() as connection:
+            found = queries.Search(connection, filter, "-start").keys()
+        return reanalysis.outdated(self.database, found) if outdated else found
+
+    def reanalyse(self, keys: Sequence[int]) -> Iterator[reanalysis.Reanalysed]:
+        """Apply `rules` to those jobs, in steps that are each saved. `settle` afterwards."""
+        return reanalysis.reanalyse(self.database, keys, self.rules)
 
     def expire(self, jobs_before: float, timelines_before: float) -> int:
         """Delete what ended before those times. Returns the number of jobs deleted."""
         return retention.expire(self.database, jobs_before, timelines_before)
+
+
+def _distinct(hosts: list[Host]) -> list[Host]:
+    """A host may report under its cluster's name, in any case, and under none."""
+    found: dict[str, list[Host]] = {}
+    for host in sorted(hosts, reverse=True):
+        own = found.setdefault(host.name, [])
+        alike = [n for n, one in enumerate(own) if same_cluster(one.cluster, host.cluster)]
+        if len(alike) == 1:
+            known = own[alike[0]]
+            own[alike[0]] = known._replace(last_seen=max(known.last_seen, host.last_seen))
+        else:
+            own.append(host)
+    return sorted(host for own in found.values() for host in own)

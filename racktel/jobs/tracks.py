@@ -1,33 +1,29 @@
-"""A track: the samples of one job id on one host, thinned to a bounded size.
-
-Which samples stay depends only on their times and values, never on when or how often they
-arrived. That is what makes duplicate, late and out-of-order data harmless.
-"""
+"""A track: the samples of one job id on one host. `thinning` keeps its size bounded."""
 
 from array import array
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.jobs.catalog import SAMPLING
 from racktel.jobs.packing import pack, unpack
-from racktel.jobs.signals.declaration import Sampling
+from racktel.jobs.stretches import Floats
 
-Floats: TypeAlias = NDArray[np.float64]
-
-MAX_CHANNELS = 50_000
 BUCKETS = 128  # a channel keeps about this many samples of a run at most
-_DETAILED_BUCKETS = 512
-_FULL_DETAIL_CHANNELS = 256
-_MARK_BUCKETS = 2**16
-_REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
-_STRAY_SECONDS = 86400
 # In a member's name, between what is summed and the devices that there were at the time.
 INSTEAD = "~"
 EARLIEST, LATEST = 1e6, 2.0**33  # times outside these are no dates
+END_SLACK = 5.0  # the closing sample is taken a moment after the end
+# What belongs to no one job is kept under ids that begin like this, one for each host and period.
+NODE_PREFIX = "\tnode "
+NODE_PERIOD = 8192
+
+_REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
+_STRAY_SECONDS = 86400
+_VANISHED_SECONDS = 900
 
 
 class Channel(NamedTuple):
@@ -40,11 +36,19 @@ class Channel(NamedTuple):
     detailed: bool = False  # the store is the only home of this data, so keep more of it
 
 
-START, END = Channel("start"), Channel("end")
+START = Channel("start")
+END = Channel("end")  # its value is the time of the report that said so, or else 1
+COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
+SUSPENDED = Channel("job_suspended")  # likewise
+_OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 
 
 def info_channel(facts: dict[str, str]) -> Channel:
     return Channel("info", msgspec.json.encode(facts, order="sorted").decode())
+
+
+def node_id(host: str, time: float) -> str:
+    return f"{NODE_PREFIX}{int(time // NODE_PERIOD)} {host}"
 
 
 class Samples(msgspec.Struct, array_like=True):
@@ -64,42 +68,90 @@ class Samples(msgspec.Struct, array_like=True):
 
 
 class Stay(NamedTuple):
-    """One run on one host: its points are those from `start` up to `until`."""
+    """One run on one host, by that host's clock: its points are from `start` up to `until`."""
 
     start: float
     end: float | None
     last: float
     until: float
+    vanished: float | None = None  # when its cgroup went, if the node still reports it after that
+    cpus: float | None = None  # as the node says
+    began: bool = False  # `start` is a start, and not merely the first sample
+    skew: float = 0.0  # how far the host's clock is ahead
+    overdue: bool = False  # the node went on reporting it after `end`, which is known otherwise
+
+    @property
+    def finish(self) -> float:
+        return self.last if self.end is None else self.end
+
+
+class _Packed(msgspec.Struct, array_like=True):
+    """It is stored by position. The first release wrote the first four fields."""
+
+    channels: list[Channel]
+    index: bytes
+    times: bytes
+    values: bytes
+    extras: bytes = b""
+    longest: bytes = b""
+    cuts: list[float] = []
+    dropped: int = 0
 
 
 @dataclass
 class Track:
-    """Points are sorted by channel, then time."""
+    """Points are sorted by channel, then time.
+
+    Where samples were dropped before a point, `longest` is the longest time between any two of
+    them, and `extras` what the kept points alone would not tell: a level's integral, or what a
+    counter lost by resets and wraps. Both are 0 elsewhere, and empty if nothing was dropped.
+    """
 
     channels: list[Channel]
     index: NDArray[np.int32]
     times: Floats
     values: Floats
+    extras: Floats = field(default_factory=lambda: np.empty(0))
+    longest: Floats = field(default_factory=lambda: np.empty(0))
+    cuts: list[float] = field(default_factory=list)  # times around which samples were kept
+    dropped: int = 0  # how many samples those two columns stand for
 
     def pack(self) -> bytes:
-        columns = self.index.astype("<i4"), self.times.astype("<f8"), self.values.astype("<f8")
-        return pack((self.channels, *(column.tobytes() for column in columns)))
+        index, times, values, extras, longest = (
+            self.index.astype("<i4").tobytes(),
+            *(
+                c.astype("<f8").tobytes()
+                for c in (self.times, self.values, self.extras, self.longest)
+            ),
+        )
+        columns = index, times, values, extras, longest
+        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped))
 
     @staticmethod
     def unpack(data: bytes) -> "Track":
-        channels, index, times, values = unpack(data, tuple[list[Channel], bytes, bytes, bytes])
-        numbers = np.frombuffer(times, "<f8"), np.frombuffer(values, "<f8")
-        return Track(channels, np.frombuffer(index, "<i4"), *numbers)
+        found = unpack(data, _Packed)
+        times, values, extras, longest = (
+            np.frombuffer(column, "<f8")
+            for column in (found.times, found.values, found.extras, found.longest)
+        )
+        index = np.frombuffer(found.index, "<i4")
+        return Track(
+            found.channels, index, times, values, extras, longest, found.cuts, found.dropped
+        )
+
+    def points(self, channel: Channel) -> slice:
+        if channel not in self.channels:
+            return slice(0, 0)
+        place = self.channels.index(channel)
+        return slice(*self.index.searchsorted(np.array((place, place + 1), np.int32)).tolist())
 
     def marks(self, channel: Channel) -> list[float]:
-        if channel not in self.channels:
-            return []
-        found: list[float] = self.times[self.index == self.channels.index(channel)].tolist()
+        found: list[float] = self.times[self.points(channel)].tolist()
         return found
 
-    def run_starts(self) -> list[float]:
+    def run_starts(self, accounted_ends: Sequence[float] = ()) -> list[float]:
         """A start that is only said again, as by a restarted collector, opens no run."""
-        ends = self.marks(END)
+        ends = [*self.marks(END), *accounted_ends]
         starts: list[float] = []
         for start in self.marks(START):
             if (
@@ -110,8 +162,8 @@ class Track:
                 starts.append(start)
         return starts
 
-    def stays(self) -> list[Stay]:
-        starts, ends = self.run_starts(), self.marks(END)
+    def stays(self, accounted_ends: Sequence[float] = ()) -> list[Stay]:
+        starts, ends = self.run_starts(accounted_ends), self.marks(END)
         stays = []
         for start, until in zip([-np.inf, *starts], [*starts, np.inf], strict=True):
             times = self.times[(self.times >= start) & (self.times < until)]
@@ -124,8 +176,41 @@ class Track:
                 own = [t for t in own if t < until]
                 if not own and until - last < _STRAY_SECONDS:
                     continue  # taken a moment before the begin, where counters restart
-            stays.append(Stay(first, min(own, default=None), last, until))
+            end = max(own, default=None)
+            if end is not None and self._goes_on(end, until):
+                end = None
+            vanished, counts = self._vanished(first, end or last), self.points(_OWN_CPUS)
+            cpus = self.values[counts][(self.times[counts] >= first) & (self.times[counts] < until)]
+            said = float(cpus[-1]) if len(cpus) else None
+            stays.append(Stay(first, end, last, until, vanished, said, start > -np.inf))
         return stays
+
+    def late_reports(self) -> list[tuple[float, float]]:
+        """Ends that were reported only after the id's next start, and the times of the reports."""
+        ends, starts = self.points(END), self.marks(START)
+        pairs = zip(self.times[ends].tolist(), self.values[ends].tolist(), strict=True)
+        return [(end, at) for end, at in pairs if any(end <= start < at for start in starts[1:])]
+
+    def _goes_on(self, end: float, until: float) -> bool:
+        """Slurm can remove a job's cgroup between two steps, which looks like an end at first."""
+        ends = self.points(END)
+        reported = self.values[ends][self.times[ends] == end].max()
+        heard = self.times[self.points(COMPANY)]
+        return bool(
+            reported > EARLIEST and ((heard > reported + END_SLACK) & (heard < until)).any()
+        )
+
+    def _vanished(self, start: float, finish: float) -> float | None:
+        """A node of the first release reports a job whose cgroup is gone, but with no memory."""
+        memory = self.times[self.points(_OWN_MEMORY)]
+        memory = memory[: memory.searchsorted(finish, "right")]
+        if not len(memory) or not start < memory[-1] < finish - _VANISHED_SECONDS:
+            return None
+        cpu = self.points(_OWN_CPU)
+        times = self.times[cpu]
+        after = (times > memory[-1]) & (times <= finish)
+        used = self.values[cpu][after]
+        return float(times[after][0]) if len(used) > 2 and used[0] == used[-1] else None
 
 
 class Arrivals:
@@ -142,71 +227,6 @@ class Arrivals:
         self._values.extend(samples.values)
 
     def track(self) -> Track:
-        """Not yet sorted: pass it to `merge`."""
+        """Not yet sorted: pass it to `thinning.joined`."""
         numbers = np.array(self._times), np.array(self._values)
         return Track([*self._places], np.array(self._index, np.int32), *numbers)
-
-
-def merge(tracks: list[Track]) -> tuple[Track, int]:
-    """Their union, thinned; and how many points were lost to the limit on channels."""
-    channels = sorted({one for track in tracks for one in track.channels}, key=_priority)
-    places = {channel: place for place, channel in enumerate(channels)}
-    index = np.concatenate(
-        [np.array([places[c] for c in track.channels], np.int32)[track.index] for track in tracks]
-    )
-    times = np.concatenate([track.times for track in tracks])
-    values = np.concatenate([track.values for track in tracks])
-    order = np.lexsort((-values, times, index))
-    kept = order[index[order] < MAX_CHANNELS]
-    lost = len(order) - len(kept)
-    kept = kept[_changes(index[kept], times[kept])]
-    return _thinned(Track(channels[:MAX_CHANNELS], index[kept], times[kept], values[kept])), lost
-
-
-def _priority(channel: Channel) -> tuple[bool, Channel]:
-    """Only DAOS has a channel for each process, so those are the ones to lose."""
-    return channel.quantity.startswith("daos_"), channel
-
-
-def _changes(*columns: NDArray[np.generic]) -> NDArray[np.bool_]:
-    """Where a run of equal rows begins."""
-    begins = np.zeros(len(columns[0]), np.bool_)
-    begins[:1] = True
-    for column in columns:
-        begins[1:] |= column[1:] != column[:-1]
-    return begins
-
-
-def _thinned(track: Track) -> Track:
-    """Keep each run's first and last point, and one in each bucket of time.
-
-    Buckets are a power of two long and aligned on the epoch, so that a longer run's buckets are
-    unions of a shorter one's, and thinning twice is the same as thinning once.
-    """
-    index, times, values = track.index, track.times, track.values
-    kinds = [SAMPLING.get(channel.quantity, Sampling.LEVEL) for channel in track.channels]
-    halvings = (len(kinds) // _FULL_DETAIL_CHANNELS).bit_length()
-    limits = np.array([_limit(c, k, halvings) for c, k in zip(track.channels, kinds, strict=True)])
-    firsts = _changes(index, np.searchsorted(track.run_starts(), times, "right"))
-    lasts = np.roll(firsts, -1)
-    wanted = (times[lasts] - times[firsts]) / limits[index[firsts]]
-    widths = 2.0 ** np.ceil(np.log2(np.maximum(wanted, 2.0**-6)))
-    group = np.cumsum(firsts) - 1
-    keep = _changes(group, np.floor(times / widths[group]))
-    peaks = np.flatnonzero((np.array(kinds) == Sampling.PEAK)[index])
-    bucket = np.cumsum(keep)[peaks]
-    by_height = np.lexsort((-values[peaks], bucket))
-    keep[peaks] = False
-    keep[peaks[by_height[_changes(bucket[by_height])]]] = True
-    keep |= firsts | lasts
-    return Track(track.channels, index[keep], times[keep], values[keep])
-
-
-def _limit(channel: Channel, kind: Sampling, halvings: int) -> int:
-    if kind is Sampling.MARK:
-        return _MARK_BUCKETS
-    if kind is Sampling.FACT or "/" in channel.quantity:  # only their totals are shown
-        return 4
-    if channel.detailed:
-        return _DETAILED_BUCKETS
-    return max(BUCKETS >> halvings, 8) if channel.quantity.startswith("daos_") else BUCKETS

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+import time
 
 
 def duration(seconds: float) -> str:
@@ -11,6 +12,11 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days} d {hours} h"
     return f"{hours} h {minutes:02d} min" if hours else f"{minutes} min {whole % 60:02d} s"
+
+
+def moment(seconds: float) -> str:
+    """In UTC, since a finding's text is stored, and read in any zone."""
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(seconds, 0), 2**37)))
 
 
 def size(count: float) -> str:

@@ -79,6 +79,9 @@ def test_local_times_epochs_and_json_agree(tmp_path):
         lacking = {"uid": theirs.uid, "cancelled_by": theirs.cancelled_by, "cluster": ""}
         if theirs.id == "1002":  # its JSON wrongly says 0
             lacking["exit_code"] = ours.exit_code or "3:0"
+            assert [finding.code for finding in ours.findings] == ["failed"]
+            assert "exit code 3" in theirs.findings[0].evidence
+            lacking["findings"] = theirs.findings
         assert replace(ours, metrics=theirs.metrics, **lacking) == theirs
         used = theirs.metrics.get("cpu_seconds", 0)
         assert ours.metrics.get("cpu_seconds", 0) == pytest.approx(used, abs=0.004)

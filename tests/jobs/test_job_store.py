@@ -56,6 +56,7 @@ def contents(store):
     return [
         (
             replace(job, key=0),
+            job.coverage,
             {
                 name: (t.hosts, t.times.tobytes(), t.values.tobytes())
                 for name, t in store.timelines(job).items()

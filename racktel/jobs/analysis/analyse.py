@@ -6,42 +6,56 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.jobs.analysis.accounting import job_of
-from racktel.jobs.analysis.curves import HostCurves
+from racktel.jobs.analysis.accounting import facts_of, given_on_a_host, job_of, with_best_figures
+from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.findings.rule import Rules
+from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.usage import Usage
+from racktel.jobs.catalog import COVERED_BY
 from racktel.jobs.identity import nodelist_of
-from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Job, Timeline
+from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Basis, Coverage, Job, Timeline
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 1
+VERSION = 2
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
+_ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 
 
 class Analysis(NamedTuple):
     job: Job
     timelines: dict[str, Timeline]
+    tenancies: dict[str, list[Tenancy]]  # by host
 
 
 def analyse_run(
-    record: Record, run: Run, track_of: Callable[[str], Track], rules: Rules, now: float
+    record: Record,
+    run: Run,
+    track_of: Callable[[str], Track],
+    surroundings_of: Callable[[str], Surroundings],
+    rules: Rules,
+    now: float,
 ) -> Analysis:
     """`track_of` is asked for one host at a time, since a large job's tracks would fill memory."""
-    end = run.end
-    usage = Usage(run.start, run.last if end is None else end)
-    longest_first = sorted(
-        run.stays.items(),
-        key=lambda item: (item[1].start - (item[1].end or item[1].last), item[0]),
-    )
+    usage, tenancies = Usage(*run.span), {}
+    longest_first = sorted(run.stays.items(), key=lambda it: (it[1].start - it[1].finish, it[0]))
+    given = given_on_a_host(record, len(run.stays), [stay.cpus for stay in run.stays.values()])
     with np.errstate(all="ignore"):
         for host, stay in longest_first:
-            usage.add(host, HostCurves(track_of(host), stay))
+            found = HostCurves(track_of(host), stay, surroundings_of(host), given)
+            usage.add(host, found)
+            tenancies[host] = found.tenancies()
         timelines = usage.timelines()
-        job = job_of(record, _seen(record.raw_id, run, usage, now))
-        return Analysis(replace(job, findings=rules.findings(job, usage, timelines)), timelines)
+        job = facts_of(record, _seen(record.raw_id, run, usage, now))
+        job = replace(job, coverage=_coverage(job, usage))
+        shares = [presence.share for presence in usage.hosts.values() if presence.share]
+        with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
+        job = with_best_figures(job, record, min(shares, default=None), with_cache)
+        is_silent = job.end is None and run.last < now - SILENT_SECONDS
+        findings = rules.findings(job, usage, timelines, is_silent)
+    return Analysis(replace(job, findings=findings), timelines, tenancies)
 
 
 def analyse_record(record: Record, rules: Rules) -> Job:
@@ -51,10 +65,31 @@ def analyse_record(record: Record, rules: Rules) -> Job:
     return replace(job, findings=found) if found else job
 
 
+def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
+    """For a run whose samples are not at hand: what was made of them stands."""
+    job = job_of(record, old) if record else old
+    return replace(job, findings=rules.renewed(job))
+
+
+def _coverage(job: Job, usage: Usage) -> dict[str, Coverage]:
+    nodes = max(job.nodes or 0, len(usage.hosts))
+    coverage = {}
+    for name in job.metrics:
+        seconds = usage.seconds_sampled(name) / nodes
+        missed = (job.runtime or 0) - seconds
+        sampled = 1.0 if seconds and missed <= _ROUNDING else seconds / (seconds + missed or 1)
+        source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
+        coverage[name] = Coverage(round(sampled, 4), source)
+    return coverage
+
+
 def _seen(raw_id: str, run: Run, usage: Usage, now: float) -> Job:
-    facts, end = usage.facts, run.end
-    silent = run.last < now - SILENT_SECONDS
+    facts, has_ended = usage.facts, run.has_ended
     uid = facts.get("uid", "")
+    status, signal = (usage.said[f"job_exit_{name}"].values() for name in ("status", "signal"))
+    exits = f"{max(status, default=0):.0f}:{max(signal, default=0):.0f}"
+    is_complete = len(usage.cpus) == len(run.stays)
+    rebooted = [host for host, presence in usage.hosts.items() if "reboot" in presence.endings]
     return Job(
         0,
         raw_id,
@@ -64,19 +99,22 @@ def _seen(raw_id: str, run: Run, usage: Usage, now: float) -> Job:
         uid=int(uid) if uid.isascii() and uid.isdigit() and len(uid) < 18 else None,
         account=facts.get("account", ""),
         queue=facts.get("queue", ""),
-        state=ENDED if end is not None else UNKNOWN if silent else RUNNING,
-        start=run.start,
-        end=end,
-        last_seen=run.last,
+        state=ENDED if has_ended else UNKNOWN if run.last < now - SILENT_SECONDS else RUNNING,
+        exit_code=exits if has_ended and (status or signal) else "",
+        start=usage.start,
+        end=usage.last if has_ended else None,
+        last_seen=max((s.finish if s.overdue else s.last) - s.skew for s in run.stays.values()),
         nodes=len(run.stays),
-        cpus=_whole(sum(usage.cpus.values())),
-        gpus=len(usage.gpus) or None,
+        cpus=_whole(sum(usage.cpus.values())) if is_complete else None,
+        gpus=_whole(sum(usage.said["job_gpus"].values())) or len(usage.gpus) or None,
         memory=_whole(sum(usage.memory_limits.values())),
         nodelist=nodelist_of(run.stays),
-        shared=facts.get("shared") == "true",
+        shared=usage.shared,
         simulated=facts.get("simulated") == "true",
         metrics=usage.metrics(),
         daos_io=usage.daos_io(),
+        suspended=usage.suspended or None,
+        failed_node=nodelist_of(rebooted),
     )
 
 

@@ -1,187 +1,164 @@
-"""From a track's points to what one host did during one run, as curves over time."""
+"""A curve: one reading on one host over time, which knows where it has no samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 
-from racktel.jobs.catalog import SAMPLING
-from racktel.jobs.signals.declaration import Sampling
-from racktel.jobs.tracks import INSTEAD, START, Channel, Floats, Stay, Track
-
-_END_SLACK = 5.0  # the closing sample is taken a moment after the end
-_PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
-_SHORTEST_INTERVAL = 0.5  # a rate over less is mostly rounding
-_IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
+from racktel.jobs.stretches import Floats, Stretches, common, length, outside, overlaps, united
+from racktel.jobs.thinning import SHORTEST_INTERVAL
 
 
-class Curve(NamedTuple):
+@dataclass(slots=True)
+class Curve:
     """A level, or a counter's running total."""
 
     times: Floats
     values: Floats
+    totals: Floats  # from the first time on: the level's integral, or the counter itself
     cumulative: bool
+    gaps: Stretches = ()  # with no samples, though a counter still tells their total
+    skipped: Stretches = ()  # that do not count at all
+    is_thinned: bool = False
+    margin: float = 0.0  # seconds beyond its ends for which its samples still speak
+
+    @property
+    def extent(self) -> Stretches:
+        return [(float(self.times[0]), float(self.times[-1]))]
 
     @property
     def span(self) -> float:
-        return float(self.times[-1] - self.times[0])
+        """The seconds that `total` is about."""
+        return float(self.times[-1] - self.times[0]) - length(self.skipped)
+
+    @property
+    def sampled(self) -> Stretches:
+        if not self.gaps and not self.skipped:
+            return self.extent
+        return outside(self.extent, united(self.gaps, self.skipped))
 
     @property
     def total(self) -> float:
-        if self.cumulative:
-            return float(self.values[-1] - self.values[0])
-        return float(np.trapezoid(self.values, self.times))
+        return float(self.totals[-1] - self.totals[0])
 
     @property
     def mean(self) -> float:
         """Of the level, or of the counter's rate."""
-        return self.total / self.span if self.span else float(self.values[-1])
+        span = self.span
+        if span > 0:
+            return self.total / span
+        return 0.0 if self.cumulative else float(self.values[-1])
 
     @property
     def peak(self) -> float:
         if not self.cumulative:
             return float(self.values.max())
-        lengths = np.diff(self.times)
-        rates = (np.diff(self.values) / lengths)[lengths >= _SHORTEST_INTERVAL]
+        lengths = self.times[1:] - self.times[:-1]
+        rates = ((self.values[1:] - self.values[:-1]) / lengths)[lengths >= SHORTEST_INTERVAL]
         return float(rates.max()) if len(rates) else self.mean
 
     def scaled(self, factor: float) -> "Curve":
-        return Curve(self.times, self.values * factor, self.cumulative)
+        return replace(self, values=self.values * factor, totals=self.totals * factor)
 
-    def on(self, edges: Floats) -> Floats:
-        """For each interval: its rate, or the level at its end. NaN where there is no reading."""
-        at_edges: Floats = np.interp(edges, self.times, self.values)
+    def on(self, edges: Floats, means: bool = True) -> Floats:
+        """For each interval: its rate, or the level at its end. NaN where there is no reading.
+
+        Of a thinned level it gives the `means`, since the kept samples may be in step with a cycle.
+        """
+        times, widths = self.times, edges[1:] - edges[:-1]
+        inside = np.minimum(np.maximum(edges, times[0]), times[-1])
+        counted = inside[1:] - inside[:-1]
+        if self.cumulative or (self.is_thinned and means):
+            seen = counted > 0.05 * widths
+            if self.skipped:
+                counted = counted - overlaps(self.skipped, edges)
+            totals = np.interp(edges, times, self.totals)
+            found = (totals[1:] - totals[:-1]) / counted
+        else:
+            usual = (times[-1] - times[0]) / max(len(times) - 1, 1)  # it holds until the next
+            seen = (edges[1:] >= times[0]) & (edges[:-1] <= times[-1] + usual)
+            found = np.interp(edges[1:], times, self.values)
+        if self.gaps or self.skipped:
+            unseen = overlaps(united(self.gaps, self.skipped), edges)
+            seen &= (unseen < 0.5 * (inside[1:] - inside[:-1])) | (unseen == 0)
+        return np.where(seen, found, np.nan)
+
+    def weighted(self, edges: Floats, weights: Floats) -> "Curve | None":
+        """As a counter of what it adds up to between the edges, each interval by its weight.
+
+        An interval whose weight is NaN is skipped.
+        """
+        since, until = max(edges[0], self.times[0]), min(edges[-1], self.times[-1])
+        if since >= until:
+            return None
+        times = np.unique(np.clip(np.concatenate((self.times, edges)), since, until))
+        own = weights[edges.searchsorted(times[:-1], "right") - 1]
+        steps = np.diff(np.interp(times, self.times, self.totals)) * np.nan_to_num(own)
+        totals, extent = np.append(0.0, np.cumsum(steps)), [(float(since), float(until))]
+        unknown = zip(times[:-1][np.isnan(own)], times[1:][np.isnan(own)], strict=True)
+        skipped = common(united(self.skipped, ((float(a), float(b)) for a, b in unknown)), extent)
+        result = Curve(times, totals, totals, True, common(self.gaps, extent), skipped)
+        return result if result.span > 1e-3 else None
+
+    def without(self, stretches: Stretches) -> "Curve | None":
+        """Nothing of those stretches counts: not their time, their total or their peak."""
+        stretches = outside(common(stretches, self.extent), self.skipped)
+        if not stretches:
+            return self
+        skipped = united(self.skipped, stretches)
+        if length(self.extent) - length(skipped) < 1e-3:
+            return None
+        times = np.unique(np.concatenate((self.times, np.ravel(stretches))))
+        counts = overlaps(stretches, times) < np.diff(times) / 2
+        steps = np.diff(np.interp(times, self.times, self.totals)) * counts
+        values = totals = np.append(0.0, np.cumsum(steps))
         if not self.cumulative:
-            gap = self.span / max(len(self.times) - 1, 1)  # a level holds until the next is due
-            seen = (edges[1:] >= self.times[0]) & (edges[:-1] <= self.times[-1] + gap)
-            return np.where(seen, at_edges[1:], np.nan)
-        covered = np.diff(np.clip(edges, self.times[0], self.times[-1]))
-        return np.diff(at_edges) / np.where(covered > 0.05 * np.diff(edges), covered, np.nan)
+            touches = np.append(counts, False) | np.append(False, counts)
+            levels = np.interp(times[touches], self.times, self.values)
+            values = np.interp(times, times[touches], levels)
+        return replace(self, times=times, values=values, totals=totals, skipped=skipped)
 
 
 def summed(*curves: Curve | None) -> Curve | None:
+    """It counts wherever any of them does."""
     present = [curve for curve in curves if curve]
     if len(present) <= 1:
         return present[0] if present else None
     times = _all_times(present)
-    values = np.zeros(len(times))
+    totals = np.zeros(len(times))
     for curve in present:
-        values += np.interp(times, curve.times, curve.values)
-    return Curve(times, values, present[0].cumulative)
+        totals += np.interp(times, curve.times, curve.totals)
+    cumulative = any(curve.cumulative for curve in present)
+    values = totals if cumulative else np.sum(_levels(present, times), axis=0)
+    return _together(present, Curve(times, values, totals, cumulative))
+
+
+def highest(curves: Sequence[Curve]) -> Curve:
+    times = _all_times(curves)
+    values = np.max(_levels(curves, times), axis=0)
+    return _together(curves, Curve(times, values, integral(times, values), False))
+
+
+def integral(times: Floats, values: Floats) -> Floats:
+    totals = np.zeros(len(times))
+    np.cumsum((values[1:] + values[:-1]) / 2 * (times[1:] - times[:-1]), out=totals[1:])
+    return totals
 
 
 def _all_times(curves: Sequence[Curve]) -> Floats:
     return np.unique(np.concatenate([curve.times for curve in curves]))
 
 
-def _without_overlaps(members: dict[str, Curve]) -> Iterator[Curve]:
-    """When a device comes and goes again, the sum without it spans the sum with it."""
-    taken: dict[str, list[Curve]] = {}
-    for name, curve in sorted(members.items(), key=lambda item: -item[1].span):
-        what, is_sum, _ = name.partition(INSTEAD)
-        if is_sum and curve.cumulative:
-            for longer in taken.setdefault(what, []):
-                if not np.isin(curve.times, longer.times).any():  # else they exist side by side
-                    covered = np.clip(curve.times, longer.times[0], longer.times[-1])
-                    outside = curve.values - np.interp(covered, curve.times, curve.values)
-                    curve = Curve(curve.times, outside, True)
-            taken[what].append(curve)
-        yield curve
+def _levels(curves: Sequence[Curve], times: Floats) -> list[Floats]:
+    return [np.interp(times, curve.times, curve.values) for curve in curves]
 
 
-class HostCurves:
-    def __init__(self, track: Track, stay: Stay) -> None:
-        self.facts: dict[str, str] = {}
-        self.members: dict[str, dict[str, Curve]] = {}
-        self._stay = stay
-        self._combined: dict[str, Curve | None] = {}
-        self._begins = track.marks(START)[1:]
-        inside = (track.times >= stay.start) & (track.times < stay.until)
-        times, values = track.times[inside], track.values[inside]
-        bounds = np.searchsorted(track.index[inside], np.arange(len(track.channels) + 1)).tolist()
-        facts, erratic = [], set()
-        for channel, low, high in zip(track.channels, bounds, bounds[1:], strict=False):
-            kind = SAMPLING.get(channel.quantity, Sampling.MARK)
-            if low == high or kind is Sampling.MARK:
-                continue
-            if kind is Sampling.FACT:
-                facts.append((times[high - 1], channel.member))
-            elif curve := self._curve(channel, kind, times[low:high], values[low:high]):
-                if channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
-                    erratic.add(channel.quantity)
-                name = f"{channel.member}@{channel.zero_at}" if channel.zero_at else channel.member
-                self.members.setdefault(channel.quantity, {})[name] = curve
-        for quantity in erratic:
-            del self.members[quantity]
-        for _, text in sorted(facts):
-            said = msgspec.json.decode(text, type=dict[str, str])
-            if self.facts.get("shared") == "true":  # once shared, node figures stay in doubt
-                said.pop("shared", None)
-            self.facts |= said
-
-    def get(self, quantity: str) -> Curve | None:
-        """Over all its members."""
-        if quantity not in self.members:
-            return None
-        if quantity not in self._combined:
-            curves = [*_without_overlaps(self.members[quantity])]
-            if SAMPLING[quantity] is Sampling.PEAK and len(curves) > 1:
-                times = _all_times(curves)
-                highest = np.max([np.interp(times, c.times, c.values) for c in curves], axis=0)
-                self._combined[quantity] = Curve(times, highest, False)
-            else:
-                self._combined[quantity] = summed(*curves)
-        return self._combined[quantity]
-
-    def first(self, *quantities: str) -> Curve | None:
-        """The first that the host has."""
-        return next(filter(None, map(self.get, quantities)), None)
-
-    def sum(self, *parts: str | Curve | None) -> Curve | None:
-        """Of those quantities or curves that the host has."""
-        return summed(*(self.get(part) if isinstance(part, str) else part for part in parts))
-
-    def weighted(self, weights: Mapping[str, float]) -> Curve | None:
-        found = ((self.get(quantity), weight) for quantity, weight in weights.items())
-        return summed(*(curve.scaled(weight) for curve, weight in found if curve))
-
-    def peak(self, *quantities: str) -> float | None:
-        """Of the first that the host has."""
-        return curve.peak if (curve := self.first(*quantities)) else None
-
-    def _curve(
-        self, channel: Channel, kind: Sampling, times: Floats, values: Floats
-    ) -> Curve | None:
-        stay = self._stay
-        if stay.end is not None and times[-1] > stay.end + _END_SLACK:
-            count = int(np.searchsorted(times, stay.end + _END_SLACK, "right"))
-            if kind is Sampling.OWN_COUNTER or channel.quantity.startswith("job_"):
-                # A job's own totals are final, however late they are read.
-                end = stay.end + _END_SLACK if count and times[count - 1] >= stay.end else stay.end
-                times, values = np.append(times[:count], end), np.append(values[:count], values[-1])
-            else:
-                times, values = times[:count], values[:count]
-        if kind >= Sampling.LEVEL:
-            return Curve(times, values, False) if len(times) else None
-        if kind is Sampling.OWN_COUNTER and not 0 < channel.zero_at < stay.start - _PROCESS_SLACK:
-            zero_at = min(max(channel.zero_at, stay.start), times[0])
-            # What an opening sample already holds goes to the first interval, not into a spike.
-            opening = int(times[0] - zero_at < _SHORTEST_INTERVAL and len(times) > 1)
-            times, values = np.append(zero_at, times[opening:]), np.append(0.0, values[opening:])
-            if times[1] == zero_at:
-                times[0] -= 1e-3
-        if len(times) < 2:
-            return None
-        steps = values[1:] - values[:-1]
-        if steps.min() < 0:
-            after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
-            steps = np.where(steps < 0, after_drop, steps)
-        if channel.wraps_at and self._begins and channel.quantity != "cpu_energy":
-            restarted = np.isin(times[1:], self._begins)  # as event counters are at a begin
-            if restarted.all():
-                return None
-            steps[restarted] = 0
-        totals = np.zeros(len(times))
-        np.cumsum(steps, out=totals[1:])
-        return Curve(times, totals, True)
+def _together(parts: Sequence[Curve], whole: Curve) -> Curve:
+    whole.is_thinned = any(part.is_thinned for part in parts)
+    whole.margin = min(part.margin for part in parts)
+    if any(part.gaps or part.skipped for part in parts):
+        counted = united(*(outside(part.extent, part.skipped) for part in parts))
+        sampled = united(*(part.sampled for part in parts))
+        whole.skipped = outside(united(*(part.skipped for part in parts)), counted)
+        whole.gaps = outside(united(*(part.gaps for part in parts)), sampled)
+    return whole

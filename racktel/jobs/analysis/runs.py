@@ -1,66 +1,203 @@
-"""Decides which stays on hosts make up one run of a job id, and whose accounting is that run's."""
+"""Decides which stays on hosts make up one run of a job id, whose accounting is that run's, how
+far each host's clock is off, and when the run ended.
+"""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from racktel.jobs.identity import hosts_of
 from racktel.jobs.records import Record, same_cluster
 from racktel.jobs.tracks import Stay
 
 _CLOCK_SLACK = 5.0
+_SKEW = 10.0  # prologs and epilogs differ by less, even with right clocks
+_UNACCOUNTED_SKEW = 3900.0  # without accounting, stays further apart than this are two runs
 _LATE_JOIN = 86400.0  # a host may begin this long after the last sample of a run with no end
 _LAST_EPILOG = 120.0  # a host that goes on this long after another's end is still running
+_LINGERING = 30.0  # how long a node may take to clear a job away
 _WRONG_ZONE = 15 * 3600.0  # accounting that is off by no more than this still finds its samples
+
+Placed = tuple[str, str, Stay]  # with its cluster and host
 
 
 @dataclass
 class Run:
+    """`start`, `last` and `latest_end` are by the hosts' own clocks; `span` corrects for them."""
+
     cluster: str
     start: float
     last: float
+    record: int | None = None  # its key
     stays: dict[str, Stay] = field(default_factory=dict)
     latest_end: float | None = None
 
     @property
-    def end(self) -> float | None:
-        if self.latest_end is None:
-            return None
-        going = max((stay.last for stay in self.stays.values() if stay.end is None), default=0.0)
-        return self.latest_end if going <= self.latest_end + _LAST_EPILOG else None
+    def span(self) -> tuple[float, float]:
+        stays = self.stays.values()
+        return min(s.start - s.skew for s in stays), max(s.finish - s.skew for s in stays)
 
-    def takes(self, cluster: str, host: str, stay: Stay) -> bool:
-        ended = self.latest_end
-        until = self.last + _LATE_JOIN if ended is None else ended + _CLOCK_SLACK
-        # An epilog with no prolog before it is an end alone, and may be slow.
-        if ended is not None and stay.end is not None and stay.end - stay.start < 0.5:
-            until = ended + _LAST_EPILOG
-        return cluster == self.cluster and host not in self.stays and stay.start <= until
+    @property
+    def has_ended(self) -> bool:
+        ends = [stay.end - stay.skew for stay in self.stays.values() if stay.end is not None]
+        return bool(ends) and self.span[1] <= max(ends) + _LAST_EPILOG
 
-
-def runs_of(stays: list[tuple[str, str, Stay]]) -> list[Run]:
-    """From each stay's cluster and host."""
-    runs: list[Run] = []
-    for cluster, host, stay in sorted(stays, key=lambda item: (item[2].start, *item[:2])):
-        run = next((run for run in reversed(runs) if run.takes(cluster, host, stay)), None)
-        if run is None:
-            runs.append(run := Run(cluster, stay.start, stay.last))
-        run.stays[host] = stay
-        run.last = max(run.last, stay.last)
+    def add(self, host: str, stay: Stay) -> None:
+        self.stays[host] = stay
+        self.start, self.last = min(self.start, stay.start), max(self.last, stay.last)
         if stay.end is not None:
-            run.latest_end = max(run.latest_end or 0.0, stay.end)
-    return runs
+            self.latest_end = max(self.latest_end or 0.0, stay.end)
+
+    def takes(self, stay: Stay) -> bool:
+        ended = self.latest_end
+        if ended is None:
+            return self.start - _LATE_JOIN <= stay.finish and stay.start <= self.last + _LATE_JOIN
+        # An epilog with no prolog before it is an end alone, and may be slow.
+        slack = _LAST_EPILOG if stay.finish - stay.start < 0.5 else _CLOCK_SLACK
+        if self.start - slack <= stay.finish and stay.start <= ended + slack:
+            return True
+        first = next(iter(self.stays.values()))
+        return abs(stay.start - first.start) <= _UNACCOUNTED_SKEW and _as_long(
+            stay, first.finish - first.start
+        )
 
 
-def pair(runs: list[Run], records: dict[int, Record]) -> dict[int, int]:
-    """The key of each run's record, by the run's index."""
+def _as_long(stay: Stay, seconds: float) -> bool:
+    return abs(stay.finish - stay.start - seconds) <= _CLOCK_SLACK + 0.01 * seconds
+
+
+def runs_of(stays: list[Placed], records: Mapping[int, Record]) -> list[Run]:
+    """The oldest first. Stays that a record lists are its run; the others go by their times."""
+    stays = sorted(stays, key=lambda item: (item[2].start, *item[:2]))
+    homes = _homes(stays, records)
+    listed = {key: hosts_of(records[key].nodelist) for key in set(homes.values())}
+    accounted: dict[int, Run] = {}
+    for place, key in sorted(homes.items()):
+        cluster, host, stay = stays[place]
+        accounted.setdefault(key, Run(cluster, stay.start, stay.last, key)).add(host, stay)
+    runs = [*accounted.values()]
+    for place, (cluster, host, stay) in enumerate(stays):
+        if place in homes:
+            continue
+        able = [
+            run
+            for run in runs
+            if same_cluster(cluster, run.cluster) and host not in run.stays and run.takes(stay)
+            if run.record is None or _is_guest(host, stay, listed[run.record], records[run.record])
+        ]
+        if not able:
+            runs.append(Run(cluster, stay.start, stay.last))
+        min(able or runs[-1:], key=lambda run: _misfit(run, stay)).add(host, stay)
+    _pair(runs, records)
+    for run in runs:
+        _correct(run, None if run.record is None else records[run.record])
+    return sorted(runs, key=lambda run: run.start)
+
+
+def _misfit(run: Run, stay: Stay) -> tuple[bool, float]:
+    first = next(iter(run.stays.values()), stay)
+    return not _as_long(stay, first.finish - first.start), abs(stay.start - run.start)
+
+
+def _is_guest(host: str, stay: Stay, listed: set[str], record: Record) -> bool:
+    """Whether a stay that is not matched to a record may still belong to that run."""
+    began, ended = record.start or 0.0, record.end or float("inf")
+    return host not in listed and began - _LAST_EPILOG <= stay.start <= ended + _CLOCK_SLACK
+
+
+def _distance(record: Record, cluster: str, stay: Stay) -> tuple[float, float] | None:
+    """None if they cannot be the same run."""
+    if record.start is None or not same_cluster(cluster, record.cluster):
+        return None
+    gap = max(record.start - stay.finish, stay.start - (record.end or stay.start), 0.0)
+    is_alike = record.end is not None and _as_long(stay, record.end - record.start)
+    # After these the job runs again, and that run's record may not be here yet.
+    runs_again = record.state in ("REQUEUED", "NODE_FAIL", "PREEMPTED")
+    if gap > (_CLOCK_SLACK if runs_again and not is_alike else _WRONG_ZONE):
+        return None
+    offset = abs(record.start - stay.start)
+    # A stay of just the run's length is that run by a wrong clock, sooner than one that touches it.
+    return (0.0 if is_alike and offset < _UNACCOUNTED_SKEW else gap + min(offset, 1.0)), offset
+
+
+def _homes(stays: list[Placed], records: Mapping[int, Record]) -> dict[int, int]:
+    """By a stay's place, the key of its record. A record takes one stay on each of its hosts."""
+    candidates = []
+    for key, record in records.items():
+        listed = hosts_of(record.nodelist)
+        for place, (cluster, host, stay) in enumerate(stays):
+            if host in listed and (distance := _distance(record, cluster, stay)):
+                candidates.append((distance, place, key, host))
+    homes: dict[int, int] = {}
+    taken = set()
+    for _, place, key, host in sorted(candidates):
+        if place not in homes and (key, host) not in taken:
+            homes[place] = key
+            taken.add((key, host))
+    return homes
+
+
+def _pair(runs: list[Run], records: Mapping[int, Record]) -> None:
+    """For records that name no hosts, or name them otherwise than they name themselves."""
+    taken = {run.record for run in runs}
     candidates = []
     for index, run in enumerate(runs):
+        whole = Stay(run.start, None, run.last, run.last)
         for key, record in records.items():
-            if record.start is None or not same_cluster(run.cluster, record.cluster):
-                continue
-            gap = max(record.start - run.last, run.start - (record.end or run.start), 0.0)
-            if gap <= (_CLOCK_SLACK if record.state == "REQUEUED" else _WRONG_ZONE):
-                candidates.append((gap, abs(record.start - run.start), index, key))
-    pairs: dict[int, int] = {}
-    for _, _, index, key in sorted(candidates):
-        if index not in pairs and key not in pairs.values():
-            pairs[index] = key
-    return pairs
+            if distance := _distance(record, run.cluster, whole):
+                candidates.append((distance, index, key))
+            elif _still_waits(record, run):
+                candidates.append(((float("inf"), -run.start), index, key))
+    for _, index, key in sorted(candidates):
+        if runs[index].record is None and key not in taken:
+            runs[index].record = key
+            taken.add(key)
+
+
+def _still_waits(record: Record, run: Run) -> bool:
+    """The nodes know of a start before the next poll of the accounting does."""
+    waits = record.start is None and record.end is None
+    since = (record.submit or run.start) - _LAST_EPILOG
+    return waits and same_cluster(run.cluster, record.cluster) and run.start >= since
+
+
+def _correct(run: Run, record: Record | None) -> None:
+    """Sets each stay's skew, and ends those whose node missed the end."""
+    stays = run.stays
+    middle = sorted(stays.values(), key=lambda stay: stay.start)[(len(stays) - 1) // 2]
+    start, finish = middle.start, middle.finish
+    if record and record.start is not None:
+        start = record.start
+        finish = record.end or finish - (middle.start - start)
+    is_accounted = bool(record and record.start is not None and record.end is not None)
+    for host, stay in stays.items():
+        early, late = stay.start - start, stay.finish - finish
+        # A host that only joins late still ends with the others; a wrong clock moves both.
+        agree = abs(early - late) <= max(_SKEW, abs(early) / (2 if stay.end is None else 4))
+        lingers = is_accounted and late - max(early, 0.0) > _LINGERING
+        if abs(early) > _SKEW and (agree or lingers or (record and early < -_LAST_EPILOG)):
+            stay = stay._replace(skew=early)
+        if is_accounted and stay.finish - stay.skew > finish + _LINGERING:
+            stay = stay._replace(end=max(finish + stay.skew, stay.start), overdue=True)
+        stays[host] = stay
+    if not is_accounted:
+        _end_ghosts(stays)
+
+
+def _end_ghosts(stays: dict[str, Stay]) -> None:
+    """A run is over when all its cgroups are gone, or most of its nodes have had their epilog."""
+    ends = {
+        host: end - stay.skew
+        for host, stay in stays.items()
+        if (end := stay.vanished or stay.end) is not None
+    }
+    # Slurm also removes a cgroup between two steps, so one alone says little.
+    said = sorted(stay.end - stay.skew for stay in stays.values() if stay.end is not None)
+    if len(ends) == len(stays):
+        end = max(ends.values())
+    elif 2 * len(said) > len(stays) and said[-1] - said[0] < _LAST_EPILOG:
+        end = said[-1]
+    else:
+        return
+    for host, stay in stays.items():
+        if stay.finish - stay.skew > end + _LAST_EPILOG:
+            stays[host] = stay._replace(end=max(end + stay.skew, stay.start), overdue=True)

@@ -1,36 +1,70 @@
 """What a run used: its hosts' curves, reduced to timelines and summary metrics."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from racktel.jobs.analysis.curves import Curve, HostCurves
-from racktel.jobs.catalog import DECLARED, FIGURES, SIGNALS
+from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.analysis.host import HostCurves
+from racktel.jobs.catalog import COVERED_BY, DECLARED, FIGURES, QUANTITIES, SIGNALS
 from racktel.jobs.identity import host_order
 from racktel.jobs.model import IoSize, Timeline
-from racktel.jobs.signals.declaration import UNIT_SIZES
+from racktel.jobs.signals.compute import LIFE
+from racktel.jobs.signals.declaration import REPORTS, UNIT_SIZES, Sampling
 from racktel.jobs.signals.io import DAOS_SIZES
-from racktel.jobs.tracks import BUCKETS, Floats
+from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
+from racktel.jobs.tracks import BUCKETS
 
 MIB, GIB = 2**20, 2**30
 
+_NO_CURVE = {
+    *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
+    *(quantity.name for quantity in LIFE.quantities),
+}
+_HIGH_WATER = {
+    signal.name
+    for signal in DECLARED
+    if signal.quantities and signal.quantities[0].sampling is Sampling.PEAK
+}
+# Signals that can be cycles over another counter.
+_RATIOS = {"cpi": "instructions", "frequency": "reference_cycles"}
+
+
+class Presence(NamedTuple):
+    """A run on one host. Times are corrected for the host's clock."""
+
+    start: float
+    end: float | None
+    began: bool  # the node saw it start
+    heard: Stretches  # when the node reported on it
+    shared: Stretches  # when the node had another job
+    paused: Stretches
+    share: float | None  # its mean part of the node
+    endings: set[str]  # why the node says that it ended
+
 
 class Usage:
-    """Add the host with the longest stay first: its sample times become the timelines'."""
+    """Add the host with the longest stay first: its sample times become the timelines'.
+
+    It holds only what is the run's own, or apportioned to it.
+    """
 
     def __init__(self, start: float, last: float) -> None:
         self.start, self.last = start, last
-        self.hosts: list[str] = []
+        self.hosts: dict[str, Presence] = {}
         self.facts: dict[str, str] = {}
         # Curve name, then host.
         self.means: dict[str, dict[str, float]] = defaultdict(dict)
         self.peaks: dict[str, dict[str, float]] = defaultdict(dict)
+        self.spans: dict[str, dict[str, float]] = defaultdict(dict)  # seconds that a mean is over
         self.totals: dict[str, float] = defaultdict(float)
+        self.sampled: dict[str, float] = defaultdict(float)  # seconds, over all hosts
+        self.estimated: set[str] = set()  # curves that are not wholly measured
+        self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.cpus: dict[str, float] = {}
         self.memory_limits: dict[str, float] = {}
         self.gpus: dict[tuple[str, str], float] = {}  # mean utilisation of each host's GPUs
-        self._cpu_capacity = 0.0  # seconds that the hosts in `cpus` could have used
-        self._cpu_used = 0.0
         self._edges: Floats = np.empty(0)
         self._rows: dict[str, dict[str, Floats]] = defaultdict(dict)
         self.gpu_sums: list[float] = []  # for each host, over its GPUs
@@ -38,32 +72,54 @@ class Usage:
         self.nominal_ghz: float | None = None
 
     def add(self, host: str, found: HostCurves) -> None:
-        curves = _curves(found)
+        curves, stay = _curves(found), found.stay
         if not self.hosts:
-            self._edges = _edges(curves.get("cpu"), self.start, self.last)
-        self.hosts.append(host)
-        shared = "true" in (self.facts.get("shared"), found.facts.get("shared"))
-        self.facts = found.facts | self.facts | ({"shared": "true"} if shared else {})
+            self._edges = _edges(curves.get("cpu"), stay.skew, self.start, self.last)
+        edges = self._edges + stay.skew
+        self.hosts[host] = _presence(found)
+        self.facts = found.facts | self.facts
+        self.sampled[REPORTS] += length(outside(found.heard, found.paused))
+        reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():
-            self.means[name][host] = curve.mean
-            self.totals[name] += curve.total
-            if "/" not in name:  # of DAOS's size classes, only the totals are shown
-                self.peaks[name][host] = curve.peak
+            if id(curve) not in reduced:
+                # Of DAOS's size classes, only the totals are shown.
+                peak = 0.0 if "/" in name else curve.peak
+                reduced[id(curve)] = curve.total, curve.span, peak, _sampled(curve, found)
+            total, span, self.peaks[name][host], sampled = reduced[id(curve)]
+            self.means[name][host] = total / span if span > 0 else curve.mean
+            self.spans[name][host] = span
+            self.totals[name] += total
+            self.sampled[name] += sampled
             if name in SIGNALS or name == "user":
-                self._rows[name][host] = curve.on(self._edges)
-        if peak := max(found.peak("job_memory_peak") or 0, self.peaks["memory"].get(host, 0)):
+                self._rows[name][host] = curve.on(edges, means=name not in _HIGH_WATER)
+        for name in _NO_CURVE.intersection(found.quantities):
+            self.said[name][host] = found.last(name) or 0.0
+        if peak := max(found.last("job_memory_peak") or 0, self.peaks["memory"].get(host, 0)):
             self.peaks["memory_peak"][host] = peak
-        if limit := found.peak("job_memory_limit", "node_memory_total"):
-            self.memory_limits[host] = limit
-        if cpus := found.peak("job_cpus", "node_cpus"):
-            self.cpus[host] = cpus
-            if cpu := curves.get("cpu"):
-                self._cpu_capacity += cpus * cpu.span
-                self._cpu_used += cpu.total
+        if found.memory_limit:
+            self.memory_limits[host] = found.memory_limit
+        if found.cpus:
+            self.cpus[host] = found.cpus
         if "user" in curves and (slowdown := _slowdown(curves["user"])) is not None:
             self.slowdowns.append(slowdown)
+        if (power := curves.get("power")) and _is_estimate(power, found):
+            self.estimated.add("power")
         self._add_gpus(host, found)
-        self._add_cycles(host, found)
+        self._add_cycles(host, found, edges)
+
+    @property
+    def shared(self) -> bool:
+        return any(presence.shared for presence in self.hosts.values())
+
+    @property
+    def suspended(self) -> float:
+        return max((length(presence.paused) for presence in self.hosts.values()), default=0.0)
+
+    def seconds_sampled(self, figure: str) -> float:
+        """Over all hosts."""
+        return self.sampled.get(COVERED_BY[figure]) or self.sampled.get(
+            _RATIOS.get(COVERED_BY[figure], ""), 0.0
+        )
 
     def timelines(self) -> dict[str, Timeline]:
         timelines = {}
@@ -99,57 +155,91 @@ class Usage:
         return tuple(found)
 
     def cpu_share(self) -> float | None:
-        """Of the CPU time that it was given."""
-        return self._cpu_used / self._cpu_capacity if self._cpu_capacity else None
+        """Of the CPU time that it was given, where and while it was measured."""
+        spans = {host: span for host, span in self.spans["cpu"].items() if host in self.cpus}
+        given = sum(self.cpus[host] * span for host, span in spans.items())
+        used = sum(self.means["cpu"][host] * span for host, span in spans.items())
+        return used / given if given else None
 
     def imbalance(self) -> float | None:
         rows = self._rows.get("user")
         return _imbalance(np.array([*rows.values()])) if rows else None
 
     def _add_gpus(self, host: str, found: HostCurves) -> None:
-        if gpus := found.members.get("job_gpu") or found.members.get("node_gpu"):
-            self.gpus |= {(host, name): curve.mean for name, curve in gpus.items()}
-            inner = (c.values[1:-1] if len(c.values) > 2 else c.values for c in gpus.values())
-            self.gpu_sums.append(sum(float(values.mean()) for values in inner))
+        if found.gpus:
+            self.gpus |= {(host, name): curve.mean for name, curve in found.gpus.items()}
+            self.gpu_sums.append(sum(map(_inner_mean, found.gpus.values())))
 
-    def _add_cycles(self, host: str, found: HostCurves) -> None:
-        if given := found.members.get("nominal_ghz"):
+    def _add_cycles(self, host: str, found: HostCurves, edges: Floats) -> None:
+        if given := found.members("nominal_ghz"):
             self.nominal_ghz = given[max(given)].peak  # members are the times of the imports
         if cycles := found.get("cycles"):
-            nominal = (self.nominal_ghz or 0) * 1e9
-            for name, below, factor in (
-                ("cpi", found.get("instructions"), 1),
-                ("frequency", found.get("reference_cycles"), nominal),
-            ):
-                if below and factor:
-                    rates = below.on(self._edges)
-                    ratio = cycles.on(self._edges) / np.where(rates > 0, rates, np.nan)
-                    self._rows[name][host] = factor * ratio
+            factors = {"cpi": 1.0, "frequency": (self.nominal_ghz or 0) * 1e9}
+            for name, quantity in _RATIOS.items():
+                if (below := found.get(quantity)) and factors[name]:
+                    rates = below.on(edges)
+                    ratio = cycles.on(edges) / np.where(rates > 0, rates, np.nan)
+                    self._rows[name][host] = factors[name] * ratio
 
 
 def _curves(found: HostCurves) -> dict[str, Curve]:
     """Every quantity, and each signal from the best source that the host has for it."""
-    curves = {quantity: found.get(quantity) for quantity in found.members}
+    curves = {name: found.get(name) for name in found.quantities if name not in _NO_CURVE}
     for signal in DECLARED:
         if signal.curve:
             curves[signal.name] = signal.curve(found)
-        curves |= {name: curve_of(found) for name, curve_of in signal.more_curves.items()}
+        for name, curve_of in signal.more_curves.items():
+            curves[name] = curve_of(found)
     return {name: curve for name, curve in curves.items() if curve}
 
 
-def _edges(clock: Curve | None, start: float, last: float) -> Floats:
+def _presence(found: HostCurves) -> Presence:
+    stay = found.stay
+    heard, shared, paused = (
+        [(since - stay.skew, until - stay.skew) for since, until in stretches]
+        for stretches in (found.heard, found.company, found.paused)
+    )
+    end = None if stay.end is None else stay.end - stay.skew
+    endings = found.labels("job_ended")
+    start = stay.start - stay.skew
+    return Presence(start, end, stay.began, heard, shared, paused, found.share, endings)
+
+
+def _sampled(curve: Curve, found: HostCurves) -> float:
+    return length(outside(curve.sampled, found.paused)) + curve.margin
+
+
+def _is_estimate(power: Curve, found: HostCurves) -> bool:
+    is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
+    return bool(found.company or is_bridged)
+
+
+def _inner_mean(gpu: Curve) -> float:
+    """TACC's mean leaves out the samples at the begin and the end."""
+    if gpu.is_thinned or gpu.skipped:
+        return gpu.mean
+    return float((gpu.values[1:-1] if len(gpu.values) > 2 else gpu.values).mean())
+
+
+def _edges(clock: Curve | None, skew: float, start: float, last: float) -> Floats:
     """The sample times themselves where they can serve, so that nothing is interpolated."""
     last = max(last, start + 1e-3)
-    if not clock or clock.span < 0.9 * (last - start) or len(clock.times) < 2:
-        return np.linspace(start, last, int(np.clip((last - start) / 2, 1, BUCKETS)) + 1)
-    shortest = float(np.percentile(np.diff(clock.times), 75)) / 20
-    edges = [clock.times[0]]
-    for time in clock.times[1:].tolist():
+    even = np.linspace(start, last, int(np.clip((last - start) / 2, 1, BUCKETS)) + 1)
+    if not clock or length(clock.extent) < 0.9 * (last - start) or len(clock.times) < 2:
+        return even
+    times = clock.times - skew
+    usual = float(np.percentile(np.diff(times), 75))
+    if unseen := united(clock.gaps, clock.skipped):  # other hosts may have reported meanwhile
+        even = even[:: max(int(usual / (even[1] - even[0])), 1)]
+        times = np.union1d(times, even[1:][overlaps(unseen, even + skew) > 0.99 * np.diff(even)])
+    shortest = usual / (4 if clock.is_thinned else 20)
+    edges = [times[0]]
+    for time in times[1:].tolist():
         if time - edges[-1] >= shortest:
             edges.append(time)
-    edges[-1] = clock.times[-1]
+    edges[-1] = times[-1]
     if len(edges) > BUCKETS + 3:
-        return np.array([*edges[: -1 : -(-len(edges) // BUCKETS)], edges[-1]])
+        edges = [edges[round(n * (len(edges) - 1) / BUCKETS)] for n in range(BUCKETS + 1)]
     return np.array(edges)
 
 
@@ -163,9 +253,9 @@ def _imbalance(rates: Floats) -> float:
 
 def _slowdown(user: Curve) -> float | None:
     """TACC's time_imbalance, with its quirk: the earlier mean lacks one interval."""
-    if len(user.times) < 5:
+    if len(user.times) < 5 or user.skipped:
         return None
-    rates = user.on(user.times)
+    rates = np.diff(user.totals) / np.diff(user.times) if user.cumulative else user.values[1:]
     middles = (user.times[1:] + user.times[:-1]) / 2
     areas = np.append(0.0, np.cumsum((rates[1:] + rates[:-1]) / 2 * np.diff(middles)))
     splits = np.arange(2, len(user.times) - 2)

@@ -3,30 +3,36 @@
 import math
 import time
 import zlib
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from racktel.caching import BoundedCache
+from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
 from racktel.jobs.identity import Origin, origin_of, short_host, storable
 from racktel.jobs.ingest import scheduler_metrics
-from racktel.jobs.ingest.tacc_messages import channel_of
+from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
+from racktel.jobs.node import presence
 from racktel.jobs.records import Record
-from racktel.jobs.signals.declaration import Feed, Sampling
+from racktel.jobs.signals.declaration import Feed, Sampling, Whose
 from racktel.jobs.signals.hardware_counters import SCOPE_LABEL
 from racktel.jobs.signals.power import HEAT_THRESHOLDS
+from racktel.jobs.stretches import Floats
 from racktel.jobs.tracks import (
+    COMPANY,
     EARLIEST,
     END,
     INSTEAD,
     LATEST,
+    NODE_PREFIX,
     START,
     Channel,
-    Floats,
     Samples,
     info_channel,
+    node_id,
 )
 from racktel.model import resource as keys
 from racktel.model.batch import Batch, frame_of
@@ -41,6 +47,16 @@ _SIMULATED = info_channel({"simulated": "true"})
 # Series with these labels appear one by one, each from zero, so their sum does not jump.
 _GROWING_LABELS = ("operation", "direction", "pool", "container", "size")
 _LARGEST_VALUE = 1e30
+# What is kept of a node that has several jobs: enough to divide its energy among them.
+_OF_A_SHARED_NODE = {
+    "node_cpus",
+    *(name for name, quantity in QUANTITIES.items() if quantity.whose is Whose.APPORTIONED),
+}
+# A quantity; the label that names a device; the metric that says which are stacked; a guess.
+_DEVICES = (
+    ("ethernet", "interface", "system.network.stacked", devices.stacked_interfaces),
+    ("disk", "name", "system.disk.stacked", devices.stacked_disks),
+)
 
 
 @dataclass
@@ -58,26 +74,29 @@ class _Who(NamedTuple):
     source: str  # tells apart the DAOS counters of one host
     is_process: bool
     simulated: bool
+    is_shared: bool  # it is the node's own, and the node has several jobs
 
 
 class _Plan:
     """Channel i is the sum, or the largest, of the terms `firsts[i]:firsts[i + 1]`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, only: Container[str] = QUANTITIES) -> None:
         self.is_accounting = any(
             s.metric.name == scheduler_metrics.INFO.name for s in layout.series
         )
-        self.marks: list[tuple[Channel, int]] = []  # with the cell that holds the time
+        self.marks: list[tuple[Channel, int]] = []  # with the series whose value is the time
         groups: dict[Channel, list[tuple[int, Feed]]] = {}
         scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
         live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
         for index, series in live:
             name = series.metric.name
             if name in _MARKS:
-                self.marks.append((_MARKS[name], int(layout.first_cell[index])))
+                self.marks.append((_MARKS[name], index))
             elif name == "job.info":
                 facts = {k: _text(v) for k, v in series.attributes if k in _FACTS}
                 groups[info_channel(facts)] = [(index, Feed(name))]
+                if "shared" in facts and layout.scope.name != TACC_SCOPE.name:
+                    groups[COMPANY] = [(index, Feed(name, 0, offset=facts["shared"] == "true"))]
             elif channel := channel_of(series):
                 groups[channel] = [(index, Feed(name))]
             elif name in FEEDS:
@@ -92,6 +111,8 @@ class _Plan:
                     if feed.where(labels):
                         member = labels.get(feed.by, feed.by)
                         groups.setdefault(Channel(quantity, member), []).append((index, feed))
+        _drop_stacked(groups, layout)
+        groups = {channel: own for channel, own in groups.items() if channel.quantity in only}
         self.channels = [_identified(c, layout, terms) for c, terms in groups.items()]
         terms = [term for group in groups.values() for term in group]
         self.firsts = np.cumsum([0, *map(len, groups.values())])[:-1]
@@ -106,6 +127,8 @@ class _Plan:
         self.sparse = np.array(["/" in c.quantity for c in self.channels], np.bool_)
         self.has_daos = any(c.quantity.startswith("daos_") for c in self.channels)
         sensors = np.array(_sensors(live), np.intp).reshape(-1, 2)
+        if "heat" not in only:
+            self.marks, sensors = [], sensors[:0]
         self.sensors, self.sensor_cells = sensors[:, 0], layout.first_cell[sensors]
 
 
@@ -115,6 +138,17 @@ def _has_value(series: Series) -> bool:
 
 def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else storable(value)
+
+
+def _drop_stacked(groups: dict[Channel, list[tuple[int, Feed]]], layout: Layout) -> None:
+    """A bond or a partition counts bytes that the devices under it count too."""
+    for quantity, label, metric, guess in _DEVICES:
+        if terms := groups.get(Channel(quantity)):
+            names = [_text(dict(series.attributes).get(label, "")) for series in layout.series]
+            said = zip(names, layout.series, strict=True)
+            stacked = {name for name, one in said if one.metric.name == metric and not one.ended}
+            stacked = stacked or guess({names[index] for index, _ in terms})
+            groups[Channel(quantity)] = [t for t in terms if names[t[0]] not in stacked] or terms
 
 
 def _identified(channel: Channel, layout: Layout, terms: list[tuple[int, Feed]]) -> Channel:
@@ -144,6 +178,7 @@ def _sensors(live: list[tuple[int, Series]]) -> list[tuple[int, int]]:
 class Extractor:
     def __init__(self) -> None:
         self._plan = PerLayout(_Plan)
+        self._shared_plan = PerLayout(lambda layout: _Plan(layout, _OF_A_SHARED_NODE))
         self._known: BoundedCache[Resource, _Who] = BoundedCache(32 * 2**20)
 
     def extract(self, batch: Batch) -> Extracted:
@@ -155,17 +190,18 @@ class Extractor:
             )
             if who.host:
                 found.hosts[who.host, who.cluster] = now
-            if not who.job:
+            if not (who.job or who.is_shared):
                 continue
             frame = frame_of(chunk)
-            plan = self._plan(frame.layout)
-            if plan.is_accounting:
+            plan = (self._plan if who.job else self._shared_plan)(frame.layout)
+            if plan.is_accounting and who.job:
                 try:
                     found.records += scheduler_metrics.records_in(who.job, who.cluster, frame)
                 except ValueError:
                     found.unusable += frame.items
             elif who.host and (plan.channels or plan.marks):
-                place = who.job, who.cluster, who.host
+                raw_id = who.job or node_id(who.host, _seconds(frame.times[plan.timed_by])[0])
+                place = raw_id, who.cluster, who.host
                 samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
                 with np.errstate(all="ignore"):
                     found.unusable += _take(plan, frame, who, samples)
@@ -176,7 +212,8 @@ class Extractor:
 def _who(resource: Resource) -> _Who:
     given = resource.attributes
     host = short_host(given.get(keys.HOST, ""))
-    job = "" if origin_of(given) is Origin.NONE else storable(given[keys.JOB])
+    job = storable(given[keys.JOB]) if origin_of(given) is Origin.NAMED else ""
+    job = job.lstrip() if job.startswith(NODE_PREFIX) else job
     source = repr([given.get(key) for key in (keys.INSTANCE, keys.PID, keys.TID)])
     return _Who(
         storable(given.get(keys.CLUSTER, "")),
@@ -185,6 +222,7 @@ def _who(resource: Resource) -> _Who:
         f"{zlib.crc32(source.encode()):x}{zlib.adler32(source.encode()):x}",
         keys.PID in given,
         given.get(keys.SIMULATED) in (True, "true"),
+        given.get(presence.SHARED) in (True, "true") and keys.PID not in given,
     )
 
 
@@ -218,12 +256,13 @@ def _take(plan: _Plan, frame: Frame, who: _Who, samples: Samples) -> int:
         at = float(_seconds(frame.times[plan.sensors[:1]])[0])
         if math.isfinite(over) and EARLIEST < at < LATEST:
             samples.add(Channel("heat"), at, over)
-    for channel, cell in plan.marks:
-        if EARLIEST < numbers[cell] < LATEST:
-            samples.add(channel, round(float(numbers[cell]) * 1e6) / 1e6)
+    for channel, index in plan.marks:
+        if EARLIEST < (marked := float(numbers[frame.layout.first_cell[index]])) < LATEST:
+            reported = float(_seconds(frame.times[index : index + 1])[0]) if channel == END else 1.0
+            samples.add(channel, round(marked * 1e6) / 1e6, reported)
         else:
             unusable += 1
-    if who.simulated and len(samples.times) > before:
+    if who.simulated and who.job and len(samples.times) > before:
         samples.add(_SIMULATED, samples.times[before])
     return unusable
 

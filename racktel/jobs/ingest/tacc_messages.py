@@ -27,7 +27,7 @@ from racktel.system.paths import state_directory
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_POINTS = 200_000  # from one message
 
-_SCOPE = Scope("racktel.tacc")
+TACC_SCOPE = Scope("racktel.tacc")
 _PREFIX = "tacc."
 _PLAIN = (Sampling.COUNTER, Sampling.LEVEL, Sampling.PEAK)
 _OF_THE_JOB = {
@@ -107,7 +107,7 @@ class TaccMessages:
         if known is None:
             series = [_OF_THE_JOB.get(channel) or _series_of(channel) for channel in channels]
             order = order_by_metric(series)
-            known = Layout(_SCOPE, (series[index] for index in order)), order
+            known = Layout(TACC_SCOPE, (series[index] for index in order)), order
             self._layouts.put(channels, known, len(channels) + 10)
         layout, order = known
         pairs = zip(channels, samples.values, strict=True)

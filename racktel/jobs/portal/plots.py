@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.model import Histogram, Measure, Timeline
+from racktel.jobs.stretches import rows_of
 
 WIDTH, HEIGHT = 480, 140  # of the drawing area
 MOST_LINES = 16  # more hosts are drawn as bands and a heat map
@@ -100,9 +101,11 @@ def _path(xs: NDArray[np.floating], ys: NDArray[np.floating]) -> str:
 
 
 def _band(xs: NDArray[np.floating], low: NDArray[np.floating], high: NDArray[np.floating]) -> str:
-    known = ~np.isnan(low)
-    round_trip = np.concatenate((xs[known], xs[known][::-1]))
-    return _path(round_trip, np.concatenate((high[known], low[known][::-1])))
+    """A shape for each stretch that has readings."""
+    return "".join(
+        _path(np.append(xs[a:b], xs[a:b][::-1]), np.append(high[a:b], low[a:b][::-1]))
+        for a, b in rows_of(~np.isnan(low))
+    )
 
 
 def _heat_map(values: NDArray[np.float32], top: float) -> str:

@@ -17,6 +17,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.portal import plots
 from racktel.jobs.portal.search import PAGE_SIZE
 from racktel.jobs.portal.views import View
+from racktel.jobs.reports import doubts
 from racktel.jobs.reports.text import as_json
 from racktel.jobs.units import with_unit
 
@@ -56,6 +57,7 @@ _environment.filters |= {"amount": _amount, "duration": _duration, "moment": _mo
 _environment.filters |= {"job_link": _job_link, "segment": lambda text: quote(text, safe="")}
 _environment.filters |= {"plot": plots.plot, "bars": plots.bars}
 _environment.globals |= {"METRICS": METRICS, "NUMBERS": NUMBERS, "PAGE_SIZE": PAGE_SIZE}
+_environment.globals |= {"doubts": doubts}
 _environment.globals |= {"WIDTH": plots.WIDTH, "HEIGHT": plots.HEIGHT, "now": time.time}
 
 

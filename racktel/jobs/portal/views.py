@@ -58,7 +58,9 @@ class Views:
         wanted = parse_search({"id": id, "cluster": query.get("cluster", "")}).filter
         runs: list[Job] = self._find(wanted, 100).jobs if wanted.id else []
         runs.sort(key=lambda run: run.id != id)
-        chosen = next((run for run in runs if query.get("run") in (None, str(run.key))), None)
+        addresses = {str(key): run for run in runs for key in run.former_keys}
+        addresses |= {str(run.key): run for run in runs}
+        chosen = addresses.get(query["run"]) if "run" in query else next(iter(runs), None)
         if chosen is None:  # the same answer whether it is missing or someone else's
             raise NotFound(f"There is no job {id} that you may see.")
         others = [run for run in runs if run is not chosen]

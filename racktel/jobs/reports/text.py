@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from racktel.jobs.catalog import METRICS, NUMBERS
-from racktel.jobs.model import Job, Timeline
+from racktel.jobs.model import Job, Timeline, Verdict
+from racktel.jobs.reports.doubts import SHARING, caveat, short_caveat, without_findings
 from racktel.jobs.units import counted, duration, number, size, with_unit
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -19,7 +20,7 @@ _TEXT_WIDTH = 96
 
 
 def as_json(job: Job) -> dict[str, Any]:
-    document = asdict(job)
+    document: dict[str, Any] = asdict(job) | {"verdict": job.verdict}
     for finding in document["findings"]:
         finding["severity"] = finding["severity"].name.lower()
     return document
@@ -58,10 +59,14 @@ def listing(jobs: Iterable[Job], metrics: Sequence[str] = ()) -> Iterator[str]:
         cells = [job.id, job.user, job.account, job.queue, job.state]
         cells += [_when(job.start, "%Y-%m-%d %H:%M"), _runtime(job), str(job.nodes or "")]
         cells.append("" if efficiency is None else f"{efficiency:.0f}%")
+        cells[-1] += short_caveat(job, "cpu_efficiency")
         for name in extra:
             value = known.get(name)
             cells.append("" if value is None else with_unit(value, NUMBERS[name].unit))
+            cells[-1] += short_caveat(job, name)
         cells.append(",".join(finding.code for finding in job.findings))
+        if job.verdict is Verdict.TOO_LITTLE_SEEN and job.last_seen:
+            cells[-1] = "(too little seen)"
         cells.append(job.name[:40] + " (simulated)" * job.simulated)
         rows.append([cell or "-" for cell in cells])
     return _aligned(rows)
@@ -76,13 +81,11 @@ def description(job: Job, timelines: Mapping[str, Timeline]) -> Iterator[str]:
         for text in (finding.evidence, finding.advice):
             yield textwrap.indent(textwrap.fill(printable(text), _TEXT_WIDTH - 4), "    ")
     if not job.findings:
-        yield "  None." if job.last_seen else "  None, but no node has sent samples for this job."
+        yield "  {}. {}".format(*without_findings(job)).rstrip()
     if job.metrics:
-        yield (
-            "\nUse" + " (a node was shared: node-wide figures may include other jobs)" * job.shared
-        )
+        yield "\nUse" + f" (a node was shared: {SHARING})" * job.shared
         rows = [
-            (METRICS[name].title, with_unit(value, METRICS[name].unit), name)
+            (METRICS[name].title, with_unit(value, METRICS[name].unit), name, caveat(job, name))
             for name, value in job.metrics.items()
         ]
         yield from _aligned(rows, "  ")
@@ -117,6 +120,7 @@ def _facts(job: Job) -> list[tuple[str, str]]:
         ("Ended", _when(job.end)),
         ("Last sample", _when(job.last_seen) if job.end is None else ""),
         ("Run time", _runtime(job) + limit),
+        ("Suspended", duration(job.suspended) if job.suspended else ""),
         ("Nodes", f"{nodes}: {job.nodelist}" if job.nodelist else nodes),
         ("Given", ", ".join([*given, *([size(job.memory)] if job.memory else [])])),
     ]

@@ -12,14 +12,17 @@ from racktel.jobs.signals.declaration import (
     counter,
     high_water,
     label_is,
+    last_word,
     level,
+    own,
     own_counter,
     peak,
     total,
 )
 
 if TYPE_CHECKING:
-    from racktel.jobs.analysis.curves import Curve, HostCurves
+    from racktel.jobs.analysis.curves import Curve
+    from racktel.jobs.analysis.host import HostCurves
     from racktel.jobs.analysis.usage import Usage
 
 _ALL_CPUS = label_is("cpu", "cpu-total")
@@ -28,7 +31,7 @@ _ALL_CPUS = label_is("cpu", "cpu-total")
 def _cpu(host: HostCurves) -> Curve | None:
     if counted := host.get("job_cpu") or host.sum("cpu_user", "cpu_other"):
         return counted
-    cpus = host.peak("node_cpus")
+    cpus = host.last("node_cpus")
     return host.weighted({"busy_share": cpus}) if cpus else None
 
 
@@ -39,9 +42,15 @@ def _memory_share(usage: Usage) -> float | None:
 
 
 def _gpu(host: HostCurves) -> Curve | None:
-    quantity = "job_gpu" if "job_gpu" in host.members else "node_gpu"
-    gpus = host.members.get(quantity)
-    return host.weighted({quantity: 1 / len(gpus)}) if gpus else None
+    return host.sum(*(curve.scaled(1 / len(host.gpus)) for curve in host.gpus.values()))
+
+
+def _gpu_memory(host: HostCurves) -> Curve | None:
+    if host.last("job_gpus") is not None:
+        return host.get("job_gpu_memory")
+    if not host.gpus and (host.labels("job_gpu") or host.labels("node_gpu")):
+        return None  # the node's GPUs are not this job's
+    return host.first("job_gpu_memory", "node_gpu_memory")
 
 
 def _mean(values: list[float]) -> float | None:
@@ -60,8 +69,8 @@ CPU = JobSignal(
             "busy_share",
             *(Feed(f"cpu_usage_{mode}", 0.01, _ALL_CPUS) for mode in ("user", "system", "nice")),
         ),
-        high_water("job_cpus", Feed("job.cpu.count")),
-        high_water(
+        last_word("job_cpus", Feed("job.cpu.count")),
+        last_word(
             "node_cpus",
             Feed("cpu_usage_user", 0, lambda labels: not _ALL_CPUS(labels), offset=1),
             Feed("system_n_cpus", by="n_cpus"),
@@ -89,17 +98,18 @@ MEMORY = JobSignal(
     "Memory in use",
     "GiB",
     quantities=[
-        high_water("job_memory", Feed("job.memory.usage")),
-        high_water("job_memory_peak", Feed("job.memory.peak")),
-        high_water("job_memory_limit", Feed("job.memory.limit")),
+        own(high_water("job_memory", Feed("job.memory.usage"))),
+        last_word("job_memory_peak", Feed("job.memory.peak")),
+        last_word("job_memory_with_cache", Feed("job.memory.kernel_peak")),
+        last_word("job_memory_limit", Feed("job.memory.limit")),
         high_water("node_memory", Feed("mem_used")),
-        high_water("node_memory_total", Feed("mem_total")),
+        last_word("node_memory_total", Feed("mem_total")),
     ],
     curve=lambda host: host.first("job_memory", "node_memory"),
     figures=[
         Figure("memory_efficiency", "Memory efficiency", "%", _memory_share),
         Figure("max_rss", "Peak memory of the largest task", "GiB"),
-        Figure("mem_hwm", "Peak memory on a node", "GiB", peak("memory_peak")),
+        Figure("mem_hwm", "Peak memory on a node", "GiB", peak("memory_peak"), "memory"),
     ],
 )
 GPU = JobSignal(
@@ -107,7 +117,8 @@ GPU = JobSignal(
     "GPU utilisation",
     "%",
     quantities=[
-        level("job_gpu", Feed("job.gpu.utilization", by="gpu")),
+        own(level("job_gpu", Feed("job.gpu.utilization", by="gpu"))),
+        last_word("job_gpus", Feed("job.gpu.count")),
         level("node_gpu", Feed("gpu.utilization", by="gpu")),
     ],
     curve=_gpu,
@@ -128,11 +139,28 @@ GPU_MEMORY = JobSignal(
     "GPU memory in use",
     "GiB",
     quantities=[
-        high_water("job_gpu_memory", Feed("job.gpu.memory.usage")),
+        own(high_water("job_gpu_memory", Feed("job.gpu.memory.usage"))),
         high_water("node_gpu_memory", Feed("gpu.memory.usage")),
     ],
-    curve=lambda host: host.first("job_gpu_memory", "node_gpu_memory"),
+    curve=_gpu_memory,
     figures=[Figure("gpu_mem_hwm", "Peak GPU memory on a node", "GiB", peak("gpu_memory"))],
 )
 
-SIGNALS = CPU, MEMORY, GPU, GPU_MEMORY
+# What a node says of a job's life. The analysis reads these itself.
+LIFE = JobSignal(
+    "life",
+    "The job's life on a node",
+    "",
+    quantities=[
+        own(level("job_company")),
+        own(level("job_suspended", Feed("job.suspended"))),
+        own_counter("job_node_time", Feed("job.node.time")),
+        last_word("job_ended", Feed("job.ended", by="reason")),
+        last_word("job_exit_status", Feed("job.exit.status")),
+        last_word("job_exit_signal", Feed("job.exit.signal")),
+        last_word("job_oom_kills", Feed("job.memory.oom_kills")),
+    ],
+    plotted=False,
+)
+
+SIGNALS = LIFE, CPU, MEMORY, GPU, GPU_MEMORY

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
-    from racktel.jobs.analysis.curves import Curve, HostCurves
+    from racktel.jobs.analysis.curves import Curve
+    from racktel.jobs.analysis.host import HostCurves
     from racktel.jobs.analysis.usage import Usage
 
 SeriesLabels: TypeAlias = Mapping[str, str]
 Reduction: TypeAlias = Callable[["Usage"], float | None]
+
+# Stands for a curve in `Figure.covered_by`: whenever the node reported on the job at all.
+REPORTS = "reports"
 
 # How many of the base unit (bytes, seconds, joules, a share of 1) make one of each shown unit.
 UNIT_SIZES = {
@@ -30,10 +34,19 @@ class Sampling(IntEnum):
 
     COUNTER = 0
     OWN_COUNTER = 1  # counts for the job or its processes alone, and so begins at zero
-    LEVEL = 2  # members add up; thinning keeps samples, so the mean survives
+    LEVEL = 2  # members add up; thinning keeps the integral
     PEAK = 3  # the largest member counts; thinning keeps maxima
     FACT = 4  # the channel's member is the content
     MARK = 5  # only the time matters
+
+
+class Whose(Enum):
+    """What a job gets of a quantity while its node has other jobs too."""
+
+    OWN = auto()  # all: it is of the job's cgroup, processes or GPUs
+    APPORTIONED = auto()  # a part, by its CPUs
+    NODE = auto()  # nothing
+    CONDITION = auto()  # all, as of the weather: it describes the node and is nobody's doing
 
 
 class Feed(NamedTuple):
@@ -61,6 +74,8 @@ class Quantity:
     # A type in TACC Stats' raw files, and those of its counters that add up to this.
     tacc: Mapping[str, str] = field(default_factory=dict)
     rivals: bool = False  # its series may contain each other, so the largest counts
+    whose: Whose = Whose.NODE
+    is_final: bool = False  # only its last value matters, however late that is read
 
 
 def counter(name: str, *feeds: Feed, **tacc: str) -> Quantity:
@@ -68,7 +83,7 @@ def counter(name: str, *feeds: Feed, **tacc: str) -> Quantity:
 
 
 def own_counter(name: str, *feeds: Feed) -> Quantity:
-    return Quantity(name, Sampling.OWN_COUNTER, feeds)
+    return Quantity(name, Sampling.OWN_COUNTER, feeds, whose=Whose.OWN)
 
 
 def level(name: str, *feeds: Feed, rivals: bool = False) -> Quantity:
@@ -79,6 +94,23 @@ def high_water(name: str, *feeds: Feed, rivals: bool = False) -> Quantity:
     return Quantity(name, Sampling.PEAK, feeds, rivals=rivals)
 
 
+def own(quantity: Quantity) -> Quantity:
+    return replace(quantity, whose=Whose.OWN)
+
+
+def apportioned(quantity: Quantity) -> Quantity:
+    return replace(quantity, whose=Whose.APPORTIONED)
+
+
+def condition(quantity: Quantity) -> Quantity:
+    return replace(quantity, whose=Whose.CONDITION)
+
+
+def last_word(name: str, *feeds: Feed) -> Quantity:
+    """Such as a limit, or a peak that the node keeps itself. It has no curve."""
+    return Quantity(name, Sampling.PEAK, feeds, whose=Whose.CONDITION, is_final=True)
+
+
 class Figure(NamedTuple):
     """One number for a whole run, by which jobs can be listed, filtered and sorted."""
 
@@ -86,6 +118,18 @@ class Figure(NamedTuple):
     title: str
     unit: str
     reduce: Reduction | None = None  # gives the base unit; None if only accounting has the figure
+    covered_by: str = ""  # a curve; by default the one that it is reduced from, or the signal's
+
+
+@dataclass(frozen=True)
+class OfCurve:
+    """A reduction that knows which curve it reads, and so how much of a run it covers."""
+
+    curve: str
+    reduce: Reduction
+
+    def __call__(self, usage: Usage) -> float | None:
+        return self.reduce(usage)
 
 
 def average(curve: str) -> Reduction:
@@ -95,17 +139,17 @@ def average(curve: str) -> Reduction:
         means = usage.means.get(curve)
         return sum(means.values()) / len(means) if means else None
 
-    return reduce
+    return OfCurve(curve, reduce)
 
 
 def peak(curve: str) -> Reduction:
     """On any one host."""
-    return lambda usage: max(usage.peaks.get(curve, {}).values(), default=None)
+    return OfCurve(curve, lambda usage: max(usage.peaks.get(curve, {}).values(), default=None))
 
 
 def total(curve: str) -> Reduction:
     """Over time and hosts."""
-    return lambda usage: usage.totals.get(curve)
+    return OfCurve(curve, lambda usage: usage.totals.get(curve))
 
 
 def ratio(above: str, below: str) -> Reduction:
@@ -115,7 +159,7 @@ def ratio(above: str, below: str) -> Reduction:
         totals = usage.totals
         return totals[above] / totals[below] if above in totals and totals.get(below) else None
 
-    return reduce
+    return OfCurve(below, reduce)
 
 
 @dataclass(frozen=True)

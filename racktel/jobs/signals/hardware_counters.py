@@ -11,12 +11,14 @@ from racktel.jobs.signals.declaration import (
     Quantity,
     average,
     counter,
+    last_word,
     level,
     ratio,
 )
 
 if TYPE_CHECKING:
-    from racktel.jobs.analysis.curves import Curve, HostCurves
+    from racktel.jobs.analysis.curves import Curve
+    from racktel.jobs.analysis.host import HostCurves
     from racktel.jobs.analysis.usage import Usage
 
 # LIKWID may give a metric for several scopes, in this label; the first that comes is taken.
@@ -137,7 +139,7 @@ FREQUENCY = JobSignal(
     "GHz",
     quantities=[
         counter("reference_cycles"),
-        level("nominal_ghz"),
+        last_word("nominal_ghz"),
         _likwid("clock", "clock likwid_clock_mhz", mean=True),
     ],
     curve=lambda host: host.get("clock"),

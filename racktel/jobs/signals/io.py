@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from racktel.jobs.signals.declaration import (
+    REPORTS,
     Feed,
     Figure,
     JobSignal,
     Quantity,
-    SeriesLabels,
     average,
     counter,
     label_is,
@@ -18,9 +16,6 @@ from racktel.jobs.signals.declaration import (
     ratio,
     total,
 )
-
-if TYPE_CHECKING:
-    pass
 
 DAOS_SIZES = (
     *("256B", "512B"),
@@ -52,7 +47,7 @@ def _daos(operation: str, call: str, title: str, figure_title: str) -> JobSignal
         title,
         "MiB/s",
         quantities=[own_counter(name, Feed(f"client_pool_xferred_{call}")), *by_size],
-        figures=[Figure(f"{name}_bytes", figure_title, "B", total(name))],
+        figures=[Figure(f"{name}_bytes", figure_title, "B", total(name), REPORTS)],
     )
 
 
@@ -71,14 +66,6 @@ def _lustre_requests(service: str) -> list[Quantity]:
         counter(f"{service}_requests", Feed("lustre.rpc.requests", where=own), **{service: "reqs"}),
         counter(f"{service}_wait", Feed("lustre.rpc.wait_time", where=own), **{service: "wait"}),
     ]
-
-
-def _is_whole_disk(labels: SeriesLabels) -> bool:
-    """Partitions and stacked devices would count the same bytes again."""
-    name = labels.get("name", "")
-    if name.startswith(("nvme", "mmcblk")):
-        return "p" not in name[4:]
-    return not name[-1:].isdigit()
 
 
 DAOS_READ = _daos("read", "fetch", "DAOS reads", "Read from DAOS")
@@ -136,13 +123,15 @@ DISK = JobSignal(
     quantities=[
         counter(
             "disk",
-            Feed("diskio_read_bytes", where=_is_whole_disk),
-            Feed("diskio_write_bytes", where=_is_whole_disk),
+            Feed("diskio_read_bytes"),
+            Feed("diskio_write_bytes"),
             block="rd_sectors wr_sectors",
         ),
         own_counter("job_io", Feed("job.io")),
     ],
-    curve=lambda host: host.first("disk", "job_io"),
+    curve=lambda host: (
+        host.first("job_io", "disk") if host.company else host.first("disk", "job_io")
+    ),
     figures=[Figure("avg_blockbw", "Local disk traffic", "MiB/s", average("disk"))],
 )
 

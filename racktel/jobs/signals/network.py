@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from racktel.jobs.signals.declaration import (
     Feed,
     Figure,
@@ -14,9 +12,6 @@ from racktel.jobs.signals.declaration import (
     peak,
     ratio,
 )
-
-if TYPE_CHECKING:
-    pass
 
 _SENT_OR_RECEIVED = label_is("direction", "transmit", "receive")
 

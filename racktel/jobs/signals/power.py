@@ -8,6 +8,8 @@ from racktel.jobs.signals.declaration import (
     Feed,
     Figure,
     JobSignal,
+    apportioned,
+    condition,
     counter,
     high_water,
     level,
@@ -16,7 +18,8 @@ from racktel.jobs.signals.declaration import (
 )
 
 if TYPE_CHECKING:
-    pass
+    from racktel.jobs.analysis.curves import Curve
+    from racktel.jobs.analysis.host import HostCurves
 
 # A temperature, and its sensor's thresholds; the first that is set counts.
 HEAT_THRESHOLDS = {
@@ -27,20 +30,31 @@ HEAT_THRESHOLDS = {
     "node_hwmon_temp_celsius": ("node_hwmon_temp_crit_celsius",),
 }
 
+
+def _power(host: HostCurves) -> Curve | None:
+    """A BMC sees the whole node, and so is better than its parts' meters unless it saw little."""
+    whole, parts = host.get("power"), host.sum("cpu_energy", "gpu_energy")
+    return parts if not whole or (parts and parts.span > 2 * whole.span) else whole
+
+
 POWER = JobSignal(
     "power",
     "Power",
     "W",
     quantities=[
-        level("power", Feed("redfish_power_powercontrol_power_consumed_watts"), rivals=True),
-        counter(
-            "cpu_energy",
-            Feed("node_rapl_package_joules_total"),
-            Feed("node_rapl_dram_joules_total"),
+        apportioned(
+            level("power", Feed("redfish_power_powercontrol_power_consumed_watts"), rivals=True)
         ),
-        counter("gpu_energy", Feed("gpu.energy")),
+        apportioned(
+            counter(
+                "cpu_energy",
+                Feed("node_rapl_package_joules_total"),
+                Feed("node_rapl_dram_joules_total"),
+            )
+        ),
+        apportioned(counter("gpu_energy", Feed("gpu.energy"))),
     ],
-    curve=lambda host: host.get("power") or host.sum("cpu_energy", "gpu_energy"),
+    curve=_power,
     figures=[Figure("energy_kwh", "Energy", "kWh", total("power"))],
 )
 TEMPERATURE = JobSignal(
@@ -48,12 +62,18 @@ TEMPERATURE = JobSignal(
     "Hottest sensor",
     "°C",
     quantities=[
-        high_water("temperature", *map(Feed, (*HEAT_THRESHOLDS, "gpu.temperature")), rivals=True),
-        high_water("heat"),  # how far the worst sensor is above its threshold
-        counter(
-            "throttles",
-            Feed("node_cpu_core_throttles_total"),
-            Feed("node_cpu_package_throttles_total"),
+        condition(
+            high_water(
+                "temperature", *map(Feed, (*HEAT_THRESHOLDS, "gpu.temperature")), rivals=True
+            )
+        ),
+        condition(high_water("heat")),  # how far the worst sensor is above its threshold
+        condition(
+            counter(
+                "throttles",
+                Feed("node_cpu_core_throttles_total"),
+                Feed("node_cpu_package_throttles_total"),
+            )
         ),
     ],
     figures=[Figure("max_temperature", "Highest temperature", "°C", peak("temperature"))],

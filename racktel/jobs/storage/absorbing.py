@@ -1,61 +1,77 @@
 """One job id's tracks, with its waiting samples merged in. It reads, and writes only when told."""
 
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
+from racktel.jobs.analysis.runs import Placed
 from racktel.jobs.packing import unpack
 from racktel.jobs.storage.database import Database
-from racktel.jobs.storage.schema import inbox, tracks
-from racktel.jobs.tracks import Arrivals, Samples, Stay, Track, merge
+from racktel.jobs.storage.schema import dropped_samples, inbox, tracks
+from racktel.jobs.thinning import joined, thinned
+from racktel.jobs.tracks import Arrivals, Samples, Stay, Track
 
 _INBOX_BYTES = 8 * 2**20  # compressed; this much is unpacked at a time
 _INBOX_ROWS = 5000
+_MOST_DROPPED = 4_000_000  # of one track; more would not fit in memory to make it again
 _Place = tuple[str, str]  # cluster and host
 
 
 class JobTracks:
-    def __init__(self, connection: sa.Connection, raw_id: str) -> None:
-        self.raw_id = raw_id
+    """`ends` are those of the id's runs in accounting. With `always`, it reads without news too."""
+
+    def __init__(
+        self, connection: sa.Connection, raw_id: str, ends: Sequence[float], always: bool = False
+    ) -> None:
+        self.raw_id, self._ends = raw_id, ends
         self.lost = 0  # points over the limit on channels
+        self.arrived: dict[str, tuple[float, float]] = {}  # by host, the times of the new samples
         self._packed: dict[_Place, bytes] = {}  # a large job's tracks stay compressed in memory
         self._stays: dict[_Place, list[Stay]] = {}
-        self._changed: list[dict[str, object]] = []
+        self._named: dict[_Place, _Place] = {}  # by the names that `stays` gave
+        self._changed: set[_Place] = set()
+        self._dropped: dict[_Place, list[bytes]] = {}  # to add to those that are stored
+        self._remade: set[_Place] = set()  # whose stored dropped samples no longer hold
         # The inbox comes first: whoever changes the tracks after this empties some of it.
         self._taken = [*self._waiting(connection)]
         self.has_news = bool(self._taken)
-        if not self.has_news:
+        self._checksums: dict[_Place, int] | None = None
+        if not (self.has_news or always):
             return
-        query = sa.select(tracks.c.cluster, tracks.c.host, tracks.c.data)
-        for row in connection.execute(query.where(tracks.c.raw_id == raw_id)):
-            self._packed[row.cluster, row.host] = row.data
+        self._packed = self._stored(connection)
+        if always:
+            self._checksums = {place: zlib.crc32(data) for place, data in self._packed.items()}
         for keys in self._taken:
-            self._absorb(self._inbox_rows(connection, [*keys]))
-        self._changed = [
-            {
-                "raw_id": raw_id,
-                "cluster": cluster,
-                "host": host,
-                "latest": stays[-1].last,
-                "data": self._packed[cluster, host],
-            }
-            for (cluster, host), stays in self._stays.items()
-        ]
-        self._adopt_unnamed_cluster()
+            self._absorb(connection, self._inbox_rows(connection, [*keys]))
+        self._unite_spellings(connection)
+        for place in self._packed.keys() - self._stays.keys():
+            track = Track.unpack(self._packed[place])
+            if track.dropped and ends:  # an end that is only now known may lie in what was thinned
+                self._update(connection, place, [])
+            else:
+                self._stays[place] = track.stays(ends)
+
+    def __bool__(self) -> bool:
+        return bool(self._packed)
 
     def track(self, cluster: str, host: str) -> Track:
-        return Track.unpack(self._packed[cluster, host])
+        return Track.unpack(self._packed[self._named[cluster, host]])
 
-    def stays(self) -> list[tuple[str, str, Stay]]:
-        """Each with its cluster and host."""
-        for place in self._packed:
-            if place not in self._stays:
-                self._stays[place] = self.track(*place).stays()
-        return [(*place, stay) for place, own in self._stays.items() for stay in own]
+    def stays(self) -> list[Placed]:
+        """A cluster's name has one spelling, and no name stands for the id's only cluster."""
+        names = {name.lower(): name for name in sorted(name for name, _ in self._packed if name)}
+        names[""] = next(iter(names.values())) if len(names) == 1 else ""
+        self._named = {(names[name.lower()], host): (name, host) for name, host in self._packed}
+        return [(*shown, stay) for shown, own in self._named.items() for stay in self._stays[own]]
 
     def is_current(self, connection: sa.Connection) -> bool:
         """Whether nobody else has taken these samples. SQLite gives a deleted row's key again."""
+        if self._checksums is not None:
+            stored = self._stored(connection)
+            if self._checksums != {place: zlib.crc32(data) for place, data in stored.items()}:
+                return False
         return all(
             _checksums(self._inbox_rows(connection, [*keys])) == keys for keys in self._taken
         )
@@ -63,17 +79,45 @@ class JobTracks:
     def save(self, database: Database, connection: sa.Connection) -> None:
         for keys in self._taken:
             connection.execute(inbox.delete().where(inbox.c.key.in_(keys)))
-        insert = database.upsert(tracks)
-        insert = insert.on_conflict_do_update(
-            index_elements=["raw_id", "cluster", "host"],
-            set_={"latest": insert.excluded.latest, "data": insert.excluded.data},
-        )
-        if self._changed:
-            connection.execute(insert, self._changed)
+        for place in self._remade:
+            connection.execute(dropped_samples.delete().where(self._at(dropped_samples, place)))
+        for place in self._remade - self._packed.keys():
+            connection.execute(tracks.delete().where(self._at(tracks, place)))
+        now = time.time()
+        dropped = [
+            self._key(place) | {"stored": now, "data": data}
+            for place, own in self._dropped.items()
+            for data in own
+        ]
+        if dropped:
+            connection.execute(dropped_samples.insert(), dropped)
+        changed = [
+            self._key(place) | {"latest": self._stays[place][-1].last, "data": self._packed[place]}
+            for place in sorted(self._changed & self._packed.keys())
+        ]
+        if changed:
+            insert = database.upsert(tracks)
+            insert = insert.on_conflict_do_update(
+                index_elements=["raw_id", "cluster", "host"],
+                set_={"latest": insert.excluded.latest, "data": insert.excluded.data},
+            )
+            connection.execute(insert, changed)
+
+    def _key(self, place: _Place) -> dict[str, object]:
+        return {"raw_id": self.raw_id, "cluster": place[0], "host": place[1]}
+
+    def _at(self, table: sa.Table, place: _Place) -> sa.ColumnElement[bool]:
+        return sa.and_(*(table.c[name] == value for name, value in self._key(place).items()))
+
+    def _stored(self, connection: sa.Connection) -> dict[_Place, bytes]:
+        query = sa.select(tracks.c.cluster, tracks.c.host, tracks.c.data)
+        found = connection.execute(query.where(tracks.c.raw_id == self.raw_id))
+        return {(row.cluster, row.host): row.data for row in found}
 
     def _waiting(self, connection: sa.Connection) -> Iterator[dict[int, int]]:
         """Groups of inbox keys, each key with its row's checksum."""
         query = sa.select(inbox.c.key, inbox.c.data).where(inbox.c.raw_id == self.raw_id)
+        query = query.order_by(inbox.c.key)
         group: dict[int, int] = {}
         size = 0
         for key, data in connection.execute(query.execution_options(yield_per=100)):
@@ -90,29 +134,73 @@ class JobTracks:
         found = connection.execute(query)
         return {row.key: row.data or b"" for row in found if row.raw_id == self.raw_id}
 
-    def _absorb(self, rows: dict[int, bytes]) -> None:
+    def _absorb(self, connection: sa.Connection, rows: dict[int, bytes]) -> None:
         arrived: dict[_Place, Arrivals] = {}
+        homes = self._homes()
         for data in filter(None, rows.values()):
             for samples in unpack(data, list[Samples]):
-                arrived.setdefault((samples.cluster, samples.host), Arrivals()).add(samples)
+                place = samples.cluster, samples.host
+                if place not in self._packed:
+                    place = homes.get((samples.cluster.lower(), samples.host), place)
+                arrived.setdefault(place, Arrivals()).add(samples)
         for place, points in arrived.items():
-            parts = [points.track()]
-            if place in self._packed:
-                parts.append(Track.unpack(self._packed[place]))
-            track, lost = merge(parts)
-            self.lost += lost
-            self._packed[place], self._stays[place] = track.pack(), track.stays()
+            new = points.track()
+            since, until = self.arrived.get(place[1], (new.times[0], new.times[0]))
+            self.arrived[place[1]] = (
+                float(new.times.min(initial=since)),
+                float(new.times.max(initial=until)),
+            )
+            self._update(connection, place, [new])
 
-    def _adopt_unnamed_cluster(self) -> None:
-        named = {cluster for cluster, _ in self._packed if cluster}
-        if len(named) != 1:
+    def _update(self, connection: sa.Connection, place: _Place, new: list[Track]) -> None:
+        old = [Track.unpack(self._packed[place])] if place in self._packed else []
+        union = joined([*old, *new])
+        result = thinned(union.track, self._ends)
+        if old and (union.is_late or result.is_stale):
+            if every := self._unthinned(connection, place, old[0]):
+                result = thinned(joined([*every, *new]).track, self._ends)
+                self._remade.add(place)
+                self._dropped.pop(place, None)
+        if result.dropped and result.track.dropped <= _MOST_DROPPED:
+            self._dropped.setdefault(place, []).append(result.dropped.pack())
+        self.lost += union.lost
+        packed = result.track.pack()
+        if packed != self._packed.get(place):
+            self._changed.add(place)
+        self._packed[place], self._stays[place] = packed, result.track.stays(self._ends)
+
+    def _unthinned(self, connection: sa.Connection, place: _Place, track: Track) -> list[Track]:
+        """All the samples that went into a track; or nothing, if some are no longer kept."""
+        parts = [*self._dropped.get(place, ())]
+        if track.dropped and place not in self._remade:
+            query = sa.select(dropped_samples.c.data).where(self._at(dropped_samples, place))
+            parts += connection.scalars(query)
+        dropped = [Track.unpack(data) for data in parts]
+        if sum(len(part.times) for part in dropped) != track.dropped:
+            return []
+        return [Track(track.channels, track.index, track.times, track.values), *dropped]
+
+    def _homes(self) -> dict[_Place, _Place]:
+        """Where a host's samples belong, by their cluster's name in lower case, or by none."""
+        homes = {(name.lower(), host): (name, host) for name, host in sorted(self._packed) if name}
+        named: dict[str, list[_Place]] = {}
+        for place in homes.values():
+            named.setdefault(place[1], []).append(place)
+        return homes | {("", host): own[0] for host, own in named.items() if len(own) == 1}
+
+    def _unite_spellings(self, connection: sa.Connection) -> None:
+        """One host may have reported under its cluster's name, in any case, and under none."""
+        if len({name for name, _ in self._packed}) < 2:
             return
-        cluster = named.pop()
-        for host in [host for own, host in self._packed if not own]:
-            both = (self._packed.pop((name, host), None) for name in ("", cluster))
-            track, _ = merge([Track.unpack(data) for data in both if data])
-            self._stays.pop(("", host), None)
-            self._packed[cluster, host], self._stays[cluster, host] = track.pack(), track.stays()
+        homes = self._homes()
+        for place in sorted(self._packed):
+            home = homes.get((place[0].lower(), place[1]), place)
+            if home != place:
+                track = Track.unpack(self._packed.pop(place))
+                self._update(connection, home, self._unthinned(connection, place, track) or [track])
+                self._remade.add(place)
+                self._stays.pop(place, None)
+                self._dropped.pop(place, None)
 
 
 def _checksums(rows: dict[int, bytes]) -> dict[int, int]:

@@ -1,61 +1,85 @@
 """Puts the scheduler's records into the store."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import msgspec
 import sqlalchemy as sa
 
-from racktel.jobs.analysis.accounting import job_of
 from racktel.jobs.analysis.analyse import VERSION, analyse_record
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import COLUMN_FIGURES
 from racktel.jobs.identity import hosts_of
 from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
-from racktel.jobs.records import Record, merged, same_run
+from racktel.jobs.records import Record, merged, same_cluster, same_run
 from racktel.jobs.storage import rows
 from racktel.jobs.storage.database import Database
+from racktel.jobs.storage.digest import renewed
 from racktel.jobs.storage.schema import inbox, job_hosts, jobs, tracks
 from racktel.jobs.storage.writing import chunks, save
 
 _LINKS_AT_ONCE = 50_000
-_identity = msgspec.msgpack.encode  # of a record, which cannot be a key itself
+_SAME_START = 60.0
+
+
+class _Change(NamedTuple):
+    job: Job
+    record: Record
+    old: Job
+    version: int | None  # of the analysis that made its figures
 
 
 def add_records(database: Database, records: Sequence[Record], rules: Rules) -> int:
     """Returns how many runs were new."""
+    if records:
+        database.prepare()
     return sum(_add_chunk(database, chunk, rules) for chunk in chunks(records))
 
 
 def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> int:
     """What to analyse depends on what is stored, but no analysis may hold the write lock."""
-    analysed: dict[bytes, Job] = {}
+    # A run that only its nodes know of goes by its raw id.
+    ids = {name for record in records for name in (record.id, record.raw_id) if name}
+    query = jobs.select().where(jobs.c.id.in_(ids)).order_by(jobs.c.key)
     while True:
+        with database.reading() as connection:
+            stored = [dict(row) for row in connection.execute(query).mappings()]
+        new, changed = _news(stored, records)
+        changed |= (adopted := _adoptions(stored, new))
+        taken = set(map(id, adopted.values()))
+        added = [(analyse_record(one, rules), one) for one in new if id(one) not in taken]
+        changes = [
+            _change(row, changed[row["key"]], rules) for row in stored if row["key"] in changed
+        ]
+        if not (added or changes):
+            return 0
         with database.writing() as connection:
             database.lock_all_jobs(connection)
-            new, changed = _news(connection, records)
-            wanted = {_identity(record): record for record in (*new, *changed.values())}
-            if wanted.keys() <= analysed.keys():
-                _insert(connection, new, analysed)
-                _update(connection, changed, analysed)
-                _ask_for_new_summaries(connection, {record.raw_id for record in wanted.values()})
+            if _unchanged(connection, query, stored):
+                _insert(connection, added)
+                for change in changes:
+                    save(connection, *change)
+                _ask_for_new_summaries(connection, {r.raw_id for r in (*new, *changed.values())})
                 return len(new)
-        analysed |= {
-            k: analyse_record(one, rules) for k, one in wanted.items() if k not in analysed
-        }
+
+
+def _unchanged(
+    connection: sa.Connection, query: sa.Select[Any], stored: list[dict[str, Any]]
+) -> bool:
+    """Running jobs get new summaries all the time. Those are redone after this anyway."""
+    now = connection.execute(query.with_only_columns(jobs.c.key, jobs.c.record, jobs.c.nodelist))
+    before = [(row["key"], row["record"], row["nodelist"]) for row in stored]
+    return [tuple(row) for row in now] == before
 
 
 def _news(
-    connection: sa.Connection, records: Sequence[Record]
+    stored: list[dict[str, Any]], records: Sequence[Record]
 ) -> tuple[list[Record], dict[int, Record]]:
     """The runs that the store lacks; and, by key, those that it knows less about."""
     known: dict[str, list[tuple[int | None, Record]]] = {}
-    query = sa.select(jobs.c.key, jobs.c.record).where(jobs.c.id.in_({r.id for r in records}))
-    for key, data in connection.execute(query):
-        if data:
-            stored = unpack(data, Record)
-            known.setdefault(stored.id, []).append((key, stored))
+    for row in stored:
+        if row["record"]:
+            known.setdefault(row["id"], []).append((row["key"], unpack(row["record"], Record)))
     before = {key: record for runs in known.values() for key, record in runs}
     for record in records:
         runs = known.setdefault(record.id, [])
@@ -71,17 +95,40 @@ def _news(
     return new, changed
 
 
+def _adoptions(stored: list[dict[str, Any]], new: list[Record]) -> dict[int, Record]:
+    """By key, the new records of runs that are plainly there already, from their samples.
+
+    The others get rows of their own, which the next summary joins to their samples'.
+    """
+    unaccounted: dict[str, list[dict[str, Any]]] = {}
+    for row in stored:
+        if not row["record"]:
+            unaccounted.setdefault(row["raw_id"], []).append(row)
+    found = {}
+    for record in new:
+        for row in unaccounted.get(record.raw_id, ()):
+            is_near = record.start and abs(row["began"] - record.start) < _SAME_START
+            if is_near and same_cluster(row["cluster"], record.cluster) and row["key"] not in found:
+                found[row["key"]] = record
+                break
+    return found
+
+
+def _change(row: dict[str, Any], record: Record, rules: Rules) -> _Change:
+    """What was made of its samples stands until its next summary."""
+    old = rows.job_in(row)
+    version = VERSION if old.last_seen is None else row["analysis_version"]
+    return _Change(renewed(old, record, rules), record, old, version)
+
+
 def _ask_for_new_summaries(connection: sa.Connection, raw_ids: set[str]) -> None:
     sampled = sa.select(tracks.c.raw_id, sa.literal(1)).where(tracks.c.raw_id.in_(raw_ids))
     connection.execute(inbox.insert().from_select(["raw_id", "urgent"], sampled.distinct()))
 
 
-def _insert(
-    connection: sa.Connection, records: list[Record], analysed: Mapping[bytes, Job]
-) -> None:
-    if not records:
+def _insert(connection: sa.Connection, pairs: list[tuple[Job, Record]]) -> None:
+    if not pairs:
         return
-    pairs = [(analysed[_identity(record)], record) for record in records]
     used = {name for job, _ in pairs for name in job.metrics}.intersection(COLUMN_FIGURES)
     values = [rows.row_of(job, record, used) for job, record in pairs]
     # Asking for the new keys back would cost a statement a row.
@@ -96,14 +143,3 @@ def _insert(
             links = []
     if links:
         connection.execute(job_hosts.insert(), links)
-
-
-def _update(
-    connection: sa.Connection, records: dict[int, Record], analysed: Mapping[bytes, Job]
-) -> None:
-    for row in connection.execute(jobs.select().where(jobs.c.key.in_(records))).mappings().all():
-        old, record = rows.job_in(row), records[row["key"]]
-        if old.last_seen is None:
-            save(connection, analysed[_identity(record)], record, old)
-        else:  # its samples' figures and findings stand until its next summary
-            save(connection, job_of(record, old), record, old, row["analysis_version"])

@@ -6,22 +6,25 @@ samples stay in the inbox for the next turn.
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from racktel.jobs.analysis.analyse import analyse_record, analyse_run
+from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary
 from racktel.jobs.analysis.findings.rule import Rules
-from racktel.jobs.analysis.runs import Run, pair, runs_of
-from racktel.jobs.model import Job
+from racktel.jobs.analysis.runs import Run, runs_of
+from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
 from racktel.jobs.storage import rows, writing
 from racktel.jobs.storage.absorbing import JobTracks
 from racktel.jobs.storage.database import Database
+from racktel.jobs.storage.neighbours import Lodger, Neighbourhood, tell_tenants
 from racktel.jobs.storage.schema import inbox, jobs, timelines
+from racktel.jobs.tracks import NODE_PERIOD, NODE_PREFIX
 
 
 class Digested(NamedTuple):
@@ -30,11 +33,11 @@ class Digested(NamedTuple):
     lost: int  # points over the limit on channels
 
 
-class _Summary(NamedTuple):
+class Summary(NamedTuple):
     job: Job
     record: Record | None
     old: Job | None
-    timelines: dict[str, bytes]
+    timelines: dict[str, bytes] | None  # None leaves them as they are
 
 
 def waiting(database: Database) -> dict[str, bool]:
@@ -49,29 +52,53 @@ def digest(
 ) -> dict[str, Digested]:
     """Saves them in one transaction. An id that another writer got to first is left out."""
     database.prepare()
-    with np.errstate(all="ignore"):
-        drafts = [_Draft(database, raw_id, rules, now) for raw_id in raw_ids]
+    return save(database, [Draft(database, raw_id, rules, now) for raw_id in raw_ids])
+
+
+def save(database: Database, drafts: Sequence["Draft"]) -> dict[str, Digested]:
     saved = {}
     with database.writing() as connection:
-        database.lock_jobs(connection, raw_ids)
-        for draft in drafts:
+        database.lock_jobs(connection, [draft.raw_id for draft in drafts])
+        # A node's own samples come last, so that they reach the jobs that are saved here too.
+        for draft in sorted(drafts, key=lambda draft: draft.raw_id.startswith(NODE_PREFIX)):
             if draft.is_current(connection):
                 saved[draft.raw_id] = draft.save(connection)
     return saved
 
 
-class _Draft:
-    def __init__(self, database: Database, raw_id: str, rules: Rules, now: float) -> None:
+class Draft:
+    """What an id's rows should become. With `always`, it is worked out without news too."""
+
+    def __init__(
+        self, database: Database, raw_id: str, rules: Rules, now: float, always: bool = False
+    ) -> None:
         began = time.monotonic()
-        self.raw_id, self._database = raw_id, database
-        self._summaries: list[_Summary] = []
+        self.raw_id, self._database, self._rules = raw_id, database, rules
+        self.summaries: list[Summary] = []
         self._obsolete: dict[int, str] = {}  # keys and node lists of jobs to delete
-        self._runtime = 0.0
-        with database.reading() as connection:
-            self._tracks = JobTracks(connection, raw_id)
-            self._rows = self._job_rows(connection)
-        if self._tracks.has_news:
-            self._summarise(rules, now)
+        self._lodgers: list[Lodger] = []
+        self._neighbourhood: Neighbourhood | None = None
+        self._runtime = float(NODE_PERIOD)
+        with np.errstate(all="ignore"):
+            with database.reading() as connection:
+                self._rows = self._job_rows(connection)
+                self._stored = {row["key"]: rows.job_in(row) for row in self._rows}
+                self._records = {
+                    row["key"]: unpack(row["record"], Record) for row in self._rows if row["record"]
+                }
+                ends = [one.end for one in self._records.values() if one.start and one.end]
+                self._tracks = JobTracks(connection, raw_id, ends, always)
+                if self._tracks and not raw_id.startswith(NODE_PREFIX):
+                    stays = self._tracks.stays()
+                    self._neighbourhood = Neighbourhood(database, connection, raw_id, stays)
+                    plotted = sa.select(timelines.c.job).where(timelines.c.job.in_(self._stored))
+                    self._plotted = set(connection.scalars(plotted.distinct()))
+            if self._neighbourhood:
+                self._summarise(runs_of(stays, self._records), self._neighbourhood, now)
+        if always:
+            for key, old in self._stored.items():
+                job = renewed(old, self._records.get(key), rules)
+                self.summaries.append(Summary(job, self._records.get(key), old, None))
         self._seconds = time.monotonic() - began
 
     def is_current(self, connection: sa.Connection) -> bool:
@@ -80,46 +107,97 @@ class _Draft:
     def save(self, connection: sa.Connection) -> Digested:
         began = time.monotonic()
         self._tracks.save(self._database, connection)
-        for job, record, old, plots in self._summaries:
+        for job, record, old, plots in self.summaries:
             key = writing.save(connection, job, record, old)
-            connection.execute(timelines.delete().where(timelines.c.job == key))
+            if plots is not None:
+                connection.execute(timelines.delete().where(timelines.c.job == key))
             if plots:
                 values = [{"job": key, "signal": name, "data": one} for name, one in plots.items()]
                 connection.execute(timelines.insert(), values)
         if self._obsolete:
             writing.delete(connection, self._obsolete)
+        if self._neighbourhood:
+            self._neighbourhood.save(connection, self._lodgers)
+        elif self._tracks.arrived:
+            tell_tenants(connection, self._tracks.arrived)
         return Digested(self._runtime, self._seconds + time.monotonic() - began, self._tracks.lost)
 
     def _job_rows(self, connection: sa.Connection) -> list[dict[str, Any]]:
         query = jobs.select().where(jobs.c.raw_id == self.raw_id).order_by(jobs.c.key)
         return [dict(row) for row in connection.execute(query).mappings()]
 
-    def _summarise(self, rules: Rules, now: float) -> None:
-        runs = runs_of(self._tracks.stays())
-        stored = {row["key"]: rows.job_in(row) for row in self._rows}
-        records = {row["key"]: unpack(row["record"], Record) for row in self._rows if row["record"]}
-        pairs = pair(runs, records)
+    def _summarise(self, runs: list[Run], neighbourhood: Neighbourhood, now: float) -> None:
+        """Rows that it deals with are taken out of `_stored`."""
+        stored, records = self._stored, self._records
+        homes: dict[int, list[int]] = {index: [] for index in range(len(runs))}
+        for key, job in stored.items():
+            if key not in records and (sources := _sources(job, runs)):
+                homes[sources[0]].append(key)
         for index, run in enumerate(runs):
-            earlier = (k for k, job in stored.items() if k not in records and _is_from(job, run))
-            key = pairs.get(index) or next(earlier, 0)
-            record = records.get(key)
-            track_of = partial(self._tracks.track, run.cluster)
-            job, plots = analyse_run(
-                record or Record(self.raw_id, self.raw_id), run, track_of, rules, now
+            record = None if run.record is None else records[run.record]
+            keys = sorted(filter(None, (run.record, *homes[index])))
+            job, plots, tenancies = analyse_run(
+                record or Record(self.raw_id, self.raw_id),
+                run,
+                partial(self._tracks.track, run.cluster),
+                partial(neighbourhood.around, run.cluster, run.stays),
+                self._rules,
+                now,
             )
             packed = {name: rows.pack_timeline(plot) for name, plot in plots.items()}
-            self._summaries.append(_Summary(job, record, stored.pop(key, None), packed))
+            self._add(job, record, [stored.pop(key) for key in keys], packed)
+            self._lodgers += [
+                Lodger(self.raw_id, run.cluster, host, *tenancy)
+                for host, own in tenancies.items()
+                for tenancy in own
+            ]
             self._runtime = run.last - run.start
-        for key, job in stored.items():  # made from samples that now belong to another row
-            if any(_is_from(job, run) for run in runs):
-                if record := records.get(key):
-                    self._summaries.append(_Summary(analyse_record(record, rules), record, job, {}))
-                else:
-                    self._obsolete[key] = job.nodelist
+        for key, job in [*stored.items()]:  # made from samples that now belong to another row
+            if key in self._plotted and _sources(job, runs):
+                alone = analyse_record(records[key], self._rules)
+                self.summaries.append(Summary(alone, records[key], stored.pop(key), {}))
+
+    def _add(
+        self, job: Job, record: Record | None, olds: list[Job], plots: dict[str, bytes]
+    ) -> None:
+        """The oldest of the run's rows stays, and the others' addresses lead to it."""
+        old, merged = next(iter(olds), None), olds[1:]
+        self._obsolete |= {one.key: one.nodelist for one in merged}
+        expired = (one for one in olds if one.last_seen and one.key not in self._plotted)
+        if fuller := next((one for one in expired if _saw_more(one, job)), None):
+            job, plots = analyse_summary(record, fuller, self._rules), {}
+        former = (*(key for one in olds for key in one.former_keys), *(one.key for one in merged))
+        self.summaries.append(Summary(replace(job, former_keys=former), record, old, plots))
 
 
-def _is_from(job: Job, run: Run) -> bool:
-    """Whether the job's summary was made from samples of that run."""
-    if job.last_seen is None or not same_cluster(job.cluster, run.cluster):
-        return False
-    return run.start <= job.last_seen <= run.last
+def renewed(old: Job, record: Record | None, rules: Rules) -> Job:
+    """A stored run by today's rules, where the store has none of its samples."""
+    if record and old.last_seen is None:
+        return replace(analyse_record(record, rules), former_keys=old.former_keys)
+    return analyse_summary(record, old, rules)
+
+
+def _sources(job: Job, runs: list[Run]) -> list[int]:
+    """The places of the runs from whose samples the job's summary may be, the likeliest first."""
+    if job.last_seen is None:
+        return []
+    hosts, start = set(job.hosts), job.start or 0.0
+    found = []
+    for index, run in enumerate(runs):
+        since, until = run.span
+        if same_cluster(job.cluster, run.cluster) and hosts & run.stays.keys():
+            if run.start <= job.last_seen <= run.last or since <= job.last_seen <= until:
+                found.append((min(abs(start - run.start), abs(start - since)), index))
+            elif run.start <= start <= run.last:
+                found.append((float("inf"), index))
+    return [index for _, index in sorted(found)]
+
+
+def _saw_more(old: Job, new: Job) -> bool:
+    """Whether a summary whose samples have expired is better than one of what has come since."""
+
+    def seconds(job: Job) -> float:
+        shares = [one.sampled for one in job.coverage.values()] or [WELL_COVERED]
+        return max(shares) * (job.node_hours or 0) * bool(job.metrics)
+
+    return seconds(old) > seconds(new)

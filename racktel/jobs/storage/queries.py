@@ -78,6 +78,9 @@ class Search:
         page = [found[key] for key in wanted if key in found]
         return Page(page, min(len(keys), most), len(keys) > most)
 
+    def keys(self) -> Sequence[int]:
+        return self._connection.scalars(self._select(jobs.c.key)).all()
+
     def each(self, limit: int | None) -> Iterator[Job]:
         query = self._select(*jobs.c).limit(limit).execution_options(yield_per=1000)
         return map(job_in, self._connection.execute(query).mappings())
@@ -125,10 +128,19 @@ class Search:
         """Of any job that was running at `since`. It turns dates into a range of one index."""
         runtime, began = jobs.c.runtime, jobs.c.began
         longest = self._connection.scalar(sa.select(sa.func.max(runtime)).where(runtime >= 0))
+        paused = jobs.c.suspended
+        pause = self._connection.scalar(sa.select(sa.func.max(paused)).where(paused >= 0))
         oldest = self._connection.scalar(
             sa.select(sa.func.min(began)).where(jobs.c.state == RUNNING)
         )
-        return float(min(since - (longest or 0) - 1, oldest or since))
+        return float(min(since - (longest or 0) - (pause or 0) - 1, oldest or since))
+
+    def _spellings(self, cluster: str) -> list[str]:
+        """Of a cluster's name. There are few clusters, so it steps through their index."""
+        names, following = [""], sa.select(sa.func.min(jobs.c.cluster))
+        while name := self._connection.scalar(following.where(jobs.c.cluster > names[-1])):
+            names.append(name)
+        return [name for name in names if name.lower() == cluster.lower()] or [cluster]
 
     def _conditions(self, filter: JobFilter) -> Iterator[_Condition]:
         c, hidden = jobs.c, self._hidden
@@ -142,8 +154,9 @@ class Search:
             )
         for name in _OWNED:
             if text := storable(getattr(filter, name)):
-                text = text.upper() if name == "state" else text
-                yield _Condition(c[name] == text, hidden(c[name]) == text, True)
+                texts = [text.upper() if name == "state" else text]
+                texts = self._spellings(text) if name == "cluster" else texts
+                yield _Condition(c[name].in_(texts), hidden(c[name]).in_(texts), len(texts) == 1)
         if text := storable(filter.id):
             either = (c.id == text) | (c.raw_id == text)
             yield _Condition(either, either)

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from racktel.jobs.analysis.hours import hours_of
 from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, SIGNALS
-from racktel.jobs.model import Finding, IoSize, Job, Timeline
+from racktel.jobs.model import Basis, Coverage, Finding, IoSize, Job, Timeline
 from racktel.jobs.packing import pack, unpack
 from racktel.jobs.records import Record
 
 _HAVE_COLUMNS = frozenset(COLUMN_FIGURES)
-_NOT_COLUMNS = ("key", "metrics", "findings", "daos_io")
+_NOT_COLUMNS = ("key", "metrics", "findings", "daos_io", "coverage", "former_keys")
 _PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COLUMNS)
+
+
+class _Details(NamedTuple):
+    coverage: list[tuple[float, Basis, list[str]]]
+    former_keys: tuple[int, ...]
 
 
 def row_of(
@@ -30,7 +36,18 @@ def row_of(
     row["severity"] = int(job.findings[0].severity) if job.findings else None
     row["record"] = record and pack(record)
     row["report"] = pack((job.findings, job.daos_io)) if job.findings or job.daos_io else None
-    return row
+    row["details"] = _pack_details(job) if job.coverage or job.former_keys else None
+    return row | hours_of(job)
+
+
+def _pack_details(job: Job) -> bytes:
+    """Figures that share their coverage are listed together."""
+    alike: dict[Coverage, list[str]] = {}
+    for name, coverage in job.coverage.items():
+        alike.setdefault(coverage, []).append(name)
+    return pack(
+        ([(one.sampled, one.source, names) for one, names in alike.items()], job.former_keys)
+    )
 
 
 def job_in(row: Mapping[Any, Any]) -> Job:
@@ -41,12 +58,19 @@ def job_in(row: Mapping[Any, Any]) -> Job:
     figures = {name: row[name] for name in COLUMN_FIGURES if row[name] is not None}
     # Those of a plugin that is not installed here have no title or unit to be shown with.
     figures |= {name: value for name, value in (row["figures"] or {}).items() if name in METRICS}
+    groups, former_keys = unpack(row["details"], _Details) if row["details"] else ([], ())
+    covered = {name: Coverage(share, source) for share, source, names in groups for name in names}
+    plain: dict[str, Any] = {name: row[name] for name in _PLAIN} | {
+        "failed_node": row["failed_node"] or ""
+    }
     return Job(
         key=row["key"],
         metrics=figures,
         findings=findings,
         daos_io=daos_io,
-        **{name: row[name] for name in _PLAIN},
+        coverage={name: covered[name] for name in figures if name in covered},
+        former_keys=former_keys,
+        **plain,
     )
 
 

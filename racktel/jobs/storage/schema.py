@@ -36,12 +36,17 @@ jobs = Table(
     *_columns(sa.LargeBinary, "record report"),
     Column("figures", sa.JSON(none_as_null=True)),  # by name, those that have no column
     Column("analysis_version", sa.Integer),  # NULL: from before analyses had versions
+    Column("details", sa.LargeBinary),  # coverage and former keys
+    Column("failed_node", sa.Text),
+    # For totals: used hours are those given, less the wasted and the unmeasured.
+    *_columns(sa.Double, "suspended core_hours wasted_core_hours unmeasured_core_hours"),
+    *_columns(sa.Double, "gpu_hours wasted_gpu_hours unmeasured_gpu_hours"),
 )
 for _name in ("began", "latest", "id", "raw_id"):
     Index(f"jobs_{_name}", jobs.c[_name])
 for _name in ("cluster", "user", "account", "queue", "state", "name"):
     Index(f"jobs_{_name}", jobs.c[_name], jobs.c.began)
-for _name in ("severity", "runtime", "nodes", "wait", "node_hours", *COLUMN_FIGURES):
+for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended", *COLUMN_FIGURES):
     _known = jobs.c[_name].is_not(None)
     Index(f"jobs_{_name}", jobs.c[_name], sqlite_where=_known, postgresql_where=_known)
 
@@ -69,6 +74,26 @@ tracks = Table(
     Column("latest", sa.Double, nullable=False, index=True),
     Column("data", sa.LargeBinary, nullable=False),
 )
+# What thinning took out of a track, for as long as samples that belong among it may still come.
+dropped_samples = Table(
+    "dropped_samples",
+    metadata,
+    Column("key", _KEY, primary_key=True),
+    *_columns(sa.Text, "raw_id cluster host", nullable=False),
+    Column("stored", sa.Double, nullable=False),
+    Column("data", sa.LargeBinary, nullable=False),
+    Index("dropped_samples_raw_id", "raw_id", "host", "stored"),
+)
+# When each run was at work on each host, by the host's clock. It tells a job of its neighbours.
+tenancies = Table(
+    "tenancies",
+    metadata,
+    *_columns(sa.Text, "raw_id cluster host", nullable=False),
+    *_columns(sa.Double, "since until reported_until", nullable=False),
+    Column("cpus", sa.Double),
+    Index("tenancies_raw_id", "raw_id"),
+    Index("tenancies_host", "host", "reported_until"),
+)
 # Samples that are safe, but not yet in the tracks. Writers only append, so they never conflict.
 inbox = Table(
     "inbox",
@@ -76,7 +101,7 @@ inbox = Table(
     Column("key", _KEY, primary_key=True),
     Column("raw_id", sa.Text, nullable=False),
     Column("urgent", sa.Integer, nullable=False),
-    Column("data", sa.LargeBinary),  # NULL: only the job's accounting has changed
+    Column("data", sa.LargeBinary),  # NULL: only the job's accounting or neighbours changed
     Index("inbox_raw_id", "raw_id", "urgent"),
 )
 hosts = Table(

@@ -9,7 +9,7 @@ from racktel.errors import describe
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.storage import digest, writing
 from racktel.jobs.storage.database import Database
-from racktel.jobs.storage.retention import expire, note_silence
+from racktel.jobs.storage.retention import expire, forget_dropped_samples, note_silence
 
 _LONGEST_WAIT = 300.0
 _SWEEP_SECONDS = 600.0
@@ -80,6 +80,7 @@ class Upkeep:
 
     def _sweep(self, now: float) -> None:
         note_silence(self._database, now)
+        forget_dropped_samples(self._database, now)
         if any(self._retentions):
             expire(
                 self._database, *(now - seconds if seconds else 0.0 for seconds in self._retentions)

@@ -1,6 +1,6 @@
 """Puts samples and jobs' rows into the store."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -55,6 +55,12 @@ def add_samples(
                 # In one order, or replicas could deadlock.
                 [{"name": n, "cluster": c, "last_seen": t} for (n, c), t in sorted(seen.items())],
             )
+
+
+def ask_for_summaries(connection: sa.Connection, raw_ids: Iterable[str]) -> None:
+    """Have those jobs worked out again in their turn, though they have no new samples."""
+    if asked := [{"raw_id": raw_id, "urgent": 0} for raw_id in sorted(raw_ids)]:
+        connection.execute(inbox.insert(), asked)
 
 
 def save(

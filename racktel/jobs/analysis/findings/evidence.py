@@ -1,12 +1,13 @@
 """What every rule is given to judge a run by."""
 
+import statistics
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from racktel.config.settings import ByteSize, Duration, Settings, setting
 from racktel.jobs.analysis.usage import MIB, Usage
 from racktel.jobs.identity import host_order, nodelist_of
-from racktel.jobs.model import Job, Timeline
+from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
 
 IO_SIGNALS = ("daos_read", "daos_write", "lustre", "disk")
 _NAMED_HOSTS = 20
@@ -15,6 +16,14 @@ _NAMED_HOSTS = 20
 class ActivitySettings(Settings):
     shortest_sampled: Duration = setting(
         "In a shorter run, start-up is all there is to see.", default=Duration(5)
+    )
+    shortest_running: Duration = setting(
+        "A job that still runs is not judged before this, nor one that was stopped by then. "
+        "One that finished by then gets only notes.",
+        default=Duration(YOUNG_SECONDS),
+    )
+    least_seen: float = setting(
+        "A node's averages are judged if they are over this share of the run.", default=0.75
     )
     idle_cores: float = setting("An idle node keeps fewer cores busy than this.", default=0.25)
     idle_share: float = setting("It also uses less than this share of its cores.", default=0.05)
@@ -28,7 +37,7 @@ class ActivitySettings(Settings):
 
 
 class Evidence:
-    """Unless `sampled`, there is only `job` to go by."""
+    """Unless `sampled`, there is only `job` to go by. `usage` holds none of a neighbour's doing."""
 
     def __init__(
         self,
@@ -36,10 +45,39 @@ class Evidence:
         usage: Usage | None,
         timelines: Mapping[str, Timeline],
         activity: ActivitySettings,
+        is_silent: bool = False,
     ) -> None:
         self.job, self.timelines, self.activity = job, timelines, activity
         self._usage = usage
-        self.sampled = usage is not None and usage.last - usage.start >= activity.shortest_sampled
+        self.sampled = usage is not None
+        self.is_silent = is_silent  # it has not ended, and nothing has come for long
+        self.found: list[Finding] = []  # by the rules so far
+
+    @property
+    def seconds(self) -> float:
+        """That it has worked."""
+        runtime = self.job.runtime
+        return self.usage.last - self.usage.start if runtime is None else runtime
+
+    @property
+    def is_brief(self) -> bool:
+        return self.seconds < self.activity.shortest_running
+
+    @property
+    def is_too_young(self) -> bool:
+        """Whether all that was seen of it may be start-up."""
+        finished = self.job.state in ("COMPLETED", ENDED) and not any(
+            finding.code in ("failed", "node_failed", "out_of_memory") for finding in self.found
+        )
+        return self.seconds < self.activity.shortest_sampled or (self.is_brief and not finished)
+
+    def hosts_named(self, code: str) -> set[str]:
+        return {host for finding in self.found if finding.code == code for host in finding.hosts}
+
+    def means(self, curve: str) -> dict[str, float]:
+        """Of the hosts on which enough of it was seen."""
+        spans, enough = self.usage.spans[curve], self.activity.least_seen * self.seconds
+        return {h: mean for h, mean in self.usage.means[curve].items() if spans[h] >= enough}
 
     @cached_property
     def usage(self) -> Usage:
@@ -58,21 +96,32 @@ class Evidence:
         limits, cpus = self.activity, self.usage.cpus
         return {
             host: cores
-            for host, cores in self.usage.means["cpu"].items()
+            for host, cores in self.means("cpu").items()
             if cores < min(limits.idle_cores, limits.idle_share * cpus.get(host, 1))
             and host not in self.gpu_hosts
             and not self.does_io(host)
+            and not (self.usage.said["job_gpus"].get(host) and host not in self.usage.means["gpu"])
         }
 
     @cached_property
     def busy(self) -> dict[str, float]:
         """The other hosts, likewise."""
-        return {h: cores for h, cores in self.usage.means["cpu"].items() if h not in self.idle}
+        return {h: cores for h, cores in self.means("cpu").items() if h not in self.idle}
+
+    @cached_property
+    def io_ranks(self) -> set[str]:
+        """The hosts that do far more of the job's I/O than most, and so have another role."""
+        moved = {host: self._moved(host) for host in self.usage.hosts}
+        usual = statistics.median(moved.values()) if moved else 0.0
+        return {host for host, rate in moved.items() if rate > max(3 * usual, MIB)}
 
     def does_io(self, host: str) -> bool:
         means, limits = self.usage.means, self.activity
-        moved = sum(means[name].get(host, 0) for name in IO_SIGNALS)
-        return moved >= limits.busy_io or means["metadata"].get(host, 0) >= limits.busy_metadata
+        calls = means["metadata"].get(host, 0)
+        return self._moved(host) >= limits.busy_io or calls >= limits.busy_metadata
+
+    def _moved(self, host: str) -> float:
+        return sum(self.usage.means[name].get(host, 0) for name in IO_SIGNALS)
 
 
 def first_hosts(hosts: Iterable[str]) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ class HotNode(FindingRule[Settings]):
     """A sensor reached its own warning threshold."""
 
     rank = 110
+    blames = False
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
         usage = run.usage
@@ -40,6 +41,7 @@ class Throttled(FindingRule[Settings]):
     """A CPU slowed itself down."""
 
     rank = 120
+    blames = False
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
         usage = run.usage

@@ -10,11 +10,13 @@ from racktel.jobs.analysis.findings.evidence import (
     first_hosts,
 )
 from racktel.jobs.analysis.findings.rule import FindingRule
-from racktel.jobs.model import Finding, Severity
+from racktel.jobs.model import Finding, Severity, Timeline
 from racktel.jobs.signals.io import DAOS_SIZES
+from racktel.jobs.stretches import where
 from racktel.jobs.units import number, size
 
 _TINY_SIZES = DAOS_SIZES[: DAOS_SIZES.index("4KB") + 1]
+_LASTING_SECONDS = 600
 
 
 class MetadataStormSettings(Settings):
@@ -30,8 +32,16 @@ class MetadataStorm(FindingRule[MetadataStormSettings]):
     def findings(self, run: Evidence) -> Iterator[Finding]:
         limits = self.settings
         means, peaks = run.usage.means["metadata"], run.usage.peaks["metadata"]
-        if hosts := sorted(h for h in means if means[h] >= limits.mean or peaks[h] >= limits.peak):
+        spans = run.usage.spans["metadata"]
+        # A mean over a glimpse of the run may be of its start-up alone.
+        lasting = {h for h in means if spans[h] >= min(run.seconds / 2, _LASTING_SECONDS)}
+        if hosts := sorted(
+            h
+            for h in means
+            if peaks[h] >= limits.peak or (h in lasting and means[h] >= limits.mean)
+        ):
             worst = max(hosts, key=peaks.__getitem__)
+            since, until = _when_highest(run.timelines.get("metadata"), worst)
             yield Finding(
                 "metadata_storm",
                 Severity.WARNING,
@@ -42,7 +52,17 @@ class MetadataStorm(FindingRule[MetadataStormSettings]):
                 "environments on the node's own disk. This slows everyone's jobs.",
                 "metadata",
                 first_hosts(hosts),
+                since,
+                until,
             )
+
+
+def _when_highest(timeline: Timeline | None, host: str) -> tuple[float | None, float | None]:
+    if not timeline:
+        return None, None
+    rates = np.nan_to_num(timeline.values[timeline.hosts.index(host)])
+    high = where(rates >= rates.max() / 2, np.append(timeline.start, timeline.times))
+    return high[0][0], high[-1][1]
 
 
 class TinyIoSettings(Settings):
@@ -61,7 +81,7 @@ class TinyIo(FindingRule[TinyIoSettings]):
     def findings(self, run: Evidence) -> Iterator[Finding]:
         limits = self.settings
         usage = run.usage
-        enough = max(limits.least_count, limits.least_rate * (usage.last - usage.start))
+        enough = max(limits.least_count, limits.least_rate * run.seconds)
         count = sum(row.count for row in run.job.daos_io)
         tiny = sum(row.count for row in run.job.daos_io if row.size in _TINY_SIZES)
         calls = usage.totals.get("lustre_transfers", 0)

@@ -25,7 +25,7 @@ class MemoryLimit(FindingRule[MemoryLimitSettings]):
     rank = 90
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
-        limits, peaks = run.usage.memory_limits, run.usage.peaks["memory"]
+        limits, peaks = run.usage.memory_limits, run.usage.peaks["memory_peak"]
         shares = {host: peak / limits[host] for host, peak in peaks.items() if host in limits}
         if near := sorted(host for host, share in shares.items() if share >= self.settings.share):
             worst = max(near, key=shares.__getitem__)
@@ -54,7 +54,7 @@ class MemoryGrowth(FindingRule[MemoryGrowthSettings]):
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
         timeline = run.timelines.get("memory")
-        if not timeline or len(timeline.times) < 6:
+        if not timeline or len(timeline.times) < 6 or run.is_brief:
             return
         # The start is left out for the program to load its data, the very end to free it.
         steady = slice(len(timeline.times) // 5, -1)

@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.config.settings import Settings, setting
+from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs.analysis.findings.evidence import (
     IO_SIGNALS,
     Evidence,
@@ -17,8 +17,8 @@ from racktel.jobs.analysis.findings.evidence import (
 from racktel.jobs.analysis.findings.rule import FindingRule
 from racktel.jobs.analysis.usage import MIB
 from racktel.jobs.model import Finding, Severity, Timeline
-from racktel.jobs.tracks import Floats
-from racktel.jobs.units import duration, number
+from racktel.jobs.stretches import Floats, rows_of
+from racktel.jobs.units import duration, moment, number
 
 
 class StallSettings(Settings):
@@ -34,12 +34,18 @@ class StallSettings(Settings):
         "Quiet for this share of the run, up to its end, is a stall.", default=0.1
     )
     passing_share: float = setting("So is this share, if it then recovers.", default=0.25)
+    final_time: Duration = setting(
+        "In a long run, so is this time up to its end.", default=Duration(1800)
+    )
+    passing_time: Duration = setting("Or this, if it then recovers.", default=Duration(3600))
+    shortest: Duration = setting("No stall is shorter than this.", default=Duration(120))
 
 
 class Stall(FindingRule[StallSettings]):
     """The whole job stopped working, or else some nodes did while others went on."""
 
     rank = 40
+    superseded_by = frozenset({"node_failed"})
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
         limits = self.settings
@@ -78,28 +84,47 @@ class Stall(FindingRule[StallSettings]):
         for signal in IO_SIGNALS:
             if signal in run.timelines:
                 quiet &= ~(_over_hosts(run.timelines[signal].values) >= run.activity.busy_io / MIB)
-        edges = np.append(timeline.start, timeline.times)
-        turns = np.flatnonzero(np.diff(quiet, prepend=False, append=False)).reshape(-1, 2).tolist()
-        stretches = [(edges[b] - edges[a], a, b) for a, b in turns if working[:a].sum() >= 2]
+        # Time with no readings neither counts towards a stall nor interrupts one.
+        edges, seen = np.append(timeline.start, timeline.times), np.flatnonzero(np.isfinite(values))
+        values, working, widths = values[seen], working[seen], np.diff(edges)[seen]
+        stretches = [
+            (float(widths[first:end].sum()), first, end)
+            for first, end in rows_of(quiet[seen])
+            if working[:first].sum() >= 2
+        ]
+        stretches = [
+            (length, first, end)
+            for length, first, end in stretches
+            if length >= self._long_enough(run, final=end == len(values))
+        ]
         if level < least or not stretches:
             return
-        length, first, end = max(stretches)
+        length, first, end = max(stretches, key=lambda one: (one[2] == len(values), one))
         final = end == len(values)
-        shortest = limits.final_share if final else limits.passing_share
-        if end - first < 2 or length < shortest * (edges[-1] - edges[0]):
+        if end - first < 2 and length < limits.final_time:
             return
+        since, until = float(edges[seen[first]]), float(edges[seen[end - 1] + 1])
         before, unit = values[:first][working[:first]].mean(), timeline.signal.unit
         yield Finding(
             "stall",
             Severity.CRITICAL if final else Severity.WARNING,
             "The job has stalled" if final and run.job.running else "The job stalled",
-            f"{duration(edges[first] - edges[0])} after the start, {name.upper()} use fell from "
-            f"{number(before)} to {values[first:end].mean():.2f} {unit} a node and stayed there "
-            f"for {duration(length)}{'' if final else ', then recovered'}.",
+            f"{duration(since - edges[0])} after the start, at {moment(since)}, {name.upper()} use "
+            f"fell from {number(before)} to {values[first:end].mean():.2f} {unit} a node and "
+            f"stayed there for {duration(length)}{'' if final else ', then recovered'}.",
             "Look in its output at that time for a crashed task, a deadlock or a hung file "
             "system." + " If it is stuck, cancel it." * (final and run.job.running),
             name,
+            first_hosts(timeline.hosts),
+            since,
+            until,
         )
+
+    def _long_enough(self, run: Evidence, final: bool) -> float:
+        limits = self.settings
+        if final:
+            return max(min(limits.final_share * run.seconds, limits.final_time), limits.shortest)
+        return max(min(limits.passing_share * run.seconds, limits.passing_time), limits.shortest)
 
 
 class ImbalanceSettings(Settings):
@@ -115,12 +140,14 @@ class Imbalance(FindingRule[ImbalanceSettings]):
     """Some working nodes did much less than the busiest."""
 
     rank = 50
+    superseded_by = frozenset({"node_failed"})
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
         limits = self.settings
         name, unit, scale = ("gpu", "% of its GPUs", 100) if run.gpu_hosts else ("cpu", " cores", 1)
-        working = run.gpu_hosts or run.busy
-        loads = {host: run.usage.means[name][host] for host in sorted(working)}
+        seen, explained = run.means(name), run.io_ranks | run.hosts_named("straggler")
+        working = set(run.gpu_hosts or run.busy) - explained
+        loads = {host: seen[host] for host in sorted(working) if host in seen}
         # Nodes may be given different numbers of cores, so compare the shares used.
         known = name == "cpu" and all(host in run.usage.cpus for host in loads)
         shares = {h: load / (run.usage.cpus[h] if known else 1) for h, load in loads.items()}

@@ -1,12 +1,13 @@
 """What a rule is, and the set of them that a site applies."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from racktel.config.settings import Configurable, Settings
 from racktel.jobs.analysis.findings.evidence import ActivitySettings, Evidence
 from racktel.jobs.analysis.usage import Usage
-from racktel.jobs.model import Finding, Job, Timeline
+from racktel.jobs.model import Finding, Job, Severity, Timeline
 from racktel.system import registry
 
 S = TypeVar("S", bound=Settings)
@@ -17,6 +18,8 @@ class FindingRule(Configurable[S]):
 
     rank: ClassVar[int] = 1000  # among findings of one severity, the lowest is shown first
     needs_samples: ClassVar[bool] = True
+    # It judges the program, and so leaves a job alone that may only be starting up.
+    blames: ClassVar[bool] = True
     # Codes, from rules of a lower rank, that explain the same thing better.
     superseded_by: ClassVar[frozenset[str]] = frozenset()
 
@@ -41,15 +44,46 @@ class Rules:
             name: kind((settings or {}).get(name) or kind.settings_class())
             for name, kind in sorted(kinds.items(), key=lambda item: item[1].rank)
         }
+        self._without_samples = [rule for rule in self.by_name.values() if not rule.needs_samples]
 
     def findings(
-        self, job: Job, usage: Usage | None = None, timelines: Mapping[str, Timeline] | None = None
+        self,
+        job: Job,
+        usage: Usage | None = None,
+        timelines: Mapping[str, Timeline] | None = None,
+        is_silent: bool = False,
     ) -> tuple[Finding, ...]:
         """The gravest first."""
-        run = Evidence(job, usage, timelines or {}, self.activity)
-        found: list[Finding] = []
-        for rule in self.by_name.values():
-            if run.sampled or not rule.needs_samples:
-                if not any(finding.code in rule.superseded_by for finding in found):
-                    found += rule.findings(run)
-        return tuple(sorted(found, key=lambda finding: -finding.severity))
+        run = Evidence(job, usage, timelines or {}, self.activity, is_silent)
+        for rule in self.by_name.values() if usage else self._without_samples:
+            if any(finding.code in rule.superseded_by for finding in run.found):
+                continue
+            if not (usage and rule.blames):
+                run.found += rule.findings(run)
+            elif not run.is_too_young:
+                run.found += [_softened(one, run) for one in rule.findings(run)]
+        return _gravest_first(_timed(finding, job) for finding in run.found)
+
+    def renewed(self, job: Job) -> tuple[Finding, ...]:
+        """For a run whose samples are gone: its findings, and what its record adds to them."""
+        known = {finding.code for finding in job.findings}
+        run = Evidence(job, None, {}, self.activity)
+        for rule in self._without_samples:
+            if not rule.blames:
+                run.found += [one for one in rule.findings(run) if one.code not in known]
+        return _gravest_first((*run.found, *job.findings))
+
+
+def _softened(finding: Finding, run: Evidence) -> Finding:
+    return replace(finding, severity=Severity.NOTE) if run.is_brief else finding
+
+
+def _timed(finding: Finding, job: Job) -> Finding:
+    """One that names no time is about the whole run."""
+    if finding.since is not None:
+        return finding
+    return replace(finding, since=job.start, until=job.end or job.last_seen)
+
+
+def _gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: -finding.severity))

@@ -9,7 +9,7 @@ from racktel.jobs.analysis.findings.evidence import (
     named_hosts,
 )
 from racktel.jobs.analysis.findings.rule import FindingRule
-from racktel.jobs.model import Finding, Job, Severity
+from racktel.jobs.model import Basis, Finding, Job, Severity
 from racktel.jobs.units import counted, number
 
 
@@ -27,6 +27,9 @@ class IdleNodes(FindingRule[Settings]):
             title = f"{len(run.idle):,} of {len(run.idle) + len(run.busy):,} nodes did no work"
             evidence += f", against {number(max(run.busy.values()))} on the busiest node"
             advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
+        elif len(run.idle) < (run.job.nodes or 0):  # the others may have worked, unseen
+            title = f"{len(run.idle):,} of {run.job.nodes:,} nodes did no work"
+            advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
         else:
             title = "The job did almost no work"
             advice = "Check that the program started, and that it is not waiting for input."
@@ -40,8 +43,8 @@ class IdleGpus(FindingRule[Settings]):
     rank = 30
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
-        gpus = run.usage.gpus
-        if idle := {gpu: mean for gpu, mean in gpus.items() if mean < run.activity.idle_gpu}:
+        gpus, seen, least = run.usage.gpus, run.means("gpu"), run.activity.idle_gpu
+        if idle := {gpu: mean for gpu, mean in gpus.items() if mean < least and gpu[0] in seen}:
             hosts = [host for host, _ in idle]
             yield Finding(
                 "idle_gpus",
@@ -75,14 +78,16 @@ class FewCores(FindingRule[FewCoresSettings]):
 
     rank = 80
     needs_samples = False
-    superseded_by = frozenset({"stall", "imbalance"})
+    superseded_by = frozenset({"stall", "imbalance", "node_failed"})
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
-        if not run.sampled:
-            yield from self._from_accounting(run.job)
+        seen = len(run.means("cpu")) if run.sampled else 0
+        if not seen or seen < run.activity.least_seen * (run.job.nodes or 0):
+            if not (run.sampled and (run.idle or any(map(run.does_io, run.usage.hosts)))):
+                yield from self._from_accounting(run.job)
             return
         hosts = [host for host in run.busy if host in run.usage.cpus]
-        if hosts and not run.gpu_hosts:
+        if hosts and not run.gpu_hosts and (run.usage.gpus or not run.job.gpus):
             cores = sum(run.busy[host] for host in hosts) / len(hosts)
             cpus = sum(run.usage.cpus[host] for host in hosts) / len(hosts)
             for finding in self._judge(cores, cpus, " on each working node" * (len(hosts) > 1)):
@@ -96,7 +101,8 @@ class FewCores(FindingRule[FewCoresSettings]):
             long_enough
             and job.state == "COMPLETED"
             and not job.gpus
-            and "cpu_efficiency" in job.metrics
+            and (coverage := job.coverage.get("cpu_efficiency"))
+            and coverage.source is Basis.ACCOUNTING
         ):
             yield from self._judge(job.metrics["cpu_efficiency"] / 100 * (job.cpus or 0), job.cpus)
 

@@ -1,4 +1,6 @@
-"""Figures that need no column of their own, and the version of each job's analysis."""
+"""Figures with no column of their own, their coverage, hours for totals, and jobs' neighbours."""
+
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,3 +12,33 @@ down_revision = "1"
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("figures", sa.JSON(none_as_null=True)))
     op.add_column("jobs", sa.Column("analysis_version", sa.Integer))
+    op.add_column("jobs", sa.Column("details", sa.LargeBinary))
+    op.add_column("jobs", sa.Column("failed_node", sa.Text))
+    op.add_column("jobs", sa.Column("suspended", sa.Double))
+    for unit in "core", "gpu":
+        for part in "", "wasted_", "unmeasured_":
+            op.add_column("jobs", sa.Column(f"{part}{unit}_hours", sa.Double))
+    known = sa.column("suspended").is_not(None)
+    op.create_index(
+        "jobs_suspended", "jobs", ["suspended"], sqlite_where=known, postgresql_where=known
+    )
+    op.create_table(
+        "dropped_samples",
+        sa.Column("key", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        *_required(sa.Text(), "raw_id cluster host"),
+        *_required(sa.Double(), "stored"),
+        *_required(sa.LargeBinary(), "data"),
+    )
+    op.create_index("dropped_samples_raw_id", "dropped_samples", ["raw_id", "host", "stored"])
+    op.create_table(
+        "tenancies",
+        *_required(sa.Text(), "raw_id cluster host"),
+        *_required(sa.Double(), "since until reported_until"),
+        sa.Column("cpus", sa.Double),
+    )
+    op.create_index("tenancies_raw_id", "tenancies", ["raw_id"])
+    op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
+
+
+def _required(kind: Any, names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind, nullable=False) for name in names.split()]

@@ -1,0 +1,126 @@
+"""When a run had a node to itself, when it was suspended, and what part of the node was its."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.analysis.points import Points, gaps_in
+from racktel.jobs.stretches import Floats, Stretches, common, length, overlaps, united, where
+from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.tracks import Stay, Track
+
+_FROZEN_CORES = 0.02
+
+
+class Tenancy(NamedTuple):
+    """A stretch in which a run was at work on a host, by that host's clock."""
+
+    since: float
+    until: float
+    cpus: float | None
+    reported_until: float  # later than `until` if the node did not learn of the end
+
+
+class Surroundings(NamedTuple):
+    """What else is known about a host during a run."""
+
+    neighbours: Sequence[Tenancy] = ()
+    # Its readings that bore no job's id, since it had several.
+    node_tracks: Callable[[], Sequence[Track]] = tuple
+
+
+def flagged(points: Points, stay: Stay) -> Stretches:
+    """When a state held. It is sampled at each change, so each sample speaks until the next.
+
+    A node's last report says whether the job ever had company, and so it speaks for no time.
+    """
+    times, values, extras, longest = points
+    holds = values[:-1] > 0
+    if extras is not None and longest is not None:
+        holds |= (longest[1:] > 0) & (extras[1:] > 0)
+    found = [*where(holds, times)]
+    if values[0] > 0:
+        found.append((stay.start, max(float(times[0]), stay.start + 1e-3)))
+    if values[-1] > 0 and (stay.end is None or times[-1] < stay.end - HANDOVER):
+        found.append((float(times[-1]), stay.finish))
+    return united(found)
+
+
+def company(
+    said: Points | None, hinted: Stretches, stay: Stay, neighbours: Sequence[Tenancy]
+) -> Stretches:
+    """When the node had another job. `hinted` stands in where it does not say so at each sample."""
+    if not (neighbours or hinted or (said and said.values.any())):
+        return ()
+    whole = [(stay.start, max(stay.finish, stay.start + 1e-3))]
+    if said:
+        claimed = flagged(said, stay)
+        ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
+        unsure = united(gaps_in(said)[0], ends, where(said.values[1:] > 0, said.times))
+    else:
+        claimed, unsure = hinted, whole
+    there = united((one.since, one.until) for one in neighbours)
+    ghosts = united((one.until, one.reported_until) for one in neighbours)
+    found = [one for one in common(unsure, there) if one[1] - one[0] > HANDOVER]
+    for stretch in claimed:
+        found += common([stretch], there) if common([stretch], ghosts) else [stretch]
+    return common(united(found), whole)
+
+
+def touched(curve: Curve, stretches: Stretches) -> Stretches:
+    """Those, and the rest of each interval of the curve that reaches into them."""
+    slack = np.minimum(HANDOVER, 0.1 * np.diff(curve.times))
+    return where(overlaps(stretches, curve.times) > slack, curve.times)
+
+
+def shares(
+    stay: Stay,
+    cpus: float | None,
+    shared: Stretches,
+    paused: Stretches,
+    neighbours: Sequence[Tenancy],
+    otherwise: Callable[[Floats], Floats],
+) -> tuple[Floats, Floats]:
+    """Edges, and the run's part of the node between them: by CPUs, among the jobs at work.
+
+    `otherwise` gives it for intervals where the node had company of which nothing is known.
+    """
+    there = [(one.since, one.until) for one in neighbours]
+    moments = [stay.start, stay.finish, *(t for one in (*shared, *paused, *there) for t in one)]
+    edges = np.unique(np.clip(moments, stay.start, stay.finish))
+    half = np.diff(edges) / 2
+
+    def held(amounts: Sequence[float]) -> Floats:
+        """The sum in each interval, over the neighbours there."""
+        steps = np.zeros(len(edges) + 1)
+        places = edges.searchsorted(np.reshape(there, (-1, 2)))
+        np.add.at(steps, places[:, 0], amounts)
+        np.subtract.at(steps, places[:, 1], amounts)
+        return steps.cumsum()[: len(half)]
+
+    others = held([1.0] * len(there))
+    parts = 1 / (1 + others)
+    if cpus:
+        unsized = held([float(not one.cpus) for one in neighbours])
+        parts = np.where(unsized, parts, cpus / (cpus + held([n.cpus or 0 for n in neighbours])))
+    known = united(there)
+    if strangers := [stretch for stretch in shared if not common([stretch], known)]:
+        parts = np.where(overlaps(strangers, edges) > half, otherwise(edges), parts)
+    parts = np.where(overlaps(shared, edges) > half, parts, 1.0)
+    return edges, np.where(overlaps(paused, edges) > half, np.nan, parts)
+
+
+def frozen(cpu: Curve, seconds: float) -> Stretches:
+    """Where a suspension of that length fell, for nodes that do not report one."""
+    still = where(np.diff(cpu.totals) < _FROZEN_CORES * np.diff(cpu.times), cpu.times)
+    step = float(np.median(np.diff(cpu.times)))
+    found: list[tuple[float, float]] = []
+    for since, until in sorted(still, key=lambda one: (abs(one[1] - one[0] - seconds), one)):
+        if (left := seconds - length(found)) < step / 2:
+            break
+        # It began and ended somewhere in the intervals around.
+        rest = min(left - (until - since), 2 * step)
+        found.append((since - rest / 2, until + rest / 2) if rest > 0 else (since, since + left))
+    return common(united(found), cpu.extent)

@@ -1,0 +1,279 @@
+"""What a run did on one host: a track's points as curves, of which only its own part counts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from racktel.jobs import devices
+from racktel.jobs.analysis import attribution
+from racktel.jobs.analysis.attribution import Surroundings, Tenancy
+from racktel.jobs.analysis.curves import Curve, highest, summed
+from racktel.jobs.analysis.points import (
+    Points,
+    counter_curve,
+    level_curve,
+    points_of,
+    until_the_end,
+    whose,
+)
+from racktel.jobs.catalog import QUANTITIES, SAMPLING
+from racktel.jobs.signals.declaration import Sampling, Whose
+from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
+from racktel.jobs.thinning import joined
+from racktel.jobs.tracks import COMPANY, INSTEAD, START, SUSPENDED, Channel, Stay, Track
+
+_IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
+_REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
+_HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
+_USED_GPU = 0.05
+# TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
+# with bridges and VLANs in it.
+_STACKED = {"ethernet": devices.bonds, "disk": devices.stacked_disks}
+
+
+class Given(NamedTuple):
+    """What accounting says that a run had on a host."""
+
+    cpus: float | None = None
+    gpus: float | None = None
+    memory: float | None = None
+    suspended: float = 0.0  # seconds
+    is_suspended: bool = False
+
+
+_NOTHING_ELSE, _UNACCOUNTED = Surroundings(), Given()
+
+
+class HostCurves:
+    def __init__(
+        self,
+        track: Track,
+        stay: Stay,
+        around: Surroundings = _NOTHING_ELSE,
+        given: Given = _UNACCOUNTED,
+    ) -> None:
+        self.stay, self.given = stay, given
+        self.facts: dict[str, str] = {}
+        self._track, self._around = track, around
+        self._begins = track.marks(START)[1:]
+        self._points: dict[str, dict[Channel, Points]] = {}
+        self._members: dict[str, dict[str, Curve]] = {}
+        self._combined: dict[str, Curve | None] = {}
+        facts = []
+        for channel, points in points_of(track, stay.start, stay.until).items():
+            kind = SAMPLING.get(channel.quantity, Sampling.MARK)
+            if kind is Sampling.FACT:
+                facts.append((float(points.times[-1]), channel.member, float(points.times[0])))
+            elif kind is not Sampling.MARK:
+                if len((points := until_the_end(channel, points, stay)).times):
+                    self._points.setdefault(channel.quantity, {})[channel] = points
+        hinted = []
+        for last, text, first in sorted(facts):
+            said = msgspec.json.decode(text, type=dict[str, str])
+            if said.pop("shared", "") == "true":
+                hinted.append((first, last))
+            self.facts |= said
+        said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
+        self.company: Stretches = attribution.company(
+            said_company, united(hinted), stay, around.neighbours
+        )
+        self.paused = self._pauses()
+        if self.company:
+            self._add_node_readings()
+
+    @property
+    def quantities(self) -> list[str]:
+        return [*self._points]
+
+    def members(self, quantity: str) -> dict[str, Curve]:
+        """Such as each GPU's."""
+        if quantity not in self._members:
+            self._members[quantity] = dict(self._each_member(quantity))
+        return self._members[quantity]
+
+    def get(self, quantity: str) -> Curve | None:
+        """Over all its members."""
+        if quantity not in self._points:
+            return None
+        if quantity not in self._combined:
+            curves = [*_without_overlaps(self.members(quantity))]
+            by_height = SAMPLING[quantity] is Sampling.PEAK and len(curves) > 1
+            self._combined[quantity] = highest(curves) if by_height else summed(*curves)
+        return self._combined[quantity]
+
+    def first(self, *quantities: str) -> Curve | None:
+        """The first that the host has."""
+        return next(filter(None, map(self.get, quantities)), None)
+
+    def sum(self, *parts: str | Curve | None) -> Curve | None:
+        """Of those quantities or curves that the host has."""
+        return summed(*(self.get(part) if isinstance(part, str) else part for part in parts))
+
+    def weighted(self, weights: Mapping[str, float]) -> Curve | None:
+        found = ((self.get(quantity), weight) for quantity, weight in weights.items())
+        return summed(*(curve.scaled(weight) for curve, weight in found if curve))
+
+    def peak(self, *quantities: str) -> float | None:
+        """Of the first that the host has."""
+        return curve.peak if (curve := self.first(*quantities)) else None
+
+    def last(self, quantity: str) -> float | None:
+        """Of something that does not vary, such as a limit. Of several members, the largest."""
+        members = self._points.get(quantity, {}).values()
+        return max((float(points.values[-1]) for points in members), default=None)
+
+    def labels(self, quantity: str) -> set[str]:
+        return {channel.member for channel in self._points.get(quantity, ())}
+
+    @cached_property
+    def cpus(self) -> float | None:
+        """What the scheduler gave. Without its word, a node's counters are about all its CPUs."""
+        of_the_node = None if "job_cpu" in self._points else self.last("node_cpus")
+        return self.given.cpus or self.last("job_cpus") or of_the_node
+
+    @cached_property
+    def memory_limit(self) -> float | None:
+        """A cgroup's limit can be far above what was asked for, or the whole node's memory."""
+        limits = [limit for limit in (self.given.memory, self.last("job_memory_limit")) if limit]
+        return min(limits, default=None if self.company else self.last("node_memory_total"))
+
+    @cached_property
+    def gpus(self) -> dict[str, Curve]:
+        """Utilisation of those that the run was given, or is seen to use."""
+        own = self.members("job_gpu")
+        if "job_gpus" in self._points:  # this node knows which they are
+            return own
+        found, given = own or self.members("node_gpu"), self.given.gpus
+        busiest = sorted(found, key=lambda name: (-found[name].mean, name))
+        used = sum(curve.mean >= _USED_GPU for curve in found.values())
+        if given is not None:
+            count = max(int(np.ceil(given)), used)
+        elif own or (used and (self.cpus or np.inf) >= (self.last("node_cpus") or 0)):
+            count = len(found)
+        else:
+            count = used
+        return {name: found[name] for name in sorted(busiest[:count])}
+
+    @cached_property
+    def heard(self) -> Stretches:
+        """When the node reported on the run at all."""
+        names = [name for name in _HEARTBEATS if name in self._points][:1] or self.quantities
+        found = (
+            level_curve(points, self.stay, holds=False)
+            for name in names
+            for points in self._points[name].values()
+        )
+        return united(*(curve.sampled for curve in found if curve))
+
+    @cached_property
+    def share(self) -> float | None:
+        """Its mean part of the node."""
+        if not self.company:
+            return 1.0
+        edges, parts = self._shares
+        seconds = np.diff(edges)[np.isfinite(parts)]
+        return (
+            float(np.average(parts[np.isfinite(parts)], weights=seconds)) if len(seconds) else None
+        )
+
+    def tenancies(self) -> list[Tenancy]:
+        """A process that only bears the job's id, as a DAOS client may, takes no part of a node."""
+        stay = self.stay
+        if all(name.startswith("daos_") for name in self._points) and not self._track.marks(START):
+            return []
+        reported_until = stay.last if stay.overdue else stay.finish
+        return [
+            Tenancy(since, until, self.cpus, reported_until if until == stay.finish else until)
+            for since, until in outside([(stay.start, stay.finish)], self.paused)
+        ]
+
+    def _pauses(self) -> Stretches:
+        said = self._points.get(SUSPENDED.quantity, {}).get(SUSPENDED)
+        if said and said.values.any():
+            return attribution.flagged(said, self.stay)
+        if self.given.suspended or self.given.is_suspended:
+            channels = self._points.get("job_cpu") or self._points.get("cpu_user", {})
+            if cpu := summed(*(counter_curve(*one, self.stay, []) for one in channels.items())):
+                if not self.given.is_suspended:
+                    return attribution.frozen(cpu, self.given.suspended)
+                return attribution.frozen(cpu, cpu.span)
+        return ()
+
+    def _add_node_readings(self) -> None:
+        """A reading bears the job's id only while the job is alone. This fills in the rest."""
+        if not (tracks := self._around.node_tracks()):
+            return
+        whole = joined([self._track, *tracks]).track
+        since, until = self.stay.start - _REACH, self.stay.finish + _REACH
+        for channel, points in points_of(whole, since, until).items():
+            quantity = QUANTITIES.get(channel.quantity)
+            if quantity and (quantity.whose is Whose.APPORTIONED or quantity.name == "node_cpus"):
+                self._points.setdefault(quantity.name, {})[channel] = points
+
+    @cached_property
+    def _shares(self) -> tuple[Floats, Floats]:
+        def otherwise(edges: Floats) -> Floats:
+            if node_time := self.get("job_node_time"):
+                return np.diff(np.interp(edges, node_time.times, node_time.totals)) / np.diff(edges)
+            own, every = self.given.cpus or self.last("job_cpus"), self.last("node_cpus")
+            return np.full(len(edges) - 1, own / every if own and every and own < every else np.nan)
+
+        return attribution.shares(
+            self.stay, self.cpus, self.company, self.paused, self._around.neighbours, otherwise
+        )
+
+    def _each_member(self, quantity: str) -> Iterator[tuple[str, Curve]]:
+        channels, kind = self._points.get(quantity, {}), SAMPLING[quantity]
+        if quantity in _STACKED and len(channels) > 1:
+            names = {c: c.member.split("/")[1] for c in channels if "/" in c.member}
+            stacked = _STACKED[quantity](names.values())
+            channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
+        found = {}
+        for channel, points in channels.items():
+            if kind >= Sampling.LEVEL:
+                curve = level_curve(points, self.stay, holds=kind is Sampling.LEVEL)
+            else:
+                curve = counter_curve(channel, points, self.stay, self._begins)
+            if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
+                return
+            if curve and (self.company or self.paused):
+                curve = self._own_part(channel, kind, curve)
+            if curve:
+                name = f"{channel.member}@{channel.zero_at}" if channel.zero_at else channel.member
+                found[name] = curve
+        yield from found.items()
+
+    def _own_part(self, channel: Channel, kind: Sampling, curve: Curve) -> Curve | None:
+        owner = whose(channel, self.stay)
+        if owner is Whose.APPORTIONED:
+            return curve.weighted(*self._shares)
+        if owner is Whose.NODE:
+            foreign = united(self.company, self.paused)
+            if len(curve.times) == 1:
+                return None if any(a <= curve.times[0] <= b for a, b in foreign) else curve
+            return curve.without(attribution.touched(curve, foreign))
+        if owner is Whose.CONDITION or kind is Sampling.PEAK or not self.paused:
+            return curve
+        if curve.cumulative:  # all that it counted is the job's, whenever that was
+            skipped = common(self.paused, curve.extent)
+            return replace(curve, skipped=skipped) if length(skipped) < curve.span else curve
+        return curve.without(self.paused)
+
+
+def _without_overlaps(members: dict[str, Curve]) -> Iterator[Curve]:
+    """When a device comes and goes again, the sum without it spans the sum with it."""
+    taken: dict[str, list[Curve]] = {}
+    for name, curve in sorted(members.items(), key=lambda item: -item[1].span):
+        what, is_sum, _ = name.partition(INSTEAD)
+        if is_sum and curve.cumulative:
+            for longer in taken.setdefault(what, []):
+                if not np.isin(curve.times, longer.times).any():  # else they exist side by side
+                    covered = np.clip(curve.times, longer.times[0], longer.times[-1])
+                    rest = curve.values - np.interp(covered, curve.times, curve.values)
+                    curve = replace(curve, values=rest, totals=rest)
+            taken[what].append(curve)
+        yield curve

@@ -1,0 +1,169 @@
+"""From the points of one channel in a track to a curve of one stay."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.catalog import QUANTITIES
+from racktel.jobs.signals.declaration import Sampling, Whose
+from racktel.jobs.stretches import Floats, Stretches, length
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
+from racktel.jobs.tracks import END_SLACK, Channel, Stay, Track
+
+_PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
+_MISSED = 2.5  # this many times the usual interval is a gap
+_FEW = 8  # intervals, from which the usual one can be told
+_SLOWEST = 900.0  # with fewer, a gap is what is longer than any sender's interval
+_BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
+
+
+class Points(NamedTuple):
+    """The columns of a track, for one channel. The last two are None where nothing was dropped."""
+
+    times: Floats
+    values: Floats
+    extras: Floats | None = None
+    longest: Floats | None = None
+
+    def part(self, first: int, end: int) -> "Points":
+        times, values = self.times[first:end], self.values[first:end]
+        if self.extras is None or self.longest is None or not self.longest[first + 1 : end].any():
+            return Points(times, values)
+        return Points(times, values, self.extras[first:end], self.longest[first:end])
+
+    def after(self, time: float, value: float) -> "Points":
+        """With a point put before them."""
+        times, values = (
+            np.concatenate(((time,), self.times)),
+            np.concatenate(((value,), self.values)),
+        )
+        if self.extras is None or self.longest is None:
+            return Points(times, values)
+        extras, longest = (np.append((0.0, 0.0), c[1:]) for c in (self.extras, self.longest))
+        return Points(times, values, extras, longest)
+
+    def before(self, time: float, value: float) -> "Points":
+        """With a point put after them."""
+        times, values = np.append(self.times, time), np.append(self.values, value)
+        if self.extras is None or self.longest is None:
+            return Points(times, values)
+        return Points(times, values, np.append(self.extras, 0.0), np.append(self.longest, 0.0))
+
+
+def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
+    inside = (track.times >= since) & (track.times < until)
+    for end, reported in track.late_reports():
+        inside[track.times == reported] = since < end <= until
+    every = Points(track.times[inside], track.values[inside])
+    if len(track.longest):
+        every = every._replace(extras=track.extras[inside], longest=track.longest[inside])
+    bounds = track.index[inside].searchsorted(np.arange(len(track.channels) + 1)).tolist()
+    return {
+        channel: every.part(low, high)
+        for channel, low, high in zip(track.channels, bounds, bounds[1:], strict=False)
+        if low < high
+    }
+
+
+def whose(channel: Channel, stay: Stay) -> Whose:
+    """A daemon that was there before the job, such as dfuse, works for all on its node."""
+    is_older = 0 < channel.zero_at < stay.start - _PROCESS_SLACK
+    return Whose.NODE if is_older else QUANTITIES[channel.quantity].whose
+
+
+def until_the_end(channel: Channel, points: Points, stay: Stay) -> Points:
+    if stay.end is None or points.times[-1] <= stay.end + END_SLACK:
+        return points
+    count = int(points.times.searchsorted(stay.end + END_SLACK, "right"))
+    own, quantity = points.part(0, count), QUANTITIES[channel.quantity]
+    if quantity.sampling is Sampling.OWN_COUNTER or quantity.is_final:
+        # A job's own totals hold however late they are read, but a node that does not know of
+        # the end goes on adding to them.
+        end = stay.end + END_SLACK if count and own.times[-1] >= stay.end else stay.end
+        return own.before(end, points.values[count if stay.overdue else -1])
+    return own
+
+
+def gaps_in(points: Points) -> tuple[Stretches, float]:
+    """And the usual interval between samples."""
+    times = points.times
+    lengths = times[1:] - times[:-1]
+    if points.longest is not None:
+        lengths = np.where(points.longest[1:] > 0, points.longest[1:], lengths)
+    if len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
+        return (), float(most)
+    # Further samples come whenever a job begins or ends, so most may be closer than the interval.
+    regular = np.sort(lengths[lengths > HANDOVER])
+    if len(regular) < _FEW and len(lengths) > 3 * _FEW:
+        regular = np.sort(lengths)
+    if len(regular) >= _FEW:
+        usual = float(regular[len(regular) * 17 // 20 - 1])
+        limit = max(_MISSED * usual, 2 * HANDOVER)
+    else:
+        is_steady = len(regular) > 2 and regular[-1] < _MISSED * regular[len(regular) // 2]
+        limit = np.inf if is_steady else _SLOWEST
+        usual = float(regular[regular <= limit].max(initial=60.0))
+    missing = lengths > limit
+    ends = times[1:][missing]
+    return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
+
+
+def level_curve(points: Points, stay: Stay, holds: bool) -> Curve | None:
+    """If it `holds`, its first and last samples also count for the time to the stay's ends."""
+    if not len(points.times):
+        return None
+    gaps, usual = gaps_in(points)
+    lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
+    lead, tail = (float(edge) if 0 < edge <= 1.5 * usual else 0.0 for edge in (lead, tail))
+    if holds and lead:
+        points = points.after(stay.start, points.values[0])
+    if holds and tail:
+        points = points.before(stay.finish, points.values[-1])
+    times, values, extras, longest = points
+    areas = (values[1:] + values[:-1]) / 2 * (times[1:] - times[:-1])
+    if extras is not None and longest is not None:
+        areas = np.where(longest[1:] > 0, extras[1:], areas)
+    totals = np.zeros(len(times))
+    areas.cumsum(out=totals[1:])
+    margin = 0.0 if holds else lead + tail
+    curve = Curve(times, values, totals, False, gaps, (), longest is not None, margin)
+    if holds and gaps and length(gaps) > _BRIDGED_SHARE * curve.span:
+        return curve.without(gaps)
+    return curve
+
+
+def counter_curve(
+    channel: Channel, points: Points, stay: Stay, begins: list[float]
+) -> Curve | None:
+    """`begins` are when other runs began, at which TACC Stats restarts event counters."""
+    is_own = QUANTITIES[channel.quantity].sampling is Sampling.OWN_COUNTER
+    if is_own and whose(channel, stay) is Whose.OWN:
+        points = _from_zero(points, min(max(channel.zero_at, stay.start), points.times[0]))
+    times, values, extras, longest = points
+    if len(times) < 2:
+        return None
+    steps = values[1:] - values[:-1]
+    counted = steps
+    if steps.min() < 0:
+        after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
+        counted = np.where(steps < 0, after_drop, steps)
+    if extras is not None and longest is not None:
+        counted = np.where(longest[1:] > 0, steps + extras[1:], counted)
+    if channel.wraps_at and begins and channel.quantity != "cpu_energy":
+        restarted = np.isin(times[1:], begins)
+        if restarted.all():
+            return None
+        counted[restarted] = 0
+    totals = np.zeros(len(times))
+    counted.cumsum(out=totals[1:])
+    return Curve(times, totals, totals, True, gaps_in(points)[0], (), longest is not None)
+
+
+def _from_zero(points: Points, zero_at: float) -> Points:
+    """What an opening sample already holds goes to the first interval, not into a spike."""
+    if points.times[0] - zero_at >= SHORTEST_INTERVAL or len(points.times) == 1:
+        return points.after(min(zero_at, points.times[0] - 1e-3), 0.0)
+    times, values = points.times.copy(), points.values.copy()
+    times[0], values[0] = zero_at, 0.0
+    return points._replace(times=times, values=values)

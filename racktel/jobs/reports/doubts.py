@@ -1,0 +1,51 @@
+"""How far a figure or a verdict can be trusted, in words for the command and the portal."""
+
+from racktel.jobs.model import FAILURES, UNKNOWN, WELL_COVERED, YOUNG_SECONDS, Basis, Job, Verdict
+from racktel.jobs.units import duration
+
+SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
+
+
+def _percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def caveat(job: Job, figure: str) -> str:
+    """Empty for a figure that was measured throughout."""
+    if not (coverage := job.coverage.get(figure)):
+        return ""
+    if coverage.source is Basis.ACCOUNTING:
+        return "from accounting"
+    seen = [f"covers {_percent(coverage.sampled)} of the job"] * coverage.is_thin
+    return ", ".join(["an estimate"] * (coverage.source is Basis.ESTIMATE) + seen)
+
+
+def short_caveat(job: Job, figure: str) -> str:
+    """For a table's cell."""
+    coverage = job.coverage.get(figure)
+    return f" ({_percent(coverage.sampled)} seen)" if coverage and coverage.is_thin else ""
+
+
+def without_findings(job: Job) -> tuple[str, str]:
+    """The verdict on a job that has none, and its reason."""
+    if job.verdict is Verdict.HEALTHY:
+        return "Nothing looks wrong", ""
+    return "Too little seen to judge", _what_is_missing(job)
+
+
+def _what_is_missing(job: Job) -> str:
+    if job.start is None:
+        return "The job has not started." if job.end is None else "The job never started."
+    if job.last_seen is None:
+        return "No node has sent samples for this job; it is known only from accounting."
+    if job.state in FAILURES or (job.metrics and not job.coverage):
+        return "An earlier release analysed it. `racktel jobs reanalyse` applies today's rules."
+    if job.end is None and (job.runtime or 0) < YOUNG_SECONDS:
+        return f"Only its first {duration(job.runtime or 0)} were seen, which may be start-up."
+    for figure, what in ("cpu_seconds", "CPU"), ("gpu_efficiency", "GPU"):
+        sampled = job.coverage[figure].sampled if figure in job.coverage else 0.0
+        if not sampled and (what == "CPU" or job.gpus):
+            return f"There are no samples of its own {what} use."
+        if 0 < sampled < WELL_COVERED:
+            return f"Samples of its {what} use cover {_percent(sampled)} of its nodes' time."
+    return "Its nodes stopped reporting, and its end is not known." * (job.state == UNKNOWN)
