@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from racktel.jobs.records import Record
 from racktel.model.batch import Batch
+from racktel.model.hostlist import expand_hosts
 from racktel.model.layout import Layout
 from racktel.model.resource import Resource
 from racktel.model.series import Metric, Scope, Series
@@ -107,3 +109,40 @@ def postgres():
         server.send_signal(2)  # SIGTERM would wait for clients
         server.wait(60)
         shutil.rmtree(folder)
+
+
+def reports(id, host, moments, values, start=None, end=None, resource=None):
+    """A job as the `jobs` receiver reports it at those moments, in seconds after START.
+
+    `values` gives its series for the seconds since its start. The last report has the `end`.
+    """
+    moments = list(moments)
+    start = moments[0] if start is None else start
+    about = {"host.name": host, "job.id": id, **(resource or {})}
+    batches = []
+    for at in moments:
+        own = {"job.start_time": START + start, **values(at - start)}
+        if end is not None and at == moments[-1]:
+            own["job.end_time"] = START + end
+        batches.append(batch(about, START + at, own))
+    return batches
+
+
+def working(cores, cpus, shared=lambda elapsed: False, more=lambda elapsed: {}):
+    return lambda elapsed: {
+        ("job.info", ("shared", str(shared(elapsed)).lower())): 1,
+        "job.cpu.time": cores * elapsed,
+        "job.cpu.count": cpus,
+        **more(elapsed),
+    }
+
+
+def record(id="7", start=0, end=1200, **fields):
+    """Its times are in seconds after START."""
+    usual = {"raw_id": id, "state": "COMPLETED", "nodelist": "n1", "exact_times": True} | fields
+    usual.setdefault("nodes", len(expand_hosts(usual["nodelist"])))
+    return Record(id, start=START + start, end=None if end is None else START + end, **usual)
+
+
+def codes(job):
+    return [finding.code for finding in job.findings]

@@ -12,6 +12,7 @@ MAX_TEXT = 512  # characters; PostgreSQL cannot index much more
 JOB_ID = re.compile(r"[\w.+:@\[\]-]{1,79}", re.ASCII)  # what a hook or the job id file may give
 DFUSE = "dfuse"  # DAOS's id for the daemon that serves every job's POSIX calls
 UNKNOWN_JOB = "unknown"  # of a DAOS client that was told no id, and has exited
+SHARED = "job.shared"  # true on the own readings of a node that has several jobs
 SHARING = "job.ids"  # on a shared node's own readings: the jobs that were active there
 ORIGIN, BY_COMMAND = "job.origin", "command"  # says that `job.id` is only a program's name
 

@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats
-from racktel.jobs.tracks import BUCKETS, COMPANY, END, END_SLACK, SUSPENDED, Channel, Track
+from racktel.jobs.tracks import (
+    BUCKETS,
+    COMPANY,
+    END,
+    END_SLACK,
+    RECENT_STEP,
+    RECENT_STEPS,
+    SUSPENDED,
+    Channel,
+    Track,
+)
 
 MAX_CHANNELS = 50_000
 SHORTEST_INTERVAL = 0.5  # a rate over less is mostly rounding
@@ -136,6 +146,9 @@ def thinned(track: Track, accounted_ends: Sequence[float] = ()) -> Thinned:
         buckets = np.cumsum(keep, dtype=np.intp)
         keep[by_height] = False
         keep[_highest(track.values, buckets, by_height)] = True
+        recent = times // RECENT_STEP > times[lasts][run] // RECENT_STEP - RECENT_STEPS
+        recent &= summarised & (widths[run] > RECENT_STEP)
+        keep |= recent & _changes(run, times // RECENT_STEP)
         keep |= pieces | np.roll(pieces, -1)
         keep |= _extremes(track, kinds[index], summarised, was_thinned, np.cumsum(pieces))
     keep |= whole | lasts

@@ -13,6 +13,8 @@ from racktel.jobs.packing import pack, unpack
 from racktel.jobs.stretches import Floats
 
 BUCKETS = 128  # a channel keeps about this many samples of a run at most
+# However long the run, its last hours are kept in steps of this many seconds, to show a hang.
+RECENT_STEP, RECENT_STEPS = 1024, 14
 # In a member's name, between what is summed and the devices that there were at the time.
 INSTEAD = "~"
 EARLIEST, LATEST = 1e6, 2.0**33  # times outside these are no dates
@@ -202,15 +204,18 @@ class Track:
 
     def _vanished(self, start: float, finish: float) -> float | None:
         """A node of the first release reports a job whose cgroup is gone, but with no memory."""
-        memory = self.times[self.points(_OWN_MEMORY)]
+        points = self.points(_OWN_MEMORY)
+        memory = self.times[points]
         memory = memory[: memory.searchsorted(finish, "right")]
         if not len(memory) or not start < memory[-1] < finish - _VANISHED_SECONDS:
             return None
         cpu = self.points(_OWN_CPU)
-        times = self.times[cpu]
-        after = (times > memory[-1]) & (times <= finish)
-        used = self.values[cpu][after]
-        return float(times[after][0]) if len(used) > 2 and used[0] == used[-1] else None
+        used = self.values[cpu][(self.times[cpu] > memory[-1]) & (self.times[cpu] <= finish)]
+        if len(used) < 3 or used[0] != used[-1]:
+            return None
+        thinned = self.longest[points][len(memory) - 1] if len(self.longest) else 0.0
+        interval = thinned or (memory[-1] - memory[-2] if len(memory) > 1 else 0.0)
+        return float(memory[-1] + interval)
 
 
 class Arrivals:

@@ -24,7 +24,7 @@ from racktel.api import (
     setting,
 )
 from racktel.jobs import identity
-from racktel.jobs.identity import DFUSE, Origin, origin_of, same_host, short_host
+from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, short_host
 from racktel.jobs.node import presence
 from racktel.model.batch import Chunk, Part
 from racktel.model.resource import CLUSTER, DAOS_JOB, HOST, INSTANCE, JOB, PID, local_host_name
@@ -135,7 +135,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             # A host's own collector knows better, and sooner, than we do.
             from_itself = str(attributes.get(INSTANCE, "")).lower().startswith(f"{host}/")
             takes_label = bool(host) and not from_itself and JOB not in attributes
-        takes_label &= presence.SHARED not in attributes
+        takes_label &= SHARED not in attributes
         subject = _Subject(
             host, short_host(host), str(attributes.get(CLUSTER, "")), is_local, takes_label
         )
@@ -233,7 +233,7 @@ def _labelled(resource: Resource, jobs: frozenset[str]) -> Resource:
         [attributes[JOB]] = jobs
         attributes.pop(identity.ORIGIN, None)
     elif jobs and (PID not in attributes or attributes.get(JOB) == DFUSE):
-        attributes[presence.SHARED] = True
+        attributes[SHARED] = True
         attributes[identity.SHARING] = ",".join(sorted(jobs))
     elif origin_of(attributes) is Origin.COMMAND:
         attributes[identity.ORIGIN] = identity.BY_COMMAND  # `rollup` drops what shows it now

@@ -84,3 +84,18 @@ def test_a_store_from_a_newer_release_is_refused(url, engine):
         for use in lambda: store.job("101"), lambda: store.add_records([Record("7", "7")]):
             with pytest.raises(RacktelError, match="schema version 99.*upgrade racktel"):
                 use()
+
+
+@pytest.mark.parametrize("has_expired", [False, True])
+def test_reanalysing_keeps_every_job_its_address_and_its_figures(url, has_expired):
+    with JobStore(url) as store:
+        store.settle()
+        if has_expired:
+            store.expire(0, 2**33)
+        before = {job.key: job for job in store.each()}
+        racktel("jobs", "reanalyse", "--db", url, check=True)
+        after = {job.key: job for job in store.each()}
+        assert after.keys() == before.keys() and not store.keys(outdated=True)
+    for key, old in before.items():
+        kept = {name: after[key].metrics.get(name) for name in old.metrics}
+        assert kept == pytest.approx(old.metrics), old.id

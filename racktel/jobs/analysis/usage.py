@@ -14,7 +14,7 @@ from racktel.jobs.signals.compute import LIFE
 from racktel.jobs.signals.declaration import REPORTS, UNIT_SIZES, Sampling
 from racktel.jobs.signals.io import DAOS_SIZES
 from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
-from racktel.jobs.tracks import BUCKETS
+from racktel.jobs.tracks import BUCKETS, RECENT_STEP, RECENT_STEPS
 
 MIB, GIB = 2**20, 2**30
 
@@ -232,13 +232,13 @@ def _edges(clock: Curve | None, skew: float, start: float, last: float) -> Float
     if unseen := united(clock.gaps, clock.skipped):  # other hosts may have reported meanwhile
         even = even[:: max(int(usual / (even[1] - even[0])), 1)]
         times = np.union1d(times, even[1:][overlaps(unseen, even + skew) > 0.99 * np.diff(even)])
-    shortest = usual / (4 if clock.is_thinned else 20)
+    shortest = min(usual / (4 if clock.is_thinned else 20), RECENT_STEP / 2)
     edges = [times[0]]
     for time in times[1:].tolist():
         if time - edges[-1] >= shortest:
             edges.append(time)
     edges[-1] = times[-1]
-    if len(edges) > BUCKETS + 3:
+    if len(edges) > BUCKETS + 3 + RECENT_STEPS * (usual > RECENT_STEP):
         edges = [edges[round(n * (len(edges) - 1) / BUCKETS)] for n in range(BUCKETS + 1)]
     return np.array(edges)
 

@@ -12,10 +12,9 @@ import numpy as np
 from racktel.caching import BoundedCache
 from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
-from racktel.jobs.identity import Origin, origin_of, short_host, storable
+from racktel.jobs.identity import SHARED, Origin, origin_of, short_host, storable
 from racktel.jobs.ingest import scheduler_metrics
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
-from racktel.jobs.node import presence
 from racktel.jobs.records import Record
 from racktel.jobs.signals.declaration import Feed, Sampling, Whose
 from racktel.jobs.signals.hardware_counters import SCOPE_LABEL
@@ -222,7 +221,7 @@ def _who(resource: Resource) -> _Who:
         f"{zlib.crc32(source.encode()):x}{zlib.adler32(source.encode()):x}",
         keys.PID in given,
         given.get(keys.SIMULATED) in (True, "true"),
-        given.get(presence.SHARED) in (True, "true") and keys.PID not in given,
+        given.get(SHARED) in (True, "true") and keys.PID not in given,
     )
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 SCOPE = "racktel.jobs"
 INFO, START_TIME, END_TIME = "job.info", "job.start_time", "job.end_time"
-SHARED = "job.shared"
 NODE_SHARE = "job.node.share"  # 0 while the job is suspended, or has no processes here
 
 

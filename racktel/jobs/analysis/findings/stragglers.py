@@ -94,6 +94,8 @@ class Straggler(FindingRule[StragglerSettings]):
         depth = np.minimum(1 - limits.behind_share, limits.least_lost / widths)
         behind = speeds < 1 - np.maximum(depth, 1.5 * noise)
         behind &= behind.sum(axis=0) <= limits.most_share * len(speeds)
+        # Its first and last steps may hold only a little of it.
+        touched = behind | (speeds < 1 - np.maximum(depth / 2, noise))
         for row in np.flatnonzero(behind.any(axis=1)):
             drops = (
                 _Lag(
@@ -102,7 +104,8 @@ class Straggler(FindingRule[StragglerSettings]):
                     float(edges[end]),
                     False,
                 )
-                for first, end in rows_of(behind[row])
+                for first, end in rows_of(touched[row])
+                if behind[row, first:end].any()
             )
             worst = max(drops, key=lambda drop: drop.lost)
             if worst.lost >= limits.least_lost:

@@ -1,0 +1,171 @@
+"""Whose a reading is, on nodes that have several jobs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from racktel.jobs.importers.files import Importer
+from racktel.jobs.store import JobStore
+from tests.job_data import START, batch, codes, job_batches, record, reports, stored, working
+
+WATTS = "redfish_power_powercontrol_power_consumed_watts"
+OPENS = "lustre.client.operations", ("operation", "open")
+MIB = 2**20
+
+
+def node(moments, values, jobs_at):
+    """The node's own readings, as `job_labels` leaves them."""
+    batches = []
+    for at in moments:
+        there = jobs_at(at)
+        label = {"job.id": there[0]} if len(there) == 1 else {"job.shared": True}
+        batches.append(batch({"host.name": "n1", **label}, START + at, values(at)))
+    return batches
+
+
+def visited(length, interval):
+    """Job 7 has 12 CPUs. Job 8 has 4 for the second quarter, and makes 50,000 calls a second."""
+    since, until = length // 4, length // 2
+    moments = range(0, length + 1, interval)
+
+    def values(at):
+        stormy = min(max(at - since, 0), until - since)
+        return {OPENS: 10 * at + 50_000 * stormy, WATTS: 400}
+
+    quiet = working(12, 12, lambda elapsed: since <= elapsed < until or elapsed == length)
+    return (
+        reports("7", "n1", moments, quiet, end=length),
+        reports(
+            "8", "n1", range(since, until + 1, interval), working(4, 4, lambda _: True), end=until
+        ),
+        node(moments, values, lambda at: ["7", "8"] if since < at < until else ["7"]),
+    )
+
+
+@pytest.mark.parametrize("length, interval", [(1200, 30), (24000, 20)])
+def test_a_neighbours_storm_is_not_the_jobs_and_energy_is_divided_by_cpus(store, length, interval):
+    job = stored(store, [*itertools.chain(*visited(length, interval))])
+    assert job.shared and not job.findings
+    assert job.metrics["max_mds"] == pytest.approx(10)
+    assert job.coverage["max_mds"].sampled == pytest.approx(0.75, abs=0.01)
+    calls = store.timelines(job)["metadata"]
+    during = (calls.times > START + 0.27 * length) & (calls.times <= START + length / 2)
+    assert np.isnan(calls.values[0, during]).all() and np.nanmax(calls.values) < 11
+    whole, other = 400 * length / 3.6e6, store.job("8")
+    assert other.metrics["energy_kwh"] == pytest.approx(whole / 16)
+    assert job.metrics["energy_kwh"] == pytest.approx(whole * 15 / 16)
+    assert job.coverage["energy_kwh"].source == "estimate" and "max_mds" not in other.metrics
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
+def test_energy_is_the_same_whichever_sender_is_late(store, order):
+    senders = visited(1200, 60)
+    for index in order:
+        stored(store, senders[index])
+    found = [store.job(id).metrics["energy_kwh"] * 3.6e6 for id in "78"]
+    assert found == pytest.approx([450_000, 30_000])
+
+
+def test_senders_that_give_each_job_the_nodes_readings_give_out_no_more_than_it_did(store):
+    def more(elapsed):
+        return {"node_rapl_package_joules_total": 300 * elapsed, OPENS: 20_000 * elapsed}
+
+    def values(cpus):
+        return lambda t: {"job.cpu.time": cpus * t, "job.cpu.count": cpus, **more(t)}
+
+    moments = range(0, 1201, 60)
+    for id, cpus in ("7", 2), ("8", 6):
+        stored(store, reports(id, "n1", moments, values(cpus), end=1200))
+    jobs = [store.job(id) for id in "78"]
+    assert [job.metrics["energy_kwh"] for job in jobs] == pytest.approx([0.025, 0.075])
+    assert all(job.shared and not job.findings for job in jobs)
+
+
+def test_tacc_stats_counters_are_nobodys_while_two_jobs_have_the_node(tmp_path):
+    lines = ["$tacc_stats 2.3.5", "$hostname n1", "!llite open,E close,E"]
+    for step in range(13):
+        ids = "7,8" if 4 <= step <= 8 else "7"
+        marks = {0: "%begin 7", 4: "%begin 8", 8: "%end 8", 12: "%end 7"}
+        lines += ["", f"{START + 600 * step} {ids} n1", *[marks.get(step)] * (step in marks)]
+        lines.append(f"llite /scratch {600 * step + 10**8 * min(max(step - 4, 0), 4)} 0")
+    (tmp_path / "raw").write_text("\n".join(lines) + "\n")
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        importer = Importer(store, pytest.fail)
+        importer.load(str(tmp_path / "raw"))
+        importer.flush()
+        store.settle()
+        job = store.job("7")
+        assert job.shared and not job.findings and job.metrics["max_mds"] == pytest.approx(1)
+
+
+def test_slurms_energy_for_a_shared_node_is_divided_too(store):
+    for id, cpus in ("7", 2), ("8", 6):
+        stored(
+            store,
+            reports(id, "n1", range(0, 1201, 60), working(cpus, cpus, lambda _: True), end=1200),
+        )
+        store.add_records([record(id, cpus=cpus, energy_joules=3.6e6)])
+    store.settle()
+    assert [store.job(id).metrics["energy_kwh"] for id in "78"] == pytest.approx([0.25, 0.75])
+
+
+@pytest.mark.parametrize(
+    "metric, busy, given, found, efficiency",
+    [
+        ("gpu.utilization", (0, 0), None, [], None),
+        ("gpu.utilization", (0, 0), 0, [], None),
+        ("job.gpu.utilization", (0, 0), 0, [], None),  # as the first release's nodes report them
+        ("gpu.utilization", (0.9, 0), 1, [], 90),
+        ("gpu.utilization", (0.9, 0), 2, ["idle_gpus"], 45),
+        ("job.gpu.utilization", (0, 0), None, ["idle_gpus"], 0),
+    ],
+)
+def test_a_job_answers_only_for_the_gpus_that_it_was_given(
+    store, metric, busy, given, found, efficiency
+):
+    gpus = {(metric, ("gpu", str(n))): share for n, share in enumerate(busy)}
+    store.add_records([record(gpus=given)])
+    job = stored(store, job_batches(hosts=["n1"], more=lambda *_: gpus))
+    assert (codes(job), job.metrics.get("gpu_efficiency")) == (found, pytest.approx(efficiency))
+
+
+def test_the_allocation_is_the_schedulers(store):
+    store.add_records([record(cpus=2, memory=2**34)])
+    job = stored(store, job_batches(hosts=["n1"], cores=lambda *_: 2))
+    assert (job.cpus, job.findings) == (2, ())
+    assert (job.metrics["cpu_efficiency"], job.metrics["memory_efficiency"]) == pytest.approx(
+        (100, 50)
+    )
+
+
+@pytest.mark.parametrize(
+    "shares, stacked",
+    [
+        ({"eth0": 60, "eth1": 40, "bond0": 100, "bond0.7": 100, "br0": 100, "veth1a": 9}, ()),
+        ({"bond0": 100, "vlan7": 100}, ()),
+        ({"eth0": 100, "uplink": 100}, ("uplink",)),
+    ],
+)
+def test_stacked_interfaces_count_once(store, shares, stacked):
+    def more(host, elapsed):
+        sent = {("net_bytes_sent", ("interface", n)): s * MIB * elapsed for n, s in shares.items()}
+        return sent | {("system.network.stacked", ("interface", name)): 1 for name in stacked}
+
+    assert stored(store, job_batches(more=more)).metrics["avg_ethbw"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    "names", ["sda sda1 dm-0 md0 loop0", "nvme0n1 nvme0c0n1 nvme0n1p2", "rbd0"]
+)
+def test_stacked_disks_count_once(store, names):
+    def more(host, elapsed):
+        return {("diskio_write_bytes", ("name", name)): MIB * elapsed for name in names.split()}
+
+    assert stored(store, job_batches(more=more)).metrics["avg_blockbw"] == pytest.approx(1)
+
+
+def test_a_daos_client_outside_any_job_is_no_job(store):
+    about = {"host.name": "n1", "job.id": "python", "daos.job.id": "n1-41", "process.pid": 41}
+    stored(store, [batch(about, START + t, {"client_pool_xferred_fetch": t}) for t in (0, 60)])
+    assert not [*store.each()]

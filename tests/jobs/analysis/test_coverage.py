@@ -1,0 +1,151 @@
+"""How much of a job a figure covers, which source it is from, and what thinning leaves of it."""
+
+import json
+import random
+import time
+
+import numpy as np
+import pytest
+import sqlalchemy as sa
+
+from racktel.jobs.model import Coverage
+from racktel.jobs.portal import render
+from racktel.jobs.portal.views import Views
+from racktel.jobs.reports import text
+from racktel.jobs.storage import schema
+from racktel.jobs.storage.retention import forget_dropped_samples
+from racktel.jobs.store import JobStore
+from tests.job_data import GIB, START, codes, job_batches, record, reports, stored, working
+from tests.jobs.test_job_store import contents
+
+WATTS = "redfish_power_powercontrol_power_consumed_watts"
+OPENS = "lustre.client.operations", ("operation", "open")
+
+
+def page(store, view):
+    return render.html(view(Views(store, None)), "./", {}, "").decode()
+
+
+def hours(store):
+    names = "core_hours", "wasted_core_hours", "unmeasured_core_hours"
+    with store.database.reading() as connection:
+        return tuple(connection.execute(sa.select(*(schema.jobs.c[n] for n in names))).one())
+
+
+def test_accounting_beats_two_nodes_of_eight(store):
+    store.add_records([record(nodelist="n[1-8]", cpus=128, cpu_seconds=0.23 * 128 * 1200)])
+    job = stored(store, job_batches(cores=lambda *_: 15))
+    assert job.metrics["cpu_efficiency"] == pytest.approx(23)
+    shown = json.loads(json.dumps(text.as_json(job)))["coverage"]
+    assert shown.keys() == job.metrics.keys()
+    assert shown["cpu_efficiency"] == {"sampled": 0.25, "source": "accounting"}
+    assert shown["mem_hwm"] == {"sampled": 0.25, "source": "samples"}
+    assert job.findings[0].code == "silent" and len(job.findings[0].hosts) == 6
+    assert hours(store) == pytest.approx((128 / 3, 0.77 * 128 / 3, 0))
+
+
+def test_accounting_beats_ten_minutes_of_three_hours(store):
+    store.add_records([record(end=10_800, cpus=16, cpu_seconds=8640, energy_joules=360_000)])
+    job = stored(
+        store, job_batches(hosts=["n1"], steps=20, more=lambda *_: {WATTS: 58}, ended=False)
+    )
+    assert (job.metrics["cpu_efficiency"], job.metrics["energy_kwh"]) == pytest.approx((5, 0.1))
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(600 / 10_800, abs=1e-3)
+
+
+def test_samples_beat_accounting_that_missed_killed_tasks(store):
+    store.add_records([record(state="CANCELLED", cpus=16, cpu_seconds=3)])
+    job = stored(store, job_batches(hosts=["n1"]))
+    assert job.metrics["cpu_seconds"] == pytest.approx(15.5 * 1200)
+    assert job.coverage["cpu_seconds"] == Coverage(1, "samples")
+
+
+def test_thin_coverage_is_shown_with_the_figure_and_is_not_called_healthy(store):
+    store.add_records([record(end=480, cpus=16)])
+    job = stored(store, job_batches(hosts=["n1"], steps=8, cores=lambda *_: 8, ended=False))
+    assert (job.findings, job.verdict) == ((), "too_little_seen")
+    for shown in "\n".join(text.description(job, {})), page(store, lambda v: v.job("7", {})):
+        assert "Too little seen" in shown and "covers 50% of the job" in shown
+        assert "Nothing looks wrong" not in shown
+    for listed in "\n".join(text.listing([job])), page(store, lambda views: views.jobs({})):
+        assert "(50% seen)" in listed
+    assert hours(store) == pytest.approx((16 * 480 / 3600, 8 * 240 / 3600, 16 * 240 / 3600))
+
+
+@pytest.mark.parametrize("length, interval", [(3000, 30), (60_000, 30)])
+def test_a_gap_stays_a_gap(store, length, interval):
+    since, until = 0.3 * length, 0.7 * length
+    moments = [at for at in range(0, length + 1, interval) if not since < at < until]
+    values = working(16, 16, more=lambda _: {WATTS: 500, "job.memory.usage": GIB})
+    job = stored(store, reports("7", "n1", moments, values, end=length))
+    assert job.metrics["cpu_seconds"] == 16 * length  # a counter still tells its total
+    assert job.metrics["energy_kwh"] == pytest.approx(0.6 * 500 * length / 3.6e6, rel=0.01)
+    for name in "cpu_seconds", "mem_hwm", "energy_kwh":
+        assert job.coverage[name].sampled == pytest.approx(0.6, abs=0.01)
+    for timeline in store.timelines(job).values():
+        widths = np.diff(timeline.times, prepend=timeline.start)
+        assert widths[np.isnan(timeline.values[0])].sum() == pytest.approx(0.4 * length, rel=0.05)
+    (silent,) = job.findings
+    assert (silent.code, silent.hosts) == ("silent", ("n1",))
+    assert (silent.since - START, silent.until - START) == pytest.approx((since, until), abs=60)
+
+
+@pytest.mark.parametrize(
+    "said, max_rss, peak",
+    [
+        ({"job.memory.peak": 15}, None, 15),
+        ({}, 15, 15),
+        ({"job.memory.peak": 1, "job.memory.kernel_peak": 13}, 13, 1),  # the rest is page cache
+    ],
+)
+def test_peak_memory_is_the_best_that_is_known(store, said, max_rss, peak):
+    store.add_records([record(cpus=16, memory=16 * GIB, max_rss=max_rss and max_rss * GIB)])
+    more = {name: value * GIB for name, value in said.items()}
+    job = stored(store, job_batches(hosts=["n1"], memory=lambda *_: GIB, more=lambda *_: more))
+    assert (job.metrics["mem_hwm"], job.metrics["memory_efficiency"]) == (peak, 100 * peak / 16)
+
+
+def a_day():
+    """A minute's storm, a load that is in step with any thinning, and a counter that restarts."""
+
+    def more(elapsed):
+        return {
+            OPENS: 50_000 * min(max(elapsed - 40_000, 0), 64),
+            WATTS: 900 if (elapsed + START) % 256 < 32 else 100,
+            "infiniband.io": 2**20 * (elapsed % 9600 or 9600),
+        }
+
+    return reports("7", "n1", range(0, 86_401, 32), working(16, 16, more=more), end=86_400)
+
+
+def test_totals_and_peaks_are_exact_in_a_long_job_in_any_order(tmp_path):
+    batches, chance = a_day(), random.Random(1)
+    shuffled = chance.sample(batches + batches[::7], len(batches) + len(batches[::7]))
+    orders = {
+        "at once": [batches],
+        "in turn": [batches[first : first + 300] for first in range(0, len(batches), 300)],
+        "interleaved": [batches[::3], batches[1::3], batches[2::3]],
+        "shuffled": [shuffled[first::5] for first in range(5)],
+    }
+    results = []
+    for name, parts in orders.items():
+        with JobStore(str(tmp_path / name)) as store:
+            for part in parts:
+                job = stored(store, part)
+            results.append(contents(store))
+        assert (job.metrics["max_mds"], codes(job)) == (50_000, ["metadata_storm"])
+        assert job.findings[0].since <= START + 40_000 < job.findings[0].until
+        assert job.metrics["energy_kwh"] == pytest.approx(0.2 * 24, rel=1e-3)
+        assert job.metrics["avg_fabricbw"] == pytest.approx(1, rel=1e-6)
+        assert results[-1] == results[0], name
+
+
+def test_repeats_change_nothing_after_the_dropped_samples_are_forgotten(store):
+    batches = a_day()
+    stored(store, batches)
+    before = contents(store)
+    forget_dropped_samples(store.database, time.time() + 2 * 86_400)
+    with store.database.reading() as connection:
+        assert not connection.execute(schema.dropped_samples.select()).all()
+    stored(store, batches[500:1500])
+    assert contents(store) == before

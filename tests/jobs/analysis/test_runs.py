@@ -1,0 +1,128 @@
+"""When a job ran, and which samples and records are the same run."""
+
+import pytest
+
+from racktel.jobs.model import JobFilter
+from racktel.jobs.portal.views import Views
+from racktel.jobs.records import Record
+from tests.job_data import GIB, START, codes, job_batches, record, reports, stored, working
+
+WATTS = "redfish_power_powercontrol_power_consumed_watts"
+
+
+def ghost(elapsed):
+    """An hour's work, on a node that never hears the epilog. Job 8 comes after five hours."""
+    return {
+        ("job.info", ("shared", str(18_000 <= elapsed < 21_600).lower())): 1,
+        "job.cpu.time": 16 * min(elapsed, 3600),
+        "job.cpu.count": 16,
+        WATTS: 500,
+    } | ({"job.memory.usage": GIB} if elapsed < 3600 else {})
+
+
+@pytest.mark.parametrize("is_accounted", [True, False])
+def test_a_lost_epilog_leaves_no_ghost(store, is_accounted):
+    stored(store, reports("7", "n1", range(-36_000, 1, 30), ghost))
+    later = working(16, 16, lambda _: True)
+    stored(store, reports("8", "n1", range(-18_000, -14_399, 30), later, end=-14_400))
+    if is_accounted:
+        store.add_records([record(start=-36_000, end=-32_400, cpus=16)])
+        store.settle()
+    job = store.job("7")
+    assert (job.runtime, job.findings, job.shared, job.verdict) == (3600, (), False, "healthy")
+    assert job.metrics["cpu_efficiency"] == pytest.approx(100, rel=0.01)
+    assert job.metrics["energy_kwh"] == pytest.approx(0.5, rel=0.01)
+    assert not store.job("8").shared
+
+
+def test_most_nodes_epilogs_end_the_run_on_the_one_that_missed_it(store):
+    batches = job_batches(hosts=["n1", "n2"], steps=20)
+    batches += job_batches(hosts=["n3"], cores=lambda _, share: 15.5 * (share < 0.5), ended=False)
+    job = stored(store, batches)
+    assert (job.state, job.runtime, job.findings) == ("ENDED", 600, ())
+
+
+def test_a_cgroup_that_comes_back_continues_the_run(store):
+    values = working(4, 4)
+    stored(store, reports("7", "n1", range(0, 601, 60), values, end=600))
+    assert stored(store, reports("7", "n1", range(660, 901, 60), values, start=0)).running
+    job = stored(store, reports("7", "n1", range(960, 1201, 60), values, start=0, end=1200))
+    assert (len(store.runs("7")), job.runtime, job.metrics["cpu_seconds"]) == (1, 1200, 4800)
+
+
+def test_a_last_report_that_comes_after_the_next_start_counts_for_its_own_run(store):
+    first = reports(
+        "7", "n1", [*range(0, 301, 60), 1000], lambda t: working(4, 4)(min(t, 600)), end=600
+    )
+    stored(store, first + reports("7", "n1", range(1001, 1502, 50), working(4, 4), 901, end=1501))
+    assert [job.metrics["cpu_seconds"] for job in store.runs("7")] == [2400, 2400]
+
+
+@pytest.mark.parametrize("told_by", ["node", "accounting"])
+def test_suspended_time_is_not_idle_time(store, told_by):
+    def values(elapsed):
+        said = {"job.suspended": float(600 <= elapsed < 3000)} if told_by == "node" else {}
+        return working(16, 16)(elapsed - min(max(elapsed - 600, 0), 2400)) | said
+
+    if told_by == "accounting":
+        store.add_records([record(end=3600, suspended=2400, cpus=16)])
+    job = stored(store, reports("7", "n1", range(0, 3601, 60), values, end=3600))
+    assert (job.runtime, job.suspended, job.verdict) == (1200, 2400, "healthy")
+    assert job.metrics["cpu_efficiency"] == pytest.approx(100)
+    assert store.search(JobFilter(since=START + 3500)).total == 1
+
+
+@pytest.mark.parametrize("skew", [-900, 45, 900])
+@pytest.mark.parametrize("is_accounted", [True, False])
+def test_a_skewed_clock_does_not_split_a_job(store, skew, is_accounted):
+    if is_accounted:
+        store.add_records([record(end=600, nodelist="n[1-3]", cpus=48)])
+    stored(store, job_batches(hosts=["n3"], steps=20, start=START + skew))
+    stored(store, job_batches(steps=20))
+    (job,) = store.each()
+    assert (job.start, job.runtime, job.nodes, job.verdict) == (START, 600, 3, "healthy")
+    assert store.timelines(job)["cpu"].values == pytest.approx(15.5)
+
+
+def test_a_job_that_is_requeued_on_other_nodes_has_two_runs(store):
+    stored(store, job_batches(hosts=["n1"], steps=20, ended=False))
+    stored(store, job_batches(hosts=["n2"], steps=20, start=START + 900))
+    again = record(start=900, end=1500, nodelist="n2")
+    store.add_records([record(end=700, state="NODE_FAIL"), again])
+    store.settle()
+    found = [(job.hosts, codes(job), job.metrics["cpu_seconds"]) for job in store.runs("7")]
+    assert found == [(["n2"], [], 9300), (["n1"], ["node_failed"], 9300)]
+
+
+@pytest.mark.parametrize("names", [("Frontera", "frontera", ""), ("", "FRONTERA", "Frontera")])
+def test_a_cluster_is_one_however_it_is_spelt(store, names):
+    for part, name in enumerate(names):
+        about = {"cluster.name": name} if name else {}
+        stored(store, job_batches(hosts=["n1"], steps=300, interval=4, resource=about)[part::3])
+    store.add_records([record(cluster="frontera")])
+    store.settle()
+    (job,) = store.each(JobFilter(cluster="FronTera"))
+    assert (job.nodes, job.metrics["cpu_seconds"]) == (1, pytest.approx(15.5 * 1200))
+    assert (store.overview().jobs, len(store.overview().hosts)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [record("4_2", raw_id="7")],
+        [record("4_2", raw_id="7", start=-3600, end=-2400)],  # read in a wrong zone
+        [record("4_2", raw_id=""), record("4_2", raw_id="7")],
+        [Record("7", "7", state="PENDING", submit=START - 9), record(submit=START - 9)],
+    ],
+)
+def test_every_address_that_was_shown_still_leads_to_the_run(store, records):
+    first = stored(store, job_batches(hosts=["n1"]))
+    shown = {(first.id, first.key)}
+    for one in records:
+        store.add_records([one])
+        shown |= {(job.id, job.key) for job in store.each()}
+        store.settle()
+    (job,) = store.each()
+    assert (job.key, job.state) == (first.key, "COMPLETED")
+    for id, key in shown:
+        assert Views(store, None).job(id, {"run": str(key)}).data["job"] == job
