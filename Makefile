@@ -13,13 +13,23 @@ endif
 endif
 endif
 
-.PHONY: demo test lint docs bench bundle
+.PHONY: demo test test-hosts test-hosts-core collector-check lint docs bench bundle
 
 demo: $(VENV)/.installed
 	@$(BIN)/racktel demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# On real systemd and real Kubernetes, in containers. They need root and ../shared/docker.
+test-hosts: $(VENV)/.installed-dev
+	RACKTEL_TEST_HOSTS=all $(BIN)/pytest -q tests/conformance/hosts
+
+test-hosts-core: $(VENV)/.installed-dev
+	RACKTEL_TEST_HOSTS=core $(BIN)/pytest -q tests/conformance/hosts
+
+collector-check: $(VENV)/.installed-dev
+	OTELCOL=$${OTELCOL:-$$(benchmarks/collector/build)} $(BIN)/pytest -q -k like_collector
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

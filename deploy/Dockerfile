@@ -4,7 +4,7 @@ ARG BASE_IMAGE=python:3.12.8-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build
 # Optional parts, such as mqtt,postgres.
-ARG EXTRAS=
+ARG EXTRAS=postgres
 COPY . /source
 WORKDIR /source
 # With wheels in deploy/wheels, nothing is fetched.

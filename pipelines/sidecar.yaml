@@ -15,11 +15,18 @@ processors:
   memory_limiter:
     limit_mib: ${env:RACKTEL_MEMORY_MIB:-512}
   resourcedetection:
+    detectors: [env, system, cluster, kubernetes]
+    kubernetes: {instance_id: true}
 
 exporters:
   otlp_http/node:
     endpoints: ${env:RACKTEL_NODE:-http://localhost:4328}
     compression: zstd
+    tls:
+      ca_file: ${env:RACKTEL_NODE_TLS_CA:-}
+      cert_file: ${env:RACKTEL_NODE_TLS_CERT:-}
+      key_file: ${env:RACKTEL_NODE_TLS_KEY:-}
+      server_name_override: ${env:RACKTEL_NODE_TLS_NAME:-}
 
 extensions:
   health_check:

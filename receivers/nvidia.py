@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -61,6 +62,7 @@ PROCESS_MEMORY = Metric.gauge(
 )
 
 SONAME = "libnvidia-ml.so.1"
+CONTROL_DEVICE = "/dev/nvidiactl"
 LOOK_AGAIN_SECONDS = 60
 MAX_PROCESSES = 256  # on one GPU
 
@@ -85,6 +87,15 @@ class _Gpu:
     model: str
 
 
+def _is_barred(device: str) -> bool:
+    """NVML can take a device that a sandbox bars for a driver that is not loaded."""
+    try:
+        os.close(os.open(device, os.O_RDWR))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 class _Nvml:
     """An open session. Every call may block."""
 
@@ -103,10 +114,13 @@ class _Nvml:
         try:
             api.nvmlInit()
         except api.NVMLError as error:
+            if error.value == api.NVML_ERROR_NO_PERMISSION or _is_barred(CONTROL_DEVICE):
+                raise RacktelError(
+                    "NVML needs read and write access to /dev/nvidia* (systemd: the drop-in "
+                    "nvidia.conf; Kubernetes: NVIDIA's container runtime)"
+                ) from None
             if error.value == api.NVML_ERROR_DRIVER_NOT_LOADED:
                 raise Absent("the NVIDIA driver is not loaded") from None
-            if error.value == api.NVML_ERROR_NO_PERMISSION:
-                raise RacktelError("NVML needs read and write access to /dev/nvidia*") from None
             raise RacktelError(f"NVML did not start: {error}") from None
 
     def close(self) -> None:

@@ -199,5 +199,8 @@ class PerfSource(Source[PerfSettings]):
 
 def _explain(name: str, error: OSError) -> str:
     if isinstance(error, PermissionError):
-        return "counting on every CPU needs CAP_PERFMON, or kernel.perf_event_paranoid at 0 or less"
+        return (
+            "counting on every CPU needs CAP_PERFMON, or kernel.perf_event_paranoid at 0 or less"
+            "; under systemd, the drop-in hardware-counters.conf"
+        )
     return f"cannot count {name}: {error.strerror}"

@@ -8,7 +8,12 @@ data:
     receivers:
       otlp:
         protocols:
-          http: {endpoint: "[${env:POD_IP}]:4338"}
+          http:
+            endpoint: "[${env:POD_IP}]:4338"
+            tls:
+              cert_file: ${env:RACKTEL_TLS_CERT:-}
+              key_file: ${env:RACKTEL_TLS_KEY:-}
+              client_ca_file: ${env:RACKTEL_TLS_CA:-}
     processors:
       memory_limiter: {}
       job_labels: {}
@@ -43,6 +48,7 @@ kind: Deployment
 metadata: {name: racktel-cluster, namespace: racktel}
 spec:
   replicas: 2
+  strategy: {rollingUpdate: {maxUnavailable: 0, maxSurge: 1}}
   selector:
     matchLabels: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}
   template:
@@ -64,6 +70,9 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: RACKTEL_REMOTE_WRITE, value: "http://prometheus.monitoring.svc:9090/api/v1/write"}
+            # Refuses a job store in SQLite, of which each replica would have its own half.
+            - {name: RACKTEL_REPLICATED, value: "true"}
+          envFrom: [{secretRef: {name: racktel-cluster, optional: true}}]
           ports:
             - {name: otlp-http, containerPort: 4338}
             - {name: status, containerPort: 13135}
@@ -71,7 +80,7 @@ spec:
           readinessProbe: {httpGet: {path: /, port: status}, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /live, port: status}, timeoutSeconds: 10}
           resources:
-            requests: {cpu: 500m, memory: 512Mi}
+            requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 2Gi}
           securityContext:
             runAsNonRoot: true

@@ -1,3 +1,15 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: racktel-node, namespace: racktel}
+data:
+  # Your own settings, merged over the built-in node tier. Variables, such as RACKTEL_BMC_PASSWORD,
+  # go in a Secret of the same name. After a change: kubectl -n racktel rollout restart daemonset
+  node.yaml: |
+    processors:
+      memory_limiter: {limit_mib: 480}  # under the container's limit
+    #receivers:
+    #  daos: {collection_interval: 2s}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: racktel-node, namespace: racktel}
@@ -19,7 +31,8 @@ spec:
       containers:
         - name: racktel
           image: racktel:local
-          args: [run, node]
+          args: [run, node, /etc/racktel/node.yaml]
+          envFrom: [{secretRef: {name: racktel-node, optional: true}}]
           env:
             - {name: RACKTEL_HOST, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
@@ -46,6 +59,11 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: state, mountPath: /var/lib/racktel}
+            - {name: job-notes, mountPath: /var/lib/racktel/job-notes, readOnly: true}
+            - {name: config, mountPath: /etc/racktel, readOnly: true}
       volumes:
         - {name: host, hostPath: {path: /}}
         - {name: state, hostPath: {path: /var/lib/racktel-node, type: DirectoryOrCreate}}
+        # Where Slurm's hooks on the host leave their notes.
+        - {name: job-notes, hostPath: {path: /var/lib/racktel/job-notes, type: DirectoryOrCreate}}
+        - {name: config, configMap: {name: racktel-node}}

@@ -26,6 +26,10 @@ spec:
             - {name: RACKTEL_HOST, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            # Without these, the replicas of an application could not be told apart.
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             # With IPv6, put the address in brackets.
             - {name: RACKTEL_NODE, value: "http://$(HOST_IP):4328"}
             - {name: RACKTEL_STATUS, value: "[$(POD_IP)]:13134"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from racktel.api import (
     Batch,
+    ConfigError,
     Context,
     Duration,
     Exporter,
@@ -60,6 +62,11 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
     def __init__(self, settings: JobStoreSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.store = JobStore(settings.url.reveal())
+        if self.store.database.is_sqlite and os.environ.get("RACKTEL_REPLICATED") == "true":
+            raise ConfigError(
+                "with SQLite each replica would keep its own part of every job; name a PostgreSQL "
+                "database in `url` or RACKTEL_JOBS_DB, or run just one, without RACKTEL_REPLICATED"
+            )
         self._extractor = Extractor()
         self._upkeep = Upkeep(
             self.store.database, self.store.rules, settings.retention, settings.timeline_retention

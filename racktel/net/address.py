@@ -9,6 +9,8 @@ from urllib.parse import SplitResult, urlsplit
 
 from racktel.errors import RacktelError
 
+LOW_PORT_REMEDY = "a port under 1024 needs CAP_NET_BIND_SERVICE (systemd: low-ports.conf)"
+
 
 @contextlib.contextmanager
 def listening_on(endpoint: str) -> Iterator[tuple[str | list[str], int]]:
@@ -27,6 +29,8 @@ def listening_on(endpoint: str) -> Iterator[tuple[str | list[str], int]]:
             yield ours if ours[1:] else ours[0], port
     except OSError as error:
         cause = (error.strerror or str(error)).rpartition(": ")[2]
+        if isinstance(error, PermissionError):
+            cause += f"; {LOW_PORT_REMEDY}"
         raise RacktelError(f"cannot listen on {endpoint}: {cause}") from None
 
 

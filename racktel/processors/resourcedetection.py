@@ -1,11 +1,12 @@
 """The `resourcedetection` processor. It reads only settings, the environment and local files."""
 
 import asyncio
+import hashlib
 import json
 import os
 import platform
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
@@ -21,7 +22,7 @@ from racktel.api import (
     Settings,
     setting,
 )
-from racktel.model.resource import CLUSTER, HOST, local_host_name
+from racktel.model.resource import CLUSTER, HOST, INSTANCE, local_host_name
 from racktel.system.textfile import read_text
 
 MAX_FILE_BYTES = 256 * 2**10
@@ -63,6 +64,11 @@ class KubernetesSettings(Settings):
         "A downward API volume, with any of the files `name`, `namespace`, `uid` and `labels`.",
         default="/etc/podinfo",
     )
+    instance_id: bool = setting(
+        "For a sidecar: put the pod's name in `service.instance.id` where the application gives "
+        "none, so that its replicas are separate series in any store.",
+        default=False,
+    )
 
 
 class ResourceDetectionSettings(Settings):
@@ -96,6 +102,10 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
             for key, value in detectors[name]().items():
                 if value:
                     self._found.setdefault(key, value)
+        self._pod = ""
+        if settings.kubernetes.instance_id and "k8s.pod.name" in self._found:
+            names = self._found.get("k8s.namespace.name"), self._found["k8s.pod.name"]
+            self._pod = ".".join(filter(None, names))
         self._changed: BoundedCache[Resource, Resource] = BoundedCache(64 * 2**20)
 
     async def start(self) -> None:
@@ -113,8 +123,25 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
             return changed
         given, override = resource.attributes, self.settings.override
         new = {k: v for k, v in self._found.items() if override or given.get(k) in (None, "")}
+        if self._pod and INSTANCE not in new and (instance := self._instance(given)):
+            new[INSTANCE] = instance
         changed = resource.with_attributes({**given, **new}) if new else resource
         return self._changed.put(resource, changed, 1000 + 8 * len(changed.fields))
+
+    def _instance(self, given: Mapping[str, object]) -> str:
+        """Empty if the resource has a good one."""
+        if own := str(given.get(INSTANCE) or ""):
+            # Our sources name themselves after the host, which several pods share.
+            host, slash, rest = own.partition("/")
+            return f"{self._pod}/{rest}" if slash and host == local_host_name() else ""
+        # Stores look at nothing but the service, so senders in one pod must differ here too.
+        others = sorted(
+            (key, str(value))
+            for key, value in given.items()
+            if not key.startswith(("service.name", "telemetry."))
+        )
+        suffix = hashlib.sha256(repr(others).encode()).hexdigest()[:12]
+        return f"{self._pod}.{suffix}" if others else self._pod
 
     def _system(self) -> dict[str, str]:
         switches = {HOST: Switch()} | self.settings.system.resource_attributes
@@ -135,6 +162,8 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
         found = {key: _variable(*names) for key, names in _POD_VARIABLES.items()}
         for key, name in _POD_FILES.items():
             found[key] = found[key] or _optional_file(folder / name)
+        if self.settings.kubernetes.instance_id and _variable("KUBERNETES_SERVICE_HOST"):
+            found["k8s.pod.name"] = found["k8s.pod.name"] or socket.gethostname()
         for line in filter(str.strip, _optional_file(folder / "labels").split("\n")):
             key, _, quoted = line.partition("=")
             try:

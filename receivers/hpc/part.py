@@ -11,6 +11,8 @@ from racktel.system.kernel_files import OpenFiles, number, read_once
 
 from .settings import HpcSettings
 
+READING_EVERYTHING = "root or CAP_DAC_READ_SEARCH (systemd: the drop-in root-only-files.conf)"
+
 
 class Column(NamedTuple):
     """A series. Its value is the kernel's whole number, times `times`, divided by `per`."""
@@ -83,7 +85,7 @@ class Numbers:
                 descriptor = part.files.keep(path)
                 int(read_once(path) if descriptor is None else os.pread(descriptor, 32, 0))
             except PermissionError:
-                part.denied = f"reading {path} needs root or CAP_DAC_READ_SEARCH"
+                part.denied = f"reading {path} needs {READING_EVERYTHING}"
             except (OSError, ValueError):
                 pass  # missing, or "N/A (no PMA)": tried again at the next discovery
             else:

@@ -53,9 +53,12 @@ _NEVER_ZERO = re.compile(
     r"|INSTR?_RETIRED(_ANY)?|RETIRED_INSTRUCTIONS|PM_RUN_(CYC|INST_CMPL)|(PWR|RAPL)_PKG_ENERGY"
 )
 _NEEDS = {
-    "direct": "direct access needs the msr module, and root or CAP_SYS_RAWIO for /dev/cpu/*/msr",
-    "accessdaemon": "the daemon needs the msr module, and likwid-accessD to be setuid root",
-    "perf_event": "perf_event needs a LIKWID built for it, and CAP_PERFMON",
+    "direct": "direct access needs the msr module, and root or CAP_SYS_RAWIO for /dev/cpu/*/msr"
+    "; under systemd, the drop-in likwid-direct.conf",
+    "accessdaemon": "the daemon needs the msr module, and likwid-accessD to be setuid root"
+    "; under systemd, the drop-in likwid-daemon.conf",
+    "perf_event": "perf_event needs a LIKWID built for it, and CAP_PERFMON"
+    "; under systemd, the drop-in hardware-counters.conf",
 }
 
 

@@ -39,7 +39,10 @@ class SocketTransport:
         try:
             self._streams = await asyncio.open_unix_connection(self._path, limit=MAX_REPLY_BYTES)
         except PermissionError:
-            raise RacktelError("permission denied; run as the socket's owner") from None
+            raise RacktelError(
+                "permission denied; run as the socket's owner, or give its group write permission "
+                "and join that group (systemd: the drop-ins spdk.conf and spdk-target.conf)"
+            ) from None
         except OSError as error:
             if self._may_be_absent and isinstance(error, FileNotFoundError):
                 raise Absent("no SPDK socket") from None

@@ -22,7 +22,8 @@ from racktel.net.address import parse_url, without_login
 from . import histogram, metrics, replies
 from .rpc import NO_SUCH_METHOD, NOT_STARTED, ProxyTransport, RpcClient, RpcError, SocketTransport
 
-DEFAULT_ENDPOINT = "unix:///var/tmp/spdk.sock"
+DEFAULT_SOCKET = "/var/tmp/spdk.sock"
+DEFAULT_ENDPOINT = f"unix://{DEFAULT_SOCKET}"
 _HISTOGRAM_CALLS_PER_POLL = 32
 _INVENTORY_RETRY_SECONDS = 60
 _HEALTH = "bdev_nvme_get_controller_health_info"
@@ -40,7 +41,7 @@ _PARAMS = {"bdev_raid_get_bdevs": {"category": "all"}}
 class SpdkSettings(SourceSettings):
     endpoint: str = setting(
         "The HTTP proxy's URL, or unix:// and the socket's path. If the default socket is not "
-        "there, the source is quiet.",
+        "there, also under a mount such as /host, the source is quiet.",
         default=DEFAULT_ENDPOINT,
     )
     username: str = setting("For the proxy.", default="")
@@ -101,7 +102,7 @@ class SpdkSource(Source[SpdkSettings]):
         self._rpc = RpcClient(
             ProxyTransport(settings.endpoint, settings.username, settings.password, settings.tls)
             if path is None
-            else SocketTransport(path, settings.endpoint == DEFAULT_ENDPOINT)
+            else SocketTransport(path, may_be_absent=path.endswith(DEFAULT_SOCKET))
         )
         self._known: _Known | None = None
 

@@ -5,7 +5,7 @@ import socket
 import sys
 
 from racktel.api import RacktelError, Receiver, Signal
-from racktel.net.address import split_address
+from racktel.net.address import LOW_PORT_REMEDY, split_address
 from racktel.net.auth import make_origin
 
 from .intake import Intake, Peer
@@ -43,6 +43,8 @@ class UdpListener:
                     failures.append(error)
         if failures or not self._sockets:
             cause = failures[0].strerror if failures else "no such address"
+            if failures and isinstance(failures[0], PermissionError):
+                cause = f"{cause}; {LOW_PORT_REMEDY}"
             raise RacktelError(f"cannot listen on {self._settings.listen_address}: {cause}")
         self._receiver.log.info("listening for UDP on %s:%d", host, self.port)
 

@@ -15,7 +15,8 @@ import pytest
 from racktel.config.settings import Secret
 from racktel.demo.jobs import JOBS
 from racktel.net.http_client import basic_login
-from tests.conformance.compose_stack import Stack, copy_project, private_engine
+from tests.conformance.compose_stack import Stack
+from tests.conformance.engine import copy_project, private_engine
 from tests.support import ROOT, eventually, fetch, shared
 
 shared("docker")

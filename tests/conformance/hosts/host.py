@@ -1,0 +1,71 @@
+"""A container that ../shared/docker/test-host has booted, and the manual's commands for it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+
+from tests.conformance.engine import run
+from tests.support import ROOT, eventually, shared
+
+RELEASE = "61cba75"
+
+
+def manual(page, heading, number=0):
+    """A block of shell commands from the manual, as it stands under that heading."""
+    text = (ROOT / "docs" / page).read_text()
+    section = re.split(r"^##+ ", re.split(f"^#+ {heading}\n", text, flags=re.M)[1], flags=re.M)[0]
+    return re.findall(r"^```sh\n(.*?)^```", section, re.S | re.M)[number]
+
+
+def patiently(check, seconds=180):
+    """As `eventually`, with rests between the tries: each starts programs."""
+    return eventually(lambda: time.sleep(1) or check(), seconds)
+
+
+class Host:
+    """Commands run as root in /source, a copy of the project."""
+
+    def __init__(self, name, environment):
+        self.name, self._environment = name, environment
+
+    def docker(self, *arguments, **options):
+        return run("docker", *map(str, arguments), env=self._environment, **options)
+
+    def _shell(self, script):
+        wheels = "-e", "PIP_NO_INDEX=1", "-e", "PIP_FIND_LINKS=/source/deploy/wheels"
+        return "exec", "-i", "-w", "/source", *wheels, self.name, "bash", "-ec", script
+
+    def sh(self, script, input=""):
+        """Its output. Every command must succeed."""
+        return self.docker(*self._shell(script), input=input)
+
+    def attempt(self, script):
+        """For a command that may fail."""
+        command = ["docker", *self._shell(script)]
+        options = {"capture_output": True, "text": True, "input": "", "timeout": 600}
+        return subprocess.run(command, env=self._environment, **options)
+
+    def write(self, path, text):
+        self.sh(f"mkdir -p {os.path.dirname(path)}; cat >{path}", input=text)
+
+    def copy(self, source, path):
+        self.docker("cp", source, f"{self.name}:{path}")
+
+    def apply(self, manifest):
+        return self.sh("kubectl apply -f -", input=manifest)
+
+
+@contextlib.contextmanager
+def booted(kind, engine, project, *arguments, **variables):
+    """With RACKTEL_TEST_KEEP set it is left running, to be looked into."""
+    host = Host(f"{kind}-{os.getpid()}", engine)
+    try:
+        environment = os.environ | engine | variables
+        run(shared("docker", "test-host"), kind, host.name, *arguments, env=environment)
+        host.copy(project, "/source")
+        yield host
+    finally:
+        if not os.environ.get("RACKTEL_TEST_KEEP"):
+            host.docker("rm", "--force", "--volumes", host.name)
