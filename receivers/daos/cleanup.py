@@ -40,6 +40,7 @@ class Cleaner:
             self.removed += 1
         except PermissionError:
             needs = "`cleanup` needs to run as its owner or as root, or with CAP_SYS_ADMIN"
+            needs += " (systemd: the drop-in daos-cleanup.conf)"
             problem("cleanup", f"may not remove segment 0x{listed.key:08x}; {needs}")
         except OSError:  # someone else was first
             pass

@@ -13,10 +13,10 @@ from racktel.model.attributes import Attributes
 from racktel.system.kernel_files import names, read_once
 
 from . import metrics
-from .part import Block, Column, HpcPart
+from .part import READING_EVERYTHING, Block, Column, HpcPart
 
 _PLACES = "proc/fs/lustre", "sys/kernel/debug/lustre"
-_NEEDS_DEBUGFS = "its statistics need debugfs at /sys/kernel/debug, and root or CAP_DAC_READ_SEARCH"
+_NEEDS_DEBUGFS = f"its statistics need debugfs at /sys/kernel/debug, and {READING_EVERYTHING}"
 # The suffix is a kernel address, new at each mount. `*-osc-MDT0000` is a server's link, no mount.
 _MOUNT = re.compile(r"(.+?)(?:-((?:OST|MDT)[0-9a-f]{4})-(?:osc|mdc))?-[0-9a-f]{8,16}")
 # name count samples [unit] [min max sum [sum of squares]]

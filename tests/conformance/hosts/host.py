@@ -1,12 +1,15 @@
 """A container that ../shared/docker/test-host has booted, and the manual's commands for it."""
 
+import base64
 import contextlib
 import os
 import re
 import subprocess
 import time
 
+from racktel.model.batch import Batch
 from tests.conformance.engine import run
+from tests.job_data import job_batches
 from tests.support import ROOT, eventually, shared
 
 RELEASE = "61cba75"
@@ -52,6 +55,12 @@ class Host:
 
     def copy(self, source, path):
         self.docker("cp", source, f"{self.name}:{path}")
+
+    def send_job(self, id, curl_options, hosts=("n1", "n2")):
+        """A job that ran for 1,200 s on 15.5 cores a host, as those hosts would report it."""
+        body = Batch.join(job_batches(id, hosts)).message().SerializeToString()
+        curl = "curl -sSf -H Content-Type:application/x-protobuf --data-binary @-"
+        self.sh(f"base64 -d | {curl} {curl_options}", input=base64.b64encode(body).decode())
 
     def apply(self, manifest):
         return self.sh("kubectl apply -f -", input=manifest)

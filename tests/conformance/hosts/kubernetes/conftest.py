@@ -11,8 +11,8 @@ from tests.support import ROOT, unavailable
 # What the real image does on its first start, as far as the overlay relies on it.
 _POSTGRES_START = """#!/bin/bash -e
 if [ ! -e "$PGDATA/PG_VERSION" ]; then
-    initdb -N -E UTF8 -U "$POSTGRES_USER" --pwfile <(echo "$POSTGRES_PASSWORD") --auth-local trust \\
-        --auth-host scram-sha-256
+    initdb -N -E UTF8 -U "$POSTGRES_USER" --pwfile <(echo "$POSTGRES_PASSWORD") \\
+        --auth-local trust --auth-host scram-sha-256
     echo 'host all all all scram-sha-256' >>"$PGDATA/pg_hba.conf"
     echo "CREATE DATABASE $POSTGRES_USER" | postgres --single postgres
 fi

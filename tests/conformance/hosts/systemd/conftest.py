@@ -10,7 +10,7 @@ def systemd_host(engine, project):
     with booted("systemd", engine, project, NO_IPV6="1") as host:
         host.sh("printf '::1 localhost\\n127.0.0.1 localhost\\n' >/etc/hosts")
         host.sh(manual("deployment.md", "systemd"))
-        host.sh("cp -r /etc/systemd/system/racktel.service.d /root/installed-drop-ins")
+        host.sh("curl -sSf http://localhost:13133/ready")
         yield host
 
 
