@@ -1,5 +1,5 @@
-# The whole stack on one machine. Host readings are real; SPDK, the BMC, DAOS and the jobs are
-# simulated. docs/deployment.md lists the addresses and variables.
+# The whole stack on one machine. Host readings are real; SPDK, the BMC, DAOS, node3 and the jobs
+# are simulated. docs/deployment.md lists the addresses and variables.
 name: racktel
 
 x-service: &service
@@ -15,11 +15,14 @@ x-check: &check
   retries: 6
   start_period: 2m
 
-# Only `cluster` builds the image; `pull_policy` keeps the others from looking for it in a registry.
+# Only `image` builds the image, and all others wait for it; `pull_policy` keeps them from looking
+# for it in a registry.
 x-racktel: &racktel
   <<: *service
   image: racktel:local
   pull_policy: never
+  depends_on: &built
+    image: {condition: service_completed_successfully}
   read_only: true
   cap_drop: [ALL]
   tmpfs: [/tmp]
@@ -46,6 +49,17 @@ x-node-environment: &node-environment
   RACKTEL_INTERVAL: ${RACKTEL_INTERVAL:-10s}
 
 services:
+  image:
+    <<: *racktel
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args: {BASE_IMAGE: "${RACKTEL_BASE_IMAGE:-python:3.12.8-slim-bookworm}"}
+    command: [--version]
+    restart: "no"
+    depends_on: {}
+
   # An application and its sidecar. They share memory, and process ids, which are its keys.
   sidecar:
     <<: *collector
@@ -79,7 +93,12 @@ services:
       <<: *node-environment
       RACKTEL_HOST: node1
     volumes: ["./compose:/etc/racktel:ro", "node1:/var/lib/racktel"]
-    depends_on: [spdk, bmc, web, resolver]
+    depends_on:
+      <<: *built
+      spdk: {condition: service_healthy}
+      bmc: {condition: service_healthy}
+      web: {condition: service_healthy}
+      resolver: {condition: service_healthy}
   spdk:
     <<: *simulator
     command: [racktel.demo.devices, ":9009"]
@@ -95,6 +114,9 @@ services:
   resolver:
     <<: *simulator
     command: [racktel.demo.resolver, ":5300"]
+    healthcheck:
+      <<: *check
+      test: [CMD, grep, -q, ":14B4 ", /proc/net/udp] # the port, in hexadecimal
   web:
     <<: *service
     image: nginx:1.28.0-alpine
@@ -144,11 +166,6 @@ services:
 
   cluster:
     <<: *collector
-    pull_policy: build
-    build:
-      context: ..
-      dockerfile: deploy/Dockerfile
-      args: {BASE_IMAGE: "${RACKTEL_BASE_IMAGE:-python:3.12.8-slim-bookworm}"}
     command: [run, /etc/racktel/cluster.yaml]
     environment:
       STATUS_PORT: 13135
@@ -158,13 +175,21 @@ services:
       RACKTEL_PORTAL_PASSWORD: ${RACKTEL_PORTAL_PASSWORD:-racktel}
       RACKTEL_JAEGER: ${RACKTEL_JAEGER-http://jaeger:4318}
     dns: [] # RACKTEL_BACKEND is outside
-    depends_on: [prometheus, influxdb]
+    depends_on:
+      <<: *built
+      prometheus: {condition: service_healthy}
+      influxdb: {condition: service_healthy}
     extra_hosts: ["host.docker.internal:host-gateway"]
     volumes: ["./compose:/etc/racktel:ro", "cluster:/var/lib/racktel"]
     ports: ["127.0.0.1:8080:8080"]
   jobs:
     <<: *simulator
     command: [racktel.demo.jobs, "http://cluster:4338"]
+    stop_signal: SIGINT
+    depends_on: {cluster: {condition: service_healthy}}
+  node3:
+    <<: *simulator
+    command: [racktel.demo.hardware, "http://cluster:4338"]
     stop_signal: SIGINT
     depends_on: {cluster: {condition: service_healthy}}
 
@@ -216,6 +241,7 @@ services:
       - ./grafana/provisioning:/etc/grafana/provisioning:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
+    depends_on: {prometheus: {condition: service_healthy}}
     healthcheck:
       <<: *check
       test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:3000/api/health"]

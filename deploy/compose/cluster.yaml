@@ -4,6 +4,9 @@ receivers:
     protocols:
       http: {endpoint: "0.0.0.0:4338"}
 
+processors:
+  resourcedetection: {detectors: [cluster], cluster_name: demo}
+
 exporters:
   prometheus_remote_write:
     endpoint: http://prometheus:9090/api/v1/write
@@ -48,6 +51,7 @@ service:
   pipelines:
     metrics:
       receivers: [otlp]
+      processors: [resourcedetection]
       exporters: [prometheus_remote_write, influxdb, job_store, otlp_http/backend]
     logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
     traces: {receivers: [otlp], exporters: [debug, otlp_http/jaeger, otlp_http/backend]}

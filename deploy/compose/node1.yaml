@@ -21,12 +21,21 @@ receivers:
     password: spdkpass
   redfish:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
-    targets: [{endpoint: "http://bmc:8000"}]
+    targets: [{endpoint: "${env:RACKTEL_BMC:-http://bmc:8000}"}]
+    username: ${env:RACKTEL_BMC_USERNAME:-}
+    password: ${env:RACKTEL_BMC_PASSWORD:-}
+    tls:
+      ca_file: ${env:RACKTEL_BMC_CA_FILE:-}
+      insecure_skip_verify: ${env:RACKTEL_BMC_SKIP_VERIFY:-false}
 
 processors:
   rollup: {}
-  resource/simulated:
-    attributes: [{key: racktel.simulated, value: true, action: upsert}]
+  resource/simulated-spdk:
+    unless: ${env:RACKTEL_REAL_SPDK:-}
+    attributes: &simulated [{key: racktel.simulated, value: true, action: upsert}]
+  resource/simulated-bmc:
+    unless: ${env:RACKTEL_REAL_BMC:-}
+    attributes: *simulated
 
 exporters:
   otlp_http/cluster:
@@ -46,9 +55,13 @@ service:
       receivers: [otlp, influxdb, host, nginx, dns_query]
       processors: [rollup]
       exporters: [otlp_http/cluster]
-    metrics/simulated:
-      receivers: [spdk, redfish]
-      processors: [resource/simulated]
+    metrics/spdk:
+      receivers: [spdk]
+      processors: [resource/simulated-spdk]
+      exporters: [otlp_http/cluster]
+    metrics/bmc:
+      receivers: [redfish]
+      processors: [resource/simulated-bmc]
       exporters: [otlp_http/cluster]
     logs: {receivers: [otlp], exporters: [otlp_http/cluster]}
     traces: {receivers: [otlp], exporters: [otlp_http/cluster]}

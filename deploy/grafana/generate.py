@@ -10,9 +10,14 @@ from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
-HOST = 'host=~"$host"'
+CLUSTER = 'cluster=~"$cluster"'  # "All" also matches data that names no cluster
+HOST = f'{CLUSTER}, host=~"$host"'
 JOB = f'{HOST}, jobid=~"$job"'
 COLLECTOR = 'instance=~"$collector"'
+# Devices whose traffic others count too, for nodes too old to say so themselves.
+VIRTUAL_INTERFACES = "lo|(bond|team|br|virbr|docker|veth|cni|cali|vlan).*|.+[.].+"
+VIRTUAL_DISKS = "(md|dm-|loop).*|(sd|vd|xvd)[a-z]+[0-9]+|.+[0-9]p[0-9]+"
+STACKED_BDEVS = "(Raid|Logical) Volume|(Split|GPT|Error Injection) Disk|delay|passthru|crypto"
 Panel = timeseries.Panel | stat.Panel
 
 
@@ -22,6 +27,20 @@ def rate(metric: str, matchers: str = HOST) -> str:
 
 def total(by: str, metric: str, matchers: str = HOST) -> str:
     return f"sum by ({by}) ({rate(metric, matchers)})"
+
+
+def level(by: str, metric: str, matchers: str = HOST) -> str:
+    """One line for each part, whichever job's label its series has at the time."""
+    return f"max by ({by}) ({metric}{{{matchers}}})"
+
+
+def physical(metric: str) -> str:
+    """Each host's rate, without the devices that are stacked on others."""
+    label, virtual, stacked = ("name", VIRTUAL_DISKS, "system_disk_stacked")
+    if metric.startswith("net_"):
+        label, virtual, stacked = ("interface", VIRTUAL_INTERFACES, "system_network_stacked")
+    rates = rate(metric, f'{HOST}, {label}!~"{virtual}"')
+    return f"sum by (cluster, host) ({rates} unless on (cluster, host, {label}) {stacked})"
 
 
 def graph(title: str, unit: str, queries: dict[str, str]) -> Panel:
@@ -58,6 +77,17 @@ def choice(name: str, metric: str, label: str, many: bool = True) -> dashboard.Q
     return variable
 
 
+def hosts_with(metric: str, many: bool = True) -> list[dashboard.QueryVariable]:
+    return [
+        choice("cluster", metric, "cluster"),
+        choice("host", f"{metric}{{{CLUSTER}}}", "host", many),
+    ]
+
+
+def count(by: str, metric: str, matchers: str = HOST) -> str:
+    return f"count({level(f'cluster, {by}', metric, matchers)})"
+
+
 def board(title: str, variables: list[dashboard.QueryVariable], panels: list[Panel]):
     built = dashboard.Dashboard(title).tags(["racktel"]).refresh("10s").time("now-30m", "now")
     built.tooltip(models.DashboardCursorSync.CROSSHAIR)
@@ -76,26 +106,36 @@ def fleet():
     def top(expression: str) -> dict[str, str]:
         return {"{{host}}": f"topk(10, {expression})"}
 
-    busy = f'100 - avg by (host) (cpu_usage_idle{{{HOST}, cpu="cpu-total"}})'
+    busy = f'100 - avg by (cluster, host) (cpu_usage_idle{{{HOST}, cpu="cpu-total"}})'
     failing = f"sum(1 - racktel_source_up{{{HOST}}})"
     jobs = f"count(count by (jobid) (client_started_at{{{HOST}}}))"
     return board(
         "Fleet",
-        [choice("host", "mem_total", "host")],
+        hosts_with("mem_total"),
         [
-            number("Hosts reporting", "none", f"count(count by (host) (mem_total{{{HOST}}}))"),
+            number("Hosts reporting", "none", count("host", "mem_total")),
             number("Sources failing", "none", failing, bad=True),
             number("Unhealthy parts", "none", f"sum(redfish_health{{{HOST}}} > bool 0)", bad=True),
             number("Jobs using DAOS", "none", jobs),
             graph("Busiest CPUs", "percent", top(busy)),
-            graph("Fullest memory", "percent", top(f"max by (host) (mem_used_percent{{{HOST}}})")),
-            graph("Most received", "Bps", top(total("host", "net_bytes_recv_total"))),
-            graph("Most sent", "Bps", top(total("host", "net_bytes_sent_total"))),
-            graph("Fullest disks", "percent", top(f"max by (host) (disk_used_percent{{{HOST}}})")),
+            graph(
+                "Fullest memory",
+                "percent",
+                top(f"max by (cluster, host) (mem_used_percent{{{HOST}}})"),
+            ),
+            graph("Most received", "Bps", top(physical("net_bytes_recv_total"))),
+            graph("Most sent", "Bps", top(physical("net_bytes_sent_total"))),
+            graph("Most read from disks", "Bps", top(physical("diskio_read_bytes_total"))),
+            graph("Most written to disks", "Bps", top(physical("diskio_write_bytes_total"))),
+            graph(
+                "Fullest disks",
+                "percent",
+                top(f"max by (cluster, host) (disk_used_percent{{{HOST}}})"),
+            ),
             graph(
                 "Hottest sensors",
                 "celsius",
-                top(f"max by (host) (redfish_thermal_temperatures_reading_celsius{{{HOST}}})"),
+                top(level("cluster, host", "redfish_thermal_temperatures_reading_celsius")),
             ),
         ],
     )
@@ -114,7 +154,7 @@ def node():
     disks = {"read": "diskio_read_bytes_total", "written": "diskio_write_bytes_total"}
     return board(
         "Node",
-        [choice("host", "mem_total", "host", many=False)],
+        hosts_with("mem_total", many=False),
         [
             number("Uptime", "s", f"time() - max(kernel_boot_time_total{{{HOST}}})"),
             number("CPUs", "none", f"max(system_n_cpus{{{HOST}}})"),
@@ -123,7 +163,7 @@ def node():
             graph("CPU", "percent", each("cpu_usage_", "user system iowait softirq steal", whole)),
             graph("Load", "short", each("system_", "load1 load5 load15")),
             graph("Memory", "bytes", each("mem_", "used cached buffered free")),
-            graph("Disk space used", "percent", {"{{path}}": f"disk_used_percent{{{HOST}}}"}),
+            graph("Disk space used", "percent", {"{{path}}": level("path", "disk_used_percent")}),
             graph("Network", "Bps", both("interface", network)),
             graph("Packets lost on receipt", "pps", both("interface", faults)),
             graph("Disk traffic", "Bps", both("name", disks)),
@@ -163,8 +203,9 @@ def daos_jobs():
     return board(
         "DAOS by job",
         [
-            choice("job", "client_started_at", "jobid"),
-            choice("host", 'client_started_at{jobid=~"$job"}', "host"),
+            choice("cluster", "client_started_at", "cluster"),
+            choice("job", f"client_started_at{{{CLUSTER}}}", "jobid"),
+            choice("host", f'client_started_at{{{CLUSTER}, jobid=~"$job"}}', "host"),
         ],
         [
             number("Jobs", "none", f"count(count by (jobid) (client_started_at{{{JOB}}}))"),
@@ -186,6 +227,13 @@ def daos_servers():
     def calls(metric: str) -> dict[str, str]:
         return {f"rank {{{{rank}}}} {c}": total("rank", metric % c) for c in ("fetch", "update")}
 
+    def pools(name: str) -> str:
+        """Of all hosts: only the one that leads a pool reports these."""
+        return level("pool", f"engine_pool_svc_{name}", CLUSTER)
+
+    ranks = {"{{pool}} all": pools("total_ranks"), "{{pool}} degraded": pools("degraded_ranks")}
+    out = {f"{{{{pool}}}} {state}": pools(f"{state}_targets") for state in ("disabled", "draining")}
+    deaths = {"seen by rank {{rank}}": level("rank", "engine_events_dead_ranks")}
     space = {
         f"{{{{pool}}}} {tier}": (
             f"max by (pool) (engine_pool_vos_space_{tier}_used{{{HOST}}}"
@@ -207,18 +255,24 @@ def daos_servers():
     }
     return board(
         "DAOS servers",
-        [choice("host", "engine_started_at", "host")],
+        hosts_with("engine_started_at"),
         [
             number("Engines", "none", f"count(engine_started_at{{{HOST}}})"),
-            number("Pools", "none", "count(count by (pool) (engine_pool_svc_total_ranks))"),
-            number("Degraded ranks", "none", "max(engine_pool_svc_degraded_ranks)", bad=True),
-            number("Disabled targets", "none", "max(engine_pool_svc_disabled_targets)", bad=True),
+            number("Pools", "none", count("pool", "engine_pool_svc_total_ranks", CLUSTER)),
+            number("Degraded ranks", "none", f"max({pools('degraded_ranks')})", bad=True),
+            number("Disabled targets", "none", f"max({pools('disabled_targets')})", bad=True),
             graph("Bandwidth", "Bps", calls("engine_pool_xferred_%s")),
             graph("Requests", "ops", calls("engine_pool_ops_%s")),
             graph("Latency, mean", "µs", latency),
             graph("Requests in flight", "short", active),
             graph("Fullest target of each pool", "percentunit", space),
             graph("Network faults", "ops", faults),
+            graph("Ranks of each pool", "short", ranks),
+            graph("Ranks declared dead", "short", deaths),
+            graph("Targets out of service", "short", out),
+            graph(
+                "Rebuild requests", "ops", {"{{pool}}": total("pool", "engine_pool_ops_migrate")}
+            ),
         ],
     )
 
@@ -227,20 +281,33 @@ def spdk():
     def bdevs(**expressions: str) -> dict[str, str]:
         return {f"{{{{host}}}} {{{{name}}}} {text}": one for text, one in expressions.items()}
 
+    def drives(name: str) -> dict[str, str]:
+        return {"{{host}} {{controller}}": level("host, controller", f"spdk_nvme_{name}")}
+
     def latency(operation: str) -> str:
         only = f'{HOST}, operation="{operation}"'
         seconds = total("host, name", "spdk_bdev_operation_time_seconds_total", only)
         return f"{seconds} / {total('host, name', f'dpu_num_{operation}_ops')} > 0"
 
     busy = total("host, core", "spdk_reactor_time_seconds_total", f'{HOST}, state="busy"')
-    used = f"1 - spdk_lvstore_free_bytes{{{HOST}}} / spdk_lvstore_size_bytes{{{HOST}}}"
+    free, size = (level("host, name", f"spdk_lvstore_{one}_bytes") for one in ("free", "size"))
+    used = f"1 - {free} / {size}"
+    stacked = f'spdk_bdev_info{{product=~"{STACKED_BDEVS}"}}'
+    sizes = (
+        f"dpu_num_blocks{{{HOST}}} * dpu_block_size unless on (cluster, instance, name) {stacked}"
+    )
+    present, wanted, rebuilt = (
+        level("host, name", f"spdk_raid_{one}")
+        for one in ("members_present", "members", "rebuilt_ratio")
+    )
+    whole = f"{rebuilt} or {present} / {wanted}"
     requests = total("host", "spdk_nvmf_completed_requests_total")
     return board(
         "SPDK",
-        [choice("host", "dpu_bytes_read", "host")],
+        hosts_with("dpu_bytes_read"),
         [
             number("Block devices", "none", f"count(dpu_num_blocks{{{HOST}}})"),
-            number("Their size", "bytes", f"sum(dpu_num_blocks{{{HOST}}} * dpu_block_size)"),
+            number("Size of the lowest layer", "bytes", f"sum({sizes})"),
             number("NVMe-oF I/O queues", "none", f"sum(spdk_nvmf_io_qpairs{{{HOST}}})"),
             number("Degraded RAIDs", "none", f"sum(spdk_raid_degraded{{{HOST}}})", bad=True),
             graph(
@@ -257,19 +324,31 @@ def spdk():
             graph("Reactors busy", "percentunit", {"{{host}} core {{core}}": busy}),
             graph("NVMe-oF requests", "reqps", {"{{host}}": requests}),
             graph("Volume stores used", "percentunit", {"{{host}} {{name}}": used}),
+            graph(
+                "RAIDs: members present, or share rebuilt",
+                "percentunit",
+                {"{{host}} {{name}}": whole},
+            ),
+            graph("Given to logical volumes", "bytes", {"{{host}} {{name}}": f"{size} - {free}"}),
+            graph("NVMe temperature", "celsius", drives("temperature_celsius")),
+            graph("NVMe life used", "percentunit", drives("wear_ratio")),
+            graph("NVMe spare left", "percentunit", drives("spare_ratio")),
+            graph("NVMe media errors", "short", drives("media_errors_total")),
         ],
     )
 
 
 def bmc():
     def sensors(metric: str) -> dict[str, str]:
-        return {"{{address}} {{name}}": f"redfish_{metric}{{{HOST}}}"}
+        return {
+            "{{address}} {{name}}": level("address, chassis, member_id, name", f"redfish_{metric}")
+        }
 
     reading = f"redfish_thermal_temperatures_reading_celsius{{{HOST}}}"
     margin = f"(redfish_thermal_temperatures_upper_threshold_critical > 0) - {reading}"
     return board(
         "BMC",
-        [choice("host", "redfish_health", "host")],
+        hosts_with("redfish_health"),
         [
             number("BMCs", "none", f"count(count by (address) (redfish_health{{{HOST}}}))"),
             number("Systems on", "none", f"sum(redfish_system_powered{{{HOST}}})"),
@@ -281,6 +360,118 @@ def bmc():
             graph("Power drawn", "watt", sensors("power_powercontrol_power_consumed_watts")),
             graph("Supplies' input", "watt", sensors("power_powersupplies_power_input_watts")),
             graph("Voltages", "volt", sensors("power_voltages_reading_volts")),
+        ],
+    )
+
+
+def fabric():
+    port, name = "host, device, port", "{{host}} {{device}}/{{port}}"
+
+    def worst(metric: str) -> str:
+        return f"topk(10, {total(port, f'node_infiniband_{metric}_total')})"
+
+    state = level(f"cluster, {port}", "node_infiniband_state_id")
+    busiest = f"topk(10, {total(f'{port}, direction', 'infiniband_io_bytes_total')})"
+    errors = {
+        f"{name} symbols": worst("symbol_error"),
+        f"{name} packets": worst("port_errors_received"),
+    }
+    return board(
+        "Fabric",
+        hosts_with("node_infiniband_state_id"),
+        [
+            number("Ports active", "none", f"sum({state} == bool 4)"),
+            number("Ports not active", "none", f"sum({state} < bool 4)"),
+            number(
+                "Sent",
+                "Bps",
+                total("", "infiniband_io_bytes_total", f'{HOST}, direction="transmit"'),
+            ),
+            number("LNet errors", "ops", total("", "lnet_errors_total"), bad=True),
+            graph("Busiest ports", "Bps", {name + " {{direction}}": busiest}),
+            graph("Ticks waiting for credit", "cps", {name: worst("port_transmit_wait")}),
+            graph("Errors", "cps", errors),
+            graph("Links going down", "cps", {name: worst("link_downed")}),
+            graph(
+                "LNet traffic", "Bps", {"{{direction}}": total("direction", "lnet_io_bytes_total")}
+            ),
+            graph(
+                "LNet errors",
+                "ops",
+                {"{{host}}": f"topk(10, {total('host', 'lnet_errors_total')})"},
+            ),
+        ],
+    )
+
+
+def file_systems():
+    def lustre(by: str, metric: str) -> dict[str, str]:
+        return {
+            f"{{{{filesystem}}}} {{{{{by}}}}}": total(f"filesystem, {by}", f"lustre_{metric}_total")
+        }
+
+    def nfs(metric: str) -> str:
+        return total("export", f"node_mountstats_nfs_{metric}_total")
+
+    waits, requests = (
+        total("filesystem, service", f"lustre_rpc_{one}_total")
+        for one in ("wait_time_seconds", "requests")
+    )
+    traffic = {f"{{{{export}}}} {way}": nfs(f"total_{way}_bytes") for way in ("read", "write")}
+    latency = f"{nfs('operations_request_time_seconds')} / {nfs('operations_requests')} > 0"
+    return board(
+        "Lustre and NFS",
+        hosts_with("racktel_source_up"),
+        [
+            graph("Lustre traffic", "Bps", lustre("direction", "client_io_bytes")),
+            graph("Lustre calls", "ops", lustre("operation", "client_operations")),
+            graph(
+                "Lustre latency, mean",
+                "s",
+                {"{{filesystem}} {{service}}": f"{waits} / {requests} > 0"},
+            ),
+            graph(
+                "Hosts that call Lustre most",
+                "ops",
+                {"{{host}}": f"topk(10, {total('host', 'lustre_client_operations_total')})"},
+            ),
+            graph("NFS traffic", "Bps", traffic),
+            graph("NFS calls", "ops", {"{{export}}": nfs("operations_requests")}),
+            graph("NFS latency, mean", "s", {"{{export}}": latency}),
+            graph("NFS timeouts", "ops", {"{{export}}": nfs("operations_major_timeouts")}),
+        ],
+    )
+
+
+def gpus():
+    def each(metric: str, matchers: str = HOST) -> str:
+        return level("cluster, host, gpu", f"gpu_{metric}", matchers)
+
+    def top(expression: str) -> dict[str, str]:
+        return {"{{host}} GPU {{gpu}}": f"topk(16, {expression})"}
+
+    return board(
+        "GPUs",
+        hosts_with("gpu_up"),
+        [
+            number("GPUs", "none", f"count({each('up')})"),
+            number("Lost", "none", f"sum(1 - {each('up')})", bad=True),
+            number("Mean use", "percentunit", f"avg({each('utilization_ratio')})"),
+            number("Power", "watt", f"sum({each('power_watts')})"),
+            graph("Use", "percentunit", top(each("utilization_ratio"))),
+            graph(
+                "Memory used",
+                "percentunit",
+                top(f"{each('memory_usage_bytes')} / {each('memory_limit_bytes')}"),
+            ),
+            graph("Power", "watt", top(each("power_watts"))),
+            graph("Temperature", "celsius", top(each("temperature_celsius"))),
+            graph("Clock", "hertz", top(each("clock_hertz", f'{HOST}, domain="sm"'))),
+            graph(
+                "Uncorrected memory errors",
+                "short",
+                top(each("ecc_errors_total", f'{HOST}, type="uncorrected"')),
+            ),
         ],
     )
 
@@ -306,7 +497,7 @@ def pipeline():
         "Pipeline health",
         [
             choice("collector", "otelcol_process_uptime", "instance"),
-            choice("host", "racktel_source_up", "host"),
+            *hosts_with("racktel_source_up"),
         ],
         [
             number("Collectors", "none", f"count({own('process_uptime')})"),
@@ -328,7 +519,18 @@ def pipeline():
 
 
 def main(folder: Path) -> None:
-    for make in fleet, node, daos_jobs, daos_servers, spdk, bmc, pipeline:
+    for make in (
+        fleet,
+        node,
+        daos_jobs,
+        daos_servers,
+        spdk,
+        bmc,
+        fabric,
+        file_systems,
+        gpus,
+        pipeline,
+    ):
         name = make.__name__.replace("_", "-")
         built = json.loads(JSONEncoder().encode(make().uid(f"racktel-{name}").build()))
         # A panel a line keeps the files short and their differences readable.

@@ -34,11 +34,13 @@ class SimulatedEngine:
         self._set("rank", rank)
         self._add("events/dead_ranks", 0)
         service = {"total_ranks": 1, "degraded_ranks": 0, "open_pool_handles": 3}
+        service["draining_targets"] = 0
         for name, value in (service | {"total_targets": _TARGETS, "disabled_targets": 0}).items():
             self._set(f"pool/{POOL}/svc/{name}", value)
         for target in range(_TARGETS):
             self._set(f"mem/total_mem/xs_{target}", 400 * 2**20)
             self._add(f"net/ofi+tcp/req_timeout/ctx_{target}", 0)
+            self._add(f"pool/{POOL}/ops/migrate/tgt_{target}", 0)
             self._add(f"pool/{POOL}/resent/tgt_{target}", 0)
             for tier, capacity in _CAPACITIES.items():
                 self._set(f"pool/{POOL}/vos_space/{tier}_total/tgt_{target}", capacity)

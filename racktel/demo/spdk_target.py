@@ -31,7 +31,12 @@ class SimulatedSpdk:
         return {
             "spdk_get_version": {"version": "simulated"},
             "bdev_get_bdevs": [
-                {"name": name, "product_name": "Simulated", "block_size": 512, "num_blocks": 2**24}
+                {
+                    "name": name,
+                    "product_name": _product(name),
+                    "block_size": 512,
+                    "num_blocks": 2**24,
+                }
                 for name in _BDEVS
             ],
             "bdev_get_iostat": {
@@ -45,8 +50,20 @@ class SimulatedSpdk:
             "thread_get_stats": {"tick_rate": _TICK_RATE, "threads": [thread]},
             "nvmf_get_stats": {"tick_rate": _TICK_RATE, "poll_groups": [group]},
             "bdev_raid_get_bdevs": [mirror | {"num_base_bdevs": 2, "num_base_bdevs_discovered": 2}],
+            "bdev_nvme_get_controllers": [{"name": "SimulatedNvme"}],
+            "bdev_nvme_get_controller_health_info": {
+                "temperature_celsius": 41,
+                "critical_warning": 0,
+                "percentage_used": 7,
+                "available_spare_percentage": 100,
+                "media_errors": 0,
+            },
             "bdev_lvol_get_lvstores": [store | {"cluster_size": 2**22}],
         }
+
+
+def _product(name: str) -> str:
+    return "Raid Volume" if name.endswith("Mirror") else "Simulated"
 
 
 def _iostat(name: str, reads: int) -> dict[str, Any]:

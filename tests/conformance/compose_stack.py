@@ -27,18 +27,19 @@ class Stack:
         ]
 
     def docker(self, *arguments, **options):
-        return run("docker", *arguments, **self._options, **options)
+        return run("docker", *arguments, **self._options | options)
 
-    def compose(self, *arguments):
-        return self.docker("compose", *arguments)
+    def compose(self, *arguments, **variables):
+        return self.docker("compose", *arguments, env=self._options["env"] | variables)
 
     def up(self):
         self.down()  # whatever an interrupted run left
         for service, steps in _STAND_INS.items():
             image = self.services[service]["image"]
             self.docker("build", "-t", image, "-", input=f"FROM stand-in:debian\n{steps}\n")
-        wanted = sorted(self.services.keys() - CANNOT_BE_HAD)
-        self.compose("up", "--wait", "--wait-timeout", "240", *wanted)
+        self.compose("up", "--wait", "--wait-timeout", "240", "node1")  # alone, with no image yet
+        wanted = sorted(self.services.keys() - CANNOT_BE_HAD - {"image"})
+        self.compose("up", "--wait", "--wait-timeout", "240", "--no-build", *wanted)
 
     def down(self):
         self.compose("down", "--volumes", "--remove-orphans", "--timeout", "1")

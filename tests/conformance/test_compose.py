@@ -215,3 +215,11 @@ def test_the_override_file_merges(stack):
     services = json.loads(stack.compose(*files, "config", "--format", "json"))["services"]
     assert "spdk" in services["spdk"]["image"] and "mockup" in services["bmc"]["image"]
     assert "python" not in (services["bmc"].get("entrypoint") or [])
+
+
+@pytest.mark.parametrize("bmc, simulated", [("", ["bmc"]), ("https://bmc.test", [])])
+def test_the_override_file_calls_only_the_mockup_simulated(stack, bmc, simulated):
+    files = "-f", "deploy/docker-compose.yml", "-f", "deploy/docker-compose.real.yml"
+    command = "run", "--rm", "--no-deps", "node1", "validate", "/etc/racktel/node1.yaml"
+    printed = stack.compose(*files, *command, RACKTEL_BMC=bmc)
+    assert re.findall(r"-> resource/simulated-(\w+)", printed) == simulated
