@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from racktel.caching import BoundedCache
     from racktel.component import Context, Extension, Processor, Receiver, Rejected, Sink
+    from racktel.component.budget import off_loop
     from racktel.component.senders import peer_of, sender_of
     from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting, unhonoured
     from racktel.engine.delivery.exporter import Exporter, PushSettings, SerialSettings
@@ -71,13 +72,14 @@ __all__ = [
     "TooLarge", "TryAgain", "average", "counter", "describe", "frame_of", "high_water", "label_is",
     "level", "origin_of", "own_counter", "peak", "ratio", "run_command", "setting",
     "state_directory", "total", "with_credentials", "write_atomically",
-    "peer_of", "sender_of", "unhonoured",
+    "off_loop", "peer_of", "sender_of", "unhonoured",
     "SerialSettings",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
     "caching": "BoundedCache",
     "component": "Context Extension Processor Receiver Rejected Sink",
+    "component.budget": "off_loop",
     "component.senders": "peer_of sender_of",
     "config.settings": "ByteSize Duration Secret Settings setting unhonoured",
     "engine.delivery.exporter": "Exporter PushSettings SerialSettings",

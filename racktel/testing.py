@@ -50,6 +50,9 @@ class Recorder:
     def offer(self, batch: Batch) -> None:
         self.batches.append(batch)
 
+    async def offer_foreign(self, batch: Batch, sender: str) -> None:
+        self.offer(batch)
+
 
 def build(kind: type[C], settings: dict[str, Any] | None = None, name: str = "test") -> C:
     """A component with settings as YAML would give them. Its `context.outlet` is a Recorder."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,13 +11,16 @@ from aio_pika.abc import AbstractIncomingMessage
 
 from racktel.api import BadData, Batch, Context, setting
 from racktel.brokers import amqp
-from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
+from racktel.brokers.intake import BrokerReceiver, Inbox, Message, most_waiting_bytes, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
+from racktel.component.budget import Claim
+from racktel.model.decoding import decoding
 
 if TYPE_CHECKING:
     from racktel.jobs.ingest.tacc_messages import TaccMessages
 
 _SIGNALS = {name: signal for signal, name in amqp.MESSAGE_TYPES.items()}
+_WARY_SECONDS = 600
 
 
 class AmqpReceiverSettings(AmqpSettings, ConsumerSettings):
@@ -29,6 +33,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
     def __init__(self, settings: AmqpReceiverSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._tls = settings.tls_context()
+        self._largest, self._largest_at = 1, 0.0  # of the messages that were too much at once
 
     @cached_property
     def _tacc(self) -> "TaccMessages":
@@ -38,13 +43,40 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
 
     @contextlib.asynccontextmanager
     async def session(self, inbox: Inbox) -> AsyncIterator[None]:
-        settings = self.settings
+        settings, room, waiting = self.settings, most_waiting_bytes(), 0
+        if time.monotonic() - self._largest_at > _WARY_SECONDS:
+            self._largest = 1
+        prefetch = min(settings.prefetch, max(room // self._largest, 1))
+
+        async def settle(message: AbstractIncomingMessage, taken: bool) -> None:
+            """One that is refused goes to the queue's dead-letter exchange, if it has one."""
+            nonlocal waiting
+            waiting -= len(message.body)
+            await (message.ack() if taken else message.reject(requeue=False))
+            if prefetch < settings.prefetch and time.monotonic() - self._largest_at > _WARY_SECONDS:
+                inbox.lose("connecting again, to take `prefetch` messages at once as before")
 
         async def arrive(message: AbstractIncomingMessage) -> None:
+            nonlocal waiting
+            # A broker counts messages, not bytes, and a consumer's count cannot be changed.
+            if prefetch > 1 and waiting > room:
+                self._largest = max(self._largest, len(message.body), 2 * waiting // prefetch)
+                self._largest_at = time.monotonic()
+                inbox.lose("messages are large: connecting again, to take fewer at once")
+            if inbox.lost:
+                return
+            waiting += len(message.body)
             # TACC's samples are decoded against earlier ones, which only this replica has seen.
             is_ours = message.type in _SIGNALS
-            work = partial(self._decode, message), partial(_settle, message)
-            inbox.put(Message(f"in `{settings.queue}`", *work, can_return=is_ours))
+            work = partial(self._decode, message), partial(settle, message)
+            inbox.put(
+                Message(
+                    f"in `{settings.queue}`",
+                    *work,
+                    can_return=is_ours,
+                    author=message.user_id or "",
+                )
+            )
 
         with amqp.explained(settings):
             connection = await amqp.connect(settings, self._tls, self.id)
@@ -56,22 +88,17 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                     (await channel.get_underlay_channel()).on_consumer_cancel_callbacks.add(
                         lambda _: inbox.lose(f"the queue `{settings.queue}` was deleted")
                     )
-                    await channel.set_qos(prefetch_count=settings.prefetch)
+                    await channel.set_qos(prefetch_count=prefetch)
                     await (await amqp.queue_on(channel, settings)).consume(arrive)
                 yield
             finally:
                 await amqp.close(connection)
 
-    async def _decode(self, message: AbstractIncomingMessage) -> Batch:
-        body = unpacked(message.body, self.settings.max_message_bytes)
+    async def _decode(self, message: AbstractIncomingMessage, claim: Claim) -> Batch:
+        body = await unpacked(message.body, self.settings.max_message_bytes, claim)
         kind = message.type or ""
         if kind in _SIGNALS:
-            return Batch.decode(_SIGNALS[kind], body)
+            return await claim.run(decoding(_SIGNALS[kind], body, {}, claim.charge))
         if kind.startswith("otlp."):
             raise BadData(f"its type `{kind[:40]}` is unknown; is it from a newer racktel?")
         return self._tacc.decode(body)
-
-
-async def _settle(message: AbstractIncomingMessage, taken: bool) -> None:
-    """One that is refused goes to the queue's dead-letter exchange, if it has one."""
-    await (message.ack() if taken else message.reject(requeue=False))

@@ -1,9 +1,7 @@
 """The `mqtt` receiver."""
 
-import asyncio
 import contextlib
 import re
-import time
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Literal
@@ -11,14 +9,16 @@ from typing import Literal
 from paho.mqtt.client import MQTTMessage
 
 from racktel.api import Batch, Context, Duration, Signal, setting
-from racktel.brokers.intake import BrokerReceiver, Inbox, Message, unpacked
+from racktel.brokers.intake import BrokerReceiver, Inbox, Message, most_waiting_bytes, unpacked
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
-from racktel.formats.influx.parser import LineConverter, parse_lines
+from racktel.component.budget import Claim
+from racktel.formats.influx.parser import LineConverter
+from racktel.formats.influx.reading import read_lines
+from racktel.model.decoding import decoding
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
 _MESSAGE_OVERHEAD = 1000
-_LARGE_BODY = 2**17
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
 
 
@@ -73,14 +73,17 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
         def arrive(message: MQTTMessage) -> None:
             nonlocal unpaced
             source = f"on `{message.topic[:200]}`"
-            if not message.qos and unpaced > MAX_UNPACED_BYTES:
+            if not message.qos and unpaced > min(MAX_UNPACED_BYTES, most_waiting_bytes()):
                 self.stats.error("overflow", f"dropped a QoS 0 message {source}: too many wait")
+                self.stats.note_loss("overflow", message.topic)
                 return
             unpaced += weight(message)
-            inbox.put(Message(source, partial(self._decode, message), partial(settle, message)))
+            work = partial(self._decode, message), partial(settle, message)
+            inbox.put(Message(source, *work, author=message.topic))
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
+        connection.max_unsettled_bytes = most_waiting_bytes()
         try:
             await connection.open(min(round(settings.session_expiry), 2**32 - 1), settings.prefetch)
             await connection.subscribe(settings.topics)
@@ -91,21 +94,16 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
             if lost := inbox.messages and unpaced:
                 self.stats.error("overflow", f"dropped about {lost:,} bytes of QoS 0 messages")
 
-    async def _decode(self, message: MQTTMessage) -> Batch:
-        body = unpacked(bytes(message.payload), self.settings.max_message_bytes)
+    async def _decode(self, message: MQTTMessage, claim: Claim) -> Batch:
+        body = await unpacked(bytes(message.payload), self.settings.max_message_bytes, claim)
         for signal in Signal:
             if message.topic.endswith(signal_suffix(signal)):
-                return Batch.decode(signal, body)
-        arguments = body, self.settings.precision.replace("auto", ""), time.time_ns()
-        if len(body) < _LARGE_BODY:
-            lines, errors = parse_lines(*arguments)
-        else:  # off the loop, so that polls keep time
-            lines, errors = await asyncio.to_thread(parse_lines, *arguments)
+                return await claim.run(decoding(signal, body, {}, claim.charge))
+        precision = self.settings.precision.replace("auto", "")
+        batch, _, errors, strings = await read_lines(self._converter, body, precision, {}, claim)
         if errors:
             detail = f"on `{message.topic[:200]}`, {errors[0]}"
-            self.stats.drop("malformed", Signal.METRICS, len(errors), detail)
-        self._converter.strings_skipped = 0
-        batch = self._converter.batch(lines)
-        if strings := self._converter.strings_skipped:
+            self.stats.drop("malformed", Signal.METRICS, len(errors), detail, claim.sender)
+        if strings:
             self.stats.drop("string_field", Signal.METRICS, strings, "text cannot be a metric")
         return batch

@@ -8,37 +8,53 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from racktel.component import Context, Receiver
+from racktel.component.budget import BUDGET, Claim
+from racktel.component.headroom import OverShare
+from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Chunk
 from racktel.model.signal import Signal
-from racktel.net.compression import decompress
+from racktel.net.compression import decompress_in_turn
 
 from .settings import ConsumerSettings
 
 S = TypeVar("S", bound=ConsumerSettings)
 
 _JOINED_BYTES = 2**20  # messages are passed on together until they reach this
+_BYTES_PER_POINT = 100
+_MOST_WAITING_BYTES = 256 * 2**20
 _PARTING_SECONDS = 2
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
 _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10))
 _MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
 
 
-def unpacked(body: bytes, limit: int) -> bytes:
+async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
     if len(body) > limit:
         raise TooLarge(f"it is larger than `max_message_bytes`, {limit:,}")
     encoding = next((name for magic, name in _MAGIC.items() if body.startswith(magic)), "")
-    return decompress(encoding, body, limit)
+    return await decompress_in_turn(encoding, body, limit, claim)
+
+
+def most_waiting_bytes() -> int:
+    """Of the messages that one receiver has fetched and not yet settled."""
+    return min(BUDGET.pool.capacity // 8, _MOST_WAITING_BYTES)
+
+
+def _rough_size(chunk: Chunk) -> int:
+    """The true size of a frame that was built here takes long to find out."""
+    return chunk.size if chunk.is_encoded else _BYTES_PER_POINT * chunk.items
 
 
 class Message(NamedTuple):
     source: str  # for the log
-    decode: Callable[[], Awaitable[Batch]]
+    decode: Callable[[Claim], Awaitable[Batch]]
     settle: Callable[[bool], Awaitable[None]]  # with whether it was taken
     can_return: bool = False  # whether to leave it to another replica, if we are stuck
+    author: str = ""  # what the broker tells of its publisher
 
 
 class Inbox:
@@ -94,18 +110,20 @@ class BrokerReceiver(Receiver[S]):
         await asyncio.wait([self._task])
 
     async def _keep_connected(self) -> None:
-        backoff = Backoff(_RETRY)
+        backoff, failures = Backoff(_RETRY), 0
         while not self._stopping:
             began, inbox = time.monotonic(), Inbox()
             try:
                 async with self.session(inbox):
-                    self.connected = True
+                    self.connected, self.stats.failing, failures = True, "", 0
                     self.log.info("connected to the broker")
                     await self._consume(inbox)
             except Exception as error:
                 if not isinstance(error, RacktelError):
                     self.log.debug("failed", exc_info=True)
                 self.stats.error("connection", describe(error))
+                if (failures := failures + 1) > 1:
+                    self.stats.failing = self.stats.last_error
             self.connected = False
             if time.monotonic() - began > _STEADY_SECONDS:
                 backoff.reset()
@@ -128,17 +146,32 @@ class BrokerReceiver(Receiver[S]):
         while inbox.messages and size < _JOINED_BYTES and len(taken) < self.settings.prefetch:
             message = inbox.messages.popleft()
             try:
-                batch = await message.decode()
-            except (ImportError, MemoryError):
+                batch = await self._decoded(message, inbox)
+            except (ImportError, MemoryError, TryAgain):
                 raise  # no fault of the message, so the broker keeps it
             except Exception as error:  # it would only come back and block the rest
                 reason = "too_large" if isinstance(error, TooLarge) else "malformed"
-                self.stats.error(reason, f"dropped a message {message.source}: {describe(error)}")
+                detail = f"dropped a message {message.source}: {describe(error)}"
+                self.stats.error(reason, detail)
+                self.stats.losses.refused(message.author or self.id, reason, detail)
+                self.stats.note_loss(reason, message.author)
                 taken.append((message, None))
             else:
-                size += batch.size
+                size += sum(_rough_size(chunk) for _, chunk in batch.parts)
                 taken.append((message, batch))
         return taken
+
+    async def _decoded(self, message: Message, inbox: Inbox) -> Batch:
+        while True:
+            try:
+                with Claim(self.id) as claim:
+                    claim.sender = message.author or self.id
+                    return await message.decode(claim)
+            except TryAgain as error:
+                if inbox.lost:
+                    raise
+                self.stats.error("held", f"messages stay with the broker: {error}")
+                await asyncio.sleep(1)
 
     async def _pass_on(self, taken: list[tuple[Message, Batch | None]], inbox: Inbox) -> None:
         can_return = all(message.can_return for message, _ in taken)
@@ -154,11 +187,13 @@ class BrokerReceiver(Receiver[S]):
         joined, backoff, began = Batch.join(batches), Backoff(_RETRY), time.monotonic()
         while True:
             try:
-                await self.context.outlet.deliver(joined, self.settings.ack_timeout)
+                with Claim(self.id):
+                    await self.context.outlet.deliver(joined, self.settings.ack_timeout)
                 return []
-            except BadData as error:
+            except (BadData, OverShare) as error:  # to wait would hold up all other publishers
                 if len(batches) == 1:
-                    self.stats.drop("rejected", joined.signal, joined.items, describe(error))
+                    sender = sender_of(joined.parts[0][0])
+                    self.stats.drop("rejected", joined.signal, joined.items, str(error), sender)
                     return batches
                 return [b for one in batches for b in await self._deliver([one], can_return, inbox)]
             except TryAgain as error:

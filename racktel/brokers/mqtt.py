@@ -47,6 +47,9 @@ class Connection:
         """With `on_message`, the broker keeps the session while we are away."""
         self.lost = ""
         self.max_packet_bytes = 2**28
+        self.max_unsettled_bytes = 2**28
+        self._unsettled_bytes = 0
+        self._settled = threading.Condition()
         self._settings = settings
         self._on_lost = on_lost
         self._keeps_session = on_message is not None
@@ -77,7 +80,15 @@ class Connection:
         client.on_disconnect = lambda _c, _u, _f, code, _p: soon(self._end, str(code))
         client.on_socket_open = lambda _c, _u, opened: _no_delay(opened)
         if on_message:
-            client.on_message = lambda _c, _u, message: soon(on_message, message)
+            client.on_message = lambda _c, _u, message: self._arrive(on_message, message)
+
+    def _arrive(self, take: Callable[[paho.MQTTMessage], None], message: paho.MQTTMessage) -> None:
+        """On paho's thread, which reads no more while it waits here."""
+        with self._settled:
+            self._unsettled_bytes += len(message.payload) if message.qos else 0
+            self._soon(take, message)
+            while self._unsettled_bytes > self.max_unsettled_bytes and not self.lost:
+                self._settled.wait(1)
 
     async def open(self, session_seconds: int = 0, prefetch: int = 0) -> None:
         """Raises TryAgain."""
@@ -132,6 +143,9 @@ class Connection:
     def acknowledge(self, message: paho.MQTTMessage) -> None:
         if not self.lost:
             self._client.ack(message.mid, message.qos)
+        with self._settled:
+            self._unsettled_bytes -= len(message.payload) if message.qos else 0
+            self._settled.notify()
 
     def close(self) -> None:
         if not self.lost:

@@ -38,6 +38,12 @@ class Outlet(Protocol):
     def offer(self, batch: Batch) -> None:
         """For data with no sender to refuse. It is queued; a full queue drops its oldest."""
 
+    async def offer_foreign(self, batch: Batch, sender: str) -> None:
+        """As `offer`, for polled data of a size that somebody else chooses, such as a scraped page.
+
+        It gets a sender's share of memory and of the loop, and what is over that is dropped.
+        """
+
 
 @dataclass
 class Context:
@@ -69,6 +75,7 @@ class Component(Configurable[S]):
     signals: ClassVar[frozenset[Signal]] = ALL_SIGNALS
     takes_any_keys: ClassVar[bool] = False  # its keys are neither checked nor read
     metrics: ClassVar[Sequence[Metric]] = ()  # what it reports, for the reference
+    reads_items = True  # False if it passes scopes on unread, which spares decoding them
 
     def __init__(self, settings: S, context: Context) -> None:
         self.settings = settings
@@ -96,6 +103,7 @@ class Processor(Component[S]):
 
     max_batch_items = 0  # above 0, its pipeline's exporters send no more in one request
     rejected: Rejected | None = None  # set in `process`, it reaches the sender of that batch
+    merges_series = False  # True if it needs all points of a metric in one frame, however many
 
     def process(self, batch: Batch) -> Batch | None:
         """The batch to pass on, if any. It may raise TryAgain or BadData, and must not block."""

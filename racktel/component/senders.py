@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 
 OTHERS = "(others)"
@@ -100,11 +101,15 @@ class SenderRates:
         self._current: Counter[str] = Counter()
         self._earlier_since = self._current_since = time.monotonic()
 
-    def add(self, sender: str, items: int) -> None:
+    def add_batch(self, batch: Batch) -> None:
         self._turn()
-        if len(self._current) >= 2 * _KEPT and sender not in self._current:
-            self._current = Counter(dict(self._current.most_common(_KEPT)))
-        self._current[sender] += items
+        counts, named, sender = self._current, None, ""
+        for resource, chunk in batch.parts:
+            if resource is not named:
+                named, sender = resource, sender_of(resource, batch.origin)
+            counts[sender] = counts.get(sender, 0) + chunk.items
+        if len(counts) > 2 * _KEPT:
+            self._current = Counter(dict(counts.most_common(_KEPT)))
 
     def _turn(self) -> float:
         now = time.monotonic()

@@ -10,6 +10,9 @@ from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
 _REPEAT_SECONDS = 60
+_RECENT_SECONDS = 60  # a loss makes the collector degraded for this long
+_RECENT_KEPT = 8
+_INTENDED = ("filtered", "string_field")  # reasons for dropping that are nobody's fault
 
 
 class Stats:
@@ -23,6 +26,8 @@ class Stats:
         self.errors: Counter[str] = Counter()
         self.last_error = ""
         self.last_error_at = 0.0
+        self.failing = ""  # why it cannot work now, for a component that is not polled
+        self._recent: dict[tuple[str, str], tuple[float, str]] = {}  # by reason and sender
         self.losses = SenderLosses()
         self.rates = SenderRates()
         self.taps: list[Callable[[Batch], None]] = []  # of `racktel tap`, while it watches
@@ -45,6 +50,23 @@ class Stats:
             self.losses.dropped(sender, reason, items, detail)
             what += f" of {sender}"
         self._report(reason, f"dropped {items:,} {what} ({reason}): {detail}".removesuffix(": "))
+        if items and reason not in _INTENDED:
+            self.note_loss(reason, sender)
+
+    def note_loss(self, reason: str, sender: str = "") -> None:
+        """The error just counted cost data, though nobody knows how many items."""
+        self._recent.pop((reason, sender), None)
+        self._recent[reason, sender] = time.monotonic(), self.last_error
+        if len(self._recent) > _RECENT_KEPT:
+            del self._recent[next(iter(self._recent))]
+
+    def recent_losses(self) -> list[dict[str, str]]:
+        since = time.monotonic() - _RECENT_SECONDS
+        return [
+            {"reason": reason, "sender": printable(sender), "cause": cause}
+            for (reason, sender), (at, cause) in self._recent.items()
+            if at > since
+        ]
 
     def refuse(self, reason: str, sender: str, detail: str) -> None:
         """A request or connection was turned away, so its sender still has the data."""
@@ -61,6 +83,7 @@ class Stats:
         self.dropped.update(earlier.dropped)
         self.errors.update(earlier.errors)
         self.losses, self.rates = earlier.losses, earlier.rates
+        self._recent = earlier._recent
         self.last_error, self.last_error_at = earlier.last_error, earlier.last_error_at
 
     def _report(self, reason: str, message: str) -> None:

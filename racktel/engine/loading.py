@@ -145,6 +145,9 @@ class Loader:
             return
         settings = bind(node, kind.settings_class, path)
         self._unhonoured[section, name] = list(find_unhonoured(node, settings, path))
+        if kind.takes_any_keys:
+            warning = f"{node.where}: {path} is not honoured: it does nothing here"
+            self._unhonoured[section, name].append(warning)
         self.loaded[section, name] = ComponentConfig(section, name, kind, settings)
 
     def _listed(

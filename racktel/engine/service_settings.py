@@ -1,8 +1,9 @@
 """The keys under `service`, other than its pipelines and extensions."""
 
+from collections.abc import Iterator
 from typing import Literal
 
-from racktel.config.settings import Duration, Settings, setting
+from racktel.config.settings import Duration, Settings, setting, unhonoured
 from racktel.net.address import join_address, split_address
 
 
@@ -25,9 +26,11 @@ class ConstantLabels(Settings):
 class PrometheusReader(Settings):
     host: str = setting("Address to listen on.", default="localhost")
     port: int = setting("Its port.", default=8888)
-    without_units: bool = setting("Accepted for compatibility: always so.", default=True)
+    without_units: bool = unhonoured("names get no unit added", default=True, unless=[True])
     without_type_suffix: bool = setting("Off adds `_total` to counters.", default=True)
-    without_scope_info: bool = setting("Accepted for compatibility: always so.", default=True)
+    without_scope_info: bool = unhonoured(
+        "there are no `otel_scope_*` labels", default=True, unless=[True]
+    )
     with_resource_constant_labels: ConstantLabels = setting(
         "Resource attributes to repeat on each series.", default=ConstantLabels()
     )
@@ -62,6 +65,10 @@ class OwnMetricsSettings(Settings):
 
     def check(self) -> None:
         self.listeners()
+
+    def unhonoured_keys(self) -> Iterator[tuple[str, str]]:
+        if self.level in ("basic", "detailed"):
+            yield "level", "every level but `none` gives the same metrics"
 
     def listeners(self) -> list[PrometheusReader]:
         found = [reader.pull.exporter.prometheus for reader in self.readers]

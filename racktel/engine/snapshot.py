@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from racktel import __version__
+from racktel.component.budget import BUDGET
 from racktel.engine.delivery.sender import Sender
 from racktel.engine.graph import Graph, Member, Place
 from racktel.engine.polling.source import Source
@@ -42,6 +43,7 @@ def snapshot(graph: Graph, life: Life) -> dict[str, Any]:
         **vars(life),
         "cpu_seconds": time.process_time(),
         "memory_bytes": resident_pages * os.sysconf("SC_PAGE_SIZE"),
+        "memory": BUDGET.status(),
         "resource": graph.config.service.telemetry.resource,
         "left_out": graph.config.left_out,
         "components": [_component(place, member) for place, member in graph.members.items()],
@@ -58,6 +60,9 @@ def _component(place: Place, member: Member) -> dict[str, Any]:
         "errors": dict(stats.errors),
         "last_error": stats.last_error,
         "last_error_at": stats.last_error_at or None,
+        "failing": stats.failing,
+        "losing": stats.recent_losses(),
+        "busiest": stats.rates.busiest(_SENDERS_NAMED),
         "losses": stats.losses.worst(_SENDERS_NAMED),
         "queues": [_queue(sender) for sender in member.senders.values()],
     }
@@ -95,11 +100,13 @@ def _refuses(sender: Sender) -> bool:
 def targets(source: Source[Any]) -> dict[str, Any]:
     """How many answer, fail or are not there, with the reasons of the first few."""
     pollers = list(source.pollers.values())
-    failing = [(p.target.name, p.error) for p in pollers if p.error]
+    worst_first = sorted((p for p in pollers if p.error), key=lambda p: not p.keeps_failing)
+    failing = [(p.target.name, p.error) for p in worst_first]
     absent = [(p.target.name, p.absent) for p in pollers if p.absent]
     return {
         "up": len(pollers) - len(failing) - len(absent),
         "failing": len(failing),
+        "keep_failing": sum(p.keeps_failing for p in worst_first),
         "absent": len(absent),
         "why_failing": dict(failing[:_TARGETS_NAMED]),
         "why_absent": dict(absent[:_TARGETS_NAMED]),

@@ -27,6 +27,8 @@ class AmqpExporterSettings(AmqpSettings, SerialSettings):
 class AmqpExporter(Exporter[AmqpExporterSettings]):
     """Publishes OTLP to a durable RabbitMQ queue, and waits for the broker to confirm it."""
 
+    reads_items = False
+
     def __init__(self, settings: AmqpExporterSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._tls = settings.tls_context()

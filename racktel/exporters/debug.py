@@ -22,6 +22,7 @@ class DebugExporter(Sink[DebugSettings]):
 
     def __init__(self, settings: DebugSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.reads_items = settings.verbosity != "basic"
         self._second = 0
         self._batches = 0
 

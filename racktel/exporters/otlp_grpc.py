@@ -73,6 +73,7 @@ class OtlpGrpcExporter(Exporter[OtlpGrpcSettings]):
     """Sends OTLP over gRPC."""
 
     default_consumers = 10
+    reads_items = False
 
     def __init__(self, settings: OtlpGrpcSettings, context: Context) -> None:
         super().__init__(settings, context)

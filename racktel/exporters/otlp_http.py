@@ -99,6 +99,7 @@ class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
 
     def __init__(self, settings: OtlpHttpSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.reads_items = settings.encoding == "json"
         self._client = HttpClient(
             settings.tls,
             proxy=settings.proxy_url.reveal(),

@@ -7,7 +7,15 @@ from typing import Any
 
 from aiohttp import web
 
-from racktel.api import Context, Extension, HttpListener, ListenerSettings, Settings, setting
+from racktel.api import (
+    Context,
+    Extension,
+    HttpListener,
+    ListenerSettings,
+    Settings,
+    setting,
+    unhonoured,
+)
 from racktel.engine.telemetry import metrics, report
 
 _SAMPLE_SECONDS = 30
@@ -22,8 +30,10 @@ class HealthCheckSettings(ListenerSettings):
     endpoint: str = setting("Address to listen on.", default="localhost:13133")
     path: str = setting("Answers 200 from the end of the start until the stop.", default="/")
     response_body: ResponseBody = setting("Fixed replies.", default=ResponseBody())
-    check_collector_pipeline: dict[str, Any] = setting(
-        "Accepted for compatibility: probe `/ready` instead.", default={}
+    check_collector_pipeline: dict[str, Any] = unhonoured(
+        "`path` answers 200 while the process runs; `/ready` tells whether data is taken",
+        default={},
+        unless=[{}, {"enabled": False}],
     )
 
     def check(self) -> None:

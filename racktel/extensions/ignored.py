@@ -9,4 +9,4 @@ class Ignored(Extension[Settings]):
     takes_any_keys = True
 
     async def start(self) -> None:
-        self.log.warning("ignored: it inspects the Go Collector; see `racktel status` instead")
+        self.log.info("ignored: it inspects the Go Collector; see `racktel status` instead")

@@ -15,6 +15,7 @@ from racktel.model import schema, wire
 from racktel.model.recognise import RECOGNISER
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
+from racktel.system.turns import Steps
 
 if TYPE_CHECKING:  # it loads NumPy, which relaying does not need
     from racktel.model.layout import Frame
@@ -28,6 +29,7 @@ class Encoded:
     """A valid ScopeMetrics, ScopeLogs or ScopeSpans message that nobody has looked into."""
 
     __slots__ = ("_frame", "data", "items", "size")
+    is_encoded = True
 
     def __init__(self, data: bytes, items: int) -> None:
         self.data = data
@@ -41,6 +43,11 @@ class Encoded:
     def frame(self) -> Frame:
         if self._frame is None:
             self._frame = RECOGNISER.decode(self.data)
+        return self._frame
+
+    def framing(self) -> Steps[Frame]:
+        if self._frame is None:
+            self._frame = yield from RECOGNISER.decoding(self.data)
         return self._frame
 
 

@@ -133,6 +133,11 @@ class Frame:
         return self.layout.count
 
     @property
+    def is_encoded(self) -> bool:
+        """If not, `size` and `encode` first have to lay out the layout's template."""
+        return self._encoded is not None
+
+    @property
     def size(self) -> int:
         return self.layout.template.size if self._encoded is None else len(self._encoded)
 

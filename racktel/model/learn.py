@@ -25,28 +25,38 @@ from racktel.model.series import (
 )
 from racktel.model.template import ATTRIBUTES_FIELD, FLAGS_FIELD, MIN_FIELD, Indices
 from racktel.model.wire import FIXED64, VARINT, Irregular, fields, tag
+from racktel.system.turns import Steps, finish
 
 _KINDS = {tag(kind): kind for kind in Kind}
 _FIRST, _SECOND, _THIRD, _METADATA = tag(1), tag(2), tag(3), tag(12)
 _START, _TIME = tag(2, FIXED64), tag(3, FIXED64)
 _AS_DOUBLE, _AS_INT, _NUMBER_ATTRIBUTE = tag(4, FIXED64), tag(6, FIXED64), tag(7)
 _COUNT, _SUM = tag(4, FIXED64), tag(5, FIXED64)
+_BYTES_PER_STEP = 2**13
 
 
 def learn(encoded: bytes) -> tuple[Layout, Indices]:
     """The layout, and a template's offsets for this very message. Raises Irregular."""
+    return finish(learning(encoded))
+
+
+def learning(encoded: bytes) -> Steps[tuple[Layout, Indices]]:
     walk = _Walk(encoded)
     identity, schema_url = InstrumentationScope(), ""
     for key, start, end in fields(encoded):
         if key == _SECOND:
-            walk.metric(start, end)
+            yield from walk.metric(start, end)
         elif key == _FIRST:
             identity.MergeFromString(encoded[start:end])
         elif key == _THIRD:
             schema_url = encoded[start:end].decode()
+        if walk.is_due_to_pause(end):
+            yield
     attributes = tuple((pair.key, value_of(pair.value)) for pair in identity.attributes)
     scope = Scope(identity.name, identity.version, attributes, schema_url)
-    return Layout(scope, walk.series), np.array(walk.starts + walk.times + walk.cells, np.intp)
+    layout = Layout(scope, walk.series)
+    yield
+    return layout, np.array(walk.starts + walk.times + walk.cells, np.intp)
 
 
 class _Walk:
@@ -57,8 +67,14 @@ class _Walk:
         self.starts: list[int] = []
         self.times: list[int] = []
         self.cells: list[int] = []
+        self._pause_at = _BYTES_PER_STEP
 
-    def metric(self, at: int, stop: int) -> None:
+    def is_due_to_pause(self, at: int) -> bool:
+        if is_due := at > self._pause_at:
+            self._pause_at = at + _BYTES_PER_STEP
+        return is_due
+
+    def metric(self, at: int, stop: int) -> Steps[None]:
         data = self.data
         texts = {_FIRST: "", _SECOND: "", _THIRD: ""}
         metadata = []
@@ -88,6 +104,8 @@ class _Walk:
         read = self._number if kind <= Kind.SUM else self._distribution
         for start, end in points:
             read(metric, start, end)
+            if end > self._pause_at and self.is_due_to_pause(end):
+                yield
 
     def _number(self, metric: Metric, at: int, stop: int) -> None:
         data = self.data

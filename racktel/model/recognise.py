@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 import time
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from racktel.caching import BoundedCache
 from racktel.model import schema
 from racktel.model.signal import Signal
 from racktel.model.wire import Irregular
+from racktel.system.turns import Steps, finish
 
 if TYPE_CHECKING:  # these load NumPy, so they wait for the first layout
     from racktel.model.layout import Frame, Layout
@@ -19,8 +21,9 @@ if TYPE_CHECKING:  # these load NumPy, so they wait for the first layout
 _SHAPES_PER_LENGTH = 16
 _BYTES_PER_SERIES = 500  # a series' objects, and what exporters compile from it
 _LEARNING_SHARE = 0.05  # of one core, for layouts that no component has asked for
-_LEARNING_BURST_SECONDS = 0.5
-_MOST_POINTS_UNASKED = 100_000  # learning cannot be interrupted, so its budget acts only afterwards
+_LEARNING_BURST_SECONDS = 0.1
+MOST_POINTS_UNASKED = 100_000  # the share of a core is enforced only afterwards
+_MOST_POINTS_AT_ONCE = 10_000  # where learning cannot pause
 # Validating fewer points takes under 0.1% of a core, which is not worth NumPy's 12 MB.
 _BUSY_POINTS, _BUSY_SECONDS = 25_000, 10
 
@@ -50,27 +53,40 @@ class Recogniser:
 
     def notice(self, encoded: bytes, items: int) -> Frame | None:
         """Note a valid message that was not recognised, and learn it if it seems to repeat."""
+        if items <= _MOST_POINTS_AT_ONCE and self.seems_to_repeat(encoded, items):
+            return finish(self.learning_unasked(encoded))
+        return None
+
+    def seems_to_repeat(self, encoded: bytes, items: int) -> bool:
+        """Note a valid message that was not recognised. Is it time to learn it?"""
         if "numpy" not in sys.modules and not self._is_busy(items):
-            return None
+            return False
         key = len(encoded), items
         misses = self._sightings.put(key, (self._sightings.get(key) or 0) + 1)
         # At the 2nd, 4th, 8th... miss, so series that never repeat cost next to nothing.
-        if misses < 2 or misses & (misses - 1) or items > _MOST_POINTS_UNASKED:
-            return None
+        if misses < 2 or misses & (misses - 1) or items > MOST_POINTS_UNASKED:
+            return False
         now = time.monotonic()
         earned = (now - self._budget_at) * _LEARNING_SHARE
         self._budget = min(self._budget + earned, _LEARNING_BURST_SECONDS)
         self._budget_at = now
         if self._budget <= 0:
             self._sightings.put(key, misses - 1)
-            return None
-        frame = self._learn(encoded)
-        self._budget -= time.monotonic() - now
+        return self._budget > 0
+
+    def learning_unasked(self, encoded: bytes) -> Steps[Frame]:
+        import_module("racktel.model.learn")  # loading NumPy is not part of the price
+        began = time.monotonic()
+        frame = yield from self._learning(encoded)
+        self._budget -= time.monotonic() - began
         return frame
 
     def decode(self, encoded: bytes) -> Frame:
         """The frame of any valid message."""
-        return self.recognise(encoded) or self._learn(encoded)
+        return self.recognise(encoded) or finish(self._learning(encoded))
+
+    def decoding(self, encoded: bytes) -> Steps[Frame]:
+        return self.recognise(encoded) or (yield from self._learning(encoded))
 
     def _is_busy(self, items: int) -> bool:
         if (now := time.monotonic()) - self._recent_since > _BUSY_SECONDS:
@@ -78,17 +94,19 @@ class Recogniser:
         self._recent_points += items
         return self._recent_points > _BUSY_POINTS
 
-    def _learn(self, encoded: bytes) -> Frame:
+    def _learning(self, encoded: bytes) -> Steps[Frame]:
         from racktel.model.layout import Frame
-        from racktel.model.learn import learn
+        from racktel.model.learn import learning
         from racktel.model.template import take_apart
 
         try:
-            layout, offsets = learn(encoded)
+            layout, offsets = yield from learning(encoded)
         except Irregular:
             message = schema.scope_class(Signal.METRICS).FromString(encoded)
             message.DiscardUnknownFields()
-            return self.decode(message.SerializeToString())
+            return (yield from self.decoding(message.SerializeToString()))
+        if known := self.recognise(encoded):  # another request learnt it during a pause
+            return known
         blank, row = take_apart(encoded, offsets)
         # Exemplars and exponential buckets change in every message, so those never repeat.
         if not any(series.rest for series in layout.series):

@@ -1,13 +1,17 @@
 """HTTP content encodings, with a limit that holds after decompression."""
 
+import contextlib
 import zlib
 
 import zstandard
 
+from racktel.component.budget import COPIES, TRIFLE, Claim
 from racktel.errors import BadData, TooLarge
 
+_PLAIN = ("", "identity", "none")
 _ZLIB_WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15, "zlib": 15}
 _MAX_FRAMES = 64
+_LIKELY_RATIO = 20
 _MAX_ZSTD_WINDOW = 32 * 2**20
 
 _zstd_compressor = zstandard.ZstdCompressor(level=1)
@@ -23,10 +27,41 @@ def compress(encoding: str, data: bytes) -> bytes:
     return zlib.compress(data, 1, _ZLIB_WINDOW_BITS[encoding])
 
 
+async def decompress_in_turn(
+    encoding: str, data: bytes, limit: int, claim: Claim, cost_per_byte: int = COPIES
+) -> bytes:
+    """A stranger's data, charged to `claim` before it is inflated."""
+    declared = min(_declared_size(encoding, data), limit)
+    claim.raise_to(declared * cost_per_byte)
+    await claim.turn()
+    try:
+        return decompress(encoding, data, declared)
+    except TooLarge:  # it has several parts, names no size, or lies
+        if declared == limit:
+            raise
+    claim.raise_to(min(limit, len(data) * _LIKELY_RATIO) + TRIFLE)
+    await claim.turn()
+    plain = decompress(encoding, data, limit)
+    claim.raise_to(len(plain) * cost_per_byte)
+    return plain
+
+
+def _declared_size(encoding: str, data: bytes) -> int:
+    """What the data says that it will decompress to. It can be wrong."""
+    if encoding in ("gzip", "x-gzip"):
+        # That of a cut or damaged body is any number, but gzip cannot expand more than this.
+        return min(int.from_bytes(data[-4:], "little"), 1032 * len(data))
+    if encoding == "zstd":
+        with contextlib.suppress(zstandard.ZstdError):
+            if (size := zstandard.frame_content_size(data)) > 0:
+                return size
+    return len(data) * (1 if encoding in _PLAIN else _LIKELY_RATIO)
+
+
 def decompress(encoding: str, data: bytes, limit: int) -> bytes:
     """Not thread-safe. Raises TooLarge without ever holding much more than `limit` bytes."""
     encoding = encoding.strip().lower()
-    if encoding in ("", "identity", "none") or not data:
+    if encoding in _PLAIN or not data:
         return data
     try:
         if encoding == "zstd":

@@ -1,21 +1,17 @@
-"""Keeps slow, silent and surplus connections from crowding out the ones that work."""
+"""Keeps slow and silent HTTP connections from crowding out the ones that work."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 
+from racktel.component.stats import Stats
+from racktel.net.acceptor import Accepted, Phase
+
 _SWEEPS_PER_TIMEOUT = 4
-
-
-@dataclass(slots=True)
-class _Connection:
-    transport: asyncio.Transport
-    unsent: int = 0
-    moved_at: float = 0.0
+_MAX_STREAMS = 16  # replies written piece by piece; each holds a snapshot of what it shows
+_LEAST_BYTES_PER_SECOND = 1024  # of a reply that waits to be read
 
 
 class GuardedServer(web.Server):
@@ -25,55 +21,64 @@ class GuardedServer(web.Server):
         self,
         handler: Any,
         *,
-        max_connections: int,
         header_timeout: float,
         write_timeout: float,
-        report: Callable[[str, str], None],
+        stats: Stats,
         **options: Any,
     ) -> None:
         super().__init__(handler, **options)
-        self._max_connections = max_connections
         self._header_timeout = header_timeout or float("inf")
         self._write_timeout = write_timeout or float("inf")
-        self._report = report
-        self._open: dict[object, _Connection] = {}
-        # Both are oldest first. A stranger has not yet made a request that was let in.
-        self._strangers: dict[object, float] = {}
-        self._idle: dict[object, None] = {}
+        self._stats = stats
+        self._open: dict[object, Accepted] = {}
+        self._unread: dict[Accepted, tuple[int, float]] = {}  # bytes, and when last they fell
+        self._streams: dict[Accepted, None] = {}  # oldest first
         self._sweeping: asyncio.TimerHandle | None = None
 
-    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
-        super().connection_made(handler, transport)
-        self._open[handler] = _Connection(transport)
-        self._strangers[handler] = time.monotonic()
-        if len(self._open) > self._max_connections:
-            # Other strangers go first, then the longest idle; the newcomer only if all are busy.
-            waiting = self._strangers if len(self._strangers) > 1 or not self._idle else self._idle
-            self._close(next(iter(waiting)))
-            limit = f"`max_connections` ({self._max_connections:,})"
-            self._report("too_many_connections", f"closed a waiting connection: over {limit}")
+    def protocol_for(self, connection: Accepted) -> asyncio.BaseProtocol:
+        return _Greeter(self, connection)
+
+    def adopt(self, connection: Accepted, transport: asyncio.Transport) -> None:
+        handler = self()
+        connection.transport, connection.since = transport, time.monotonic()
+        self._open[handler] = connection
+        transport.set_protocol(handler)
+        handler.connection_made(transport)
         self._sweep_later()
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
-        self._forget(handler)
+        if connection := self._open.pop(handler, None):
+            connection.forget()
+            self._streams.pop(connection, None)
 
-    def busy(self, handler: object) -> None:
-        self._strangers.pop(handler, None)
-        self._idle.pop(handler, None)
+    def begin(self, request: web.BaseRequest) -> None:
+        if connection := self._open.get(request.protocol):
+            connection.enter(Phase.BUSY if request.content.is_eof() else Phase.RECEIVING)
+            if connection.phase is Phase.RECEIVING:
+                request.content.on_eof(lambda: _has_received(connection))
 
-    def idle(self, handler: object) -> None:
-        if handler in self._open:
-            self._idle[handler] = None
+    def end(self, request: web.BaseRequest) -> None:
+        if connection := self._open.get(request.protocol):
+            connection.enter(Phase.IDLE)
+            self._streams.pop(connection, None)
 
-    def _forget(self, handler: object) -> None:
-        self.busy(handler)
-        self._open.pop(handler, None)
+    def begin_stream(self, request: web.BaseRequest) -> None:
+        """Past the limit, the oldest stream that its client is not keeping up with ends."""
+        if connection := self._open.get(request.protocol):
+            self._streams[connection] = None
+        if len(self._streams) > _MAX_STREAMS:
+            slow = next(filter(_unsent, self._streams), None)
+            if slow is None and len(self._streams) > 4 * _MAX_STREAMS:
+                raise web.HTTPServiceUnavailable(headers={"Retry-After": "1"})
+            if slow:
+                del self._streams[slow]
+                self._close_slow(slow)
 
-    def _close(self, handler: object) -> None:
-        transport = self._open[handler].transport
-        self._forget(handler)
-        transport.abort()
+    def _close_slow(self, connection: Accepted) -> None:
+        connection.close()
+        why = "closed a connection that stopped reading its reply"
+        self._stats.refuse("slow_client", connection.peer, why)
 
     def _sweep_later(self) -> None:
         if self._open and self._sweeping is None:  # with no connections, no wake-ups
@@ -82,15 +87,39 @@ class GuardedServer(web.Server):
 
     def _sweep(self) -> None:
         self._sweeping, now = None, time.monotonic()
-        for handler, since in list(self._strangers.items()):
-            if now - since > self._header_timeout:
-                self._close(handler)  # browsers open spare connections, so this is no error
-        for handler, connection in list(self._open.items()):
-            transport = connection.transport
-            unsent = 0 if transport.is_closing() else transport.get_write_buffer_size()
-            if not unsent or unsent != connection.unsent:
-                connection.unsent, connection.moved_at = unsent, now
-            elif now - connection.moved_at > self._write_timeout:
-                self._close(handler)
-                self._report("slow_client", "closed a connection that stopped reading its reply")
+        earlier, self._unread = self._unread, {}
+        for connection in list(self._open.values()):
+            if connection.phase is Phase.STRANGER and now - connection.since > self._header_timeout:
+                connection.close()  # browsers open spare connections, so this is no error
+            elif unsent := _unsent(connection):
+                before, since = earlier.get(connection, (0, now))
+                if abs(unsent - before) > _LEAST_BYTES_PER_SECOND * (now - since):
+                    before, since = unsent, now
+                self._unread[connection] = before, since
+                if now - since > self._write_timeout:
+                    self._close_slow(connection)
         self._sweep_later()
+
+
+class _Greeter(asyncio.Protocol):
+    """Stands in until any handshake is over, so that one that fails leaves nothing behind."""
+
+    def __init__(self, server: GuardedServer, connection: Accepted) -> None:
+        self._server = server
+        self._connection = connection
+
+    def connection_made(self, transport: Any) -> None:
+        self._server.adopt(self._connection, transport)
+
+
+def _has_received(connection: Accepted) -> None:
+    if connection.phase is Phase.RECEIVING:
+        connection.enter(Phase.BUSY)
+
+
+def _unsent(connection: Accepted) -> int:
+    transport = connection.transport
+    try:
+        return transport.get_write_buffer_size() if transport else 0
+    except (AttributeError, RuntimeError):  # it is closed, and the protocol is yet to be told
+        return 0

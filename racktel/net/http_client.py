@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import aiohttp
@@ -76,9 +76,17 @@ class HttpClient:
             self._tls = client_context(tls)  # now, so that a wrong file stops the start
 
     async def request(
-        self, method: str, url: str | URL, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        method: str,
+        url: str | URL,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        charge: Callable[[int], None] | None = None,
     ) -> Reply:
-        """Any status is a Reply. Raises TryAgain if there is none, TooLarge if it is too long."""
+        """Any status is a Reply. Raises TryAgain if there is none, TooLarge if it is too long.
+
+        `charge` is told of each piece of the reply, and may raise.
+        """
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(
@@ -95,15 +103,19 @@ class HttpClient:
             async with self._session.request(
                 method, url, headers=headers, data=body, allow_redirects=False, proxy=self._proxy
             ) as response:
-                return Reply(response.status, response.headers, await self._read(response))
+                return Reply(response.status, response.headers, await self._read(response, charge))
         except aiohttp.ClientError as error:
             cause = _cause(error, str(url).startswith("https:"))
             raise TryAgain(f"{without_login(str(url))}: {cause}") from None
 
-    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _read(
+        self, response: aiohttp.ClientResponse, charge: Callable[[int], None] | None
+    ) -> bytes:
         body = bytearray()
         try:
             while piece := await response.content.readany():
+                if charge:
+                    charge(len(piece))
                 body += piece
                 if len(body) > self._max_reply_bytes:
                     raise TooLarge(

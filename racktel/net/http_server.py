@@ -9,16 +9,18 @@ from functools import partial
 from aiohttp import web
 
 from racktel.component import Context
+from racktel.component.budget import COPIES, Claim, Pool
 from racktel.component.stats import Stats
 from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
 from racktel.errors import BadData, ConfigError, TooLarge, TryAgain
-from racktel.net.address import listening_on, split_address
+from racktel.net.acceptor import Acceptor
+from racktel.net.address import split_address
 from racktel.net.auth import ListenerAuth, authenticator, make_origin
-from racktel.net.compression import decompress
+from racktel.net.compression import decompress_in_turn
 from racktel.net.connections import GuardedServer
 from racktel.net.cors import CorsSettings
 from racktel.net.http_client import header_values
-from racktel.net.tls import HANDSHAKE_SECONDS, ServerTls, certificate_name, server_context
+from racktel.net.tls import ServerTls, certificate_name, server_context
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -43,6 +45,10 @@ class EndpointSettings(Settings):
 
 
 class ListenerSettings(EndpointSettings):
+    max_connections_per_peer: int = setting(
+        "The most from one address. If 0, whichever has most gives way once the listener is full.",
+        default=0,
+    )
     read_header_timeout: Duration = setting(
         "The limit for a new connection's first request to begin.", default=Duration(20)
     )
@@ -57,6 +63,8 @@ class ListenerSettings(EndpointSettings):
     def check(self) -> None:
         super().check()
         header_values(self.response_headers)
+        if self.max_connections_per_peer < 0:
+            raise ValueError("`max_connections_per_peer` cannot be negative")
 
 
 class IntakeSettings(ListenerSettings):
@@ -83,7 +91,8 @@ class IntakeSettings(ListenerSettings):
 
 
 class _Request(web.BaseRequest):
-    ATTRS = web.BaseRequest.ATTRS | {"origin", "reply_headers"}
+    ATTRS = web.BaseRequest.ATTRS | {"origin", "reply_headers", "server"}
+    server: GuardedServer
     origin: dict[str, str]
     reply_headers: Mapping[str, str] = {}
 
@@ -95,6 +104,8 @@ def origin_of(request: web.BaseRequest) -> dict[str, str]:
 
 async def begin_stream(request: web.BaseRequest, response: web.StreamResponse) -> None:
     """Sends the headers of a reply that its handler writes piece by piece."""
+    if isinstance(request, _Request):
+        request.server.begin_stream(request)
     _add_reply_headers(request, response)
     await response.prepare(request)
 
@@ -125,54 +136,45 @@ class HttpListener:
         self._fallback = fallback
         self._log = log
         self._context = context
-        self._report = Stats(log).error
+        self._stats = Stats(log)
         self._tls = server_context(settings.tls, self._handshake_failed)
         self._reply_headers = header_values(settings.response_headers)
         self._include_metadata = isinstance(settings, IntakeSettings) and settings.include_metadata
         self._server: GuardedServer | None = None
-        self._socket: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
 
     def _handshake_failed(self, why: str) -> None:
-        self._report("tls", f"a TLS handshake failed: {why}")
+        self._stats.error("tls", f"a TLS handshake failed: {why}")
 
     async def start(self) -> None:
         settings, loop = self._settings, asyncio.get_running_loop()
         if self._context:
             authenticator(self._context, settings.auth, server=True)
-            if self._context.stats:
-                self._report = self._context.stats.error
+            self._stats = self._context.stats or self._stats
         elif settings.auth.authenticator:
             raise ConfigError("this listener cannot check `auth`, so it does not start")
-        self._server = GuardedServer(
+        server = self._server = GuardedServer(
             self._handle,
-            max_connections=settings.max_connections,
             header_timeout=settings.read_header_timeout,
             write_timeout=settings.write_timeout,
-            report=self._report,
+            stats=self._stats,
             request_factory=partial(_Request, loop=loop),
             access_log=None,
             logger=_quiet_log,
             auto_decompress=False,
             keepalive_timeout=settings.idle_timeout or 86400,
         )
-        with listening_on(settings.endpoint) as (host, port):
-            self._socket = await loop.create_server(
-                self._server,
-                host,
-                port,
-                backlog=4096,
-                ssl=self._tls,
-                ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
-            )
-        self.port = self._socket.sockets[0].getsockname()[1]
+        limits = settings.max_connections, settings.max_connections_per_peer
+        self._acceptor = Acceptor(server.protocol_for, self._stats, self._tls, *limits)
+        host, self.port = await self._acceptor.listen(settings.endpoint)
         self._log.info(
             "listening for %s on %s:%d", "HTTPS" if self._tls else "HTTP", host, self.port
         )
 
     async def stop(self) -> None:
-        if self._socket and self._server:
-            self._socket.close()
-            self._socket = None
+        if self._acceptor and self._server:
+            self._acceptor.close()
+            self._acceptor = None
             await asyncio.sleep(0)  # lets requests that were just accepted begin
             self._server.pre_shutdown()
             await self._server.shutdown(_SHUTDOWN_SECONDS)
@@ -195,11 +197,12 @@ class HttpListener:
             return web.Response(status=204)
         if (refusal := await self._admit(request)) is not None:
             return refusal
-        self._server.busy(request.protocol)
+        request.server = self._server
+        self._server.begin(request)
         try:
             response = await self._route(request)
         finally:
-            self._server.idle(request.protocol)
+            self._server.end(request)
         if not self._settings.keep_alives_enabled:
             response.force_close()
         return response
@@ -217,7 +220,7 @@ class HttpListener:
                 return web.Response(status=503, text=f"{error}\n", headers={"Retry-After": "1"})
             if found is None:
                 why = "wrong credentials" if credentials else "no credentials"
-                self._report("unauthenticated", f"refused {address}: {why}")
+                self._stats.refuse("unauthenticated", address, why)
                 challenge = {"WWW-Authenticate": checker.challenge}
                 return web.Response(status=401, text=f"{why}\n", headers=challenge)
             login = found
@@ -240,48 +243,54 @@ class HttpListener:
 
 
 class BodyReader:
-    """Reads request bodies within the limits on size, time and bytes in flight."""
+    """Reads request bodies within the limits on size and time, and charges the memory budget.
 
-    def __init__(self, settings: IntakeSettings) -> None:
+    `cost_per_byte` is the most memory that decoding and passing on a byte of body takes. With
+    `stats`, each refusal is counted against its sender.
+    """
+
+    def __init__(
+        self, settings: IntakeSettings, stats: Stats | None = None, cost_per_byte: int = COPIES
+    ) -> None:
         self._settings = settings
-        self._in_flight = 0
+        self._stats = stats
+        self._cost_per_byte = cost_per_byte
+        self._in_flight = Pool(settings.max_in_flight_bytes)
 
     @contextlib.asynccontextmanager
     async def body(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
         """The decompressed body; it counts as in flight until the block ends."""
+        with Claim(request.remote or "", self._stats) as claim:
+            yield await self.read(request, claim)
+
+    async def read(self, request: web.BaseRequest, claim: Claim) -> bytes:
+        """The same, for a receiver that charges more to the claim as it decodes."""
         limit = self._settings.max_request_body_size
-        too_large = f"the body is larger than the limit of {limit:,} bytes"
         if (request.content_length or 0) > limit:
-            raise TooLarge(too_large)
+            raise _too_large(limit)
         encoding = request.headers.get("Content-Encoding", "").strip().lower()
         allowed = self._settings.compression_algorithms
         if allowed and encoding and encoding not in allowed:
             raise BadData(f"Content-Encoding `{encoding[:30]}` is not in `compression_algorithms`")
-        held = 0
+        sent = await self._receive(request, claim, limit)
+        body = await decompress_in_turn(encoding, sent, limit, claim, self._cost_per_byte)
+        claim.hold(self._in_flight, max(len(body) - len(sent), 0))
+        return body
 
-        def hold(size: int) -> None:
-            nonlocal held
-            held += size
-            self._in_flight += size
-            if held < self._in_flight > self._settings.max_in_flight_bytes:
-                raise TryAgain("too much data is in flight", 1)
-
+    async def _receive(self, request: web.BaseRequest, claim: Claim, limit: int) -> bytes:
+        pieces, size = [], 0
         try:
-            pieces = []
-            try:
-                async with asyncio.timeout(self._settings.read_timeout or None):
-                    while piece := await request.content.readany():
-                        hold(len(piece))
-                        if held > limit:
-                            raise TooLarge(too_large)
-                        pieces.append(piece)
-            except TimeoutError:
-                raise TryAgain("the body arrived too slowly") from None
-            except web.RequestPayloadError:
-                raise BadData("the body's framing is broken") from None
-            body = decompress(encoding, b"".join(pieces), limit)
-            pieces.clear()
-            hold(len(body) - held)
-            yield body
-        finally:
-            self._in_flight -= held
+            async with claim.receiving(self._settings.read_timeout):
+                while piece := await request.content.readany():
+                    if (size := size + len(piece)) > limit:
+                        raise _too_large(limit)
+                    claim.hold(self._in_flight, len(piece))
+                    claim.charge(len(piece))
+                    pieces.append(piece)
+        except web.RequestPayloadError:
+            raise BadData("the body's framing is broken") from None
+        return b"".join(pieces)
+
+
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(f"the body is larger than the limit of {limit:,} bytes")

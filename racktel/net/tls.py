@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from racktel.config.settings import Duration, Secret, Settings, setting
+from racktel.config.settings import Duration, Secret, Settings, setting, unhonoured
 from racktel.errors import BadData, ConfigError
 from racktel.net.watched import Watched
 from racktel.system.textfile import read_text
@@ -86,8 +86,8 @@ class ServerTls(_Tls):
     client_ca_file: str = setting(
         "Mutual TLS: clients must show a certificate from one of these authorities.", default=""
     )
-    client_ca_file_reload: bool = setting(
-        "Accepted for compatibility: changed files are always read again.", default=True
+    client_ca_file_reload: bool = unhonoured(
+        "changed files are always read again", default=True, unless=[True]
     )
 
     def check(self) -> None:

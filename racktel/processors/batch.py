@@ -1,18 +1,17 @@
 """The `batch` processor."""
 
-from racktel.api import Batch, Context, Duration, Processor, Settings, setting
+from racktel.api import Batch, Context, Duration, Processor, Settings, setting, unhonoured
 
-_UNUSED = "Accepted for compatibility: exporters send at once when idle, and merge when busy."
+_AT_ONCE = "exporters send at once when idle, and merge what arrives while they are busy"
+_MERGED = "requests with different headers are merged, and no header is passed on"
 
 
 class BatchSettings(Settings):
     send_batch_max_size: int = setting("Most items in one request; 0 for no limit.", default=0)
-    send_batch_size: int = setting(_UNUSED, default=8192)
-    timeout: Duration = setting(_UNUSED, default=Duration(0.2))
-    metadata_keys: list[str] = setting(
-        "Accepted for compatibility: requests are not kept apart by header.", default=[]
-    )
-    metadata_cardinality_limit: int = setting("Accepted for compatibility.", default=1000)
+    send_batch_size: int = unhonoured(_AT_ONCE, default=8192, unless=[0])
+    timeout: Duration = unhonoured(_AT_ONCE, default=Duration(0.2), unless=[0])
+    metadata_keys: list[str] = unhonoured(_MERGED, default=[], unless=[[]])
+    metadata_cardinality_limit: int = unhonoured(_MERGED, default=1000, unless=[0])
 
     def check(self) -> None:
         if self.send_batch_max_size < 0 or self.send_batch_size < 0:
@@ -24,6 +23,8 @@ class BatchProcessor(Processor[BatchSettings]):
 
     It holds no data, so it cannot lose any that was acknowledged.
     """
+
+    reads_items = False
 
     def __init__(self, settings: BatchSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -14,14 +14,19 @@ from racktel.api import (
     Layout,
     PerLayout,
     Processor,
+    Rejected,
     Resource,
     Settings,
     Signal,
+    peer_of,
+    sender_of,
     setting,
 )
+from racktel.component.budget import current_claim
 from racktel.model import resource as keys
 from racktel.model.attributes import as_text
 from racktel.model.subsets import subset
+from racktel.processors.holdings import Author, Holdings
 
 Hashes = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -61,9 +66,11 @@ class _Identities:
 class _Admitted:
     """The series of one resource, sorted by hash."""
 
-    __slots__ = ("ids", "names", "seen")
+    __slots__ = ("author", "ids", "key", "names", "seen")
 
-    def __init__(self) -> None:
+    def __init__(self, key: int, author: Author | None) -> None:
+        self.key = key
+        self.author = author  # None for the host's own readings, which never give way
         self.ids: Hashes = np.zeros(0, np.int64)
         self.names: Hashes = self.ids
         self.seen: NDArray[np.float64] = np.zeros(0)
@@ -86,8 +93,9 @@ class _Admitted:
 
 
 class CardinalityProcessor(Processor[CardinalitySettings]):
-    """Caps the number of series. Those already admitted go on; new ones are dropped and counted.
+    """Caps the number of series. New ones past it are dropped, and their sender is told.
 
+    Once it is full, the sender with the most series gives up places to those with fewer.
     Its log line, which `racktel status` also shows, names the worst offenders.
     """
 
@@ -98,6 +106,8 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         self.series = 0
         self._identities = PerLayout(_Identities)
         self._admitted: dict[int, _Admitted] = {}  # by the resource's hash
+        self._by_author: dict[Author, dict[int, _Admitted]] = {}
+        self._holdings = Holdings()
         self._per_metric: Counter[int] = Counter()
         # Dropped points, by metric and source.
         self._offenders: Counter[tuple[str, str]] = Counter()
@@ -108,50 +118,81 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         now = time.monotonic()
         if now - self._swept > self.settings.expiration / 10:
             self.sweep(now)
-        parts, dropped = [], 0
+        parts, is_polled = [], current_claim() is None
+        dropped: Counter[str] = Counter()
         for resource, frame in batch.frames():
             identities = self._identities(frame.layout)
-            keep = self._admit(resource, identities, now)
+            host, part = resource.author
+            is_own = is_polled and not part
+            author = None if is_own else (host or peer_of(batch.origin), part)
+            keep = self._admit(resource, author, identities, now)
             if keep.any():
                 parts.append((resource, subset(frame, keep)))
             # A marker for a series that never got through ends nothing.
             refused = np.flatnonzero(~keep & ~identities.ended).tolist()
             if refused:
-                dropped += len(refused)
+                dropped[sender_of(resource, batch.origin)] += len(refused)
                 self._blame(resource, frame, refused)
         if dropped:
-            self.stats.drop("cardinality", Signal.METRICS, dropped, self._report())
+            report = self._report()
+            for sender, count in dropped.items():
+                self.stats.drop("cardinality", Signal.METRICS, count, report, sender)
+            # The report names other senders, who are none of this one's business.
+            why = f"new series of {', '.join(list(dropped)[:_OFFENDERS_NAMED])} are over a limit"
+            self.rejected = Rejected(dropped.total(), f"{why} of `{self.id}`")
         return batch.with_parts(parts)
 
-    def _admit(self, resource: Resource, identities: _Identities, now: float) -> Mask:
-        settings, key = self.settings, hash(resource)
-        admitted = self._admitted.get(key) or _Admitted()
+    def _admit(
+        self, resource: Resource, author: Author | None, identities: _Identities, now: float
+    ) -> Mask:
+        key = hash(resource)
+        admitted = self._admitted.get(key) or _Admitted(key, author)
         keep, places = admitted.touch(identities.ids, now)
-        has_place = key in self._admitted or len(self._admitted) < settings.max_resources
         if identities.has_markers:
             gone = np.zeros(len(admitted.ids), np.bool_)
             gone[places[identities.ended[keep]]] = True
             self._release(admitted, gone)
-        if has_place and not keep.all():
-            room = settings.max_series - self.series
-            if settings.max_series_per_resource:
-                room = min(room, settings.max_series_per_resource - len(admitted.ids))
-            new = self._fitting(identities, np.flatnonzero(~keep & ~identities.ended), room)
+        if not keep.all() and len(new := np.flatnonzero(~keep & ~identities.ended)):
+            new = new[np.sort(np.unique(identities.ids[new], return_index=True)[1])]
+            new = self._fitting(identities, new, self._room(admitted, len(new)))
             if len(new):
                 admitted.add(identities.ids[new], identities.names[new], now)
                 self._admitted[key] = admitted
                 self.series += len(new)
+                if admitted.author:
+                    self._holdings.add(admitted.author, len(new))
+                    self._by_author.setdefault(admitted.author, {})[key] = admitted
                 keep |= np.isin(identities.ids, identities.ids[new])
-        if not len(admitted.ids):
-            self._admitted.pop(key, None)
         return keep
+
+    def _room(self, admitted: _Admitted, wanted: int) -> int:
+        """How many more series a resource may have, once greedier senders have given way."""
+        settings = self.settings
+        if settings.max_series_per_resource:
+            wanted = min(wanted, settings.max_series_per_resource - len(admitted.ids))
+        if admitted.key not in self._admitted and len(self._admitted) >= settings.max_resources:
+            donor = self._holdings.donor(admitted.author, 0)
+            if not donor or (admitted.author and len(self._by_author[donor[0]]) < 2):
+                return 0
+            self._take_back(donor[0], settings.max_series)
+        while (free := settings.max_series - self.series) < wanted:
+            if not (donor := self._holdings.donor(admitted.author, free)):
+                return free
+            self._take_back(donor[0], min(donor[1], wanted - free))
+        return wanted
+
+    def _take_back(self, author: Author, most: int) -> None:
+        """From its newest resource, the series that have been silent longest."""
+        newest = next(reversed(self._by_author[author].values()))
+        gone = np.zeros(len(newest.ids), np.bool_)
+        gone[np.argsort(newest.seen, kind="stable")[:most]] = True
+        self._release(newest, gone)
 
     def _fitting(
         self, identities: _Identities, new: NDArray[np.intp], room: int
     ) -> NDArray[np.intp]:
         if room <= 0:
             return new[:0]
-        new = new[np.sort(np.unique(identities.ids[new], return_index=True)[1])]
         if not (limit := self.settings.max_series_per_metric):
             return new[:room]
         fitting: list[int] = []
@@ -169,16 +210,21 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
                 del self._per_metric[name]
         admitted.ids, admitted.names = admitted.ids[~gone], admitted.names[~gone]
         admitted.seen = admitted.seen[~gone]
+        if admitted.author and gone.any():
+            self._holdings.add(admitted.author, -int(gone.sum()))
+        was_last = not len(admitted.ids) and self._admitted.pop(admitted.key, None) is not None
+        if was_last and admitted.author:
+            del self._by_author[admitted.author][admitted.key]
+            if not self._by_author[admitted.author]:
+                del self._by_author[admitted.author]
 
     def sweep(self, now: float) -> None:
         """Free the places of series that have stopped, and let old offences fade."""
         self._swept = now
-        for key, admitted in list(self._admitted.items()):
+        for admitted in list(self._admitted.values()):
             gone = admitted.seen < now - self.settings.expiration
             if gone.any():
                 self._release(admitted, gone)
-            if not len(admitted.ids):
-                del self._admitted[key]
         self._offenders = +Counter({key: count // 2 for key, count in self._offenders.items()})
 
     def _blame(self, resource: Resource, frame: Frame, refused: list[int]) -> None:

@@ -3,7 +3,17 @@
 from functools import partial
 from typing import Any, Literal
 
-from racktel.api import Batch, Context, Processor, Resource, Settings, Signal, frame_of, setting
+from racktel.api import (
+    Batch,
+    Context,
+    Processor,
+    Resource,
+    Settings,
+    Signal,
+    frame_of,
+    setting,
+    unhonoured,
+)
 from racktel.model.batch import Chunk
 from racktel.model.subsets import subset
 from racktel.processors.conditions import AnyOf, Condition, Item, Not, mask_of
@@ -13,7 +23,7 @@ from racktel.processors.ottl_paths import VISIBLE, Level
 from racktel.processors.scopes import Records, remove_items
 
 ErrorMode = Literal["ignore", "silent", "propagate"]
-_NO_ERRORS = "Accepted for compatibility: no supported condition can fail."
+_NO_ERRORS = "a condition that cannot be evaluated is false, and the data goes on"
 
 
 class _Section(Settings):
@@ -63,7 +73,7 @@ def _at(**texts: list[str]) -> list[tuple[Level, str]]:
 class ConditionGroup(Settings):
     conditions: list[str] = setting("Conditions.")
     context: Level | None = setting("What paths with no prefix refer to.", default=None)
-    error_mode: ErrorMode = setting(_NO_ERRORS, default="ignore")
+    error_mode: ErrorMode = unhonoured(_NO_ERRORS, default="ignore", unless=["ignore", "silent"])
 
 
 class FilterSettings(Settings):
@@ -74,7 +84,7 @@ class FilterSettings(Settings):
     metric_conditions: list[str | ConditionGroup] = setting("With prefixed paths.", default=[])
     log_conditions: list[str | ConditionGroup] = setting("With prefixed paths.", default=[])
     trace_conditions: list[str | ConditionGroup] = setting("With prefixed paths.", default=[])
-    error_mode: ErrorMode = setting(_NO_ERRORS, default="ignore")
+    error_mode: ErrorMode = unhonoured(_NO_ERRORS, default="ignore", unless=["ignore", "silent"])
 
     def check(self) -> None:
         for signal in Signal:

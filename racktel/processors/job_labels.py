@@ -80,6 +80,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
     This host's jobs come from the `jobs` receiver; other hosts' from their passing `job.info`.
     """
 
+    reads_items = False
     signals = frozenset({Signal.METRICS})
 
     def __init__(self, settings: JobLabelsSettings, context: Context) -> None:

@@ -11,6 +11,8 @@ class ResourceSettings(Settings):
 class ResourceProcessor(Processor[ResourceSettings]):
     """Changes resource attributes, and can stamp the sender's identity. It decodes no point."""
 
+    reads_items = False
+
     def __init__(self, settings: ResourceSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._changed: BoundedCache[tuple[Resource, Known], Resource] = BoundedCache(64 * 2**20)

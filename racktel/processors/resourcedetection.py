@@ -83,11 +83,15 @@ class ResourceDetectionSettings(Settings):
     kubernetes: KubernetesSettings = setting(
         "The `kubernetes` detector.", default=KubernetesSettings()
     )
-    timeout: Duration = setting("Accepted for compatibility.", default=Duration(5))
+    timeout: Duration = setting(
+        "For the resolver's answer; then the short name is used.", default=Duration(5)
+    )
 
 
 class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
     """Adds the host, the cluster, OTEL_RESOURCE_ATTRIBUTES and the Kubernetes pod to resources."""
+
+    reads_items = False
 
     def __init__(self, settings: ResourceDetectionSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -111,7 +115,11 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
     async def start(self) -> None:
         wants_full_name = self.settings.system.hostname_sources[:1] not in ([], ["os"])
         if wants_full_name and self._found.get(HOST) == socket.gethostname():
-            self._found[HOST] = await asyncio.to_thread(socket.getfqdn)
+            try:
+                async with asyncio.timeout(self.settings.timeout or None):
+                    self._found[HOST] = await asyncio.to_thread(socket.getfqdn)
+            except TimeoutError:
+                self.stats.error("timeout", "the resolver did not give this host's full name")
 
     def process(self, batch: Batch) -> Batch:
         if not self._found:

@@ -21,6 +21,10 @@ def use_one_arena() -> None:
 def give_back() -> None:
     """Free unreachable cycles, and return the heap's free pages to the system."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
     if hasattr(_libc, "malloc_trim"):  # glibc only
         _libc.malloc_trim(0)
 

@@ -16,6 +16,7 @@ Steps: TypeAlias = Generator[None, None, T]
 
 _OWN = ""
 _STRETCH_SECONDS = 0.02  # of work, after which the loop gets a rest
+_SIZE_WOKEN_AT_ONCE = 2**19  # small requests that run together also share a disk's sync
 _REST_SHARE, _LONGEST_REST = 0.05, 0.01
 
 
@@ -56,12 +57,15 @@ class _Turns:
             # A request needs several rounds of the loop, so one round between steps is too few.
             loop.call_later(min(worked * _REST_SHARE, _LONGEST_REST), self._begin_stretch)
         elif self._waiting:
-            peer, queue = next(iter(self._waiting.items()))
-            turn = heapq.heappop(queue)[2]
-            if not queue:
-                del self._waiting[peer]
-            if not turn.cancelled():
-                turn.set_result(None)
+            room = _SIZE_WOKEN_AT_ONCE
+            while self._waiting and room > 0:
+                peer, queue = next(iter(self._waiting.items()))
+                size, _, turn = heapq.heappop(queue)
+                room -= size or room
+                if not queue:
+                    del self._waiting[peer]
+                if not turn.cancelled():
+                    turn.set_result(None)
             loop.call_soon(self._wake_next)
         else:
             self._began = 0.0
@@ -83,7 +87,7 @@ async def take_turn(peer: str = _OWN, size: int = 0) -> None:
     """Call before each step of long work. It returns at once unless the loop is busy.
 
     Peers take turns, and one peer's smallest work goes first. The collector's own work, which
-    names no peer, gets every other stretch.
+    names no peer, gets every other stretch. `size` is the memory that the work takes, if known.
     """
     loop = asyncio.get_running_loop()
     turns = _turns.get(loop) or _turns.setdefault(loop, _Turns())

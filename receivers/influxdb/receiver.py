@@ -1,8 +1,6 @@
 """Answers InfluxDB's v1 and v2 write routes, so that its clients need no change."""
 
-import asyncio
 import math
-import time
 from typing import ClassVar
 from urllib.parse import parse_qs
 
@@ -23,7 +21,9 @@ from racktel.api import (
     origin_of,
     setting,
 )
-from racktel.formats.influx.parser import LineConverter, LineError, parse_lines
+from racktel.component.budget import Claim
+from racktel.formats.influx.parser import LineConverter, LineError
+from racktel.formats.influx.reading import read_lines
 
 _V2_WRITE = "/api/v2/write"
 _V2_CODES = {
@@ -34,7 +34,6 @@ _V2_CODES = {
 }
 _VERSION = {"X-Influxdb-Version": f"racktel-{__version__}"}
 _ERRORS_SHOWN = 10
-_LARGE_BODY = 2**19
 _MAX_QUERY_BYTES = 4096
 
 
@@ -74,7 +73,6 @@ class InfluxdbReceiver(Receiver[InfluxdbReceiverSettings]):
         self.listener = HttpListener(settings, routes, self.log, context=context)
         self._reader = BodyReader(settings)
         self._converter = LineConverter(self.id, settings.counters, settings.bare_value)
-        self._parsing_large = asyncio.Lock()
 
     async def start(self) -> None:
         await self.listener.start()
@@ -86,11 +84,11 @@ class InfluxdbReceiver(Receiver[InfluxdbReceiverSettings]):
         if request.method != "POST":
             return _refusal(request, 405, "use POST", {"Allow": "POST"})
         try:
-            async with self._reader.body(request) as body:
-                complaint = await self._take(body, request)
+            with Claim(request.remote or "", self.stats) as claim:
+                complaint = await self._take(
+                    await self._reader.read(request, claim), request, claim
+                )
         except (BadData, TryAgain) as error:
-            reason = "refused" if isinstance(error, TryAgain) else "bad_request"
-            self.stats.error(reason, f"from {request.remote}: {error}")
             if isinstance(error, TryAgain):  # 503 is what both versions' clients try again
                 wait = {"Retry-After": str(math.ceil(error.retry_after or 1))}
                 return _refusal(request, 503, str(error), wait)
@@ -99,25 +97,18 @@ class InfluxdbReceiver(Receiver[InfluxdbReceiverSettings]):
             return _refusal(request, 400, complaint)
         return web.Response(status=204, headers=_VERSION)
 
-    async def _take(self, body: bytes, request: web.BaseRequest) -> str:
+    async def _take(self, body: bytes, request: web.BaseRequest, claim: Claim) -> str:
         """Makes the good lines safe, then says what was wrong with the others."""
-        arguments = body, request.query.get("precision", ""), time.time_ns()
-        if len(body) < _LARGE_BODY:
-            lines, errors = parse_lines(*arguments)
-        else:
-            async with self._parsing_large:  # off the loop, so that polls keep time
-                lines, errors = await asyncio.to_thread(parse_lines, *arguments)
-        self._converter.strings_skipped = 0
-        batch = self._converter.batch(lines, origin_of(request))
-        strings, taken = self._converter.strings_skipped, len(lines)
-        del lines
+        precision, origin = request.query.get("precision", ""), origin_of(request)
+        batch, taken, errors, strings = await read_lines(
+            self._converter, body, precision, origin, claim
+        )
         rejected = await self.context.outlet.deliver(batch, self.settings.ack_timeout)
         if strings:
             self._count_strings(strings)
         complaints = [_describe(errors)] if errors else []
         if errors:
-            detail = f"from {request.remote}: {complaints[0]}"
-            self.stats.drop("malformed", Signal.METRICS, len(errors), detail)
+            self.stats.drop("malformed", Signal.METRICS, len(errors), complaints[0], claim.sender)
         if rejected and rejected.items:
             complaints.append(f"{rejected.items} points were rejected: {rejected.message}")
         prefix = "partial write: " if taken else "unable to parse "

@@ -1,5 +1,7 @@
 """OTLP/gRPC. Requests stay bytes: grpcio is given no deserialiser."""
 
+import contextlib
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -7,9 +9,13 @@ from urllib.parse import unquote
 import grpc
 
 from racktel.api import BadData, Batch, RacktelError, Receiver, Signal, TryAgain
+from racktel.component.budget import COPIES, Claim, Pool
+from racktel.model.decoding import decoding
 from racktel.model.schema import grpc_service
+from racktel.net.acceptor import descriptors_set_aside
 from racktel.net.address import join_address, split_address
 from racktel.net.auth import authenticator, make_origin
+from racktel.net.grpc_reads import WINDOW_OPTIONS, MessageReader
 from racktel.net.otlp_status import STATUS_TRAILER, response_for, status_for
 from racktel.net.tls import HANDSHAKE_SECONDS, load_server
 from racktel.net.watched import Watched
@@ -19,6 +25,7 @@ from .settings import GrpcSettings
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _SHARE_OF_DEADLINE = 0.8  # the refusal must still get back in time
 _SHUTDOWN_SECONDS = 5
+_PLAIN_HANDSHAKE_SECONDS = 5  # grpcio cannot evict, so silent connections must time out soon
 
 
 class OtlpGrpcServer:
@@ -28,7 +35,9 @@ class OtlpGrpcServer:
         self._receiver = receiver
         self._outlet = receiver.context.outlet
         self._server: grpc.aio.Server | None = None
-        self._in_flight = 0
+        self._in_flight = Pool(settings.max_in_flight_bytes)
+        self._reader = MessageReader(settings.max_recv_msg_size_mib * 2**20)
+        self._held = contextlib.ExitStack()
         tls = settings.tls
         self._certificates = None
         if tls.enabled:
@@ -56,19 +65,22 @@ class OtlpGrpcServer:
 
     async def start(self) -> None:
         settings = self._settings
+        connections = self._held.enter_context(descriptors_set_aside(settings.max_connections))
+        handshake = HANDSHAKE_SECONDS if self._certificates else _PLAIN_HANDSHAKE_SECONDS
         server = grpc.aio.server(
             options=[
                 ("grpc.max_receive_message_length", settings.max_recv_msg_size_mib * 2**20),
                 ("grpc.max_concurrent_streams", settings.max_concurrent_streams),
                 ("grpc.so_reuseport", 0),  # or a second collector would silently take half
-                ("grpc.max_allowed_incoming_connections", settings.max_connections),
-                ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+                ("grpc.max_allowed_incoming_connections", connections),
+                ("grpc.server_handshake_timeout_ms", handshake * 1000),
+                *WINDOW_OPTIONS,
                 *settings.keepalive.options(),
             ]
         )
-        for signal in filter(self._outlet.accepts, Signal):
-            export: Any = grpc.unary_unary_rpc_method_handler(partial(self._export, signal))
-            handler = grpc.method_handlers_generic_handler(grpc_service(signal), {"Export": export})
+        for service, method, signal in self._methods():
+            export: Any = grpc.stream_unary_rpc_method_handler(partial(self._export, signal))
+            handler = grpc.method_handlers_generic_handler(service, {method: export})
             server.add_generic_rpc_handlers([handler])
         host, port = split_address(settings.endpoint)
         try:
@@ -81,9 +93,19 @@ class OtlpGrpcServer:
         protocol = "gRPC with TLS" if self._certificates else "gRPC"
         self._receiver.log.info("listening for %s on %s:%d", protocol, host, self.port)
 
+    def _methods(self) -> Iterable[tuple[str, str, Signal]]:
+        """Each one's service, name and signal."""
+        return ((grpc_service(one), "Export", one) for one in Signal if self._outlet.accepts(one))
+
+    async def _decoded(
+        self, signal: Signal, request: bytes, origin: dict[str, str], claim: Claim
+    ) -> Batch:
+        return await claim.run(decoding(signal, request, origin, claim.charge))
+
     async def stop(self) -> None:
         if self._server:
             await self._server.stop(_SHUTDOWN_SECONDS)
+        self._held.close()
 
     async def _admit(self, call: Any, address: str) -> dict[str, str] | None:
         """The sender's origin, or None once the call has been refused."""
@@ -96,7 +118,7 @@ class OtlpGrpcServer:
             credentials = dict(headers).get(checker.header, "")
             if (found := await checker.authenticate(credentials)) is None:
                 why = "wrong credentials" if credentials else "no credentials"
-                self._receiver.stats.error("unauthenticated", f"refused {address}: {why}")
+                self._receiver.stats.refuse("unauthenticated", address, why)
                 call.set_code(grpc.StatusCode.UNAUTHENTICATED)
                 call.set_details(why)
                 return None
@@ -109,28 +131,28 @@ class OtlpGrpcServer:
         shown = headers if settings.include_metadata else ()
         return make_origin(address, login, certificate, shown, checker.header if checker else "")
 
-    async def _export(self, signal: Signal, request: bytes, call: Any) -> bytes:
+    async def _export(self, signal: Signal, _messages: object, call: Any) -> bytes:
         timeout: float = self._settings.ack_timeout
         if (remaining := call.time_remaining()) is not None:
             timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
         address = unquote(call.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
-        self._in_flight += len(request)
         try:
-            if len(request) < self._in_flight > self._settings.max_in_flight_bytes:
-                raise TryAgain("too much data is in flight", 1)
-            if (origin := await self._admit(call, address)) is None:
-                return b""
-            batch = Batch.decode(signal, request, origin)
-            rejected = await self._outlet.deliver(batch, timeout)
+            with Claim(address, self._receiver.stats) as claim:
+                if (origin := await self._admit(call, address)) is None:
+                    return b""
+                request = await self._reader.read(call, claim, timeout)
+                claim.hold(self._in_flight, len(request))
+                claim.raise_to(COPIES * len(request))
+                batch = await self._decoded(signal, request, origin, claim)
+                del request
+                if (remaining := call.time_remaining()) is not None:
+                    timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
+                rejected = await self._outlet.deliver(batch, timeout)
         except (BadData, TryAgain) as error:
-            reason = "refused" if isinstance(error, TryAgain) else "bad_request"
-            self._receiver.stats.error(reason, f"{signal} from {address}: {error}")
             _, status = status_for(error)
             call.set_code(_CODES[status.code])
             call.set_details(status.message)
             call.set_trailing_metadata([(STATUS_TRAILER, status.SerializeToString())])
             return b""
-        finally:
-            self._in_flight -= len(request)
         reply: bytes = response_for(signal, rejected).SerializeToString()
         return reply

@@ -1,6 +1,5 @@
 """OTLP/HTTP, with protobuf or JSON bodies."""
 
-import asyncio
 import math
 from functools import partial
 from typing import Any
@@ -9,7 +8,6 @@ from aiohttp import web
 
 from racktel.api import (
     BadData,
-    Batch,
     BodyReader,
     HttpListener,
     Receiver,
@@ -17,7 +15,10 @@ from racktel.api import (
     TryAgain,
     origin_of,
 )
-from racktel.model.otlp_json import parse_json, to_json
+from racktel.component.budget import Claim
+from racktel.model.decoding import decoding
+from racktel.model.large_json import json_to_protobuf
+from racktel.model.otlp_json import to_json
 from racktel.model.schema import request_class
 from racktel.net.otlp_status import response_for, status_for
 
@@ -37,7 +38,6 @@ class OtlpHttpServer(HttpListener):
         self._outlet = receiver.context.outlet
         self._stats = receiver.stats
         self._reader = BodyReader(settings)
-        self._parsing_json = asyncio.Lock()
 
     async def _export(self, signal: Signal, request: web.BaseRequest) -> web.Response:
         if request.method != "POST":
@@ -48,27 +48,20 @@ class OtlpHttpServer(HttpListener):
         if not self._outlet.accepts(signal):
             return _reply(404, status_for(BadData(f"no pipeline takes {signal}"))[1], content_type)
         try:
-            async with self._reader.body(request) as body:
+            with Claim(request.remote or "", self._stats) as claim:
+                body = await self._reader.read(request, claim)
                 if content_type == _JSON:
-                    body = await self._from_json(signal, body)
-                batch = Batch.decode(signal, body, origin_of(request))
+                    steps = json_to_protobuf(body or b"{}", request_class(signal), claim.charge)
+                    body = await claim.run(steps)
+                batch = await claim.run(decoding(signal, body, origin_of(request), claim.charge))
                 del body
                 rejected = await self._outlet.deliver(batch, self._ack_timeout)
         except (BadData, TryAgain) as error:
-            reason = "refused" if isinstance(error, TryAgain) else "bad_request"
-            self._stats.error(reason, f"{signal} from {request.remote}: {error}")
             reply = _reply(*status_for(error), content_type)
             if isinstance(error, TryAgain) and error.retry_after:
                 reply.headers["Retry-After"] = str(math.ceil(error.retry_after))
             return reply
         return _reply(200, response_for(signal, rejected), content_type)
-
-    async def _from_json(self, signal: Signal, body: bytes) -> bytes:
-        # Slow and hungry for memory: off the loop, so polls keep time, and one at a time.
-        async with self._parsing_json:
-            message = await asyncio.to_thread(parse_json, body or b"{}", request_class(signal))
-        encoded: bytes = message.SerializeToString()
-        return encoded
 
 
 def _reply(status: int, message: Any, content_type: str) -> web.Response:

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
-from racktel.api import ByteSize, Duration, IntakeSettings, Settings, setting
-from racktel.net.grpc_options import UNUSED, ServerKeepalive, check_grpc_tls
+from racktel.api import ByteSize, Duration, IntakeSettings, Settings, setting, unhonoured
+from racktel.net.grpc_options import ServerKeepalive, check_grpc_tls
 from racktel.net.http_server import EndpointSettings
+
+_ANY_FAMILY = "it listens on each address that `endpoint` has, IPv4 or IPv6"
 
 
 class GrpcSettings(EndpointSettings):
@@ -23,9 +25,11 @@ class GrpcSettings(EndpointSettings):
         "Let processors read request metadata, as `metadata.<name>`.", default=False
     )
     keepalive: ServerKeepalive = setting("Idle and dead connections.", default=ServerKeepalive())
-    transport: Literal["tcp", "tcp4", "tcp6"] = setting(UNUSED, default="tcp")
-    read_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
-    write_buffer_size: ByteSize = setting(UNUSED, default=ByteSize(0))
+    transport: Literal["tcp", "tcp4", "tcp6"] = unhonoured(
+        _ANY_FAMILY, default="tcp", unless=["tcp"]
+    )
+    read_buffer_size: ByteSize = unhonoured("grpcio sizes its own buffers", default=ByteSize(0))
+    write_buffer_size: ByteSize = unhonoured("grpcio sizes its own buffers", default=ByteSize(0))
 
     def check(self) -> None:
         super().check()
@@ -39,7 +43,9 @@ class HttpSettings(IntakeSettings):
     metrics_url_path: str = setting("Where metrics are posted.", default="/v1/metrics")
     logs_url_path: str = setting("Where logs are posted.", default="/v1/logs")
     traces_url_path: str = setting("Where traces are posted.", default="/v1/traces")
-    transport: Literal["tcp", "tcp4", "tcp6"] = setting(UNUSED, default="tcp")
+    transport: Literal["tcp", "tcp4", "tcp6"] = unhonoured(
+        _ANY_FAMILY, default="tcp", unless=["tcp"]
+    )
 
 
 class Protocols(Settings):

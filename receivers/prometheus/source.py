@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from racktel.api import (
     BadData,
+    Batch,
     BlockingCalls,
     ClientTls,
     Context,
@@ -21,7 +22,9 @@ from racktel.api import (
     Source,
     Target,
     describe,
+    off_loop,
 )
+from racktel.component.budget import Claim
 from racktel.model.attributes import Value
 from racktel.model.resource import HOST, INSTANCE, SERVICE, local_host_name
 from racktel.net.address import join_address, without_login
@@ -36,7 +39,9 @@ UP = Metric.gauge("up", "", "1 if the target was scraped, else 0", integer=True)
 
 _ACCEPT = {"Accept": "text/plain;version=0.0.4"}
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-_LARGE_PAGE = 2**19
+_LARGE_PAGE, _MOST_LINES_ON_THE_LOOP = 2**18, 4000
+# What reading a page takes in memory; a line more than last time also needs a plan.
+_TEXT_COPIES, _BYTES_PER_LINE, _BYTES_PER_NEW_LINE = 3, 200, 800
 _ERRORS_SHOWN = 3
 _LOOK_SECONDS = 2  # between looks at the files of targets
 
@@ -68,6 +73,7 @@ class ScrapeTarget:
         self.turn = -1
         self.page = page
         self._http = http
+        self._lines = 0
         self._labels = labels
         relabel = self._relabelled if page.metric_rules else None
         self._reader = PageReader(labels, reserved, page.sample_limit, relabel)
@@ -87,26 +93,33 @@ class ScrapeTarget:
     async def collect(self, readings: Readings) -> None:
         is_up = False
         try:
-            await self._scrape(readings)
+            with Claim(self.name) as claim:
+                await self._scrape(readings, claim)
             is_up = True
         finally:
             readings.add(UP, int(is_up), **self._labels)
 
-    async def _scrape(self, readings: Readings) -> None:
+    async def _scrape(self, readings: Readings, claim: Claim) -> None:
         page, reader = self.page, self._reader
         try:
             async with asyncio.timeout(self.timeout):
-                reply = await self._http.request("GET", page.url, _ACCEPT | page.headers)
+                headers = _ACCEPT | page.headers
+                reply = await self._http.request("GET", page.url, headers, charge=claim.charge)
         except TimeoutError:
             raise RacktelError(f"no answer within {self.timeout:g}s") from None
         if reply.status != 200:
             raise BadData(f"HTTP {reply.status}")
+        lines = min(reply.body.count(b"\n"), 3 * page.sample_limit)
+        cost = _BYTES_PER_LINE * lines + _BYTES_PER_NEW_LINE * max(lines - self._lines, 0)
+        claim.charge(cost + _TEXT_COPIES * len(reply.body), lines > self._lines)
         content_type = reply.headers.get("Content-Type", "")
         arguments = reply.body, readings.time_ns, page.honor_timestamps, content_type
-        if len(reply.body) < _LARGE_PAGE:
+        if lines < _MOST_LINES_ON_THE_LOOP and len(reply.body) < _LARGE_PAGE:
+            await claim.turn()
             frame = reader.read(*arguments)
-        else:  # off the loop, so that other polls keep time
-            frame = await asyncio.to_thread(reader.read, *arguments)
+        else:
+            frame = await off_loop(reader.read, *arguments)
+        self._lines = lines
         readings.add_frame(readings.resource, frame)
         if reader.errors:
             shown = "; ".join(reader.errors[:_ERRORS_SHOWN])
@@ -143,6 +156,9 @@ class PrometheusSource(Source[ScrapeSettings]):
             first = asyncio.create_task(self._look())
             self._follower = asyncio.create_task(self._follow_files(first))
             await asyncio.wait([first], timeout=5)  # a hung mount must not hold up the start
+
+    async def hand_on(self, target: Target, batch: Batch) -> None:
+        await self.context.outlet.offer_foreign(batch, target.name)
 
     async def close(self) -> None:
         if self._follower:

@@ -56,7 +56,9 @@ class Intake:
     ) -> LogRecord | None:
         which = f"message {number}" if number else "a packet"
         if isinstance(message, BadData):
-            self._stats.drop("framing", Signal.LOGS, 1, f"{which} from {peer.ip}: {message}")
+            self._stats.drop(
+                "framing", Signal.LOGS, 1, f"{which} from {peer.ip}: {message}", peer.ip
+            )
             return None
         if not (text := message.rstrip(b"\r\n\0").decode(errors="backslashreplace")):
             return None
@@ -65,7 +67,7 @@ class Intake:
         except BadData as error:
             action, detail = self._settings.on_error, f"{which} from {peer.ip}: {error}"
             if action == "drop":
-                self._stats.drop("malformed", Signal.LOGS, 1, detail)
+                self._stats.drop("malformed", Signal.LOGS, 1, detail, peer.ip)
             elif action == "drop_quiet":
                 self._stats.dropped["malformed", Signal.LOGS] += 1
             elif action == "send":

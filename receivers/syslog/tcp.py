@@ -5,19 +5,25 @@ import contextlib
 import itertools
 import socket
 import time
+from functools import partial
 
-from racktel.api import BadData, Batch, Receiver, Signal, TryAgain
-from racktel.net.address import listening_on
+from racktel.api import BadData, Batch, Receiver, Signal, TryAgain, peer_of
+from racktel.component.budget import BUDGET
+from racktel.net.acceptor import Accepted, Acceptor, Phase
 from racktel.net.auth import make_origin
-from racktel.net.tls import HANDSHAKE_SECONDS, certificate_name, server_context
+from racktel.net.tls import certificate_name, server_context
+from racktel.system.turns import take_turn
 
 from .framing import Framer
 from .intake import Intake, Peer
 from .settings import SyslogSettings, TcpSettings
+from .stream import Stream
 
 MAX_UNFINISHED_BYTES = 128 * 2**20  # over all connections
 
-_READ_BYTES = 2**16
+_LONG_MESSAGE = 2**13
+_MESSAGES_PER_TURN = 1000
+_COST_PER_BYTE = 50  # of the shortest messages, once parsed
 _ACK_SECONDS = 30
 _DRAIN_SECONDS = 1
 
@@ -34,75 +40,75 @@ class TcpListener:
         self._tls = server_context(
             settings.tls, lambda why: self._stats.error("tls", f"a TLS handshake failed: {why}")
         )
-        self._server: asyncio.Server | None = None
-        self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+        self._acceptor = Acceptor(
+            lambda connection: Stream(partial(self._accept, connection)),
+            self._stats,
+            self._tls,
+            settings.max_connections,
+        )
+        self._connections: dict[asyncio.Task[None], Accepted] = {}
         self._unfinished = 0
         self._stopping = False
 
     async def start(self) -> None:
-        with listening_on(self._settings.listen_address) as (host, port):
-            self._server = await asyncio.start_server(
-                self._accept,
-                host,
-                port,
-                backlog=4096,
-                ssl=self._tls,
-                ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
-            )
-        self.port = self._server.sockets[0].getsockname()[1]
+        host, self.port = await self._acceptor.listen(self._settings.listen_address)
         self._receiver.log.info("listening for TCP on %s:%d", host, self.port)
 
     async def stop(self) -> None:
         """What has been read is queued before the connections' tasks end."""
         self._stopping = True
-        if self._server:
-            self._server.close()
-        for writer in self._connections.values():
-            writer.transport.abort()
+        self._acceptor.close()
+        for connection in self._connections.values():
+            connection.close()
         for _ in range(2):  # the first cancellation only ends a wait for the pipeline
             if self._connections:
                 _, waiting = await asyncio.wait(self._connections, timeout=_DRAIN_SECONDS)
                 for task in waiting:
                     task.cancel()
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._connections) >= self._settings.max_connections or self._stopping:
-            self._stats.error("too_many_connections", "closed a connection: `max_connections`")
-            writer.transport.abort()
+    def _accept(self, connection: Accepted, stream: Stream) -> None:
+        connection.transport = stream.transport
+        if self._stopping:
+            connection.close()
             return
         with contextlib.suppress(OSError):  # senders may be silent for days, or gone
-            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        task = asyncio.create_task(self._serve(reader, writer))
-        self._connections[task] = writer
+            own = stream.transport.get_extra_info("socket")
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        task = asyncio.create_task(self._serve(connection, stream))
+        self._connections[task] = connection
         task.add_done_callback(self._connections.pop)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        ip, port, *_ = writer.get_extra_info("peername") or ("", 0)
-        peer = Peer(ip, port, "TCP")
-        origin = make_origin(ip, certificate=certificate_name(writer.get_extra_info("peercert")))
+    async def _serve(self, connection: Accepted, stream: Stream) -> None:
+        about = stream.transport.get_extra_info
+        ip, port, *_ = about("peername") or ("", 0)
+        peer, add_peer = Peer(ip, port, "TCP"), self._settings.add_attributes
+        origin = make_origin(ip, certificate=certificate_name(about("peercert")))
         framer, numbers, held = self._framer(), itertools.count(1), 0
         try:
             while True:
-                data = b""
-                with contextlib.suppress(OSError):
-                    data = await reader.read(_READ_BYTES)
-                messages = [
-                    (next(numbers), m) for m in (framer.feed(data) if data else framer.finish())
-                ]
+                data = await stream.read()
+                connection.enter(Phase.BUSY)
+                await take_turn(ip, len(data) * _COST_PER_BYTE)
+                framed = list(framer.feed(data) if data else framer.finish())
                 self._unfinished += framer.held - held
                 held = framer.held
-                await self._hand_on(
-                    self._intake.batch(messages, peer, self._settings.add_attributes, origin)
-                )
-                if held > _READ_BYTES and self._unfinished > MAX_UNFINISHED_BYTES:
+                for first in range(0, len(framed), _MESSAGES_PER_TURN):
+                    if first:
+                        await take_turn(ip, len(data) * _COST_PER_BYTE)
+                    messages = [(next(numbers), m) for m in framed[first:][:_MESSAGES_PER_TURN]]
+                    await self._hand_on(self._intake.batch(messages, peer, add_peer, origin))
+                most = min(MAX_UNFINISHED_BYTES, BUDGET.pool.capacity // 8)
+                if held > _LONG_MESSAGE and self._unfinished > most:
                     detail = f"closed the connection of {ip}: too many messages are unfinished"
-                    self._stats.drop("framing", Signal.LOGS, 1, detail)
+                    self._stats.drop("framing", Signal.LOGS, 1, detail, ip)
                     return
                 if not data:
                     return
+                connection.enter(Phase.RECEIVING if held else Phase.IDLE)
         finally:
             self._unfinished -= held
-            writer.close()
+            connection.forget()
+            stream.transport.close()
 
     def _framer(self) -> Framer:
         settings, longest = self._receiver.settings, self._settings.max_log_size
@@ -114,6 +120,7 @@ class TcpListener:
     async def _hand_on(self, batch: Batch) -> None:
         retry, outlet = self._receiver.settings.retry_on_failure, self._receiver.context.outlet
         pause: float = retry.initial_interval
+        peer = peer_of(batch.origin)
         give_up_at = time.monotonic() + (retry.max_elapsed_time or float("inf"))
         try:
             while retry.enabled and not self._stopping and time.monotonic() < give_up_at:
@@ -121,10 +128,10 @@ class TcpListener:
                     await outlet.deliver(batch, _ACK_SECONDS)
                     return
                 except BadData as error:
-                    self._stats.drop("rejected", Signal.LOGS, batch.items, str(error))
+                    self._stats.drop("rejected", Signal.LOGS, batch.items, str(error), peer)
                     return
                 except TryAgain as error:
-                    self._stats.error("refused", f"pausing a sender: {error}")
+                    self._stats.refuse("refused", peer, f"pausing a sender: {error}")
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, retry.max_interval)
         except asyncio.CancelledError:

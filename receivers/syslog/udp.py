@@ -14,7 +14,7 @@ from .settings import SyslogSettings, UdpSettings
 _SO_RXQ_OVFL = 40  # each packet then tells how many the kernel has dropped so far
 _BUFFER_BYTES = 8 * 2**20  # the kernel cuts this to net.core.rmem_max
 _LARGEST_PACKET = 65_535
-_PACKETS_A_TURN = 256
+_PACKETS_A_TURN, _BYTES_A_TURN = 256, 2**17
 
 
 class UdpListener:
@@ -64,7 +64,7 @@ class UdpListener:
     async def stop(self) -> None:
         for listener in list(self._sockets):
             asyncio.get_running_loop().remove_reader(listener.fileno())
-            for _ in range(_BUFFER_BYTES // 2**17):  # what is waiting, but not an endless flood
+            for _ in range(2 * _BUFFER_BYTES // _BYTES_A_TURN):  # what waits, but no endless flood
                 if not self._receive(listener):
                     break
             listener.close()
@@ -72,7 +72,7 @@ class UdpListener:
 
     def _receive(self, listener: socket.socket) -> bool:
         packets: dict[Peer, list[tuple[int, bytes]]] = {}
-        lost = self._sockets[listener]
+        lost, size = self._sockets[listener], 0
         for _ in range(_PACKETS_A_TURN):
             try:
                 data, notes, _, address = listener.recvmsg(_LARGEST_PACKET, socket.CMSG_SPACE(4))
@@ -81,6 +81,8 @@ class UdpListener:
             packets.setdefault(Peer(address[0], address[1], "UDP"), []).append((0, data))
             if notes:
                 lost = int.from_bytes(notes[0][2], sys.byteorder)
+            if (size := size + len(data)) > _BYTES_A_TURN:
+                break
         if newly_lost := (lost - self._sockets[listener]) % 2**32:
             self._sockets[listener] = lost
             advice = "packets came too fast; raise net.core.rmem_max, or send over TCP"

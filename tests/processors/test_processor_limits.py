@@ -8,7 +8,8 @@ from racktel.errors import ConfigError, TooLarge, TryAgain
 from racktel.model.points import points
 from racktel.model.signal import Signal
 from racktel.processors.cardinality import CardinalityProcessor
-from racktel.processors.memory_limiter import MemoryLimiter, available_bytes, resident_bytes
+from racktel.processors.memory_limiter import MemoryLimiter
+from racktel.system.memory import available_bytes, resident_bytes
 from racktel.testing import build
 from tests.otlp_data import gauge, logs, metrics, point
 

@@ -7,6 +7,9 @@ from functools import reduce
 from typing import Any
 
 from racktel.component import Processor, Rejected, Sink
+from racktel.component.budget import Claim, current_claim
+from racktel.component.senders import peer_of, sender_of
+from racktel.component.slicing import Needs, Slices, slicing
 from racktel.component.stats import Stats
 from racktel.engine.delivery.clocks import Clocks
 from racktel.engine.delivery.losses import add_rejected, count_rejected, worse
@@ -17,6 +20,7 @@ from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
 _ROOM_POLL_SECONDS = 0.02
+_FEW_ITEMS = 32
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Route:
     sinks: list[Sink[Any]]
 
     def __post_init__(self) -> None:
+        self.needs = Needs.of(self.processors, [*self.sinks, *(s.exporter for s in self.senders)])
         for sender in self.senders:
             has_company = len(self.senders) + len(self.sinks) > 1
             sender.gives_way = has_company and sender.exporter.gives_way and sender.queue.durable
@@ -90,6 +95,7 @@ class Router:
 
     def offer(self, batch: Batch) -> None:
         self.stats.count("accepted", batch.signal, batch.items)
+        self.stats.rates.add_batch(batch)
         self.stats.show_taps(batch)
         for route in self.routes.get(batch.signal, ()) if batch.items else ():
             try:
@@ -102,48 +108,109 @@ class Router:
                     sender.offer(result)
                 route.show_sinks(result)
 
+    async def offer_foreign(self, batch: Batch, sender: str) -> None:
+        if not self.accepts(batch.signal):
+            return
+        with Claim(sender) as claim:
+            try:
+                slices = await claim.run(slicing(batch, self._needs(batch.signal), claim))
+            except (BadData, TryAgain) as error:
+                small = batch.with_parts(
+                    part for part in batch.parts if part[1].items <= _FEW_ITEMS
+                )
+                self.stats.drop(
+                    "memory", batch.signal, batch.items - small.items, str(error), sender
+                )
+                slices = Slices([small])  # such as whether the target is up
+            for one in slices.batches:
+                await slices.turn(claim)
+                self.offer(one)
+            slices.mark_compiled()
+
+    def _needs(self, signal: Signal) -> Needs:
+        return reduce(Needs.joined, (route.needs for route in self.routes[signal]))
+
     async def deliver(self, batch: Batch, timeout: float) -> Rejected | None:
         if not batch.items:
             return None
+        if (claim := current_claim()) is None:
+            with Claim(peer_of(batch.origin)):
+                return await Router.deliver(self, batch, timeout)
+        claim.sender = sender_of(batch.parts[0][0], batch.origin)
         self.stats.show_taps(batch)
+        mistimed, timely = None, []
         try:
             if not self.accepts(batch.signal):
                 raise BadData(f"no pipeline here takes {batch.signal}")
-            timely, mistimed = self.clocks.judge(batch, self.stats)
-            rejected = await self._hand_over(timely, timeout) if timely.items else None
+            slices = await claim.run(slicing(batch, self._needs(batch.signal), claim))
+            for one in slices.batches:
+                await claim.turn()
+                kept, refused = self.clocks.judge(one, self.stats)
+                mistimed = add_rejected(mistimed, refused)
+                timely += [kept] if kept.items else []
+            slices = Slices(timely, slices.growth, slices.new)
+            rejected = await self._hand_over(slices, claim, timeout) if timely else None
         except (BadData, TryAgain):
             self.stats.count("refused", batch.signal, batch.items)
             raise
-        self.stats.count("accepted", batch.signal, timely.items)
+        self.stats.count("accepted", batch.signal, sum(one.items for one in timely))
+        for one in timely:
+            self.stats.rates.add_batch(one)
         if mistimed and mistimed.items:  # only now, or a request that is sent again counts twice
             count_rejected(self.stats, batch, mistimed)
         return add_rejected(mistimed, rejected)
 
-    async def _hand_over(self, batch: Batch, timeout: float) -> Rejected | None:
-        deadline = time.monotonic() + timeout
-        results: list[tuple[Route, Batch | None, list[Rejected]]] = []
+    async def _hand_over(self, slices: Slices, claim: Claim, timeout: float) -> Rejected | None:
+        """Processors and sinks get a slice at a time. Queues get all or nothing."""
+        table = self.routes
+        results: list[tuple[Route, list[Batch], list[Rejected]]] = []
         required: dict[Sender, list[Batch]] = {}
-        for route in self.routes[batch.signal]:
+        for route in table.get(slices.batches[0].signal, ()):
             told: list[Rejected] = []
-            result = route.process(batch, told)
-            results.append((route, result, told))
-            for sender in route.senders:
-                if result and sender.required and (selected := sender.select(result)).items:
-                    required.setdefault(sender, []).append(selected)
+            passed: list[Batch] = []
+            selected: dict[Sender, list[Batch]] = {s: [] for s in route.senders if s.required}
+            for one in slices.batches:
+                await slices.turn(claim)
+                if result := route.process(one, told):
+                    passed.append(result)
+                    for sender, own in selected.items():
+                        if (chosen := sender.select(result)).size:  # which lays out templates
+                            own.append(chosen)
+            results.append((route, passed, told))
+            for sender, own in selected.items():
+                if own:
+                    required.setdefault(sender, []).append(_joined(own))
+        deadline = time.monotonic() + timeout
         while not _has_room(required, deadline):
             await asyncio.sleep(_ROOM_POLL_SECONDS)
-        # Nothing awaits from here until all is queued, so the room that was checked is still there.
-        worst = None
-        for route, result, told in results:
-            refused = None
-            if result:
-                for sender in route.senders:
-                    if not sender.required:
-                        sender.offer(result)
-                refused = route.show_sinks(result)
-            worst = worse(worst, reduce(add_rejected, told, refused))
+        if not results or self.routes is not table or any(s.has_stopped for s in required):
+            raise TryAgain("the collector is reloading", 1)
+        # Nothing awaits between the check and this, so the room is still there.
         receipts = [sender.submit(one) for sender, batches in required.items() for one in batches]
-        return worse(worst, await _outcome(receipts, deadline - time.monotonic()))
+        worst = None
+        try:
+            for route, passed, told in results:
+                refused = None
+                for result in passed:
+                    if route.sinks or len(passed) > 1:
+                        await slices.turn(claim)
+                    for sender in route.senders:
+                        if not sender.required:
+                            sender.offer(result)
+                    refused = add_rejected(refused, route.show_sinks(result))
+                worst = worse(worst, reduce(add_rejected, told, refused))
+            slices.mark_compiled()
+            return worse(worst, await _outcome(receipts, max(deadline - time.monotonic(), 0.01)))
+        finally:
+            for receipt in receipts:
+                if not receipt.cancel() and not receipt.cancelled():
+                    receipt.exception()  # marks it as seen, or asyncio logs it
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return batches[0].with_parts(part for batch in batches for part in batch.parts)
 
 
 def _has_room(required: dict[Sender, list[Batch]], deadline: float) -> bool:
@@ -173,10 +240,6 @@ async def _outcome(receipts: list[Receipt], timeout: float) -> Rejected | None:
                 rejected = worse(rejected, result)
     except TimeoutError:
         raise TryAgain("the data could not be made safe in time", 1) from None
-    finally:
-        for receipt in receipts:
-            if not receipt.cancel() and not receipt.cancelled():
-                receipt.exception()  # marks it as seen, or asyncio logs it
     if bad:
         raise bad
     return rejected

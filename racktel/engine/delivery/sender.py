@@ -105,6 +105,10 @@ class Sender:
             if not self.gives_way:
                 raise
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._task is None
+
     def select(self, batch: Batch) -> Batch:
         """What the exporter wants of it. Only that is queued."""
         try:

@@ -20,6 +20,9 @@ class Nowhere:
     async def deliver(self, batch: Batch, timeout: float) -> Rejected | None:
         raise RacktelError("a single poll takes only metrics")
 
+    async def offer_foreign(self, batch: Batch, sender: str) -> None:
+        pass
+
     def offer(self, batch: Batch) -> None:
         """Only markers for retired targets come this way, and one poll retires none."""
 

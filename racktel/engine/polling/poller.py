@@ -18,6 +18,7 @@ from racktel.model.resource import HOST, INSTANCE, Resource, local_host_name
 from racktel.model.series import Metric, Scope
 from racktel.model.signal import Signal
 
+_MOST_SERIES_ON_THE_LOOP = 50_000  # to match a changed layout's takes microseconds each
 _LABELS = "receiver, target"
 UP = Metric.gauge(
     "racktel.source.up", "", "1 if the last poll succeeded, else 0", labels=_LABELS, integer=True
@@ -52,7 +53,10 @@ class Poller:
     def __init__(self, receiver: str, target: Target, stats: Stats, log: logging.Logger) -> None:
         self.target = target
         self.lock = asyncio.Lock()
+        self.is_handing_on = False
         self.error = ""  # why the last poll failed
+        self.keeps_failing = False  # twice in a row, or with no success before
+        self._has_answered = False
         self.absent = ""  # or why there was nothing to poll
         self._receiver = receiver
         self._stats = stats
@@ -77,7 +81,11 @@ class Poller:
             parts = await self._collect(time_ns, timeout)
             if not self.absent:
                 parts += self._health(time_ns, time.monotonic() - began)
-            return Batch(Signal.METRICS, parts + self._history.advance(parts, time_ns, set_back))
+            if sum(frame.items for _, frame in parts) > _MOST_SERIES_ON_THE_LOOP:
+                ended = await asyncio.to_thread(self._history.advance, parts, time_ns, set_back)
+            else:
+                ended = self._history.advance(parts, time_ns, set_back)
+            return Batch(Signal.METRICS, parts + ended)
 
     def retire(self, time_ns: int) -> Batch:
         """Markers that end all its series, for a target that is no longer configured."""
@@ -117,6 +125,8 @@ class Poller:
             self._log.info("skipped: %s", self._named(absent))
         elif self.error and not absent:
             self._log.info("%s", self._named("answers again"))
+        self.keeps_failing = bool(error) and (bool(self.error) or not self._has_answered)
+        self._has_answered |= not (error or absent)
         self.error, self.absent = error, absent
         self._arrangements = poll.arrangements
         return parts

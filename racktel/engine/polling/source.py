@@ -77,6 +77,10 @@ class Source(Receiver[S]):
     async def collect(self, readings: Readings) -> None:
         raise NotImplementedError
 
+    async def hand_on(self, target: Target, batch: Batch) -> None:
+        """Passes on one poll of one target."""
+        self.context.outlet.offer(batch)
+
     async def start(self) -> None:
         await self.open()
         self._clock = asyncio.create_task(self._keep_time())
@@ -105,7 +109,8 @@ class Source(Receiver[S]):
         due_ns = time.time_ns()
         while True:
             for poller in self._current_pollers(due_ns):
-                if not poller.lock.locked():  # a slow target misses turns; polls never overlap
+                # A slow target misses turns; polls never overlap.
+                if not (poller.lock.locked() or poller.is_handing_on):
                     task = asyncio.create_task(self._poll(poller, due_ns))
                     self._polls[task] = poller
                     task.add_done_callback(self._polls.pop)
@@ -120,13 +125,18 @@ class Source(Receiver[S]):
     async def _poll(self, poller: Poller, time_ns: int) -> None:
         try:
             if self.is_due(poller.target, time_ns):
-                self.context.outlet.offer(await poller.poll(time_ns, self.poll_timeout))
+                batch = await poller.poll(time_ns, self.poll_timeout)
+                poller.is_handing_on = True
+                await self.hand_on(poller.target, batch)
         except Exception as error:
             self._fault("poll_lost", "a poll could not be passed on", error)
+        finally:
+            poller.is_handing_on = False
 
     def _fault(self, reason: str, what: str, error: Exception) -> None:
         """Whatever goes wrong with one target, the clock and the other targets carry on."""
         self.stats.error(reason, f"{what}: {describe(error)}")
+        self.stats.note_loss(reason)
         self.log.debug("%s", what, exc_info=error)
 
     def _current_pollers(self, time_ns: int) -> list[Poller]:

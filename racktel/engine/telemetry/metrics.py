@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from racktel.engine.telemetry.report import failing_since
+from racktel.engine.telemetry.problems import KINDS, failing_since, problems, problems_of
 from racktel.model.signal import Signal
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -58,6 +58,13 @@ def render(status: dict[str, Any], counter_suffix: str = "") -> str:
         "0 if the running configuration is not the one last read",
         int(not status["reload_error"]),
     )
+    found = Counter(one.kind for one in problems(status))
+    for kind in KINDS:
+        page.gauge("problems", "Faults that make it degraded now", found[kind], problem=kind)
+    memory = status["memory"]
+    page.gauge("in_flight_bytes", "What unanswered requests cost", memory["in_flight_bytes"])
+    if "limit_bytes" in memory:
+        page.gauge("memory_limit_bytes", "The limit of `memory_limiter`", memory["limit_bytes"])
     for component in status["components"]:
         _component(page, component)
     return page.text()
@@ -91,6 +98,12 @@ def _component(page: _Page, component: dict[str, Any]) -> None:
         for signal, number in counts.items():
             labels = named | {"data_type": signal, "reason": reason}
             page.counter("dropped_items", "Items dropped, by reason", number, **labels)
+    for problem in dict.fromkeys(one.kind for one in problems_of(component)):
+        page.gauge("component_problem", "Above 0 while it has that", 1, **named, problem=problem)
+    for one in component["losses"]:
+        for reason, number in one["dropped"].items():
+            labels = named | {"sender": one["sender"], "reason": reason}
+            page.counter("sender_losses", "Items lost, of those who lost most", number, **labels)
     for reason, number in component["errors"].items():
         page.counter("errors", "Errors, by reason", number, **named, reason=reason)
     for queue in component["queues"]:

@@ -1,10 +1,21 @@
 """A snapshot in words: the health verdict, and the page that `racktel status` prints."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from racktel.engine.telemetry.problems import (
+    failing_endpoints,
+    failing_since,
+    is_failing,
+    name_of,
+    problems,
+    problems_of,
+)
+
 _MAIN_EVENT = {"receivers": "accepted", "processors": "outgoing", "exporters": "sent"}
+_SENDERS_SHOWN = 5
 
 
 def passed(component: dict[str, Any]) -> int:
@@ -12,10 +23,13 @@ def passed(component: dict[str, Any]) -> int:
     return sum(component["items"].get(_MAIN_EVENT.get(component["section"]), {}).values())
 
 
-def failing_since(queue: dict[str, Any]) -> float | None:
-    """Since when its destination has taken nothing, by not answering or by rejecting all."""
-    since: float | None = queue["failing_since"] or queue["rejecting_since"]
-    return since
+def set_rates(status: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Gives each component its `rate` since an earlier snapshot of the same process."""
+    seconds = status["time"] - earlier["time"]
+    if seconds > 0 and status["started_at"] == earlier["started_at"]:
+        totals = {name_of(one): passed(one) for one in earlier["components"]}
+        for one in status["components"]:
+            one["rate"] = max(passed(one) - totals.get(name_of(one), 0), 0) / seconds
 
 
 def health(status: dict[str, Any]) -> dict[str, Any]:
@@ -28,28 +42,27 @@ def health(status: dict[str, Any]) -> dict[str, Any]:
             "refusing": queue["refusing"],
             "endpoints": [
                 {"endpoint": one["endpoint"], "since": _timestamp(one["failing_since"])}
-                for one in _failing_endpoints(queue)
+                for one in failing_endpoints(queue)
             ],
             "error": queue["disk_error"] or component["last_error"],
         }
         for component in status["components"]
         for queue in component["queues"]
-        if failing_since(queue) or queue["refusing"] or _failing_endpoints(queue)
+        if is_failing(queue)
     ]
     running = status["state"] == "running"
-    verdict = "degraded" if failing or status["reload_error"] else "ok"
+    found = problems(status)
+    verdict = "degraded" if found else "ok"
+    refusing = status.get("memory", {}).get("refusing") or any(one["refusing"] for one in failing)
     return {
         "status": verdict if running else status["state"],
         "live": True,
-        "ready": running and not any(one["refusing"] for one in failing),
+        "ready": running and not refusing,
         "up_since": _timestamp(status["started_at"]),
         "failing": failing,
         "reload_error": status["reload_error"],
+        "problems": [one._asdict() for one in found],
     }
-
-
-def _failing_endpoints(queue: dict[str, Any]) -> list[dict[str, Any]]:
-    return [one for one in queue["endpoints"] if one["failing_since"]]
 
 
 def _timestamp(seconds: float) -> str:
@@ -81,29 +94,57 @@ def page(status: dict[str, Any], where: str) -> str:
         f"racktel {status['version']}, pid {status['pid']}, "
         f"up {_age(status['time'] - status['started_at'])}, {_size(status['memory_bytes'])}, "
         f"{status['cpu_seconds']:.1f}s of CPU",
+        *(f"problem: {': '.join(filter(None, one[1:3]))}" for one in problems(status)),
         "",
     ]
     rows: list[tuple[str, ...]] = [
         ("COMPONENT", "ITEMS/S", "ITEMS", "REFUSED", "DROPPED", "ERRORS", "QUEUED", "STATE")
     ]
-    notes = []
-    if status["reload_error"]:
-        notes.append(f"the last reload failed, so the old file runs: {status['reload_error']}")
+    notes: list[str] = []
     for section in *_MAIN_EVENT, "extensions":
         for component in (one for one in status["components"] if one["section"] == section):
-            name = f"{section[:-1]} {component['id']}"
-            name += f" ({component['pipeline']})" if component["pipeline"] else ""
+            name = name_of(component)
             if section in _MAIN_EVENT:
                 rows.append((name, *_cells(component)))
             notes += (f"{name}: {note}" for note in _notes(component, status["time"]))
     notes += (f"left out {name}: {why}" for name, why in status["left_out"].items())
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *numbers, state in rows:
-        cells = map(str.rjust, numbers, widths[1:])
-        lines.append("  ".join((name.ljust(widths[0]), *cells, state)).rstrip())
+    lines += _table(rows)
+    if len(senders := _sender_rows(status)) > 1:
+        lines += ["", *_table(senders)]
     lines += ["", *notes] if notes else []
     # Errors quote what peers sent, which must not steer the terminal.
     return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    """The first and last columns are text, the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *numbers, state in rows:
+        cells = map(str.rjust, numbers, widths[1:])
+        yield "  ".join((name.ljust(widths[0]), *cells, state)).rstrip()
+
+
+def _sender_rows(status: dict[str, Any]) -> list[tuple[str, ...]]:
+    """The busiest senders, and those that lost data last."""
+    rates: defaultdict[str, float] = defaultdict(float)
+    losses: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+    for component in status["components"]:
+        for one in component.get("busiest", ()):
+            rates[one["sender"]] += one["rate"]
+        for one in component.get("losses", ()):
+            losses[one["sender"]].append(one)
+    busiest = sorted(rates, key=lambda name: -rates[name])[:_SENDERS_SHOWN]
+    latest = sorted(losses, key=lambda name: -max(one["last_at"] for one in losses[name]))
+    rows: list[tuple[str, ...]] = [("SENDER", "ITEMS/S", "DROPPED", "REFUSALS", "WHY")]
+    for name in dict.fromkeys(busiest + latest[:_SENDERS_SHOWN]):
+        dropped, refused = (
+            sum((Counter(one[key]) for one in losses[name]), Counter[str]())
+            for key in ("dropped", "refused")
+        )
+        counts = (f"{one.total():,}" if one else "-" for one in (dropped, refused))
+        rate = f"{rates[name]:,.1f}" if name in rates else "-"
+        rows.append((name[:60], rate, *counts, ", ".join(sorted({*dropped, *refused}))))
+    return rows
 
 
 def _cells(component: dict[str, Any]) -> tuple[Any, ...]:
@@ -115,6 +156,8 @@ def _cells(component: dict[str, Any]) -> tuple[Any, ...]:
     elif (targets := component.get("targets")) and targets["failing"]:
         polled = targets["failing"] + targets["up"]
         state = f"{targets['failing']} of {polled} failing" if polled > 1 else "failing"
+    elif kinds := {one.kind for one in problems_of(component)}:
+        state = "dropping" if kinds == {"dropping"} else "failing"
     elif targets and not targets["up"]:
         state = "skipped"
     counts = (

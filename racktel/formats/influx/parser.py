@@ -3,7 +3,7 @@
 import math
 import re
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
@@ -20,6 +20,7 @@ from racktel.model.resource import CLUSTER, HOST, INSTANCE, Resource, local_host
 from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
 from racktel.model.template import Indices
+from racktel.system.turns import Steps, finish
 
 MAX_LINES = 100_000
 MAX_FIELDS = 250_000
@@ -215,6 +216,7 @@ _COUNTER_MEASUREMENTS = frozenset({"net", "kernel", "diskio"})
 _COUNTER_NAMES = re.compile(r"cpu_time_.*|pressure_total|system_uptime|swap_in|swap_out")
 _SCOPE = Scope("racktel.influxdb")
 _CACHE_BYTES = 64 * 2**20
+_PER_STEP = 256
 _BOOLEAN_CODE = "Q"  # packs 0 and 1 as `q` does, yet tells them from integers
 
 _Subject: TypeAlias = tuple[str, Tags]  # a measurement, and its tags less those of the resource
@@ -246,22 +248,36 @@ class LineConverter:
         self._plans: BoundedCache[tuple[bool, tuple[_Row, ...]], _Plan] = BoundedCache(_CACHE_BYTES)
 
     def batch(self, lines: Iterable[Line], origin: Mapping[str, str] | None = None) -> Batch:
+        batch, strings = finish(self.batching(lines, origin or {}, lambda _: None))
+        self.strings_skipped += strings
+        return batch
+
+    def batching(
+        self, lines: Iterable[Line], origin: Mapping[str, str], charge: Callable[[int], None]
+    ) -> Steps[tuple[Batch, int]]:
+        """Also gives the number of strings. `charge` is told of memory before it is used."""
         senders: dict[tuple[Resource, bool], dict[_Subject, dict[int, dict[str, FieldValue]]]] = {}
-        for line in lines:
+        for count, line in enumerate(lines, 1):
             resource, tags, bare = self._places.get(line.tags) or self._place(line.tags)
             history = senders.setdefault((resource, bare), {}).setdefault(
                 (line.measurement, tags), {}
             )
             history.setdefault(line.time_ns, {}).update(line.fields)
-        parts = []
+            if not count % _PER_STEP or len(line.tags) > _PER_STEP:
+                yield
+        parts, strings = [], 0
         for (resource, bare), subjects in senders.items():
             # A series comes once a frame, in time order. Telegraf's own order changes each time.
             rounds: dict[int, list[_Reading]] = {}
             for subject in sorted(subjects):
                 for turn, (time_ns, fields) in enumerate(sorted(subjects[subject].items())):
                     rounds.setdefault(turn, []).append((subject, time_ns, fields))
-            parts += [(resource, self._frame(readings, bare)) for readings in rounds.values()]
-        return Batch(Signal.METRICS, parts, origin or {})
+            for readings in rounds.values():
+                frame = yield from self._framing(readings, bare, charge)
+                parts.append((resource, frame))
+                strings += sum(len(fields) for _, _, fields in readings) - frame.items
+                yield
+        return Batch(Signal.METRICS, parts, origin), strings
 
     def _place(self, tags: Tags) -> tuple[Resource, Tags, bool]:
         rest, is_cockpit = dict(tags), is_cluster_cockpit(tags)
@@ -273,16 +289,16 @@ class LineConverter:
         place = resource, tuple(rest.items()), is_cockpit or self._bare_value
         return self._places.put(tags, place, 400 + sum(250 + len(k) + len(v) for k, v in tags))
 
-    def _frame(self, readings: list[_Reading], bare: bool) -> Frame:
+    def _framing(
+        self, readings: list[_Reading], bare: bool, charge: Callable[[int], None]
+    ) -> Steps[Frame]:
         rows: list[_Row] = []
         values: list[float] = []
         for subject, _, fields in readings:
             names, codes = [], ""
             for name in sorted(fields):
                 value = fields[name]
-                if isinstance(value, str):
-                    self.strings_skipped += 1
-                else:
+                if not isinstance(value, str):
                     names.append(name)
                     values.append(value)
                     if isinstance(value, bool):
@@ -290,17 +306,23 @@ class LineConverter:
                     else:
                         codes += "d" if isinstance(value, float) or value >= 2**63 else "q"
             rows.append((subject, tuple(names), codes))
+            if not len(rows) % _PER_STEP:
+                yield
         key = bare, tuple(rows)
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._plan(rows, bare)
-            weight = 2000 + 500 * (len(values) + len(rows)) + 2 * plan.layout.template.size
-            self._plans.put(key, plan, weight + sum(len(str(row[0])) for row in rows))
+            weight = 2000 + 500 * (len(values) + len(rows))
+            charge(weight)
+            plan = yield from self._planning(rows, bare)
+            for subject, own, _ in rows:  # a template repeats the tags for each field
+                weight += len(str(subject)) * (1 + 2 * len(own)) + 4 * sum(map(len, own))
+                yield
+            self._plans.put(key, plan, weight)
         cells = np.frombuffer(plan.packer.pack(*values), np.uint64)[plan.order]
         times = np.array([time_ns for _, time_ns, _ in readings], np.uint64)[plan.rows]
         return plan.layout.frame(cells, times)
 
-    def _plan(self, rows: list[_Row], bare: bool) -> _Plan:
+    def _planning(self, rows: list[_Row], bare: bool) -> Steps[_Plan]:
         series, row_numbers = [], []
         metric_of = cache(self._metric)  # the series of a metric share one object
         for number, ((measurement, tags), names, codes) in enumerate(rows):
@@ -309,7 +331,10 @@ class LineConverter:
                 metric = metric_of(measurement, field, code, bare, counts)
                 series.append(Series.number(metric, tags, code == "d"))
                 row_numbers.append(number)
+                if not len(series) % _PER_STEP:
+                    yield
         order = order_by_metric(series)
+        yield
         return _Plan(
             Layout(_SCOPE, (series[i] for i in order)),
             struct.Struct("".join(codes for _, _, codes in rows)),

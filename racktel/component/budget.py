@@ -1,0 +1,250 @@
+"""One budget for what the requests of all receivers cost while they are in flight."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+from racktel.component.headroom import MIB, Headroom, OverShare
+from racktel.component.stats import Stats
+from racktel.errors import BadData, TooLarge, TryAgain
+from racktel.system.memory import available_bytes
+from racktel.system.turns import Steps, take_turn
+
+T = TypeVar("T")
+
+# A request's bytes stand in its body, its scopes, a queue's record and an exporter's request.
+COPIES = 4
+TRIFLE = 2**16  # a request that costs no more takes little longer than its headers, and never waits
+
+_TURN_SECONDS = 0.005
+_SWITCH_SECONDS = 0.0005
+_STALLED_SECONDS = 1  # a body that takes longer can lose its room to another request
+_STALLED_TRIED = 32
+_SMALL_SHARE = 128  # a request of this part of a pool is small
+# A peer may hold this many times what it leaves free; more for its small requests.
+_GREED, _GREED_IF_SMALL = 7, 63
+
+
+class Pool:
+    """Bytes that peers share. Large requests are refused first, and no peer can have it all."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.held = 0
+        self._by_peer: dict[str, int] = {}
+        self._by_claim: dict[Claim, int] = {}
+
+    def take(self, claim: "Claim", size: int) -> None:
+        """Raises TryAgain. One request alone always fits."""
+        if not self._fits(claim, size):
+            self._evict_stalled(claim, size)
+        self.held += size
+        self._by_peer[claim.peer] = self._by_peer.get(claim.peer, 0) + size
+        self._by_claim[claim] = self._by_claim.get(claim, 0) + size
+
+    def release(self, claim: "Claim") -> None:
+        if size := self._by_claim.pop(claim, 0):
+            self.held -= size
+            if left := self._by_peer.pop(claim.peer) - size:
+                self._by_peer[claim.peer] = left
+
+    def _fits(self, claim: "Claim", size: int) -> bool:
+        own = self._by_claim.get(claim, 0)
+        greed = _GREED_IF_SMALL if (own + size) * _SMALL_SHARE <= self.capacity else _GREED
+        left = self.capacity - self.held - size
+        return own == self.held or self._by_peer.get(claim.peer, 0) + size <= greed * left
+
+    def _evict_stalled(self, claim: "Claim", size: int) -> None:
+        for other in self.stalled_before(claim):
+            other.evict()
+            if self._fits(claim, size):
+                return
+        raise TryAgain("too much data is in flight", 1)
+
+    def stalled_before(self, claim: "Claim") -> list["Claim"]:
+        """The slow bodies that should make way for this request, largest first."""
+        long_ago = time.monotonic() - _STALLED_SECONDS
+        if claim.give_up and claim.began < long_ago:
+            return []  # slow bodies must not evict each other in turn, or none would arrive
+        oldest = itertools.islice(self._by_claim, _STALLED_TRIED)
+        stalled = [other for other in oldest if other.give_up and other.began < long_ago]
+        return sorted(stalled, key=self._by_claim.__getitem__, reverse=True)
+
+
+class Budget:
+    """It follows the tightest `memory_limiter` that runs, or else the machine's memory."""
+
+    def __init__(self) -> None:
+        self.headroom: Headroom | None = None
+        self.promised = 0  # charged ahead of its use, so a measurement may not show it yet
+        self._limiters: list[Headroom] = []
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(available_bytes() // 2)
+
+    @property
+    def largest_request(self) -> int:
+        return self.headroom.largest_request if self.headroom else self.pool.capacity
+
+    def status(self) -> dict[str, Any]:
+        found = {"in_flight_bytes": self.pool.held, "in_flight_capacity": self.pool.capacity}
+        return found | (self.headroom.status() if self.headroom else {})
+
+    def follow(self, headroom: Headroom) -> Headroom:
+        """Returns the one to use: limiters with the same limits share what they measure."""
+        limits = headroom.limit, headroom.soft_limit
+        shared = next((h for h in self._limiters if (h.limit, h.soft_limit) == limits), headroom)
+        self._limiters.append(shared)
+        self._resize()
+        return shared
+
+    def unfollow(self, headroom: Headroom) -> None:
+        if headroom in self._limiters:
+            self._limiters.remove(headroom)
+            self._resize()
+
+    def _resize(self) -> None:
+        tightest = self.headroom = min(self._limiters, key=lambda h: h.soft_limit, default=None)
+        room = tightest.soft_limit - tightest.idle if tightest else available_bytes() // 2
+        self.pool.capacity = room
+
+
+BUDGET = Budget()
+
+_current: ContextVar["Claim | None"] = ContextVar("claim", default=None)
+
+
+def current_claim() -> "Claim | None":
+    """That of the request being worked on. The collector's own readings have none."""
+    claim = _current.get()
+    return claim if claim and claim.is_open else None
+
+
+class Claim:
+    """One request's part of the budget and of the loop, for the length of a `with` block.
+
+    With `stats`, a refusal that ends the block is counted against the sender.
+    """
+
+    def __init__(self, peer: str, stats: Stats | None = None) -> None:
+        self._stats = stats
+        self.peer = peer
+        self.sender = peer  # a better name, once the request is decoded
+        self.cost = 0
+        self._promised = 0
+        self.began = time.monotonic()
+        self.is_open = False
+        self.give_up: Callable[[], None] | None = None  # set while its bytes are still arriving
+        self._pools = {BUDGET.pool}
+        self._turn_ends = 0.0
+
+    def __enter__(self) -> Self:
+        self.is_open = True
+        self._outer = _current.set(self)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._stats and isinstance(error, BadData | TryAgain):
+            reason = "refused" if isinstance(error, TryAgain) else "bad_request"
+            self._stats.refuse(reason, self.sender, str(error))
+            if isinstance(error, TooLarge | OverShare):  # sound data, which no retry soon will save
+                self._stats.note_loss(reason, self.sender)
+        self.is_open = False
+        _current.reset(self._outer)
+        BUDGET.promised -= self._promised
+        for pool in self._pools:
+            pool.release(self)
+
+    def charge(self, size: int, has_new_series: bool = False) -> None:
+        """Call before the memory is used. Raises TryAgain, or TooLarge if it could never fit."""
+        cost = self.cost + size
+        if cost > BUDGET.largest_request:
+            raise TooLarge(
+                f"it would take {cost // MIB:,} MiB of memory, and one request may take "
+                f"{BUDGET.largest_request // MIB:,}; send smaller requests"
+            )
+        if headroom := BUDGET.headroom:
+            others = BUDGET.promised - self._promised
+            try:
+                headroom.admit(self.sender, cost, size, others, has_new_series)
+            except TryAgain:
+                for stalled in BUDGET.pool.stalled_before(self):
+                    stalled.evict()  # which leaves room for the retry
+                raise
+        BUDGET.pool.take(self, size)
+        self.cost = cost
+        if self.give_up is None:
+            self._promised += size
+            BUDGET.promised += size
+
+    def raise_to(self, cost: int) -> None:
+        if cost > self.cost:
+            self.charge(cost - self.cost)
+
+    def expect_growth(self, size: int) -> None:
+        """What the next step leaves behind, such as series, is held against the sender."""
+        if BUDGET.headroom:
+            BUDGET.headroom.expect_growth(self.sender, size)
+
+    def hold(self, pool: Pool, size: int) -> None:
+        """Also count bytes against a listener's own limit."""
+        self._pools.add(pool)
+        pool.take(self, size)
+
+    @contextlib.asynccontextmanager
+    async def receiving(self, seconds: float) -> AsyncIterator[None]:
+        """Around the wait for its bytes. Raises TryAgain if they are slow; 0 is no limit."""
+        try:
+            async with asyncio.timeout(seconds or None) as limit:
+                self.give_up = lambda: None if limit.expired() else limit.reschedule(0)
+                yield
+        except TimeoutError:
+            raise TryAgain("the body arrived too slowly") from None
+        finally:
+            self.give_up = None
+
+    def evict(self) -> None:
+        give_up, self.give_up = self.give_up, None
+        if give_up:
+            give_up()
+        for pool in self._pools:
+            pool.release(self)
+
+    async def turn(self) -> None:
+        """Call before each step of work on the loop."""
+        if self.cost > TRIFLE and time.monotonic() >= self._turn_ends:
+            await take_turn(self.peer, self.cost)
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    async def run(self, steps: Steps[T]) -> T:
+        while True:
+            if self.cost > TRIFLE:
+                await self.turn()
+            try:
+                next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+
+
+_thread_locks: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+
+async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
+    """Run a long parser in a thread; one at a time, as each more would slow the loop further."""
+    async with _thread_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        # The loop waits this long for the thread at each of its system calls.
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            return await asyncio.to_thread(function, *arguments)
+        finally:
+            sys.setswitchinterval(usual)

@@ -1,0 +1,138 @@
+"""What is left under a memory limit, and who may have it."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from racktel.caching import shrink_caches
+from racktel.component.senders import printable
+from racktel.errors import TryAgain
+from racktel.system import heap
+from racktel.system.memory import resident_bytes
+
+MIB = 2**20
+
+_RELIEF_SHARE = 0.1  # of one core, for collecting garbage
+_SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
+_HALF_LIFE_SECONDS = 300  # of the growth held against a sender; series expire in that time
+_SENDERS_KEPT = 256
+# One sender may hold this many times what it leaves free.
+_GREED = 3
+
+
+class OverShare(TryAgain):
+    """There is room, but not for this sender."""
+
+
+class Headroom:
+    """The first to be refused is the sender that made the process grow, then large requests,
+    then new series, then everybody, and last the collector's own readings.
+    """
+
+    def __init__(self, limit: int, soft_limit: int, check_interval: float) -> None:
+        self.limit = limit
+        self.soft_limit = soft_limit
+        self.idle = self.used = resident_bytes()
+        self._check_interval = check_interval
+        self._measured_at = time.monotonic()
+        self._let_in = 0  # what may have been added since `used` was measured
+        self._working: dict[str, int] = {}  # the same, by sender, of what may stay
+        self._grown: Counter[str] = Counter()
+        self._next_relief = self._next_shrink = 0.0
+
+    @property
+    def largest_request(self) -> int:
+        return (self.soft_limit - self.idle) * _GREED // (_GREED + 1)
+
+    def admit_own(self, cost: int) -> None:
+        self._refresh(cost)
+        if self.used + cost > self.soft_limit:
+            self._relieve()
+            if self.used + cost > self.limit:
+                raise self._shortage()
+
+    def admit(self, sender: str, cost: int, added: int, in_flight: int, is_new: bool) -> None:
+        """A request now costs `cost`, which is `added` more. `is_new`: it has new series."""
+        self._refresh(added)
+        if self._fits(sender, cost, in_flight, is_new):
+            return
+        self._relieve()
+        if self._fits(sender, cost, in_flight, is_new):
+            return
+        if self._fits("", cost, in_flight, is_new):
+            raise OverShare(
+                f"the series of {sender} have taken {self._grown[sender] // MIB:,} MiB, and the "
+                f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
+                5,
+            )
+        raise self._shortage()
+
+    def expect_growth(self, sender: str, cost: int) -> None:
+        """What the process grows by next, up to about `cost`, is this sender's doing."""
+        self._refresh(cost)
+        self._working[sender] = self._working.get(sender, 0) + cost
+
+    def status(self) -> dict[str, Any]:
+        self._refresh(0)
+        if self.used > self.soft_limit:
+            self._relieve()
+        growers = [
+            {"sender": printable(sender), "bytes": size}
+            for sender, size in self._grown.most_common(3)
+        ]
+        blame = f"; {growers[0]['sender']} has taken most" if growers else ""
+        return {
+            "limit_bytes": self.limit,
+            "shortage": f"{self._shortage()}{blame}" if self.used > self.soft_limit else "",
+            "refusing": not self._fits("", 0, 0, False),
+            "grown_by": growers,
+        }
+
+    def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
+        spike, held = self.limit - self.soft_limit, self._grown.get(sender, 0) + cost
+        if held <= spike // 16:
+            return self.used + cost <= self.soft_limit + spike * (2 if is_new else 3) // 4
+        left = self.soft_limit - self.used - cost
+        return in_flight <= left and held <= _GREED * left
+
+    def _shortage(self) -> TryAgain:
+        used, limit = self.used // MIB, self.limit // MIB
+        return TryAgain(f"memory is short: {used:,} MiB in use is near the limit of {limit:,}", 1)
+
+    def _refresh(self, cost: int) -> None:
+        is_stale = time.monotonic() - self._measured_at >= self._check_interval
+        if is_stale or self._let_in + cost > MIB:
+            self._measure()
+        self._let_in += cost
+
+    def _measure(self) -> None:
+        now, before = time.monotonic(), self.used
+        self.used = resident_bytes()
+        expected = sum(self._working.values())
+        if (growth := min(self.used - before, 2 * expected)) > 0:
+            for sender, cost in self._working.items():
+                self._grown[sender] += growth * cost // expected
+        is_new_second = int(now) != int(self._measured_at)
+        if is_new_second or before - self.used > MIB or len(self._grown) > 2 * _SENDERS_KEPT:
+            self._forgive(int(now) - int(self._measured_at))
+        self._measured_at, self._let_in, self._working = now, 0, {}
+
+    def _forgive(self, seconds: float) -> None:
+        """Growth fades, and is never more than the process still has."""
+        still_there = (self.used - self.idle) / max(self._grown.total(), 1)
+        share = min(0.5 ** (seconds / _HALF_LIFE_SECONDS), still_there)
+        most = self._grown.most_common(_SENDERS_KEPT)
+        self._grown = +Counter({sender: int(size * share) for sender, size in most})
+
+    def _relieve(self) -> None:
+        self._measure()
+        if (began := time.monotonic()) < self._next_relief:
+            return
+        heap.trim()
+        self._measure()
+        if self.used > self.soft_limit or began >= self._next_shrink:
+            self._next_shrink = began + _SHRINK_SECONDS
+            shrink_caches(0.5)
+            heap.give_back()
+            self._measure()
+        self._next_relief = began + max((time.monotonic() - began) / _RELIEF_SHARE, 0.25)

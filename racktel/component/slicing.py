@@ -1,0 +1,124 @@
+"""Charges a sender's batch for what its pipelines will do, and cuts that into short steps."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from racktel.component import Component, Processor
+from racktel.component.budget import COPIES, Claim
+from racktel.model.batch import Batch, Chunk, Encoded, Part
+from racktel.model.decoding import learning_cost
+from racktel.model.signal import Signal
+from racktel.model.workload import (
+    SCOPE_WORK,
+    STEP_WORK,
+    Workload,
+    cut_frame,
+    cutting_records,
+    known_workload,
+    weighing,
+)
+from racktel.system.turns import Steps
+
+# Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
+_BYTES_IF_NEW, _BYTES_IF_KNOWN = 1100, 100
+_BYTES_PER_RECORD = 100  # what processors may add to it
+_RESOURCE_BYTES_PER_UNIT = 32
+
+
+class Needs(NamedTuple):
+    """What a receiver's pipelines of one signal do with the data."""
+
+    reads_items: bool
+    exports_series: bool
+    whole_metrics: bool
+
+    @staticmethod
+    def of(processors: Sequence[Processor[Any]], exporters: Sequence[Component[Any]]) -> "Needs":
+        exports = any(one.reads_items for one in exporters)
+        reads = exports or any(one.reads_items for one in processors)
+        return Needs(reads, exports, any(one.merges_series for one in processors))
+
+    def joined(self, other: "Needs") -> "Needs":
+        return Needs(*map(operator.or_, self, other))
+
+
+class Slices(NamedTuple):
+    batches: list[Batch]
+    growth: int = 0  # the memory that each may leave behind
+    new: tuple[Workload, ...] = ()
+
+    async def turn(self, claim: Claim) -> None:
+        """Call before each stage's work on one of them."""
+        await claim.turn()
+        if self.growth:
+            claim.expect_growth(self.growth)
+
+    def mark_compiled(self) -> None:
+        for workload in self.new:
+            workload.is_new = False
+
+
+def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
+    """Raises TryAgain or TooLarge if there is no room for what the batch will take."""
+    size, is_encoded = 0, True
+    for resource, chunk in batch.parts:
+        size += len(resource.fields) + (chunk.size if chunk.is_encoded else 0)
+        is_encoded &= chunk.is_encoded
+    claim.raise_to(COPIES * size)
+    if is_encoded and not needs.reads_items:
+        if len(batch.parts) == 1:
+            return Slices([batch])
+        return Slices(_grouped(batch, [(part, 0) for part in batch.parts]))
+    if batch.signal is Signal.METRICS:
+        return (yield from _slicing_series(batch, needs, claim))
+    claim.charge(_BYTES_PER_RECORD * batch.items)
+    weighed: list[tuple[Part, int]] = []
+    for resource, chunk in batch.parts:
+        cuts = yield from cutting_records(batch.signal, chunk)
+        weighed += [((resource, cut), work) for cut, work in cuts]
+        yield
+    return Slices(_grouped(batch, weighed))
+
+
+def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
+    unknown = [chunk for _, chunk in batch.parts if isinstance(chunk, Encoded)]
+    if unknown:
+        claim.charge(sum(learning_cost(c.size, c.items + SCOPE_WORK) for c in unknown), True)
+    weighed: list[tuple[Part, int]] = []
+    new: dict[int, Workload] = {}
+    growth = uncharged = 0
+    for resource, chunk in batch.parts:
+        frame = chunk
+        if isinstance(frame, Encoded):
+            claim.expect_growth(learning_cost(frame.size, frame.items))
+            frame = yield from frame.framing()
+        workload = known_workload(frame.layout, needs.whole_metrics)
+        workload = workload or (yield from weighing(frame.layout, needs.whole_metrics))
+        is_new = workload.is_new and id(workload) not in new
+        if is_new:
+            new[id(workload)] = workload
+        work = SCOPE_WORK + (workload.work if needs.exports_series else workload.work_as_points)
+        uncharged += work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
+        if uncharged > 2**20:  # so that a refusal comes before all the rest is learnt
+            claim.charge(uncharged, bool(new))
+            growth, uncharged = growth + uncharged, 0
+        cuts: list[tuple[Chunk, int]] = cut_frame(frame, workload)
+        weighed += [((resource, cut), own) for cut, own in cuts]
+        yield
+    claim.charge(uncharged, bool(new))
+    batches = _grouped(batch, weighed)
+    return Slices(batches, (growth + uncharged) // len(batches), tuple(new.values()))
+
+
+def _grouped(batch: Batch, weighed: list[tuple[Part, int]]) -> list[Batch]:
+    groups: list[list[Part]] = []
+    room = 0
+    for part, work in weighed:
+        work += SCOPE_WORK + len(part[0].fields) // _RESOURCE_BYTES_PER_UNIT
+        if work > room:
+            groups.append([])
+            room = STEP_WORK
+        groups[-1].append(part)
+        room -= work
+    return [batch.with_parts(group) for group in groups]

@@ -1,0 +1,58 @@
+"""What is wrong with a collector now, from its snapshot. Any of these makes it degraded."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+KINDS = ("source", "destination", "reload", "dropping", "memory")
+
+
+class Problem(NamedTuple):
+    kind: str
+    component: str
+    cause: str
+    sender: str = ""
+
+
+def failing_since(queue: dict[str, Any]) -> float | None:
+    """Since when its destination has taken nothing, by not answering or by rejecting all."""
+    since: float | None = queue["failing_since"] or queue["rejecting_since"]
+    return since
+
+
+def failing_endpoints(queue: dict[str, Any]) -> list[dict[str, Any]]:
+    return [one for one in queue["endpoints"] if one["failing_since"]]
+
+
+def is_failing(queue: dict[str, Any]) -> bool:
+    return bool(failing_since(queue) or queue["refusing"] or failing_endpoints(queue))
+
+
+def name_of(component: dict[str, Any]) -> str:
+    name = f"{component['section'][:-1]} {component['id']}"
+    return f"{name} ({component['pipeline']})" if component["pipeline"] else name
+
+
+def problems(status: dict[str, Any]) -> list[Problem]:
+    """An earlier release's snapshot lacks some keys."""
+    found = [one for component in status["components"] for one in problems_of(component)]
+    if status["reload_error"]:
+        cause = f"the last reload failed, so the old file runs: {status['reload_error']}"
+        found.append(Problem("reload", "", cause))
+    if shortage := status.get("memory", {}).get("shortage"):
+        found.append(Problem("memory", "", shortage))
+    return found
+
+
+def problems_of(component: dict[str, Any]) -> Iterator[Problem]:
+    name, targets = name_of(component), component.get("targets", {})
+    if count := targets.get("keep_failing"):
+        target, why = next(iter(targets["why_failing"].items()))
+        more = f" (and {count - 1:,} more)" if count > 1 else ""
+        yield Problem("source", name, f"{target}: {why}{more}".removeprefix(": "))
+    if why := component.get("failing"):
+        yield Problem("destination" if component["section"] == "exporters" else "source", name, why)
+    for queue in filter(is_failing, component["queues"]):
+        why = queue["disk_error"] or component["last_error"] or "its queue is full"
+        yield Problem("destination", name, f"{queue['signal']}: {why}")
+    for loss in component.get("losing", ()):
+        yield Problem("dropping", name, loss["cause"], loss["sender"])

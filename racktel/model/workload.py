@@ -1,0 +1,104 @@
+"""What it costs to work on a batch's items, and how to cut that work into short steps.
+
+A unit of work is what one new series with a few labels costs in a whole tier, the first time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from racktel.errors import TooLarge
+from racktel.model import schema
+from racktel.model.batch import Chunk, Encoded
+from racktel.model.pieces import scope_pieces
+from racktel.model.series import Kind
+from racktel.model.signal import Signal
+from racktel.system.turns import Steps
+
+if TYPE_CHECKING:  # it loads NumPy, which logs and traces do not need
+    from racktel.model.layout import Frame, Layout, Selection
+
+STEP_WORK = 2000
+SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, however small
+
+_MAX_SERIES_WORK = 5 * STEP_WORK
+_FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
+_TEXT_PER_UNIT = 250
+_RECORD_BYTES_PER_UNIT = 32
+_RECORDS_PER_STEP = 1000
+
+
+@dataclass(slots=True)
+class Workload:
+    """A layout's. Each of a histogram's buckets is a series to Prometheus, with all its labels."""
+
+    work: int = 0
+    work_as_points: int = 0  # if no exporter takes its distributions apart
+    is_new: bool = True  # no pipeline has compiled it yet
+    cuts: list[tuple[Selection, int]] = field(default_factory=list)
+
+
+_workloads: tuple[WeakKeyDictionary[Layout, Workload], ...] = (
+    WeakKeyDictionary(),
+    WeakKeyDictionary(),
+)
+
+
+def known_workload(layout: Layout, whole_metrics: bool) -> Workload | None:
+    return _workloads[whole_metrics].get(layout)
+
+
+def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
+    """With `whole_metrics`, no cut goes through a metric. Raises TooLarge."""
+    from racktel.model.layout import Selection
+
+    scope_text, series = len(str(tuple(layout.scope))), layout.series
+    spans, first, since_cut, total, as_points = [], 0, 0.0, 0.0, 0.0
+    for index, one in enumerate(series):
+        metric = one.metric
+        text = scope_text + len(metric.name) + len(str(one.attributes))
+        work = point = 0.5 + text / _TEXT_PER_UNIT
+        if metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
+            work *= _FOLDED_SAMPLES
+        elif metric.kind > Kind.SUM:
+            work *= one.buckets + 2
+        if one.rest:
+            work += len(one.rest) / _TEXT_PER_UNIT
+        if work > _MAX_SERIES_WORK:
+            raise TooLarge(f"a point of `{metric.name[:80]}` has too many buckets and labels")
+        if since_cut + work > STEP_WORK and index > first:
+            if not (whole_metrics and metric == series[index - 1].metric):
+                spans.append((first, index, since_cut))
+                first, since_cut = index, 0.0
+            yield
+        since_cut, total, as_points = since_cut + work, total + work, as_points + point
+    workload = Workload(round(total), round(as_points))
+    for start, end, work in [*spans, (first, len(series), since_cut)] if spans else ():
+        workload.cuts.append((Selection(layout, range(start, end)), round(work)))
+        yield
+    return _workloads[whole_metrics].setdefault(layout, workload)
+
+
+def cut_frame(frame: Frame, workload: Workload) -> list[tuple[Chunk, int]]:
+    """Frames, each with its work."""
+    return [(cut.apply(frame), work) for cut, work in workload.cuts] or [(frame, workload.work)]
+
+
+def cutting_records(signal: Signal, chunk: Chunk) -> Steps[list[tuple[Chunk, int]]]:
+    """The same for logs or spans."""
+    most_bytes = STEP_WORK * _RECORD_BYTES_PER_UNIT
+    if chunk.size <= most_bytes and chunk.items <= _RECORDS_PER_STEP:
+        return [(chunk, _record_work(chunk))]
+    cuts: list[tuple[Chunk, int]] = []
+    for piece in scope_pieces(signal, bytes(chunk.encode()), most_bytes, _RECORDS_PER_STEP):
+        if piece is not None:
+            encoded = Encoded(piece, schema.count_items(signal, piece))
+            cuts.append((encoded, _record_work(encoded)))
+        yield
+    return cuts
+
+
+def _record_work(chunk: Chunk) -> int:
+    return max(chunk.items * STEP_WORK // _RECORDS_PER_STEP, chunk.size // _RECORD_BYTES_PER_UNIT)

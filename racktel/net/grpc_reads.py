@@ -1,0 +1,119 @@
+"""Bounds the gRPC messages that are read at once.
+
+grpcio reads and inflates a message whole, and tells its size only afterwards. So a call is taken as
+a stream, whose sender flow control holds back, and is read when a place for the largest is free.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from racktel.caching import BoundedCache
+from racktel.component.budget import BUDGET, Claim
+from racktel.errors import BadData, TryAgain
+
+# What a sender can push before its call is read. Probing would raise it to many megabytes.
+_WINDOW_BYTES = 2**16
+WINDOW_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", _WINDOW_BYTES))
+
+_LEAST_PLACES = 3
+_PLACES_SHARE = 8  # of the budget, in messages of the largest size
+# While others wait, a read may take this long: less on a connection that has yet to finish one.
+_PATIENCE_SECONDS, _STRANGER_PATIENCE_SECONDS = 5, 1
+_READ_SECONDS = 30
+_CHECK_SECONDS = 0.1
+
+
+@dataclass(eq=False, slots=True)
+class _Read:
+    connection: str
+    is_stranger: bool
+    limit: asyncio.Timeout
+    place: asyncio.Future[None] | None = None
+    began: float = 0.0
+
+
+class MessageReader:
+    def __init__(self, largest: int) -> None:
+        self._largest = largest
+        self._reading: set[_Read] = set()
+        self._waiting: OrderedDict[str, dict[_Read, None]] = OrderedDict()  # by connection
+        self._proven: BoundedCache[str, bool] = BoundedCache(2**15)
+        self._checking: asyncio.TimerHandle | None = None
+
+    async def read(self, call: Any, claim: Claim, seconds: float) -> bytes:
+        """The call's message. It waits for a place for at most `seconds`."""
+        connection = call.peer()
+        read = _Read(connection, not self._proven.get(connection), asyncio.timeout(seconds))
+        try:
+            async with read.limit:
+                await self._take_place(read, claim)
+                read.limit.reschedule(asyncio.get_running_loop().time() + _READ_SECONDS)
+                message = await call.read()
+        except TimeoutError:
+            why = "the message arrived too slowly" if read.began else "too much data is in flight"
+            raise TryAgain(why, 1) from None
+        finally:
+            self._leave(read)
+        if not isinstance(message, bytes):
+            raise BadData("the call has no message")
+        if read.is_stranger:
+            self._proven.put(connection, True)
+        return message
+
+    async def _take_place(self, read: _Read, claim: Claim) -> None:
+        if self._has_place(read):
+            read.began = time.monotonic()
+            self._reading.add(read)
+            return
+        claim.charge(2 * _WINDOW_BYTES)
+        read.place = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(read.connection, {})[read] = None
+        if read.is_stranger and len(self._waiting[read.connection]) == 1:
+            # Stalled strangers pile up, so the newest is the likeliest to be sound.
+            self._waiting.move_to_end(read.connection, last=False)
+        self._check_later()
+        await read.place
+
+    def _has_place(self, read: _Read) -> bool:
+        """The last place is for a connection that has shown that it sends, and holds no other."""
+        free = max(BUDGET.pool.capacity // _PLACES_SHARE // self._largest, _LEAST_PLACES)
+        free -= len(self._reading)
+        if free != 1:
+            return free > 0
+        return not read.is_stranger and all(r.connection != read.connection for r in self._reading)
+
+    def _leave(self, read: _Read) -> None:
+        self._reading.discard(read)
+        self._stop_waiting(read)
+        while chosen := next(filter(self._has_place, self._next_in_line()), None):
+            self._stop_waiting(chosen)
+            if chosen.connection in self._waiting:
+                self._waiting.move_to_end(chosen.connection)
+            if chosen.place and not chosen.place.done():
+                chosen.began = time.monotonic()
+                self._reading.add(chosen)
+                chosen.place.set_result(None)
+
+    def _next_in_line(self) -> Any:
+        return (next(iter(reads)) for reads in self._waiting.values())
+
+    def _stop_waiting(self, read: _Read) -> None:
+        if (reads := self._waiting.get(read.connection)) is not None:
+            reads.pop(read, None)
+            if not reads:
+                del self._waiting[read.connection]
+
+    def _check_later(self) -> None:
+        if self._checking is None and self._waiting:
+            self._checking = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._end_slow)
+
+    def _end_slow(self) -> None:
+        self._checking, now = None, time.monotonic()
+        for read in self._reading if self._waiting else ():
+            patience = _STRANGER_PATIENCE_SECONDS if read.is_stranger else _PATIENCE_SECONDS
+            if now - read.began > patience and not read.limit.expired():
+                read.limit.reschedule(0)
+        self._check_later()
