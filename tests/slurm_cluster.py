@@ -56,14 +56,15 @@ wait
 
 
 class Slurm:
-    def __init__(self, folder, process):
+    def __init__(self, folder, process, namespaces=("net", "uts")):
         self.folder = folder
+        self._namespaces = namespaces
         self._process = process
 
     def run(self, *command):
         """A Slurm command's output."""
-        inside = f"/proc/{self._process.pid}/ns"
-        entering = ["nsenter", *(f"--{kind}={inside}/{kind}" for kind in ("net", "uts"))]
+        entering = ["nsenter", f"--target={self._process.pid}", f"--wdns={self.folder}"]
+        entering += [f"--{kind}" for kind in self._namespaces]
         result = subprocess.run(
             [*entering, *map(str, command)],
             env={"PATH": "/usr/bin:/bin", "SLURM_CONF": self.folder / "slurm.conf"},

@@ -165,7 +165,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
                 return labelled, []  # it is late, and says nothing about the present
             if subject.labelled and labelled != subject.labelled:
                 known = subject.layouts or {frame.layout: subject.time_ns}
-                markers = [(subject.labelled, end) for end in _end_markers(known, time_ns)]
+                ends = _end_markers(known, frame.layout, time_ns)
+                markers = [(subject.labelled, end) for end in ends]
                 subject.layouts = {}
             subject.jobs, subject.labelled = jobs, labelled
         subject.time_ns = max(subject.time_ns, time_ns)
@@ -243,7 +244,7 @@ def _labelled(resource: Resource, jobs: frozenset[str]) -> Resource:
     return resource.with_attributes(attributes)
 
 
-def _end_markers(layouts: dict[Layout, int], time_ns: int) -> Iterator[Frame]:
+def _end_markers(layouts: dict[Layout, int], arriving: Layout, time_ns: int) -> Iterator[Frame]:
     """Just before the new point: a backend that ignores `job.id` sees both as one series."""
     done: set[object] = set()
     for layout, last_ns in reversed(layouts.items()):
@@ -251,5 +252,7 @@ def _end_markers(layouts: dict[Layout, int], time_ns: int) -> Iterator[Frame]:
         done.update((series.metric.name, series.attributes) for series in left)
         if left:
             ended = (layout if len(left) == layout.count else Layout(layout.scope, left)).ended
-            moment = max(time_ns - _MILLISECOND, last_ns + _MILLISECOND)
+            moment = last_ns + _MILLISECOND  # its next point may be on its way, and be older
+            if layout is arriving:
+                moment = max(moment, time_ns - _MILLISECOND)
             yield ended.frame(np.zeros(ended.cells, np.uint64), moment)

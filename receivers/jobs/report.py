@@ -31,7 +31,7 @@ SUSPENDED = _whole("job.suspended", "", "1 while it is suspended")
 SUSPENDED_TIME = _seconds("job.suspended.time", "How long it has been suspended")
 CPU_TIME = _seconds("job.cpu.time", "CPU time since it began")
 ESTIMATED_CPU = Metric.gauge(
-    "job.cpu.estimated_time", "s", "How much of that was divided between jobs that ended together"
+    "job.cpu.estimated_time", "s", "How far that may be off, if it ended together with others"
 )
 CPU_COUNT = _whole("job.cpu.count", "{cpu}", "CPUs that it was given here")
 MEMORY = _whole("job.memory.usage", "By", "Memory, less the page cache")

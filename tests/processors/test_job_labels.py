@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from racktel.exporters.prometheus import PrometheusExporter
+from racktel.jobs.identity import Origin, jobs_sharing, origin_of
 from racktel.model.points import points
 from racktel.processors.job_labels import JobLabelsProcessor
+from racktel.processors.rollup.processor import RollupProcessor
 from racktel.testing import build
 from tests.otlp_data import gauge, metrics, point
 from tests.support import parse_exposition, sample
@@ -32,8 +34,9 @@ def through(labels, resource, time=1):
     ]
 
 
-def tell(labels, job, time, start, end=None, **resource):
+def tell(labels, job, time, start, end=None, share=None, **resource):
     values = {"job.info": 1, "job.start_time": start} | ({"job.end_time": end} if end else {})
+    values |= {} if share is None else {"job.node.share": share}
     gauges = [gauge(name, point(value, time * SECOND)) for name, value in values.items()]
     resource = {"host.name": "n1.site.example", "job.id": job} | resource
     batch = metrics(*gauges, resource=resource, scope={"name": "racktel.jobs"})
@@ -108,3 +111,46 @@ def test_prometheus_serves_only_the_present_labels(on_node):
         pages.append(b"".join(exporter.store.render(time.monotonic(), False)).decode())
         assert sample(parse_exposition(pages[-1]), "x") == 5
     assert ['jobid="7"' in page for page in pages] == [True, False, False, False]
+
+
+def test_series_that_come_in_other_batches_end_too(on_node):
+    labels, source = on_node
+    labels.process(metrics(gauge("slow", point(1, SECOND)), gauge("x", point(1, SECOND))))
+    through(labels, {}, 2)
+    source.local_jobs = frozenset({"8"})
+    found = points(labels.process(metrics(gauge("x", point(5, 3 * SECOND)))))
+    assert sorted((p.resource["job.id"], p.metric.name, p.value) for p in found) == [
+        ("7", "slow", None),
+        ("7", "x", None),
+        ("8", "x", 5),
+    ]
+
+
+def test_a_shared_nodes_readings_name_its_jobs_but_prometheus_is_not_told(on_node):
+    labels, source = on_node
+    exporter = build(PrometheusExporter, {"endpoint": "127.0.0.1:0"})
+    for second, jobs in enumerate(["78", "789"], 1):
+        source.local_jobs = frozenset(jobs)
+        batch = labels.process(metrics(gauge("x", point(5, second * SECOND))))
+        assert jobs_sharing(batch.parts[-1][0].attributes) == tuple(jobs)
+        exporter.consume(batch)
+    page = b"".join(exporter.store.render(time.monotonic(), False)).decode()
+    assert sample(parse_exposition(page), "x") == 5 and page.count("target_info{") == 1
+
+
+def test_a_suspended_job_leaves_the_bmc_to_its_neighbour():
+    labels = build(JobLabelsProcessor)
+    tell(labels, "7", 101, start=100, share=0)
+    tell(labels, "8", 101, start=100, share=1)
+    assert through(labels, {"host.name": "n1"}, 110) == [("8", None, 5)]
+
+
+@pytest.mark.parametrize("jobs", ["", "78"])
+def test_a_daos_client_outside_any_job_is_no_job_after_a_rollup_either(on_node, jobs):
+    labels, source = on_node
+    source.local_jobs = frozenset(jobs)
+    client = {"job.id": "python", "daos.job.id": "n1-9", "process.pid": 9}
+    batch = labels.process(metrics(gauge("x", point(5, SECOND)), resource=client))
+    [(resource, _)] = build(RollupProcessor, {"scopes": ["*"]}).process(batch).parts
+    assert "process.pid" not in resource.attributes
+    assert origin_of(resource.attributes) is Origin.COMMAND

@@ -192,11 +192,10 @@ def _read(usage: CgroupReading) -> bool:
         usage.limit = kernel_files.number(folder / "memory.limit_in_bytes")
         usage.faults = table.get("total_pgfault")
         usage.limit_hits = kernel_files.number(folder / "memory.failcnt")
-        # v1 counts a kill only in the victim's own cgroup, which is a step's or a task's.
-        tables = (_table(Path(below, "memory.oom_control")) for below, _, _ in os.walk(folder))
-        usage.oom_kills = (
-            sum(t.get("oom_kill", 0) for t in tables) if usage.limit_hits else usage.limit_hits
-        )
+        # v1 counts a kill only in the victim's cgroup, which soon goes, so 0 proves nothing.
+        if usage.limit_hits:
+            tables = (_table(Path(below, "memory.oom_control")) for below, _, _ in os.walk(folder))
+            usage.oom_kills = sum(table.get("oom_kill", 0) for table in tables) or None
     if folder := folders.get("blkio"):
         text = kernel_files.text(folder / "blkio.throttle.io_service_bytes_recursive")
         usage.io = _io(

@@ -30,8 +30,9 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
             continue  # its total must go with the end that it is reported with
         job.counted, job.total_cpu = True, job.total_cpu + part
         if len(jobs) > 1:
-            surely = rest - (sum(room) - most) if rest <= sum(room) else 0.0
-            job.estimated_cpu += max(part - max(surely, 0.0), 0.0)
+            fits = rest <= sum(room) + _NOISE_SECONDS  # unconfined jobs can use more than theirs
+            low, high = (max(rest - sum(room) + most, 0), min(most, rest)) if fits else (0, rest)
+            job.estimated_cpu += round(max(part - low, high - part, 0), 3)
 
 
 def _divide(amount: float, weights: list[float], room: list[float]) -> list[float]:

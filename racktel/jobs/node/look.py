@@ -88,7 +88,9 @@ class NodeReader:
         look.has_scheduler |= bool(self.job_folders)  # it may have gone with its last job
         look.cgroups = self.cgroups.jobs()
         self.job_folders = {usage.main: usage for usage in look.cgroups}
-        look.parting, self._parting, self._glanced = self._parting, {}, {}
+        look.parting, self._glanced = self._parting.copy(), {}
+        for key in look.parting.keys() - {(usage.name, usage.inode) for usage in look.cgroups}:
+            del self._parting[key]
         if any(usage.faults is not None and usage.huge_faults is None for usage in look.cgroups):
             huge = re.search(r"(?m)^thp_fault_alloc (\d{1,20})$", self._proc("vmstat"))
             look.huge_faults = int(huge[1]) if huge else 0

@@ -47,7 +47,7 @@ class TrackedJob:
     is_suspended: bool = False
     suspended_time: float = 0.0
     cpu: float | None = None
-    estimated_cpu: float = 0.0  # the part of `cpu` that may have been another job's
+    estimated_cpu: float = 0.0  # by how much `cpu` may be off, if it ended with other jobs
     cpus: int | None = None
     memory: int | None = None
     peak: int | None = None

@@ -1,0 +1,331 @@
+"""How the node ends runs and divides itself between them, on simulated files and a set clock."""
+
+import os
+import shutil
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from racktel.demo.cluster.clock import wall_clock
+from racktel.receivers.jobs.source import JobsSource
+from racktel.testing import points, poll, value
+from tests.jobs.test_jobs_on_the_node import SCOPE, FakeNode, until
+
+GIB = 2**30
+START = 1_790_000_000
+
+
+class ClockedNode(FakeNode):
+    def __init__(self, root, clock):
+        self.clock, clock.now = clock, START
+        super().__init__(root)
+        self.settings["collection_interval"] = "10s"
+
+    def v2(self, name, cpu, files=(), scope=SCOPE):
+        super().v2(name, cpu, files, scope)
+        os.utime(self.root / "sys/fs/cgroup" / scope / name, (time.time(), time.time()))
+
+    async def at(self, seconds):
+        self.clock.now = START + seconds
+        return await self.jobs()
+
+    def memory(self, need, cache, peak, faults, limit=64, hits=0):
+        """In GiB; `faults` is how much memory they brought."""
+        stat = f"inactive_file {int(cache * GIB)}\n"
+        if faults is not None:
+            stat += f"pgfault {faults * GIB // os.sysconf('SC_PAGE_SIZE')}\nthp_fault_alloc 0\n"
+        files = {"memory.current": int((need + cache) * GIB), "memory.peak": peak * GIB}
+        files |= {"memory.stat": stat, "memory.max": limit * GIB, "memory.events": f"max {hits}\n"}
+        self.v2("job_1", 1, files)
+
+
+@pytest.fixture
+async def node(tmp_path):
+    with wall_clock() as clock:
+        node = ClockedNode(tmp_path, clock)
+        await node.restart()
+        yield node
+        await node.source.stop()
+
+
+@pytest.mark.parametrize("paced", [False, True])
+async def test_jobs_that_end_together_keep_their_own_cpu_time(node, paced):
+    """Unpaced, their CPUs tell them apart; paced, their recent use of as many CPUs each."""
+    for job, cpus in ("1", 4 if paced else 1), ("2", 4):
+        node.hook("begin", job, CPUS_PER_NODE=str(cpus))
+        node.v2(f"job_{job}", 0)
+    node.v2("", 1000)
+    await node.at(0)
+    if paced:
+        node.v2("job_1", 20), node.v2("job_2", 80), node.v2("", 1100)
+        await node.at(20)
+    node.remove("job_1"), node.remove("job_2"), node.v2("", 1190)
+    node.clock.now = START + 38
+    node.hook("end", "1"), node.hook("end", "2")
+    jobs = await node.at(38)
+    assert [jobs[job]["cpu.time"] for job in "12"] == pytest.approx([38, 152])
+    assert ("cpu.estimated_time" in jobs["1"]) == paced  # with every CPU busy there is no doubt
+
+
+async def test_a_half_removed_v1_cgroup_gives_nothing_to_a_neighbour(node):
+    for job, cpus in ("1", "1"), ("2", "7"):
+        node.hook("begin", job, CPUS_PER_NODE=cpus)
+        node.cgroup(f"cpuacct/slurm/uid_0/job_{job}", {"cpuacct.usage": 0})
+        node.cgroup(f"memory/slurm/uid_0/job_{job}", {"memory.usage_in_bytes": 1})
+    node.cgroup("cpuacct/slurm", {"cpuacct.usage": 0})
+    await node.at(0)
+    for path in "cpuacct/slurm/uid_0", "memory/slurm/uid_0/job_1":
+        shutil.rmtree(node.root / "sys/fs/cgroup" / path)
+    node.cgroup("cpuacct/slurm", {"cpuacct.usage": 160 * 10**9})
+    jobs = await node.at(20)
+    assert [jobs[job]["cpu.time"] for job in "12"] == pytest.approx([20, 140])
+    await node.at(30)
+    assert await node.at(40) == {}
+
+
+async def test_a_cgroup_is_read_once_more_when_its_last_step_ends(tmp_path):
+    node = FakeNode(tmp_path)
+    node.v2("job_1", 1, {"step_batch/cgroup.procs": ""})
+    await node.source.start()
+    await until(lambda: node.source.local_jobs)
+    reader = node.source._node
+    node.v2("job_1", 9, {"memory.current": 5, "memory.peak": 70})
+    node.remove("job_1/step_batch")
+    await until(lambda: reader._parting or node.source._ledger.jobs[0].cpu == 9)
+    node.remove("job_1")
+
+    def sent():
+        found = (point for batch in node.source.context.outlet.batches for point in points(batch))
+        return {point.metric.name: point.value for point in found if point.value is not None}
+
+    await until(lambda: "job.end_time" in sent())
+    await node.source.stop()
+    assert (sent()["job.cpu.time"], sent()["job.memory.peak"]) == (9, 70)
+
+
+async def test_the_allocation_is_the_schedulers_and_never_the_inherited_cpuset(node):
+    everything = {"cpuset.cpus": "", "cpuset.cpus.effective": "0-7", "step_0/cgroup.procs": "42"}
+    node.v2("job_1", 1, everything)
+    assert "cpu.count" not in (await node.at(1))["1"]
+    node.write("proc/42/environ", "SLURM_JOB_ID=1\0SLURM_CPUS_ON_NODE=2\0")
+    assert (await node.at(2))["1"]["cpu.count"] == 2
+    node.hook("begin", "2", CPUS_PER_NODE="6")
+    node.v2("job_2", 1, {"cpuset.cpus": "0-1"})
+    jobs = await node.at(3)
+    assert [(jobs[job]["cpu.count"], jobs[job]["node.share"]) for job in "12"] == [
+        (2, 0.25),
+        (6, 0.75),
+    ]
+
+
+async def test_a_vanished_cgroup_ends_a_run_whose_epilog_is_lost(node):
+    node.hook("begin", "1", CPUS_PER_NODE="2")
+    node.v2("job_1", 1, {"step_batch/cgroup.procs": ""})
+    await node.at(3590)
+    node.remove("job_1")
+    assert "end_time" not in (await node.at(3600))["1"]
+    node.clock.now += 1
+    node.hook("begin", "2", CPUS_PER_NODE="2")
+    assert (await node.at(3601))["2"]["info"]["shared"] == "false"
+    assert node.source.local_jobs == {"2"}
+    ghost = (await node.at(3610))["1"]
+    assert (ghost["end_time"], ghost["node.time"]) == (START + 3600, pytest.approx(3600, abs=1))
+    assert ghost["ended.cgroup_gone"] == 1 and ghost["info"]["shared"] == "false"
+
+
+async def test_an_end_that_nobody_saw_is_given_as_a_range(node):
+    node.v2("job_1", 1)
+    await node.at(10)
+    node.remove("job_1")
+    job = (await node.at(5000))["1"]
+    assert (job["end_time"], job["latest_end_time"]) == (START + 10, START + 5000)
+
+
+@pytest.mark.parametrize("has_stepd", [False, True])
+async def test_with_no_cgroups_a_ghost_ends_when_its_cpus_are_given_away(node, has_stepd):
+    node.hook("begin", "1", CPUS_PER_NODE="8")
+    await node.at(100)
+    if has_stepd:  # the node is oversubscribed
+        node.write("proc/77/comm", "slurmstepd\n")
+        node.write("proc/77/cmdline", "slurmstepd: [1.batch]\0")
+    node.clock.now += 1
+    node.hook("begin", "2", CPUS_PER_NODE="8")
+    jobs = await node.at(102)
+    assert ("ended.displaced" in jobs["1"]) != has_stepd
+    assert jobs["2"]["info"]["shared"] == str(has_stepd).lower()
+
+
+async def test_a_run_goes_on_with_its_next_step_and_ends_with_its_epilog(node):
+    step = {"step_0/cgroup.procs": ""}
+    node.hook("begin", "1")
+    node.v2("job_1", 5, step)
+    await node.at(10)
+    node.remove("job_1")
+    await node.at(20)
+    assert "end_time" in (await node.at(30))["1"] and await node.at(40) == {}
+    node.v2("job_1", 2, step)
+    job = (await node.at(50))["1"]
+    assert (job["start_time"], job["cpu.time"]) == (START, 7) and "end_time" not in job
+    node.remove("job_1")
+    node.hook("end", "1", EXIT_CODE2="0:9")
+    job = (await node.at(60))["1"]
+    assert (job["end_time"], job["ended.epilog"], job["exit.signal"]) == (START + 50, 1, 9)
+
+
+async def test_a_reboot_ends_only_the_jobs_that_were_still_running(node):
+    node.source.is_running = True
+    node.hook("begin", "1"), node.hook("begin", "2")
+    await node.at(10)
+    node.clock.now += 5
+    node.hook("end", "2")
+    node.write("proc/sys/kernel/random/boot_id", "another")
+    node.write("proc/stat", f"cpu  1 0 0 0 0 0 0\ncpu0 0\nbtime {START + 300}\n")
+    await node.restart()
+    jobs = await node.at(400)
+    assert (jobs["2"]["end_time"], jobs["2"]["ended.epilog"]) == (START + 15, 1)
+    assert (jobs["1"]["end_time"], jobs["1"]["latest_end_time"]) == (START + 10, START + 300)
+    assert jobs["1"]["ended.reboot"] == 1 and "cpu.time" not in jobs["1"]
+
+
+async def test_a_suspended_job_has_no_share_of_the_node(node):
+    def job_1(cpu, frozen):
+        steps = {"step_batch/user/cgroup.freeze": frozen, "step_extern/user/cgroup.freeze": 0}
+        node.v2("job_1", cpu, steps)
+
+    job_1(0, 0)
+    await node.at(0)
+    job_1(20, 0)
+    await node.at(10)
+    job_1(26, 1), node.v2("job_2", 0)
+    jobs = await node.at(20)
+    assert (jobs["1"]["suspended"], jobs["1"]["node.share"], jobs["2"]["node.share"]) == (1, 0, 1)
+    assert node.source.local_jobs == {"2"} and jobs["2"]["info"]["shared"] == "false"
+    await node.at(100)
+    job_1(30, 0)
+    job = (await node.at(110))["1"]
+    assert (job["suspended"], job["suspended.time"]) == (0, 95)  # from second 13 to 108
+
+
+@pytest.mark.parametrize("name", ["TACC_jobid", "stats_jobid"])
+def test_taccs_files_need_no_setting(tmp_path, name):
+    FakeNode(tmp_path).write(f"run/{name}", "4711\n")
+    found = poll(JobsSource, {"root_path": str(tmp_path)})
+    assert value(found, "job.info") == 1 and found[0].resource["job.id"] == "4711"
+
+
+# Each reading is need, cache, the kernel's peak, memory brought by faults, limit and hits of it.
+@pytest.mark.parametrize(
+    ("readings", "peak"),
+    [
+        pytest.param([(1, 11, 12, 1), (1, 0, 12, 1), (1, 0, 15, 15)], 15, id="spike after cache"),
+        pytest.param([(1, 11, 12, None), (1, 0, 12, None), (1, 0, 15, None)], 15, id="no faults"),
+        pytest.param([(1, 15, 16, 1, 16, 5), (1, 1, 16, 15, 16, 9)], 15, id="spike evicts cache"),
+        pytest.param([(1, 0, 1, 1), (1, 0, 13, 1)], 1, id="cache between polls"),
+        pytest.param([(1, 0, 13, 1)], 1, id="cache before the first poll"),
+        pytest.param([(1, 0, 1, 1), (1, 12, 13, 40)], 1, id="cache and many faults"),
+        pytest.param([(1, 15, 16, 1, 16, 5), (1, 0, 16, 1, 16, 9)], 1, id="full cache deleted"),
+    ],
+)
+async def test_the_peak_is_need_and_not_cache(node, readings, peak):
+    for turn, reading in enumerate(readings):
+        node.memory(*reading)
+        job = (await node.at(10 * turn))["1"]
+    assert (job["memory.peak"], job["memory.kernel_peak"]) == (peak * GIB, readings[-1][2] * GIB)
+
+
+def simulate_gpus(node, monkeypatch, cards, pids=()):
+    """`cards` are (PCI bus, minor, MIG slices) in NVML's order. A handle is (card, slice)."""
+
+    def refuse():
+        raise LookupError
+
+    def processes(handle):
+        if cards[handle[0]][2] and handle[1] is None:
+            refuse()
+        return [SimpleNamespace(pid=pid, usedGpuMemory=7) for pid, at in pids if at == handle]
+
+    nvml = SimpleNamespace(
+        NVMLError=LookupError,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: len(cards),
+        nvmlDeviceGetHandleByIndex=lambda i: (i, None) if cards[i][1] is not None else refuse(),
+        nvmlDeviceGetPciInfo=lambda h: SimpleNamespace(domain=0, bus=cards[h[0]][0], device=0),
+        nvmlDeviceGetMinorNumber=lambda h: cards[h[0]][1],
+        nvmlDeviceGetUUID=lambda h: f"GPU-{h[0]}" if h[1] is None else "MIG-{}-{}".format(*h),
+        nvmlDeviceGetMigMode=lambda h: [1, 1] if cards[h[0]][2] else refuse(),
+        nvmlDeviceGetMaxMigDeviceCount=lambda h: 7,
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda h, n: (h[0], range(cards[h[0]][2])[n]),
+        nvmlDeviceGetUtilizationRates=lambda h: (
+            refuse() if cards[h[0]][2] else SimpleNamespace(gpu=90 * bool(processes(h)))
+        ),
+        nvmlDeviceGetComputeRunningProcesses=processes,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setenv("RACKTEL_HOST", "n1")
+    node.write("dev/nvidiactl", "")
+
+
+def gpus_of(job):
+    return [key.split(".")[-1] for key in job if key.startswith("gpu.info")]
+
+
+CARDS = [(0x20, 2, 0), (0x10, 1, 0), (0x30, 0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("gres", "pids", "uuid"),
+    [
+        ("AutoDetect=nvml\nName=gpu File=/dev/nvidia[0-2]", [], "GPU-1"),
+        ("Name=gpu Type=a100 File=/dev/nvidia[0-2]  # AutoDetect=nvml", [], "GPU-2"),
+        (
+            "\ufeffname=gpu file=/dev/nvidia2\r\n\r\nNAME=gpu \\\r\n File=/dev/nvidia0\r\n",
+            [],
+            "GPU-0",
+        ),
+        ("AutoDetect=nvml\nNodeName=n[1-4] AutoDetect=off Name=gpu File=/dev/nvidia0", [], "GPU-2"),
+        ("NodeName=m[1-4] Name=gpu File=/dev/nvidia[0-2]", [], "GPU-1"),
+        (None, [], "GPU-1"),
+        (None, [(11, (2, None))], "GPU-2"),
+    ],
+)
+async def test_slurms_gpu_number_is_read_in_slurms_order(node, monkeypatch, gres, pids, uuid):
+    simulate_gpus(node, monkeypatch, CARDS, pids)
+    await node.restart()
+    if gres:
+        node.write("etc/slurm/gres.conf", gres)
+    node.hook("begin", "1", GPUS="0")
+    node.v2("job_1", 1, {"step_0/cgroup.procs": "11"})
+    assert gpus_of((await node.at(1))["1"]) == [uuid]
+
+
+async def test_a_job_that_was_given_no_gpu_has_none_even_on_a_whole_node(node, monkeypatch):
+    simulate_gpus(node, monkeypatch, CARDS)
+    node.hook("begin", "1", CPUS_PER_NODE="8")
+    job = (await node.at(60))["1"]
+    assert {key: number for key, number in job.items() if "gpu" in key} == {"gpu.count": 0}
+
+
+async def test_a_lost_gpu_does_not_renumber_the_others(node, monkeypatch):
+    simulate_gpus(node, monkeypatch, cards := list(CARDS))
+    node.hook("begin", "1", GPUS="1")
+    assert gpus_of((await node.at(1))["1"]) == ["GPU-0"]
+    cards[1] = 0x10, None, 0
+    assert gpus_of((await node.at(2))["1"]) == ["GPU-0"]
+
+
+async def test_mig_slices_count_as_gpus_and_uuids_name_them(node, monkeypatch):
+    simulate_gpus(node, monkeypatch, [(1, 0, 3), (2, 1, 0)], [(11, (0, 1)), (22, (1, None))])
+    for job, number in ("1", "1"), ("2", "3"):
+        node.hook("begin", job, GPUS=number)
+    for job in "123":
+        node.v2(f"job_{job}", 1, {"step_0/cgroup.procs": job * 2})
+    # A step on this node has the first node's number.
+    step = "SLURM_JOB_ID=3\0SLURM_STEP_ID=0\0SLURM_JOB_GPUS=3\0CUDA_VISIBLE_DEVICES=MIG-0-2\0"
+    node.write("proc/33/environ", step)
+    jobs = await node.at(1)
+    assert [gpus_of(jobs[job]) for job in "123"] == [["MIG-0-1"], ["GPU-1"], ["MIG-0-2"]]
+    assert jobs["1"]["gpu.memory.usage.0/1"] == 7 and "gpu.utilization.0/1" not in jobs["1"]
+    assert jobs["2"]["gpu.utilization.1"] == 0.9
