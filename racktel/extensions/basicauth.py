@@ -16,13 +16,14 @@ from racktel.api import (
     setting,
 )
 from racktel.net.auth import MAX_CREDENTIALS_FILE, Authenticator
-from racktel.net.htpasswd import matches, parse_htpasswd
+from racktel.net.htpasswd import matches, parse_htpasswd, scheme_of
 from racktel.net.watched import Watched
 from racktel.system.textfile import read_text
 
 _MAX_HEADER = 1024
 _MAX_WAITING = 64
 _REMEMBERED = 100_000
+_CAUSES_SHOWN = 20
 
 
 class Htpasswd(Settings):
@@ -49,7 +50,7 @@ class BasicSettings(Settings):
 
 
 class BasicAuth(Authenticator[BasicSettings]):
-    """Checks logins on a listener (bcrypt, MD5, SHA-1 or plain), or logs an exporter in."""
+    """Checks logins on a listener (each format that `htpasswd` writes), or logs an exporter in."""
 
     challenge = 'Basic realm="racktel", charset="UTF-8"'
 
@@ -57,6 +58,7 @@ class BasicAuth(Authenticator[BasicSettings]):
         super().__init__(settings, context)
         client = settings.client_auth
         self._serves = settings.htpasswd != Htpasswd()
+        self._has_loaded = False
         self._users = Watched([settings.htpasswd.file], self._load_users)
         self._login = Watched([client.username_file, client.password_file], self._load_login)
         # Hashing is slow on purpose, so verdicts are kept. Wrong ones cannot evict right ones.
@@ -69,8 +71,22 @@ class BasicAuth(Authenticator[BasicSettings]):
     def _load_users(self) -> dict[str, str]:
         source = self.settings.htpasswd
         text = read_text(source.file, MAX_CREDENTIALS_FILE) if source.file else ""
-        inline = parse_htpasswd(source.inline.reveal(), "htpasswd.inline")
-        return parse_htpasswd(text, source.file) | inline
+        causes: list[str] = []
+        users = parse_htpasswd(text, source.file, causes.append)
+        users |= parse_htpasswd(source.inline.reveal(), "htpasswd.inline", causes.append)
+        # Later on the same text must be obeyed: it may be how the last user is locked out.
+        if not (users or self._has_loaded) and any("damaged" in cause for cause in causes):
+            raise BadData(causes[0])
+        self._has_loaded = True
+        for cause in causes[:_CAUSES_SHOWN]:
+            self.log.warning("%s; the line is left out", cause)
+        if weak := [user for user, stored in users.items() if scheme_of(stored) == "des_crypt"]:
+            self.log.warning(
+                "the lines of %s are taken as DES hashes, which check only 8 characters; use"
+                " `htpasswd -B`, or put {PLAIN} before a plain password of 13 characters",
+                ", ".join(weak[:_CAUSES_SHOWN]),
+            )
+        return users
 
     def _load_login(self) -> str:
         if self._serves:

@@ -18,6 +18,7 @@ from racktel.api import (
     origin_of,
     setting,
 )
+from racktel.jobs.access import AccessRule, Visitor
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound, View, Views
 from racktel.jobs.store import JobStore
@@ -41,15 +42,26 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _names_loopback(host_header: str) -> bool:
+    try:
+        return _is_loopback(split_address(host_header, 80)[0])
+    except ValueError:
+        return False
+
+
 class PortalSettings(ListenerSettings):
     endpoint: str = setting("Loopback only, unless visitors log in.", default="localhost:8080")
     url: Secret = setting("The job store, as for the `job_store` exporter.", default=Secret())
     user_header: str = setting(
-        "Instead of `auth`: the header in which a trusted proxy names the visitor.", default=""
+        "The header in which a trusted proxy names the visitor. Their own login wins over it.",
+        default="",
     )
     trusted_proxies: list[str] = setting(
         "The addresses or networks from which that header is believed.",
         default=["127.0.0.1", "::1"],
+    )
+    proxy_logins: list[str] = setting(
+        "The logins or certificate names that are the proxy's, not a visitor's own.", default=[]
     )
     administrators: list[str] = setting("Visitors who see every job, not just theirs.", default=[])
 
@@ -80,6 +92,13 @@ class Portal(Extension[PortalSettings]):
         self._store = JobStore(settings.url.reveal())
         self._workers = ThreadPoolExecutor(2, "portal")  # few, so that pages cannot starve intake
         self._waiting = 0
+        self._access = AccessRule(
+            bool(settings.auth.authenticator),
+            bool(settings.user_header),
+            settings.trusted_proxies,
+            settings.proxy_logins,
+            settings.administrators,
+        )
 
     async def start(self) -> None:
         await self.listener.start()
@@ -111,31 +130,18 @@ class Portal(Extension[PortalSettings]):
             self._waiting -= 1
         return web.Response(status=status, body=body, content_type=content_type, headers=_HEADERS)
 
-    def _visitor(self, request: web.BaseRequest) -> str:
-        """Empty only where no login is set."""
-        settings = self.settings
-        if not settings.has_login:
-            # Or a hostile page could point a name of its own at loopback and read the jobs.
-            try:
-                if _is_loopback(split_address(request.host, 80)[0]):
-                    return ""
-            except ValueError:
-                pass
+    def _visitor(self, request: web.BaseRequest) -> Visitor:
+        # Or a hostile page could point a name of its own at loopback and read the jobs.
+        if not (self.settings.has_login or _names_loopback(request.host)):
             raise BadData("with no login set, the portal answers only as localhost")
-        if settings.user_header:
-            peer = ipaddress.ip_address(request.remote or "0.0.0.0")
-            if not any(peer in ipaddress.ip_network(n, False) for n in settings.trusted_proxies):
-                raise BadData("come through the site's proxy")
-            names = request.headers.getall(settings.user_header, [])
-        else:
-            names = [origin_of(request).get("auth.username", "")]
-        if len(names) != 1 or not names[0].strip() or not names[0].isprintable():
-            raise BadData("the login names no user")
-        return names[0].strip()
+        login = origin_of(request).get("auth.username", "")
+        claimed = request.headers.getall(self.settings.user_header, [])
+        return self._access.visitor(request.remote or "", login, claimed)
 
-    def _page(self, path: list[str], query: dict[str, str], visitor: str) -> tuple[int, str, bytes]:
-        sees_all = not self.settings.has_login or visitor in self.settings.administrators
-        views, is_api = Views(self._store, None if sees_all else visitor), path[0] == "api"
+    def _page(
+        self, path: list[str], query: dict[str, str], visitor: Visitor
+    ) -> tuple[int, str, bytes]:
+        views, is_api = Views(self._store, visitor.only_user), path[0] == "api"
         status = 200
         try:
             match path[is_api : None if path[-1] else -1]:  # a slash at the end changes nothing
@@ -158,4 +164,4 @@ class Portal(Extension[PortalSettings]):
         if is_api:
             return status, "application/json", render.json(view)
         root = "../" * (len(path) - 1) or "./"
-        return status, "text/html", render.html(view, root, query, visitor)
+        return status, "text/html", render.html(view, root, query, visitor.name)

@@ -193,3 +193,28 @@ def test_odd_addresses_get_an_answer_and_never_anothers_job(portal):
         assert status == 400 or (status, body["jobs"], body["histograms"]) == (200, [], []), term
     for page in "job/7001", "job/7001/", "job/7001?run=1", "job/%20", "job/7001?user=":
         assert get(f"{url}/{page}", nobody)[0] == 404, page
+
+
+ROUTES = ["", "jobs", "jobs?q=7001", "job/7001", "host/sim101", "overview"]
+ROUTES += [f"api/{route}" for route in ROUTES]
+
+
+def logged_in(login):
+    return {"Authorization": "Basic " + base64.b64encode(f"{login}:secret".encode()).decode()}
+
+
+@pytest.mark.parametrize("proxy", ["127.0.0.1", "127.0.0.9"])
+def test_on_no_page_does_a_header_win_over_a_login_or_count_from_a_stranger(portal, proxy):
+    logins = {"basicauth": {"htpasswd": {"inline": "sim-user1:secret\nproxy:secret"}}}
+    rule = {"user_header": "X-User", "trusted_proxies": [proxy], "proxy_logins": ["proxy"]}
+    url = portal(logins, auth={"authenticator": "basicauth"}, administrators=["admin"], **rule)
+    user, claim = logged_in("sim-user1"), {"X-User": "admin"}
+    for route in ROUTES:
+        page = f"{url}/{route}"
+        status, body = get(page, user | claim)
+        assert status == (404 if "job/" in route else 200) and "sim-user2" not in str(body), route
+        assert get(page, claim)[0] == 401 and get(page, logged_in("proxy"))[0] == 403
+        status, body = get(page, logged_in("proxy") | claim)
+        assert status == (200 if proxy == "127.0.0.1" else 403), route
+        assert ("sim-user2" in str(body)) == (status == 200 and "overview" not in route), route
+    assert get(f"{url}/api/overview", user | claim)[1]["jobs"] == len(ids(f"{url}/api/jobs", user))

@@ -1,0 +1,57 @@
+"""Who a visitor is, and whose jobs they may see. Whatever shows jobs over a network asks here."""
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from racktel.errors import BadData
+
+
+class Visitor(NamedTuple):
+    name: str  # empty only where no login is set
+    sees_all: bool = False
+
+    @property
+    def only_user(self) -> str | None:
+        """Whose jobs they may see. None is everyone's."""
+        return None if self.sees_all else self.name
+
+    def may_see(self, owner: str) -> bool:
+        """What has no known owner is for administrators."""
+        return self.sees_all or (bool(owner) and owner == self.name)
+
+
+@dataclass(frozen=True)
+class AccessRule:
+    checks_logins: bool = False
+    takes_header: bool = False
+    trusted_proxies: Sequence[str] = ()
+    proxy_logins: Sequence[str] = ()
+    administrators: Sequence[str] = ()
+
+    def visitor(self, address: str, login: str, claimed: Sequence[str]) -> Visitor:
+        """`login` is what their credentials proved, and `claimed` the header's values.
+
+        Raises BadData if that names no one.
+        """
+        if not (self.checks_logins or self.takes_header):
+            return Visitor("", sees_all=True)
+        # With no `auth`, a login is a certificate: the proxy's, unless the proxy's are listed.
+        can_be_own = self.checks_logins or bool(self.proxy_logins)
+        if not self.takes_header or (login and can_be_own and login not in self.proxy_logins):
+            claimed = [login]
+        elif not self._is_proxy(address):
+            raise BadData("come through the site's proxy")
+        name = claimed[0].strip() if len(claimed) == 1 else ""
+        if not name or not name.isprintable():
+            raise BadData("the login names no user")
+        return Visitor(name, name in self.administrators)
+
+    def _is_proxy(self, address: str) -> bool:
+        try:
+            peer = ipaddress.ip_address(address)
+        except ValueError:
+            return False
+        peer = getattr(peer, "ipv4_mapped", None) or peer
+        return any(peer in ipaddress.ip_network(one, strict=False) for one in self.trusted_proxies)
