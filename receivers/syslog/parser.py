@@ -1,12 +1,13 @@
 """One syslog message as a log record, with the Collector's attributes. No I/O."""
 
-import contextlib
 import re
 from datetime import datetime, tzinfo
 
 from racktel.api import BadData
 from racktel.model.attributes import Value, ValueMap
 from racktel.model.logs import LogRecord, SeverityNumber
+
+from .stamps import nanoseconds, stamp_at, time_of
 
 MAX_PARAMETERS = 1000
 
@@ -21,8 +22,6 @@ _SEVERITIES = (
     (SeverityNumber.DEBUG, "debug"),
 )
 _MAX_PRIORITY = 191
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
-_DAYS_AHEAD = 31  # a date without a year is taken as no further in the future than this
 
 _PRIORITY = re.compile(r"<([0-9]{1,3})>")
 _ISO_TIME = r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[-+]\d\d:?\d\d)?"
@@ -32,13 +31,15 @@ _HEADER_5424 = re.compile(r"([1-9][0-9]{0,2}) (\S{1,40}) " + r"(\S{1,255}) " * 4
 _ELEMENT = re.compile(r'\[([^\s=\]"]{1,255})')
 _PARAMETER = re.compile(r' +([^\s=\]"]{1,255})="((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 _ESCAPE = re.compile(r'\\(["\\\]])')  # before any other character a backslash is itself
-_BSD_TIME = re.compile(
-    rf" ?({'|'.join(_MONTHS)})"
-    r" {1,2}(\d\d?) (?:(\d{4}) )?(\d\d):(\d\d):(\d\d)(?:\.(\d{1,9}))?:?",
-    re.ASCII | re.IGNORECASE,
-)
 _HOST = re.compile(r" +([^\s\[\]]{1,255})(?<!:)(?= |\Z)")
 _TAG = re.compile(r" *([^\s\[\]:]{1,128})(?:\[([^\s\]]{1,128})\]:?|:(?= |\Z)) ?")
+_SWITCH_TAG = re.compile(r"[ :]*(%[^\s\[\]:]{1,128})()(?:\[\d+\])? ?: ?")
+_COUNTER = re.compile(r" ?([0-9]{1,10})?: ")
+_ORIGIN = re.compile(r" ?(?![0-9]+:)([\w.-]{1,255})(?: ?: | (?=[A-Z]{2,4}/\w+/))", re.ASCII)
+_BEFORE_TIME = re.compile(r"(?:[0-9]{1,10}: )?(?:[A-Z]{2,4}/[\w/]{1,30}:)?")  # the latter is a card
+_UPTIME = re.compile(r" ?(?:(?:\d{1,3}[ywdh]){2}|\d\d:\d\d:\d\d(?:\.\d+)?): ")
+_CODE = re.compile(r"%[\w-]{1,64}?-([0-7])-\w")  # as `%LINK-3-UPDOWN`; the digit is the severity
+_MNEMONIC = re.compile(rf" *(?:[\w.-]{{1,64}}\[\d+\]: )?{_CODE.pattern}")
 
 
 class Parser:
@@ -69,6 +70,8 @@ class Parser:
             time_ns = self._read_5424(rest, fields)
         else:
             time_ns = self._read_3164(rest, fields, now_ns)
+        if not severity_text and (coded := _CODE.search(rest, 0, 400)):
+            severity, severity_text = _SEVERITIES[int(coded[1])]
         attributes = tuple(pair for pair in fields.items() if pair[1] not in (None, ""))
         return LogRecord(text, time_ns, severity, severity_text, attributes)
 
@@ -94,40 +97,51 @@ class Parser:
 
     def _read_3164(self, text: str, fields: dict[str, Value], now_ns: int) -> int:
         """The RFC describes habits, not a grammar: time, host and tag may each be missing."""
-        time_ns = at = 0
-        if found := _BSD_TIME.match(text):
-            time_ns, at = self._bsd_time(found, now_ns), found.end()
-        elif found := _ISO.match(text):
-            time_ns, at = self._iso_time(found), found.end()
-        if at and (host := _HOST.match(text, at)):
-            fields["hostname"], at = host[1], host.end()
-        if tag := _TAG.match(text, at):
+        at = 0
+        if stamp := stamp_at(text, 0):
+            at = stamp.end()
+            if (host := _HOST.match(text, at)) and not host[1].startswith("%"):
+                fields["hostname"], at = host[1], host.end()
+        # A relay puts its own header before a switch's.
+        own_stamp, at = _read_switch_header(text, at, fields)
+        stamp = own_stamp or stamp
+        if tag := _SWITCH_TAG.match(text, at) or _TAG.match(text, at):
             fields["appname"], fields["proc_id"], at = tag[1], tag[2], tag.end()
         fields["message"] = text[at:] if tag else text[at:].lstrip(" ")
-        return time_ns
+        return time_of(stamp, self._zone, now_ns) if stamp else 0
 
     def _iso_time(self, found: re.Match[str]) -> int:
         try:
             moment = datetime.fromisoformat((found[1] + (found[3] or "")).upper())
-            return _nanoseconds(moment.replace(tzinfo=moment.tzinfo or self._zone), found[2])
+            return nanoseconds(moment.replace(tzinfo=moment.tzinfo or self._zone), found[2])
         except (ValueError, OverflowError):
             raise BadData(f"there is no such time as `{found[0]}`") from None
 
-    def _bsd_time(self, found: re.Match[str], now_ns: int) -> int:
-        month = _MONTHS.index(found[1].lower()) + 1
-        day, hour, minute, second = map(int, found.group(2, 4, 5, 6))
-        this_year = datetime.fromtimestamp(now_ns // 10**9, self._zone).year
-        for year in [int(found[3])] if found[3] else range(this_year + 1, this_year - 5, -1):
-            with contextlib.suppress(ValueError, OverflowError):
-                moment = datetime(year, month, day, hour, minute, second, tzinfo=self._zone)
-                time_ns = _nanoseconds(moment, found[7])
-                if found[3] or time_ns < now_ns + _DAYS_AHEAD * 86400 * 10**9:
-                    return time_ns
-        raise BadData(f"there is no such time as `{found[0].strip()}`")
 
+def _read_switch_header(
+    text: str, at: int, fields: dict[str, Value]
+) -> tuple[re.Match[str] | None, int]:
+    """Cisco's `counter: host: counter: time: `, any of which may be left out.
 
-def _nanoseconds(whole_second: datetime, fraction: str | None) -> int:
-    return int(whole_second.timestamp()) * 10**9 + int((fraction or "").ljust(9, "0"))
+    Returns its time and its end. With so few parts it could be a program's name, it is left alone.
+    """
+    counter = _COUNTER.match(text, at)
+    start = counter.end() if counter else at
+    sequence = int(counter[1]) if counter and counter[1] else None
+    for origin in None, _ORIGIN.match(text, start):
+        place = origin.end() if origin else start
+        place = skipped.end() if (skipped := _BEFORE_TIME.match(text, place)) else place
+        stamp = stamp_at(text, place)
+        timed = stamp if stamp and stamp[0].endswith(":") else _UPTIME.match(text, place)
+        end = timed.end() if timed else place
+        lacks_host = at and "hostname" not in fields
+        if (counter and timed) or ((counter or timed or lacks_host) and _MNEMONIC.match(text, end)):
+            fields |= {"sequence": sequence} | ({"hostname": origin[1]} if origin else {})
+            return stamp if timed is stamp else None, end
+    if counter and not at:
+        fields["sequence"] = sequence
+        return None, start
+    return None, at
 
 
 def _structured_data(text: str, at: int) -> tuple[ValueMap | None, int]:

@@ -216,3 +216,47 @@ def test_wrong_settings():
         build(SyslogReceiver, {"protocol": "rfc3164"})
     with pytest.raises(ConfigError, match="not a time zone"):
         build(SyslogReceiver, {"udp": LOCAL, "location": "Moon/Base"})
+
+
+CODE = "%LINK-3-UPDOWN"
+EVENING = ns(2024, 3, 8, 19, 46, 3)
+
+
+@pytest.mark.parametrize(
+    "header, host, program, time_ns",
+    [
+        (
+            f"412: leaf1: Mar  8 2024 19:46:03.295 UTC: {CODE}: ",
+            "leaf1",
+            CODE,
+            EVENING + 295 * 10**6,
+        ),
+        (f"412: leaf1: 000123: *Mar  8 20:46:03 CET: {CODE}: ", "leaf1", CODE, EVENING),
+        (f"412: .Mar  8 19:46:03: {CODE}: ", None, CODE, EVENING),
+        (f"412: 10.0.0.1: 1w2d: {CODE}: ", "10.0.0.1", CODE, 0),
+        (f"412: leaf1: {CODE}: ", "leaf1", CODE, 0),
+        (f"412: {CODE}: ", None, CODE, 0),
+        (f": 2024 Mar  8 14:46:03 EST: {CODE}: ", None, CODE, EVENING),
+        (f"leaf1: 2024 Mar  8 19:46:03 XYZT: {CODE}: ", "leaf1", CODE, EVENING),
+        (f"2024 Mar  8 19:46:03 leaf1 {CODE}: ", "leaf1", CODE, EVENING),
+        ("9: leaf1 RP/0/RSP0/CPU0:Mar  8 19:46:03.0 : ifmgr[20]: ", "leaf1", "ifmgr", EVENING),
+        (f"Mar 08 2024 19:46:03 leaf1 : {CODE}: ", "leaf1", CODE, EVENING),
+        (f"Mar  8 19:46:03 leaf1: {CODE}: ", "leaf1", CODE, EVENING),
+        (f"Mar  8 19:46:09 leaf1 412: Mar  8 19:46:03: {CODE}: ", "leaf1", CODE, EVENING),
+        ("Mar  8 19:46:03 2024 leaf1 %%10IFNET/3/PHY: ", "leaf1", "%%10IFNET/3/PHY", EVENING),
+        ("2024-03-09 03:46:03+08:00 leaf1 %%01IF/4/A(l)[0]:", "leaf1", "%%01IF/4/A(l)", EVENING),
+        ("Mar  8 19:46:03 UTC 2024 leaf1 Ebra: ", "leaf1", "Ebra", EVENING),
+        ("Mar  8 19:46:03 CRON: ", None, "CRON", EVENING),
+    ],
+)
+def test_switches_keep_their_host_time_severity_and_text(header, host, program, time_ns):
+    record = parse(f"<187>{header}port 1: down")
+    found = [dict(record.attributes).get(key) for key in ("hostname", "appname", "message")]
+    assert found == [host, program, "port 1: down"]
+    assert (record.time_ns, record.severity_text) == (time_ns, "err")
+
+
+def test_a_programs_text_is_not_taken_for_a_switchs_header():
+    found = dict(parse(f"<14>Mar  8 19:46:03 leaf1 Ebra: {CODE}: down").attributes)
+    assert (found["hostname"], found["appname"]) == ("leaf1", "Ebra")
+    assert Parser("auto", UTC, False).parse(f"412: {CODE}: down", 0).severity_text == "err"
