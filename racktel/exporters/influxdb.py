@@ -22,6 +22,7 @@ from racktel.formats.influx.line_protocol import LineWriter, Schema
 from racktel.net.compression import compress
 from racktel.net.http_client import basic_login, header_values
 
+_WANTS_ORGANISATION = re.compile(rb"provide either orgID or org|\borg(?:anization|ID)? is required")
 _DROPPED = re.compile(rb"dropped=(\d{1,9})")
 
 
@@ -34,8 +35,8 @@ class V1Settings(Settings):
 
 
 class InfluxdbSettings(HttpPushSettings):
-    org: str = setting("InfluxDB 2's organisation.", default="")
-    bucket: str = setting("InfluxDB 2's bucket.", default="")
+    org: str = setting("InfluxDB 2's organisation. InfluxDB 3 needs none.", default="")
+    bucket: str = setting("InfluxDB 2's bucket, or InfluxDB 3's database.", default="")
     token: Secret = setting("InfluxDB 2's API token.", default=Secret())
     v1_compatibility: V1Settings = setting("For InfluxDB 1.", default=V1Settings())
     metrics_schema: Schema = setting(
@@ -50,16 +51,32 @@ class InfluxdbSettings(HttpPushSettings):
     def check(self) -> None:
         super().check()
         header_values({"token": self.token})
-        if self.v1_compatibility.enabled and not self.v1_compatibility.db:
+        if self.v1_compatibility.enabled and "db" not in self.write_query():
             raise ValueError("`v1_compatibility` needs `db`")
-        if not self.v1_compatibility.enabled and not self.bucket:
+        if not self.v1_compatibility.enabled and "bucket" not in self.write_query():
             raise ValueError("set `bucket`, or `v1_compatibility: {enabled: true, db: NAME}`")
         if self.payload_max_lines < 1 or self.payload_max_bytes < 1:
             raise ValueError("`payload_max_lines` and `payload_max_bytes` must be above 0")
 
+    def write_query(self) -> dict[str, str]:
+        """The endpoint's own parameters, with the settings over them. Times are in nanoseconds."""
+        query, v1 = dict(URL(self.endpoint.strip()).query), self.v1_compatibility
+        query.pop("precision", None)
+        if v1.enabled:
+            ours = {"db": v1.db, "rp": v1.retention_policy}
+        else:
+            ours = {
+                "org": self.org,
+                "bucket": self.bucket or query.get("bucket") or query.get("db", ""),
+            }
+            query = {
+                k: v for k, v in query.items() if k != "db" and not (k == "orgID" and self.org)
+            }
+        return {k: v for k, v in (*query.items(), *ours.items()) if v}
+
 
 class InfluxdbExporter(HttpPushExporter[InfluxdbSettings]):
-    """Writes metrics to InfluxDB 1 or 2. `endpoint` is its base URL."""
+    """Writes metrics to InfluxDB 1, 2 or 3. `endpoint` is its base URL, or that of its writes."""
 
     signals = frozenset({Signal.METRICS})
 
@@ -67,17 +84,16 @@ class InfluxdbExporter(HttpPushExporter[InfluxdbSettings]):
         super().__init__(settings, context)
         self._writer = LineWriter(settings.metrics_schema)
         given, v1 = URL(settings.endpoint.strip()), settings.v1_compatibility
-        self._base = given.with_path(re.sub(r"(/api/v2)?(/write)?/*$", "", given.path, count=1))
+        self._base = given.with_path(
+            re.sub(r"(/api/v[23])?(/write(_lp)?)?/*$", "", given.path, count=1)
+        )
         self._login = {}
         if settings.token:
             self._login["Authorization"] = f"Token {settings.token.reveal().strip()}"
         if v1.enabled and v1.username:
             self._login["Authorization"] = basic_login(v1.username, v1.password)
-        if v1.enabled:
-            route, query = "write", {"db": v1.db, "rp": v1.retention_policy}
-        else:
-            route, query = "api/v2/write", {"org": settings.org, "bucket": settings.bucket}
-        self._url = (self._base / route).with_query({k: v for k, v in query.items() if v})
+        route = "write" if v1.enabled else "api/v2/write"
+        self._url = (self._base / route).with_query(settings.write_query())
         self._write_headers = self._login | {"Content-Type": "text/plain; charset=utf-8"}
         if settings.compression != "none":
             self._write_headers["Content-Encoding"] = settings.compression
@@ -124,16 +140,22 @@ class InfluxdbExporter(HttpPushExporter[InfluxdbSettings]):
         error = failure(reply)
         if b"partial write" in reply.body:  # the other lines were stored
             dropped = _DROPPED.search(reply.body)
-            unparsed = reply.body.count(b"unable to parse")
+            unparsed = reply.body.count(b"unable to parse") + reply.body.count(b'"line_number"')
             return Rejected(max(1, unparsed + int(dropped[1] if dropped else 0)), str(error))
-        if reply.status == 404:  # the data can wait until someone creates the bucket
-            raise TryAgain(f"{error}; check `endpoint`, and `bucket` or `v1_compatibility`")
+        # The data can wait until someone mends the setting or creates the bucket.
+        if reply.status == 400 and _WANTS_ORGANISATION.search(reply.body):
+            raise TryAgain(f"{error}; InfluxDB 2 needs `org`, or `?org=` in `endpoint`")
+        if reply.status == 404:
+            raise TryAgain(
+                f"{error}; check `endpoint`, and `org` and `bucket` or `v1_compatibility`"
+            )
         raise error
 
     async def _create_database(self) -> None:
-        name = self.settings.v1_compatibility.db
+        name = self._url.query["db"]
         quoted = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        url = (self._base / "query").with_query(q=f'CREATE DATABASE "{quoted}"')
+        login = {k: v for k, v in self._url.query.items() if k in ("u", "p")}
+        url = (self._base / "query").with_query(**login, q=f'CREATE DATABASE "{quoted}"')
         reply = await self.post(url, self._login, b"")
         if reply.status != 200 or b'"error"' in reply.body:
             raise TryAgain(

@@ -204,3 +204,40 @@ def test_a_label_cannot_pass_for_another_once_written(key):
     point.attributes.add(key=key).value.string_value = "n2"
     [(resource, frame)] = batch_of(request).frames()
     assert LineWriter().text(resource, frame) == ("a,host_=n2,host=n1 value=1i 5\n", 0)
+
+
+@pytest.mark.parametrize(
+    "rest, options, query",
+    [
+        ("/api/v2/write?org=a%26b&bucket=c&precision=s", {}, {"org": "a&b", "bucket": "c"}),
+        ("?orgID=0a1b", {"bucket": "c"}, {"orgID": "0a1b", "bucket": "c"}),
+        ("?orgID=0a1b&bucket=d", {"org": "a", "bucket": "c"}, {"org": "a", "bucket": "c"}),
+        ("/api/v3/write_lp?db=c", {}, {"bucket": "c"}),
+    ],
+)
+async def test_the_endpoints_own_parameters_are_kept(rest, options, query):
+    seen = []
+
+    async def handle(request):
+        seen.append((request.path, dict(request.query)))
+        return web.Response(status=204)
+
+    async with serving(handle) as url:
+        await send(readings(), endpoint=url + rest, **options)
+    assert seen == [("/api/v2/write", query)]
+
+
+async def test_data_waits_while_influxdb_2_asks_for_an_organisation():
+    async def handle(request):
+        refusal = {"code": "invalid", "message": "Please provide either orgID or org"}
+        return web.json_response(refusal, status=400)
+
+    async with serving(handle) as url:
+        with pytest.raises(TryAgain, match="InfluxDB 2 needs `org`"):
+            await send(readings(), endpoint=url, bucket="c")
+
+
+async def test_influxdb_1_takes_its_database_from_the_endpoint(influxdb):
+    endpoint = f"{influxdb.url}/write?db=named&precision=s"
+    await send(readings(), endpoint=endpoint, v1_compatibility={"enabled": True})
+    assert influxdb("named", "SELECT used_percent FROM mem") == [{"time": 10, "used_percent": 12.5}]
