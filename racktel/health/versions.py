@@ -7,8 +7,9 @@ from racktel.health.results import CheckResult, HealthLevel, text
 
 _BUILD_FIELDS = ("revision", "build_time", "build_host", "build_info", "lib_path")
 _DAOS_PARTS = ("client", "libdaos", "agent", "server")
-# libdaos's API version, where it is not the release's own number.
-_API_OF: dict[tuple[int, ...], tuple[int, ...]] = {(2, 6): (2, 7)}
+# libdaos gives the version of its API, not its release. By the first release to ship each:
+_API_FROM = {(2, 7, 102): (2, 8), (2, 3, 101): (2, 7)}
+_LAST_KNOWN_RELEASE = (2, 9, 100)
 
 
 def release(component: dict[str, Any]) -> tuple[int, ...]:
@@ -22,14 +23,12 @@ def versions_finding(components: dict[str, dict[str, Any]]) -> CheckResult:
     seen = "; ".join(_described(name, one) for name, one in known.items())
     releases = {name: release(known.get(name, {})) for name in _DAOS_PARTS}
     releases = {name: one for name, one in releases.items() if one}
-    # libdaos gives the version of its API, which a patch release leaves as it is.
-    client = releases.get("client", ())[:2]
-    if releases.get("libdaos", ())[:2] in (client, _API_OF.get(client)):
-        releases.pop("libdaos", None)
-    if len(set(releases.values())) <= 1:
+    api = releases.pop("libdaos", ())
+    local = [one for name, one in releases.items() if name != "server"]
+    other_library = bool(api and local) and not _ships(local[0], api[:2])
+    if len(set(releases.values())) <= 1 and not other_library:
         return CheckResult("daos.versions", "", HealthLevel.OK, "Matching", seen, details=known)
-    local = {one[:2] for name, one in releases.items() if name != "server"}
-    if len(local) > 1:
+    if other_library or len({one[:2] for one in local}) > 1:
         severity, cause = (
             HealthLevel.WARNING,
             "this node is half upgraded, or loads another libdaos",
@@ -43,6 +42,11 @@ def versions_finding(components: dict[str, dict[str, Any]]) -> CheckResult:
         severity, cause = HealthLevel.NOTE, "only the patch levels differ, as in a rolling update"
     command = "daos version; daos_agent version; daos server-version"
     return CheckResult("daos.versions", "", severity, "Mismatch", seen, (cause,), command, known)
+
+
+def _ships(daos: tuple[int, ...], api: tuple[int, ...]) -> bool:
+    known = next((one for first, one in _API_FROM.items() if daos >= first), daos[:2])
+    return api >= known if daos > _LAST_KNOWN_RELEASE else api == known
 
 
 def _described(name: str, component: dict[str, Any]) -> str:

@@ -267,6 +267,13 @@ async def test_versions_that_differ(daos):
     [
         ("2.6.5", "2.7.0", "Matching"),
         ("2.8.1", "2.8.0", "Matching"),
+        ("2.4.2", "2.7.0", "Matching"),
+        ("2.7.101", "2.7.0", "Matching"),
+        ("2.7.105", "2.8.0", "Matching"),
+        ("2.9.100", "2.8.0", "Matching"),
+        ("2.10.0", "2.9.0", "Matching"),
+        ("2.7.105", "2.7.0", "Mismatch"),
+        ("2.10.0", "2.7.0", "Mismatch"),
         ("2.6.5", "2.8.0", "Mismatch"),
         ("2.8.0", "2.7.0", "Mismatch"),
     ],
