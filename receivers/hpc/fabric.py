@@ -1,7 +1,8 @@
 """InfiniBand, Omni-Path and RoCE ports."""
 
+import itertools
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from racktel.model.attributes import Attributes
 from racktel.system.kernel_files import OpenFiles, names, numbered, text
@@ -16,6 +17,25 @@ _TRAFFIC = (
     (metrics.FABRIC_PACKETS, "receive", "port_rcv_packets"),
     (metrics.FABRIC_PACKETS, "transmit", "port_xmit_packets"),
 )
+# Where a port has none of those, its driver's own, in the order above. Those in one text add up.
+_DRIVERS_TRAFFIC = (
+    ("rx_bytes", "tx_bytes", "rx_pkts", "tx_pkts"),  # bnxt_re, efa
+    ("rcvd_bytes", "sent_bytes", "rcvd_pkts", "sent_pkts"),  # rxe
+    ("hw_rx_bytes_cnt", "hw_tx_bytes_cnt", "hw_rx_packets_cnt", "hw_tx_packets_cnt"),  # erdma
+    ("rx_bytes_cnt", "tx_bytes_cnt", "rx_packets_cnt", "tx_packets_cnt"),
+    (  # irdma
+        "ip4InOctets ip6InOctets",
+        "ip4OutOctets ip6OutOctets",
+        "ip4InPkts ip6InPkts",
+        "ip4OutPkts ip6OutPkts",
+    ),
+    (  # ionic
+        "rx_rdma_ucast_bytes rx_rdma_mcast_bytes",
+        "tx_rdma_ucast_bytes tx_rdma_mcast_bytes",
+        "rx_rdma_ucast_pkts rx_rdma_mcast_pkts",
+        "tx_rdma_ucast_pkts tx_rdma_mcast_pkts",
+    ),
+)
 _INFO = {"board_id": "board_id", "firmware_version": "fw_ver", "hca_type": "hca_type"}
 
 
@@ -27,10 +47,16 @@ class Fabric(HpcPart):
         for device in names(top):
             info = tuple((label, text(f"{top}/{device}/{file}")) for label, file in _INFO.items())
             self.add_constants([(Column(metrics.FABRIC_INFO, (("device", device), *info)), 1)])
-            for port in numbered(f"{top}/{device}/ports", ""):
+            ports = list(numbered(f"{top}/{device}/ports", ""))
+            for port in ports:
                 folder = f"{top}/{device}/ports/{port}"
                 labels = ("device", device), ("port", port)
-                self.readers += _Link(self.files, folder, labels), _Counters(self, folder, labels)
+                counters = _Counters(self, folder, labels)
+                self.readers += _Link(self.files, folder, labels), counters
+                # Some drivers count for the whole device, which will do if it has one port.
+                places = [folder, f"{top}/{device}"] if len(ports) == 1 else [folder]
+                for index, column in counters.missing_traffic.items():
+                    self._add_drivers_traffic(places, index, column)
                 self.add_numbers(
                     (
                         f"{folder}/hw_counters/{name}",
@@ -38,6 +64,18 @@ class Fabric(HpcPart):
                     )
                     for name in self.settings.infiniband_hw_counters
                 )
+
+    def _add_drivers_traffic(self, places: list[str], index: int, column: Column) -> None:
+        for place, driver in itertools.product(places, _DRIVERS_TRAFFIC):
+            files = ((f"{place}/hw_counters/{name}", column) for name in driver[index].split())
+            if (parts := Numbers(self, files)).columns:
+                self.readers.append(partial(_total, (column,), parts))
+                return
+
+
+def _total(columns: tuple[Column], parts: Numbers) -> Block:
+    values = parts.values()
+    return ((), []) if values is None else (columns, [sum(values)])
 
 
 class _Link:
@@ -84,12 +122,15 @@ class _Counters:
         columns = list(self._numbers.columns)
         self._widest = []
         link_layer = "link_layer", text(f"{folder}/link_layer")
-        for metric, direction, name in _TRAFFIC:
+        self.missing_traffic: dict[int, Column] = {}  # by its place in _TRAFFIC
+        for index, (metric, direction, name) in enumerate(_TRAFFIC):
+            own = *labels, link_layer, ("direction", direction)
             choices = f"counters_ext/{name}_64", f"counters/{name}"
             if best := next((file for file in choices if file in files), None):
                 self._widest.append(place := files.index(best))
-                own = *labels, link_layer, ("direction", direction)
                 columns.append(Column(metric, own, columns[place].times))
+            else:
+                self.missing_traffic[index] = Column(metric, own)
         self._columns = (*columns, Column(metrics.FABRIC_SATURATED, labels))
 
     def __call__(self) -> Block:

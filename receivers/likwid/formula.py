@@ -33,10 +33,6 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
 }  # fmt: skip
 
 
-class UnknownName(ValueError):
-    """The formula is well formed, but uses a name that has no value."""
-
-
 class Formula:
     """Raises ValueError unless the text is well formed and uses only the `known` names."""
 
@@ -46,7 +42,7 @@ class Formula:
         self._steps = _Parser(text, known).steps
         self.names = frozenset(step for step in self._steps if isinstance(step, str))
         for name in sorted(self.names.difference(known)):
-            raise UnknownName(f"unknown name `{name[:60]}`; {suggest(name[:60], known)[:200]}")
+            raise ValueError(f"unknown name `{name[:60]}`; {suggest(name[:60], known)[:200]}")
 
     def __call__(self, variables: Mapping[str, Floats | float], length: int) -> Floats:
         """Division by zero gives infinity or NaN."""

@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
-from os.path import abspath
 from pathlib import Path
 
 from racktel.api import BadData, ConfigError
 from racktel.config.bind import suggest
 from racktel.system.textfile import read_text
 
-from .formula import Formula, UnknownName
+from .formula import Formula
 
 MAX_FILE_BYTES = 2**20
 MAX_EVENTS = 1000  # in one set
@@ -30,7 +29,7 @@ class EventGroup:
     needs_smt_off: bool = False
     events: dict[str, str] = field(default_factory=dict)  # counter: event
     metrics: dict[str, Formula] = field(default_factory=dict)  # by title, as in `Clock [MHz]`
-    left_out: list[str] = field(default_factory=list)  # why, for each such metric
+    left_out: list[str] = field(default_factory=list)  # why, for each such line
 
 
 def read_group(path: str | Path) -> EventGroup:
@@ -41,11 +40,11 @@ def read_group(path: str | Path) -> EventGroup:
 
 
 def parse_group(text: str, path: str) -> EventGroup:
-    """Raises ConfigError with the line that is wrong."""
+    """A wrong line is left out. Raises ConfigError, naming one, if nothing usable remains."""
     group, section = EventGroup(Path(path).stem), ""
-    formulas = []
+    formulas, doubtful = [], set()
     for number, line in enumerate(text.split("\n"), 1):
-        words = line.split()
+        words, where = line.split(), f"{path}:{number}"
         if not words or words[0].startswith("#"):
             continue
         # `Long latency loads PMC0` is a metric: only in capitals may text follow a keyword.
@@ -59,34 +58,41 @@ def parse_group(text: str, path: str) -> EventGroup:
         elif keyword == "SHORT" or not section:
             continue
         elif section == "METRICS":
-            if len(words) < 2:
-                raise ConfigError(f"{path}:{number}: expected a metric's name, then its formula")
             formulas.append((number, " ".join(words[:-1]), words[-1]))
         elif len(words) != 2 or not (COUNTER.fullmatch(words[0]) and EVENT.fullmatch(words[1])):
-            raise ConfigError(f"{path}:{number}: expected a counter and an event, or METRICS")
+            group.left_out.append(f"{where}: expected a counter and an event, or METRICS")
         elif group.events.setdefault(words[0], words[1]) != words[1]:
-            raise ConfigError(f"{path}:{number}: the counter {words[0]} already has an event")
-    if not group.events:
-        raise ConfigError(f"{path}: this is no performance group: it has no EVENTSET with events")
-    if len(group.events) > MAX_EVENTS or len(formulas) > MAX_METRICS:
+            group.left_out.append(f"{where}: the counter {words[0]} already has an event")
+            doubtful.add(words[0])
+    if max(len(group.events), len(group.left_out)) > MAX_EVENTS or len(formulas) > MAX_METRICS:
         raise ConfigError(f"{path}: more than {MAX_EVENTS:,} events or {MAX_METRICS:,} metrics")
+    group.events = {name: event for name, event in group.events.items() if name not in doubtful}
     known = {*counter_names(list(group.events)), *CONSTANTS}
     for number, title, formula in formulas:
         try:
-            compiled = Formula(formula, known)
+            compiled = _compile(title, formula, known)
         except ValueError as error:
-            message = f"{path}:{number}: `{title[:80]}`: {error}"
-            # A few groups that LIKWID ships use a counter that they do not measure.
-            if not (isinstance(error, UnknownName) and "/likwid/perfgroups/" in abspath(path)):
-                raise ConfigError(message) from None
-            group.left_out.append(message)
+            group.left_out.append(f"{path}:{number}: `{(title or formula)[:80]}`: {error}")
             continue
-        last = title.split()[-1]
-        if last[-1] in "+-*/" or (formula[0] in "+-" and last in known):
-            raise ConfigError(f"{path}:{number}: `{title[:80]}`: write the formula without blanks")
         # A few of LIKWID's own groups use a title twice.
         group.metrics[f"{title} (line {number})" if title in group.metrics else title] = compiled
+    if group.left_out and not (group.events and group.metrics):
+        raise ConfigError(group.left_out[0])
+    if not group.events:
+        raise ConfigError(f"{path}: this is no performance group: it has no EVENTSET with events")
     return group
+
+
+def _compile(title: str, formula: str, known: set[str]) -> Formula:
+    """LIKWID takes a line's last word for its formula, so a blank in one cuts it in two."""
+    if not title:
+        raise ValueError("expected a metric's name, then its formula")
+    last = title.split()[-1]
+    is_cut = last[-1] in "+-*/(,?"
+    names_counter = not known.isdisjoint(re.findall(r"\w+", last))
+    if is_cut or (formula[0] in "+-*/" and (names_counter or re.fullmatch(r"[0-9.E+-]+", last))):
+        raise ValueError("write the formula without blanks")
+    return Formula(formula, known)
 
 
 def find_group(name: str, architecture: str, folders: list[Path]) -> Path:

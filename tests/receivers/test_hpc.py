@@ -212,3 +212,23 @@ def test_tmpfs_of_this_machine():
         found = poll(HpcSource, {"parts": "tmpfs"})
     assert value(found, "tmpfs.usage", mountpoint="/dev/shm") >= 2**22
     assert value(found, "tmpfs.limit", mountpoint="/dev/shm") == shutil.disk_usage("/dev/shm").total
+
+
+@pytest.mark.parametrize(
+    "folder, files",
+    [
+        ("ports/1/", {"rx_bytes": 7000, "tx_bytes": 9000}),
+        ("ports/1/", {"ip4InOctets": 6000, "ip6InOctets": 1000, "ip4OutOctets": 9000}),
+        ("", {"hw_rx_bytes_cnt": 7000, "hw_tx_bytes_cnt": 9000}),
+    ],
+)
+async def test_a_port_with_only_its_drivers_counters_has_traffic(node, folder, files):
+    node.write("sys/class/infiniband/own0/ports/1/counters/port_rcv_data", "N/A (no PMA)")
+    for name, count in files.items():
+        node.write(f"sys/class/infiniband/own0/{folder}hw_counters/{name}", count)
+    node.write(f"{PORT}/counters/port_rcv_data", 5)
+    node.write(f"{PORT}/hw_counters/rx_bytes", 1)
+    found = await node.poll()
+    ways = "receive", "transmit"
+    assert [value(found, "infiniband.io", device="own0", direction=w) for w in ways] == [7000, 9000]
+    assert value(found, "infiniband.io", device="mlx5_0", direction="receive") == 20

@@ -118,3 +118,19 @@ def test_eval_reads_a_group_as_people_save_it(tmp_path):
 def test_eval_names_what_is_wrong(tmp_path, group, counts, cause):
     error = CliRunner().invoke(likwid, evaluate(tmp_path, group, counts)).exception
     assert isinstance(error, ConfigError | BadData) and cause in str(error)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["V 2*(PMC0+  PMC1)*64", "V PMC0 / PMC1", "V 2*PMC0 -PMC1", "V PMC7", "V PMC0^^2", "PMC0"],
+)
+def test_a_wrong_metric_costs_only_itself(line):
+    group = parse_group(GROUP.replace("METRICS\n", f"METRICS\n{line}\n"), "G.txt")
+    assert list(group.metrics) == ["CPI"] and [why[:8] for why in group.left_out] == ["G.txt:8:"]
+
+
+def test_a_wrong_event_costs_only_the_metrics_that_need_it():
+    group = parse_group(
+        GROUP.replace("\nMETRICS\n", "PMC2 X\nPMC2 Y\nPMC3\nMETRICS\nV PMC2\n"), "G"
+    )
+    assert (list(group.metrics), len(group.events), len(group.left_out)) == (["CPI"], 2, 3)
