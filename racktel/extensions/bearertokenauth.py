@@ -8,6 +8,8 @@ from racktel.net.auth import MAX_CREDENTIALS_FILE, Authenticator
 from racktel.net.watched import Watched
 from racktel.system.textfile import read_text
 
+_CAUSES_SHOWN = 20
+
 
 class BearerSettings(Settings):
     token: Secret = setting("The token.", default=Secret())
@@ -50,17 +52,24 @@ class BearerTokenAuth(Authenticator[BearerSettings]):
             for number, line in enumerate(read_text(path, MAX_CREDENTIALS_FILE).split("\n"), 1):
                 if words := re.sub(r"(^|\s)#.*", "", line).split():
                     rows.append((f"{path}:{number}", words[0], " ".join(words[1:])))
-        holders: dict[bytes, str] = {}
+        holders: dict[str, str] = {}
+        causes, shared = [], set()
         for where, token, name in rows:
             if not re.fullmatch(r"[!-~]+", token):
-                raise BadData(f"{where}: a token is printable ASCII with no spaces")
-            if token.lower() in ("bearer", "token") and name:
-                raise BadData(f"{where}: the line must start with the token itself")
-            if holders.setdefault(_digest(token), name) != name:
-                raise BadData(f"{where}: this token already belongs to another name")
+                causes.append(f"{where}: a token is printable ASCII with no spaces")
+            elif token.lower() in ("bearer", "token") and name:
+                causes.append(f"{where}: the line must start with the token itself")
+            elif holders.setdefault(token, name) != name:
+                causes.append(f"{where}: this token already belongs to another name")
+                shared.add(token)
+        holders = {token: name for token, name in holders.items() if token not in shared}
+        if causes and not (holders and path):
+            raise BadData(causes[0])
         if not rows and not self._started:
             raise BadData(f"{path} holds no token")
-        return rows[0][1] if rows else "", holders
+        for cause in causes[:_CAUSES_SHOWN]:
+            self.log.warning("%s; the token is left out", cause)
+        return next(iter(holders), ""), {_digest(token): name for token, name in holders.items()}
 
     _started = False  # from then on, emptying the file revokes the last token
 

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from racktel.extensions.basicauth import BasicAuth
+from racktel.extensions.bearertokenauth import BearerTokenAuth
 from racktel.net.htpasswd import matches, parse_htpasswd
 from racktel.testing import build
 from tests.support import program
@@ -68,3 +69,10 @@ async def test_locking_the_last_user_out_is_obeyed(tmp_path):
     path.write_text("u:$locked$\n")
     await asyncio.sleep(1.1)
     assert await basic.authenticate(login) is None
+
+
+async def test_a_bad_line_of_a_token_file_costs_only_its_token(tmp_path, caplog):
+    (path := tmp_path / "tokens").write_text("twice a\ntwice b\nBearer x\ngood c\n")
+    bearer = build(BearerTokenAuth, {"filename": str(path)})
+    assert [await bearer.authenticate(f"Bearer {one}") for one in ("twice", "good")] == [None, "c"]
+    assert "tokens:2" in caplog.text and "tokens:3" in caplog.text and "twice" not in caplog.text
