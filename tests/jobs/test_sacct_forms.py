@@ -80,6 +80,7 @@ FORMS = {
     .replace(";2048;", ";2.048;")
     .replace("3:0", "03:00:00")
     .replace("2026-03-04T", "04.03.2026 "),
+    "renamed": joined().replace("JobID", "Job ID").replace("MaxRSS", "max_rss"),
     "sorted": joined(table=[TABLE[0], TABLE[2], TABLE[3], TABLE[1]]),
 }
 
@@ -135,6 +136,11 @@ def test_no_text_moves_into_another_column(read):
     assert kept > 100
 
 
+def test_a_row_of_totals_costs_no_job(read):
+    (job,), problems = read(f"JobID|JobName|Start|End|NCPUS\n7|fit|{TIMES}|4\nTotal||||4\n")
+    assert (job.name, problems) == ("fit", ["3: `Total` is not a job id"])
+
+
 def test_a_row_with_two_readings_names_the_remedy(read):
     header = "JobID|JobName|User|Account|Constraints|Start|End\n"
     records, (problem,) = read(f"{header}2|fit|user1|physics|zen3|zen4|{TIMES}\n")
@@ -182,7 +188,7 @@ def test_values(read, columns, cells, right):
         ("Submit", "Ystday 09:00", "SLURM_TIME_FORMAT"),
         ("NCPUS", "2.000", "may be 2 or 2000"),
         ("NCPUS", "2.5", "not a whole number"),
-        ("ReqMem", "1.07E+09", "not a number"),
+        ("NCPUS", "1.02E+03", "lost its last digits"),
         ("Timelimit", "1-02:03", "not a duration"),
     ],
 )

@@ -126,7 +126,8 @@ class RowReader:
         for count in range(1, len(pieces) + 1):
             if row := fitting(count):
                 # A text with both a delimiter and a new line can make part of a row seem whole.
-                longest = fitting(len(pieces)) or row
+                are_short = all(len(table.split(p)) < len(table.columns) for _, p in pieces[1:])
+                longest = (are_short and fitting(len(pieces))) or row
                 table.require_agreement([row, longest], set(self._used) - {table.columns[-1]})
                 return row, count
         return table.row(cells, self._used), 1

@@ -20,6 +20,8 @@ from racktel.jobs.importers.slurm.columns import (
 MAX_COLUMNS = 500
 
 _KNOWN_NAME = re.compile("|".join(sorted(KNOWN, key=len, reverse=True)), re.IGNORECASE)
+_JOB_ID = re.compile(r"job[\s_-]?id", re.IGNORECASE)
+_ORNAMENT = re.compile(r'[\s"_*-]')  # as in `Job ID` or `**job_id**`
 _SPREADSHEETS = ("\t", ";", ",")
 
 
@@ -147,7 +149,7 @@ class AlignedTable(SacctTable):
 
 def table_of(line: str, delimiter: str = "") -> SacctTable | None:
     """None unless this line is a header. It shows its own delimiter, unless that is given."""
-    if "jobid" not in line.lower() or len(line) > 100 * MAX_COLUMNS:
+    if "job" not in line.lower() or len(line) > 100 * MAX_COLUMNS or not _JOB_ID.search(line):
         return None
     if not delimiter:
         between = Counter(gap.strip('"') for gap in _KNOWN_NAME.split(line)[1:-1])
@@ -162,7 +164,7 @@ def table_of(line: str, delimiter: str = "") -> SacctTable | None:
                 return table
         return None
     padding = next((s for s in _SPREADSHEETS if line.endswith(s) and s not in delimiter), "")
-    names = [name.strip(' "').lower() for name in line.rstrip(padding).split(delimiter)]
+    names = [_ORNAMENT.sub("", name).lower() for name in line.rstrip(padding).split(delimiter)]
     return SacctTable(names, delimiter, padding) if _is_header(names) else None
 
 

@@ -149,7 +149,7 @@ class SacctText:
             nodelist=nodelist,
             cpu_seconds=_cpu_seconds(row),
             max_rss=_field(row, "maxrss", values.amount) or None,
-            energy_joules=_first(row, "consumedenergyraw")
+            energy_joules=_field(row, "consumedenergyraw", values.joules)
             or _field(tres, "energy", values.joules)
             or _energy(row),
             failed_node=storable(row.get("failednode", "")),
@@ -231,7 +231,11 @@ def _cpu_seconds(row: dict[str, str]) -> float | None:
 
 
 def _energy(row: dict[str, str]) -> int | None:
-    return _first(row, "consumedenergyraw") or _field(row, "consumedenergy", values.joules) or None
+    return (
+        _field(row, "consumedenergyraw", values.joules)
+        or _field(row, "consumedenergy", values.joules)
+        or None
+    )
 
 
 def _memory(text: str) -> int | None:

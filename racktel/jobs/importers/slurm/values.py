@@ -15,7 +15,9 @@ _UNSET = frozenset({"", "none", "unknown", "n/a", "invalid", "unlimited", "parti
 _DURATION = re.compile(
     r"(?:(?:([0-9]{1,9})-)?([0-9]{1,9}):)?([0-9]{1,9}):([0-9]{1,2}(?:[.,][0-9]+)?)"
 )
-_SIZE = re.compile(r"([0-9]{1,20}(?:[.,][0-9]{1,2})?) ?([KMGTP]?)([NC]?)\??")
+_SIZE = re.compile(
+    r"([0-9]{1,20}(?:[.,][0-9]{1,2})?|[0-9][.,][0-9]{2,15}E\+[0-9]{1,2}) ?([KMGTP]?)([NC]?)\??"
+)
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' \xa0\u202f\u2019])[0-9]{3}(?:\1[0-9]{3}){0,5}")
 _STATE = re.compile(r"([A-Z_]{1,30})(\+?)(?: B(?:Y (-?[0-9]{1,20})?(\+?)|Y?\+)| \+)?")
 STATES = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PENDING PREEMPTED
@@ -68,8 +70,14 @@ def amount(text: str, bare: int = 1, base: int = 1024) -> int | None:
 
 def count(text: str) -> int | None:
     """Of a range, as of the nodes that a waiting job would take, its lower end."""
+    if len(text) < 10 and text.isascii() and text.isdigit():
+        return int(text)
     if re.fullmatch(r"[0-9]+[.,][0-9]?[1-9]0?", text) and not _GROUPED.fullmatch(text):
         raise ValueError("is not a whole number")
+    if (short := re.fullmatch(r"[0-9][.,]([0-9]+)[Ee]\+([0-9]{1,2})", text)) and len(
+        short[1]
+    ) < int(short[2]):
+        raise ValueError("has lost its last digits; save it as a plain number")
     found = amount(text.partition("-")[0] or text)
     return None if found in (2**32 - 1, 2**32 - 2) else found
 
