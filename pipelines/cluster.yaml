@@ -36,7 +36,12 @@ exporters:
   job_store:
     url: ${env:RACKTEL_JOBS_DB:-}
     sending_queue: {storage: file_storage}
-  # Without a backend, logs and traces end here, as a line in the log for each batch.
+  log_store:
+    unless: ${env:RACKTEL_BACKEND:-}
+    name: cluster
+    max_bytes: ${env:RACKTEL_LOGS_MAX_BYTES:-1GiB}
+    max_age: ${env:RACKTEL_LOGS_MAX_AGE:-7d}
+  # Without a backend, traces end here, as a line in the log for each batch.
   debug:
     sampling_initial: 1
     sampling_thereafter: 0
@@ -57,8 +62,11 @@ service:
       receivers: [otlp]
       processors: [memory_limiter, job_labels]
       exporters: [prometheus, prometheus_remote_write, otlp_http/backend, job_store]
-    logs: &forward
+    logs:
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [log_store, otlp_http/backend]
+    traces:
       receivers: [otlp]
       processors: [memory_limiter]
       exporters: [debug, otlp_http/backend]
-    traces: *forward

@@ -50,12 +50,33 @@ receivers:
     only_if: ${env:RACKTEL_SYSLOG:-}
     udp: {listen_address: "${env:RACKTEL_SYSLOG:-}"}
     tcp: {listen_address: "${env:RACKTEL_SYSLOG:-}"}
+  kernel_log:
+    only_if: ${env:RACKTEL_KERNEL_LOG:-on}
+    root_path: ${env:RACKTEL_ROOT:-/}
+    storage: file_storage
+  journald/system:
+    only_if: ${env:RACKTEL_JOURNAL:-}
+    storage: file_storage
+    # All but the kernel's lines, which kernel_log brings.
+    matches: [_TRANSPORT: journal, _TRANSPORT: stdout, _TRANSPORT: syslog, _TRANSPORT: driver]
+    all: true
+    convert_message_bytes: true
+    convert_to_semantic_conventions: true
+    # The host is to have the one name that its metrics have.
+    operators: [{type: remove, field: 'resource["host.name"]', on_error: send_quiet}]
+  filelog/files:
+    only_if: ${env:RACKTEL_LOG_FILES:-}
+    include: ${env:RACKTEL_LOG_FILES:-}
+    include_file_path: true
+    storage: file_storage
 
 processors:
   memory_limiter:
     limit_mib: ${env:RACKTEL_MEMORY_MIB:-480}  # under the systemd unit's cap
   resourcedetection:
   job_labels:
+  log_labels:
+    root_path: ${env:RACKTEL_ROOT:-/}
   rollup:
   cardinality: {max_series: 500000}
 
@@ -74,6 +95,11 @@ exporters:
       ca_file: ${env:RACKTEL_TLS_CA:-}
       cert_file: ${env:RACKTEL_TLS_CERT:-}
       key_file: ${env:RACKTEL_TLS_KEY:-}
+  log_store:
+    unless: ${env:RACKTEL_CLUSTER:-}
+    name: node
+    max_bytes: ${env:RACKTEL_LOGS_MAX_BYTES:-64MiB}
+    max_age: ${env:RACKTEL_LOGS_MAX_AGE:-7d}
 
 extensions:
   file_storage: {subdirectory: node}
@@ -95,9 +121,9 @@ service:
       processors: [memory_limiter, resourcedetection, job_labels, rollup, cardinality]
       exporters: [otlp_http/cluster]
     logs:
-      receivers: [otlp, redfish, syslog]
-      processors: [memory_limiter, resourcedetection]
-      exporters: [otlp_http/cluster]
+      receivers: [otlp, redfish, syslog, kernel_log, journald/system, filelog/files]
+      processors: [memory_limiter, resourcedetection, log_labels]
+      exporters: [otlp_http/cluster, log_store]
     traces:
       receivers: [otlp]
       processors: [memory_limiter, resourcedetection]

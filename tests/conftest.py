@@ -27,6 +27,7 @@ def private_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RACKTEL_STATUS", "127.0.0.1:0")
     monkeypatch.setenv("RACKTEL_PORTAL", "127.0.0.1:0")
     monkeypatch.setenv("RACKTEL_SEND_JITTER", "0")
+    monkeypatch.setenv("RACKTEL_KERNEL_LOG", "off")
 
 
 @pytest.fixture

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     default="table",
     show_default=True,
 )
-def collect(configs: tuple[str, ...], form: str) -> None:
+@click.option("--pipeline", metavar="NAME", help="Its sources, after its processors.")
+def collect(configs: tuple[str, ...], form: str, pipeline: str | None) -> None:
     """Poll each source once and print what it reports.
 
     CONFIG needs only `receivers:`; by default it is what the systemd service runs. The
@@ -33,14 +34,18 @@ def collect(configs: tuple[str, ...], form: str) -> None:
     \b
     Examples:
       racktel collect node
+      racktel collect node --pipeline metrics
       racktel collect bmc.yaml --format prometheus
     """
     from racktel.engine.loading import load_receivers, read_configs
     from racktel.engine.polling.once import poll_once
+    from racktel.engine.rehearsal import rehearse
 
     configs = choose_configs(configs).names
     logging.getLogger("racktel").setLevel(logging.INFO)
-    batch, healthy = asyncio.run(poll_once(load_receivers(read_configs(configs))))
+    document = read_configs(configs)
+    poll = poll_once(load_receivers(document)) if pipeline is None else rehearse(document, pipeline)
+    batch, healthy = asyncio.run(poll)
     write = {"table": _table, "prometheus": _prometheus, "otlp-json": _json, "influx": _influx}
     sys.stdout.buffer.writelines(write[form](batch))
     sys.stdout.buffer.flush()
@@ -48,27 +53,9 @@ def collect(configs: tuple[str, ...], form: str) -> None:
 
 
 def _table(batch: "Batch") -> Iterator[bytes]:
-    from racktel.model.attributes import as_text
-    from racktel.model.points import Distribution, points
+    from racktel.cli.items import item_lines, under_headings
 
-    def printable(text: str) -> bytes:
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).encode() + b"\n"
-
-    heading = None
-    for point in points(batch):
-        if point.value is None:  # it ended between the two polls of a source that warms up
-            continue
-        if point.resource is not heading:
-            heading = point.resource
-            yield printable(" ".join(f"{key}={as_text(value)}" for key, value in heading.items()))
-        shown = str(point.value)
-        if isinstance(point.value, float):  # byte counts come as doubles too: keep every digit
-            whole = point.value.is_integer() and abs(point.value) <= 2**64
-            shown = f"{point.value:.0f}" if whole else f"{point.value:.10g}"
-        elif isinstance(point.value, Distribution):
-            shown = f"{point.value.observations} samples"
-        labels = " ".join(f"{key}={as_text(value)}" for key, value in point.attributes.items())
-        yield printable(f"  {point.metric.name:<52} {shown:>18} {point.metric.unit:<4} {labels}")
+    return (line.encode() for line in under_headings(item_lines(batch)))
 
 
 def _prometheus(batch: "Batch") -> Iterator[bytes]:

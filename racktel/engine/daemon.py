@@ -16,6 +16,7 @@ from racktel.engine.loading import load_config, read_configs
 from racktel.engine.polling.source import Source
 from racktel.engine.service import Broken, Service
 from racktel.engine.snapshot import targets
+from racktel.engine.tap import TapServer
 from racktel.errors import ConfigError, RacktelError, describe
 from racktel.system.reload_socket import serve_reloads, socket_path
 from racktel.system.systemd import Systemd
@@ -49,6 +50,8 @@ class Daemon:
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
         await self._listen_for_reloads()
+        taps = TapServer(self._configs, lambda: service.members)
+        await taps.start()
         self._announce(service)
         _log.info("ready: %s", ", ".join(pipeline.id for pipeline in config.pipelines))
         self._systemd.notify("READY=1", "STATUS=running")
@@ -60,6 +63,7 @@ class Daemon:
                 asker.set_result(service.life.reload_error)
         self._systemd.notify("STOPPING=1", "STATUS=draining")
         _log.info("stopping: draining for up to %gs", service.config.service.shutdown_timeout)
+        await taps.stop()
         await service.stop()
         watchdog.cancel()
 

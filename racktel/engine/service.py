@@ -41,6 +41,10 @@ class Service:
         return self._graph.components
 
     @property
+    def members(self) -> Mapping[Place, Member]:
+        return self._graph.members
+
+    @property
     def senders(self) -> dict[tuple[str, Signal], Sender]:
         return {
             (member.config.id, signal): sender

@@ -39,13 +39,17 @@ async def poll_once(receivers: list[ComponentConfig]) -> tuple[Batch, bool]:
                 raise ConfigError(f"{config.section}.{config.id}: {error}") from None
     if not sources:
         raise ConfigError("nothing to poll: no receiver under `receivers:` is a polled source")
-    batches = await asyncio.gather(*map(_poll, sources))
-    healthy = not any(poller.error for source in sources for poller in source.pollers.values())
-    healthy &= not any(source.stats.errors["targets"] for source in sources)
-    return Batch.join(batches), healthy
+    batches = await asyncio.gather(*map(poll_source, sources))
+    return Batch.join(batches), are_healthy(sources)
 
 
-async def _poll(source: Source[Any]) -> Batch:
+def are_healthy(sources: list[Source[Any]]) -> bool:
+    """Whether every target could be read."""
+    has_failed = any(poller.error for source in sources for poller in source.pollers.values())
+    return not (has_failed or any(source.stats.errors["targets"] for source in sources))
+
+
+async def poll_source(source: Source[Any]) -> Batch:
     try:
         await source.open()
         if source.warm_up_seconds:
