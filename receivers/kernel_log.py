@@ -1,5 +1,6 @@
 """The `kernel_log` receiver."""
 
+import contextlib
 import os
 import re
 import time
@@ -7,7 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from racktel.api import Batch, Context, RacktelError, Resource, Signal, describe, setting
+from racktel.api import (
+    Batch,
+    ConfigError,
+    Context,
+    RacktelError,
+    Resource,
+    Signal,
+    describe,
+    setting,
+)
 from racktel.jobs.node.machine import boot_id
 from racktel.logs import marks
 from racktel.logs.follower import FollowerSettings, LogFollower
@@ -50,7 +60,8 @@ class KernelLogReceiver(LogFollower[KernelLogSettings]):
         self._unsent: list[Batch] = []
 
     def validate(self) -> None:
-        self._positions.storage()
+        with contextlib.suppress(ConfigError):  # a site's file may drop the tier's `file_storage`
+            self._positions.storage()
 
     async def start(self) -> None:
         root = Path(self.settings.root_path)

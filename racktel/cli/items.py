@@ -67,4 +67,4 @@ def _records(batch: Batch) -> Iterator[str]:
 def _spans(batch: Batch) -> Iterator[str]:
     for span in _scope(batch).spans:
         seconds = (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9
-        yield f"{span.name}  {seconds:.6g}s  trace={span.trace_id.hex()} {_own_labels(span)}".rstrip()
+        yield f"{span.name}  {seconds:.6g}s  trace={span.trace_id.hex()} {_own_labels(span)}"

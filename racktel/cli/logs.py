@@ -95,7 +95,7 @@ def _follow(searches: "list[LogSearch]", show: "Callable[[FoundRecord], str]") -
     failing: set[LogSearch] = set()
     try:
         while True:
-            shown = []
+            shown: list[str] = []
             for search in searches:
                 try:
                     shown += map(show, search.arrived())

@@ -7,8 +7,13 @@ from racktel.model.attributes import as_text, value_of
 
 _PRIORITIES = {str(priority): number for priority, (number, _) in enumerate(SYSLOG)}
 # The first of these that a record has says what wrote it.
-_SOURCE_ATTRIBUTES = ("log.file.path", "log.file.name", "appname", "journald._SYSTEMD_UNIT")
-_SOURCE_ATTRIBUTES += ("syslog.identifier",)
+_SOURCE_ATTRIBUTES = (
+    "log.file.path",
+    "log.file.name",
+    "appname",
+    "journald._SYSTEMD_UNIT",
+    "syslog.identifier",
+)
 _SOURCE_FIELDS = "_SYSTEMD_UNIT", "SYSLOG_IDENTIFIER"
 _MOST_SEARCHED = 128
 

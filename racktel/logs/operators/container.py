@@ -95,7 +95,7 @@ class ContainerLog(TextParser[ContainerLogSettings]):
                     second = stamp[:20]
                 digits = stamp[20 : -len(zone)]
                 time_ns = second_ns + int(digits) * _NANOSECONDS[len(digits)]
-                if pod is None or not digits.isdigit():
+                if pod is None or not (digits.isdigit() and digits.isascii()):
                     raise ValueError
             except (BadData, ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 self._process_any(entry, passed)

@@ -57,7 +57,8 @@ def log_parts(entries: list[LogEntry], scope: str, observed_ns: int) -> list[Par
         if entry.resource is not resource or entry.scope is not own_scope:
             resource, own_scope = entry.resource, entry.scope
             if id(resource) not in resources:
-                resources[id(resource)] = Resource.parse(_pairs(1, resource, keys, 0))
+                in_order = dict(sorted(resource.items()))  # journalctl's order of fields varies
+                resources[id(resource)] = Resource.parse(_pairs(1, in_order, keys, 0))
             records = groups.setdefault((resources[id(resource)], own_scope), [])
         if entry.attributes is not attributes or entry.severity is not severity:
             attributes, severity = entry.attributes, entry.severity

@@ -156,10 +156,10 @@ class _LayoutReader:
         if written := parts.get("year", "").strip():
             century = 0 if len(written) == 4 else 1900 if written >= "69" else 2000
             return self._in_year(century + int(written), parts)
-        now = datetime.now(UTC)
-        seconds = self._in_year(now.year, parts)
-        is_ahead = seconds > now.timestamp() + 7 * 86400  # December's line, read in January
-        return self._in_year(now.year - 1, parts) if is_ahead else seconds
+        latest = datetime.now(UTC) + timedelta(days=7)
+        seconds = self._in_year(latest.year, parts)
+        is_ahead = seconds > latest.timestamp()  # December's line, read in January
+        return self._in_year(latest.year - 1, parts) if is_ahead else seconds
 
     def _in_year(self, year: int, parts: dict[str, str]) -> int:
         month, hour = parts.get("month", "1"), int(parts.get("hour", 0))

@@ -85,7 +85,7 @@ class Keeper:
 
 
 def _free(connection: sqlite3.Connection, path: tuple[str, ...], amount: float) -> int:
-    """Takes from the largest of those below `path` until they are level. Returns the bytes freed."""
+    """Takes from the largest below `path` until they are level. Returns the bytes freed."""
     within = " AND ".join(["1", *(f"{level} = ?" for level in Share._fields[: len(path)])])
     if len(path) == len(Share._fields):
         return _free_oldest(connection, f"(SELECT id FROM shares WHERE {within})", path, amount)
