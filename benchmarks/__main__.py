@@ -8,12 +8,13 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import on_the_node, scale, versus_collector
+from benchmarks import container_logs, on_the_node, scale, versus_collector
 from benchmarks.rig import Result
 
 SUITES = (
     versus_collector.relay,
     versus_collector.scrape,
+    container_logs.tail,
     on_the_node.host,
     on_the_node.daos,
     on_the_node.sidecar,

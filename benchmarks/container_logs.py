@@ -1,6 +1,7 @@
 """CPU a line for tailing and parsing log files, beside the Go Collector. The lines are made up."""
 
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -92,9 +93,9 @@ async def _microseconds(command, text, operators, rounds):
 
 
 async def tail(rounds, wanted):
-    """Needs OTELCOL to name a Collector that has `file_log`."""
+    """Only if OTELCOL names a Collector: the one that is built on first use lacks `file_log`."""
     for work, (form, operators, goal) in CASES.items():
-        if wanted(work):
+        if wanted(work) and os.environ.get("OTELCOL"):
             text = "".join(_lines(form, _LINES_A_ROUND // _FILES))
             ours = await _microseconds(RACKTEL, text, operators, rounds)
             peer = await _microseconds(go_collector(), text, operators, rounds)
