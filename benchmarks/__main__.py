@@ -8,13 +8,14 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import container_logs, on_the_node, scale, versus_collector
+from benchmarks import container_logs, distant_backend, on_the_node, scale, versus_collector
 from benchmarks.rig import Result
 
 SUITES = (
     versus_collector.relay,
     versus_collector.scrape,
     container_logs.tail,
+    distant_backend.drain,
     on_the_node.host,
     on_the_node.daos,
     on_the_node.sidecar,
@@ -49,7 +50,7 @@ def draw(results, path):
     goals = [(result.goal, result.work) for result in compared if result.goal]
     axes.scatter(*zip(*goals, strict=True), marker="|", s=200, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
-    axes.set_xlabel("racktel's CPU (or memory) as a share of the peer's; less is better")
+    axes.set_xlabel("racktel's CPU, memory or time as a share of the peer's; less is better")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=90)

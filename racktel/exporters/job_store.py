@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
 
 from racktel.api import (
+    BadData,
     Batch,
     ConfigError,
     Context,
     Duration,
     Exporter,
+    RacktelError,
     Rejected,
     Secret,
     SerialSettings,
@@ -21,13 +21,17 @@ from racktel.api import (
     describe,
     setting,
 )
+from racktel.engine.polling.blocking import BlockingCalls
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
+from racktel.system.turns import take_turn
 
-T = TypeVar("T")
+_Hosts = Mapping[tuple[str, str], float]  # when each name and cluster last reported
 
 _HOST_NOTE_SECONDS = 10  # how often a host's last sign of life is written
+_MAX_UNWRITTEN_HOSTS = 100_000
+_PARTS_PER_STEP = 200
 _UPKEEP_SECONDS = 1  # at a stretch
 _LAST_UPKEEP_SECONDS = 3
 _LEAST_REST = 0.5
@@ -58,6 +62,8 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
     """
 
     signals = frozenset({Signal.METRICS})
+    gives_way = True
+    parting_seconds = 2
 
     def __init__(self, settings: JobStoreSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -71,7 +77,12 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._upkeep = Upkeep(
             self.store.database, self.store.rules, settings.retention, settings.timeline_retention
         )
-        self._threads = ThreadPoolExecutor(2, f"racktel-{self.id}")
+        # A thread each, so that summaries never stand in the way of new data.
+        self._writing = BlockingCalls("the job store does not answer")
+        self._summarising = BlockingCalls("the job store does not answer")
+        self._upkeep_began = 0.0
+        self._times_replaced = 0
+        self._unwritten_hosts: dict[tuple[str, str], float] = {}
         self._task: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._noted_hosts: set[tuple[str, str]] = set()
@@ -79,34 +90,71 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
 
     async def start(self) -> None:
         if self.store.database.is_sqlite:  # a server may come up later; a bad path will not mend
-            await self._in_thread(self.store.database.prepare)
+            await self._writing.run(self.store.database.prepare)
         self._task = asyncio.create_task(self._keep_up())
 
     async def stop(self) -> None:
         self._stopping.set()
         if self._task:
             # What is left in the inbox is safe, and is taken up after the next start.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._task, 2 * _LAST_UPKEEP_SECONDS)
-        self._threads.shutdown(wait=False, cancel_futures=True)
+            is_late = time.monotonic() - self._upkeep_began > 2 * _LAST_UPKEEP_SECONDS
+            hangs = self._summarising.busy and (is_late or self._writing.busy)
+            await asyncio.wait([self._task], timeout=0 if hangs else 2 * _LAST_UPKEEP_SECONDS)
+            self._task.cancel()
+        self._writing.close()
+        self._summarising.close()
         self.store.close()
 
-    async def send(self, batch: Batch) -> Rejected | None:
-        found = self._extractor.extract(batch)
+    def select(self, batch: Batch) -> Batch:
+        relevant, hosts = self._extractor.relevant(batch)
+        self._note_hosts(hosts)
+        return relevant
+
+    def _note_hosts(self, hosts: _Hosts) -> None:
+        """Signs of life take no room in the queue: only the newest matters, and more will come."""
         if time.monotonic() - self._noted_since > _HOST_NOTE_SECONDS:
             self._noted_hosts, self._noted_since = set(), time.monotonic()
-        found.hosts = {h: seen for h, seen in found.hosts.items() if h not in self._noted_hosts}
-        if found.samples or found.records or found.hosts:
-            await self._in_thread(lambda: self._write(found))
-        self._noted_hosts.update(found.hosts)
+        for host, seen in hosts.items():
+            if host not in self._noted_hosts and len(self._unwritten_hosts) < _MAX_UNWRITTEN_HOSTS:
+                self._noted_hosts.add(host)
+                self._unwritten_hosts[host] = seen
+
+    async def send(self, batch: Batch) -> Rejected | None:
+        found = Extracted()
+        for first in range(0, len(batch.parts), _PARTS_PER_STEP):
+            await take_turn()
+            with _blaming_the_data():
+                parts = batch.parts[first : first + _PARTS_PER_STEP]
+                step = self._extractor.extract(batch.with_parts(parts))
+            found.samples += step.samples
+            found.records += step.records
+            found.unusable += step.unusable
+            self._note_hosts(step.hosts)
+        if found.samples or found.records:
+            await self._writing.run(self._write, found)
         if found.unusable:
             detail = "a job's time or value is not a usable number"
             self.stats.drop("unusable", Signal.METRICS, found.unusable, detail)
         return None
 
     def _write(self, found: Extracted) -> None:
-        self.store.add_records(found.records)
-        self.store.add_samples(found.samples, found.hosts)
+        self.store.database.prepare()
+        with _blaming_the_data():
+            self.store.add_records(found.records)
+            self.store.add_samples(found.samples)
+
+    def _write_hosts(self, hosts: _Hosts) -> list[str]:
+        """Returns a problem for each that cannot be stored."""
+        self.store.database.prepare()
+        try:
+            with _blaming_the_data():
+                self.store.add_samples([], hosts)
+        except BadData as error:
+            pairs, middle = list(hosts.items()), len(hosts) // 2
+            if not middle:
+                return [f"cannot note the host {pairs[0][0][0][:100]}: {error}"]
+            return self._write_hosts(dict(pairs[:middle])) + self._write_hosts(dict(pairs[middle:]))
+        return []
 
     async def _keep_up(self) -> None:
         rest = _LEAST_REST
@@ -120,16 +168,33 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
     async def _do_upkeep(self) -> None:
         last = self._stopping.is_set()
         seconds = _LAST_UPKEEP_SECONDS if last else _UPKEEP_SECONDS
+        self._upkeep_began = time.monotonic()
+        hosts, self._unwritten_hosts = self._unwritten_hosts, {}
         try:
-            report = await self._in_thread(lambda: self._upkeep.run(seconds, last))
+            for problem in await self._summarising.run(self._write_hosts, hosts) if hosts else ():
+                self.stats.error("unstorable", problem)
+            report = await self._summarising.run(self._upkeep.run, seconds, last)
         except Exception as error:
+            self._unwritten_hosts = hosts | self._unwritten_hosts
             self.stats.error("upkeep", f"cannot bring jobs up to date: {describe(error)}")
             return
+        if self._times_replaced != (times := self.store.database.times_replaced):
+            self._times_replaced = times
+            what = f"{self.store.database.name} was moved or deleted"
+            self.stats.error("store_lost", f"{what}; jobs now go to the file that has that name")
         for problem in report.problems:
             self.stats.error("summary", problem)
         if report.lost:
             detail = "a job has too many DAOS processes on a host; use the `rollup` processor"
             self.stats.drop("too_many_series", Signal.METRICS, report.lost, detail)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+@contextlib.contextmanager
+def _blaming_the_data() -> Iterator[None]:
+    """A failure that is not the database's would come again for ever, and block every job."""
+    try:
+        yield
+    except (RacktelError, OSError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise BadData(f"the job store cannot take this: {describe(error)[:300]}") from error

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import re
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,7 @@ from racktel.api import (
 from racktel.engine.delivery import control
 from racktel.engine.delivery.queue_files import QueueFiles, perform, queue_folder, queues_in
 from racktel.engine.delivery.storage import QueueStorage
-from racktel.system.state_files import make_folder
+from racktel.system.state_files import is_at, make_folder, require_device
 
 SMALL_MAX_BYTES = 32 * 2**20
 _IN_MEMORY = {"tmpfs", "ramfs", "rootfs", "devtmpfs"}
@@ -79,6 +81,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
         self._server: asyncio.Server | None = None
         self._listening: asyncio.Task[None] | None = None
         self._answering = asyncio.Lock()
+        self._relocking = threading.Lock()
 
     def claim(self) -> None:
         if self._lock is not None:
@@ -92,9 +95,31 @@ class FileStorage(QueueStorage[FileStorageSettings]):
                 f"cannot keep queues in {self.folder}: {error.strerror}; set `directory`, "
                 "or RACKTEL_STATE_DIR, to a local folder that this user can write"
             ) from None
+        self._device, self._loop = self.folder.stat().st_dev, asyncio.get_running_loop()
         self._check_file_system()
         self._report_unused_queues()
         self._listening = asyncio.create_task(self._listen())
+
+    def check_place(self) -> None:
+        """A folder that has vanished is made and locked again, if that gives the same safety."""
+        with self._relocking:
+            if self._lock is None or is_at(self._lock, self.folder / control.LOCK_NAME):
+                return
+            require_device(self.folder, self._device)
+            if self.settings.create_directory:
+                make_folder(self.folder, int(self.settings.directory_permissions, 8))
+            if (lock := control.try_lock(self.folder)) is None:
+                raise OSError(errno.EBUSY, f"{control.lock_holder(self.folder)} has its folder")
+            os.close(self._lock)
+            self._lock = lock
+        self._loop.call_soon_threadsafe(self._note_new_folder)
+
+    def _note_new_folder(self) -> None:
+        what = f"{self.folder} was moved or deleted, with all that waited there"
+        self.stats.error("folder_lost", f"{what}; it has been made again")
+        if self._server:
+            self._server.close()
+            self._listening = asyncio.create_task(self._listen())
 
     async def stop(self) -> None:
         if self._listening:

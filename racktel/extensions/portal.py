@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -23,6 +22,7 @@ from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound, View, Views
 from racktel.jobs.store import JobStore
 from racktel.net.address import split_address
+from racktel.system.daemon_threads import DaemonThreads
 
 MAX_WAITING = 64
 _HEADERS = {
@@ -90,7 +90,7 @@ class Portal(Extension[PortalSettings]):
         routes = {"/style.css": self._style}
         self.listener = HttpListener(settings, routes, self.log, self._serve, context)
         self._store = JobStore(settings.url.reveal())
-        self._workers = ThreadPoolExecutor(2, "portal")  # few, so that pages cannot starve intake
+        self._workers = DaemonThreads(2, "portal")  # few, so that pages cannot starve intake
         self._waiting = 0
         self._access = AccessRule(
             bool(settings.auth.authenticator),
@@ -105,7 +105,7 @@ class Portal(Extension[PortalSettings]):
 
     async def stop(self) -> None:
         await self.listener.stop()
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
         self._store.close()
 
     async def _style(self, request: web.BaseRequest) -> web.Response:

@@ -8,6 +8,7 @@ from itertools import groupby
 from racktel.model.hostlist import expand_hosts
 
 MAX_TEXT = 512  # characters; PostgreSQL cannot index much more
+_MAX_BYTES = 800  # three texts form one key, and PostgreSQL indexes 2,704 bytes
 
 JOB_ID = re.compile(r"[\w.+:@\[\]-]{1,79}", re.ASCII)  # what a hook or the job id file may give
 DFUSE = "dfuse"  # DAOS's id for the daemon that serves every job's POSIX calls
@@ -100,7 +101,11 @@ def job_of_process(cgroups: str, environment: Mapping[str, str]) -> str | None:
 def storable(value: object) -> str:
     """PostgreSQL refuses NUL, and no database takes half a surrogate pair."""
     text = str(value)[:MAX_TEXT].replace("\0", "\ufffd")
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return (
+        text
+        if text.isascii()
+        else text.encode(errors="replace")[:_MAX_BYTES].decode(errors="ignore")
+    )
 
 
 def short_host(name: object) -> str:

@@ -48,3 +48,17 @@ def sync_folder(folder: Path, inside: int | None = None) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EACCES):  # some network file systems cannot
             raise
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether the open file is still the one that a restart would find at `path`."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def require_device(path: Path, device: int) -> None:
+    """Raises OSError if `path` would now be made on another file system, as after an unmount."""
+    if next(one for one in (path, *path.parents) if one.exists()).stat().st_dev != device:
+        raise OSError(errno.ENODEV, "its file system is no longer mounted there")

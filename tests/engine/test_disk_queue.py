@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import struct
+import subprocess
 import time
 import zlib
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from racktel.component.stats import Stats
+from racktel.engine.delivery.control import try_lock
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.records import Mark, Payload
 from racktel.engine.delivery.router import Route, Router
@@ -386,3 +388,56 @@ def test_the_state_directory_suits_whoever_runs_it(monkeypatch):
         found.append(str(state_directory()))
     assert found[:2] == ["/var/lib/racktel", "/home/u/.local/state/racktel"]
     assert found[2:] == ["/x/racktel", "/one", "/own"]
+
+
+async def taken(router, text):
+    """As a sender does, it tries again until it is acknowledged."""
+    async with asyncio.timeout(60):
+        while True:
+            with contextlib.suppress(TryAgain):
+                return await router.deliver(logs(text), 30)
+            await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("vanish", [shutil.rmtree, lambda path: path.rename(path.with_name("old"))])
+async def test_after_its_folder_vanishes_all_that_is_acknowledged_is_found(tmp_path, vanish):
+    state = tmp_path / "state"
+    async with queue_in(state / "queue", is_open=False) as (router, destination):
+        await router.deliver(logs("gone"), 30)
+        vanish(state)
+        await taken(router, "kept")
+        assert try_lock(state / "queue") is None
+        await until(lambda: destination.context.components[0].stats.errors["folder_lost"])
+    async with queue_in(state / "queue") as (router, destination):
+        assert await drained(destination) == ["kept"]
+        assert dropped(destination) == {"queue_damaged": 1}
+
+
+async def test_a_folder_that_another_collector_has_taken_is_not_written(tmp_path):
+    async with queue_in(tmp_path / "queue", is_open=False) as (router, _):
+        shutil.rmtree(tmp_path / "queue")
+        async with queue_in(tmp_path / "queue"):
+            with pytest.raises(TryAgain, match="has its folder"):
+                await router.deliver(logs("refused"), 30)
+        await taken(router, "later")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [(["umount", "-l"], "no longer mounted"), (["mount", "-o", "remount,ro"], "Read-only")],
+)
+async def test_a_disk_that_goes_or_turns_read_only_is_not_acknowledged_into(
+    tmp_path, monkeypatch, command, cause
+):
+    with contextlib.closing(SmallDisk(tmp_path / "small", "1m")) as disk:
+        # With the lock file open for writing, the kernel would refuse to remount.
+        monkeypatch.setattr(os, "O_RDWR", os.O_RDONLY)
+        async with queue_in(disk.path / "queue") as (router, destination):
+            enter = ["nsenter", "-t", disk.path.parts[2], "-U", "-m", "--preserve-credentials"]
+            await until((disk.path / "queue/racktel.sock").exists)
+            subprocess.run([*enter, *command, tmp_path / "small"], check=True)
+            with pytest.raises(TryAgain, match=cause):
+                await router.deliver(logs("refused"), 30)
+            router.offer(logs("polled"))
+            assert await drained(destination) == ["polled"]
+            assert not list((tmp_path / "small").iterdir())

@@ -1,5 +1,6 @@
 import logging
 import subprocess
+from time import time_ns
 
 import pytest
 
@@ -143,3 +144,51 @@ def test_points_that_name_many_hosts_are_placed_together(monkeypatch):
     lines = store.text().splitlines()
     assert len(lines) == 602 and len(inserts) <= 4
     assert {'g{host="n1"} 1', 'g{host="n1",resource_host="n2"} 1', 'g{host="n2"} 2'} < set(lines)
+
+
+def test_late_deltas_of_other_processes_are_added_once():
+    store = Store()
+    for at, amount in (20, 1), (10, 2), (20, 4), (10, 2), (30, 8), (20, 1):
+        store.put(counter("c", point(amount, at, at - 5), delta=True))
+    assert sample(store.scrape(), "c_total") == 15 and not store.stats.dropped
+
+
+def test_a_clock_that_is_set_back_is_followed_but_a_backlog_is_not():
+    second, wall = 10**9, time_ns()
+    ahead, stepped, backlog = Store(), Store(), Store()
+    ahead.put(gauge("g", point(40, wall + 300 * second)))
+    ahead.put(gauge("g", point(90, wall)))
+    assert sample(ahead.scrape(), "g") == 90
+    for store, seconds_between in (stepped, 10), (backlog, 0.1):
+        store.put(gauge("g", point(40, wall)))
+        for step in 1, 2, 3:
+            at = wall - (3600 - 10 * step) * second
+            store.put(gauge("g", point(90 + step, at)), now=step * seconds_between)
+    assert (sample(stepped.scrape(), "g"), sample(backlog.scrape(), "g")) == (93, 40)
+    assert stepped.stats.errors == {"clock_step": 1}
+
+
+@pytest.mark.parametrize("varied", ["process.pid", "service.name"])
+@pytest.mark.parametrize("host", ["n1", "n2"])
+def test_a_greedy_sender_makes_way_and_is_told(varied, host):
+    store, series = Store(max_series=1000), gauge("g", *(point(1, n=n) for n in range(100)))
+    greedy = [{"host.name": "n1", "service.name": "greedy", varied: f"g{n}"} for n in range(12)]
+    answers = [store.update(metrics(series, resource=one), 0) for one in greedy]
+    assert [told.items for told in answers if told] == [100, 100]
+    modest = gauge("modest", *(point(1, n=n) for n in range(60)))
+    about = {"host.name": host, "service.name": "good"}
+    for now in 2, 4:
+        assert store.update(metrics(modest, resource=about), now) is None
+        answers = [store.update(metrics(series, resource=one), now + 1) for one in greedy]
+    assert "n1/g" in answers[-1].message and "fair share" in answers[-1].message
+    served = [name for name, _ in store.scrape(5)]
+    assert served.count("modest") == 60 and len(served) == store.series <= 1000
+    assert all(one["sender"].startswith("n1/g") for one in store.stats.losses.worst(99))
+    assert "n1/good" not in {one["sender"] for one in store.stats.losses.worst(99)}
+
+
+def test_a_histogram_makes_way_whole():
+    store = Store(max_series=50)
+    store.put(*(histogram(f"h{n}", [1, 1, 1]) for n in range(10)), resource={"host.name": "n1"})
+    store.put(gauge("g", point(1, n=1), point(1, n=2)), resource={"host.name": "n2"})
+    assert len(store.scrape()) == 45 + 2

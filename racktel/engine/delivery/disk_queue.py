@@ -83,6 +83,8 @@ class DiskQueue:
         settings, capacity = self._settings, self.capacity_bytes
         folder = queue_folder(self._storage.folder, self._name, self._signal)
         self._files = QueueFiles(folder, capacity, settings.dead_letter_max_bytes or capacity // 8)
+        for log in self._files.logs:
+            log.check_place = self._storage.check_place
         for problem in self._files.recover():
             self._log.error("%s", problem)  # each one: the counter's own message is rate-limited
             self._stats.error("queue_damaged", f"the queue in {folder} was damaged")
@@ -201,6 +203,7 @@ class DiskQueue:
         """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
         if time.monotonic() >= self._disk_retry_at:
             with contextlib.suppress(OSError):
+                await self._call(self._storage.check_place)
                 await self._call(probe, self._storage.folder)
                 self._disk_works()
         self._write_soon(_DISK_RETRY_SECONDS)

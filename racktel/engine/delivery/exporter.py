@@ -1,6 +1,7 @@
 """What a push exporter is, and the settings that all of them share."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
@@ -188,6 +189,8 @@ class Exporter(Component[P]):
     orders_by_series: ClassVar[bool] = True
     # With others in its pipeline, a full disk queue costs this exporter the data, and not them.
     gives_way: ClassVar[bool] = False
+    # How long a stop waits for a call from a disk queue, which is made again after the start.
+    parting_seconds: ClassVar[float] = math.inf
 
     @property
     def consumers(self) -> int:

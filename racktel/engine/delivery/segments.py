@@ -13,7 +13,7 @@ import os
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,7 +28,7 @@ from racktel.engine.delivery.records import (
     encode_ledger,
 )
 from racktel.errors import RacktelError
-from racktel.system.state_files import make_folder, sync_folder
+from racktel.system.state_files import is_at, make_folder, sync_folder
 
 MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
@@ -43,6 +43,7 @@ class SegmentLog:
         self.folder = folder
         self.problems: list[str] = []  # damage that was seen while opening
         self.segment_bytes = segment_bytes
+        self.check_place: Callable[[], None] = lambda: None  # before a new file; raises OSError
         self._active = self._ledger = -1
         ledger = self.read_ledger()
         self._segments = self._list_segments()
@@ -144,6 +145,8 @@ class SegmentLog:
             while rest:
                 rest = rest[os.write(self._active, rest) :]
             os.fdatasync(self._active)
+            if not is_at(self._active, self._active_path):
+                raise OSError(errno.ESTALE, "its folder was moved or deleted")
         except OSError:
             # After a failed sync the file's cached pages cannot be trusted, so it is left for good.
             if self._active >= 0:
@@ -160,14 +163,16 @@ class SegmentLog:
         if self._active >= 0:
             status, length = os.fstat(self._active), self.tail.offset - self._segments[-1].offset
             # Someone may have deleted or shortened it, and new data must not go the same way.
-            if status.st_nlink and status.st_size == length < self.segment_bytes:
+            if status.st_size == length < self.segment_bytes and status.st_nlink:
                 return
         self.close()
+        self.check_place()
         make_folder(self.folder)
         self._write_ledger()
         os.fdatasync(self._ledger)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        self._active = os.open(self._path(self.tail), flags, 0o600)
+        self._active_path = self._path(self.tail)
+        self._active = os.open(self._active_path, flags, 0o600)
         if self.tail not in self._segments[-1:]:
             self._segments.append(self.tail)
         sync_folder(self.folder)

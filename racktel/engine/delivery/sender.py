@@ -152,6 +152,7 @@ class Sender:
             self.queue.flush()
             now = time.monotonic()
             self._last_request_at = min(deadline, now + _PARTING_SECONDS)
+            deadline = min(deadline, now + self.exporter.parting_seconds)
             deadline = max(deadline, now + _PARTING_SECONDS)  # a cut request would be sent twice
         else:
             self._backoff.reset()

@@ -28,3 +28,6 @@ class QueueStorage(Extension[S]):
     def claim(self) -> None:
         """Called before each queue opens; until then the disk is not touched."""
         raise NotImplementedError
+
+    def check_place(self) -> None:
+        """From any thread. Raises OSError unless the folder is there, and ours to write."""

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ from racktel.model.batch import Batch, frame_of
 from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Series
+from racktel.model.subsets import subset
 from racktel.model.template import Words
 
 _MARKS = {"job.start_time": START, "job.end_time": END}
@@ -110,6 +111,7 @@ class _Plan:
                     if feed.where(labels):
                         member = labels.get(feed.by, feed.by)
                         groups.setdefault(Channel(quantity, member), []).append((index, feed))
+        read = [i for c, own in groups.items() if c.quantity in only for i, _ in own]
         _drop_stacked(groups, layout)
         groups = {channel: own for channel, own in groups.items() if channel.quantity in only}
         self.channels = [_identified(c, layout, terms) for c, terms in groups.items()]
@@ -129,6 +131,13 @@ class _Plan:
         if "heat" not in only:
             self.marks, sensors = [], sensors[:0]
         self.sensors, self.sensor_cells = sensors[:, 0], layout.first_cell[sensors]
+        read += [*sensors.ravel().tolist(), *(index for _, index in self.marks)]
+        names = {layout.series[index].metric.name for index in read}
+        names |= {metric for _, _, metric, _ in _DEVICES} if names else set()
+        # The series that the plan depends on. No others are queued for the store.
+        self.used = np.array(
+            [self.is_accounting or one.metric.name in names for one in layout.series], np.bool_
+        )
 
 
 def _has_value(series: Series) -> bool:
@@ -180,19 +189,36 @@ class Extractor:
         self._shared_plan = PerLayout(lambda layout: _Plan(layout, _OF_A_SHARED_NODE))
         self._known: BoundedCache[Resource, _Who] = BoundedCache(32 * 2**20)
 
-    def extract(self, batch: Batch) -> Extracted:
-        found, now = Extracted(), time.time()
-        by_place: dict[tuple[str, str, str], Samples] = {}
+    def _about_jobs(
+        self, batch: Batch, hosts: dict[tuple[str, str], float]
+    ) -> Iterator[tuple[Resource, _Who, Frame, _Plan]]:
+        """Also notes in `hosts` each one that reports, whatever about."""
+        now = time.time()
         for resource, chunk in batch.parts:
             who = self._known.get(resource) or self._known.put(
                 resource, _who(resource), 500 + 8 * len(resource.encoded)
             )
             if who.host:
-                found.hosts[who.host, who.cluster] = now
-            if not (who.job or who.is_shared):
-                continue
-            frame = frame_of(chunk)
-            plan = (self._plan if who.job else self._shared_plan)(frame.layout)
+                hosts[who.host, who.cluster] = now
+            if who.job or who.is_shared:
+                frame = frame_of(chunk)
+                plan = (self._plan if who.job else self._shared_plan)(frame.layout)
+                yield resource, who, frame, plan
+
+    def relevant(self, batch: Batch) -> tuple[Batch, dict[tuple[str, str], float]]:
+        """The series that `extract` reads, and the hosts that it would find."""
+        hosts: dict[tuple[str, str], float] = {}
+        parts = [
+            (resource, subset(frame, plan.used))
+            for resource, _, frame, plan in self._about_jobs(batch, hosts)
+            if plan.used.any()
+        ]
+        return batch.with_parts(parts), hosts
+
+    def extract(self, batch: Batch) -> Extracted:
+        found = Extracted()
+        by_place: dict[tuple[str, str, str], Samples] = {}
+        for _, who, frame, plan in self._about_jobs(batch, found.hosts):
             if plan.is_accounting and who.job:
                 try:
                     found.records += scheduler_metrics.records_in(who.job, who.cluster, frame)

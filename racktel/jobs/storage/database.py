@@ -12,16 +12,30 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from racktel.errors import ConfigError, RacktelError
+from racktel.errors import BadData, ConfigError, RacktelError
 from racktel.jobs.storage import migrations, older_schema, schema
+from racktel.system.state_files import require_device
 
 URL_VARIABLE = "RACKTEL_JOBS_DB"
 _BUSY_SECONDS = 120
 _LOCKS = 0x7261636B  # the name space of our advisory locks
+# Without these, a call to a server that lost power would wait for hours.
+_CONNECTION = {
+    "connect_timeout": 10,
+    "keepalives_idle": 30,
+    "keepalives_interval": 10,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 60_000,
+}
+_ABOUT_THE_DATA = ("22", "54")  # classes of SQLSTATE: a bad value, and one past a limit
 
 
 class StoreError(RacktelError):
     """The database cannot be reached, read or written."""
+
+
+class Unstorable(StoreError, BadData):
+    """The database works, and will never take one of these values."""
 
 
 def resolve_url(text: str) -> sa.URL:
@@ -52,6 +66,8 @@ class Database:
         self.is_sqlite = resolved.drivername == "sqlite"
         self._create = create
         self._ready = False
+        self._file: os.stat_result | None = None  # that SQLite's connections have open
+        self.times_replaced = 0
         if self.is_sqlite:
             self.name = resolved.database or ""
             self._engine = sa.create_engine(
@@ -62,17 +78,21 @@ class Database:
         self.name = resolved.set(drivername="postgresql", query={}).render_as_string()
         try:
             self._engine = sa.create_engine(
-                resolved, pool_pre_ping=True, connect_args={"connect_timeout": 10}
+                resolved,
+                pool_pre_ping=True,
+                connect_args={k: v for k, v in _CONNECTION.items() if k not in resolved.query},
             )
         except ImportError:
             raise ConfigError("PostgreSQL needs: pip install 'racktel[postgres]'") from None
 
     def close(self) -> None:
         self._engine.dispose()
+        self._file = None
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """It never migrates: the store's writers may still be of an older release."""
+        self._follow_file()
         is_current = self._ready or self.open() == schema.VERSION
         with self._connection() as connection:
             if not is_current:
@@ -82,8 +102,28 @@ class Database:
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         self.prepare()
+        file = self._file
         with self._transaction() as connection:
             yield connection
+        if file and not self._is_at_path(file):
+            raise StoreError(f"job store {self.name}: it was moved or deleted during a write")
+
+    def _is_at_path(self, file: os.stat_result) -> bool:
+        try:
+            return os.path.samestat(file, os.stat(self.name))
+        except OSError:
+            return False
+
+    def _follow_file(self) -> None:
+        """SQLite goes on writing to a file that was deleted, where nobody will find the data."""
+        if (file := self._file) and not self._is_at_path(file):
+            try:
+                require_device(Path(self.name).absolute(), file.st_dev)
+            except OSError as error:
+                raise StoreError(f"job store {self.name}: {error.strerror}") from None
+            self._ready = False
+            self.times_replaced += 1
+            self.close()
 
     def lock_all_jobs(self, connection: sa.Connection) -> None:
         """Until the transaction ends. With SQLite a writer is alone anyway."""
@@ -102,6 +142,7 @@ class Database:
 
     def prepare(self) -> None:
         """For writers: bring the tables up to date, on first use."""
+        self._follow_file()
         if not self._ready and self.open() < schema.VERSION:
             self._migrate()
 
@@ -139,10 +180,16 @@ class Database:
     def _connection(self) -> Iterator[sa.Connection]:
         try:
             with self._engine.connect() as connection:
+                if self.is_sqlite and not self._file:
+                    with contextlib.suppress(OSError):
+                        self._file = os.stat(self.name)
                 yield connection
+        except sa.exc.TimeoutError:
+            raise StoreError(f"job store {self.name}: all connections are busy") from None
         except sa.exc.DBAPIError as error:  # its own text would quote the statement's values
             cause = " ".join(str(error.orig).split())[:300]
-            raise StoreError(f"job store {self.name}: {cause}") from error
+            kind = Unstorable if _is_about_the_data(error) else StoreError
+            raise kind(f"job store {self.name}: {cause}") from error
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
@@ -150,6 +197,13 @@ class Database:
             if self.is_sqlite:  # a read lock that is raised later fails at once instead of waiting
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+
+
+def _is_about_the_data(error: sa.exc.DBAPIError) -> bool:
+    state = getattr(error.orig, "sqlstate", None) or ""
+    if isinstance(error, sa.exc.IntegrityError):
+        return state != "23505"  # a key that exists: another replica may just have written it
+    return isinstance(error, sa.exc.DataError) or state.startswith(_ABOUT_THE_DATA)
 
 
 def _tune_sqlite(connection: sqlite3.Connection, _: Any) -> None:
