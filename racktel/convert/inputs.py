@@ -134,23 +134,96 @@ def _opentelemetry(table: PluginTable) -> list[Converted]:
     return [Converted("otlp", {"protocols": {"grpc": grpc}})]
 
 
+def _plain(kind: str, *keys: str) -> Callable[[PluginTable], list[Converted]]:
+    """An input whose receiver has the same name and keys."""
+    return lambda table: [Converted(kind, table.renamed(*keys))]
+
+
+def _data_format(table: PluginTable) -> dict[str, Any]:
+    if table.keys.get("data_format", "influx") not in ("influx", "value", "json"):
+        raise Unsupported("only the data formats `influx`, `value` and `json` are read")
+    if table.keys.get("json_time_key"):
+        table.note("`json_time_key` is not carried over: values get the time of their reading")
+    table.agrees(json_strict=True, character_encoding="utf-8", influx_parser_type="internal")
+    naming = "name_override", "name_prefix", "name_suffix", "tags"
+    parsing = "data_format", "data_type", "value_field_name", "tag_keys", "json_name_key"
+    return table.renamed(*naming, *parsing, "json_query")
+
+
+def _file(table: PluginTable) -> list[Converted]:
+    settings = table.renamed("files", "file_tag", "file_path_tag")
+    return [Converted("file", settings | _data_format(table))]
+
+
+def _socket_listener(table: PluginTable) -> list[Converted]:
+    table.agrees(content_encoding="identity", splitting_strategy="newline", max_connections=0)
+    if table.keys.get("allowed_sources"):
+        raise Unsupported("it checks its senders' addresses, which racktel does not")
+    if table.keys.get("content_encoding") or table.keys.get("splitting_strategy"):
+        raise Unsupported("only plain lines are read")
+    settings = table.renamed("service_address", "socket_mode", "max_connections", "read_buffer_size")
+    settings |= table.duration("read_timeout") | table.server_tls() | _data_format(table)
+    if gives_logs(converted := Converted("socket_listener", settings)):
+        table.note("strings become logs, not metrics")
+    return [converted]
+
+
+def gives_logs(receiver: Converted) -> bool:
+    """Telegraf's redfish input reads no event logs, so the conversion starts none."""
+    kind, settings = receiver
+    is_text = settings.get("data_format") == "value" and settings.get("data_type") in ("str", "string")
+    return kind == "syslog" or (kind == "socket_listener" and is_text)
+
+
+def _docker(table: PluginTable) -> list[Converted]:
+    table.agrees(gather_services=False)
+    chosen = ("container_name", "container_state", "docker_label")
+    lists = (f"{what}_{how}" for what in chosen for how in ("include", "exclude"))
+    settings = table.renamed("endpoint", "source_tag", "tag_env", *lists)
+    settings |= table.renamed("perdevice_include", "total_include")
+    # Older releases had these keys instead.
+    if names := table.texts("container_names"):
+        settings["container_name_include"] = names + settings.get("container_name_include", [])
+    if table.take("perdevice"):
+        settings["perdevice_include"] = ["cpu", "network", "blkio"]
+    if table.take("total") is False:
+        settings["total_include"] = [k for k in settings.get("total_include", ["cpu"]) if k == "cpu"]
+    table.take("timeout")  # it was for one call; the whole poll has its interval
+    return [Converted("docker", settings | table.client_tls())]
+
+
+def _internal(table: PluginTable) -> list[Converted]:
+    table.agrees(collect_memstats=True, collect_gostats=False)
+    table.note("it counts points, not lines; of Go's memory figures only `sys_bytes` is there")
+    return [Converted("internal", {})]
+
+
 INPUTS: dict[str, Callable[[PluginTable], list[Converted]]] = {
     "cpu": _cpu,
     "disk": _disk,
     "diskio": _diskio,
     "dns_query": _dns_query,
+    "docker": _docker,
     "ethtool": _ethtool,
+    "file": _file,
     "http": _http,
+    "infiniband": _plain("infiniband", "gather_rdma"),
     "influxdb_listener": _influxdb_listener,
     "influxdb_v2_listener": _influxdb_listener,
+    "internal": _internal,
     "kernel": _kernel,
     "mem": lambda table: _host("mem"),
     "net": _net,
     "netstat": lambda table: _host("netstat"),
     "nginx": _nginx,
+    "nstat": _plain("nstat", "dump_zeros", "proc_net_netstat", "proc_net_snmp", "proc_net_snmp6"),
     "opentelemetry": _opentelemetry,
+    "processes": _plain("processes"),
     "prometheus": _prometheus,
     "redfish": _redfish,
+    "socket_listener": _socket_listener,
+    "swap": _plain("swap"),
     "syslog": _syslog,
     "system": _system,
+    "temp": _plain("temp", "metric_format", "add_device_tag", "thermal_zones"),
 }

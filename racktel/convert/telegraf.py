@@ -8,7 +8,7 @@ import yaml
 
 from racktel.config.bind import bind, field_types
 from racktel.config.document import parse_document
-from racktel.convert.inputs import INPUTS
+from racktel.convert.inputs import INPUTS, gives_logs
 from racktel.convert.outputs import OUTPUTS
 from racktel.convert.table import Converted, PluginTable, Unsupported, parse_toml
 from racktel.errors import ConfigError
@@ -20,7 +20,7 @@ MAX_PLUGINS = 2000
 MAX_ENTRIES = 1000  # of one list that are tried singly, when racktel refuses the whole
 
 _ADDRESS_LISTS = ("urls", "servers", "domains", "files")
-_LISTENERS = ("influxdb", "otlp", "syslog")
+_LISTENERS = ("influxdb", "otlp", "syslog", "socket_listener")
 _SLOW_PARTS = ("disk", "netstat", "ethtool", "net")
 
 
@@ -149,11 +149,11 @@ class Conversion:
             names = self._sections[section]
             return [n for n in names if signal in registry.load(section, _kind(n)).signals]
 
-        # Telegraf's redfish input reads no event logs, so the conversion starts none.
         receivers = [
             name
             for name in members("receivers")
-            if signal is Signal.METRICS or _kind(name) == "syslog"
+            if gives_logs(Converted(_kind(name), self._sections["receivers"][name]))
+            == (signal is Signal.LOGS)
         ]
         if receivers and not members("exporters"):
             if signal is Signal.METRICS:

@@ -1,0 +1,1 @@
+"""Sources under the names of Telegraf's inputs, which report its series."""
