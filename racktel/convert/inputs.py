@@ -161,7 +161,9 @@ def _socket_listener(table: PluginTable) -> list[Converted]:
         raise Unsupported("it checks its senders' addresses, which racktel does not")
     if table.keys.get("content_encoding") or table.keys.get("splitting_strategy"):
         raise Unsupported("only plain lines are read")
-    settings = table.renamed("service_address", "socket_mode", "max_connections", "read_buffer_size")
+    settings = table.renamed(
+        "service_address", "socket_mode", "max_connections", "read_buffer_size"
+    )
     settings |= table.duration("read_timeout") | table.server_tls() | _data_format(table)
     if gives_logs(converted := Converted("socket_listener", settings)):
         table.note("strings become logs, not metrics")
@@ -171,7 +173,10 @@ def _socket_listener(table: PluginTable) -> list[Converted]:
 def gives_logs(receiver: Converted) -> bool:
     """Telegraf's redfish input reads no event logs, so the conversion starts none."""
     kind, settings = receiver
-    is_text = settings.get("data_format") == "value" and settings.get("data_type") in ("str", "string")
+    is_text = settings.get("data_format") == "value" and settings.get("data_type") in (
+        "str",
+        "string",
+    )
     return kind == "syslog" or (kind == "socket_listener" and is_text)
 
 
@@ -187,7 +192,9 @@ def _docker(table: PluginTable) -> list[Converted]:
     if table.take("perdevice"):
         settings["perdevice_include"] = ["cpu", "network", "blkio"]
     if table.take("total") is False:
-        settings["total_include"] = [k for k in settings.get("total_include", ["cpu"]) if k == "cpu"]
+        settings["total_include"] = [
+            k for k in settings.get("total_include", ["cpu"]) if k == "cpu"
+        ]
     table.take("timeout")  # it was for one call; the whole poll has its interval
     return [Converted("docker", settings | table.client_tls())]
 

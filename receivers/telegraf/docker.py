@@ -156,7 +156,9 @@ class DockerSource(Source[DockerSettings]):
         # Without `one-shot`, Docker waits a second for each container's second sample.
         if stats := await self._get(f"containers/{id_}/stats?stream=false&one-shot=true"):
             before, self._cpu_before[id_] = self._cpu_before.get(id_), stats.get("cpu_stats")
-            report(readings, of_stats(stats, before, own.perdevice_include, own.total_include, tags))
+            report(
+                readings, of_stats(stats, before, own.perdevice_include, own.total_include, tags)
+            )
 
     def _labels(self, labels: dict[str, str]) -> dict[str, str]:
         patterns = self.settings.docker_label_include, self.settings.docker_label_exclude

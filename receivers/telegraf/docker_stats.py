@@ -10,7 +10,9 @@ from .fields import Measured
 _BOTH = """active_anon active_file cache inactive_anon inactive_file mapped_file pgfault pgmajfault
     pgpgin pgpgout rss rss_huge unevictable writeback""".split()
 _MEMORY = [*_BOTH, *(f"total_{name}" for name in _BOTH), "hierarchical_memory_limit"]
-NETWORK = [f"{way}_{one}" for way in ("rx", "tx") for one in ("bytes", "packets", "errors", "dropped")]
+NETWORK = [
+    f"{way}_{one}" for way in ("rx", "tx") for one in ("bytes", "packets", "errors", "dropped")
+]
 _BLKIO = {
     "io_service_bytes_recursive": "io_service_bytes_recursive_{}",
     "io_serviced_recursive": "io_serviced_recursive_{}",
@@ -71,7 +73,11 @@ def _memory(memory: Any) -> dict[str, Any]:
     caches = (parts.get(key, usage) for key in ("cache", "total_inactive_file", "inactive_file"))
     usage -= next((size for size in caches if size < usage), 0)
     fields = {name: parts.get(name) for name in _MEMORY}
-    fields |= {"usage": usage, "limit": limit, "usage_percent": 100 * usage / limit if limit else None}
+    fields |= {
+        "usage": usage,
+        "limit": limit,
+        "usage_percent": 100 * usage / limit if limit else None,
+    }
     return fields | {"max_usage": memory.get("max_usage"), "fail_count": memory.get("failcnt")}
 
 

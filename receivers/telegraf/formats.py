@@ -107,8 +107,12 @@ class DataFormat(Settings):
                 if type(value) in (int, float) and key not in tags
             }
             own = leaves.get(self.json_name_key) if self.json_name_key else None
-            line = Line(number, own if isinstance(own, str) else name, (*tags.items(),), fields, now_ns)
-            "".join((line.measurement, *leaves, *tags.values())).encode()  # refuses a lone surrogate
+            line = Line(
+                number, own if isinstance(own, str) else name, (*tags.items(),), fields, now_ns
+            )
+            "".join(
+                (line.measurement, *leaves, *tags.values())
+            ).encode()  # refuses a lone surrogate
             yield line
 
 

@@ -30,7 +30,13 @@ class InternalSource(Source[SourceSettings]):
 
 
 def _measured(status: dict[str, Any]) -> Iterator[Measured]:
-    names = "metrics_gathered", "metrics_written", "metrics_dropped", "gather_errors", "write_errors"
+    names = (
+        "metrics_gathered",
+        "metrics_written",
+        "metrics_dropped",
+        "gather_errors",
+        "write_errors",
+    )
     agent, version = dict.fromkeys(names, 0), {"version": status["version"]}
     for one in status["components"]:
         errors = sum(one["errors"].values())

@@ -200,7 +200,10 @@ class SocketListenerReceiver(Receiver[SocketListenerSettings]):
         problems = ["a line is too long" for one in messages if len(one) > MAX_LINE_BYTES]
         messages = [one for one in messages if len(one) <= MAX_LINE_BYTES and one.strip()]
         if settings.is_text:
-            own, name = Resource.of({HOST: local_host_name()}), settings.measurement("socket_listener")
+            own, name = (
+                Resource.of({HOST: local_host_name()}),
+                settings.measurement("socket_listener"),
+            )
             tags = tuple(settings.tags.items())
             texts = (one.decode(errors="replace").strip() for one in messages)
             records = ((own, LogRecord(text, now_ns, attributes=tags)) for text in texts)

@@ -1,0 +1,1 @@
+"""The `zipkin` and `jaeger` receivers."""
