@@ -19,7 +19,7 @@ _PACKETS_A_TURN, _BYTES_A_TURN = 256, 2**17
 
 
 class DatagramListener:
-    """`take` gets one sender's address, port and packets. A packet that is lost counts as one item."""
+    """`take` gets one sender's address, port and packets. A lost one counts as one item."""
 
     def __init__(
         self,

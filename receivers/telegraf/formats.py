@@ -83,10 +83,10 @@ class DataFormat(Settings):
         raise ValueError(f"its last word is not of the `data_type` {kind}")
 
     def _from_json(self, data: bytes, name: str, now_ns: int) -> Iterator[Line]:
-        document = json.loads(data) if data.strip() else []
+        document: Any = json.loads(data) if data.strip() else []
         try:
             for key in filter(None, self.json_query.split(".")):
-                document = document[int(key) if isinstance(document, list) else key]
+                document = document[int(key)] if isinstance(document, list) else document[key]
         except (LookupError, TypeError):
             raise ValueError("it has nothing at `json_query`") from None
         count = 0

@@ -1,7 +1,8 @@
 """A group of statements: its settings, and its run on one item."""
 
 from collections import Counter
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 from racktel.api import Resource, Scope, Settings, setting
 from racktel.model.attributes import encode_attributes
@@ -11,10 +12,24 @@ from .parser import OttlParser, Statement
 from .paths import Position
 from .values import StatementError, frozen_pairs, thawed_pairs
 
+T = TypeVar("T")
 ErrorMode = Literal["ignore", "silent", "propagate"]
 
 # What Python's own functions raise for senders' values that make no sense to them.
 _FAILURES = StatementError, ValueError, ArithmeticError, LookupError, RecursionError, TypeError
+
+
+def each(make: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Raises one ValueError, with a line for every item that is wrong."""
+    made, wrong = [], []
+    for item in items:
+        try:
+            made.append(make(item))
+        except ValueError as error:
+            wrong.append(str(error))
+    if wrong:
+        raise ValueError("\n  ".join(wrong))
+    return made
 
 
 class StatementGroup(Settings):
@@ -34,8 +49,10 @@ class Program:
         if group.context and group.context not in VISIBLE[deepest]:
             raise ValueError(f"`context` must be one of: {', '.join(VISIBLE[deepest])}")
         parser = OttlParser(group.context or deepest, bare_paths=bool(group.context))
-        self.conditions = [parser.condition(text) for text in group.conditions]
-        self.statements = [parser.statement(text) for text in group.statements]
+        self.conditions, self.statements = each(
+            lambda job: each(*job),
+            [(parser.condition, group.conditions), (parser.statement, group.statements)],
+        )
         self.uses = parser.uses
         named = (level for level in VISIBLE[deepest] if level in self.uses.levels)
         self.level: Level = group.context or next(named, "resource")

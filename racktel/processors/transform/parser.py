@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -311,10 +312,9 @@ def _prepared(parameter: Parameter, term: _Term) -> _Term:
 def _function(name: str) -> Function:
     if name not in FUNCTIONS:
         alike = [known for known in FUNCTIONS if known[0].islower() == name[:1].islower()]
-        raise ValueError(
-            f"the function `{name}` is not supported, and stays with the Go Collector; there are:"
-            f" {', '.join(sorted(alike))}"
-        )
+        hint = "".join(f"did you mean `{one}`?" for one in get_close_matches(name, alike, 1, 0.85))
+        why = f"the function `{name}` is not supported, and stays with the Go Collector"
+        raise ValueError(f"{why}; {hint or 'docs/transform.md lists those that are'}")
     return FUNCTIONS[name]
 
 

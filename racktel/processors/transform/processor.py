@@ -18,7 +18,7 @@ from racktel.model.batch import Chunk, Encoded, Part
 from racktel.processors.ottl_paths import Level
 from racktel.processors.scopes import Records
 
-from .groups import ErrorMode, Program, ResourceDraft, StatementGroup
+from .groups import ErrorMode, Program, ResourceDraft, StatementGroup, each
 from .paths import Position
 from .records import transform_records
 from .series import SeriesTransform
@@ -42,8 +42,7 @@ class TransformSettings(Settings):
     flatten_data: bool = setting("The older name of `flatten.log`.", default=False)
 
     def check(self) -> None:
-        for signal in Signal:
-            self.programs(signal)
+        each(self.programs, Signal)
 
     def programs(self, signal: Signal) -> list[Program]:
         sections: dict[Signal, tuple[list[str | StatementGroup], Level]] = {
@@ -57,7 +56,7 @@ class TransformSettings(Settings):
             if groups:
                 raise ValueError(f"the list for {signal} mixes statements and groups of them")
             groups = [StatementGroup(statements=plain)]
-        return [Program(group, deepest, self.error_mode) for group in groups]
+        return each(lambda group: Program(group, deepest, self.error_mode), groups)
 
 
 class TransformProcessor(Processor[TransformSettings]):

@@ -1,0 +1,53 @@
+"""`validate` on files that need the Go Collector."""
+
+import pytest
+
+from racktel.config.document import parse_document
+from racktel.engine.checking import check_config
+from racktel.errors import ConfigError
+
+FILE = """
+receivers: {otlp: {protocols: {http: }}, kubeletstats: {a: b}, otpl: }
+processors:
+  tail_sampling:
+  transform: {log_statements: ["set(log.body, ParseXML(log.body))"]}
+connectors: {spanmetrics: }
+exporters: {nop: , datadog/eu: }
+service:
+  pipelines:
+    traces: {receivers: [otlp], processors: [tail_sampling], exporters: [spanmetrics]}
+    metrics: {receivers: [spanmetrics, kubeletstats], exporters: [datadog/eu]}
+    profiles: {receivers: [otlp], exporters: [nop]}
+"""
+
+
+def check(text):
+    return check_config(parse_document(text, "file"))
+
+
+def test_every_obstacle_is_listed_with_the_way_round_it():
+    with pytest.raises(ConfigError) as refusal:
+        check(FILE)
+    lines = [line for line in str(refusal.value).splitlines() if line.startswith("file:")]
+    stay = "spanmetrics kubeletstats tail_sampling ParseXML datadog profiles".split()
+    assert [
+        n for n in stay if any(f"`{n}`" in one and "stays with" in one for one in lines)
+    ] == stay
+    assert len(lines) == len(stay) + 1 and "`otpl`; did you mean `otlp`" in str(lines)
+    assert str(refusal.value).count("run the Go Collector beside racktel") == 1
+
+
+def test_an_undefined_processor_is_left_out_only_if_it_cannot_be_a_slip():
+    text = """
+        receivers: {nop: }
+        exporters: {nop: }
+        processors: {%s}
+        service: {pipelines: {logs: {receivers: [nop], processors: [%s], exporters: [nop]}}}
+    """
+    config = check(text % ("batch: ", "resource, batch"))
+    assert [one.id for one in config.pipelines[0].processors] == ["batch"]
+    assert "`resource` is not defined, so it has no action" in config.unhonoured[0]
+    for defined, listed in ("resource/id: {attributes: []}", "resource"), ("", "redaction"):
+        with pytest.raises(ConfigError, match="is not defined under") as refusal:
+            check(text % (defined, listed))
+        assert "Go Collector" not in str(refusal.value)
