@@ -29,7 +29,7 @@ test-hosts-core: $(VENV)/.installed-dev
 	RACKTEL_TEST_HOSTS=core $(BIN)/pytest -q tests/conformance/hosts
 
 collector-check: $(VENV)/.installed-dev
-	OTELCOL=$${OTELCOL:-$$(benchmarks/collector/build)} $(BIN)/pytest -q -k like_collector
+	OTELCOL=$${OTELCOL:-$$(benchmarks/collector/build full)} $(BIN)/pytest -q -k like_collector
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

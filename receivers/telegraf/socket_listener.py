@@ -26,7 +26,7 @@ from racktel.component.budget import Claim
 from racktel.formats.influx.parser import LineConverter
 from racktel.model.logs import LogRecord, log_batch
 from racktel.model.resource import HOST, local_host_name
-from racktel.net.acceptor import Acceptor, Connection, Phase
+from racktel.net.acceptor import Accepted, Acceptor, Phase
 from racktel.net.address import split_address
 from racktel.net.auth import make_origin
 from racktel.net.datagrams import DatagramListener
@@ -124,7 +124,7 @@ class SocketListenerReceiver(Receiver[SocketListenerSettings]):
         if self.settings.socket_mode:
             os.chmod(path, int(self.settings.socket_mode, 8))
 
-    def _protocol(self, connection: Connection | None) -> asyncio.BaseProtocol:
+    def _protocol(self, connection: Accepted | None) -> asyncio.BaseProtocol:
         def connected(reader: asyncio.StreamReader, writer: Any) -> None:
             if connection:
                 connection.transport = writer.transport
@@ -139,7 +139,7 @@ class SocketListenerReceiver(Receiver[SocketListenerSettings]):
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(MAX_LINE_BYTES), connected)
 
     async def _serve(
-        self, reader: asyncio.StreamReader, writer: Any, connection: Connection | None
+        self, reader: asyncio.StreamReader, writer: Any, connection: Accepted | None
     ) -> None:
         peer = connection.peer if connection else ""
         origin = make_origin(peer, certificate=certificate_name(writer.get_extra_info("peercert")))

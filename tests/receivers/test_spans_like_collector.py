@@ -109,7 +109,8 @@ V2_PROTOBUF = delimited(
     delimited(1, b"\x01" * 16) + delimited(2, b"\x02" * 8) + delimited(3, b"\x03" * 8)
     + number(4, 4) + text(5, "take") + fixed(6, "<Q", T0) + number(7, 9)
     + delimited(8, text(1, "queue") + delimited(2, bytes([10, 0, 0, 2])) + number(4, 5672))
-    + delimited(10, fixed(1, "<Q", T0) + text(2, "got")) + delimited(11, text(1, "k") + text(2, "v")),
+    + delimited(10, fixed(1, "<Q", T0) + text(2, "got"))
+    + delimited(11, text(1, "k") + text(2, "v")),
 )  # fmt: skip
 END = {"serviceName": "old", "ipv4": "10.0.0.3", "port": 81}
 V1 = [
@@ -153,7 +154,8 @@ V1_THRIFT = [
 
 PROCESS = {"hostname": "n1", "jaeger.version": "Go-2", "ip": "10.0.0.1"}
 SPAN_TAGS = [
-    {"span.kind": "server", "http.status_code": 404, "ratio": 0.5, "raw": b"\xff", "otel.scope.name": "lib"},
+    {"span.kind": "server", "http.status_code": 404, "ratio": 0.5, "raw": b"\xff",
+     "otel.scope.name": "lib"},
     {"span.kind": "client", "http.status_code": "404", "http.status_message": "gone"},
     {"error": True, "otel.status_description": "broke", "w3c.tracestate": "a=b"},
     {"otel.status_code": "ok", "error": False},
@@ -192,7 +194,8 @@ def post_spans():
         trace + delimited(2, bytes([n + 1] * 8)) + text(3, "grpc") + number(5, n)
         + b"".join(delimited(4, one) for one in references[:n])
         + delimited(6, start) + delimited(7, number(2, 999)) + tags(8, own)
-        + delimited(9, delimited(1, start) + tags(2, LOG)) + delimited(10, text(1, "own")) * (n == 3)
+        + delimited(9, delimited(1, start) + tags(2, LOG))
+        + delimited(10, text(1, "own")) * (n == 3)
         for n, own in enumerate(SPAN_TAGS)
     )  # fmt: skip
     process = delimited(2, text(1, "app") + tags(2, PROCESS))
