@@ -17,7 +17,7 @@ from racktel.net.tls import client_context
 from .access import find_access
 from .describing import Describer
 from .objects import KubeObject
-from .settings import KubernetesSettings
+from .settings import K8sAttributesSettings
 from .watch import ObjectWatch
 
 # The names of an association's sources, and their values.
@@ -29,7 +29,7 @@ _OF_THE_CLUSTER = "namespace", "node"
 
 
 class ClusterView:
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: K8sAttributesSettings) -> None:
         self.version = 0  # rises with each change
         self.describer = Describer(settings.extract, self._find)
         self._settings = settings

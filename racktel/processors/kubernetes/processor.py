@@ -9,7 +9,7 @@ from racktel.api import Batch, BoundedCache, Context, Processor, RacktelError, R
 from racktel.model.attributes import Value
 
 from .cluster import CONNECTION, ClusterView, PodKey
-from .settings import KubernetesSettings
+from .settings import K8sAttributesSettings
 
 _POD_IP = "k8s.pod.ip"
 _CACHE_BYTES = 16 * 2**20
@@ -18,7 +18,7 @@ _CACHE_BYTES = 16 * 2**20
 class _Shared:
     """One view for all instances with the same settings, followed while any of them runs."""
 
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: K8sAttributesSettings) -> None:
         self.view = ClusterView(settings)
         self.users: list[KubernetesProcessor] = []
         self.task: asyncio.Task[None] | None = None
@@ -28,7 +28,7 @@ class _Shared:
             user.stats.error(reason, message)
 
 
-class KubernetesProcessor(Processor[KubernetesSettings]):
+class KubernetesProcessor(Processor[K8sAttributesSettings]):
     """Adds the pod, its owners, node, labels and annotations, from the Kubernetes API.
 
     Data never waits for the API: what comes from a pod not yet known passes as it is.
@@ -36,7 +36,7 @@ class KubernetesProcessor(Processor[KubernetesSettings]):
 
     reads_items = False
 
-    def __init__(self, settings: KubernetesSettings, context: Context) -> None:
+    def __init__(self, settings: K8sAttributesSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._shared = _Shared(settings)
         self._ways = [one.names() for one in settings.pod_association]

@@ -116,7 +116,7 @@ class ExcludedPods(Settings):
     pods: list[ExcludedPod] = setting("By default jaeger-agent and jaeger-collector.", default=[])
 
 
-class KubernetesSettings(Settings):
+class K8sAttributesSettings(Settings):
     auth_type: Literal["serviceAccount", "kubeConfig", "none"] = setting(
         "The pod's own account; KUBECONFIG or ~/.kube/config; or no login.",
         default="serviceAccount",

@@ -15,7 +15,7 @@ class NeedsNumbers(Exception):
 
 
 @dataclass(slots=True)
-class Numbers:
+class PointNumbers:
     """Of one point, or arrays of those of many."""
 
     start: Any = 0
@@ -35,10 +35,10 @@ class PointDraft:
     flags: int
     has_start: bool
     factors: list[float] = field(default_factory=list)
-    known: Numbers | None = None
+    known: PointNumbers | None = None
 
     @property
-    def numbers(self) -> Numbers:
+    def numbers(self) -> PointNumbers:
         if self.known is None:
             raise NeedsNumbers
         return self.known

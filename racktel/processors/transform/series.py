@@ -15,7 +15,7 @@ from racktel.model.attributes import encode_value
 from racktel.model.series import COUNT, FIRST_BUCKET, SUM, Kind
 from racktel.model.template import Indices
 
-from .drafts import NeedsNumbers, Numbers, PointDraft, drafts_of
+from .drafts import NeedsNumbers, PointDraft, PointNumbers, drafts_of
 from .groups import Program, ResourceDraft, ScopeDraft
 from .parser import Statement
 from .paths import Position
@@ -135,7 +135,7 @@ class _Steps:
         before = replace(point)
         # A trial on one number finds errors, and the type that the point will have.
         one = np.ones(1, np.int64)
-        point.known = Numbers(one, one, one.astype(np.float64) if point.is_float else one)
+        point.known = PointNumbers(one, one, one.astype(np.float64) if point.is_float else one)
         try:
             statement.run(at)
         finally:
@@ -155,7 +155,7 @@ def _run_on_arrays(step: _ArrayStep, frame: Frame) -> None:
     starts, times = frame.starts.view(np.int64), frame.times.view(np.int64)
     point = replace(step.like)
     values = frame.values.view(np.float64 if point.is_float else np.int64)
-    point.known = numbers = Numbers(starts[series], times[series], values[cells])
+    point.known = numbers = PointNumbers(starts[series], times[series], values[cells])
     step.statement.run(Position(None, datapoint=point))
     starts[series], times[series] = numbers.start, numbers.time
     frame.values.view(np.float64 if point.is_float else np.int64)[cells] = numbers.value
@@ -177,7 +177,7 @@ def _read_numbers(points: list[PointDraft], frame: Frame) -> None:
     starts, times = (column.view(np.int64).tolist() for column in (frame.starts, frame.times))
     for point, start, time in zip(points, starts, times, strict=True):
         first = point.cells[0]
-        point.known = Numbers(start, time, doubles[first] if point.is_float else whole[first])
+        point.known = PointNumbers(start, time, doubles[first] if point.is_float else whole[first])
         if len(point.cells) > 1:
             point.known.count, point.known.sum = whole[first + COUNT], doubles[first + SUM]
 

@@ -112,7 +112,7 @@ def _place(items: list[Any], key: Any) -> int:
 
 
 def calculate(sign: str, left: Any, right: Any) -> Any:
-    """As in Go: integers wrap, and their quotient is cut towards 0. Numbers may be arrays."""
+    """As in Go: integers wrap, and their quotient is cut towards 0. PointNumbers may be arrays."""
     if isinstance(left, Moment | Interval):
         return _with_times(sign, left, right)
     if not {type(left), type(right)} <= {int, float, np.ndarray}:
