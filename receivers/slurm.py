@@ -62,7 +62,8 @@ class SlurmSource(Source[SlurmSettings]):
         super().__init__(settings, context)
         self._since = time.time() - settings.lookback
         self._reported_to = 0.0  # while a backlog is worked off: the last end that was reported
-        self._fields: list[str] = []
+        self._fields = _FIELDS
+        self._knows_fields = False
 
     async def collect(self, readings: Readings) -> None:
         program = shutil.which(self.settings.sacct)
@@ -71,10 +72,11 @@ class SlurmSource(Source[SlurmSettings]):
                 raise RacktelError(f"{self.settings.sacct} is not a program")
             raise Absent(f"there is no {self.settings.sacct} on PATH")
         began = time.time()
-        if not self._fields:
+        if not self._knows_fields:
             offered = await run_command((program, "--helpformat"), max_bytes=MAX_OUTPUT_BYTES)
             newer = [name for name in _NEWER_FIELDS if name in offered.stdout.split()]
             self._fields = [*_FIELDS[:-1], *newer, _FIELDS[-1]]
+            self._knows_fields = not offered.status
         # Jobs that were cancelled while they waited show only when asked for by state.
         selections = (), (f"--state={_ENDED_STATES}",)
         delimiter = f"<{secrets.token_hex(4)}>"  # so that no job's name can pass for a row

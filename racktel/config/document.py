@@ -56,6 +56,8 @@ def parse_document(text: str, name: str) -> Node:
             problem = _QUOTE_IT
         elif "'\\t'" in problem:
             problem += " (indent with spaces, not tabs)"
+        elif "'`'" in problem and re.search(r"^\s*```", text, re.MULTILINE):
+            problem += " (remove the ``` lines around it)"
         elif (place := text.find("\xa0")) >= 0:
             spaced = text.count("\n", 0, place) + 1
             problem += f" (line {spaced} has a no-break space; type a plain one)"

@@ -115,19 +115,56 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}"
 
 
+class _Heading(NamedTuple):
+    """Of an inventory, which may have other columns too."""
+
+    separator: str
+    url: int
+    host: int
+
+    def url_and_host(self, line: str) -> list[str]:
+        cells = _cells(line, self.separator) + [""] * max(self.url, self.host)
+        return [cells[self.url], cells[self.host]]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    pattern = rf'(?:^|[{separator}])((?:"[^"]*+"|\[[^\[\]]*+\]|[^{separator}])*+)'
+    return [cell.strip().strip('"').strip() for cell in re.findall(pattern, " " + line)]
+
+
+def _heading_in(line: str) -> _Heading | None:
+    for separator in ",;\t|":
+        names = [name.lower() for name in _cells(line, separator)]
+        url, host = (
+            next((names.index(name) for name in known if name in names), None)
+            for known in (("endpoint", "url", "bmc", "address"), ("host", "hostname", "node"))
+        )
+        if url is not None and host is not None:
+            return _Heading(separator, url, host)
+    return None
+
+
 def parse_targets(
     text: str, name: str, problem: Callable[[str], None] | None = None
 ) -> list[TargetSettings]:
-    """Columns are split by spaces, commas or semicolons. A title or heading on top is skipped.
+    """Columns are split by spaces, commas or semicolons. A heading on top may name them.
 
     A bad line is passed to `problem`. Without that, or without a good line, it raises BadData.
     """
     targets: list[TargetSettings] = []
     problems = []
+    heading: _Heading | None = None
     for number, line in enumerate(text.split("\n"), 1):
-        cells = re.findall(r"(?:\[[^\[\]]*\]|[^\s,;\"])+", line.partition("#")[0])
-        if not cells:
+        line = line.partition("#")[0]
+        cells = re.findall(r"(?:\[[^\[\]]*\]|[^\s,;|\"])+", line)
+        if not cells or cells[0].startswith("```"):
             continue
+        if not targets and "://" not in line:
+            heading = _heading_in(line) or heading
+        elif heading and heading.separator in line:
+            cells = heading.url_and_host(line)
+        elif len(cells) == 2 and "://" in cells[1] and "://" not in cells[0]:
+            cells.reverse()
         try:
             # The scheme is required here: a stray word must never be sent the password.
             if "://" not in cells[0]:

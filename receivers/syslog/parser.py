@@ -126,6 +126,8 @@ def _read_switch_header(
     Returns its time and its end. With so few parts it could be a program's name, it is left alone.
     """
     counter = _COUNTER.match(text, at)
+    if not counter and "%" not in text:
+        return None, at
     start = counter.end() if counter else at
     sequence = int(counter[1]) if counter and counter[1] else None
     for origin in None, _ORIGIN.match(text, start):

@@ -258,3 +258,15 @@ async def test_a_bad_line_of_the_targets_file_costs_only_itself(world, tmp_path)
     source = world.source(targets_file=str(path))
     assert "bmcs:1" in source.stats.last_error
     assert value(await read(source), "racktel.source.up") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Our BMCs\nRack,Host,Notes,Endpoint\nr1,n[1,3],"old, slow",https://bmc[1,3]\n,,,\n',
+        "```\nn[1,3] https://bmc[1,3]\n```\n",
+    ],
+)
+def test_an_inventory_may_have_other_columns_in_any_order(text):
+    [target] = parse_targets(text, "f")
+    assert target.pairs() == [("https://bmc1", "n1"), ("https://bmc3", "n3")]

@@ -26,7 +26,7 @@ _SHAPES = {
         maxdiskreadtask maxdiskwrite maxdiskwritetask maxpages maxpagestask maxrss maxrsstask
         maxvmsize maxvmsizetask mincputask ncpus nnodes ntasks plannedcpuraw priority qosraw reqcpus
         reqmem reqnodes reservationid restarts resvcpuraw segmentsize timelimitraw uid wckeyid""",
-    r"[\w/:.,+-]+=\S*": "alloctres reqtres "
+    r"[\w/:.,+-]++=\S*": "alloctres reqtres "
     + " ".join(
         f"tresusage{way}{figure}"
         for way in ("in", "out")

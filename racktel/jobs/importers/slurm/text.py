@@ -210,15 +210,15 @@ def _first(row: dict[str, str], *names: str) -> int | None:
 
 
 def _tres(row: dict[str, str], name: str) -> dict[str, str]:
-    text = row.get(name, "")
-    return dict(re.findall(r"([^,=]++)=([^,]*+)", text.lower())) if "=" in text else {}
+    items = (item.partition("=") for item in row.get(name, "").lower().split(","))
+    return {kind.strip(): count for kind, has_count, count in items if has_count}
 
 
 def _generic_resources(row: dict[str, str], tres: dict[str, str]) -> list[tuple[str, int | None]]:
     """Until Slurm 20.02 they could stand in AllocGRES alone, as `gpu:2` or `gpu:k80:2`."""
     given = {name[5:]: text for name, text in tres.items() if name.startswith("gres/gpu")}
     if not given and "allocgres" in row:
-        given = dict(re.findall(r"\b(gpu(?::[\w.-]+)?):([0-9]+)\b", row["allocgres"]))
+        given = dict(re.findall(r"\b(gpu(?::[\w.-]{1,64})?):([0-9]+)\b", row["allocgres"]))
     return [(name, _first(given, name)) for name in given if name.partition(":")[0] == "gpu"]
 
 
