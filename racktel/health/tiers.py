@@ -32,7 +32,10 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
         url = url.rstrip("/").removesuffix("/status") + "/status"
         reply = await _get(url, ClientTls(), headers, name, max_skew, report)
     except RacktelError as error:
-        if is_expected:
+        if "certificate" in str(error):  # something answers, but not to us
+            cause = "it has TLS of the site's own; give racktel status --ca-file"
+            fault(HealthLevel.NOTE, "Not Checked", str(error), cause)
+        elif is_expected:
             fault(
                 HealthLevel.CRITICAL, "Down", str(error), "it is not running, or listens elsewhere"
             )
@@ -54,6 +57,11 @@ async def check_collector(address: str, is_expected: bool, max_skew: float, repo
         for one in mappings(status.get("components"))
         if number(mapping(one.get("targets")).get("failing"))
     ]
+    faults += (
+        text(one.get("cause"))
+        for one in mappings(health.get("problems"))
+        if one.get("kind") in ("dropping", "memory")
+    )
     if health.get("reload_error"):
         faults.append(f"its last reload failed: {text(health['reload_error'])}")
     seen = "; ".join(dict.fromkeys(faults)) or f"it is {health.get('status')}"

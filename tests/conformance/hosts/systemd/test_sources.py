@@ -104,12 +104,11 @@ def test_energy_counters_are_denied_with_their_remedy_and_read_with_it(service):
 
 @pytest.mark.thorough
 def test_a_low_port_is_refused_with_its_remedy_and_opened_with_it(service):
-    service.sh("echo 1024 >/proc/sys/net/ipv4/ip_unprivileged_port_start || true")
-    if service.sh("cat /proc/sys/net/ipv4/ip_unprivileged_port_start").strip() != "0":
-        service.configure(RACKTEL_SYSLOG="localhost:514")
-        assert service.host.attempt("systemctl start racktel").returncode == 1
-        patiently(lambda: "low-ports.conf" in service.sh("journalctl -u racktel"))
-    service.start(drop_ins=["low-ports"], RACKTEL_SYSLOG="localhost:514")
+    variables = {"RACKTEL_SYSLOG": "localhost:514", "RACKTEL_CLUSTER": "http://127.0.0.1:5000"}
+    service.configure(**variables)
+    assert service.host.attempt("systemctl start racktel").returncode == 1
+    patiently(lambda: "low-ports.conf" in service.sh("journalctl -u racktel"))
+    service.start(drop_ins=["low-ports"], **variables)
     service.says("listening for UDP on localhost:514")
 
 
