@@ -34,7 +34,7 @@ def in_the_sandbox(service, command, drop_ins=()):
 def test_the_node_tier_reports_under_the_unit_what_root_sees_outside(service):
     service.sh("""
         mkdir -p /scratch; mountpoint -q /scratch || mount -t tmpfs -o size=8m tmpfs /scratch
-        systemd-run --unit rank --uid 61001 /opt/racktel/bin/python -m racktel.demo.rank theirs 0
+        systemd-run --unit rank --uid nobody /opt/racktel/bin/python -m racktel.demo.rank theirs 0
     """)
     service.start()
     patiently(lambda: sample(service.metrics(), "client_pool_xferred_update") > 0)
