@@ -226,6 +226,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} has dropped {{ $labels.data_type }}: {{ $labels.reason }}"
+      - alert: MemoryLimitReached
+        expr: otelcol_problems{problem="memory"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses data for lack of memory"
       - alert: DestinationFailing
         expr: otelcol_exporter_failing_since_seconds > 0
         for: 10m

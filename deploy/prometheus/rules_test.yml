@@ -298,7 +298,14 @@ tests:
       - {series: 'otelcol_exporter_queue_capacity{instance="n2",exporter="e",data_type="logs"}', values: 100x30}
       - {series: 'racktel_source_problems_total{host="n1",receiver="hpc",reason="rapl_denied"}', values: 1x30}
       - {series: 'racktel_source_problems_total{host="n2",receiver="hpc",reason="nfs_stuck"}', values: 1x30}
+      - {series: 'otelcol_problems{instance="n1",problem="memory"}', values: 1x30}
+      - {series: 'otelcol_problems{instance="n2",problem="memory"}', values: 0x30}
     alert_rule_test:
+      - eval_time: 25m
+        alertname: MemoryLimitReached
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, problem: memory}
+            exp_annotations: {summary: n1 refuses data for lack of memory}
       - eval_time: 25m
         alertname: CollectorDown
         exp_alerts:

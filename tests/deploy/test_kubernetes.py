@@ -50,7 +50,9 @@ def test_senders_in_different_pods_and_within_one_have_instances_of_their_own(pr
 
     def instances():
         series = parse_exposition(fetch(f"http://127.0.0.1:{served}/metrics"))
-        found = {n: dict(key[1])["instance"] for key, n in series.items() if key[0] == "steps_total"}
+        found = {
+            n: dict(key[1])["instance"] for key, n in series.items() if key[0] == "steps_total"
+        }
         return len(found) == 7 and found
 
     found = eventually(instances)
@@ -83,4 +85,6 @@ def test_the_policies_open_each_port_of_a_service_and_name_only_pods_that_exist(
             assert all(one["podSelector"]["matchLabels"] in pods for one in [spec, *peers])
             opened += [(spec["podSelector"]["matchLabels"], one["port"]) for one in rule["ports"]]
     services = [(s["selector"], s["ports"][0]["port"]) for kind, s in specs if kind == "Service"]
-    assert len(services) == 3 and all(service in opened for service in services)
+    assert len(services) == 3
+    for selector, port in services:
+        assert any(pod.items() <= selector.items() and port == open for pod, open in opened), port

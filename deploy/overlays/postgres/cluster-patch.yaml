@@ -3,7 +3,9 @@ kind: Deployment
 metadata: {name: racktel-cluster, namespace: racktel}
 spec:
   template:
+    metadata: {labels: {racktel-jobs: kept}}
     spec:
+      securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: racktel
           args: [run, /etc/racktel/cluster.yaml, /etc/racktel-jobs/jobs.yaml]
@@ -14,5 +16,7 @@ spec:
             - name: RACKTEL_PORTAL_PASSWORD
               valueFrom: {secretKeyRef: {name: racktel-jobs, key: portal-password}}
           ports: [{name: portal, containerPort: 8080}]
-          volumeMounts: [{name: jobs, mountPath: /etc/racktel-jobs, readOnly: true}]
+          volumeMounts:
+            - {name: jobs, mountPath: /etc/racktel-jobs, readOnly: true}
+            - {name: queue, mountPath: /var/lib/racktel}
       volumes: [{name: jobs, configMap: {name: racktel-jobs}}]

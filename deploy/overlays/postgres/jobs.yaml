@@ -1,9 +1,11 @@
-# Merged over the cluster tier. A node is acknowledged once the database has its data, so a
-# replica may go at any time; while the database is away, the data waits on the nodes.
+# Merged over the cluster tier. While the database is away, jobs' data waits on the replica's disk,
+# and metrics go on.
 exporters:
   job_store:
     url: ${env:RACKTEL_JOBS_DB}
+    sending_queue: {storage: file_storage}
 extensions:
+  file_storage: {}
   basicauth:
     htpasswd: {inline: "admin:${env:RACKTEL_PORTAL_PASSWORD}"}
   portal:
@@ -13,7 +15,7 @@ extensions:
     auth: {authenticator: basicauth}
     administrators: [admin]
 service:
-  extensions: [health_check, basicauth, portal]
+  extensions: [file_storage, health_check, basicauth, portal]
   pipelines:
     metrics/jobs:
       receivers: [otlp]

@@ -8,3 +8,10 @@ configMapGenerator:
   - {name: racktel-jobs, namespace: racktel, files: [jobs.yaml]}
 patches:
   - path: cluster-patch.yaml
+  - path: stateful-patch.yaml
+    target: {kind: Deployment, name: racktel-cluster}
+    options: {allowKindChange: true}
+  # Replicas that are left from an earlier `apply` without this overlay must get no part of a job.
+  - target: {kind: Service, name: racktel-cluster}
+    patch: |
+      - {op: add, path: /spec/selector/racktel-jobs, value: kept}

@@ -2,7 +2,7 @@ apiVersion: v1
 kind: Service
 metadata: {name: racktel-portal, namespace: racktel}
 spec:
-  selector: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster}
+  selector: {app.kubernetes.io/name: racktel, app.kubernetes.io/component: cluster, racktel-jobs: kept}
   ports: [{name: portal, port: 8080, targetPort: portal}]
 ---
 # The portal has a login of its own, so any ingress controller may reach it.

@@ -36,11 +36,12 @@ apiVersion: v1
 kind: Service
 metadata: {name: prometheus, namespace: monitoring}
 spec: {selector: {app: prometheus}, clusterIP: 10.96.0.90, ports: [{port: 9090}]}
----
+"""
+DISK = """
 apiVersion: v1
 kind: PersistentVolume
-metadata: {name: disk}
-spec: {capacity: {storage: 20Gi}, accessModes: [ReadWriteOnce], hostPath: {path: /srv/disk}}
+metadata: {name: diskN}
+spec: {capacity: {storage: 20Gi}, accessModes: [ReadWriteOnce], hostPath: {path: /srv/diskN}}
 """
 # It counts ten a second by the clock, however slow the machine, and names no instance.
 APPLICATION = """
@@ -67,8 +68,8 @@ def rolled_out(host, *names):
 @pytest.fixture(scope="module")
 def site(kubernetes):
     host = kubernetes
-    host.sh("install -d -o 999 /srv/disk")
-    host.apply(SITE)
+    host.sh("install -d -m 777 /srv/disk{0,1,2}")
+    host.apply("---".join([SITE, *(DISK.replace("diskN", f"disk{n}") for n in range(3))]))
     host.sh(manual("deployment.md", "Kubernetes", 0))
     example = yaml.safe_load((ROOT / "deploy/kubernetes/sidecar.yaml").read_text())
     example["spec"]["replicas"] = 0
@@ -76,7 +77,7 @@ def site(kubernetes):
     host.write("/source/deploy/kubernetes/sidecar.yaml", json.dumps(example))
     host.sh(manual("deployment.md", "Kubernetes", 1))
     host.sh("kubectl scale deployment simulated-solver --replicas 2")
-    tiers = "sts/racktel-postgres", "deploy/racktel-cluster", "ds/racktel-node"
+    tiers = "sts/racktel-postgres", "sts/racktel-cluster", "ds/racktel-node"
     rolled_out(host, *(f"-n racktel {name}" for name in tiers), "deploy/simulated-solver")
     yield host
     print(
@@ -113,8 +114,8 @@ def rate_is_right_up_to_now(host):
 
 def test_two_replicas_give_the_right_rate_also_across_rolling_restarts(site):
     rate_is_right_up_to_now(site)
-    site.sh("kubectl -n racktel rollout restart deploy/racktel-cluster ds/racktel-node")
-    rolled_out(site, "-n racktel deploy/racktel-cluster", "-n racktel ds/racktel-node")
+    site.sh("kubectl -n racktel rollout restart sts/racktel-cluster ds/racktel-node")
+    rolled_out(site, "-n racktel sts/racktel-cluster", "-n racktel ds/racktel-node")
     rate_is_right_up_to_now(site)
     assert len(query(site, "steps_total[1h]")) == 2
 
@@ -149,13 +150,17 @@ def job_is_whole(host, id):
     return len(replicas) == 2
 
 
-def run_job(host, id):
+def send_job(host, id):
     """Each of its two nodes reports to another replica."""
     for key in "tls.crt", "tls.key":
         host.sh(f"{secret('racktel-node-tls', key)} >/root/{key}")
     for node, address in zip(("n1", "n2"), pods(host, CLUSTER_PODS).values(), strict=True):
         options = "--retry 20 --retry-delay 2 --cert /root/tls.crt --key /root/tls.key"
         host.send_job(id, f"{options} {to_replica(address, 4338)}/v1/metrics", [node])
+
+
+def run_job(host, id):
+    send_job(host, id)
     patiently(lambda: job_is_whole(host, id))
 
 
@@ -192,15 +197,27 @@ def test_a_dump_restores_the_job_store(site):
     site.sh("kubectl -n racktel exec racktel-postgres-0 -- psql -U racktel -c 'DELETE FROM jobs'")
     site.sh(manual("upgrading.md", "On Kubernetes", 1))
     site.sh("kubectl apply -k deploy/overlays/postgres")
-    rolled_out(site, "-n racktel deploy/racktel-cluster")
+    rolled_out(site, "-n racktel sts/racktel-cluster")
     patiently(lambda: job_is_whole(site, "102"))
     run_job(site, "103")
 
 
 @pytest.mark.thorough
-def test_replicas_with_sqlite_do_not_start_and_the_old_ones_run_on(site):
-    before = pods(site, CLUSTER_PODS)
-    site.sh("kubectl -n racktel set env deploy/racktel-cluster RACKTEL_JOBS_DB=/tmp/jobs.db")
-    patiently(lambda: "its own part of every job" in site.sh(f"kubectl logs {CLUSTER_PODS}"))
-    site.sh("kubectl -n racktel rollout undo deploy/racktel-cluster")
-    patiently(lambda: pods(site, CLUSTER_PODS) == before)
+def test_without_the_database_metrics_go_on_and_jobs_wait_even_through_a_restart(site):
+    site.sh("kubectl -n racktel scale sts/racktel-postgres --replicas 0")
+    site.sh("kubectl -n racktel wait --for=delete pod/racktel-postgres-0 --timeout 2m")
+    send_job(site, "104")
+    rate_is_right_up_to_now(site)
+    site.sh("kubectl -n racktel delete pod racktel-cluster-0")
+    site.sh("kubectl -n racktel scale sts/racktel-postgres --replicas 1")
+    rolled_out(site, "-n racktel sts/racktel-postgres", "-n racktel sts/racktel-cluster")
+    patiently(lambda: job_is_whole(site, "104"))
+
+
+@pytest.mark.thorough
+def test_a_replica_with_sqlite_does_not_start_and_the_other_runs_on(site):
+    site.sh("kubectl -n racktel set env sts/racktel-cluster RACKTEL_JOBS_DB=/var/lib/racktel/j.db")
+    patiently(
+        lambda: "own part of every job" in site.sh("kubectl -n racktel logs racktel-cluster-1")
+    )
+    rate_is_right_up_to_now(site)
