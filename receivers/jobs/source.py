@@ -27,7 +27,7 @@ from racktel.api import (
 )
 from racktel.jobs.identity import job_of_cgroup
 from racktel.jobs.node import gres, presence
-from racktel.jobs.node.cgroups import CgroupReading
+from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading
 from racktel.jobs.node.gpu_owners import GpuOwners, GpuUse
 from racktel.jobs.node.gpus import Gpus
 from racktel.jobs.node.ledger import FORMAT, Ledger
@@ -129,6 +129,9 @@ class JobsSource(Source[JobsSettings]):
         names = {part for path in (self._notes, *self._id_files) for part in path.parts}
 
         def matters(name: str) -> bool:
+            if name in FREEZER_FILES:
+                self.freezer_written()
+                return True
             is_job = job_of_cgroup(name) or NOTE_NAME.fullmatch(name)
             return bool(is_job) or name in names or "slurm" in name or name.startswith("uid_")
 
@@ -195,6 +198,9 @@ class JobsSource(Source[JobsSettings]):
     def step_ended(self, job_folder: Path) -> None:
         self._node.glance(job_folder)
 
+    def freezer_written(self) -> None:
+        self._node.freezer_time = time.time()
+
     def job_runs(self) -> list[presence.LocalRun]:
         """The jobs that run here, after those that ended lately."""
         return [*self._ended_runs, *map(_run_of, self._ledger.jobs)]
@@ -209,7 +215,10 @@ class JobsSource(Source[JobsSettings]):
             self._woken.set()
         if self._watcher:
             folders = [self._notes, *{path.parent for path in self._id_files}]
-            self._watcher.watch([*folders, *self._node.cgroups.watched, *self._node.job_folders])
+            self._watcher.watch(
+                [*folders, *self._node.cgroups.watched, *self._node.job_folders],
+                [folder for usage in look.cgroups for folder in usage.freezers],
+            )
 
     async def _read_gpus(
         self, members: list[tuple[TrackedJob, CgroupReading]], look: Look

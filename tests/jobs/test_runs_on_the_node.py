@@ -329,3 +329,14 @@ async def test_mig_slices_count_as_gpus_and_uuids_name_them(node, monkeypatch):
     assert [gpus_of(jobs[job]) for job in "123"] == [["MIG-0-1"], ["GPU-1"], ["MIG-0-2"]]
     assert jobs["1"]["gpu.memory.usage.0/1"] == 7 and "gpu.utilization.0/1" not in jobs["1"]
     assert jobs["2"]["gpu.utilization.1"] == 0.9
+
+
+async def test_freezing_a_job_wakes_the_receiver(tmp_path):
+    node = FakeNode(tmp_path)
+    node.v2("job_1", 1, {"step_batch/user/cgroup.freeze": 0})
+    await node.source.start()
+    for frozen in 1, 0:
+        await until(lambda frozen=frozen: node.source.local_jobs == ({"1"} if frozen else set()))
+        node.cgroup(f"{SCOPE}/job_1", {"step_batch/user/cgroup.freeze": frozen})
+    await until(lambda: node.source.local_jobs == {"1"})
+    await node.source.stop()

@@ -116,7 +116,7 @@ def test_cpu_time_peak_memory_and_state_agree_with_sacct(tmp_path):
         # The greedy one is killed at its limit, too soon for sacct to see.
         peak = 100 if name == "greedy" else row["MaxRSS"] / MIB
         assert seen.metrics["mem_hwm"] * 1024 == pytest.approx(peak, rel=0.02, abs=8), about
-        # Slurm gives a job two seconds before it freezes it, and the node looks every two.
+        # Slurm gives a job two seconds before it freezes it.
         suspended = pytest.approx(seconds(row["Suspended"]), abs=6 * (name == "paused"))
         assert report["job.suspended.time"] == suspended, about
         if name == "cache":

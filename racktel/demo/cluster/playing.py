@@ -23,6 +23,7 @@ from racktel.demo.cluster.world.nvml import SimulatedNvml
 from racktel.demo.cluster.world.slurmd import Slurmd, variables
 
 _PROLOG_SECONDS, _EPILOG_SECONDS = 0.1, 0.1  # before the start, and after the end
+_WAKING_SECONDS = 0.002
 _REPEATED = 0.01  # of all batches, as after an answer that was lost
 _LAST_GLANCE = 0.7  # how often the collector is quick enough for one
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -41,6 +42,7 @@ class _Event(IntEnum):
     EPILOG = auto()
     PROLOG = auto()
     STEP_STARTS = auto()
+    FREEZER = auto()
     UP = auto()
     TICK = auto()
 
@@ -84,6 +86,8 @@ def _events(site: Site, node: Node) -> dict[float, list[tuple[_Event, Any]]]:
         for first, last in zip(edges[::2], edges[1::2], strict=True):
             events[run.at(first)].append((_Event.STEP_STARTS, work))
             events[run.at(last)].append((_Event.STEP_ENDS, work))
+        for slot in run.suspended or ():
+            events[run.at(slot) + _WAKING_SECONDS].append((_Event.FREEZER, work))
     for outage in node.outages:
         if outage.kind != "loss":
             events[outage.start].append((_Event.DOWN, outage))
@@ -124,6 +128,7 @@ class _Player:
                     self._come_up(subject)
                 elif kind is not _Event.TICK and self._is_up:
                     self._schedule(kind, *subject)
+            self._clock.now += _WAKING_SECONDS
             if self._collector:
                 await self._collector.poll(any(kind >= _Event.UP for kind, _ in events))
         if self._collector:
@@ -139,6 +144,9 @@ class _Player:
         site, ended = self._site, kind is _Event.EPILOG
         if kind is _Event.STEP_STARTS:
             self._slurmd.start_step(run, task, self._now)
+        elif kind is _Event.FREEZER:
+            if self._collector:
+                self._collector.jobs.freezer_written()
         elif kind is _Event.STEP_ENDS:
             folder, is_quick = self._slurmd.folder_of(task), self._chance.random() < _LAST_GLANCE
             if folder and self._collector and site.contains and is_quick:

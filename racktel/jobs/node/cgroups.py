@@ -11,6 +11,8 @@ from pathlib import Path
 from racktel.jobs.identity import job_of_cgroup
 from racktel.system import kernel_files
 
+FREEZER_FILES = "freezer.state", "cgroup.freeze"
+
 _BASE = re.compile(r"slurm|slurm_.+|(.+_)?slurmstepd\.scope")
 _CONTROLLERS = ("cpuacct", "memory", "cpuset", "freezer", "devices", "blkio")
 _SEARCH_SECONDS = 60
@@ -44,6 +46,7 @@ class CgroupReading:
     oom_kills: int | None = None
     steps: list[str] = field(default_factory=list)  # such as 0, batch and extern
     is_frozen: bool = False
+    freezers: list[Path] = field(default_factory=list)  # the folders in which that is set
 
     @property
     def main(self) -> Path:
@@ -235,9 +238,11 @@ def _read_steps(usage: CgroupReading) -> None:
     usage.steps = sorted(steps)
     working = [folder for name, folder in steps.items() if name != "extern"][:_STEPS_ASKED]
     if "freezer" in usage.folders:
+        usage.freezers = working
         states = (kernel_files.text(folder / "freezer.state") for folder in working or [top])
         usage.is_frozen = all(state in ("FROZEN", "FREEZING") for state in states)
     else:
+        usage.freezers = [folder / "user" for folder in working]
         usage.is_frozen = _is_frozen(top) or (
             bool(working) and all(_is_frozen(f / "user") or _is_frozen(f) for f in working)
         )

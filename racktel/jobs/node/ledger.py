@@ -211,7 +211,7 @@ class Ledger:
         if usage.cpu is not None:
             gained = max(usage.cpu - job.cgroup_cpu, 0)
             job.counted, job.cgroup_cpu, job.total_cpu = True, usage.cpu, job.total_cpu + gained
-        _add_time(job, max(look.time - max(self.time, job.start), 0), gained, usage.is_frozen)
+        _add_time(job, max(self.time, job.start), look, gained, usage.is_frozen)
         return gained
 
     def _lose_cgroup(self, job: TrackedJob, look: Look) -> float:
@@ -221,7 +221,7 @@ class Ledger:
             gained = self._add_reading(job, last, look)
             job.pace = 0.0, float(_REPLAY_SECONDS)  # little can have come after its last step
         elif job.is_suspended:
-            _add_time(job, max((job.end or look.time) - self.time, 0), 0.0, is_frozen=True)
+            job.suspended_time += max((job.end or look.time) - self.time, 0)
         job.inode, job.memory, job.is_suspended = 0, None, False
         if job.end is None and job.id != self.file_job:
             job.missed = self.time, look.time
@@ -289,9 +289,13 @@ def _may_return(job: TrackedJob) -> bool:
     return job.ending == Ending.CGROUP_GONE and (job.hooked or job.has_steps) and not job.is_held
 
 
-def _add_time(job: TrackedJob, seconds: float, cpu: float, is_frozen: bool) -> None:
+def _add_time(job: TrackedJob, since: float, look: Look, cpu: float, is_frozen: bool) -> None:
+    seconds = max(look.time - since, 0)
     if is_frozen and job.is_suspended:
         job.suspended_time += seconds
+    elif is_frozen != job.is_suspended and since <= look.freezer_time <= look.time:
+        before = look.freezer_time - since
+        job.suspended_time += seconds - before if is_frozen else before
     elif is_frozen or job.is_suspended:  # the CPU time tells for how much of it the job ran
         ran = min(cpu / job.pace[0], seconds) if job.pace and job.pace[0] else seconds / 2
         job.suspended_time += seconds - ran

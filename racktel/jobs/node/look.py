@@ -44,6 +44,7 @@ class Look:
     all_jobs_cpu: tuple[int, float] | None = None
     huge_faults: int | None = None  # the node's, for cgroups that do not count their own
     booted: float | None = None
+    freezer_time: float = 0.0  # when a job was last seen being frozen or thawed
     stepd_jobs: set[str] = field(default_factory=set)  # looked for only when a job begins
     # By cgroup name: the job id and the facts that its processes gave.
     identities: dict[str, tuple[str, Facts]] = field(default_factory=dict)
@@ -70,6 +71,7 @@ class NodeReader:
         self.job_folders: dict[Path, CgroupReading] = {}
         self._parting: dict[tuple[str, int], CgroupReading] = {}
         self._glanced: dict[Path, float] = {}
+        self.freezer_time = 0.0
 
     def glance(self, folder: Path) -> None:
         """For when a step of that job has ended: its cgroup may be gone before the next look."""
@@ -91,6 +93,7 @@ class NodeReader:
         look.parting, self._glanced = self._parting.copy(), {}
         for key in look.parting.keys() - {(usage.name, usage.inode) for usage in look.cgroups}:
             del self._parting[key]
+        look.freezer_time = self.freezer_time
         if any(usage.faults is not None and usage.huge_faults is None for usage in look.cgroups):
             huge = re.search(r"(?m)^thp_fault_alloc (\d{1,20})$", self._proc("vmstat"))
             look.huge_faults = int(huge[1]) if huge else 0

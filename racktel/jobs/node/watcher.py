@@ -36,8 +36,11 @@ class Watcher:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         asyncio.get_running_loop().add_reader(self._descriptor, self._read)
 
-    def watch(self, folders: Iterable[Path]) -> None:
-        """These and no others. For one that is not there yet, its nearest parent is watched."""
+    def watch(self, folders: Iterable[Path], passing: Iterable[Path] = ()) -> None:
+        """These and no others. For one of `folders` that is not there, its nearest parent.
+
+        `passing` come and go too often for each new one to be worth a look.
+        """
         watches = {}
         for folder in folders:
             for path in folder, *folder.parents:
@@ -45,10 +48,13 @@ class Watcher:
                 if watch >= 0:
                     watches[watch] = path
                     break
-        for watch in self._watches.keys() - watches:
-            self._libc.inotify_rm_watch(self._descriptor, watch)
         if watches.keys() - self._watches:
             self._wake()  # something may have appeared there before the watch began
+        for path in passing:
+            if (watch := self._libc.inotify_add_watch(self._descriptor, bytes(path), _EVENTS)) >= 0:
+                watches[watch] = path
+        for watch in self._watches.keys() - watches:
+            self._libc.inotify_rm_watch(self._descriptor, watch)
         self._watches = watches
 
     def _read(self) -> None:
