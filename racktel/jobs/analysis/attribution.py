@@ -48,6 +48,17 @@ def flagged(points: Points, stay: Stay) -> Stretches:
     return united(found)
 
 
+def suspensions(state: Points, seconds: Points) -> Stretches:
+    """From a counter of suspended time. The state tells at which end of an interval that lay."""
+    times, lengths = seconds.times, np.diff(seconds.values)
+    was_suspended = np.interp(times[:-1], state.times, state.values) > 0.5
+    since = np.where(was_suspended, times[:-1], times[1:] - lengths)
+    until = np.where(was_suspended, times[:-1] + lengths, times[1:])
+    throughout = np.abs(lengths - np.diff(times)) < 0.01
+    since, until = np.where(throughout, times[:-1], since), np.where(throughout, times[1:], until)
+    return united(zip(since[lengths > 0].tolist(), until[lengths > 0].tolist(), strict=True))
+
+
 def company(
     said: Points | None, hinted: Stretches, stay: Stay, neighbours: Sequence[Tenancy]
 ) -> Stretches:

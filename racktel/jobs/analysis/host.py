@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -23,8 +24,8 @@ from racktel.jobs.analysis.points import (
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
-from racktel.jobs.thinning import joined
-from racktel.jobs.tracks import COMPANY, INSTEAD, START, SUSPENDED, Channel, Stay, Track
+from racktel.jobs.thinning import HANDOVER, joined
+from racktel.jobs.tracks import COMPANY, END, INSTEAD, START, SUSPENDED, Channel, Stay, Track
 
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
@@ -64,12 +65,15 @@ class HostCurves:
         self._members: dict[str, dict[str, Curve]] = {}
         self._combined: dict[str, Curve | None] = {}
         facts = []
+        next_job = min(
+            (n.since for n in around.neighbours if n.until > stay.finish), default=np.inf
+        )
         for channel, points in points_of(track, stay.start, stay.until).items():
             kind = SAMPLING.get(channel.quantity, Sampling.MARK)
             if kind is Sampling.FACT:
                 facts.append((float(points.times[-1]), channel.member, float(points.times[0])))
             elif kind is not Sampling.MARK:
-                if len((points := until_the_end(channel, points, stay)).times):
+                if len((points := until_the_end(channel, points, stay, next_job)).times):
                     self._points.setdefault(channel.quantity, {})[channel] = points
         hinted = []
         for last, text, first in sorted(facts):
@@ -167,7 +171,15 @@ class HostCurves:
             for name in names
             for points in self._points[name].values()
         )
-        return united(*(curve.sampled for curve in found if curve))
+        heard = united(*(curve.sampled for curve in found if curve))
+        # Between two steps a job may have no cgroup, and then there is nothing to report.
+        ends = self._track.marks(END)
+        between = [
+            (before[1], after[0])
+            for before, after in pairwise(heard)
+            if any(before[0] <= end <= before[1] + HANDOVER for end in ends)
+        ]
+        return united(heard, between)
 
     @cached_property
     def share(self) -> float | None:
@@ -193,6 +205,8 @@ class HostCurves:
 
     def _pauses(self) -> Stretches:
         said = self._points.get(SUSPENDED.quantity, {}).get(SUSPENDED)
+        if said and (counted := self._points.get("job_suspended_time")):
+            return attribution.suspensions(said, next(iter(counted.values())))
         if said and said.values.any():
             return attribution.flagged(said, self.stay)
         if self.given.suspended or self.given.is_suspended:

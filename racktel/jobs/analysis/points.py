@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.catalog import QUANTITIES
+from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, length
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
@@ -53,6 +53,9 @@ class Points(NamedTuple):
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
     inside = (track.times >= since) & (track.times < until)
+    # A node's opening sample may bear a time just before the start that it was taken for.
+    if (early := (track.times >= since - HANDOVER) & (track.times < since)).any():
+        inside |= early & np.array([*map(_counts_for_the_node, track.channels)])[track.index]
     for end, reported in track.late_reports():
         inside[track.times == reported] = since < end <= until
     every = Points(track.times[inside], track.values[inside])
@@ -66,13 +69,18 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
     }
 
 
+def _counts_for_the_node(channel: Channel) -> bool:
+    return SAMPLING.get(channel.quantity) is Sampling.COUNTER and not channel.detailed
+
+
 def whose(channel: Channel, stay: Stay) -> Whose:
     """A daemon that was there before the job, such as dfuse, works for all on its node."""
     is_older = 0 < channel.zero_at < stay.start - _PROCESS_SLACK
     return Whose.NODE if is_older else QUANTITIES[channel.quantity].whose
 
 
-def until_the_end(channel: Channel, points: Points, stay: Stay) -> Points:
+def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float) -> Points:
+    """`next_job` is when another job was first on the node after this one's end."""
     if stay.end is None or points.times[-1] <= stay.end + END_SLACK:
         return points
     count = int(points.times.searchsorted(stay.end + END_SLACK, "right"))
@@ -82,6 +90,17 @@ def until_the_end(channel: Channel, points: Points, stay: Stay) -> Points:
         # the end goes on adding to them.
         end = stay.end + END_SLACK if count and own.times[-1] >= stay.end else stay.end
         return own.before(end, points.values[count if stay.overdue else -1])
+    following, value = points.times[count], points.values[count]
+    is_short = count and own.times[-1] < stay.end - HANDOVER
+    if is_short and quantity.sampling is Sampling.LEVEL and points.longest is not None:
+        if points.longest[count]:  # the end lies among samples that were dropped
+            return own.before(stay.end, own.values[-1])
+    if is_short and quantity.sampling is Sampling.COUNTER and following < stay.end + _SLOWEST:
+        # No sample was taken at the end. An empty node draws power, but does nothing else.
+        if quantity.whose is Whose.APPORTIONED and value >= own.values[-1]:
+            return own.before(stay.end, float(np.interp(stay.end, points.times, points.values)))
+        if quantity.whose is not Whose.APPORTIONED and following < next_job + HANDOVER:
+            return own.before(stay.end, value)
     return own
 
 
@@ -129,7 +148,7 @@ def level_curve(points: Points, stay: Stay, holds: bool) -> Curve | None:
     margin = 0.0 if holds else lead + tail
     curve = Curve(times, values, totals, False, gaps, (), longest is not None, margin)
     if holds and gaps and length(gaps) > _BRIDGED_SHARE * curve.span:
-        return curve.without(gaps)
+        return curve.without(gaps) if curve.span - length(gaps) > HANDOVER else None
     return curve
 
 

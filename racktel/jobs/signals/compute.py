@@ -154,6 +154,8 @@ LIFE = JobSignal(
     quantities=[
         own(level("job_company")),
         own(level("job_suspended", Feed("job.suspended"))),
+        own_counter("job_suspended_time", Feed("job.suspended.time")),
+        last_word("job_latest_end", Feed("job.latest_end_time")),
         own_counter("job_node_time", Feed("job.node.time")),
         last_word("job_ended", Feed("job.ended", by="reason")),
         last_word("job_exit_status", Feed("job.exit.status")),

@@ -51,7 +51,7 @@ class Neighbourhood:
             Tenancy(one.since, one.until, one.cpus, one.reported_until)
             for one in self._others.get(host, ())
             if same_cluster(one.cluster, cluster)
-            and one.since < stay.finish
+            and one.since < stay.last
             and one.reported_until > stay.start
         ]
         return Surroundings(neighbours, partial(self._node_tracks, cluster, host, stay))

@@ -186,7 +186,9 @@ class Silent(FindingRule[SilentSettings]):
             return found
         for host, presence in run.usage.hosts.items():
             # A node learns of a job only with its first step there, and may be given back early.
-            own = [(presence.start if presence.began else start, presence.end or end)]
+            is_guessed = host in run.usage.said["job_latest_end"] or "reboot" in presence.endings
+            left = end if is_guessed else presence.end or end
+            own = [(presence.start if presence.began else start, left)]
             found[host] = [s for s in outside(own, presence.heard) if s[1] - s[0] >= least]
         listed = hosts_of(job.nodelist)
         if listed & run.usage.hosts.keys():  # else the scheduler has other names for them

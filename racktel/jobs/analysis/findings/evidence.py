@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+import numpy as np
+
 from racktel.config.settings import ByteSize, Duration, Settings, setting
 from racktel.jobs.analysis.usage import MIB, Usage
 from racktel.jobs.identity import host_order, nodelist_of
@@ -11,6 +13,7 @@ from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
 
 IO_SIGNALS = ("daos_read", "daos_write", "lustre", "disk")
 _NAMED_HOSTS = 20
+_MUCH_OF_A_RUN = 0.2
 
 
 class ActivitySettings(Settings):
@@ -91,6 +94,12 @@ class Evidence:
         }
 
     @cached_property
+    def unseen_gpu_hosts(self) -> set[str]:
+        """Those on which it may have worked on GPUs, of which too little was seen."""
+        seen = () if self.is_brief else self.means("gpu")
+        return self.usage.hosts.keys() - seen if self.job.gpus else set()
+
+    @cached_property
     def idle(self) -> dict[str, float]:
         """The hosts that did no work of any kind, and the cores that each kept busy."""
         limits, cpus = self.activity, self.usage.cpus
@@ -100,7 +109,7 @@ class Evidence:
             if cores < min(limits.idle_cores, limits.idle_share * cpus.get(host, 1))
             and host not in self.gpu_hosts
             and not self.does_io(host)
-            and not (self.usage.said["job_gpus"].get(host) and host not in self.usage.means["gpu"])
+            and host not in self.unseen_gpu_hosts
         }
 
     @cached_property
@@ -119,6 +128,21 @@ class Evidence:
         means, limits = self.usage.means, self.activity
         calls = means["metadata"].get(host, 0)
         return self._moved(host) >= limits.busy_io or calls >= limits.busy_metadata
+
+    def waits_for_io(self, host: str) -> bool:
+        """For much of the run, and not only to read its input or write its results."""
+        share = 0.0
+        for name in (*IO_SIGNALS, "metadata"):
+            if (timeline := self.timelines.get(name)) and host in timeline.hosts:
+                busy = (
+                    self.activity.busy_metadata
+                    if name == "metadata"
+                    else self.activity.busy_io / MIB
+                )
+                rates = timeline.values[timeline.hosts.index(host)]
+                widths = np.diff(timeline.times, prepend=timeline.start)
+                share += widths[rates >= busy / 2].sum() / (widths[np.isfinite(rates)].sum() or 1)
+        return share >= _MUCH_OF_A_RUN and self.does_io(host)
 
     def _moved(self, host: str) -> float:
         return sum(self.usage.means[name].get(host, 0) for name in IO_SIGNALS)

@@ -43,7 +43,8 @@ class IdleGpus(FindingRule[Settings]):
     rank = 30
 
     def findings(self, run: Evidence) -> Iterator[Finding]:
-        gpus, seen, least = run.usage.gpus, run.means("gpu"), run.activity.idle_gpu
+        gpus, least = run.usage.gpus, run.activity.idle_gpu
+        seen = run.usage.hosts.keys() - run.unseen_gpu_hosts
         if idle := {gpu: mean for gpu, mean in gpus.items() if mean < least and gpu[0] in seen}:
             hosts = [host for host, _ in idle]
             yield Finding(
@@ -87,11 +88,11 @@ class FewCores(FindingRule[FewCoresSettings]):
                 yield from self._from_accounting(run.job)
             return
         hosts = [host for host in run.busy if host in run.usage.cpus]
-        if hosts and not run.gpu_hosts and (run.usage.gpus or not run.job.gpus):
+        if hosts and not run.gpu_hosts and not run.unseen_gpu_hosts:
             cores = sum(run.busy[host] for host in hosts) / len(hosts)
             cpus = sum(run.usage.cpus[host] for host in hosts) / len(hosts)
             for finding in self._judge(cores, cpus, " on each working node" * (len(hosts) > 1)):
-                if finding.code == "one_core" or not any(map(run.does_io, hosts)):
+                if finding.code == "one_core" or not any(map(run.waits_for_io, hosts)):
                     yield finding
 
     def _from_accounting(self, job: Job) -> Iterator[Finding]:
