@@ -13,6 +13,7 @@ import msgspec
 from racktel.api import Context, RacktelError, Signal, run_command, setting
 from racktel.logs.follower import LogFollower
 from racktel.logs.operators.entry import LogEntry, ReadFrom
+from racktel.logs.operators.parsers import with_floats
 from racktel.logs.parsing import Parsing, ParsingSettings
 from racktel.logs.positions import SAVE_SECONDS, Positions
 from racktel.logs.severity import SYSLOG
@@ -127,7 +128,7 @@ class JournaldReceiver(LogFollower[JournaldSettings]):
         command = [*self.settings.command(), "--lines=1", "--output-fields=PRIORITY"]
         done = await run_command(command, max_bytes=MAX_ENTRY_BYTES, seconds=60)
         if done.status:
-            raise RacktelError(f"journalctl failed: {done.stderr.strip()[:500]}")
+            raise RacktelError(f"journalctl failed: {_said(done.stderr)}")
         found = re.search(r'"__CURSOR" *: *"([^"]+)"', done.stdout)
         return found[1] if found else _BEGINNING
 
@@ -167,7 +168,7 @@ class JournaldReceiver(LogFollower[JournaldSettings]):
         )
         try:
             while piece := await reader.read(4096):
-                text = " ".join(piece.decode(errors="replace").split())
+                text = _said(piece.decode(errors="replace"))
                 self.stats.error("journalctl", f"journalctl says: {text}")
         finally:
             transport.close()
@@ -220,16 +221,21 @@ class JournaldReceiver(LogFollower[JournaldSettings]):
         if settings.convert_message_bytes and type(message := fields.get("MESSAGE")) is list:
             with contextlib.suppress(TypeError, ValueError):  # a field given twice is a list too
                 fields["MESSAGE"] = bytes(message).decode(errors="replace")
-        for key, value in fields.items():
-            if type(value) is list:
-                fields[key] = _as_floats(value)
-        entry = LogEntry(fields, self._parsing.attributes, self._parsing.resource, start)
+        entry = LogEntry(
+            with_floats(fields), self._parsing.attributes, self._parsing.resource, start
+        )
         entry.time_ns = microseconds * 1000
         if settings.convert_to_semantic_conventions:
             _convert(entry, fields)
         if settings.include_log_record_original:
             entry.attributes = entry.attributes | {"log.record.original": text.strip()}
         return entry
+
+
+def _said(stderr: str) -> str:
+    text = " ".join(stderr.split())[:500]
+    is_denied = re.search("[Pp]ermission|systemd-journal", text)
+    return f"{text} (systemd: the drop-in journal.conf)" if is_denied else text
 
 
 def _available(descriptor: int) -> bytes | None:
@@ -241,11 +247,6 @@ def _available(descriptor: int) -> bytes | None:
     except BlockingIOError:
         return data or None
     return data
-
-
-def _as_floats(values: list[Any]) -> list[Any]:
-    """Bytes come as a list of numbers, and the Collector's numbers are all floats."""
-    return [_as_floats(v) if type(v) is list else float(v) if type(v) is int else v for v in values]
 
 
 def _convert(entry: LogEntry, fields: dict[str, Any]) -> None:

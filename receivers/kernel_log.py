@@ -68,7 +68,9 @@ class KernelLogReceiver(LogFollower[KernelLogSettings]):
         try:
             self._descriptor = os.open(root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
-            self.log.info("skipped: cannot read %s: %s", root / "dev/kmsg", error.strerror)
+            is_denied = isinstance(error, PermissionError)
+            hint = "; it needs CAP_SYSLOG (systemd: the drop-in kernel-log.conf)" * is_denied
+            self.log.info("skipped: cannot read %s: %s%s", root / "dev/kmsg", error.strerror, hint)
             return
         self._boot, saved = boot_id(root), None
         try:

@@ -66,15 +66,15 @@ def logs(
         _severity(severity),
     )
     matches = _matcher(text, grep)
-    stores, is_limited = find_stores(tier)
+    stores = find_stores(tier)
     if not stores:
         raise RacktelError(
             f"no {tier or 'tier'} on this machine keeps logs that this user can read. A tier that "
             "forwards its logs keeps none; for another state directory set RACKTEL_STATE_DIR"
         )
-    if is_limited:
-        click.echo("Only what your own jobs wrote is shown.", err=True)
     searches = [LogSearch(store, selection, matches) for store in stores]
+    if any(search.is_limited for search in searches):
+        click.echo("Only what your own jobs wrote is shown.", err=True)
     if lines is None and follow and not since:
         lines = _LINES_BEFORE_FOLLOWING
     found: Iterable[FoundRecord]

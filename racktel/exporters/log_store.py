@@ -25,6 +25,7 @@ from racktel.api import (
 )
 from racktel.logs.store.access import PURPOSE, LogDesk
 from racktel.logs.store.blocks import sent_in, with_peer
+from racktel.logs.store.database import JobOwner
 from racktel.logs.store.keeper import Keeper
 from racktel.system.local_sockets import LocalServer
 
@@ -48,6 +49,7 @@ class LogStoreSettings(PushSettings):
     job_owners_read: bool = setting(
         "Let each user of this machine read what their own jobs wrote.", default=True
     )
+    administrators: list[str] = setting("Users who read all, as root does.", default=[])
 
     def check(self) -> None:
         super().check()
@@ -67,7 +69,7 @@ class LogStoreExporter(Exporter[LogStoreSettings]):
         folder = state_directory() / "logs" / settings.name
         self._keeper = Keeper(folder, settings.max_bytes, settings.max_age, self.log)
         self._thread = ThreadPoolExecutor(1, f"racktel-{self.id}")
-        self._desk = LogDesk(folder, self._runs_of)
+        self._desk = LogDesk(folder, self._rights_of)
         self._server = LocalServer(PURPOSE, settings.name, self._desk.answer)
         self._runs: BoundedCache[str, tuple[float, _Runs]] = BoundedCache(4 * _MOST_RUNS)
         self._tidying: asyncio.Task[None] | None = None
@@ -75,8 +77,7 @@ class LogStoreExporter(Exporter[LogStoreSettings]):
     async def start(self) -> None:
         self._tidying = asyncio.create_task(self._keep_tidy())
         try:
-            if self.settings.job_owners_read:
-                await self._server.start()
+            await self._server.start()
         except OSError as error:
             self.log.warning("users cannot read their jobs' logs: %s", describe(error))
 
@@ -107,6 +108,13 @@ class LogStoreExporter(Exporter[LogStoreSettings]):
 
     async def _in_thread(self, work: Callable[..., None], *arguments: Any) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def _rights_of(self, user: str) -> JobOwner | None:
+        if user in self.settings.administrators:
+            return None
+        if not self.settings.job_owners_read:
+            raise RacktelError("this tier's logs are only for its administrators")
+        return JobOwner(user, self._runs_of(user))
 
     def _runs_of(self, user: str) -> _Runs:
         """As this tier's job store has them, for logs whose node did not name the user."""

@@ -48,6 +48,7 @@ class LogFollower(Receiver[S]):
     def __init__(self, settings: S, context: Context) -> None:
         super().__init__(settings, context)
         self.stopping = False
+        self._failed_at = 0.0
         self.woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -78,6 +79,7 @@ class LogFollower(Receiver[S]):
                 self.log.debug("failed", exc_info=True)
                 if not self.stopping:
                     self.stats.error("read", describe(error))
+                    self.stats.failing, self._failed_at = describe(error), time.monotonic()
                     await self.rest(_REST_SECONDS)
 
     async def rest(self, seconds: float | None) -> None:
@@ -102,6 +104,8 @@ class LogFollower(Receiver[S]):
         """Returns once they are safe or counted as lost. Raises TryAgain only at a stop."""
         retry, began = self.settings.retry_on_failure, time.monotonic()
         pause: float = retry.initial_interval
+        if began > self._failed_at + 2 * _REST_SECONDS:  # it has outlasted its last fault
+            self.stats.failing = ""
         while batches:
             batch = Batch.join(batches)
             try:

@@ -17,6 +17,7 @@ from racktel.model.resource import HOST, JOB, PID, local_host_name
 
 _CGROUP = "_SYSTEMD_CGROUP"
 _OUT_OF_MEMORY = re.compile(r"oom-kill:[^ ]*?,task_memcg=([^,]*)")
+_SPARE_BYTES = 2**17
 _PROCESS_SECONDS = 5  # a process id can be used again
 
 
@@ -65,9 +66,11 @@ class LogLabelsProcessor(Processor[LogLabelsSettings]):
 
     def _labelled(self, resource: Resource, chunk: Chunk, runs: list[LocalRun]) -> list[Part]:
         attributes = resource.attributes
-        if job := as_text(attributes.get(JOB)) or self._job_of_pid(attributes.get(PID)):
-            return [(_with_job(resource, _Label(job), runs), chunk)]
         data, now_ns = bytes(chunk.encode()), time.time_ns()
+        # A journal's entry can be old, and its process id another user's by now.
+        pid = attributes.get(PID) if PID in attributes and b"journald." not in data else None
+        if job := as_text(attributes.get(JOB)) or self._job_of_pid(pid):
+            return [(_with_job(resource, _Label(job), runs), chunk)]
         scope = schema.scope_class(Signal.LOGS).FromString(data)
         is_kernels = attributes.get(marks.WRITER) == marks.KERNEL
         may_name_job = is_kernels or JOB.encode() in data or _CGROUP.encode() in data
@@ -75,7 +78,9 @@ class LogLabelsProcessor(Processor[LogLabelsSettings]):
         alone: dict[int, _Label] = {}
         for record in scope.log_records:
             if may_name_job and (job := _job_named_by(record, is_kernels)):
-                label = _Label(job)
+                # Each job costs a copy of the resource. Past that, the record still names it.
+                has_room = len(groups) * (len(resource.fields) + 500) < _SPARE_BYTES
+                label = _Label(job) if has_room or _Label(job) in groups else _Label()
             else:
                 tenth = records.time_of(record, now_ns) // 10**8
                 label = alone.get(tenth) or alone.setdefault(tenth, _only_job(runs, tenth / 10))

@@ -94,15 +94,17 @@ class FilelogReceiver(LogFollower[FilelogSettings]):
         await self._make_safe(self._parsing.released(True))
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
-        warning = "reading has hung; a file system is not answering"
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(_STUCK_SECONDS, self.stats.error, "stuck", warning)
+        timer = asyncio.get_running_loop().call_later(_STUCK_SECONDS, self._report_stuck)
         try:
             return await self._thread.run(work)
         finally:
             timer.cancel()
             while self._tracker.complaints:
                 self.stats.error("file", self._tracker.complaints.pop())
+
+    def _report_stuck(self) -> None:
+        self.stats.failing = "reading has hung; a file system is not answering"
+        self.stats.error("stuck", self.stats.failing)
 
     def _scan(self) -> None:
         began, cpu = time.monotonic(), time.thread_time()

@@ -142,6 +142,14 @@ async def test_a_flood_pushes_out_only_its_own_logs(flood):
     assert 15 < len(messages()) - len(quiet) < 25
 
 
+async def test_a_source_for_each_record_does_not_multiply_a_large_resource():
+    lines = [LogRecord("x", attributes=(("log.file.name", str(n)),)) for n in range(3000)]
+    async with keeping() as store:
+        await store.keep(batch({"large": os.urandom(100_000).hex()}, *lines))
+    assert (folder() / "logs.db").stat().st_size < 2**20
+    assert len(logs().splitlines()) == 3000
+
+
 async def test_age_counts_from_arrival_and_frees_the_disk():
     async with keeping(max_age="1s") as store:
         future = LogRecord(os.urandom(500_000).hex(), ago(-86400))
@@ -204,6 +212,11 @@ async def test_a_user_reads_only_what_their_own_jobs_wrote():
     assert "Only what your own jobs wrote" in done.stderr
     assert [path.stat().st_mode & 0o077 for path in (folder(), folder() / "logs.db")] == [0, 0]
     assert len(messages()) == 7
+    async with keeping(job_owners_read=False, administrators=[user]):
+        assert len((await asyncio.to_thread(as_nobody, "logs")).stdout.splitlines()) == 7
+    async with keeping(job_owners_read=False):
+        done = await asyncio.to_thread(as_nobody, "logs")
+    assert (done.returncode, "only for its administrators" in done.stderr) == (1, True)
 
 
 class Jobs:
@@ -235,6 +248,8 @@ def test_logs_get_the_job_that_is_known(tmp_path):
     assert labelled(batch({"host.name": "switch9"}, "far")) == {"far": {"host.name": "switch9"}}
     (tmp_path / "proc/41").mkdir(parents=True)
     (tmp_path / "proc/41/cgroup").write_text(f"0::{cgroup}\n")
+    old = LogRecord("j", ago(300), attributes=(("journald._SYSTEMD_CGROUP", "/sshd.service"),))
+    assert labelled(batch({"process.pid": 41}, old), tmp_path) == {"j": {"process.pid": 41}}
     assert labelled(batch({"process.pid": 41}, "p"), tmp_path) == {"p": ann | {"process.pid": 41}}
 
 

@@ -60,8 +60,7 @@ class ContainerLog(TextParser[ContainerLogSettings]):
             max_batch_size=0,
             max_unmatched_batch_size=0,
         ).build()
-        is_rerouted = (settings.parse_from, settings.parse_to) != ("body", "attributes")
-        self._is_plain = not (is_rerouted or settings.body or settings.if_ or self._steps)
+        self._is_plain = self._is_usual and not (settings.body or settings.if_ or self._steps)
 
     def process(self, entries: list[LogEntry]) -> list[LogEntry]:
         """An ordinary line shares all but its text and time with the one before it.

@@ -14,7 +14,8 @@ from racktel.model.resource import Resource
 
 MAX_DEPTH = 24  # protobuf's parsers refuse much more
 _TOO_DEEP = "(nested too deeply)"
-_TIME = struct.Struct("<BQ")
+_TIME, _DOUBLE = struct.Struct("<BQ"), struct.Struct("<Bd")
+_DOUBLE_TAG = wire.tag(4, wire.FIXED64)
 _TIME_TAG, _OBSERVED_TAG = wire.tag(1, wire.FIXED64), wire.tag(11, wire.FIXED64)
 _MEMO_SIZE = 4096
 
@@ -45,11 +46,11 @@ _BODY_HEADS, _VALUE_HEADS = _text_head(5), _text_head(2)
 
 def log_parts(entries: list[LogEntry], scope: str, observed_ns: int) -> list[Part]:
     """Each resource's records keep their order."""
-    keys = _Memo[str](lambda key: wire.delimited(1, key.encode(errors="replace")))
     groups: dict[tuple[Resource, str], list[bytes]] = {}
-    tails: dict[tuple[int, object], bytes] = {}
     resources: dict[int, Resource] = {}
+    severities = _Memo[tuple[int, str]](lambda one: b"\x10%c%b" % (one[0], wire.text(3, one[1])))
     observed, pack = _TIME.pack(_OBSERVED_TAG, observed_ns), _TIME.pack
+    own, nested = _PairEncoder(6), _PairEncoder(1)
     record_heads, body_heads, join = _HEADS[2], _BODY_HEADS, b"".join
     attributes = resource = severity = own_scope = None
     tail, records = b"", []
@@ -58,20 +59,17 @@ def log_parts(entries: list[LogEntry], scope: str, observed_ns: int) -> list[Par
             resource, own_scope = entry.resource, entry.scope
             if id(resource) not in resources:
                 in_order = dict(sorted(resource.items()))  # journalctl's order of fields varies
-                resources[id(resource)] = Resource.parse(_pairs(1, in_order, keys, 0))
+                resources[id(resource)] = Resource.parse(nested.pairs(in_order, nested))
             records = groups.setdefault((resources[id(resource)], own_scope), [])
         if entry.attributes is not attributes or entry.severity is not severity:
             attributes, severity = entry.attributes, entry.severity
-            if not (tail := tails.get((id(attributes), severity), b"")):
-                tail = observed + _pairs(6, attributes, keys, 0)
-                if severity:
-                    tail += b"\x10%c%b" % (severity[0], wire.text(3, severity[1]))
-                tails[id(attributes), severity] = tail
+            tail = own.pairs(attributes, nested)
+            tail += severities[severity] + observed if severity else observed
         if type(body := entry.body) is str:
             body = body.encode("utf-8", "replace")
             head = body_heads[len(body)]
         else:
-            body = _value(body, keys, 0)
+            body = nested.value(body, 0)
             head = wire.header(5, len(body))
         if entry.trace:
             body += _trace(*entry.trace)
@@ -80,34 +78,44 @@ def log_parts(entries: list[LogEntry], scope: str, observed_ns: int) -> list[Par
         records.append(join((record_heads[size], time, head, body, tail)))
     default = wire.text(1, scope) + wire.text(2, __version__)
     return [
-        (owner, Encoded(join([wire.delimited(1, wire.text(1, name) or default), *own]), len(own)))
-        for (owner, name), own in groups.items()
+        (owner, Encoded(join([wire.delimited(1, wire.text(1, name) or default), *some]), len(some)))
+        for (owner, name), some in groups.items()
     ]
 
 
-def _pairs(field: int, values: dict[str, Any], keys: _Memo[str], depth: int) -> bytes:
-    pieces: list[bytes] = []
-    heads = _HEADS[field]
-    for key, value in values.items():
-        if type(value) is str:
-            data = value.encode("utf-8", "replace")
-            head = keys[key] + _VALUE_HEADS[len(data)]
-        else:
-            data = _value(value, keys, depth)
-            head = keys[key] + _HEADS[2][len(data)]
-        pieces += heads[len(head) + len(data)], head, data
-    return b"".join(pieces)
+class _PairEncoder:
+    """Maps as repeated KeyValue field number `field`. A key often has the text that it had last."""
 
+    def __init__(self, field: int) -> None:
+        self._heads = _HEADS[field]
+        self._last: dict[str, list[Any]] = {}  # the key encoded, its last text, and both encoded
 
-def _value(value: Any, keys: _Memo[str], depth: int) -> bytes:
-    if type(value) not in (dict, list):
-        return encode_value(value)
-    if depth >= MAX_DEPTH:
-        return encode_value(_TOO_DEEP)
-    if type(value) is dict:
-        return wire.delimited(6, _pairs(1, value, keys, depth + 1))
-    items = (wire.delimited(1, _value(item, keys, depth + 1)) for item in value)
-    return wire.delimited(5, b"".join(items))
+    def pairs(self, values: dict[str, Any], nested: "_PairEncoder", depth: int = 0) -> bytes:
+        pieces, heads, lasts = [], self._heads, self._last
+        for key, value in values.items():
+            if (last := lasts.get(key)) is None:
+                last = lasts[key] = [wire.delimited(1, key.encode(errors="replace")), None, b""]
+            if (kind := type(value)) is str:
+                if value != last[1]:
+                    data = value.encode("utf-8", "replace")
+                    pair = last[0] + _VALUE_HEADS[len(data)] + data
+                    last[1], last[2] = value, heads[len(pair)] + pair
+                pieces.append(last[2])
+                continue
+            data = _DOUBLE.pack(_DOUBLE_TAG, value) if kind is float else nested.value(value, depth)
+            pair = last[0] + _HEADS[2][len(data)] + data
+            pieces.append(heads[len(pair)] + pair)
+        return b"".join(pieces)
+
+    def value(self, value: Any, depth: int) -> bytes:
+        if type(value) not in (dict, list):
+            return encode_value(value)
+        if depth >= MAX_DEPTH:
+            return encode_value(_TOO_DEEP)
+        if type(value) is dict:
+            return wire.delimited(6, self.pairs(value, self, depth + 1))
+        items = (wire.delimited(1, self.value(item, depth + 1)) for item in value)
+        return wire.delimited(5, b"".join(items))
 
 
 def _trace(trace_id: bytes, span_id: bytes, flags: bytes) -> bytes:

@@ -69,8 +69,12 @@ class EntryField:
         return value
 
     def get(self, entry: LogEntry) -> Any:
-        if (value := self.find(entry)) is MISSING:
-            raise BadData(f"the record has no `{self.text}`")
+        value = getattr(entry, self.root)
+        try:
+            for key in self.keys:
+                value = value[key]
+        except (KeyError, TypeError):
+            raise BadData(f"the record has no `{self.text}`") from None
         return value
 
     def text_of(self, entry: LogEntry) -> str:

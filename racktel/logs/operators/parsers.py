@@ -1,9 +1,10 @@
 """Operators that read a field: regular expressions, JSON, pairs, times, severities and traces."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar
+
+import msgspec
 
 from racktel.config.settings import Settings, setting
 from racktel.errors import BadData
@@ -14,6 +15,7 @@ from racktel.logs.operators.times import time_reader
 from racktel.model.patterns import pattern
 
 MAX_SEVERITY_RANGE = 100_000
+MAX_VALUES = 20_000  # in one record; each costs time on the loop
 
 Step: TypeAlias = Callable[[LogEntry], None]
 
@@ -170,6 +172,7 @@ class TextParser(Operator[P]):
         self._parse = parse
         self._from = EntryField(settings.parse_from)
         self._to = EntryField(settings.parse_to, may_be_root=True)
+        self._is_usual = (settings.parse_from, settings.parse_to) == ("body", "attributes")
         self._body = EntryField(settings.body) if settings.body else None
         if settings.body and settings.parse_to == "body":
             raise ValueError("`body` cannot be used with `parse_to: body`")
@@ -177,7 +180,10 @@ class TextParser(Operator[P]):
         self._steps = [block.step() for block in blocks if block]
 
     def apply(self, entry: LogEntry) -> None:
-        self._to.set(entry, self._parse(self._from.text_of(entry)))
+        if self._is_usual and type(entry.body) is str:
+            entry.attributes = entry.attributes | self._parse(entry.body)
+        else:
+            self._to.set(entry, self._parse(self._from.text_of(entry)))
         if self._body and (body := self._body.find(entry)) is not MISSING:
             entry.body = body
         failure = None
@@ -201,45 +207,50 @@ class RegexParserSettings(TextParserSettings):
 
     def build(self) -> TextParser[TextParserSettings]:
         compiled = pattern(self.regex)
-        places = [(name, number - 1) for name, number in compiled.groupindex.items()]
-        if not places:
+        search, groups = compiled.search, list(compiled.groupindex.items())
+        if not groups:
             raise ValueError("`regex` needs a named group, such as (?P<level>\\w+)")
 
         def parse(text: str) -> dict[str, Any]:
             # On bytes, RE2 need not count characters.
-            if not (found := compiled.search(text.encode(errors="replace"))):
+            if not (found := search(data := text.encode("utf-8", "replace"))):
                 raise BadData("the regular expression does not match")
-            groups = found.groups(b"")
-            return {name: groups[place].decode(errors="replace") for name, place in places}
+            fields, span = {}, found.span
+            for name, number in groups:
+                start, end = span(number)
+                fields[name] = data[start:end].decode("utf-8", "replace")
+            return fields
 
         return TextParser(self, parse)
 
 
-def _no_constant(word: str) -> None:
-    raise ValueError(word)
+def _check_count(text: str, *separators: str) -> None:
+    if sum(map(text.count, separators)) > MAX_VALUES:
+        raise BadData(f"the text has more than {MAX_VALUES:,} separators")
 
 
-def _whole_or_float(digits: str) -> int | float:
-    return (
-        number
-        if len(digits) < 21 and -(2**63) <= (number := int(digits)) < 2**63
-        else float(digits)
-    )
+def with_floats(values: Any, only_huge: bool = False) -> Any:
+    """A map or list from JSON with its numbers as Go has them. It is changed in place."""
+    for key, value in values.items() if type(values) is dict else enumerate(values):
+        if (kind := type(value)) is int:
+            if not (only_huge and -(2**63) <= value < 2**63):
+                values[key] = float(value)
+        elif kind is dict or kind is list:
+            with_floats(value, only_huge)
+    return values
 
 
 def json_reader(whole_numbers: bool = False) -> Callable[[str], dict[str, Any]]:
-    """Like Go, it makes every number a float unless told otherwise."""
-    number = _whole_or_float if whole_numbers else float
-    decode = json.JSONDecoder(parse_int=number, parse_constant=_no_constant, strict=False).decode
+    decode = msgspec.json.Decoder(dict[str, Any]).decode
 
     def parse(text: str) -> dict[str, Any]:
+        if len(text) > MAX_VALUES:
+            _check_count(text, ",", "[", "{")
         try:
-            value = decode(text)
-        except (ValueError, RecursionError):
-            value = None
-        if type(value) is not dict:
-            raise BadData("the text is not a JSON object")
-        return value
+            fields: dict[str, Any] = with_floats(decode(text), whole_numbers)
+        except (ValueError, OverflowError, RecursionError):
+            raise BadData("the text is not a JSON object") from None
+        return fields
 
     return parse
 
@@ -268,6 +279,7 @@ class KeyValueParserSettings(TextParserSettings):
         )
 
         def parse(text: str) -> dict[str, Any]:
+            _check_count(text, between, '"', "'")
             pairs: list[list[str]] = [[]]
             for piece in pieces.finditer(text):
                 if not piece.lastindex:

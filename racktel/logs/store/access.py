@@ -25,12 +25,10 @@ _SYSTEM_STATE = Path("/var/lib/racktel")
 
 
 class LogDesk:
-    """Answers one request a connection, and one at a time."""
+    """Answers one request a connection, and one at a time. `rights_of` gives None for all."""
 
-    def __init__(
-        self, folder: Path, runs_of: Callable[[str], list[tuple[str, str, int, int]]]
-    ) -> None:
-        self._folder, self._runs_of = folder, runs_of
+    def __init__(self, folder: Path, rights_of: Callable[[str], JobOwner | None]) -> None:
+        self._folder, self._rights_of = folder, rights_of
         self._thread = ThreadPoolExecutor(1, "racktel-log-readers")
         self._turn = asyncio.Lock()
 
@@ -65,7 +63,7 @@ class LogDesk:
             user = pwd.getpwuid(uid).pw_name
         except KeyError:
             raise RacktelError(f"the user {uid} has no name here, and so no jobs") from None
-        return JobOwner(user, self._runs_of(user))
+        return self._rights_of(user)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -96,8 +94,8 @@ class RemoteStore:
         raise ConnectionRefusedError("it is not running")
 
 
-def find_stores(tier: str = "") -> tuple[list[BlockSource], bool]:
-    """This machine's, and whether some show only this user's jobs."""
+def find_stores(tier: str = "") -> list[BlockSource]:
+    """This machine's: the files that this user may open, and else the tiers that keep them."""
     stores: list[BlockSource] = []
     read_directly = set()
     is_chosen = bool(os.environ.get("RACKTEL_STATE_DIR"))
@@ -114,5 +112,4 @@ def find_stores(tier: str = "") -> tuple[list[BlockSource], bool]:
         and tier in ("", one.label)
         and (one.label, one.state) not in read_directly
     }
-    is_limited = any(os.geteuid() not in (0, one.uid) for one in asked.values())
-    return stores + [RemoteStore(one) for one in asked.values()], is_limited
+    return stores + [RemoteStore(one) for one in asked.values()]

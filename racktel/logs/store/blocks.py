@@ -13,7 +13,8 @@ from racktel.model.batch import Batch
 from racktel.model.resource import CLUSTER, HOST, JOB, SERVICE, Resource, local_host_name
 from racktel.model.signal import Signal
 
-BLOCK_RECORDS = 1000
+BLOCK_RECORDS, BLOCK_BYTES = 1000, 2**18
+_SPARE_BYTES = 2**17  # for the copies of a resource, of which each block has one
 MAX_BLOCK_BYTES = 256 * 2**20  # unpacked; more than any request
 _NAME_LENGTH = 200
 
@@ -75,17 +76,23 @@ def blocks_of(sent: Sent, now_ns: int) -> Iterator[Block]:
     scope = schema.scope_class(Signal.LOGS).FromString(sent.scope)
     host, job = short_host(named(HOST) or local_host_name()), named(JOB)
     service = named(SERVICE) or named("k8s.pod.name") or scope.scope.name
+    most_groups = (len(sent.scope) + _SPARE_BYTES) // (len(sent.fields) + 500)
     groups: dict[tuple[str, str], list[Any]] = {}
     for record in scope.log_records:
         attributes = records.by_key(record.attributes)
         own_job = job or (as_text(value_of(attributes[JOB])) if JOB in attributes else "")
-        groups.setdefault((own_job, records.source_of(record, attributes)), []).append(record)
+        key = own_job, records.source_of(record, attributes)
+        if key not in groups and len(groups) >= most_groups:
+            key = job, ""
+        groups.setdefault(key, []).append(record)
+    by_size = max(BLOCK_BYTES, len(sent.fields)) * len(scope.log_records) // len(sent.scope)
+    step = max(min(by_size, BLOCK_RECORDS * (1 + len(sent.fields) // BLOCK_BYTES)), 1)
     compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
     for (job, source), group in groups.items():
         names = (storable(name)[:_NAME_LENGTH] for name in (job, source or service))
         share = Share(sent.peer, host, *names)
-        for start in range(0, len(group), BLOCK_RECORDS):
-            some = group[start : start + BLOCK_RECORDS]
+        for start in range(0, len(group), step):
+            some = group[start : start + step]
             times = [records.time_of(record, now_ns) for record in some]
             yield Block(
                 share,

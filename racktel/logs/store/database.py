@@ -67,6 +67,7 @@ class LogDatabase:
 
     def __init__(self, folder: Path, *, write: bool = False) -> None:
         self.path = folder / FILE_NAME
+        self._shares: int | None = None  # counting is slow, so it is done once a transaction
         if write:
             make_folder(folder)
             if not self.path.exists():  # closing a descriptor would drop SQLite's locks
@@ -121,6 +122,7 @@ class LogDatabase:
 
     def add(self, blocks: Iterable[Block], now_ns: int) -> None:
         """Within a transaction."""
+        self._shares = None
         for block in blocks:
             names = *block.share[1:], block.cluster, block.user
             size = len(block.data) + sum(map(len, names)) + ROW_BYTES
@@ -133,10 +135,11 @@ class LogDatabase:
         find = "SELECT id FROM shares WHERE (peer, host, job, source) = (?, ?, ?, ?)"
         if row := self.connection.execute(find, share).fetchone():
             return int(row[0])
-        # Counting is slow, and there cannot be more shares than the highest id.
-        if share.host and self.number("SELECT max(id) FROM shares") >= MAX_SHARES:
-            if self.number("SELECT count(*) FROM shares") >= MAX_SHARES:
-                return self._share_id(Share(share.peer, "", "", ""))
+        if self._shares is None:
+            self._shares = self.number("SELECT count(*) FROM shares")
+        if share.host and self._shares >= MAX_SHARES:
+            return self._share_id(Share(share.peer, "", "", ""))
+        self._shares += 1
         add = "INSERT INTO shares VALUES (NULL, ?, ?, ?, ?, 0)"
         return self.connection.execute(add, share).lastrowid or 0
 
@@ -171,7 +174,9 @@ class LogDatabase:
                     blocks.append(KeptBlock((key, id), *rest))
                     if (room := room - len(rest[-1])) < 0 or len(blocks) == _PAGE_BLOCKS:
                         break
-            return BlockPage(blocks, self.number("SELECT max(seq) FROM sqlite_sequence"))
+            return BlockPage(
+                blocks, self.number("SELECT max(seq) FROM sqlite_sequence"), bool(owner)
+            )
 
     def _note_runs(self, owner: JobOwner) -> None:
         run = self.connection.execute

@@ -41,7 +41,8 @@ class LogSearch:
         self, store: BlockSource, selection: Selection, matches: Callable[[str], object]
     ) -> None:
         self._store, self._selection, self._matches = store, selection, matches
-        self._seen_id = store.page(Selection(order="arrival", after=(2**62, 0))).newest_id
+        outset = store.page(Selection(order="arrival", after=(2**62, 0)))
+        self._seen_id, self.is_limited = outset.newest_id, outset.is_limited
         self.damaged_blocks = 0
         self.has_more = False  # the last call of `arrived` may have left some
 
