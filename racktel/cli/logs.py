@@ -56,9 +56,9 @@ def logs(
     from racktel.logs import showing
     from racktel.logs.store.access import find_stores
     from racktel.logs.store.search import FoundRecord, LogSearch
-    from racktel.logs.store.selection import END_OF_TIME, Selection
+    from racktel.logs.store.selection import END_OF_TIME, BlockSelection
 
-    selection = Selection(
+    selection = BlockSelection(
         _hosts(hosts),
         tuple(job.strip() for given in jobs for job in given.split(",")),
         _moment_ns(since, False) if since else 0,

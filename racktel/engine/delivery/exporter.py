@@ -223,7 +223,7 @@ class Exporter(Component[P]):
         """Called for each signal that a pipeline gives it. Raises ConfigError."""
 
     def before_queue(self, batch: Batch) -> Batch:
-        """What to queue for a sender's batch. Only here is `batch.origin` still known."""
+        """What to queue for a batch. Only here is `batch.origin` still known."""
         return batch
 
     async def send(self, batch: Batch) -> Rejected | None:

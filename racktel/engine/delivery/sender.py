@@ -119,7 +119,7 @@ class Sender:
 
     def offer(self, batch: Batch) -> None:
         if (selected := self.select(batch)).items:
-            self.queue.offer(selected)
+            self.queue.offer(self.exporter.before_queue(selected))
 
     def submit(self, batch: Batch) -> Receipt:
         """For a batch that was selected, and whose room was checked."""

@@ -13,7 +13,7 @@ import msgspec
 
 from racktel.errors import RacktelError, describe
 from racktel.logs.store.database import FILE_NAME, JobOwner, LogDatabase
-from racktel.logs.store.selection import BlockPage, BlockSource, Selection
+from racktel.logs.store.selection import BlockPage, BlockSelection, BlockSource
 from racktel.system import local_sockets
 from racktel.system.paths import state_directory
 
@@ -48,7 +48,7 @@ class LogDesk:
     def _reply(self, uid: int, request: bytes) -> bytes:
         reply: BlockPage | str = BlockPage([], 0)
         try:
-            selection = msgspec.json.decode(request, type=Selection)
+            selection = msgspec.json.decode(request, type=BlockSelection)
             if (self._folder / FILE_NAME).exists():
                 with contextlib.closing(LogDatabase(self._folder)) as database:
                     reply = database.page(selection, self._owner(uid))
@@ -73,7 +73,7 @@ class RemoteStore:
     def __init__(self, listener: local_sockets.LocalListener) -> None:
         self._listener = listener
 
-    def page(self, selection: Selection) -> BlockPage:
+    def page(self, selection: BlockSelection) -> BlockPage:
         try:
             with self._connect() as connection:
                 local_sockets.send(connection, msgspec.json.encode(selection))

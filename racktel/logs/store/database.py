@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from racktel.errors import RacktelError
 from racktel.logs.store.blocks import Block, Share
-from racktel.logs.store.selection import BlockPage, KeptBlock, Selection
+from racktel.logs.store.selection import BlockPage, BlockSelection, KeptBlock
 from racktel.system.state_files import make_folder
 
 FORMAT = 1
@@ -143,7 +143,7 @@ class LogDatabase:
         add = "INSERT INTO shares VALUES (NULL, ?, ?, ?, ?, 0)"
         return self.connection.execute(add, share).lastrowid or 0
 
-    def page(self, selection: Selection, owner: JobOwner | None = None) -> BlockPage:
+    def page(self, selection: BlockSelection, owner: JobOwner | None = None) -> BlockPage:
         """One short transaction, so that a reader at a pager does not hold up the writer."""
         column, beyond, direction = _ORDERS[selection.order]
         # The plus keeps SQLite to the index that gives the order.

@@ -13,7 +13,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
 from racktel.errors import BadData, describe
 from racktel.logs import records
 from racktel.logs.store.blocks import MAX_BLOCK_BYTES
-from racktel.logs.store.selection import BlockSource, KeptBlock, Selection
+from racktel.logs.store.selection import BlockSelection, BlockSource, KeptBlock
 from racktel.net.compression import decompress
 
 _MOST_WAITING = 200_000  # records held to be put in order; beyond that, order gives way
@@ -38,10 +38,10 @@ class LogSearch:
     """It sees the store as it was at the outset; `arrived` gives what has come since."""
 
     def __init__(
-        self, store: BlockSource, selection: Selection, matches: Callable[[str], object]
+        self, store: BlockSource, selection: BlockSelection, matches: Callable[[str], object]
     ) -> None:
         self._store, self._selection, self._matches = store, selection, matches
-        outset = store.page(Selection(order="arrival", after=(2**62, 0)))
+        outset = store.page(BlockSelection(order="arrival", after=(2**62, 0)))
         self._seen_id, self.is_limited = outset.newest_id, outset.is_limited
         self.damaged_blocks = 0
         self.has_more = False  # the last call of `arrived` may have left some
@@ -76,7 +76,7 @@ class LogSearch:
             self._seen_id = page.newest_id if page.newest_id >= self._seen_id else 0  # a new store
         return itertools.chain.from_iterable(map(self._records, page.blocks))
 
-    def _blocks(self, selection: Selection) -> Iterator[KeptBlock]:
+    def _blocks(self, selection: BlockSelection) -> Iterator[KeptBlock]:
         while blocks := self._store.page(selection).blocks:
             yield from blocks
             selection = replace(selection, after=blocks[-1].place)

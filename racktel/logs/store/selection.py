@@ -8,7 +8,7 @@ _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 END_OF_TIME = 2**63 - 1
 
 
-class Selection(msgspec.Struct, frozen=True):
+class BlockSelection(msgspec.Struct, frozen=True):
     """The blocks that may hold a wanted record."""
 
     hosts: tuple[str, ...] = ()
@@ -37,5 +37,5 @@ class BlockPage(msgspec.Struct, frozen=True):
 
 
 class BlockSource(Protocol):
-    def page(self, selection: Selection) -> BlockPage:
+    def page(self, selection: BlockSelection) -> BlockPage:
         """Raises RacktelError."""
