@@ -25,6 +25,7 @@ from racktel.api import (
     state_directory,
     write_atomically,
 )
+from racktel.engine.polling.poller import Poller
 from racktel.jobs.identity import job_of_cgroup
 from racktel.jobs.node import gres, presence
 from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading
@@ -308,5 +309,12 @@ def _id_files(given: str, root: Path) -> list[Path]:
 
 
 async def _sample(source: Source[Any]) -> None:
-    if source.pollers:  # or it has not started yet
+    """Each target's batch goes on at once: held for a slower one, its next could overtake it."""
+
+    async def one(poller: Poller) -> None:
+        source.context.outlet.offer(await poller.poll(time.time_ns(), source.poll_timeout))
+
+    if len(source.pollers) > 1:
+        await asyncio.gather(*map(one, source.pollers.values()))
+    elif source.pollers:  # or it has not started yet
         source.context.outlet.offer(await source.poll_now())

@@ -340,3 +340,13 @@ async def test_freezing_a_job_wakes_the_receiver(tmp_path):
         node.cgroup(f"{SCOPE}/job_1", {"step_batch/user/cgroup.freeze": frozen})
     await until(lambda: node.source.local_jobs == {"1"})
     await node.source.stop()
+
+
+async def test_the_same_id_written_again_much_later_is_a_new_run(node):
+    for second in 0, 30, 600:
+        node.write("jobid", "7")
+        os.utime(node.root / "jobid", (START + second, START + second))
+        job = (await node.at(second))["7"]
+        assert job["start_time"] == START and ("ended.requeued" in job) == (second == 600)
+        await node.at(second + 1)
+    assert (await node.at(610))["7"]["start_time"] == START + 600

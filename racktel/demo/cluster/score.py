@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books, Entry, keep_books
 from racktel.demo.cluster.world.model import GIB, MIB, Node, Run, Site
-from racktel.jobs.model import Job
+from racktel.jobs.model import Job, Severity
 from racktel.jobs.store import JobStore
 
 TOLERANCE = 0.02
@@ -15,6 +15,7 @@ CHECKS = "runs", "totals", "conservation", "healthy", "faults"
 
 _JOULES_A_KWH = 3.6e6
 _MOST_NAMED_HOSTS = 20
+_HARDLY = 0.02  # of its CPUs, at its busiest
 _FULL_COVERAGE = 0.995
 _LEAST_BMC_READINGS = 60  # a BMC gives watts, not joules, so it takes many to make a total
 # The node's own counters: they are a job's only while it has the node alone.
@@ -154,7 +155,12 @@ def _check_findings(site: Site, run: Run, entry: Entry, job: Job, score: Score) 
     detail = f"{_about(site, run)}: found {said or 'nothing'}"
     if run.fault is None:
         fair = set() if entry.was_watched else {"silent"}
-        is_right = all(finding.code in fair for finding in job.findings)
+        # It is true of such a job that it ended having hardly worked, but it is no warning.
+        may_note = any(task.rates[:, model.CPU].max() < _HARDLY * run.cpus for task in run.tasks)
+        is_right = all(
+            finding.code in fair or (may_note and finding.severity == Severity.NOTE)
+            for finding in job.findings
+        )
         score.note("healthy", "not accused", is_right, detail)
     elif run.fault.codes:
         hosts = sorted(task.node.name for task in run.fault.tasks)[:_MOST_NAMED_HOSTS]

@@ -14,6 +14,7 @@ FORMAT = 1
 _NAMING_SECONDS = 5  # how long a job's id and its cgroup may take to find each other
 _EPILOG_SECONDS = 5  # how long after a cgroup's removal its job waits for the epilog
 _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
+_REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
 _PACE_SECONDS = 1  # over less, a rate is noise
 _MAX_LAPSED = 256
 _HOLDING_STEPS = {"batch", "extern", "interactive"}
@@ -29,6 +30,7 @@ class Ledger:
     lapsed: list[TrackedJob] = field(default_factory=list)
     seen_notes: set[str] = field(default_factory=set)
     file_job: str = ""
+    file_time: float = 0.0
     uses_cgroups: bool = False
     all_jobs_cpu: tuple[int, float] | None = None
     # Cgroups that outlive their job's end, and their CPU time, by "name/inode".
@@ -127,7 +129,11 @@ class Ledger:
         return None
 
     def _follow_file(self, look: Look, patience: float) -> None:
-        if look.file_job is None or look.file_job == self.file_job:
+        if look.file_job is None:
+            return
+        written_before, self.file_time = self.file_time, look.file_time
+        is_same = look.file_job == self.file_job
+        if is_same and not 0 < written_before < look.file_time - _REQUEUE_SECONDS:
             return
         changed = min(look.file_time, look.time)
         node_cpu = look.cpu if look.time - changed <= patience else None
@@ -136,12 +142,14 @@ class Ledger:
         if job and not job.hooked and not (look.file_job and job.inode):
             # After a long absence, other jobs may have come and gone since this one.
             is_sure = look.time - self.time <= patience
-            job.finish(Ending.ID_FILE, changed if is_sure else min(self.time, changed), changed)
+            ending = Ending.REQUEUED if is_same else Ending.ID_FILE
+            job.finish(ending, changed if is_sure else min(self.time, changed), changed)
             job.node_cpu_end = node_cpu
             if node_cpu is None or not is_sure:
                 job.node_cpu_start = job.node_cpu_mark = None
         self.file_job = look.file_job
-        over = any(j.id == look.file_job and (j.end or changed) >= changed for j in self.jobs)
+        others = (j for j in self.jobs if j.id == look.file_job and j.ending != Ending.REQUEUED)
+        over = any((one.end or changed) >= changed for one in others)
         if look.file_job and not over:
             self.jobs.append(TrackedJob(look.file_job, changed, node_cpu_start=node_cpu))
 

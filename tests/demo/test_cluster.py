@@ -1,0 +1,56 @@
+"""A quick sample of the cluster simulator, and whether its scorer can tell right from wrong."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from racktel.demo.cluster.feeding import feed
+from racktel.demo.cluster.playing import play
+from racktel.demo.cluster.score import CHECKS, score_site
+from racktel.demo.cluster.world.books import keep_books
+from racktel.demo.cluster.world.model import NODE_CPUS
+from racktel.demo.cluster.world.scheduler import make_site
+from racktel.jobs.model import Finding, Severity
+from racktel.jobs.store import JobStore
+
+START = 1_767_225_600
+
+
+def altered(store, change):
+    return SimpleNamespace(runs=lambda id: [change(job) for job in store.runs(id)])
+
+
+@pytest.mark.parametrize(("number", "cgroups"), [(4, "v2"), (11, "v1"), (0, "")])
+def test_a_sample_of_jobs_agrees_with_the_books(tmp_path, number, cgroups):
+    site = make_site(100, number, 16, START, longest=50)
+    assert site.cgroups == cgroups
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        feed(store, site, play(site))
+        score = score_site(store, site)
+        assert not score.misses and all(score.count(check)[1] for check in CHECKS)
+        assert all(job.simulated for job in store.each())
+
+        def inflate(job):
+            return replace(job, metrics={name: 1.05 * x for name, x in job.metrics.items()})
+
+        def accuse(job):
+            return replace(job, findings=(Finding("tiny_io", Severity.WARNING, "", "", ""),))
+
+        inflated, accused = (score_site(altered(store, one), site) for one in (inflate, accuse))
+        assert inflated.count("totals")[0] == 0 and not inflated.passes("conservation")
+        assert accused.count("healthy")[0] == accused.count("faults")[0] == 0
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_no_node_is_given_out_twice_and_the_books_balance(number):
+    site = make_site(100, number, 40, START, longest=100)
+    for node in site.nodes:
+        for moment in (run.start + 0.5 for run, _ in node.work):
+            there = [(r, t) for r, t in node.work if any(a <= moment < b for a, b in r.active)]
+            gpus = [gpu for _, task in there for gpu in task.gpus]
+            assert sum(run.cpus for run, _ in there) <= NODE_CPUS and len(gpus) == len(set(gpus))
+    books = keep_books(site)
+    assert sum(entry.joules for entry in books.runs.values()) == pytest.approx(
+        sum(joules for _, joules in books.nodes.values())
+    )
