@@ -16,7 +16,7 @@ class Thrashing(FindingRule[ThrashingSettings]):
     def findings(self, run: Evidence) -> Iterator[Finding]:
         rates = run.usage.means["paging"]
         hosts = tuple(sorted(host for host in rates if rates[host] >= self.settings.faults))
-        if hosts and not run.job.shared:  # on a shared node, the faults may be a neighbour's
+        if hosts:
             yield Finding(
                 "thrashing",
                 Severity.WARNING,

@@ -65,6 +65,11 @@ def analyse_record(record: Record, rules: Rules) -> Job:
     return replace(job, findings=found) if found else job
 
 
+def with_share(job: Job, record: Record, share: float) -> Job:
+    """For a run with no samples, which by accounting had that part of its nodes."""
+    return with_best_figures(replace(job, shared=True), record, share) if share < 1 else job
+
+
 def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
     """For a run whose samples are not at hand: what was made of them stands."""
     job = job_of(record, old) if record else old

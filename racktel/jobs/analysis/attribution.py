@@ -123,6 +123,16 @@ def shares(
     return edges, np.where(overlaps(paused, edges) > half, np.nan, parts)
 
 
+def mean_share(own: Tenancy, neighbours: Sequence[Tenancy]) -> float:
+    """By accounting's times alone."""
+    there = common([own[:2]], united(one[:2] for one in neighbours))
+    if length(there) <= HANDOVER:
+        return 1.0
+    stay = Stay(own.since, own.until, own.until, own.until)
+    edges, parts = shares(stay, own.cpus, there, (), neighbours, np.diff)
+    return float(np.average(parts, weights=np.diff(edges)))
+
+
 def frozen(cpu: Curve, seconds: float) -> Stretches:
     """Where a suspension of that length fell, for nodes that do not report one."""
     still = where(np.diff(cpu.totals) < _FROZEN_CORES * np.diff(cpu.times), cpu.times)

@@ -266,15 +266,20 @@ class HostCurves:
         if owner is Whose.APPORTIONED:
             return curve.weighted(*self._shares)
         if owner is Whose.NODE:
-            foreign = united(self.company, self.paused)
+            there = united((one.since, one.until) for one in self._around.neighbours)
+            # While it is suspended, the node is its successor's; or anyone's, if none is known.
+            foreign = united(self.company, *(common([one], there) or [one] for one in self.paused))
             if len(curve.times) == 1:
                 return None if any(a <= curve.times[0] <= b for a, b in foreign) else curve
-            return curve.without(attribution.touched(curve, foreign))
+            if not (rest := curve.without(attribution.touched(curve, foreign))):
+                return None
+            curve = rest
         if owner is Whose.CONDITION or kind is Sampling.PEAK or not self.paused:
             return curve
         if curve.cumulative:  # all that it counted is the job's, whenever that was
-            skipped = common(self.paused, curve.extent)
-            return replace(curve, skipped=skipped) if length(skipped) < curve.span else curve
+            skipped = united(curve.skipped, common(self.paused, curve.extent))
+            is_left = length(skipped) < length(curve.extent)
+            return replace(curve, skipped=skipped) if is_left else curve
         return curve.without(self.paused)
 
 

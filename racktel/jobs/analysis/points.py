@@ -166,6 +166,11 @@ def counter_curve(
     counted = steps
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
+        if QUANTITIES[channel.quantity].whose is Whose.APPORTIONED and not channel.wraps_at:
+            # A restarted collector begins a meter at whatever its register holds.
+            lengths, rises = np.diff(times), steps >= 0
+            usual = steps[rises].sum() / lengths[rises].sum() if rises.any() else np.inf
+            after_drop = np.minimum(after_drop, usual * lengths)
         counted = np.where(steps < 0, after_drop, steps)
     if extras is not None and longest is not None:
         counted = np.where(longest[1:] > 0, steps + extras[1:], counted)

@@ -13,6 +13,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, merged, same_cluster, same_run
 from racktel.jobs.storage import rows
+from racktel.jobs.storage.accounted_energy import note_tenancies
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.digest import renewed
 from racktel.jobs.storage.schema import inbox, job_hosts, jobs, tracks
@@ -59,7 +60,9 @@ def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> i
                 _insert(connection, added)
                 for change in changes:
                     save(connection, *change)
-                _ask_for_new_summaries(connection, {r.raw_id for r in (*new, *changed.values())})
+                news = *new, *changed.values()
+                sampled = _ask_for_new_summaries(connection, {one.raw_id for one in news})
+                note_tenancies(connection, (one for one in news if one.raw_id not in sampled))
                 return len(new)
 
 
@@ -121,9 +124,12 @@ def _change(row: dict[str, Any], record: Record, rules: Rules) -> _Change:
     return _Change(renewed(old, record, rules), record, old, version)
 
 
-def _ask_for_new_summaries(connection: sa.Connection, raw_ids: set[str]) -> None:
-    sampled = sa.select(tracks.c.raw_id, sa.literal(1)).where(tracks.c.raw_id.in_(raw_ids))
-    connection.execute(inbox.insert().from_select(["raw_id", "urgent"], sampled.distinct()))
+def _ask_for_new_summaries(connection: sa.Connection, raw_ids: set[str]) -> set[str]:
+    """Of those that have samples, which it returns."""
+    query = sa.select(tracks.c.raw_id).where(tracks.c.raw_id.in_(raw_ids)).distinct()
+    if sampled := set(connection.scalars(query)):
+        connection.execute(inbox.insert(), [{"raw_id": one, "urgent": 1} for one in sampled])
+    return sampled
 
 
 def _insert(connection: sa.Connection, pairs: list[tuple[Job, Record]]) -> None:

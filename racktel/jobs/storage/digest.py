@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary
+from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary, with_share
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.runs import Run, runs_of
 from racktel.jobs.model import WELL_COVERED, Job
@@ -21,6 +21,7 @@ from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
 from racktel.jobs.storage import rows, writing
 from racktel.jobs.storage.absorbing import JobTracks
+from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.neighbours import Lodger, Neighbourhood, tell_tenants
 from racktel.jobs.storage.schema import inbox, jobs, timelines
@@ -93,6 +94,8 @@ class Draft:
                     self._neighbourhood = Neighbourhood(database, connection, raw_id, stays)
                     plotted = sa.select(timelines.c.job).where(timelines.c.job.in_(self._stored))
                     self._plotted = set(connection.scalars(plotted.distinct()))
+                elif self._tracks.has_news:
+                    self._divide_energy(connection)
             if self._neighbourhood:
                 self._summarise(runs_of(stays, self._records), self._neighbourhood, now)
         if always:
@@ -125,6 +128,14 @@ class Draft:
     def _job_rows(self, connection: sa.Connection) -> list[dict[str, Any]]:
         query = jobs.select().where(jobs.c.raw_id == self.raw_id).order_by(jobs.c.key)
         return [dict(row) for row in connection.execute(query).mappings()]
+
+    def _divide_energy(self, connection: sa.Connection) -> None:
+        for key, record in self._records.items():
+            if self._stored[key].last_seen is None:
+                old = self._stored.pop(key)
+                job = replace(analyse_record(record, self._rules), former_keys=old.former_keys)
+                job = with_share(job, record, share_of(connection, record))
+                self.summaries.append(Summary(job, record, old, None))
 
     def _summarise(self, runs: list[Run], neighbourhood: Neighbourhood, now: float) -> None:
         """Rows that it deals with are taken out of `_stored`."""
@@ -173,7 +184,13 @@ class Draft:
 def renewed(old: Job, record: Record | None, rules: Rules) -> Job:
     """A stored run by today's rules, where the store has none of its samples."""
     if record and old.last_seen is None:
-        return replace(analyse_record(record, rules), former_keys=old.former_keys)
+        job = replace(analyse_record(record, rules), former_keys=old.former_keys)
+        if old.shared and (own := old.metrics.get("energy_kwh")):  # it was divided already
+            metrics = {**job.metrics, "energy_kwh": own}
+            job = replace(
+                job, shared=True, metrics=metrics, coverage={**job.coverage, **old.coverage}
+            )
+        return job
     return analyse_summary(record, old, rules)
 
 

@@ -43,7 +43,7 @@ class Neighbourhood:
         for _, host, stay in stays:
             since, until = self._windows.get(host, (stay.start, stay.last))
             self._windows[host] = min(since, stay.start), max(until, stay.last)
-        self._others = _others(connection, raw_id, self._windows)
+        self._others = others_within(connection, raw_id, self._windows)
 
     def around(self, cluster: str, stays: Mapping[str, Stay], host: str) -> Surroundings:
         stay = stays[host]
@@ -59,7 +59,7 @@ class Neighbourhood:
     def save(self, connection: sa.Connection, own: Iterable[Lodger]) -> None:
         mine = tenancies.c.raw_id == self._raw_id
         old, new = {Lodger(*row) for row in connection.execute(_LODGERS.where(mine))}, set(own)
-        others = _others(connection, self._raw_id, self._windows)
+        others = others_within(connection, self._raw_id, self._windows)
         asked = {self._raw_id} if others != self._others else set()  # one came in meanwhile
         if old != new:
             connection.execute(tenancies.delete().where(mine))
@@ -86,11 +86,11 @@ class Neighbourhood:
 def tell_tenants(connection: sa.Connection, arrived: Mapping[str, tuple[float, float]]) -> None:
     """Of samples that are their node's. `arrived` has the first and last time for each host."""
     windows = {host: (since - _NEAR, until + _NEAR) for host, (since, until) in arrived.items()}
-    found = _others(connection, "", windows).values()
+    found = others_within(connection, "", windows).values()
     ask_for_summaries(connection, {one.raw_id for own in found for one in own})
 
 
-def _others(
+def others_within(
     connection: sa.Connection, raw_id: str, windows: Mapping[str, tuple[float, float]]
 ) -> dict[str, list[Lodger]]:
     """By host, the tenancies of other ids within its window of time."""

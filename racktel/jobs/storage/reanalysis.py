@@ -13,6 +13,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record
 from racktel.jobs.storage import digest, rows, writing
+from racktel.jobs.storage.accounted_energy import note_tenancies
 from racktel.jobs.storage.database import Database, StoreError
 from racktel.jobs.storage.schema import jobs, tracks
 
@@ -92,6 +93,8 @@ def _unsampled(database: Database, keys: list[int], rules: Rules) -> Reanalysed:
                 step.note(old, job)
         if updates:
             connection.execute(jobs.update().where(jobs.c.key == sa.bindparam("wanted")), updates)
+        older = (record for old, record, _ in results.values() if record and not old.coverage)
+        note_tenancies(connection, older)
     return step
 
 

@@ -110,6 +110,15 @@ def test_slurms_energy_for_a_shared_node_is_divided_too(store):
     assert [store.job(id).metrics["energy_kwh"] for id in "78"] == pytest.approx([0.25, 0.75])
 
 
+def test_accounting_alone_tells_which_jobs_must_divide_a_nodes_energy(store):
+    for id, cpus, start, end in ("7", 2, 0, 1200), ("8", 6, 600, 1200), ("9", 1, 1200, 1800):
+        store.add_records([record(id, start, end, cpus=cpus, energy_joules=3000 * (end - start))])
+        store.settle()
+    assert not any(step.changes for step in store.reanalyse(store.keys()))
+    found = [(job.metrics["energy_kwh"], job.shared) for job in store.each(order="start")]
+    assert found == [(0.625, True), (0.375, True), (0.5, False)]
+
+
 @pytest.mark.parametrize(
     "metric, busy, given, found, efficiency",
     [
