@@ -43,10 +43,12 @@ class Pool:
 
     def take(self, claim: "Claim", size: int) -> None:
         """Raises TryAgain. One request alone always fits."""
-        if not self._fits(claim, size):
+        held = self._by_peer.get(claim.peer, 0)
+        if 2 * (self.held + size) > self.capacity and not self._fits(claim, size):
             self._evict_stalled(claim, size)
+            held = self._by_peer.get(claim.peer, 0)
         self.held += size
-        self._by_peer[claim.peer] = self._by_peer.get(claim.peer, 0) + size
+        self._by_peer[claim.peer] = held + size
         self._by_claim[claim] = self._by_claim.get(claim, 0) + size
 
     def release(self, claim: "Claim") -> None:
@@ -152,7 +154,7 @@ class Claim:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._stats and isinstance(error, BadData | TryAgain):
+        if error and self._stats and isinstance(error, BadData | TryAgain):
             reason = "refused" if isinstance(error, TryAgain) else "bad_request"
             self._stats.refuse(reason, self.sender, str(error))
             if isinstance(error, TooLarge | OverShare):  # sound data, which no retry soon will save
@@ -166,7 +168,7 @@ class Claim:
     def charge(self, size: int, has_new_series: bool = False) -> None:
         """Call before the memory is used. Raises TryAgain, or TooLarge if it could never fit."""
         cost = self.cost + size
-        if cost > BUDGET.largest_request:
+        if cost > TRIFLE and cost > BUDGET.largest_request:
             raise TooLarge(
                 f"it would take {cost // MIB:,} MiB of memory, and one request may take "
                 f"{BUDGET.largest_request // MIB:,}; send smaller requests"
@@ -226,7 +228,7 @@ class Claim:
 
     async def run(self, steps: Steps[T]) -> T:
         while True:
-            if self.cost > TRIFLE:
+            if self.cost > TRIFLE and time.monotonic() >= self._turn_ends:
                 await self.turn()
             try:
                 next(steps)

@@ -56,6 +56,8 @@ class Headroom:
         self._refresh(added)
         if self._fits(sender, cost, in_flight, is_new):
             return
+        if in_flight and self._fits(sender, cost, 0, is_new):
+            raise TryAgain("too much data is in flight", 1)
         self._relieve()
         if self._fits(sender, cost, in_flight, is_new):
             return

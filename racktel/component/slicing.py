@@ -59,6 +59,14 @@ class Slices(NamedTuple):
             workload.is_new = False
 
 
+async def sliced(batch: Batch, needs: Needs, claim: Claim) -> Slices:
+    resource, chunk = batch.parts[0]
+    if len(batch.parts) == 1 and chunk.is_encoded and not needs.reads_items:  # a plain relay
+        claim.raise_to(COPIES * (len(resource.fields) + chunk.size))
+        return Slices([batch])
+    return await claim.run(slicing(batch, needs, claim))
+
+
 def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
     """Raises TryAgain or TooLarge if there is no room for what the batch will take."""
     size, is_encoded = 0, True
@@ -67,8 +75,6 @@ def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         is_encoded &= chunk.is_encoded
     claim.raise_to(COPIES * size)
     if is_encoded and not needs.reads_items:
-        if len(batch.parts) == 1:
-            return Slices([batch])
         return Slices(_grouped(batch, [(part, 0) for part in batch.parts]))
     if batch.signal is Signal.METRICS:
         return (yield from _slicing_series(batch, needs, claim))

@@ -1,7 +1,7 @@
 """Decodes a stranger's OTLP request in steps, each of bounded time and memory."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.resource.v1 import resource_pb2
@@ -39,53 +39,62 @@ def decoding(
     """As `Batch.decode`. `charge` is told of memory before it is used, and may refuse."""
     parts: list[Part] = []
     items = resources = 0
-    for encoded, schema_url, scopes in _entries(signal, request):
-        resources += 1
-        if max(resources, len(parts) + len(scopes), len(encoded)) > MAX_SCOPES:
+    is_metrics = signal is Signal.METRICS
+    entries = _large_entries(request) if len(request) > PIECE_BYTES else _parsed(request)
+    for entry in entries:
+        if entry is None:
+            yield
+            continue
+        fragments, scopes = entry.resource, entry.scopes
+        if max(resources := resources + 1, len(parts) + len(scopes), len(fragments)) > MAX_SCOPES:
             raise TooLarge(f"the request has more than {MAX_SCOPES:,} resources or scopes")
-        resource = _resource(b"".join(encoded), schema_url) if encoded or scopes else None
+        resource = _resource(b"".join(fragments), entry.schema_url)
         for scope in scopes:
-            assert resource
-            for chunk in (yield from _chunks(signal, scope, MAX_ITEMS - items, charge)):
+            frame = RECOGNISER.recognise(scope) if is_metrics else None
+            chunks = [frame] if frame else (yield from _chunks(signal, scope, items, charge))
+            for chunk in chunks:
                 items += chunk.items
                 parts.append((resource, chunk))
                 if not len(parts) % _PARTS_PER_CHARGE:
                     charge(_PARTS_PER_CHARGE * _BYTES_PER_PART)
+                    yield
+        if resources > 1:
             yield
-        yield
     return Batch(signal, parts, origin)
 
 
-def _entries(signal: Signal, request: bytes) -> Iterator[tuple[Any, str, Any]]:
-    """Each resource's encoded fragments, schema URL and scopes."""
-    envelope = schema.envelope_class()
+class _Entry(NamedTuple):
+    """As one of `schema.envelope_class()`."""
+
+    resource: list[bytes]
+    scopes: list[bytes]
+    schema_url: str
+
+
+def _parsed(request: bytes) -> Any:
     try:
-        if len(request) <= PIECE_BYTES:
-            yield from ((e.resource, e.schema_url, e.scopes) for e in _parsed(envelope, request))
-            return
-        for run in runs(request, 0, len(request)):
-            if not run.key:
-                entries = _parsed(envelope, request[run.start : run.end])
-                yield from ((e.resource, e.schema_url, e.scopes) for e in entries)
-            elif run.key == wire.tag(1):
-                yield from _large_entry(request, run.payload, run.end)
-            yield (), "", ()  # a pause, also among fields that are skipped
+        return schema.envelope_class().FromString(request).entries
     except DecodeError:
-        raise BadData(f"the request is not an OTLP {signal} message") from None
+        raise BadData("the request is not an OTLP message") from None
 
 
-def _parsed(envelope: Any, encoded: bytes) -> Any:
-    return envelope.FromString(encoded).entries
+def _large_entries(request: bytes) -> Iterator[_Entry | None]:
+    """With None at each pause."""
+    for run in runs(request, 0, len(request)):
+        if not run.key:
+            yield from _parsed(request[run.start : run.end])
+        elif run.key == wire.tag(1):
+            yield from _large_entry(request, run.payload, run.end)
+        yield None
 
 
-def _large_entry(request: bytes, at: int, end: int) -> Iterator[tuple[Any, str, Any]]:
+def _large_entry(request: bytes, at: int, end: int) -> Iterator[_Entry | None]:
     resource: list[bytes] = []
     scopes: list[bytes] = []
     schema_url = ""
     for run in runs(request, at, end):
         if not run.key:
-            part = wire.delimited(1, request[run.start : run.end])
-            (entry,) = _parsed(schema.envelope_class(), part)
+            (entry,) = _parsed(wire.delimited(1, request[run.start : run.end]))
             resource += entry.resource
             scopes += entry.scopes
             schema_url = entry.schema_url or schema_url
@@ -95,31 +104,30 @@ def _large_entry(request: bytes, at: int, end: int) -> Iterator[tuple[Any, str, 
             raise TooLarge(f"a resource is larger than {PIECE_BYTES:,} bytes")
         if max(len(resource), len(scopes)) > MAX_SCOPES:
             break  # the caller refuses it
-        yield (), "", ()
-    yield resource, schema_url, scopes
+        yield None
+    yield _Entry(resource, scopes, schema_url)
 
 
 def _resource(encoded: bytes, schema_url: str) -> Resource:
-    descriptor, most = resource_pb2.Resource.DESCRIPTOR, MAX_RESOURCE_VALUES
-    if len(encoded) > PIECE_BYTES:
-        raise TooLarge(f"a resource is larger than {PIECE_BYTES:,} bytes")
-    if len(encoded) > 2 * most and count_values(encoded, 0, len(encoded), descriptor, most) > most:
-        raise TooLarge(f"a resource has more than {most:,} keys and values")
+    if (size := len(encoded)) > 2 * MAX_RESOURCE_VALUES:
+        descriptor, most = resource_pb2.Resource.DESCRIPTOR, MAX_RESOURCE_VALUES
+        if size > PIECE_BYTES:
+            raise TooLarge(f"a resource is larger than {PIECE_BYTES:,} bytes")
+        if count_values(encoded, 0, size, descriptor, most) > most:
+            raise TooLarge(f"a resource has more than {most:,} keys and values")
     return Resource.parse(encoded, schema_url)
 
 
 def _chunks(
-    signal: Signal, scope: bytes, most_items: int, charge: Callable[[int], None]
+    signal: Signal, scope: bytes, earlier_items: int, charge: Callable[[int], None]
 ) -> Steps[list[Chunk]]:
     is_metrics = signal is Signal.METRICS
-    if is_metrics and (frame := RECOGNISER.recognise(scope)):
-        return [frame]
     pieces: list[Chunk] = []
     items = 0
     for piece in scope_pieces(signal, scope) if len(scope) > PIECE_BYTES else (scope,):
         if piece is not None:
             pieces.append(Encoded(piece, schema.count_items(signal, piece)))
-            if (items := items + pieces[-1].items) > most_items:
+            if (items := items + pieces[-1].items) > MAX_ITEMS - earlier_items:
                 raise too_many_items(signal)
             if len(pieces) > 1:
                 charge(len(piece))

@@ -20,10 +20,10 @@ from racktel.system.turns import Steps
 if TYPE_CHECKING:  # it loads NumPy, which logs and traces do not need
     from racktel.model.layout import Frame, Layout, Selection
 
-STEP_WORK = 2000
+STEP_WORK = 1500
 SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, however small
 
-_MAX_SERIES_WORK = 5 * STEP_WORK
+_MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
 _TEXT_PER_UNIT = 250
 _RECORD_BYTES_PER_UNIT = 32

@@ -10,20 +10,24 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from racktel.caching import BoundedCache
 from racktel.component.budget import BUDGET, Claim
 from racktel.errors import BadData, TryAgain
 
 # What a sender can push before its call is read. Probing would raise it to many megabytes.
-_WINDOW_BYTES = 2**16
-WINDOW_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", _WINDOW_BYTES))
+_WINDOW_BYTES = 2**20
+WINDOW_OPTIONS = (
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", _WINDOW_BYTES),
+)
 
 _LEAST_PLACES = 3
 _PLACES_SHARE = 8  # of the budget, in messages of the largest size
 # While others wait, a read may take this long: less on a connection that has yet to finish one.
 _PATIENCE_SECONDS, _STRANGER_PATIENCE_SECONDS = 5, 1
 _READ_SECONDS = 30
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.25
+_CONNECTIONS_KEPT = 2**15
 
 
 @dataclass(eq=False, slots=True)
@@ -40,42 +44,48 @@ class MessageReader:
         self._largest = largest
         self._reading: set[_Read] = set()
         self._waiting: OrderedDict[str, dict[_Read, None]] = OrderedDict()  # by connection
-        self._proven: BoundedCache[str, bool] = BoundedCache(2**15)
+        self._proven: OrderedDict[str, None] = OrderedDict()  # connections that finished a read
         self._checking: asyncio.TimerHandle | None = None
 
-    async def read(self, call: Any, claim: Claim, seconds: float) -> bytes:
+    async def read(self, call: Any, connection: str, claim: Claim, seconds: float) -> bytes:
         """The call's message. It waits for a place for at most `seconds`."""
-        connection = call.peer()
-        read = _Read(connection, not self._proven.get(connection), asyncio.timeout(seconds))
+        read = _Read(connection, connection not in self._proven, asyncio.timeout(None))
         try:
             async with read.limit:
-                await self._take_place(read, claim)
-                read.limit.reschedule(asyncio.get_running_loop().time() + _READ_SECONDS)
+                self._check_later()
+                if self._has_place(read):
+                    read.began = time.monotonic()
+                    self._reading.add(read)
+                else:
+                    await self._wait_for_place(read, claim, seconds)
                 message = await call.read()
         except TimeoutError:
             why = "the message arrived too slowly" if read.began else "too much data is in flight"
             raise TryAgain(why, 1) from None
         finally:
-            self._leave(read)
+            self._reading.discard(read)
+            if self._waiting:
+                self._pass_places_on(read)
         if not isinstance(message, bytes):
-            raise BadData("the call has no message")
+            raise BadData("its message is missing, damaged, or over `max_recv_msg_size_mib`")
         if read.is_stranger:
-            self._proven.put(connection, True)
+            self._proven[connection] = None
+            if len(self._proven) > _CONNECTIONS_KEPT:
+                self._proven.popitem(last=False)
         return message
 
-    async def _take_place(self, read: _Read, claim: Claim) -> None:
-        if self._has_place(read):
-            read.began = time.monotonic()
-            self._reading.add(read)
-            return
-        claim.charge(2 * _WINDOW_BYTES)
-        read.place = asyncio.get_running_loop().create_future()
+    async def _wait_for_place(self, read: _Read, claim: Claim, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        claim.charge(_WINDOW_BYTES)
+        read.place = loop.create_future()
         self._waiting.setdefault(read.connection, {})[read] = None
         if read.is_stranger and len(self._waiting[read.connection]) == 1:
             # Stalled strangers pile up, so the newest is the likeliest to be sound.
             self._waiting.move_to_end(read.connection, last=False)
-        self._check_later()
+        read.limit.reschedule(loop.time() + seconds)
         await read.place
+        if not read.limit.expired():
+            read.limit.reschedule(None)
 
     def _has_place(self, read: _Read) -> bool:
         """The last place is for a connection that has shown that it sends, and holds no other."""
@@ -85,9 +95,8 @@ class MessageReader:
             return free > 0
         return not read.is_stranger and all(r.connection != read.connection for r in self._reading)
 
-    def _leave(self, read: _Read) -> None:
-        self._reading.discard(read)
-        self._stop_waiting(read)
+    def _pass_places_on(self, leaving: _Read) -> None:
+        self._stop_waiting(leaving)
         while chosen := next(filter(self._has_place, self._next_in_line()), None):
             self._stop_waiting(chosen)
             if chosen.connection in self._waiting:
@@ -107,13 +116,15 @@ class MessageReader:
                 del self._waiting[read.connection]
 
     def _check_later(self) -> None:
-        if self._checking is None and self._waiting:
+        if self._checking is None:  # one timer for all reads, which is far cheaper than one each
             self._checking = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._end_slow)
 
     def _end_slow(self) -> None:
         self._checking, now = None, time.monotonic()
-        for read in self._reading if self._waiting else ():
+        for read in self._reading:
             patience = _STRANGER_PATIENCE_SECONDS if read.is_stranger else _PATIENCE_SECONDS
-            if now - read.began > patience and not read.limit.expired():
+            is_late = now - read.began > (patience if self._waiting else _READ_SECONDS)
+            if is_late and not read.limit.expired():
                 read.limit.reschedule(0)
-        self._check_later()
+        if self._reading or self._waiting:
+            self._check_later()

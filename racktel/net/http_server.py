@@ -25,6 +25,7 @@ from racktel.net.tls import ServerTls, certificate_name, server_context
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _SHUTDOWN_SECONDS = 5
+_SHORT_BODY = 2**16
 # A malformed request is the sender's fault and gets its 400; aiohttp would log a traceback.
 _quiet_log = logging.getLogger("aiohttp.racktel")
 _quiet_log.setLevel(logging.CRITICAL)
@@ -266,15 +267,19 @@ class BodyReader:
     async def read(self, request: web.BaseRequest, claim: Claim) -> bytes:
         """The same, for a receiver that charges more to the claim as it decodes."""
         limit = self._settings.max_request_body_size
-        if (request.content_length or 0) > limit:
+        if (length := request.content_length or 0) > limit:
             raise _too_large(limit)
         encoding = request.headers.get("Content-Encoding", "").strip().lower()
         allowed = self._settings.compression_algorithms
         if allowed and encoding and encoding not in allowed:
             raise BadData(f"Content-Encoding `{encoding[:30]}` is not in `compression_algorithms`")
-        sent = await self._receive(request, claim, limit)
+        if request.content.is_eof() and 0 < length < _SHORT_BODY:
+            sent, held = request.content.read_nowait(), 0  # it came with its headers
+        else:
+            sent = await self._receive(request, claim, limit)
+            held = len(sent)
         body = await decompress_in_turn(encoding, sent, limit, claim, self._cost_per_byte)
-        claim.hold(self._in_flight, max(len(body) - len(sent), 0))
+        claim.hold(self._in_flight, max(len(body) - held, 0))
         return body
 
     async def _receive(self, request: web.BaseRequest, claim: Claim, limit: int) -> bytes:

@@ -1,6 +1,7 @@
 """OTLP/gRPC. Requests stay bytes: grpcio is given no deserialiser."""
 
 import contextlib
+import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -135,17 +136,19 @@ class OtlpGrpcServer:
         timeout: float = self._settings.ack_timeout
         if (remaining := call.time_remaining()) is not None:
             timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
-        address = unquote(call.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        connection = call.peer()
+        address = unquote(connection).partition(":")[2].rpartition(":")[0].strip("[]")
         try:
             with Claim(address, self._receiver.stats) as claim:
                 if (origin := await self._admit(call, address)) is None:
                     return b""
-                request = await self._reader.read(call, claim, timeout)
+                request = await self._reader.read(call, connection, claim, timeout)
                 claim.hold(self._in_flight, len(request))
                 claim.raise_to(COPIES * len(request))
                 batch = await self._decoded(signal, request, origin, claim)
                 del request
-                if (remaining := call.time_remaining()) is not None:
+                if remaining is not None:
+                    remaining -= time.monotonic() - claim.began
                     timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
                 rejected = await self._outlet.deliver(batch, timeout)
         except (BadData, TryAgain) as error:

@@ -91,3 +91,28 @@ def test_the_limit_of_a_parent_cgroup_counts(tmp_path, line, file):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert available_bytes(tmp_path) == MIB
+
+
+def of_service(cap, host, service, count, pid=1):
+    readings = (point(1, id=i) for i in range(count))
+    resource = {"host.name": host, "service.name": service, "process.pid": pid}
+    return len(passed(cap, metrics(gauge("g", *readings), resource=resource)))
+
+
+def test_a_greedy_sender_gives_way_and_is_the_one_told():
+    cap = build(CardinalityProcessor, {"max_series": 100})
+    assert [of_service(cap, "n1", "greedy", 30, pid) for pid in range(5)] == [30, 30, 30, 10, 0]
+    assert cap.rejected == (30, "new series of n1/greedy are over a limit of `test`")
+    assert of_service(cap, "n1", "modest", 20) == 20
+    assert sum(of_service(cap, "n1", "greedy", 30, pid) for pid in range(5)) == 80
+    assert of_service(cap, "n1", "modest", 90) == 50
+    assert cap.series == 100
+
+
+def test_many_names_win_a_host_nothing_and_the_hosts_own_readings_come_first():
+    cap = build(CardinalityProcessor, {"max_series": 100, "max_resources": 30})
+    for name in range(25):
+        of_service(cap, "n1", f"s{name}", 4)
+    assert of_service(cap, "n2", "app", 80) == 50
+    assert len(passed(cap, series("own", range(95)))) == 95
+    assert cap.series == 100

@@ -9,7 +9,7 @@ from typing import Any
 from racktel.component import Processor, Rejected, Sink
 from racktel.component.budget import Claim, current_claim
 from racktel.component.senders import peer_of, sender_of
-from racktel.component.slicing import Needs, Slices, slicing
+from racktel.component.slicing import Needs, Slices, sliced
 from racktel.component.stats import Stats
 from racktel.engine.delivery.clocks import Clocks
 from racktel.engine.delivery.losses import add_rejected, count_rejected, worse
@@ -109,11 +109,11 @@ class Router:
                 route.show_sinks(result)
 
     async def offer_foreign(self, batch: Batch, sender: str) -> None:
-        if not self.accepts(batch.signal):
+        if not (batch.items and self.accepts(batch.signal)):
             return
         with Claim(sender) as claim:
             try:
-                slices = await claim.run(slicing(batch, self._needs(batch.signal), claim))
+                slices = await sliced(batch, self._needs(batch.signal), claim)
             except (BadData, TryAgain) as error:
                 small = batch.with_parts(
                     part for part in batch.parts if part[1].items <= _FEW_ITEMS
@@ -128,7 +128,7 @@ class Router:
             slices.mark_compiled()
 
     def _needs(self, signal: Signal) -> Needs:
-        return reduce(Needs.joined, (route.needs for route in self.routes[signal]))
+        return reduce(Needs.joined, [route.needs for route in self.routes[signal]])
 
     async def deliver(self, batch: Batch, timeout: float) -> Rejected | None:
         if not batch.items:
@@ -142,7 +142,7 @@ class Router:
         try:
             if not self.accepts(batch.signal):
                 raise BadData(f"no pipeline here takes {batch.signal}")
-            slices = await claim.run(slicing(batch, self._needs(batch.signal), claim))
+            slices = await sliced(batch, self._needs(batch.signal), claim)
             for one in slices.batches:
                 await claim.turn()
                 kept, refused = self.clocks.judge(one, self.stats)
@@ -153,8 +153,8 @@ class Router:
         except (BadData, TryAgain):
             self.stats.count("refused", batch.signal, batch.items)
             raise
-        self.stats.count("accepted", batch.signal, sum(one.items for one in timely))
         for one in timely:
+            self.stats.count("accepted", batch.signal, one.items)
             self.stats.rates.add_batch(one)
         if mistimed and mistimed.items:  # only now, or a request that is sent again counts twice
             count_rejected(self.stats, batch, mistimed)

@@ -54,6 +54,7 @@ _NOTHING = re.compile(r"(?:[ \t\r\n]++|#[^\n]*+)*+")
 _COMMA, _EQUALS = re.compile(r"(?<!\\),"), re.compile(r"(?<!\\)=")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LONGEST_CACHED_KEY = 512
+_LONG_LINE = 2**16
 _MAX_LOOKAHEAD = 2**28  # characters searched in vain for closing quotes; it keeps the time linear
 _YEAR_5000_IN_SECONDS = 10**11
 
@@ -114,7 +115,7 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
             time_ns = now_ns if stamp is None else _time(int(stamp), precision, tags)
             if len(written) > MAX_FIELDS and written.count(",") > MAX_FIELDS:
                 raise ValueError(f"it has more than {MAX_FIELDS:,} fields or commas")
-            pairs = _FIELD.findall(written)
+            pairs = _FIELD.findall(written) if len(written) < _LONG_LINE else _many_pairs(written)
             fields += len(pairs)  # also those that are repeated or refused: they cost as much
             expanded += len(pairs) * (len(key) + 8 * len(tags))
             lines.append(Line(number, measurement, tags, _fields(pairs), time_ns))
@@ -124,6 +125,11 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
             raise TooLarge(f"the body has more than {MAX_FIELDS:,} fields")
         if expanded > MAX_EXPANDED_BYTES:
             raise TooLarge(f"its tags, once for each field, are over {MAX_EXPANDED_BYTES:,} bytes")
+
+
+def _many_pairs(written: str) -> list[tuple[str, str]]:
+    """Slower than `findall`, but other threads run meanwhile."""
+    return [(found[1], found[2]) for found in _FIELD.finditer(written)]
 
 
 def is_cluster_cockpit(tags: Tags) -> bool:
@@ -305,9 +311,9 @@ class LineConverter:
                         codes += _BOOLEAN_CODE
                     else:
                         codes += "d" if isinstance(value, float) or value >= 2**63 else "q"
+                    if not len(values) % _PER_STEP:
+                        yield
             rows.append((subject, tuple(names), codes))
-            if not len(rows) % _PER_STEP:
-                yield
         key = bare, tuple(rows)
         plan = self._plans.get(key)
         if plan is None:

@@ -1,0 +1,124 @@
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from racktel.component import headroom as measuring
+from racktel.component.budget import BUDGET, Claim, Pool
+from racktel.component.headroom import MIB, Headroom, OverShare
+from racktel.errors import TooLarge, TryAgain
+from racktel.system.turns import take_turn
+
+
+def fill(pool, peer, size):
+    """Takes until it is refused."""
+    with contextlib.suppress(TryAgain):
+        while True:
+            pool.take(Claim(peer), size)
+
+
+def test_a_flood_leaves_room_for_small_requests_and_then_for_other_peers():
+    pool = Pool(128 * MIB)
+    fill(pool, "flood", 4 * MIB)
+    assert pool.held == 112 * MIB
+    pool.take(Claim("flood"), 10_000)
+    fill(pool, "flood", 10_000)
+    pool.take(Claim("other"), MIB)
+    assert pool.held <= pool.capacity
+
+
+async def test_a_stalled_body_gives_way_to_one_that_has_arrived():
+    pool = Pool(10 * MIB)
+
+    async def stall():
+        with Claim("peer") as claim:
+            claim.began -= 2
+            async with claim.receiving(0):
+                claim.hold(pool, 9 * MIB)
+                await asyncio.Event().wait()
+
+    stalled = asyncio.create_task(stall())
+    await asyncio.sleep(0)
+    with Claim("peer") as claim:
+        claim.hold(pool, 5 * MIB)
+        with pytest.raises(TryAgain, match="too slowly"):
+            await stalled
+        assert pool.held == 5 * MIB
+    assert pool.held == 0
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """A simulated process of 80 MiB under a limit of 480, whose size the test sets."""
+    size = [80 * MIB]
+    monkeypatch.setattr(measuring, "resident_bytes", lambda: size[0])
+    monkeypatch.setattr(measuring.heap, "give_back", lambda: None)
+    headroom = BUDGET.follow(Headroom(480 * MIB, 384 * MIB, 1e-9))
+    yield size
+    BUDGET.unfollow(headroom)
+    assert BUDGET.promised == BUDGET.pool.held == 0
+
+
+def send(sender, mib, memory=None, new=True):
+    with Claim("127.0.0.1") as claim:
+        claim.sender = sender
+        claim.charge(int(mib * MIB), new)
+        if memory:
+            claim.expect_growth(int(mib * MIB))
+            memory[0] += int(mib * MIB)
+
+
+def test_the_sender_that_made_it_grow_is_refused_first_and_named(memory):
+    with pytest.raises(OverShare, match="the series of greedy have taken 2.. MiB"):
+        for _ in range(400):
+            send("greedy", 1, memory)
+    send("modest", 40)
+    memory[0] = 90 * MIB  # its series have expired
+    send("greedy", 100)
+    with pytest.raises(TooLarge, match="300 MiB of memory, and one request may take 228"):
+        send("modest", 300)
+
+
+def test_who_is_still_served_as_memory_runs_out(memory):
+    def served():
+        attempts = {
+            "large": lambda: send("a", 20, new=False),
+            "new series": lambda: send("a", 0.1),
+            "known series": lambda: send("a", 0.1, new=False),
+            "own": lambda: BUDGET.headroom.admit_own(100_000),
+        }
+        for name, attempt in attempts.items():
+            with contextlib.suppress(TryAgain):
+                attempt()
+                yield name
+
+    counts = []
+    for memory[0] in 300 * MIB, 400 * MIB, 440 * MIB, 470 * MIB, 481 * MIB, 300 * MIB:
+        names = list(served())
+        assert names == ["large", "new series", "known series", "own"][4 - len(names) :]
+        counts.append(len(names))
+    assert counts == [4, 3, 2, 1, 0, 4]
+
+
+def test_requests_in_flight_cannot_be_promised_the_same_memory(memory):
+    memory[0] = 200 * MIB
+    with Claim("a") as first:
+        first.charge(100 * MIB)
+        with pytest.raises(TryAgain, match="in flight"):
+            send("b", 100)
+    send("b", 100)
+
+
+async def test_long_work_takes_turns_with_other_peers_and_smaller_work():
+    order = []
+
+    async def work(name, peer, size, steps):
+        for _ in range(steps):
+            await take_turn(peer, size)
+            order.append(name)
+            time.sleep(0.021)
+
+    hogs = [work("hog", "a", 50 * MIB, 3) for _ in range(5)]
+    await asyncio.gather(*hogs, work("small", "a", MIB, 1), work("other", "b", 90 * MIB, 1))
+    assert {"small", "other"} <= set(order[:4])

@@ -1,0 +1,108 @@
+"""Decoding in steps must give what protobuf's own parser gives."""
+
+import json
+
+import pytest
+from google.protobuf import json_format
+from hypothesis import given
+from hypothesis import strategies as st
+
+from racktel.component.budget import Claim
+from racktel.component.slicing import Needs, slicing
+from racktel.errors import BadData, TooLarge
+from racktel.model.batch import Batch
+from racktel.model.decoding import decoding
+from racktel.model.large_json import json_to_protobuf
+from racktel.model.pieces import scope_pieces
+from racktel.model.schema import request_class, scope_class
+from racktel.model.signal import Signal
+from racktel.system.turns import finish
+from tests import otlp_data
+from tests.neighbours import requests as otlp
+
+
+def decoded(signal, body):
+    return finish(decoding(Signal(signal), body, {}, lambda _: None))
+
+
+def items(signal, *bodies):
+    """Each item with all that stands above it, however they are grouped."""
+    found = []
+    for body in bodies:
+        for entry in request_class(Signal(signal)).FromString(body).ListFields()[0][1]:
+            for scope in entry.scope_metrics if signal == "metrics" else entry.scope_logs:
+                above = str(entry.resource), scope.scope.name
+                if signal == "logs":
+                    found += [(above, one.SerializeToString()) for one in scope.log_records]
+                for metric in scope.metrics if signal == "metrics" else ():
+                    points = getattr(metric, metric.WhichOneof("data")).data_points
+                    found += [(above, metric.name, one.SerializeToString()) for one in points]
+    return found
+
+
+@pytest.mark.parametrize("shape", ["buckets", "exponential", "new series", "large logs"])
+def test_slices_hold_the_same_items_in_the_same_order(shape):
+    signal, body = otlp.COSTLY[shape]("n1", 0.15)
+    with Claim("peer") as claim:
+        slices = finish(slicing(decoded(signal, body), Needs(True, True, False), claim)).batches
+    assert len(slices) > 3
+    assert items(signal, *(one.encode() for one in slices)) == items(signal, body)
+
+
+def test_a_relay_alters_no_byte_and_a_merging_processor_gets_whole_metrics():
+    body = otlp.many_series("n1", 9000)
+    for needs in Needs(False, False, False), Needs(True, True, True):
+        with Claim("peer") as claim:
+            (whole,) = finish(slicing(decoded("metrics", body), needs, claim)).batches
+        assert whole.encode() == body
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "cause"),
+    [
+        ("one endless point", 0.1, "a data point is larger than 262,144 bytes"),
+        ("empty attributes", 0.1, "more than 20,000 values"),
+        ("crowded resource", 1, "more than 4,096 keys and values"),
+        ("empty scopes", 0.1, "more than 100,000 resources or scopes"),
+        ("empty spans", 0.12, "more than 1,000,000 spans"),
+    ],
+)
+def test_what_is_over_a_limit_is_refused_by_name(shape, size, cause):
+    with pytest.raises(TooLarge, match=cause):
+        decoded(*otlp.COSTLY[shape]("n1", size))
+
+
+SCOPE = otlp.metric("a", *(otlp.number_point(n, 1, id=n) for n in range(12))) * 2
+
+
+@given(st.integers(0, len(SCOPE) - 1), st.integers(0, 255))
+def test_damage_is_refused_or_read_as_protobuf_reads_it(at, byte):
+    def points(scope):
+        metrics = scope_class(Signal.METRICS).FromString(scope).metrics
+        return [(m.name, p.SerializeToString()) for m in metrics for p in m.gauge.data_points]
+
+    damaged = SCOPE[:at] + bytes([byte]) + SCOPE[at + 1 :]
+    try:
+        pieces = [one for one in scope_pieces(Signal.METRICS, damaged, 100) if one is not None]
+        for piece in pieces:
+            Batch.decode(Signal.METRICS, otlp.nested(1, otlp.nested(2, piece)))
+    except BadData:
+        return
+    assert [point for piece in pieces for point in points(piece)] == points(damaged)
+
+
+@pytest.mark.parametrize("snake_case", [False, True])
+def test_large_json_reads_as_small_json_does(snake_case):
+    points = [otlp_data.point(n, 5, id=f'é"],{n}') for n in range(400)]
+    wide = {"bucketCounts": list(range(9000)), "explicitBounds": [0.5] * 8999}
+    metrics = (
+        otlp_data.gauge("g", *points),
+        {"name": "x" * 40_000, "histogram": {"dataPoints": [wide]}},
+    )
+    message = otlp_data.request(Signal.METRICS, metrics, {"host.name": "n1"}, {"name": "s"})
+    document = json_format.MessageToDict(message, preserving_proto_field_name=snake_case)
+    text = json.dumps(document | {"unknown": [{}] * 9000}, indent=1).encode()
+    encoded = finish(json_to_protobuf(b"\xef\xbb\xbf" + text, type(message), lambda _: None))
+    assert type(message).FromString(encoded) == message
+    with pytest.raises(BadData, match="invalid OTLP/JSON"):
+        finish(json_to_protobuf(text[:-9], type(message), lambda _: None))
