@@ -135,6 +135,9 @@ class Headroom:
         if self.used > self.soft_limit or began >= self._next_shrink:
             self._next_shrink = began + _SHRINK_SECONDS
             shrink_caches(0.5)
+            heap.trim()
+            self._measure()
+        if self.used > self.soft_limit:  # a full collection holds the loop, so it comes last
             heap.give_back()
             self._measure()
         self._next_relief = began + max((time.monotonic() - began) / _RELIEF_SHARE, 0.25)

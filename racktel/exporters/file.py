@@ -59,6 +59,7 @@ class FileExporter(Exporter[FileSettings]):
 
     def __init__(self, settings: FileSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.reads_items = settings.format != "proto"
         self._path = Path(settings.path)
         self._descriptor = -1
         self._is_lines = settings.format == "json" and settings.compression == "none"

@@ -85,6 +85,7 @@ class MqttExporter(Exporter[MqttExporterSettings]):
 
     def __init__(self, settings: MqttExporterSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.reads_items = settings.format != "otlp"
         self._tls = settings.tls_context()
         self._writer = CockpitWriter(settings.meta_as_tags, NANOSECONDS[settings.precision])
         self._connection: Connection | None = None
