@@ -1,5 +1,6 @@
 """The `otlp_http` exporter."""
 
+import asyncio
 from typing import Literal
 
 from google.protobuf.message import DecodeError
@@ -120,7 +121,10 @@ class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
 
     async def send(self, batch: Batch) -> Rejected | None:
         settings = self.settings
-        body = to_json(batch.message()) if settings.encoding == "json" else batch.encode()
+        if settings.encoding == "json":  # seconds for a large batch, so not on the event loop
+            body = await asyncio.to_thread(to_json, batch.message())
+        else:
+            body = batch.encode()
         body = compress(settings.compression, body)
         headers = with_credentials(self._headers, self.context, settings.auth)
         reply = await self._client.request("POST", settings.url(batch.signal), headers, body)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 import zlib
-from typing import TypeVar
 
 from aiohttp import web
 
@@ -22,9 +21,7 @@ from racktel.api import (
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.store import SeriesStore
 from racktel.net.http_server import begin_stream
-from racktel.system.turns import Steps, take_turn
-
-T = TypeVar("T")
+from racktel.system.turns import in_turns
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -80,7 +77,7 @@ class PrometheusExporter(Sink[PrometheusSettings]):
     async def _keep_expiring(self) -> None:
         while True:
             await asyncio.sleep(self.settings.metric_expiration / 4)
-            await _in_turns(self.store.expire(time.monotonic()))
+            await in_turns(self.store.expire(time.monotonic()))
 
     async def _scrape(self, request: web.BaseRequest) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})
@@ -92,18 +89,8 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         if request.method == "HEAD":
             return response
         steps = self.store.render_in_steps(time.monotonic(), self.settings.send_timestamps)
-        for chunk in await _in_turns(steps):
+        for chunk in await in_turns(steps):
             await response.write(gzip.compress(chunk) if gzip else chunk)
             await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements
         await response.write_eof(gzip.flush() if gzip else b"")
         return response
-
-
-async def _in_turns(steps: Steps[T]) -> T:
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        await take_turn()

@@ -93,3 +93,14 @@ async def take_turn(peer: str = _OWN, size: int = 0) -> None:
     turns = _turns.get(loop) or _turns.setdefault(loop, _Turns())
     if (turn := turns.join(loop, peer, size)) is not None:
         await turn
+
+
+async def in_turns(steps: Steps[T]) -> T:
+    """The result of the collector's own work, with a turn taken at each pause."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        await take_turn()

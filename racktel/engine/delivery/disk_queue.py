@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
-from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack
+from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack, unpacking
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, QueueFull, Receipt, first_request
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
@@ -20,6 +20,7 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import MAX_SCOPES, Batch
 from racktel.model.signal import Signal
+from racktel.system.turns import in_turns
 
 T = TypeVar("T")
 
@@ -292,14 +293,14 @@ class DiskQueue:
         while lane.has_unread and lane.window_memory < wanted:
             if 0 < max_items <= lane.window_items:
                 return
-            step = min(wanted, WINDOW_BYTES // 2)  # each is decoded without a break
+            step = min(wanted, WINDOW_BYTES // 2)
             try:
-                found = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
+                records, reached = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
             except OSError as error:
                 self._stats.error("disk_failed", f"cannot read the queue: {describe(error)}")
                 await asyncio.sleep(_DISK_RETRY_SECONDS)
             else:
-                lane.load(*found)
+                lane.load(await in_turns(unpacking(self._signal, records)), reached)
                 self._write_soon(_RELEASE_DELAY)
 
     def remove(self, entry: Entry) -> None:

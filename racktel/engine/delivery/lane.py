@@ -1,5 +1,6 @@
 """One log of a disk queue, as the event loop sees it: what is to be written, and what to send."""
 
+import contextlib
 import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from racktel.component.stats import Stats
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
-from racktel.errors import BadData
+from racktel.errors import BadData, TooLarge
 from racktel.model.batch import Batch
+from racktel.model.decoding import decoding
 from racktel.model.signal import Signal
 from racktel.net.compression import compress, decompress
+from racktel.system.turns import Steps
 
 WINDOW_BYTES = 8 * 2**20
+_DECODED_AT_ONCE = 2**18
 
 
 def pack(batch: Batch, note: str = "") -> Payload:
@@ -29,6 +33,24 @@ def unpack(signal: Signal, payload: Payload) -> Batch:
     if not payload.intact:
         raise BadData("its checksum is wrong")
     return Batch.decode(signal, decompress("zstd", payload.body, payload.plain_size))
+
+
+def unpacking(signal: Signal, records: list[QueueRecord]) -> Steps[list[tuple[QueueRecord, Batch]]]:
+    """Those that are intact, each with its batch."""
+    found = []
+    for record in records:
+        with contextlib.suppress(BadData):
+            found.append((record, (yield from _unpacking(signal, record.payload))))
+        yield
+    return found
+
+
+def _unpacking(signal: Signal, payload: Payload) -> Steps[Batch]:
+    if payload.intact and payload.plain_size > _DECODED_AT_ONCE:
+        plain = decompress("zstd", payload.body, payload.plain_size)
+        with contextlib.suppress(TooLarge):  # limits for strangers do not bind what was taken
+            return (yield from decoding(signal, plain, {}, lambda _: None))
+    return unpack(signal, payload)
 
 
 class Staged(NamedTuple):
@@ -125,15 +147,11 @@ class Lane:
                 staged = self.unstage()
                 self._admit(staged.batch, self.read, staged.payload.time_ns, on_disk=False)
 
-    def load(self, records: list[QueueRecord], reached: Mark) -> None:
+    def load(self, records: list[tuple[QueueRecord, Batch]], reached: Mark) -> None:
         """Take in what was read from the log. Whatever is not among it was damaged."""
-        for record in records:
+        for record, batch in records:
             if record.start < self.read:
                 continue  # it was admitted or given up during the read
-            try:
-                batch = unpack(self._signal, record.payload)
-            except BadData:
-                continue
             self._skip_damage(record.start)
             self._admit(batch, record.start, record.payload.time_ns)
             self.read = record.end
