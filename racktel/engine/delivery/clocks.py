@@ -1,7 +1,7 @@
 """Judges the times of the metrics that senders push, while the sender can still be told."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,6 +21,15 @@ _SET_CLOCK_NS = 1_735_689_600 * 10**9  # 2025. A board with no battery starts ea
 _FAR_BEHIND_NS = 3600 * 10**9
 _WRONG_UNIT_NS = 10**17  # 1973. Today's microseconds, read as nanoseconds, are earlier
 _WATCH_SECONDS = 10
+_Field = descriptor_pb2.FieldDescriptorProto
+# A point's commonest other fields. The parser is slow to keep those that it does not know.
+_SKIPPED = {
+    "start": (2, _Field.TYPE_FIXED64),
+    "as_double": (4, _Field.TYPE_FIXED64),
+    "as_int": (6, _Field.TYPE_FIXED64),
+    "attribute": (7, _Field.TYPE_BYTES),
+    "histogram_attribute": (9, _Field.TYPE_BYTES),
+}
 
 
 class _Lag(NamedTuple):
@@ -88,7 +97,9 @@ class Clocks:
 def _newest_time(chunk: Chunk) -> int:
     """0 if no point has a time."""
     if isinstance(chunk, Encoded):
-        return max(_times_in(chunk), default=0)
+        found = _times_in(chunk)
+        packed = bytes(found)
+        return max(found[:1] if packed == packed[:8] * len(found) else found, default=0)
     times = chunk.times
     return int(times[times.argmax()])  # far quicker than `max` for a short array
 
@@ -111,21 +122,27 @@ def _span(nanoseconds: int) -> str:
     return f"{seconds:.0f} seconds"
 
 
-def _times_in(chunk: Encoded) -> Iterable[int]:
-    found: list[int] = []
+def _times_in(chunk: Encoded) -> Sequence[int]:
+    """A list of numbers would cost more than the parsing, so they are taken as packed bytes."""
+    packed = b""
     for _, body in _times_class().FromString(chunk.data).metrics.ListFields():
-        found += body.points.times
-    return found
+        points = body.points
+        if size := 8 * len(points.times):
+            points.DiscardUnknownFields()
+            for name in _SKIPPED:
+                points.ClearField(name)
+            packed += points.SerializeToString()[-size:]
+    return memoryview(packed).cast("Q")
 
 
 @cache
 def _times_class() -> Any:
     """ScopeMetrics with only the time repeated, so the parser merges all points into one list."""
-    field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="times.proto", syntax="proto3")
-    file.message_type.add(name="Point").field.add(
-        name="times", number=3, type=field.TYPE_FIXED64, label=field.LABEL_REPEATED
-    )
+    point = file.message_type.add(name="Point")
+    point.field.add(name="times", number=3, type=_Field.TYPE_FIXED64, label=_Field.LABEL_REPEATED)
+    for name, (number, kind) in _SKIPPED.items():
+        point.field.add(name=name, number=number, type=kind)
     for name, inner, fields in (
         ("Body", ".Point", {"points": 1}),
         ("Metric", ".Body", {kind.name.lower(): int(kind) for kind in Kind}),
@@ -133,7 +150,7 @@ def _times_class() -> Any:
     ):
         message = file.message_type.add(name=name)
         for key, number in fields.items():
-            message.field.add(name=key, number=number, type=field.TYPE_MESSAGE, type_name=inner)
+            message.field.add(name=key, number=number, type=_Field.TYPE_MESSAGE, type_name=inner)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Scope"))

@@ -78,5 +78,6 @@ def count_dropped(stats: Stats, reason: str, batch: Batch, detail: str) -> None:
 def _items_by_sender(parts: Iterable[Part], origin: Mapping[str, str]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for resource, chunk in parts:
-        counts[sender_of(resource, origin)] += chunk.items
+        is_known = origin or any(resource.author)  # a queue on disk does not keep the peer
+        counts[sender_of(resource, origin) if is_known else ""] += chunk.items
     return counts

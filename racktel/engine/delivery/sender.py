@@ -213,10 +213,14 @@ class Sender:
     async def _wait_for_landing(self) -> None:
         """With a consumer to spare, only for as long as a quick destination would take."""
         self._landed.clear()
-        if self._width():
-            await _wait(self._landed, _SLOW_SECONDS)
-        else:
+        if not self._width():
             await self._landed.wait()
+            return
+        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._landed.set)
+        try:
+            await self._landed.wait()
+        finally:
+            timer.cancel()
 
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one at a time."""
