@@ -7,7 +7,7 @@ import os
 import resource
 import stat
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class FileTracker:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4  # listeners need theirs
         self._max_open = max(min(settings.max_concurrent_files, descriptors), 1)
         self._open: OrderedDict[Tail, None] = OrderedDict()
+        # A search can race with the rotation's later steps, so it is repeated.
+        self._rotations: deque[dict[str, int]] = deque(maxlen=5)
         self.tails: list[Tail] = []
         self.retired: list[Tail] = []  # a copy or an archive of one of these may yet turn up
         self.complaints: list[str] = []
@@ -101,6 +103,8 @@ class FileTracker:
             elif tail.path == path:
                 continue
             rotated[path] = min(rotated.get(path, modified_ns), modified_ns)
+        self._rotations.appendleft(rotated)
+        rotated = {path: ns for earlier in self._rotations for path, ns in earlier.items()}
         live = dict.fromkeys(self.tails)
         for tail in lost:
             del live[tail]
@@ -186,7 +190,8 @@ class FileTracker:
                 try:
                     if path and stat.S_ISREG((status := os.lstat(location)).st_mode):
                         is_unseen = path == family and status.st_mtime_ns > rotated[path]
-                        is_unseen &= not self._globs.excludes(location)
+                        # An empty one may be about to become a copy or an archive.
+                        is_unseen &= status.st_size > 0 and not self._globs.excludes(location)
                         yield _Sighting(location, status, path, is_unseen)
                 except OSError:
                     continue

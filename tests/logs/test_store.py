@@ -280,6 +280,22 @@ def test_a_tier_with_nowhere_to_send_logs_keeps_them(processes, tmp_path, tier):
     eventually(lambda: "second" in follower.log.read_text())
     assert len(follower.log.read_text().splitlines()) == 2
     assert messages() == ["first", "second"]
+    with contextlib.closing(sqlite3.connect(folder().parent / tier / "logs.db")) as database:
+        assert database.execute("SELECT peer FROM shares").fetchall() == [("127.0.0.1",)]
+
+
+def test_the_node_keeps_the_kernels_lines_and_believes_no_senders_mark(processes, tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/kmsg").touch()
+    address = f"127.0.0.1:{free_port()}"
+    env = {"RACKTEL_OTLP_GRPC": "127.0.0.1:0", "RACKTEL_PROMETHEUS": "127.0.0.1:0"}
+    env |= {"RACKTEL_OTLP_HTTP": address, "RACKTEL_ROOT": tmp_path, "RACKTEL_KERNEL_LOG": "on"}
+    processes.racktel("node", env=env)
+    (tmp_path / "dev/kmsg").write_text("3,7,1,-;real\n")
+    forged = batch({marks.WRITER: "kernel"}, "forged").encode()
+    assert collector.post(f"http://{address}/v1/logs", forged) == 200
+    assert eventually(lambda: logs("--text=real")).endswith(" ERROR [kernel]: real\n")
+    assert logs("--text=forged").endswith(" test: forged\n")
 
 
 @pytest.mark.parametrize(("tier", "name"), [("node", "CLUSTER"), ("cluster", "BACKEND")])

@@ -138,6 +138,20 @@ def test_a_file_written_and_rotated_while_the_tier_is_killed_arrives_whole(
     assert eventually(lambda: set(kept()) == set(written))
 
 
+async def test_an_archive_that_is_seen_while_still_empty_is_not_read_as_text(tmp_path):
+    log = tmp_path / "app.log"
+    append(log, "one")
+    async with following(tmp_path) as receiver:
+        await settled(receiver, "one")
+        (tmp_path / "app.log.1.gz").touch()
+        log.rename(tmp_path / "app.log.1")
+        append(log, "two")
+        await settled(receiver, "two")
+        (tmp_path / "app.log.1.gz").write_bytes(gzip.compress(b"one\n") + b"\n")
+        append(log, "three")
+        assert await settled(receiver, "three") == ["one", "two", "three"]
+
+
 async def test_a_position_waits_for_its_lines_to_be_safe(tmp_path):
     append(tmp_path / "app.log", "one", "two")
     async with following(tmp_path, refusal=TryAgain("full")) as receiver:
