@@ -137,6 +137,10 @@ def _insert(connection: sa.Connection, pairs: list[tuple[Job, Record]]) -> None:
         return
     used = {name for job, _ in pairs for name in job.metrics}.intersection(COLUMN_FIGURES)
     values = [rows.row_of(job, record, used) for job, record in pairs]
+    # Each column costs time in every row, so leave out those that none of them has.
+    for name in [name for name in values[0] if all(row[name] is None for row in values)]:
+        for row in values:
+            del row[name]
     # Asking for the new keys back would cost a statement a row.
     last = connection.scalar(sa.select(sa.func.max(jobs.c.key))) or 0
     connection.execute(jobs.insert().values(analysis_version=VERSION), values)

@@ -25,7 +25,7 @@ from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.neighbours import Lodger, Neighbourhood, tell_tenants
 from racktel.jobs.storage.schema import inbox, jobs, timelines
-from racktel.jobs.tracks import NODE_PERIOD, NODE_PREFIX
+from racktel.jobs.tracks import NODE_PREFIX
 
 
 class Digested(NamedTuple):
@@ -79,7 +79,7 @@ class Draft:
         self._obsolete: dict[int, str] = {}  # keys and node lists of jobs to delete
         self._lodgers: list[Lodger] = []
         self._neighbourhood: Neighbourhood | None = None
-        self._runtime = float(NODE_PERIOD)
+        self._runtime = 0.0
         with np.errstate(all="ignore"):
             with database.reading() as connection:
                 self._rows = self._job_rows(connection)
@@ -94,6 +94,8 @@ class Draft:
                     self._neighbourhood = Neighbourhood(database, connection, raw_id, stays)
                     plotted = sa.select(timelines.c.job).where(timelines.c.job.in_(self._stored))
                     self._plotted = set(connection.scalars(plotted.distinct()))
+                elif self._tracks:
+                    self._runtime = max(stay.last - stay.start for *_, stay in self._tracks.stays())
                 elif self._tracks.has_news:
                     self._divide_energy(connection)
             if self._neighbourhood:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,18 +37,21 @@ def row_of(
     row["severity"] = int(job.findings[0].severity) if job.findings else None
     row["record"] = record and pack(record)
     row["report"] = pack((job.findings, job.daos_io)) if job.findings or job.daos_io else None
-    row["details"] = _pack_details(job) if job.coverage or job.former_keys else None
-    return row | hours_of(job)
+    has_details = job.coverage or job.former_keys
+    row["details"] = (
+        _pack_details(tuple(job.coverage.items()), job.former_keys) if has_details else None
+    )
+    row.update(hours_of(job))
+    return row
 
 
-def _pack_details(job: Job) -> bytes:
+@lru_cache(64)  # jobs that only accounting knows nearly all have the same
+def _pack_details(coverages: tuple[tuple[str, Coverage], ...], former: tuple[int, ...]) -> bytes:
     """Figures that share their coverage are listed together."""
     alike: dict[Coverage, list[str]] = {}
-    for name, coverage in job.coverage.items():
+    for name, coverage in coverages:
         alike.setdefault(coverage, []).append(name)
-    return pack(
-        ([(one.sampled, one.source, names) for one, names in alike.items()], job.former_keys)
-    )
+    return pack(([(one.sampled, one.source, names) for one, names in alike.items()], former))
 
 
 def job_in(row: Mapping[Any, Any]) -> Job:
