@@ -45,11 +45,11 @@ class Stats:
     ) -> None:
         """`sender` is whose data it was, as `sender_of` names them."""
         self.dropped[reason, signal] += items
-        what = signal.item_name.replace("_", " ")
+        what = f"{signal.item_name.replace('_', ' ')} ({reason})"
         if sender:
             self.losses.dropped(sender, reason, items, detail)
             what += f" of {sender}"
-        self._report(reason, f"dropped {items:,} {what} ({reason}): {detail}".removesuffix(": "))
+        self._report(reason, f"dropped {items:,} {what}: {detail}".removesuffix(": "))
         if items and reason not in _INTENDED:
             self.note_loss(reason, sender)
 

@@ -41,9 +41,8 @@ def test_a_drop_names_its_sender_and_an_absent_source_is_no_fault(processes, tmp
     assert collector.send("modest", 100) == "ok"
     shown = racktel("status", collector.address)
     assert shown.returncode == 1
-    assert "problem: processor cardinality (metrics): dropped 500 metric points of n1/greedy" in (
-        shown.stdout
-    )
+    dropped = "dropped 500 metric points (cardinality) of n1/greedy"
+    assert f"problem: processor cardinality (metrics): {dropped}" in shown.stdout
     rows = {
         line.split()[0]: line.split()[2:] for line in shown.stdout.split("\n") if line[:3] == "n1/"
     }

@@ -117,31 +117,44 @@ class Attempts:
 
     async def _send_alone(self, entry: Entry, limits: tuple[int, int]) -> Exception | None:
         entry.pieces = [piece for batch in entry.unsent for piece in split(batch, *limits)]
-        halvings, refused = _MOST_HALVINGS if self.rejecting_since is None else 0, 0
+        failure, refused, why = await self._send_pieces(entry)
+        if why:
+            lost = entry.batch.with_parts(refused)
+            await self._queue.bury(lost, describe(why))
+            count_dropped(self._stats, "rejected", lost, describe(why))
+            entry.rejected = add_rejected(entry.rejected, Rejected(lost.items, describe(why)))
+            if lost.items == entry.batch.items:
+                if not self._rejections:
+                    self._first_rejection = time.time()
+                self._rejections += 1
+                self._finish(entry, why)
+                return None
+        if not failure:
+            self._rejections = 0
+            self._finish(entry)
+        return failure
+
+    async def _send_pieces(
+        self, entry: Entry
+    ) -> tuple[Exception | None, list[Part], BadData | None]:
+        """The failure that stopped it, the parts that were rejected before that, and why."""
+        halvings = _MOST_HALVINGS if self.rejecting_since is None else 0
+        refused: list[Part] = []
+        why = None
         while entry.pieces:
             rejected, error, unsent = await self._endpoints.send(entry.pieces[0])
             entry.rejected = add_rejected(entry.rejected, rejected)
             if unsent:
                 entry.pieces[0] = unsent
                 if not isinstance(error, BadData):
-                    return error
+                    return error, refused, why
                 if halvings and (halves := _halves_by_sender(unsent)):
                     entry.pieces[:1], halvings = halves, halvings - 1
                     continue
-                await self._queue.bury(unsent, describe(error))
-                count_dropped(self._stats, "rejected", unsent, describe(error))
-                lost = Rejected(unsent.items, describe(error))
-                entry.rejected = add_rejected(entry.rejected, lost)
-                if (refused := refused + unsent.items) == entry.batch.items:
-                    if not self._rejections:
-                        self._first_rejection = time.time()
-                    self._rejections += 1
-                    self._finish(entry, error)
-                    return None
+                refused += unsent.parts
+                why = error
             del entry.pieces[0]
-        self._rejections = 0
-        self._finish(entry)
-        return None
+        return None, refused, why
 
     def _finish(self, entry: Entry, error: BadData | TryAgain | None = None) -> None:
         if isinstance(entry, _Share):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from racktel.component import Rejected
-from racktel.component.senders import peer_of, sender_of
+from racktel.component.senders import sender_of
 from racktel.component.stats import Stats
 from racktel.model.batch import Batch, Part
 
@@ -71,18 +71,19 @@ def count_rejected(stats: Stats, batch: Batch, rejected: Rejected) -> None:
 
 
 def count_dropped(stats: Stats, reason: str, batch: Batch, detail: str) -> None:
-    for sender, items in _items_by_sender(batch.parts, batch.origin).items():
-        if sender != peer_of(batch.origin):
-            stats.drop(reason, batch.signal, items, detail, sender)
-            continue
-        # The data names nobody. Its peer is known only until it has been through a disk.
-        stats.drop(reason, batch.signal, items, detail)
-        if batch.origin:
-            stats.losses.dropped(sender, reason, items, detail)
+    """One line in the log, however many senders the batch holds."""
+    senders = _items_by_sender(batch.parts, batch.origin)
+    if len(senders) == 1:
+        stats.drop(reason, batch.signal, batch.items, detail, *senders)
+        return
+    stats.drop(reason, batch.signal, batch.items, detail)
+    for sender, items in senders.items():
+        stats.losses.dropped(sender, reason, items, detail)
 
 
 def _items_by_sender(parts: Iterable[Part], origin: Mapping[str, str]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for resource, chunk in parts:
-        counts[sender_of(resource, origin)] += chunk.items
+        is_known = origin or any(resource.author)  # a queue on disk does not keep the peer
+        counts[sender_of(resource, origin) if is_known else ""] += chunk.items
     return counts
