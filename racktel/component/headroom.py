@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from typing import Any
 
-from racktel.caching import shrink_caches
+from racktel.caching import BoundedCache, shrink_caches
 from racktel.component.senders import printable
-from racktel.errors import TryAgain
+from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
 
@@ -16,6 +16,7 @@ _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
 _HALF_LIFE_SECONDS = 300  # of the growth held against a sender; series expire in that time
 _SENDERS_KEPT = 256
+_IN_VAIN_SECONDS, _FORGOTTEN_SECONDS = 10, 60
 # One sender may hold this many times what it leaves free.
 _GREED = 3
 
@@ -39,6 +40,8 @@ class Headroom:
         self._working: dict[str, int] = {}  # the same, by sender, of what may stay
         self._grown: Counter[str] = Counter()
         self._next_relief = self._next_shrink = 0.0
+        self._small = (limit - soft_limit) // 16
+        self._refused: BoundedCache[str, tuple[float, float]] = BoundedCache(_SENDERS_KEPT)
 
     @property
     def largest_request(self) -> int:
@@ -61,13 +64,32 @@ class Headroom:
         self._relieve()
         if self._fits(sender, cost, in_flight, is_new):
             return
+        refusal = self._shortage()
         if self._fits("", cost, in_flight, is_new):
-            raise OverShare(
+            refusal = OverShare(
                 f"the series of {sender} have taken {self._grown[sender] // MIB:,} MiB, and the "
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        raise self._shortage()
+        if self._is_in_vain(sender, cost):
+            raise TooLarge(f"{refusal}; only smaller requests fit until series expire")
+        raise refusal
+
+    def _is_in_vain(self, sender: str, cost: int) -> bool:
+        """Whether to stop a large request's retries, because series hold the memory for minutes.
+
+        A relay would retry it at the head of its queue, ahead of all its other senders. Told
+        that it is too large, it sends the rest in parts.
+        """
+        small_ones_pass = self._fits("", 0, 0, True)
+        series_hold_it = 4 * self._grown.total() > self.used - self.idle
+        if cost <= self._small or not (small_ones_pass and series_hold_it):
+            return False
+        now = time.monotonic()
+        first, last = self._refused.get(sender) or (now, now)
+        first = now if now - last > _FORGOTTEN_SECONDS else first
+        self._refused.put(sender, (first, now))
+        return now - first >= _IN_VAIN_SECONDS
 
     def expect_growth(self, sender: str, cost: int) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""
@@ -92,7 +114,7 @@ class Headroom:
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
         spike, held = self.limit - self.soft_limit, self._grown.get(sender, 0) + cost
-        if held <= spike // 16:
+        if held <= self._small:
             return self.used + cost <= self.soft_limit + spike * (2 if is_new else 3) // 4
         left = self.soft_limit - self.used - cost
         return in_flight <= left and held <= _GREED * left

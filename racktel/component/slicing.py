@@ -71,9 +71,9 @@ def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
     """Raises TryAgain or TooLarge if there is no room for what the batch will take."""
     size, is_encoded = 0, True
     for resource, chunk in batch.parts:
-        size += len(resource.fields) + (chunk.size if chunk.is_encoded else 0)
+        size += len(resource.fields) + (COPIES * chunk.size if chunk.is_encoded else 0)
         is_encoded &= chunk.is_encoded
-    claim.raise_to(COPIES * size)
+    claim.raise_to(size)
     if is_encoded and not needs.reads_items:
         return Slices(_grouped(batch, [(part, 0) for part in batch.parts]))
     if batch.signal is Signal.METRICS:

@@ -80,6 +80,18 @@ def test_the_sender_that_made_it_grow_is_refused_first_and_named(memory):
         send("modest", 300)
 
 
+def test_a_large_request_is_not_retried_for_as_long_as_series_hold_the_memory(memory, monkeypatch):
+    monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 0)
+    memory[0] = 300 * MIB  # such as a queue, which drains
+    with pytest.raises(TryAgain, match="memory is short"):
+        send("relay", 80)
+    memory[0] = 80 * MIB
+    send("greedy", 220, memory)
+    with pytest.raises(TooLarge, match="only smaller requests fit"):
+        send("relay", 80)
+    send("relay", 40)
+
+
 def test_who_is_still_served_as_memory_runs_out(memory):
     def served():
         attempts = {

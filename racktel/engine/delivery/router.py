@@ -136,7 +136,8 @@ class Router:
         if (claim := current_claim()) is None:
             with Claim(peer_of(batch.origin)):
                 return await Router.deliver(self, batch, timeout)
-        claim.sender = sender_of(batch.parts[0][0], batch.origin)
+        # A relay's request has many senders. The one with the most in it answers for its cost.
+        claim.sender = sender_of(max(batch.parts, key=lambda part: part[1].items)[0], batch.origin)
         self.stats.show_taps(batch)
         mistimed, timely = None, []
         try:
