@@ -29,7 +29,6 @@ from racktel.model.attributes import Value
 from racktel.model.resource import HOST, INSTANCE, SERVICE, local_host_name
 from racktel.net.address import join_address, without_login
 
-from .discovery import FileDiscovery
 from .exposition import PageReader
 from .plan import ScrapedSample
 from .relabel import relabelled
@@ -140,7 +139,6 @@ class PrometheusSource(Source[ScrapeSettings]):
         super().__init__(dataclasses.replace(settings, collection_interval=Duration(tick)), context)
         self._clients: list[tuple[ClientTls, HttpClient]] = []
         self._named = settings.pages()
-        self._discovery = FileDiscovery(settings)
         self._files = BlockingCalls(self.id)
         self._follower: asyncio.Task[None] | None = None
         self._exporters: dict[object, ScrapeTarget] = {}
@@ -153,6 +151,9 @@ class PrometheusSource(Source[ScrapeSettings]):
 
     async def open(self) -> None:
         if any(job.file_sd_configs for job in self.settings.jobs()):
+            from .discovery import FileDiscovery
+
+            self._discovery = FileDiscovery(self.settings)
             first = asyncio.create_task(self._look())
             self._follower = asyncio.create_task(self._follow_files(first))
             await asyncio.wait([first], timeout=5)  # a hung mount must not hold up the start

@@ -1,5 +1,8 @@
 """`validate` on files that need the Go Collector."""
 
+import subprocess
+import sys
+
 import pytest
 
 from racktel.config.document import parse_document
@@ -51,3 +54,19 @@ def test_an_undefined_processor_is_left_out_only_if_it_cannot_be_a_slip():
         with pytest.raises(ConfigError, match="is not defined under") as refusal:
             check(text % (defined, listed))
         assert "Go Collector" not in str(refusal.value)
+
+
+def test_components_that_are_not_configured_are_not_loaded():
+    code = """if True:
+        import sys
+        from racktel.engine.checking import check_config
+        from racktel.engine.loading import read_configs
+        for tier in "sidecar", "node", "cluster":
+            check_config(read_configs([tier]))
+        print(*sys.modules)
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    parts = {part for module in loaded for part in module.split(".")}
+    assert parts.isdisjoint(
+        "transform kubernetes cumulative hostmetrics spans telegraf thrift".split()
+    )

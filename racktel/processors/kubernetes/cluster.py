@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -38,7 +37,7 @@ class ClusterView:
         self._uids: dict[tuple[str, str], str] = {}  # of namespaces and nodes, by name
         self._pods: dict[PodKey, set[str]] = {}
         self._keys: dict[str, list[PodKey]] = {}
-        self._deleted: deque[tuple[float, str]] = deque()
+        self._deleted: dict[str, float] = {}  # until when each is known, soonest first
         self.watches = [self._watch(kind) for kind in ("pod", *sorted(self.describer.other_kinds))]
 
     def start(self, report: Callable[[str], None]) -> asyncio.Task[None]:
@@ -58,7 +57,7 @@ class ClusterView:
     def pod(self, key: PodKey) -> KubeObject | None:
         """An address passes from pod to pod, and belongs to the one that started last."""
         pods = (self._objects["pod", uid] for uid in self._pods.get(key, ()))
-        gone = {uid for _, uid in self._deleted}
+        gone = self._deleted
         pod = max(
             pods,
             key=lambda one: (one.status.start_time or "", one.metadata.uid not in gone),
@@ -70,8 +69,8 @@ class ClusterView:
         return None if any(pattern(text).search(pod.metadata.name) for text in excluded) else pod
 
     def forget_deleted(self) -> None:
-        while self._deleted and self._deleted[0][0] <= time.monotonic():
-            uid = self._deleted.popleft()[1]
+        while self._deleted and self._deleted[uid := next(iter(self._deleted))] <= time.monotonic():
+            del self._deleted[uid]
             self._index(uid, [])
             self._objects.pop(("pod", uid), None)
             self.version += 1
@@ -104,8 +103,7 @@ class ClusterView:
         wanted = partial(self.describer.wants_annotation, kind)
         notes = {k: v for k, v in one.metadata.annotations.items() if k == _IGNORE or wanted(k)}
         one = replace(one, metadata=replace(one.metadata, annotations=notes, resource_version=""))
-        if kind == "pod" and any(uid == gone for _, gone in self._deleted):  # it matches again
-            self._deleted = deque(entry for entry in self._deleted if entry[1] != uid)
+        self._deleted.pop(uid, None)  # a pod can leave the filter, and match again
         if self._objects.get((kind, uid)) != one:
             self._objects[kind, uid] = one
             self.version += 1
@@ -116,7 +114,7 @@ class ClusterView:
 
     def _remove(self, kind: str, uid: str) -> None:
         if kind == "pod":  # its last logs are still on their way
-            self._deleted.append((time.monotonic() + self._settings.pod_delete_grace_period, uid))
+            self._deleted.setdefault(uid, time.monotonic() + self._settings.pod_delete_grace_period)
         elif gone := self._objects.pop((kind, uid), None):
             self.version += 1
             if self._uids.get((kind, gone.metadata.name)) == uid:

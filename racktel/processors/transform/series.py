@@ -7,6 +7,7 @@ way, point by point.
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from .groups import Program, ResourceDraft, ScopeDraft
 from .parser import Statement
 from .paths import Position
 
-_PLANS_PER_LAYOUT = 20_000  # one for each host, if statements read its name
-_SERIES_PER_LAYOUT = 2_000_000  # in all of those
+_SERIES_BY_RESOURCE = 500_000  # in all the plans that depend on a resource's attributes
+_SERIES_A_PLAN = 10  # what a plan weighs besides its series
 _LAYOUTS_PER_LAYOUT = 8
 _MOST_COPIES = 10  # metrics that come out, for each series that goes in
 
@@ -57,9 +58,8 @@ class SeriesTransform:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._keys = sorted(program.uses.resource_keys)
-        self._plans: PerLayout[BoundedCache[object, _Plan | bool]] = PerLayout(
-            lambda _: BoundedCache(_SERIES_PER_LAYOUT)
-        )
+        self._by_layout: WeakKeyDictionary[Layout, _Plan | bool] = WeakKeyDictionary()
+        self._by_resource: BoundedCache[object, _Plan | bool] = BoundedCache(_SERIES_BY_RESOURCE)
         # Results that are alike share a layout, so that later stages keep their compiled work.
         self._layouts: PerLayout[BoundedCache[object, Layout]] = PerLayout(
             lambda _: BoundedCache(_LAYOUTS_PER_LAYOUT)
@@ -68,15 +68,7 @@ class SeriesTransform:
     def apply(
         self, resource: Resource, frame: Frame, failures: Counter[str]
     ) -> tuple[Resource, Frame]:
-        uses, plans = self._program.uses, self._plans(frame.layout)
-        read = (encode_value(resource.attributes.get(key)) for key in self._keys)
-        key = resource if uses.whole_resource else tuple(read)
-        if (plan := False if uses.varies else plans.get(key)) is None:
-            try:
-                plan = self._plan(resource, frame, with_numbers=False)[0]
-            except NeedsNumbers:
-                plan = False
-            plans.put(key, plan, max(frame.items, _SERIES_PER_LAYOUT // _PLANS_PER_LAYOUT))
+        plan = self._kept_plan(resource, frame)
         points: list[PointDraft] = []
         if not isinstance(plan, _Plan):
             plan, points = self._plan(resource, frame, with_numbers=True)
@@ -85,6 +77,26 @@ class SeriesTransform:
             _write_numbers(points, result)
         failures.update(plan.failures)
         return plan.resource or resource, result
+
+    def _kept_plan(self, resource: Resource, frame: Frame) -> _Plan | bool:
+        """False if the frame must go point by point."""
+
+        def compiled() -> _Plan | bool:
+            try:
+                return not uses.varies and self._plan(resource, frame, with_numbers=False)[0]
+            except NeedsNumbers:
+                return False
+
+        uses, layout = self._program.uses, frame.layout
+        if not (uses.whole_resource or self._keys):
+            if layout not in self._by_layout:
+                self._by_layout[layout] = compiled()
+            return self._by_layout[layout]
+        read = (encode_value(resource.attributes.get(key)) for key in self._keys)
+        key = layout, resource if uses.whole_resource else tuple(read)
+        if (plan := self._by_resource.get(key)) is None:
+            plan = self._by_resource.put(key, compiled(), layout.count + _SERIES_A_PLAN)
+        return plan
 
     def _plan(
         self, resource: Resource, frame: Frame, with_numbers: bool
