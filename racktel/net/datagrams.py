@@ -28,7 +28,7 @@ class DatagramListener:
         signal: Signal,
         buffer_bytes: int = 0,
     ) -> None:
-        self.port = 0
+        self.host, self.port = "", 0
         self._take = take
         self._stats = stats
         self._signal = signal
@@ -36,11 +36,11 @@ class DatagramListener:
         self._sockets: dict[socket.socket, int] = {}  # and how many packets each has lost
 
     async def listen(self, endpoint: str) -> None:
-        host, self.port = split_address(endpoint)
+        self.host, self.port = split_address(endpoint)
         failures = []
         try:
             loop = asyncio.get_running_loop()
-            found = await loop.getaddrinfo(host, self.port, type=socket.SOCK_DGRAM)
+            found = await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM)
         except OSError as error:
             found, failures = [], [error]
         for family, address in dict.fromkeys((one[0], one[4][0]) for one in found):
