@@ -76,7 +76,9 @@ class _AgentServer:
 
     async def start(self) -> None:
         await self._listener.listen(self._settings.endpoint)
-        self._receiver.log.info("listening for UDP on %s:%d", self._listener.host, self._listener.port)
+        self._receiver.log.info(
+            "listening for UDP on %s:%d", self._listener.host, self._listener.port
+        )
 
     async def stop(self) -> None:
         self._listener.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from racktel.config.bind import suggest
@@ -26,6 +27,7 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _COMPARISONS = "==", "!=", "<", "<=", ">", ">="
+_RECORD_ATTRIBUTES = "log.attributes", "span.attributes", "spanevent.attributes"
 _CHECKED = str, int, bool, dict, list, Moment, Interval
 
 
@@ -245,6 +247,12 @@ class OttlParser:
                 write(at, changed)
 
         if len(keys) == 1 and isinstance(key := keys[0].constant, str) and path != "log.body":
+            if path in _RECORD_ATTRIBUTES:
+                record = attrgetter(path.partition(".")[0])
+                return _Term(
+                    lambda at: record(at).attribute(key),
+                    set=lambda at, value: record(at).set_attribute(key, storable(value, 1)),
+                )
             return _Term(lambda at: read(at).get(key), set=set_)
         return _Term(lambda at: indexed(read(at), [key.get(at) for key in keys]), set=set_)
 

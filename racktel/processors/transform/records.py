@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from racktel.api import Resource, Signal
-from racktel.model.attributes import as_text, encode_value, value_of
+from racktel.model.attributes import ValueMap, as_text, encode_value, value_of
 from racktel.model.batch import Chunk, Part
 from racktel.processors.scopes import Records, read_pairs, write_pairs
 
@@ -27,6 +27,22 @@ class _Record:
     @cached_property
     def body(self) -> Any:
         return thawed(value_of(self.message.body))
+
+    def attribute(self, key: str) -> Any:
+        """Most statements name one plain attribute, which needs no dict of them all."""
+        if "attributes" not in vars(self):
+            found = [value_of(pair.value) for pair in self.message.attributes if pair.key == key]
+            if not found or not isinstance(found[-1], tuple | ValueMap):
+                return found[-1] if found else None
+        return self.attributes.get(key)
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        if "attributes" in vars(self):
+            self.attributes[key] = value
+            return
+        pairs, encoded = self.message.attributes, encode_value(frozen(value))
+        for pair in [pair for pair in pairs if pair.key == key] or [pairs.add(key=key)]:
+            pair.value.ParseFromString(encoded)
 
     def body_text(self) -> str:
         return as_text(frozen(self.body))
