@@ -5,49 +5,49 @@ from typing import Any, Literal
 
 from racktel.model.patterns import filled_in, replaced
 
-from .functions import ConverterName, Glob, Place, Regex, function
+from .functions import ConverterName, Glob, Regex, Settable, function
 from .values import StatementError, expect, storable
 
 
-def _map(target: Place) -> dict[str, Any]:
+def _map(target: Settable) -> dict[str, Any]:
     """Maps are changed where they are."""
     found: dict[str, Any] = expect(target.get(), dict)
     return found
 
 
-def _keep(target: Place, is_wanted: Callable[[str], Any]) -> None:
+def _keep(target: Settable, is_wanted: Callable[[str], Any]) -> None:
     found = _map(target)
     for key in [key for key in found if not is_wanted(key)]:
         del found[key]
 
 
 @function("set")
-def set_(target: Place, value: Any) -> None:
+def set_(target: Settable, value: Any) -> None:
     target.set(value)
 
 
 @function()
-def delete_key(target: Place, key: str) -> None:
+def delete_key(target: Settable, key: str) -> None:
     _map(target).pop(key, None)
 
 
 @function()
-def delete_matching_keys(target: Place, pattern: Regex) -> None:
+def delete_matching_keys(target: Settable, pattern: Regex) -> None:
     _keep(target, lambda key: not pattern.search(key))
 
 
 @function()
-def keep_keys(target: Place, keys: list[str]) -> None:
+def keep_keys(target: Settable, keys: list[str]) -> None:
     _keep(target, keys.__contains__)
 
 
 @function()
-def keep_matching_keys(target: Place, pattern: Regex) -> None:
+def keep_matching_keys(target: Settable, pattern: Regex) -> None:
     _keep(target, pattern.search)
 
 
 @function()
-def limit(target: Place, limit: int, priority_keys: list[str]) -> None:
+def limit(target: Settable, limit: int, priority_keys: list[str]) -> None:
     if limit < len(priority_keys):
         raise StatementError("the limit is less than the number of priority keys")
     ranked = sorted(_map(target), key=lambda key: key not in priority_keys)
@@ -55,7 +55,7 @@ def limit(target: Place, limit: int, priority_keys: list[str]) -> None:
 
 
 @function()
-def truncate_all(target: Place, limit: int) -> None:
+def truncate_all(target: Settable, limit: int) -> None:
     found = _map(target)
     for key, value in found.items():
         if isinstance(value, str) and 4 * len(value) > limit >= 0:
@@ -64,7 +64,7 @@ def truncate_all(target: Place, limit: int) -> None:
 
 @function()
 def merge_maps(
-    target: Place, source: dict[str, Any], strategy: Literal["insert", "update", "upsert"]
+    target: Settable, source: dict[str, Any], strategy: Literal["insert", "update", "upsert"]
 ) -> None:
     found = _map(target)
     for key, value in storable(source).items():
@@ -73,14 +73,14 @@ def merge_maps(
 
 
 @function()
-def append(target: Place, value: Any = ..., values: list[Any] | None = None) -> None:
+def append(target: Settable, value: Any = ..., values: list[Any] | None = None) -> None:
     old = target.get()
     old = old if isinstance(old, list) else [] if old is None else [old]
     target.set([*old, *(() if value is ... else [value]), *(values or ())])
 
 
 @function()
-def flatten(target: Place, prefix: str = "", depth: int = 2**31) -> None:
+def flatten(target: Settable, prefix: str = "", depth: int = 2**31) -> None:
     def leaves(name: str, value: Any, level: int) -> Iterator[tuple[str, Any]]:
         if not isinstance(value, dict | list) or level >= depth:
             yield name, value
@@ -102,7 +102,7 @@ def _substituted(text: str, regex: Any, template: str, convert: Any, form: str) 
 
 @function()
 def replace_pattern(
-    target: Place,
+    target: Settable,
     regex_pattern: Regex,
     replacement: str,
     function: ConverterName = None,
@@ -114,7 +114,7 @@ def replace_pattern(
 
 @function()
 def replace_all_patterns(
-    target: Place,
+    target: Settable,
     mode: Literal["key", "value"],
     regex_pattern: Regex,
     replacement: str,
@@ -132,7 +132,7 @@ def replace_all_patterns(
 
 @function()
 def replace_match(
-    target: Place,
+    target: Settable,
     pattern: Glob,
     replacement: str,
     function: ConverterName = None,
@@ -144,7 +144,7 @@ def replace_match(
 
 @function()
 def replace_all_matches(
-    target: Place,
+    target: Settable,
     pattern: Glob,
     replacement: str,
     function: ConverterName = None,

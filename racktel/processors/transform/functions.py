@@ -15,7 +15,7 @@ Glob: TypeAlias = Annotated[Any, "glob"]  # with `*` and `?`; it arrives as a re
 ConverterName: TypeAlias = Annotated[Any, "converter"]  # of one text, such as SHA256
 
 
-class Place(NamedTuple):
+class Settable(NamedTuple):
     """An argument that is a path, which the function may set."""
 
     get: Callable[[], Any]

@@ -9,7 +9,7 @@ from racktel.model.attributes import encode_attributes
 from racktel.processors.ottl_paths import VISIBLE, Level
 
 from .parser import OttlParser, Statement
-from .paths import Position
+from .paths import Focus
 from .values import StatementError, frozen_pairs, thawed_pairs
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Program:
             raise ValueError(f"editors of a whole {other.pop()} need a group of their own")
         self.error_mode = group.error_mode or error_mode
 
-    def run(self, at: Position, failures: Counter[str], deferred: Any = None) -> None:
+    def run(self, at: Focus, failures: Counter[str], deferred: Any = None) -> None:
         """Statements that can work on arrays go to the function `deferred`, if there is one."""
         at.cache = {}
         if self.conditions and not any(self._holds(test, at, failures) for test in self.conditions):
@@ -75,7 +75,7 @@ class Program:
             except _FAILURES as error:
                 failures[_described(error, statement)] += 1
 
-    def _holds(self, test: Any, at: Position, failures: Counter[str]) -> bool:
+    def _holds(self, test: Any, at: Focus, failures: Counter[str]) -> bool:
         try:
             return bool(test(at))
         except _FAILURES as error:

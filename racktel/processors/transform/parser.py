@@ -15,11 +15,11 @@ from racktel.processors.ottl import MAX_DEPTH, MAX_LENGTH, compare
 from racktel.processors.ottl_paths import CONSTANTS, VISIBLE, Level
 
 from . import converters, editors, metric_editors  # noqa: F401 (they register their functions)
-from .functions import FUNCTIONS, Function, Parameter, Place
-from .paths import ACCESSORS, COLUMNS, Position
+from .functions import FUNCTIONS, Function, Parameter, Settable
+from .paths import ACCESSORS, COLUMNS, Focus
 from .values import Interval, Moment, calculate, expect, indexed, int64, storable, with_item
 
-Evaluate = Callable[[Position], Any]
+Evaluate = Callable[[Focus], Any]
 
 _TOKEN = re.compile(
     r'"(?:[^"\\]|\\.)*"|0x[0-9a-fA-F]+|(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+|[A-Za-z_][\w.]*'
@@ -34,7 +34,7 @@ _CHECKED = str, int, bool, dict, list, Moment, Interval
 class _Term(NamedTuple):
     get: Evaluate
     constant: Any = ...
-    set: Callable[[Position, Any], None] | None = None
+    set: Callable[[Focus, Any], None] | None = None
     on_arrays: bool = False  # it is arithmetic on a point's numbers alone
 
 
@@ -152,7 +152,7 @@ class OttlParser:
         if not rest:
             return first
 
-        def get(at: Position) -> Any:
+        def get(at: Focus) -> Any:
             result = first.get(at)
             for sign, term in rest:
                 result = calculate(sign, result, term.get(at))
@@ -240,7 +240,7 @@ class OttlParser:
         if not keys:
             return _Term(read, set=write, on_arrays=path in COLUMNS)
 
-        def set_(at: Position, value: Any) -> None:
+        def set_(at: Focus, value: Any) -> None:
             holder, value = read(at), storable(value, len(keys))
             changed = with_item(holder, [key.get(at) for key in keys], value)
             if write and changed is not holder:
@@ -271,7 +271,7 @@ class OttlParser:
             raise ValueError(f"`{name}` also needs `{missing[0]}`")
         call, getters, level = found.call, [(k, t.get) for k, t in terms.items()], found.level
 
-        def get(at: Position) -> Any:
+        def get(at: Focus) -> Any:
             arguments = {key: getter(at) for key, getter in getters}
             return call(getattr(at, level), **arguments) if level else call(**arguments)
 
@@ -293,17 +293,17 @@ class OttlParser:
             return key, _constant(convert.call)
         begins_with = self._peek()
         term = self._sum()
-        if parameter.kind is Place:
+        if parameter.kind is Settable:
             self.uses.whole_resource |= begins_with.startswith("resource.")
         return key, _prepared(parameter, term)
 
 
 def _prepared(parameter: Parameter, term: _Term) -> _Term:
     name, kind, get, set_ = parameter.name, parameter.kind, term.get, term.set
-    if kind is Place:
+    if kind is Settable:
         if not set_:
             raise ValueError(f"`{name}` must be a path that can be set")
-        return term._replace(get=lambda at: Place(partial(get, at), partial(set_, at)))
+        return term._replace(get=lambda at: Settable(partial(get, at), partial(set_, at)))
     if kind in ("regex", "glob"):
         if not isinstance(term.constant, str):
             raise ValueError(f"`{name}` must be written out in quotes")

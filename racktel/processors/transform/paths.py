@@ -13,7 +13,7 @@ from .values import Moment, StatementError, expect, storable
 
 
 @dataclass(slots=True)
-class Position:
+class Focus:
     """Where a statement stands in the data. Only the levels down to its context are filled."""
 
     resource: Any
@@ -27,16 +27,16 @@ class Position:
 
 
 class Accessor(NamedTuple):
-    get: Callable[[Position], Any]
-    set: Callable[[Position, Any], None] | None = None
+    get: Callable[[Focus], Any]
+    set: Callable[[Focus, Any], None] | None = None
 
 
 def _field(route: str, kind: type | None = None, bits: int = 64) -> Accessor:
-    """`route` leads from a Position. Without a `kind` it holds any value."""
+    """`route` leads from a Focus. Without a `kind` it holds any value."""
     holder_route, _, name = route.rpartition(".")
-    holder: Callable[[Position], Any] = attrgetter(holder_route) if holder_route else lambda at: at
+    holder: Callable[[Focus], Any] = attrgetter(holder_route) if holder_route else lambda at: at
 
-    def set_(at: Position, value: Any) -> None:
+    def set_(at: Focus, value: Any) -> None:
         value = storable(expect(value, kind) if kind else value)
         setattr(holder(at), name, value % 2**bits if kind is int else value)
 
@@ -44,7 +44,7 @@ def _field(route: str, kind: type | None = None, bits: int = 64) -> Accessor:
 
 
 def _as_time(number: Accessor) -> Accessor:
-    def set_(at: Position, value: Any) -> None:
+    def set_(at: Focus, value: Any) -> None:
         assert number.set
         number.set(at, expect(value, Moment).ns)
 
@@ -66,15 +66,15 @@ def _ids(level: str, **sizes: int) -> dict[str, Accessor]:
 
 
 def _id(level: str, name: str, size: int) -> tuple[Accessor, Accessor]:
-    def get(at: Position) -> bytes:
+    def get(at: Focus) -> bytes:
         return getattr(getattr(at, level).message, name) or bytes(size)
 
-    def set_(at: Position, value: Any) -> None:
+    def set_(at: Focus, value: Any) -> None:
         if len(expect(value, bytes)) != size:
             raise StatementError(f"`{name}` has {size} bytes")
         setattr(getattr(at, level).message, name, value if any(value) else b"")
 
-    def set_text(at: Position, value: Any) -> None:
+    def set_text(at: Focus, value: Any) -> None:
         set_(at, from_hex(expect(value, str)))
 
     return Accessor(get, set_), Accessor(lambda at: get(at).hex(), set_text)
@@ -98,13 +98,13 @@ def _enums(level: str, names: str) -> dict[str, Accessor]:
 def _value(kind: type) -> Accessor:
     """As in the Collector, a point of the other type reads as 0, and takes the type that is set."""
 
-    def get(at: Position) -> Any:
+    def get(at: Focus) -> Any:
         point = at.datapoint
         if point.series.metric.kind > Kind.SUM:
             return None
         return point.numbers.value if point.is_float == (kind is float) else kind()
 
-    def set_(at: Position, value: Any) -> None:
+    def set_(at: Focus, value: Any) -> None:
         point = at.datapoint
         if point.series.metric.kind <= Kind.SUM:
             expect(value.item(0) if isinstance(value, np.ndarray) else value, kind)
@@ -113,7 +113,7 @@ def _value(kind: type) -> Accessor:
     return Accessor(get, set_)
 
 
-def _total(at: Position, name: str) -> Any:
+def _total(at: Focus, name: str) -> Any:
     series = at.datapoint.series
     if series.metric.kind <= Kind.SUM:
         return None
@@ -125,7 +125,7 @@ def _total(at: Position, name: str) -> Any:
 
 
 def _point_time(name: str) -> Accessor:
-    def set_(at: Position, value: Any) -> None:
+    def set_(at: Focus, value: Any) -> None:
         expect(value.item(0) if isinstance(value, np.ndarray) else value, int)
         setattr(at.datapoint.numbers, name, value)
         at.datapoint.has_start |= name == "start"
@@ -133,15 +133,15 @@ def _point_time(name: str) -> Accessor:
     return Accessor(attrgetter(f"datapoint.numbers.{name}"), set_)
 
 
-def _temporality(at: Position) -> int | None:
+def _temporality(at: Focus) -> int | None:
     return None if at.metric.kind in (Kind.GAUGE, Kind.SUMMARY) else 2 - bool(at.metric.delta)
 
 
-def _set_temporality(at: Position, value: Any) -> None:
+def _set_temporality(at: Focus, value: Any) -> None:
     at.metric.delta = _temporality(at) is not None and expect(value, int) == 1
 
 
-def _set_monotonic(at: Position, value: Any) -> None:
+def _set_monotonic(at: Focus, value: Any) -> None:
     at.metric.monotonic = expect(value, bool) and at.metric.kind is Kind.SUM
 
 

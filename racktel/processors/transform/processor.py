@@ -19,7 +19,7 @@ from racktel.processors.ottl_paths import Level
 from racktel.processors.scopes import Records
 
 from .groups import ErrorMode, Program, ResourceDraft, StatementGroup, each
-from .paths import Position
+from .paths import Focus
 from .records import transform_records
 from .series import SeriesTransform
 
@@ -102,7 +102,7 @@ class TransformProcessor(Processor[TransformSettings]):
     ) -> Resource:
         if (known := self._resources.get((program, resource))) is None:
             draft, own = ResourceDraft(resource), Counter[str]()
-            program.run(Position(draft), own)
+            program.run(Focus(draft), own)
             known = draft.finished(), own
             if not program.uses.varies:
                 weight = 1000 + 4 * (len(resource.fields) + len(known[0].fields))

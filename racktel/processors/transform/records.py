@@ -10,7 +10,7 @@ from racktel.model.batch import Chunk, Part
 from racktel.processors.scopes import Records, read_pairs, write_pairs
 
 from .groups import Program, ResourceDraft, ScopeDraft
-from .paths import Position
+from .paths import Focus
 from .values import frozen, frozen_pairs, thawed, thawed_pairs
 
 
@@ -63,7 +63,7 @@ def transform_records(
     scope_draft = ScopeDraft(scope.scope._replace(schema_url=scope.message.schema_url))
     records = [_Record(message) for message in scope.items]
     for program, failures in programs:
-        at = Position(draft, scope_draft)
+        at = Focus(draft, scope_draft)
         if program.level in ("resource", "scope"):
             program.run(at, failures)
             continue

@@ -19,7 +19,7 @@ from racktel.model.template import Indices
 from .drafts import NeedsNumbers, PointDraft, PointNumbers, drafts_of
 from .groups import Program, ResourceDraft, ScopeDraft
 from .parser import Statement
-from .paths import Position
+from .paths import Focus
 
 _SERIES_BY_RESOURCE = 500_000  # in all the plans that depend on a resource's attributes
 _SERIES_A_PLAN = 10  # what a plan weighs besides its series
@@ -105,7 +105,7 @@ class SeriesTransform:
         metrics, steps = drafts_of(source), _Steps()
         if with_numbers:
             _read_numbers([point for metric in metrics for point in metric.points], frame)
-        at = Position(ResourceDraft(resource), ScopeDraft(source.scope))
+        at = Focus(ResourceDraft(resource), ScopeDraft(source.scope))
         if program.level == "scope":
             program.run(at, failures)
         # As in the Collector, statements also meet the metrics that they add.
@@ -142,7 +142,7 @@ class _Steps:
     def __init__(self) -> None:
         self._found: dict[tuple[Statement, bool, bool], tuple[PointDraft, list[int]]] = {}
 
-    def note(self, statement: Statement, at: Position) -> None:
+    def note(self, statement: Statement, at: Focus) -> None:
         point = at.datapoint
         before = replace(point)
         # A trial on one number finds errors, and the type that the point will have.
@@ -168,7 +168,7 @@ def _run_on_arrays(step: _ArrayStep, frame: Frame) -> None:
     point = replace(step.like)
     values = frame.values.view(np.float64 if point.is_float else np.int64)
     point.known = numbers = PointNumbers(starts[series], times[series], values[cells])
-    step.statement.run(Position(None, datapoint=point))
+    step.statement.run(Focus(None, datapoint=point))
     starts[series], times[series] = numbers.start, numbers.time
     frame.values.view(np.float64 if point.is_float else np.int64)[cells] = numbers.value
 
