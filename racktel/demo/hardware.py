@@ -6,11 +6,13 @@ import logging
 import math
 import sys
 import time
+from collections.abc import Mapping
 
 from racktel.api import ClientTls, HttpClient, Readings, TryAgain
 from racktel.component.stats import Stats
 from racktel.engine.polling.poller import Poller
 from racktel.model import resource as keys
+from racktel.model.attributes import Value
 from racktel.model.series import Kind
 from racktel.system import registry
 
@@ -55,7 +57,11 @@ _READINGS: list[tuple[str, float, dict[str, str]]] = [
 
 class SimulatedHardware:
     name = ""
-    attributes = {keys.HOST: "node3", keys.INSTANCE: "node3/hpc", keys.SIMULATED: True}
+    attributes: Mapping[str, Value] = {
+        keys.HOST: "node3",
+        keys.INSTANCE: "node3/hpc",
+        keys.SIMULATED: True,
+    }
 
     def __init__(self) -> None:
         sources = [registry.load("receivers", name) for name in ("hpc", "nvidia")]

@@ -57,6 +57,7 @@ def test_the_node_tier_reports_under_the_unit_what_root_sees_outside(service):
     assert [one["last_error"] for one in service.status()["components"] if one["errors"]] == []
 
 
+@pytest.mark.thorough
 def test_spdk_is_denied_with_its_remedy_and_read_after_the_manuals_recipe(service):
     host = service.host
     host.copy(ROOT / "tests/fake_spdk.py", "/root/fake_spdk.py")
