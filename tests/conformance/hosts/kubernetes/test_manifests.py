@@ -57,6 +57,21 @@ began = time.time()
 meter.create_observable_counter("steps", [lambda _: [Observation(10 * (time.time() - began))]])
 time.sleep(3600)
 """
+# As Slurm would run it: as root on the host, with no settings.
+PROLOG = """
+apiVersion: v1
+kind: Pod
+metadata: {name: prolog, namespace: racktel}
+spec:
+  restartPolicy: OnFailure
+  securityContext: {runAsUser: 0}
+  volumes: [{name: lib, hostPath: {path: /var/lib}}]
+  containers:
+    - name: hook
+      image: racktel:local
+      command: [sh, -c, "racktel jobs begin 4711 --user user1; ls /var/lib/racktel/*/*4711*"]
+      volumeMounts: [{name: lib, mountPath: /var/lib}]
+"""
 CLUSTER_PODS = "-n racktel -l app.kubernetes.io/component=cluster"
 
 
@@ -144,7 +159,8 @@ def job_is_whole(host, id):
     login = f"-u admin:$({secret('racktel-jobs', 'portal-password')})"
     replicas = pods(host, CLUSTER_PODS).values()
     for address in replicas:
-        job = json.loads(host.sh(f"curl -sSf {login} {to_replica(address, 8080)}/api/job/{id}"))
+        page = host.sh(f"curl -sSf {login} {to_replica(address, 8080)}/api/job/{id}")
+        job = json.loads(page)["job"]
         assert job["nodes"] == 2
         assert job["metrics"].get("cpu_seconds") == pytest.approx(2 * 15.5 * 1200)
     return len(replicas) == 2
@@ -183,10 +199,7 @@ def test_the_node_tier_is_quiet_without_spdk_and_sees_the_hosts_hooks(site):
     targets = {one["id"]: one["targets"] for one in status["components"] if "targets" in one}
     assert targets["spdk"]["absent"] == 1
     assert {name: one["why_failing"] for name, one in targets.items() if one["failing"]} == {}
-    site.sh("""
-        ctr -n k8s.io run --rm --mount type=bind,src=/var/lib,dst=/var/lib,options=rbind:rw \
-            --user 0 docker.io/library/racktel:local hook racktel jobs begin 4711 --user user1
-    """)
+    site.apply(PROLOG)
     patiently(lambda: query(site, 'job_info{jobid="4711", user="user1"}'))
 
 
