@@ -76,9 +76,10 @@ spec:
           ports:
             - {name: otlp-http, containerPort: 4338}
             - {name: status, containerPort: 13135}
-          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, failureThreshold: 60}
+          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
           readinessProbe: {httpGet: {path: /, port: status}, timeoutSeconds: 5}
-          livenessProbe: {httpGet: {path: /live, port: status}, timeoutSeconds: 10}
+          # Two minutes of patience: on a saturated host a restart would only add to the load.
+          livenessProbe: {httpGet: {path: /live, port: status}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
           resources:
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 2Gi}

@@ -44,8 +44,9 @@ spec:
           ports:
             - {name: otlp-http, containerPort: 4328}
             - {name: status, containerPort: 13133}
-          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, failureThreshold: 60}
-          livenessProbe: {httpGet: {path: /live, port: status}, timeoutSeconds: 10}
+          startupProbe: {httpGet: {path: /, port: status}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
+          # Two minutes of patience: on a saturated host a restart would only add to the load.
+          livenessProbe: {httpGet: {path: /live, port: status}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
           resources:
             requests: {cpu: 50m, memory: 128Mi}
             limits: {memory: 512Mi}

@@ -36,7 +36,8 @@ spec:
             - {name: RACKTEL_SIDECAR_DAOS, value: "true"}
             - {name: RACKTEL_MEMORY_MIB, value: "224"} # under the limit below
           startupProbe: {httpGet: {path: /, port: 13134}, periodSeconds: 1, failureThreshold: 120}
-          livenessProbe: {httpGet: {path: /live, port: 13134}, timeoutSeconds: 10}
+          # Two minutes of patience: on a saturated host a restart would only add to the load.
+          livenessProbe: {httpGet: {path: /live, port: 13134}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
           resources:
             requests: {cpu: 20m, memory: 96Mi}
             limits: {memory: 256Mi}
