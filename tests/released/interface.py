@@ -104,8 +104,7 @@ def _components():
     for entry in reference.entries():
         for name in entry.names:
             yield f"key {entry.section}.{name}"
-        for key, *_ in entry.settings:
-            yield f"key {entry.section}.{entry.names[0]}.{key}"
+            yield from (f"key {entry.section}.{name}.{key}" for key, *_ in entry.settings)
         for metric, kind, labels, _ in entry.metrics:
             yield f"metric {metric} {kind}"
             yield from (f"metric {metric} by {label}" for label in re.findall(r"[\w.]+", labels))
