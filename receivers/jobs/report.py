@@ -3,7 +3,7 @@
 from racktel.api import Metric, Readings
 from racktel.jobs.node import presence
 from racktel.jobs.node.gpu_owners import GpuUse
-from racktel.jobs.node.tracked import Ending, TrackedJob
+from racktel.jobs.node.tracked import EndReason, TrackedJob
 
 
 def _whole(name: str, unit: str, description: str, labels: str = "") -> Metric:
@@ -22,7 +22,7 @@ END = Metric.gauge(presence.END_TIME, "s", "When it ended here; in its last repo
 LATEST_END = Metric.gauge(
     "job.latest_end_time", "s", "If its end was not seen: it lies between `job.end_time` and this"
 )
-ENDED = _whole("job.ended", "", f"1 in its last report: {', '.join(Ending)}", "reason")
+ENDED = _whole("job.ended", "", f"1 in its last report: {', '.join(EndReason)}", "reason")
 EXIT_STATUS = _whole("job.exit.status", "", "Its exit status, as the epilog was told")
 EXIT_SIGNAL = _whole("job.exit.signal", "", "The signal that ended it, or 0")
 NODE_SHARE = Metric.gauge(presence.NODE_SHARE, "1", "Its part of all active jobs' CPUs here")
@@ -68,7 +68,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
     readings.add(KERNEL_PEAK, job.kernel_peak)
     readings.add(LIMIT, job.limit)
     readings.add(NODE_SHARE, job.share)
-    if job.ending != Ending.REBOOT:  # or a counter could fall back to what was last saved
+    if job.ending != EndReason.REBOOT:  # or a counter could fall back to what was last saved
         readings.add(NODE_TIME, job.node_time)
         readings.add(OOM_KILLS, job.oom_kills)
         if job.cgroup:

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from racktel.api import BlockingCalls
 
 
-class Clock:
+class SimulatedClock:
     now = 0.0
 
 
@@ -18,14 +18,14 @@ async def _run_at_once(_: BlockingCalls, function: Callable[..., Any], *argument
 
 
 @contextlib.contextmanager
-def wall_clock() -> Iterator[Clock]:
-    clock = Clock()
+def wall_clock() -> Iterator[SimulatedClock]:
+    clock = SimulatedClock()
     with patch.multiple(time, time=lambda: clock.now, time_ns=lambda: round(clock.now * 1e9)):
         yield clock
 
 
 @contextlib.contextmanager
-def node_clock() -> Iterator[Clock]:
+def node_clock() -> Iterator[SimulatedClock]:
     """On a node no time passes during a poll or a hook, so nothing needs a thread."""
     with (
         wall_clock() as clock,

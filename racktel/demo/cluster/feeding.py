@@ -6,7 +6,7 @@ from random import Random
 from racktel.api import Batch, Signal
 from racktel.demo.cluster.clock import wall_clock
 from racktel.demo.cluster.playing import Delivery
-from racktel.demo.cluster.world.model import CPU, SLOT, Run, Site
+from racktel.demo.cluster.world.model import CPU, SLOT, SimulatedRun, Site
 from racktel.jobs.records import Record
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Part
@@ -16,7 +16,7 @@ _SETTLE_SECONDS = 1800
 _AFTERWARDS_SECONDS = 6 * 3600
 
 
-def record_of(site: Site, run: Run) -> Record:
+def record_of(site: Site, run: SimulatedRun) -> Record:
     """As sacct has it. A job has one task on each node, whose memory is read twice a minute."""
     nodes, seconds = len(run.tasks), run.end - run.start
     peaks = [int(task.need[:: 30 // SLOT].max()) for task in run.tasks]

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from racktel.api import Batch
-from racktel.demo.cluster.clock import Clock, node_clock
+from racktel.demo.cluster.clock import SimulatedClock, node_clock
 from racktel.demo.cluster.collector import NodeCollector, run_hook
 from racktel.demo.cluster.world import books
 from racktel.demo.cluster.world.files import Files
-from racktel.demo.cluster.world.kernel import Kernel
-from racktel.demo.cluster.world.model import Node, Outage, Run, Site, Task
+from racktel.demo.cluster.world.kernel import SimulatedKernel
+from racktel.demo.cluster.world.model import Outage, SimulatedNode, SimulatedRun, Site, Task
 from racktel.demo.cluster.world.nvml import SimulatedNvml
 from racktel.demo.cluster.world.slurmd import Slurmd, variables
 
@@ -66,7 +66,7 @@ def play(site: Site) -> list[Delivery]:
     return sorted(deliveries, key=lambda delivery: delivery.time)
 
 
-def _events(site: Site, node: Node) -> dict[float, list[tuple[_Event, Any]]]:
+def _events(site: Site, node: SimulatedNode) -> dict[float, list[tuple[_Event, Any]]]:
     events: dict[float, list[tuple[_Event, Any]]] = defaultdict(list)
     ticks: set[int] = set()
 
@@ -100,7 +100,12 @@ def _events(site: Site, node: Node) -> dict[float, list[tuple[_Event, Any]]]:
 
 class _Player:
     def __init__(
-        self, site: Site, node: Node, root: str, clock: Clock, deliveries: list[Delivery]
+        self,
+        site: Site,
+        node: SimulatedNode,
+        root: str,
+        clock: SimulatedClock,
+        deliveries: list[Delivery],
     ) -> None:
         self._site, self._node, self._clock, self._deliveries = site, node, clock, deliveries
         self._chance = Random(f"{site.seed}/{node.name}")
@@ -112,7 +117,7 @@ class _Player:
         self._boot(self._now - self._chance.uniform(1e3, 1e6))
 
     def _boot(self, moment: float) -> None:
-        self._kernel = Kernel(self._site, self._node, self._files, moment)
+        self._kernel = SimulatedKernel(self._site, self._node, self._files, moment)
         self._slurmd = Slurmd(self._site, self._node, self._files)
 
     async def play(self) -> None:
@@ -140,7 +145,7 @@ class _Player:
         if self._node.gpu_minors:
             self.nvml.show(self._kernel.booted, self._now)
 
-    def _schedule(self, kind: _Event, run: Run, task: Task) -> None:
+    def _schedule(self, kind: _Event, run: SimulatedRun, task: Task) -> None:
         site, ended = self._site, kind is _Event.EPILOG
         if kind is _Event.STEP_STARTS:
             self._slurmd.start_step(run, task, self._now)

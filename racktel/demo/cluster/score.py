@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from racktel.demo.cluster.world import model
-from racktel.demo.cluster.world.books import Books, Entry, keep_books
-from racktel.demo.cluster.world.model import GIB, MIB, Node, Run, Site
+from racktel.demo.cluster.world.books import Books, RunAccount, keep_books
+from racktel.demo.cluster.world.model import GIB, MIB, SimulatedNode, SimulatedRun, Site
 from racktel.jobs.model import Job, Severity
 from racktel.jobs.store import JobStore
 
@@ -66,7 +66,7 @@ def score_site(store: JobStore, site: Site) -> Score:
     return score
 
 
-def _about(site: Site, run: Run) -> str:
+def _about(site: Site, run: SimulatedRun) -> str:
     """Enough to see what is special about a run."""
     nodes = [task.node for task in run.tasks]
     near = [o.kind for n in nodes for o in n.outages if o.start < run.end and run.start < o.end]
@@ -89,7 +89,7 @@ def _about(site: Site, run: Run) -> str:
     return f"{run.id} ({', '.join(name for name, holds in traits.items() if holds)})"
 
 
-def _find(store: JobStore, site: Site, run: Run, score: Score) -> Job | None:
+def _find(store: JobStore, site: Site, run: SimulatedRun, score: Score) -> Job | None:
     """Each run is stored once, with its hosts and its times."""
     jobs, about = store.runs(str(run.id)), _about(site, run)
     jobs = [job for job in jobs if (job.raw_id or job.id) == str(run.id)]
@@ -114,7 +114,7 @@ def _find(store: JobStore, site: Site, run: Run, score: Score) -> Job | None:
     return job
 
 
-def _true_figures(site: Site, run: Run, entry: Entry) -> dict[str, float]:
+def _true_figures(site: Site, run: SimulatedRun, entry: RunAccount) -> dict[str, float]:
     """Those that the site's sensors can tell."""
     cpu, node_seconds = float(entry.totals[model.CPU]), len(run.tasks) * entry.seconds
     figures = {}
@@ -137,7 +137,7 @@ def _true_figures(site: Site, run: Run, entry: Entry) -> dict[str, float]:
     return figures
 
 
-def _check_totals(site: Site, run: Run, entry: Entry, job: Job, score: Score) -> None:
+def _check_totals(site: Site, run: SimulatedRun, entry: RunAccount, job: Job, score: Score) -> None:
     """A figure must be right if all of the run was watched, or if the store says that it was."""
     coverage = getattr(job, "coverage", {})
     for name, truth in _true_figures(site, run, entry).items():
@@ -150,7 +150,9 @@ def _check_totals(site: Site, run: Run, entry: Entry, job: Job, score: Score) ->
             score.note("totals", name, is_right, detail)
 
 
-def _check_findings(site: Site, run: Run, entry: Entry, job: Job, score: Score) -> None:
+def _check_findings(
+    site: Site, run: SimulatedRun, entry: RunAccount, job: Job, score: Score
+) -> None:
     said = [f"{one.code} {','.join(one.hosts)}".strip() for one in job.findings]
     detail = f"{_about(site, run)}: found {said or 'nothing'}"
     if run.fault is None:
@@ -171,9 +173,13 @@ def _check_findings(site: Site, run: Run, entry: Entry, job: Job, score: Score) 
         score.note("faults", run.fault.name, is_found, f"{detail}; planted on {hosts or 'all'}")
 
 
-def _check_conservation(site: Site, books: Books, stored: dict[Run, Job], score: Score) -> None:
+def _check_conservation(
+    site: Site, books: Books, stored: dict[SimulatedRun, Job], score: Score
+) -> None:
     """A job's figures are sums over its nodes, so nodes that jobs join are judged together."""
-    groups: dict[Node, frozenset[Node]] = {node: frozenset([node]) for node in site.nodes}
+    groups: dict[SimulatedNode, frozenset[SimulatedNode]] = {
+        node: frozenset([node]) for node in site.nodes
+    }
     for run in site.runs:
         joined = frozenset().union(*(groups[task.node] for task in run.tasks))
         groups |= dict.fromkeys(joined, joined)

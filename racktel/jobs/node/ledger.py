@@ -8,7 +8,7 @@ from racktel.jobs.node.facts import Facts
 from racktel.jobs.node.look import Look
 from racktel.jobs.node.memory import add_memory
 from racktel.jobs.node.notes import Note
-from racktel.jobs.node.tracked import Ending, TrackedJob
+from racktel.jobs.node.tracked import EndReason, TrackedJob
 
 FORMAT = 1
 _NAMING_SECONDS = 5  # how long a job's id and its cgroup may take to find each other
@@ -80,7 +80,7 @@ class Ledger:
         self._end_the_missing(look, patience)
         self._end_the_displaced(look)
         sharing.mark_company(self.jobs)
-        unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != Ending.REBOOT]
+        unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != EndReason.REBOOT]
         self._count_last_moments(look, [job for job in gone if job.counted] + unseen, counted)
         for job in self.jobs:
             self._fill_from_node(job, look)
@@ -94,7 +94,7 @@ class Ledger:
                 self._take_note(note)
         for job in self.jobs:
             if job.end is None:
-                job.finish(Ending.REBOOT, self.time, min(look.booted or look.time, look.time))
+                job.finish(EndReason.REBOOT, self.time, min(look.booted or look.time, look.time))
             job.inode, job.node_cpu_start, job.node_cpu_mark, job.memory = 0, None, None, None
             job.counted, job.io = False, None  # later totals than those saved may have been sent
         self.boot, self.file_job, self.all_jobs_cpu, self.leftovers = look.boot, "", None, {}
@@ -105,14 +105,16 @@ class Ledger:
         if note.kind == "begin":
             self.lapsed = [one for one in self.lapsed if one.id != note.job]
             if job and job.hooked and note.time - job.start > _NAMING_SECONDS:
-                job.finish(Ending.REQUEUED, job.missed[0] if job.missed else note.time, note.time)
+                job.finish(
+                    EndReason.REQUEUED, job.missed[0] if job.missed else note.time, note.time
+                )
                 job.node_cpu_end, job = note.node_cpu, None
             if job is None:
                 self.jobs.append(job := TrackedJob(note.job, note.time))
             if not job.hooked:
                 job.hooked, job.node_cpu_start = True, note.node_cpu
         elif job := job or self._revive(note.job, note.facts):
-            job.finish(Ending.EPILOG, note.time)
+            job.finish(EndReason.EPILOG, note.time)
             job.node_cpu_end = note.node_cpu
         if job:  # an epilog also comes for a job that never started a step here
             note.facts.complete_from(job.facts)
@@ -142,13 +144,13 @@ class Ledger:
         if job and not job.hooked and not (look.file_job and job.inode):
             # After a long absence, other jobs may have come and gone since this one.
             is_sure = look.time - self.time <= patience
-            ending = Ending.REQUEUED if is_same else Ending.ID_FILE
+            ending = EndReason.REQUEUED if is_same else EndReason.ID_FILE
             job.finish(ending, changed if is_sure else min(self.time, changed), changed)
             job.node_cpu_end = node_cpu
             if node_cpu is None or not is_sure:
                 job.node_cpu_start = job.node_cpu_mark = None
         self.file_job = look.file_job
-        others = (j for j in self.jobs if j.id == look.file_job and j.ending != Ending.REQUEUED)
+        others = (j for j in self.jobs if j.id == look.file_job and j.ending != EndReason.REQUEUED)
         over = any((one.end or changed) >= changed for one in others)
         if look.file_job and not over:
             self.jobs.append(TrackedJob(look.file_job, changed, node_cpu_start=node_cpu))
@@ -241,7 +243,7 @@ class Ledger:
                 there, missing = job.missed
                 if not job.hooked or look.time - missing >= _EPILOG_SECONDS:
                     earliest = missing if missing - there <= patience else there
-                    job.finish(Ending.CGROUP_GONE, earliest, missing)
+                    job.finish(EndReason.CGROUP_GONE, earliest, missing)
 
     def _end_the_displaced(self, look: Look) -> None:
         """A job with no trace but its prolog is over once others have been given its CPUs."""
@@ -252,7 +254,7 @@ class Ledger:
             later = [time for time in begins if time > job.start + _NAMING_SECONDS]
             is_bare = not job.inode and job.id not in look.stepd_jobs and job.id != self.file_job
             if later and is_bare and job.facts.cpus and 0 < look.cpus < given:
-                job.finish(Ending.DISPLACED, min(self.time, later[0]), later[0])
+                job.finish(EndReason.DISPLACED, min(self.time, later[0]), later[0])
                 job.node_cpu_start = None
 
     def _count_last_moments(
@@ -294,7 +296,7 @@ class Ledger:
 
 def _may_return(job: TrackedJob) -> bool:
     """Without PrologFlags=Contain, Slurm removes a job's cgroup after each step."""
-    return job.ending == Ending.CGROUP_GONE and (job.hooked or job.has_steps) and not job.is_held
+    return job.ending == EndReason.CGROUP_GONE and (job.hooked or job.has_steps) and not job.is_held
 
 
 def _add_time(job: TrackedJob, since: float, look: Look, cpu: float, is_frozen: bool) -> None:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from racktel.jobs.node.facts import Facts
 
 
-class Ending(StrEnum):
+class EndReason(StrEnum):
     """What told the node that a job was over."""
 
     EPILOG = "epilog"
@@ -37,7 +37,7 @@ class TrackedJob:
     facts: Facts = field(default_factory=Facts)
     end: float | None = None
     latest_end: float | None = None  # set if `end` is only when it was last known to run
-    ending: Ending | None = None
+    ending: EndReason | None = None
     hooked: bool = False  # a prolog began it
     shared: bool = False  # now; once it has ended, at any time
     had_company: bool = False
@@ -78,6 +78,6 @@ class TrackedJob:
         """Whether it can be the cause of anything that the node does now."""
         return self.end is None and not self.is_suspended and self.missed is None
 
-    def finish(self, ending: Ending, earliest: float, latest: float | None = None) -> None:
+    def finish(self, ending: EndReason, earliest: float, latest: float | None = None) -> None:
         self.ending, self.end = ending, max(earliest, self.start)
         self.latest_end = latest if latest is not None and latest > self.end else None

@@ -5,7 +5,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from racktel.demo.cluster.world.model import COLUMNS, CPU, ETHERNET, GPU, Node, Numbers, Run, Site
+from racktel.demo.cluster.world.model import (
+    COLUMNS,
+    CPU,
+    ETHERNET,
+    GPU,
+    Numbers,
+    SimulatedNode,
+    SimulatedRun,
+    Site,
+)
 
 _IDLE_WATTS, _WATTS_A_CPU = 110, 9
 _GPU_IDLE_WATTS, _GPU_BUSY_WATTS = 55, 320
@@ -14,7 +23,7 @@ _SYSTEM = np.zeros(COLUMNS)  # what a node does with no job
 _SYSTEM[[CPU, ETHERNET]] = 0.02, 2000
 
 
-def node_totals(node: Node, start: float, end: float) -> Numbers:
+def node_totals(node: SimulatedNode, start: float, end: float) -> Numbers:
     """All that the node did in that stretch, with its GPUs in PCI order."""
     totals = _SYSTEM * (end - start)
     for run, task in node.work:
@@ -36,7 +45,7 @@ def gpu_joules(totals: Numbers, seconds: float, gpu: int) -> float:
     return float(_GPU_IDLE_WATTS * seconds + _GPU_BUSY_WATTS * totals[GPU + gpu])
 
 
-def node_joules(site: Site, node: Node, start: float, end: float) -> float:
+def node_joules(site: Site, node: SimulatedNode, start: float, end: float) -> float:
     """As far as the site's sensors reach."""
     totals, seconds = node_totals(node, start, end), end - start
     gpus = sum(gpu_joules(totals, seconds, gpu) for gpu in range(len(node.gpu_minors)))
@@ -44,7 +53,7 @@ def node_joules(site: Site, node: Node, start: float, end: float) -> float:
 
 
 @dataclass
-class Entry:
+class RunAccount:
     """A run's page in the books."""
 
     totals: Numbers  # over all its nodes
@@ -57,9 +66,9 @@ class Entry:
 
 @dataclass
 class Books:
-    runs: dict[Run, Entry]
+    runs: dict[SimulatedRun, RunAccount]
     # What each node did while it had any job: its totals, and its energy.
-    nodes: dict[Node, tuple[Numbers, float]]
+    nodes: dict[SimulatedNode, tuple[Numbers, float]]
 
 
 def keep_books(site: Site) -> Books:
@@ -79,10 +88,10 @@ def keep_books(site: Site) -> Books:
     return books
 
 
-def _entry(site: Site, run: Run) -> Entry:
+def _entry(site: Site, run: SimulatedRun) -> RunAccount:
     first, last = run.start - 2 * site.interval, run.end + site.interval
     outages = (outage for task in run.tasks for outage in task.node.outages)
-    return Entry(
+    return RunAccount(
         np.sum([task.done(run.end - run.start) for task in run.tasks], axis=0),
         sum(end - start for start, end in run.active),
         max(float(task.need.max()) for task in run.tasks),

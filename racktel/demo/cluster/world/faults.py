@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.demo.cluster.world.model import CPU, GPU, METADATA, NODE_CPUS, Planted, Run, Task
+from racktel.demo.cluster.world.model import (
+    CPU,
+    GPU,
+    METADATA,
+    NODE_CPUS,
+    Planted,
+    SimulatedRun,
+    Task,
+)
 from racktel.demo.cluster.world.workloads import slots_of
 
 
@@ -15,7 +23,7 @@ class Fault(NamedTuple):
 
     name: str
     codes: tuple[str, ...]
-    plant: Callable[[Run, Random], list[Task]]
+    plant: Callable[[SimulatedRun, Random], list[Task]]
     pool: str = "whole"  # or shared, gpu or wide
     nodes: tuple[int, int] = (1, 3)
     minutes: tuple[float, float] = (25, 50)
@@ -24,11 +32,11 @@ class Fault(NamedTuple):
     needs_accounting: bool = False
     odds: float = 1.0  # against the others
 
-    def apply(self, run: Run, chance: Random) -> None:
+    def apply(self, run: SimulatedRun, chance: Random) -> None:
         run.fault = Planted(self.name, self.codes, self.plant(run, chance))
 
 
-def _idle_nodes(run: Run, chance: Random) -> list[Task]:
+def _idle_nodes(run: SimulatedRun, chance: Random) -> list[Task]:
     idle = run.tasks[chance.randint(1, len(run.tasks) - 1) :]
     for task in idle:
         task.rates *= 0.0003
@@ -36,13 +44,13 @@ def _idle_nodes(run: Run, chance: Random) -> list[Task]:
     return idle
 
 
-def _idle_gpus(run: Run, chance: Random) -> list[Task]:
+def _idle_gpus(run: SimulatedRun, chance: Random) -> list[Task]:
     run.tasks[0].rates[:, GPU + chance.randint(1, run.gpus - 1) :] = 0
     return run.tasks[:1]
 
 
-def _busy_cpus(cores: float) -> Callable[[Run, Random], list[Task]]:
-    def plant(run: Run, chance: Random) -> list[Task]:
+def _busy_cpus(cores: float) -> Callable[[SimulatedRun, Random], list[Task]]:
+    def plant(run: SimulatedRun, chance: Random) -> list[Task]:
         for task in run.tasks:
             task.rates[:, CPU] *= cores / task.rates[:, CPU].max()
         return []
@@ -50,58 +58,58 @@ def _busy_cpus(cores: float) -> Callable[[Run, Random], list[Task]]:
     return plant
 
 
-def _uneven(run: Run, chance: Random) -> list[Task]:
+def _uneven(run: SimulatedRun, chance: Random) -> list[Task]:
     light = run.tasks[len(run.tasks) // 2 :]
     for task in light:
         task.rates[:, CPU] *= chance.uniform(0.3, 0.5)
     return light
 
 
-def _hang(run: Run, chance: Random) -> list[Task]:
+def _hang(run: SimulatedRun, chance: Random) -> list[Task]:
     quiet = min(int(run.slots * chance.uniform(0.35, 0.6)), slots_of(90))
     for task in run.tasks:
         task.rates[-quiet:] *= 0.001
     return []
 
 
-def _slow_node(run: Run, chance: Random) -> list[Task]:
+def _slow_node(run: SimulatedRun, chance: Random) -> list[Task]:
     task = chance.choice(run.tasks)
     task.rates[:, CPU] *= chance.uniform(0.6, 0.75)
     return [task]
 
 
-def _node_dips(run: Run, chance: Random) -> list[Task]:
+def _node_dips(run: SimulatedRun, chance: Random) -> list[Task]:
     task, first = chance.choice(run.tasks), int(run.slots * chance.uniform(0.2, 0.5))
     task.rates[first : first + slots_of(15), CPU] *= 0.1
     return [task]
 
 
-def _storm(run: Run, chance: Random) -> list[Task]:
+def _storm(run: SimulatedRun, chance: Random) -> list[Task]:
     task = chance.choice(run.tasks)
     task.rates[:, METADATA] += chance.uniform(3000, 20_000)
     return [task]
 
 
-def _burst(run: Run, chance: Random) -> list[Task]:
+def _burst(run: SimulatedRun, chance: Random) -> list[Task]:
     task, first = chance.choice(run.tasks), int(run.slots * chance.uniform(0.1, 0.8))
     task.rates[first : first + slots_of(1), METADATA] = 50_000
     return [task]
 
 
-def _leak(run: Run, chance: Random) -> list[Task]:
+def _leak(run: SimulatedRun, chance: Random) -> list[Task]:
     task = chance.choice(run.tasks)
     task.need = run.memory * np.linspace(0.15, chance.uniform(0.6, 0.85), run.slots)
     return [task]
 
 
-def _nearly_full(run: Run, chance: Random) -> list[Task]:
+def _nearly_full(run: SimulatedRun, chance: Random) -> list[Task]:
     task, at = chance.choice(run.tasks), int(run.slots * chance.uniform(0.3, 0.7))
     task.need[at : at + chance.choice([1, 40])] = run.memory * chance.uniform(0.93, 0.97)
     return [task]
 
 
-def _ends(state: str, *exits: tuple[int, int]) -> Callable[[Run, Random], list[Task]]:
-    def plant(run: Run, chance: Random) -> list[Task]:
+def _ends(state: str, *exits: tuple[int, int]) -> Callable[[SimulatedRun, Random], list[Task]]:
+    def plant(run: SimulatedRun, chance: Random) -> list[Task]:
         run.state, run.exit = state, chance.choice(exits)
         if state == "TIMEOUT":
             run.time_limit = int(run.end - run.start) // 60 * 60
@@ -112,7 +120,7 @@ def _ends(state: str, *exits: tuple[int, int]) -> Callable[[Run, Random], list[T
     return plant
 
 
-def _crash(run: Run, chance: Random) -> list[Task]:
+def _crash(run: SimulatedRun, chance: Random) -> list[Task]:
     """The others wait for the lost node until the scheduler gives it up."""
     task, at = chance.choice(run.tasks), run.slots - slots_of(2)
     run.state, run.exit, run.crashes = "NODE_FAIL", (1, 0), {task: at}
@@ -121,7 +129,7 @@ def _crash(run: Run, chance: Random) -> list[Task]:
     return [task]
 
 
-def _silence(run: Run, chance: Random) -> list[Task]:
+def _silence(run: SimulatedRun, chance: Random) -> list[Task]:
     quiet = chance.sample(run.tasks, chance.randint(1, len(run.tasks)))
     run.silences = dict.fromkeys(quiet, int(run.slots * chance.uniform(0.05, 0.4)))
     return quiet

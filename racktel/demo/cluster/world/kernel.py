@@ -14,7 +14,7 @@ from racktel.demo.cluster.world.model import (
     NODE_MEMORY,
     READ,
     WRITE,
-    Node,
+    SimulatedNode,
     Site,
 )
 
@@ -30,10 +30,10 @@ _LOWER = {"bond0": ["eth0", "eth1"], "bond0.40": ["bond0"]}
 _DISKS = {"sda": "pci0/sda", "sda2": "pci0/sda/sda2", "dm-0": "virtual/block/dm-0"}
 
 
-class Kernel:
+class SimulatedKernel:
     """One boot of a node."""
 
-    def __init__(self, site: Site, node: Node, files: Files, booted: float) -> None:
+    def __init__(self, site: Site, node: SimulatedNode, files: Files, booted: float) -> None:
         self._node, self._files, self.booted = node, files, booted
         for folder in "proc", "sys", "dev", "run":
             files.remove(folder)

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from racktel.demo.cluster.world.model import Node, Outage, Site
+from racktel.demo.cluster.world.model import Outage, SimulatedNode, Site
 
 _MARGIN_SECONDS = 180
 
@@ -22,7 +22,7 @@ def add(site: Site, chance: Random) -> None:
                 _add_outage(node, Outage(kind, moment, moment + length))
 
 
-def _add_outage(node: Node, outage: Outage) -> None:
+def _add_outage(node: SimulatedNode, outage: Outage) -> None:
     """Unless it would hide a planted fault, which nobody could then be asked to find."""
     taken = [(run.start, run.end) for run, _ in node.work if run.fault]
     taken += [(other.start, other.end) for other in node.outages]

@@ -23,7 +23,7 @@ class Task:
     rates: Numbers
     need: Numbers  # bytes of memory
     cache: Numbers  # bytes of page cache, as far as its limit leaves room
-    node: "Node" = field(init=False)
+    node: "SimulatedNode" = field(init=False)
     gpus: list[int] = field(default_factory=list)  # by place on the PCI bus
     loses_prolog: bool = False
     loses_epilog: bool = False
@@ -55,7 +55,7 @@ class Planted:
 
 
 @dataclass(eq=False)
-class Run:
+class SimulatedRun:
     """One run of a job. `cpus`, `memory` and `gpus` are what it was given on each node."""
 
     name: str
@@ -106,11 +106,11 @@ class Outage:
 
 
 @dataclass(eq=False)
-class Node:
+class SimulatedNode:
     name: str
     gpu_minors: tuple[int, ...] = ()  # of each GPU, in PCI order
     skew: float = 0.0  # how far its clock is ahead
-    work: list[tuple[Run, Task]] = field(default_factory=list)
+    work: list[tuple[SimulatedRun, Task]] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)
     delays: list[tuple[float, float]] = field(default_factory=list)  # held back until the end
 
@@ -129,5 +129,5 @@ class Site:
     detects_gpus: bool  # AutoDetect in gres.conf; otherwise the files are listed by hand
     has_bmcs: bool
     has_accounting: bool
-    nodes: list[Node] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    nodes: list[SimulatedNode] = field(default_factory=list)
+    runs: list[SimulatedRun] = field(default_factory=list)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from racktel.demo.cluster.world import books
-from racktel.demo.cluster.world.model import GIB, GPU, Node
+from racktel.demo.cluster.world.model import GIB, GPU, SimulatedNode
 from racktel.demo.cluster.world.slurmd import pid_of
 
 _PROCESS_MEMORY = 20 * GIB
@@ -20,7 +20,7 @@ class SimulatedNvml:
 
     NVMLError = _NvmlError
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._busy: dict[int, float] = {}
         self._pids: dict[int, list[int]] = {}

@@ -8,7 +8,15 @@ import numpy as np
 
 from racktel.demo.cluster.world import mishaps, workloads
 from racktel.demo.cluster.world.faults import FAULTS, Fault
-from racktel.demo.cluster.world.model import NODE_CPUS, NODE_GPUS, SLOT, Node, Outage, Run, Site
+from racktel.demo.cluster.world.model import (
+    NODE_CPUS,
+    NODE_GPUS,
+    SLOT,
+    Outage,
+    SimulatedNode,
+    SimulatedRun,
+    Site,
+)
 from racktel.demo.cluster.world.workloads import slots_of
 
 _POOLS = {"shared": 2, "gpu": 2, "whole": 8, "wide": 96}  # and their nodes
@@ -55,7 +63,7 @@ class _Scheduler:
     def __init__(self, site: Site, chance: Random, start: float, first_id: int) -> None:
         self._site, self._chance, self._next_id = site, chance, first_id
         self._pools = {
-            pool: [Node(f"{site.name}-{pool}{n + 1:02}") for n in range(count)]
+            pool: [SimulatedNode(f"{site.name}-{pool}{n + 1:02}") for n in range(count)]
             for pool, count in _POOLS.items()
         }
         for node in self._pools["gpu"]:
@@ -63,7 +71,7 @@ class _Scheduler:
         site.nodes = [node for nodes in self._pools.values() for node in nodes]
         self._now = dict.fromkeys(_POOLS, start + chance.uniform(0, 60))
         # What each node has given out: until when, CPUs and GPUs.
-        self._given: dict[Node, list[tuple[float, int, list[int]]]] = defaultdict(list)
+        self._given: dict[SimulatedNode, list[tuple[float, int, list[int]]]] = defaultdict(list)
 
     def add_faulty(self, fault: Fault) -> None:
         chance = self._chance
@@ -110,7 +118,7 @@ class _Scheduler:
                 workloads.two_steps(run, chance)
             self._place(run, pool)
 
-    def _add_array(self, first: Run, minutes: float) -> None:
+    def _add_array(self, first: SimulatedRun, minutes: float) -> None:
         """Its tasks are as long as each other, so those that begin together end together."""
         chance = self._chance
         others = [workloads.steady(chance, 1, first.cpus, 0, minutes) for _ in range(3)]
@@ -118,7 +126,7 @@ class _Scheduler:
             self._place(run, "shared", pause=0 if index else None)
             run.shown_id = f"{first.id}_{index}"
 
-    def _add_suspended(self, run: Run, pool: str) -> None:
+    def _add_suspended(self, run: SimulatedRun, pool: str) -> None:
         """Often for an urgent job, which takes its place meanwhile."""
         chance = self._chance
         first, minutes = int(run.slots * chance.uniform(0.3, 0.8)), chance.uniform(8, 40)
@@ -131,7 +139,9 @@ class _Scheduler:
                 task.node, task.gpus = taken.node, taken.gpus
             self._enter(urgent)
 
-    def _place(self, run: Run, pool: str, after: float = 0, pause: float | None = None) -> None:
+    def _place(
+        self, run: SimulatedRun, pool: str, after: float = 0, pause: float | None = None
+    ) -> None:
         chance, nodes = self._chance, self._pools[pool]
         pause = chance.expovariate(1 / 90) if pause is None else pause
         run.submit = now = max(self._now[pool] + pause, after)
@@ -150,7 +160,7 @@ class _Scheduler:
             self._given[node].append((until, run.cpus, task.gpus))
         self._enter(run)
 
-    def _enter(self, run: Run) -> None:
+    def _enter(self, run: SimulatedRun) -> None:
         if not run.id:
             run.id, self._next_id = self._next_id, self._next_id + 1
         run.user = f"sim-user{run.id % 7 + 1}"
@@ -159,10 +169,10 @@ class _Scheduler:
             task.node.work.append((run, task))
         self._site.runs.append(run)
 
-    def _fits(self, run: Run, node: Node, now: float) -> bool:
+    def _fits(self, run: SimulatedRun, node: SimulatedNode, now: float) -> bool:
         taken = sum(cpus for until, cpus, _ in self._given[node] if until > now)
         return taken + run.cpus <= NODE_CPUS and len(self._free_gpus(node, now)) >= run.gpus
 
-    def _free_gpus(self, node: Node, now: float) -> list[int]:
+    def _free_gpus(self, node: SimulatedNode, now: float) -> list[int]:
         taken = {gpu for until, _, gpus in self._given[node] if until > now for gpu in gpus}
         return [gpu for gpu in range(len(node.gpu_minors)) if gpu not in taken]

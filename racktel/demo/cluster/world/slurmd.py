@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from racktel.demo.cluster.world.files import Files
-from racktel.demo.cluster.world.model import CPU, NODE_CPUS, Node, Run, Site, Task
+from racktel.demo.cluster.world.model import CPU, NODE_CPUS, SimulatedNode, SimulatedRun, Site, Task
 
 _TOP = "sys/fs/cgroup"
 _SCOPE = f"{_TOP}/system.slice/slurmstepd.scope"
@@ -14,7 +14,7 @@ _PAGE = 4096
 _FAULTS_A_CPU_SECOND = 20  # of memory that is freed and taken again
 
 
-def variables(site: Site, run: Run, task: Task, ended: bool = False) -> dict[str, str]:
+def variables(site: Site, run: SimulatedRun, task: Task, ended: bool = False) -> dict[str, str]:
     repeats = f"(x{len(run.tasks)})" * (len(run.tasks) > 1)
     given = {
         "ID": run.id,
@@ -33,17 +33,17 @@ def variables(site: Site, run: Run, task: Task, ended: bool = False) -> dict[str
     return {f"SLURM_JOB_{name}": str(value) for name, value in given.items()}
 
 
-def pid_of(run: Run) -> int:
+def pid_of(run: SimulatedRun) -> int:
     return 1000 + run.id % 100_000
 
 
-def _uid(run: Run) -> int:
+def _uid(run: SimulatedRun) -> int:
     return 61_000 + run.id % 7
 
 
 @dataclass
 class _Cgroup:
-    run: Run
+    run: SimulatedRun
     task: Task
     made: float
     step: str
@@ -57,7 +57,7 @@ class _Cgroup:
 class Slurmd:
     """For one boot of a node."""
 
-    def __init__(self, site: Site, node: Node, files: Files) -> None:
+    def __init__(self, site: Site, node: SimulatedNode, files: Files) -> None:
         self._site, self._node, self._files = site, node, files
         self._cgroups: dict[Task, _Cgroup] = {}
         self._past_cpu = 0.0
@@ -72,7 +72,7 @@ class Slurmd:
         self._files.write("run/stats_jobid", job)
         self._files.date("run/stats_jobid", now + self._node.skew)
 
-    def start_step(self, run: Run, task: Task, now: float) -> None:
+    def start_step(self, run: SimulatedRun, task: Task, now: float) -> None:
         site, write, pid = self._site, self._files.write, pid_of(run)
         if site.cgroups == "v2":
             folders = dict.fromkeys(_V1, f"{_SCOPE}/job_{run.id}")

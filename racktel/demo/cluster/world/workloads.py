@@ -17,7 +17,7 @@ from racktel.demo.cluster.world.model import (
     READ,
     SLOT,
     WRITE,
-    Run,
+    SimulatedRun,
     Task,
 )
 
@@ -28,7 +28,7 @@ def slots_of(minutes: float) -> int:
     return max(round(minutes * 60 / SLOT), 1)
 
 
-def steady(chance: Random, nodes: int, cpus: int, gpus: int, minutes: float) -> Run:
+def steady(chance: Random, nodes: int, cpus: int, gpus: int, minutes: float) -> SimulatedRun:
     """It starts up, then works evenly to the end."""
     slots, memory = slots_of(minutes), cpus * _MEMORY_A_CPU
     noise = np.random.default_rng(chance.getrandbits(64))
@@ -53,12 +53,12 @@ def steady(chance: Random, nodes: int, cpus: int, gpus: int, minutes: float) -> 
         filled = np.minimum(np.arange(1, slots + 1) / (startup + 1), 1)
         need = wanted * filled * chance.uniform(0.95, 1) * noise.normal(1, 0.001, slots)
         tasks.append(Task(rates, need, filled * min(GIB, memory / 50)))
-    run = Run("train" if gpus else "solver", tasks, cpus, memory, gpus)
+    run = SimulatedRun("train" if gpus else "solver", tasks, cpus, memory, gpus)
     run.time_limit = 60 * round(minutes * chance.uniform(1.2, 1.9) + 1)
     return run
 
 
-def _checkpoints(run: Run, chance: Random) -> None:
+def _checkpoints(run: SimulatedRun, chance: Random) -> None:
     period, length = slots_of(chance.uniform(6, 20)), slots_of(chance.uniform(0.3, 1.5))
     writing = np.arange(run.slots) % period >= period - length
     rate = chance.uniform(80, 600) * MIB
@@ -68,21 +68,21 @@ def _checkpoints(run: Run, chance: Random) -> None:
         task.rates[writing, WRITE], task.rates[writing, METADATA] = rate, 400
 
 
-def _io_rank(run: Run, chance: Random) -> None:
+def _io_rank(run: SimulatedRun, chance: Random) -> None:
     """The first node writes for all, and computes less."""
     if len(run.tasks) > 2:
         run.tasks[0].rates[:, CPU] *= chance.uniform(0.2, 0.9)
         run.tasks[0].rates[:, WRITE] += chance.uniform(40, 400) * MIB
 
 
-def _phases(run: Run, chance: Random) -> None:
+def _phases(run: SimulatedRun, chance: Random) -> None:
     """All nodes go between a heavier and a lighter part of the work."""
     period, lighter = slots_of(chance.uniform(1, 8)), chance.uniform(0.55, 0.85)
     for task in run.tasks:
         task.rates[np.arange(run.slots) // period % 2 == 1, CPU] *= lighter
 
 
-def _writes_results(run: Run, chance: Random) -> None:
+def _writes_results(run: SimulatedRun, chance: Random) -> None:
     last = min(round(run.slots * chance.uniform(0.02, 0.07)), slots_of(6))
     for task in run.tasks if last else ():
         task.rates[-last:, CPU] *= 0.04
@@ -90,7 +90,7 @@ def _writes_results(run: Run, chance: Random) -> None:
         task.rates[-last:, WRITE] = 250 * MIB
 
 
-def _streams_files(run: Run, chance: Random) -> None:
+def _streams_files(run: SimulatedRun, chance: Random) -> None:
     """Its page cache grows until it fills the limit."""
     rate = chance.uniform(30, 300) * MIB
     for task in run.tasks:
@@ -98,7 +98,7 @@ def _streams_files(run: Run, chance: Random) -> None:
         task.cache += rate * SLOT * np.arange(run.slots)
 
 
-def _spikes(run: Run, chance: Random) -> None:
+def _spikes(run: SimulatedRun, chance: Random) -> None:
     """For seconds it needs far more, some time after it has dropped a large cache."""
     at = int(run.slots * chance.uniform(0.55, 0.7))
     for task in run.tasks if run.slots >= slots_of(10) else ():
@@ -107,14 +107,14 @@ def _spikes(run: Run, chance: Random) -> None:
         task.need[at] = run.memory * chance.uniform(0.7, 0.82)
 
 
-def _scratch_file(run: Run, chance: Random) -> None:
+def _scratch_file(run: SimulatedRun, chance: Random) -> None:
     """Between two polls it writes a large file and removes it."""
     at = int(run.slots * chance.uniform(0.4, 0.7))
     for task in run.tasks if run.slots >= slots_of(10) else ():
         task.cache[at : at + 2] = run.memory
 
 
-def vary(run: Run, chance: Random) -> None:
+def vary(run: SimulatedRun, chance: Random) -> None:
     """Gives it habits that are no faults."""
     for habit, odds in (_checkpoints, 0.35), (_io_rank, 0.3), (_phases, 0.3):
         if chance.random() < odds:
@@ -125,7 +125,7 @@ def vary(run: Run, chance: Random) -> None:
         chance.choice([_streams_files, _spikes, _scratch_file])(run, chance)
 
 
-def suspend(run: Run, first: int, slots: int) -> None:
+def suspend(run: SimulatedRun, first: int, slots: int) -> None:
     """It keeps its memory, and does nothing."""
     run.suspended = first, first + slots
     for task in run.tasks:
@@ -134,7 +134,7 @@ def suspend(run: Run, first: int, slots: int) -> None:
         task.cache = np.insert(task.cache, [first] * slots, task.cache[first - 1])
 
 
-def two_steps(run: Run, chance: Random) -> None:
+def two_steps(run: SimulatedRun, chance: Random) -> None:
     """For a short while between two steps, only its batch script runs."""
     first = int(run.slots * chance.uniform(0.3, 0.6))
     last = first + max(int(run.slots * chance.uniform(0.01, 0.05)), 1)
