@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from racktel.api import (
     BadData,
     Batch,
+    BlockingCalls,
     ConfigError,
     Context,
     Duration,
@@ -21,7 +22,6 @@ from racktel.api import (
     describe,
     setting,
 )
-from racktel.engine.polling.blocking import BlockingCalls
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore

@@ -16,6 +16,7 @@ import numpy as np
 from racktel.api import (
     BadData,
     Batch,
+    BoundedCache,
     ClientTls,
     Context,
     Duration,
@@ -31,7 +32,6 @@ from racktel.api import (
     setting,
     unhonoured,
 )
-from racktel.caching import BoundedCache
 from racktel.engine.delivery.losses import Itemised, Loss
 from racktel.exporters.fault_search import Allowance, FaultSearch, all_of
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure

@@ -25,6 +25,8 @@ _PARTING_SECONDS = 1.0
 _DURABLE_SPACING = 0.1
 # A destination that answers sooner gets one merged request at a time, which costs less CPU.
 _SLOW_SECONDS = 0.02
+# Without a backlog, only one that takes this long gets a second request beside the first.
+_DISTANT_SECONDS = 0.1
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -48,7 +50,8 @@ class Sender:
         self._consumers = exporter.consumers
         self._flights: dict[asyncio.Task[None], list[Entry]] = {}  # the requests on their way
         self._landed = asyncio.Event()
-        self._is_slow, self._is_idle = False, True
+        self._round_trip = 0.0
+        self._has_backlog, self._is_idle = False, True
         self._gathering_since: float | None = None
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
@@ -216,7 +219,9 @@ class Sender:
         if not self._width():
             await self._landed.wait()
             return
-        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._landed.set)
+        is_urgent = self._has_backlog or self._round_trip > _DISTANT_SECONDS
+        patience = _SLOW_SECONDS if is_urgent else _DISTANT_SECONDS
+        timer = asyncio.get_running_loop().call_later(patience, self._landed.set)
         try:
             await self._landed.wait()
         finally:
@@ -224,7 +229,8 @@ class Sender:
 
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one at a time."""
-        if self.failing_since is not None or not (self._is_slow or self._flights):
+        is_slow = self._round_trip > _SLOW_SECONDS
+        if self.failing_since is not None or not (is_slow or self._flights):
             return 0 if self._flights else 1
         return self._consumers - len(self._flights)
 
@@ -246,7 +252,8 @@ class Sender:
 
     def _launch(self, entries: list[Entry], planned: bool) -> bool:
         requests = [entries]
-        if planned and (self._flights or self._exceeds_one_request(entries)):
+        self._has_backlog = planned and self._exceeds_one_request(entries)
+        if planned and (self._flights or self._has_backlog):
             if not (width := self._width()):
                 return False
             self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
@@ -274,7 +281,7 @@ class Sender:
             if failure:
                 await self._back_off([entry for entry in landed if entry in self.queue], failure)
                 return
-            self._is_slow = time.monotonic() - began > _SLOW_SECONDS
+            self._round_trip = time.monotonic() - began
             if self.failing_since is not None and not self._retry_at:
                 self.exporter.log.info("sending %s again", self.signal)
                 self.failing_since = None
