@@ -64,7 +64,7 @@ class _Recent:
         self.newest, self.weight = -1, 400
 
 
-class History:
+class SampleHistory:
     def __init__(self) -> None:
         self._resources: BoundedCache[int, _Recent] = BoundedCache(_CAPACITY)
         self._common: BoundedCache[tuple[int, int], tuple[Indices, Indices]]

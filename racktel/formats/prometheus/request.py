@@ -25,7 +25,7 @@ class Row:
     written: Written | None
 
 
-class Run(NamedTuple):
+class SampleRun(NamedTuple):
     """Samples that were added together."""
 
     frame: int
@@ -45,10 +45,10 @@ class Request(WriteRequest):
         self.points = 0.0  # a histogram that is cut between requests counts in part
         self.left_out: list[tuple[int, Iterable[int], str]] = []  # frame, its points, reason
         self.families: set[bytes] = set()
-        self.runs: list[Run] = []
-        self.others: list[Run | None] = []  # for each encoded field; None for metadata
+        self.runs: list[SampleRun] = []
+        self.others: list[SampleRun | None] = []  # for each encoded field; None for metadata
 
-    def add_other(self, field: bytes, run: Run | None) -> None:
+    def add_other(self, field: bytes, run: SampleRun | None) -> None:
         self.add_encoded(field)
         self.others.append(run)
 

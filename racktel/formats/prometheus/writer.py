@@ -12,9 +12,9 @@ from racktel.caching import BoundedCache
 from racktel.formats.labels import Labeller, Labels, beside
 from racktel.formats.prometheus import write_format
 from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
-from racktel.formats.prometheus.history import History, SeriesSet, Written
+from racktel.formats.prometheus.history import SampleHistory, SeriesSet, Written
 from racktel.formats.prometheus.native import Native
-from racktel.formats.prometheus.request import Request, Run
+from racktel.formats.prometheus.request import Request, SampleRun
 from racktel.formats.prometheus.totals import Totals
 from racktel.formats.prometheus.write_format import (
     STALE_MARKER,
@@ -152,7 +152,7 @@ class Writer:
         self._kept: BoundedCache[Hashable, Any]
         self._kept = BoundedCache(128 * 2**20, idle_seconds=_TOTALS_IDLE_SECONDS)
         self._seen: BoundedCache[Hashable, SeenDeltas] = BoundedCache(64 * 2**20)
-        self._history = History()
+        self._history = SampleHistory()
         self._info_sent: BoundedCache[Hashable, int] = BoundedCache(64 * 2**20)
 
     def fold_histograms(self) -> None:
@@ -232,7 +232,7 @@ class Writer:
                 stop = request.add(group.template, labels, values[:end], times[:end], start, room)
                 points = group.series[start:stop]
                 request.runs.append(
-                    Run(draft.frame, target.lane, points, times[start:stop], written)
+                    SampleRun(draft.frame, target.lane, points, times[start:stop], written)
                 )
                 request.points += share * (stop - start)
                 if (start := stop) < end:
@@ -277,7 +277,7 @@ class Writer:
         if target.info and plan.alive is not None:
             time_ns = int(frame.times[plan.alive])
             if draft.totals.is_due(target.info, time_ns, _INFO_EVERY_NS):
-                run = Run(draft.frame, target.lane, [None], [time_ns], None, target.info)
+                run = SampleRun(draft.frame, target.lane, [None], [time_ns], None, target.info)
                 request.add_other(write_format.encode_series(target.info, 1, time_ns), run)
         for family in plan.metadata:
             if family not in request.families:
@@ -316,7 +316,9 @@ class Writer:
                 return "duplicate"
             time_ns += 10**6
         self._history.add(hash(labels), written, False)
-        request.add_other(field, Run(draft.frame, target.lane, [index], [time_ns], written, labels))
+        request.add_other(
+            field, SampleRun(draft.frame, target.lane, [index], [time_ns], written, labels)
+        )
         request.points += 1
         return ""
 
