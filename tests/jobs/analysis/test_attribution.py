@@ -139,6 +139,14 @@ def test_a_job_answers_only_for_the_gpus_that_it_was_given(
     assert (codes(job), job.metrics.get("gpu_efficiency")) == (found, pytest.approx(efficiency))
 
 
+def test_a_meter_that_restarts_from_its_register_adds_no_energy(store):
+    def more(host, elapsed):
+        return {"node_rapl_package_joules_total": 300 * elapsed + (1e7 if elapsed < 600 else 5e4)}
+
+    job = stored(store, job_batches(hosts=["n1"], more=more))
+    assert job.metrics["energy_kwh"] == pytest.approx(0.1)
+
+
 def test_the_allocation_is_the_schedulers(store):
     store.add_records([record(cpus=2, memory=2**34)])
     job = stored(store, job_batches(hosts=["n1"], cores=lambda *_: 2))

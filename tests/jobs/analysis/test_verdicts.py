@@ -78,6 +78,17 @@ def test_a_node_that_does_the_io_is_no_straggler(store):
     assert stored(store, job_batches(hosts=HOSTS[:8], cores=cores, more=more)).verdict == "healthy"
 
 
+def test_a_node_that_only_read_the_input_can_be_a_straggler(store):
+    def more(host, elapsed):
+        read = 2**28 * min(elapsed, 120) * (host == "n1")
+        return {("lustre.client.io", ("direction", "read")): read}
+
+    cores = noisy(lambda host, _: 0.7 if host == "n1" else 1)
+    assert codes(stored(store, job_batches(hosts=HOSTS[:8], cores=cores, more=more))) == [
+        "straggler"
+    ]
+
+
 @pytest.mark.parametrize("hours", [20, 160])
 def test_a_hang_in_the_last_90_minutes_is_a_stall(store, hours):
     def cores(host, share):

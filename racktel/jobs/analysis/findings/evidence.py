@@ -120,7 +120,14 @@ class Evidence:
     @cached_property
     def io_ranks(self) -> set[str]:
         """The hosts that do far more of the job's I/O than most, and so have another role."""
-        moved = {host: self._moved(host) for host in self.usage.hosts}
+        moved = dict.fromkeys(self.usage.hosts, 0.0)
+        for timeline in filter(None, map(self.timelines.get, IO_SIGNALS)):
+            # One node often reads the input for all, and then works like the others.
+            widths = np.diff(timeline.times, prepend=timeline.start)
+            widths[timeline.times < timeline.start + _MUCH_OF_A_RUN * widths.sum()] = 0
+            rates = MIB * np.nansum(timeline.values * widths, axis=1) / widths.sum()
+            for host, rate in zip(timeline.hosts, rates.tolist(), strict=True):
+                moved[host] += rate
         usual = statistics.median(moved.values()) if moved else 0.0
         return {host for host, rate in moved.items() if rate > max(3 * usual, MIB)}
 

@@ -59,6 +59,8 @@ class MemoryGrowth(FindingRule[MemoryGrowthSettings]):
         # The start is left out for the program to load its data, the very end to free it.
         steady = slice(len(timeline.times) // 5, -1)
         times, values = timeline.times[steady], timeline.values[:, steady].astype(np.float64) * GIB
+        if times[-1] - times[0] < run.seconds / 2:  # its samples are nearly all of its start
+            return
         quarters = np.linspace(0, len(times) - 1, min(5, len(times))).round().astype(int)
         steps = np.diff(values[:, quarters], axis=1)
         growth = steps.sum(axis=1)

@@ -151,7 +151,7 @@ class Imbalance(FindingRule[ImbalanceSettings]):
         # Nodes may be given different numbers of cores, so compare the shares used.
         known = name == "cpu" and all(host in run.usage.cpus for host in loads)
         shares = {h: load / (run.usage.cpus[h] if known else 1) for h, load in loads.items()}
-        if len(shares) < 2:
+        if len(shares) < 2 or run.is_brief:
             return
         most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
         behind = [

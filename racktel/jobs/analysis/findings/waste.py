@@ -88,6 +88,8 @@ class FewCores(FindingRule[FewCoresSettings]):
                 yield from self._from_accounting(run.job)
             return
         hosts = [host for host in run.busy if host in run.usage.cpus]
+        if run.is_brief and any(map(run.does_io, hosts)):  # it hardly got past reading its input
+            return
         if hosts and not run.gpu_hosts and not run.unseen_gpu_hosts:
             cores = sum(run.busy[host] for host in hosts) / len(hosts)
             cpus = sum(run.usage.cpus[host] for host in hosts) / len(hosts)
