@@ -71,18 +71,18 @@ class Headroom:
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        if self._is_in_vain(sender, cost):
+        if self._is_in_vain(sender, cost, in_flight):
             raise TooLarge(f"{refusal}; only smaller requests fit until series expire")
         raise refusal
 
-    def _is_in_vain(self, sender: str, cost: int) -> bool:
+    def _is_in_vain(self, sender: str, cost: int, in_flight: int) -> bool:
         """Whether to stop a large request's retries, because series hold the memory for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
         small_ones_pass = self._fits("", 0, 0, True)
-        series_hold_it = 4 * self._grown.total() > self.used - self.idle
+        series_hold_it = bool(self._grown) and 4 * in_flight < self.used - self.idle
         if cost <= self._small or not (small_ones_pass and series_hold_it):
             return False
         now = time.monotonic()

@@ -32,16 +32,17 @@ async def decompress_in_turn(
 ) -> bytes:
     """A stranger's data, charged to `claim` before it is inflated."""
     declared = min(_declared_size(encoding, data), limit)
-    claim.raise_to(declared * cost_per_byte)
+    # What declares the limit or more is about to be refused, and should not wait for room first.
+    claim.raise_to(declared * cost_per_byte if declared < limit else limit)
     await claim.turn()
     try:
-        return decompress(encoding, data, declared)
+        plain = decompress(encoding, data, declared)
     except TooLarge:  # it has several parts, names no size, or lies
         if declared == limit:
             raise
-    claim.raise_to(min(limit, len(data) * _LIKELY_RATIO) + TRIFLE)
-    await claim.turn()
-    plain = decompress(encoding, data, limit)
+        claim.raise_to(min(limit, len(data) * _LIKELY_RATIO) + TRIFLE)
+        await claim.turn()
+        plain = decompress(encoding, data, limit)
     claim.raise_to(len(plain) * cost_per_byte)
     return plain
 

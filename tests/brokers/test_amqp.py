@@ -6,6 +6,7 @@ import signal
 import aio_pika
 import pytest
 
+from racktel.component.budget import BUDGET
 from racktel.errors import ConfigError, TryAgain
 from racktel.exporters.amqp import AmqpExporter
 from racktel.model.points import points
@@ -139,3 +140,21 @@ def test_killing_the_broker_under_load_loses_nothing_acknowledged(broker, proces
         broker.start()
         load.wait_for(500)
     eventually(lambda: load.acknowledged <= brokers.records(*outputs))
+
+
+async def test_large_messages_are_fetched_few_at_a_time_and_none_is_lost(broker, monkeypatch):
+    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
+    settings = broker.settings(queue="large")
+    sent = {f"{number}{'x' * 100_000}" for number in range(20)}
+    async with started(AmqpExporter, settings | {"compression": "none"}) as exporter:
+        for text in sent:
+            await exporter.send(logs(text))
+    receiver = build(AmqpReceiver, settings)
+    receiver.context.outlet.refusal = TryAgain("the destination is down")
+    await receiver.start()
+    try:
+        await until(lambda: receiver.stats.errors["connection"], receiver)
+        receiver.context.outlet.refusal = None
+        await until(lambda: set(texts(receiver)) == sent, receiver)
+    finally:
+        await receiver.stop()

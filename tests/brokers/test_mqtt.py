@@ -9,6 +9,8 @@ import pytest
 from paho.mqtt import publish
 
 from racktel.brokers.cockpit import CockpitWriter
+from racktel.brokers.intake import Inbox
+from racktel.component.budget import BUDGET
 from racktel.errors import BadData, ConfigError, TryAgain
 from racktel.exporters.mqtt import MqttExporter
 from racktel.formats.influx.parser import parse_lines
@@ -222,3 +224,18 @@ def test_wrong_settings_are_named(kind, settings, cause):
     with pytest.raises(ConfigError, match=cause) as error:
         build(kind, settings)
     assert "secret" not in str(error.value)
+
+
+async def test_large_messages_stay_with_the_broker_while_the_pipeline_is_full(broker, monkeypatch):
+    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
+    fetched, put = [], Inbox.put
+    monkeypatch.setattr(Inbox, "put", lambda *given: fetched.append(put(*given)))
+    sent = [f"{number}{'x' * 100_000}" for number in range(20)]
+    async with started(MqttReceiver, broker.settings()) as receiver:
+        receiver.context.outlet.refusal = TryAgain("the destination is down")
+        messages = [("racktel/v1/logs", logs(text).encode()) for text in sent]
+        await asyncio.to_thread(send_raw, broker, *messages)
+        await until(lambda: receiver.stats.errors["held"] > 1 and len(fetched) >= 3)
+        assert len(fetched) == 3
+        receiver.context.outlet.refusal = None
+        await until(lambda: texts(receiver) == sent, receiver)

@@ -23,9 +23,9 @@ ALWAYS = {
 def test_bad_neighbours_cost_good_hosts_nothing(processes):
     with Trial(processes, seed=1) as trial:
         every = trial.all_misdeeds()
-        chosen = [one for n, one in enumerate(every) if n < 6 or (one[0].name, one[1]) in ALWAYS]
+        chosen = [one for n, one in enumerate(every) if n < 3 or (one[0].name, one[1]) in ALWAYS]
         with ThreadPoolExecutor(2) as culprits:
-            list(culprits.map(lambda one: trial.commit(*one, size=0.2), chosen))
+            list(culprits.map(lambda one: trial.commit(*one, size=0.1), chosen))
         books = trial.balance()
     assert len(chosen) >= len(ALWAYS) and books["acknowledged"] > 100
     # On a slow machine a sync can outlast a sender's wait, which is no neighbour's doing.

@@ -80,7 +80,9 @@ class Trial:
         for name, kind in [("mqtt", Mosquitto), *[("amqp", RabbitMq)] * self._with_rabbitmq]:
             (processes.folder / name).mkdir()
             broker = brokers[name] = kind(processes.folder / name)
-            self._stack.callback(getattr(broker, "close", broker.kill))
+            if name == "amqp":
+                processes.started.append(broker.mapper)
+            self._stack.callback(broker.kill)
             broker.start()
         write = {name: f"http://127.0.0.1:{at}/api/v1/write" for name, at in self._stores.items()}
         victoria = {"endpoint": write["victoria"], "sending_queue": {"storage": "file_storage"}}
