@@ -1,8 +1,11 @@
 """Reads YAML into nodes that remember their file and line, and expands `${...}` references."""
 
+import contextlib
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -19,6 +22,7 @@ _REFERENCE = re.compile(r"\$\$|\$\{([^{}]*)\}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _QUOTE_IT = "a stray alias, anchor or tag; quote a value that starts with *, & or !"
 _log = logging.getLogger("racktel.config")
+_unset: ContextVar[dict[str, list[str]]] = ContextVar("unset")  # by variable, where it is used
 
 Content: TypeAlias = "str | list[Node] | dict[str, Node] | None"
 
@@ -183,5 +187,22 @@ def _resolve(reference: str, node: Node, path: str) -> str:
     if scheme != "env" or not _VARIABLE.fullmatch(name):
         raise node.error(path, "a reference is ${env:NAME} or ${file:PATH}; write $$ for a plain $")
     if name not in os.environ and not has_default:
-        _log.warning("%s: %s: the variable %s is not set, so it is empty", node.where, path, name)
+        with unset_variables_reported():
+            _unset.get().setdefault(name, []).append(f"{node.where}: {path}")
     return os.environ.get(name, default)
+
+
+@contextlib.contextmanager
+def unset_variables_reported() -> Iterator[None]:
+    """At the end of the outermost block, one warning for each variable that was missed."""
+    if _unset.get(None) is not None:
+        yield
+        return
+    token = _unset.set({})
+    try:
+        yield
+    finally:
+        for name, places in _unset.get().items():
+            more = f" in {count} places" if (count := len(set(places))) > 1 else ""
+            _log.warning("%s: the variable %s is not set, so it is empty%s", places[0], name, more)
+        _unset.reset(token)

@@ -1,6 +1,6 @@
 """Finds all that is wrong with a configuration, also in the parts that would not run."""
 
-from racktel.config.document import Node
+from racktel.config.document import Node, unset_variables_reported
 from racktel.engine.configuration import Config
 from racktel.engine.go_collector import with_advice
 from racktel.engine.graph import build_member
@@ -8,6 +8,7 @@ from racktel.engine.loading import Loader
 from racktel.engine.service import Service
 
 
+@unset_variables_reported()
 def check_config(document: Node) -> Config:
     """Raises ConfigError, with a line for each mistake. It opens nothing."""
     loader = Loader(document, check_left_out=True)

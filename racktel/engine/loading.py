@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from racktel.config.bind import bind, known_keys, mapping, sequence, suggest
-from racktel.config.document import Node, merge, read_document, variables
+from racktel.config.document import Node, merge, read_document, unset_variables_reported, variables
 from racktel.config.mistakes import Mistakes
 from racktel.config.unfinished import check_unfinished
 from racktel.config.unhonoured import find_unhonoured
@@ -23,8 +23,6 @@ from racktel.system import registry
 
 _ID = re.compile(r"([a-zA-Z][0-9a-zA-Z_]{0,62})(?:/(\S{1,1024}))?")
 _STAGES = ("receivers", "processors", "exporters")
-# Without a definition these would have no action. The Helm chart's example lists one so.
-_IDLE_IF_UNDEFINED = ("resource", "attributes")
 _OFF = ("", "false", "no", "off", "0")
 
 
@@ -48,11 +46,13 @@ def read_configs(names: Sequence[str]) -> Node:
     return reduce(merge, documents)
 
 
+@unset_variables_reported()
 def load_config(document: Node) -> Config:
     """Raises ConfigError, with a line for each mistake."""
     return Loader(document).config()
 
 
+@unset_variables_reported()
 def load_receivers(document: Node) -> list[ComponentConfig]:
     """Every receiver that the document defines, whether or not a pipeline uses it."""
     loader = Loader(document)
@@ -200,9 +200,13 @@ class Loader:
 
 
 def _is_idle(name: str, defined: dict[str, Node]) -> bool:
-    """Not if one like it is defined: then the name is more likely a slip."""
+    """The Helm chart's example lists `resource` without defining it.
+
+    Any other name stays a mistake, as in the Collector: it may have been meant to remove secrets.
+    So does this one if a name like it is defined.
+    """
     return (
-        name in _IDLE_IF_UNDEFINED
+        name == "resource"
         and not difflib.get_close_matches(name, defined, 1, 0.75)
         and not any(other.startswith(f"{name}/") for other in defined)
     )

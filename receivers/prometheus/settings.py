@@ -208,13 +208,14 @@ def _page(common: ScrapedPage, labels: dict[str, str], params: dict[str, list[st
     address, path = labels.get("__address__", ""), labels.get("__metrics_path__", "")
     if "/" in address or not address:
         raise ValueError(f"`{without_login(address)}` is not host:port")
+    reached = f"localhost{address}" if address.startswith(":") else address  # as in Prometheus
     params = dict(params)
     for name, value in labels.items():
         if (key := name.removeprefix("__param_")) != name:
             params[key] = [value, *params.get(key, [])[1:]]
     query = f"?{urlencode(params, doseq=True)}" if params else ""
     return common._replace(
-        url=_url(f"{labels.get('__scheme__', 'http')}://{address}/{path.lstrip('/')}{query}"),
+        url=_url(f"{labels.get('__scheme__', 'http')}://{reached}/{path.lstrip('/')}{query}"),
         address=address,
         labels={name: value for name, value in labels.items() if not name.startswith("__")},
         interval=parse_duration(labels.get("__scrape_interval__", "0")) or common.interval,

@@ -50,10 +50,28 @@ def test_an_undefined_processor_is_left_out_only_if_it_cannot_be_a_slip():
     config = check(text % ("batch: ", "resource, batch"))
     assert [one.id for one in config.pipelines[0].processors] == ["batch"]
     assert "`resource` is not defined, so it has no action" in config.unhonoured[0]
-    for defined, listed in ("resource/id: {attributes: []}", "resource"), ("", "redaction"):
+    slips = ("resource/id: {attributes: []}", "resource"), ("", "redaction"), ("", "attributes")
+    for defined, listed in slips:
         with pytest.raises(ConfigError, match="is not defined under") as refusal:
             check(text % (defined, listed))
         assert "Go Collector" not in str(refusal.value)
+
+
+def test_an_unset_variable_is_empty_and_named_once(monkeypatch, caplog):
+    monkeypatch.delenv("POD", raising=False)
+    config = check("""
+        receivers:
+          zipkin: {endpoint: "${env:POD}:9411"}
+          prometheus:
+            config: {scrape_configs: [{job_name: a, static_configs: [{targets: ["${POD}:8888"]}]}]}
+        exporters: {nop: }
+        service: {pipelines: {metrics: {receivers: [prometheus], exporters: [nop]}}}
+    """)
+    (page,) = config.pipelines[0].receivers[0].settings.pages()
+    assert page.url == "http://localhost:8888/metrics"
+    assert caplog.messages == [
+        "file:3: receivers.zipkin.endpoint: the variable POD is not set, so it is empty in 2 places"
+    ]
 
 
 def test_components_that_are_not_configured_are_not_loaded():

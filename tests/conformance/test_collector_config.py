@@ -17,11 +17,14 @@ def test_the_opi_configuration_validates_unchanged():
     assert "metrics: otlp -> batch -> logging, prometheus" in result.stdout
 
 
+@pytest.mark.parametrize("is_in_pod", [True, False])
 @pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 11, 12, 18, 19, 27, 29])
-def test_public_files_validate_unchanged(number, monkeypatch):
+def test_public_files_validate_unchanged(number, is_in_pod, monkeypatch):
     (path,) = shared("configs", "collector").glob(f"{number:02}-*")
     for name in re.findall(r"\$\{env:(\w+)", path.read_text()):
         monkeypatch.setenv(name, "127.0.0.1")  # the chart's pod sets them
+        if not is_in_pod:
+            monkeypatch.delenv(name)
     assert check_config(read_configs([str(path)])).pipelines
 
 
