@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from racktel.api import Batch, Signal
+from racktel.errors import ConfigError
 from racktel.processors.transform.processor import TransformProcessor
 from racktel.testing import build
 from tests import otlp_data as data
@@ -81,6 +82,15 @@ Format("%s has %03d (%.2f) %v%%", ["a", attributes["n"], attributes["ratio"], tr
 [UnixSeconds(Time("2026-03-01 10:20", "%Y-%m-%d %H:%M", "Europe/Berlin")), UnixMilli(Unix(3, 5000000))]
 [Seconds(Duration("1m30s")), Milliseconds(Duration("1.5s")), UnixNano(TruncateTime(Unix(3700), Duration("1h")))]
 [trace_id.string, instrumentation_scope.name, resource.attributes["rack"], body.string]
+Format("%q %t %x", ["a", true, "ab"])
+[ParseInt("017", 0), ParseInt("0x1f", 0), Seconds(Duration("-5s"))]
+ParseInt(Concat(["9999999999", attributes["code"], "9999999"], ""), 10)
+UnixSeconds(TruncateTime(Unix(1700000000), Duration("168h")))
+UnixMilli(Time("2024-03-05T01:02:03.123Z", "%Y-%m-%dT%H:%M:%SZ"))
+UnixMilli(Time("2024-03-05 01:02:03,5 CET", "%Y-%m-%d %H:%M:%S %Z", "Europe/Berlin"))
+HasPrefix(attributes["none"], "a")
+HasSuffix(attributes["n"], "7")
+HasPrefix(attributes, "{")
 """.strip().splitlines()  # fmt: skip
 
 
@@ -184,6 +194,19 @@ CASES = {
         ),
     ),
 }
+
+
+@pytest.mark.parametrize(
+    ("call", "why"),
+    [
+        ('Format("%U", [1])', "%U is not supported"),
+        ('Time(log.body, "2006-01-02")', "holds no digits"),
+        ('Time(log.body, "%F", "Europe/Nowhere")', "not a time zone"),
+    ],
+)
+def test_what_could_never_work_is_refused_at_the_start(call, why):
+    with pytest.raises(ConfigError, match=why):
+        build(TransformProcessor, {"log_statements": [f"set(log.cache, {call})"]})
 
 
 @pytest.mark.parametrize("name", CASES)

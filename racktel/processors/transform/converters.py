@@ -4,34 +4,36 @@ import base64
 import contextlib
 import hashlib
 import ipaddress
+import json
 import math
 import re
 import time
 import uuid
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any, Literal
-from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
 
 from racktel.config.settings import parse_duration
+from racktel.errors import BadData
+from racktel.logs.operators.times import time_reader
 from racktel.processors.ottl import compare
 
 from .functions import Regex, function
 from .paths import from_hex
 from .values import MAX_NESTING, Interval, Moment, StatementError, calculate, expect, int64, text
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_BEFORE_1970_NS = 62_135_596_800 * 10**9  # Go counts from the year 1, which began on a Monday
 _BOOLEANS = dict.fromkeys("1 t T true True TRUE".split(), True)
 _BOOLEANS |= dict.fromkeys("0 f F false False FALSE".split(), False)
 _WORD_START = re.compile(
     r"(?<=[a-z])(?=[A-Z])|(?<=[0-9])(?=[A-Za-z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[A-Za-z])(?=[0-9])"
 )
 _VERB = re.compile(r"%([-+ 0#]*[0-9]{0,3}(?:\.[0-9]{1,3})?)(.)")
-_DIRECTIVES = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%D": "%m/%d/%Y", "%R": "%H:%M", "%e": "%d"}
-_DIRECTIVES |= {"%L": "%f", "%s": "%f", "%h": "%b", "%j": "%z", "%k": "%z", "%l": "%I", "%q": "%m"}
+_VERBS = "%svqtdxXoef"
+_time_reader = lru_cache(256)(time_reader)
 
 
 def _of_one(name: str, kind: Any, call: Callable[[Any], Any]) -> None:
@@ -46,6 +48,11 @@ def _fnv(target: str) -> int:
     for byte in target.encode():
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
     return int64(digest)
+
+
+def _duration(value: str) -> Interval:
+    ns = round(parse_duration(value.removeprefix("-")) * 1e9)
+    return Interval(-ns if value.startswith("-") else ns)
 
 
 def _whole_units(unit: int) -> Callable[[Interval], Any]:
@@ -80,7 +87,7 @@ _of_one("ToUpperCase", str, str.upper)
 _of_one("Keys", dict, list)
 _of_one("Values", dict, lambda value: list(value.values()))
 _of_one("String", Any, lambda value: None if value is None else text(value))
-_of_one("Duration", str, lambda value: Interval(round(parse_duration(value) * 1e9)))
+_of_one("Duration", str, _duration)
 _of_one("TraceID", Any, lambda value: from_hex(value) if isinstance(value, str) else value)
 _of_one("SpanID", Any, lambda value: from_hex(value) if isinstance(value, str) else value)
 _of_one("Base64Encode", str, lambda value: base64.b64encode(value.encode()).decode())
@@ -121,7 +128,11 @@ def as_bool(target: Any) -> bool | None:
 
 @function("ParseInt")
 def parse_int(target: str, base: int) -> int:
-    return int64(int(target[:100], base))
+    if not base and re.fullmatch("[-+]?0[0-7]+", target):
+        base = 8
+    if len(target) > 100 or int64(number := int(target, base)) != number:
+        raise StatementError("the number is too large for an integer")
+    return number
 
 
 @function("Log")
@@ -179,7 +190,13 @@ def concat(vals: list[Any], delimiter: str) -> str:
     return delimiter.join("<nil>" if value is None else text(value) for value in vals)
 
 
-@function("Format")
+def _check_verbs(format: str = "", **_: Any) -> None:
+    for _flags, verb in _VERB.findall(format):
+        if verb not in _VERBS:
+            raise ValueError(f"the verb %{verb} is not supported")
+
+
+@function("Format", check=_check_verbs)
 def formatted(format: str, vals: list[Any]) -> str:
     rest = iter(vals)
 
@@ -187,9 +204,14 @@ def formatted(format: str, vals: list[Any]) -> str:
         if found[2] == "%":
             return "%"
         value = next(rest, None)
-        if found[2] in "sv":
+        if found[2] == "q":
+            return json.dumps(expect(value, str), ensure_ascii=False)
+        if found[2] in "xX" and isinstance(value, str | bytes):
+            digits = (value.encode() if isinstance(value, str) else value).hex()
+            return digits if found[2] == "x" else digits.upper()
+        if found[2] in "svt":
             return f"%{found[1]}s" % ("<nil>" if value is None else text(value))
-        if found[2] not in "dxXoef":
+        if found[2] not in _VERBS:
             raise StatementError(f"the verb %{found[2]} is not supported")
         return str(found[0] % expect(value, float if found[2] in "ef" else int))
 
@@ -291,20 +313,18 @@ def unix(seconds: int, nanoseconds: int = 0) -> Moment:
 
 @function("TruncateTime")
 def truncate_time(time: Moment, duration: Interval) -> Moment:
-    return Moment(time.ns - time.ns % duration.ns) if duration.ns > 0 else time
+    if duration.ns <= 0:
+        return time
+    return Moment(time.ns - (time.ns + _BEFORE_1970_NS) % duration.ns)
 
 
-@function("Time")
+def _check_layout(format: str = "%Y", location: str = "", **_: Any) -> None:
+    _time_reader("strptime", format, location)
+
+
+@function("Time", check=_check_layout)
 def parse_time(time: str, format: str, location: str = "") -> Moment:
-    layout = re.sub("%.", lambda found: _DIRECTIVES.get(found[0], found[0]), format)
-    # Python reads six digits of a second.
-    extra = re.search(r"[.,][0-9]{6}([0-9]{1,3})", time) if "%f" in layout else None
-    parsed = datetime.strptime(
-        time[: extra.start(1)] + time[extra.end(1) :] if extra else time, layout
-    )
-    if parsed.tzinfo is None:
-        parsed = parsed.replace(tzinfo=ZoneInfo(location)) if location else parsed.astimezone()
-    if "%y" not in layout.lower():
-        parsed = parsed.replace(year=datetime.now(UTC).year)
-    microseconds = (parsed - _EPOCH) // timedelta(microseconds=1)
-    return Moment(microseconds * 1000 + (int(extra[1].ljust(3, "0")) if extra else 0))
+    try:
+        return Moment(_time_reader("strptime", format, location)(time))
+    except BadData:
+        raise StatementError("the text is not a time in that layout") from None

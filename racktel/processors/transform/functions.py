@@ -37,9 +37,16 @@ class Function(NamedTuple):
     parameters: list[Parameter]
     level: str  # if it has one, it is called with that level of the data first
     varies: bool  # its result differs from call to call
+    check: Callable[..., object] | None  # gets the written-out arguments, and raises ValueError
 
 
-def function(name: str = "", *, level: str = "", varies: bool = False) -> Callable[[F], F]:
+def function(
+    name: str = "",
+    *,
+    level: str = "",
+    varies: bool = False,
+    check: Callable[..., object] | None = None,
+) -> Callable[[F], F]:
     """Editors keep their Python name. Converters, which give a value, start with a capital."""
 
     def register(call: F) -> F:
@@ -47,7 +54,8 @@ def function(name: str = "", *, level: str = "", varies: bool = False) -> Callab
             Parameter(one.name, _kind(one.annotation), one.default is one.empty)
             for one in inspect.signature(call).parameters.values()
         ]
-        FUNCTIONS[name or call.__name__] = Function(call, parameters[bool(level) :], level, varies)
+        given = parameters[bool(level) :]
+        FUNCTIONS[name or call.__name__] = Function(call, given, level, varies, check)
         return call
 
     return register

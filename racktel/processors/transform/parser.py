@@ -269,6 +269,8 @@ class OttlParser:
         terms = dict(self._listed(")", partial(self._argument, name, waiting)))
         if missing := [one.name for one in waiting.values() if one.is_required]:
             raise ValueError(f"`{name}` also needs `{missing[0]}`")
+        if found.check:
+            found.check(**{k: t.constant for k, t in terms.items() if t.constant is not ...})
         call, getters, level = found.call, [(k, t.get) for k, t in terms.items()], found.level
 
         def get(at: Focus) -> Any:
