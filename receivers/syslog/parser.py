@@ -33,13 +33,19 @@ _PARAMETER = re.compile(r' +([^\s=\]"]{1,255})="((?:[^"\\]++|\\.)*+)"', re.DOTAL
 _ESCAPE = re.compile(r'\\(["\\\]])')  # before any other character a backslash is itself
 _HOST = re.compile(r" +([^\s\[\]]{1,255})(?<!:)(?= |\Z)")
 _TAG = re.compile(r" *([^\s\[\]:]{1,128})(?:\[([^\s\]]{1,128})\]:?|:(?= |\Z)) ?")
-_SWITCH_TAG = re.compile(r"[ :]*(%[^\s\[\]:]{1,128})()(?:\[\d+\])? ?: ?")
+_UNIT = r"%[\w-]{1,32}:\w{1,8} "  # of a Dell stack
+_SWITCH_TAG = re.compile(rf"[ :]*(?:{_UNIT})?(%[^\s\[\]:]{{1,128}})()(?:\[\d+\])? ?: ?")
 _COUNTER = re.compile(r" ?([0-9]{1,10})?: ")
-_ORIGIN = re.compile(r" ?(?![0-9]+:)([\w.-]{1,255})(?: ?: | (?=[A-Z]{2,4}/\w+/))", re.ASCII)
+_ORIGIN = re.compile(  # a name or an address, before a colon, a card or Huawei's and H3C's `%%`
+    r" ?(?![0-9]+: |\d\d:\d\d:\d\d: )([\w.-]{1,255}|(?=\w*:\w*:)[0-9A-Fa-f:]{2,38}[0-9A-Fa-f])"
+    r"(?: ?: | (?=[A-Z]{2,4}/\w+/|%%))",
+    re.ASCII,
+)
 _BEFORE_TIME = re.compile(r"(?:[0-9]{1,10}: )?(?:[A-Z]{2,4}/[\w/]{1,30}:)?")  # the latter is a card
 _UPTIME = re.compile(r" ?(?:(?:\d{1,3}[ywdh]){2}|\d\d:\d\d:\d\d(?:\.\d+)?): ")
-_CODE = re.compile(r"%[\w-]{1,64}?-([0-7])-\w")  # as `%LINK-3-UPDOWN`; the digit is the severity
-_MNEMONIC = re.compile(rf" *(?:[\w.-]{{1,64}}\[\d+\]: )?{_CODE.pattern}")
+# As `%LINK-3-UPDOWN` or `%%01IFNET/3/IF_STATE`; the digit is the severity.
+_CODE = re.compile(r"%%?[\w-]{1,64}?[-/]([0-7])[-/]\w")
+_MNEMONIC = re.compile(rf" *(?:[\w.-]{{1,64}}\[\d+\]: |{_UNIT})?{_CODE.pattern}")
 
 
 class Parser:
@@ -137,7 +143,8 @@ def _read_switch_header(
         timed = stamp if stamp and stamp[0].endswith(":") else _UPTIME.match(text, place)
         end = timed.end() if timed else place
         lacks_host = at and "hostname" not in fields
-        if (counter and timed) or ((counter or timed or lacks_host) and _MNEMONIC.match(text, end)):
+        is_switch = counter or timed or lacks_host or (not at and text.startswith("%%", end))
+        if (counter and timed) or (is_switch and _MNEMONIC.match(text, end)):
             fields |= {"sequence": sequence} | ({"hostname": origin[1]} if origin else {})
             return stamp if timed is stamp else None, end
     if counter and not at:

@@ -38,8 +38,8 @@ _STAMP = re.compile(
         [ ]{{1,2}} (?P<day>\d\d?) [ ]{{1,2}} (?:(?P<year>\d{{4}})[ ])?
       | (?P<iso_year>\d{{4}}) [-/] (?P<month>\d\d?) [-/] (?P<iso_day>\d\d?) [ Tt] )
     (?P<hour>\d\d?) : (?P<minute>\d\d) : (?P<second>\d\d) (?:[ ](?P<half>[AP])M\b)?
-    (?:[.,:](?P<fraction>\d{{1,9}})(?!\w*:\w))?
-    (?: [ ]?(?:UTC|GMT)?(?P<offset>[-+]\d\d:?\d\d) | (?P<zulu>[Zz])
+    (?:[.,:](?P<fraction>\d{{1,9}})(?!\w*:\w) (?:\.\d{{1,3}}\b)? )?  # Huawei may add a counter
+    (?: [ ]?(?:UTC|GMT)?(?P<offset>[-+]\d\d:?\d\d) (?:[ ]DST(?=[ ]))? | (?P<zulu>[Zz])
       | [ ](?P<zone>{"|".join(_ZONES)}|[A-Z]{{1,4}}T(?=:[ ]%))(?=[ :]|\Z) )?
     (?(year)|(?(iso_year)|(?:[ ](?P<year_last>{_YEAR})(?=[ :]))?))
     (?:[ ]?:(?=[ %]|\Z))?""",

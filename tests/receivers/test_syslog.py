@@ -245,6 +245,13 @@ EVENING = ns(2024, 3, 8, 19, 46, 3)
         (f"Mar  8 19:46:09 leaf1 412: Mar  8 19:46:03: {CODE}: ", "leaf1", CODE, EVENING),
         ("Mar  8 19:46:03 2024 leaf1 %%10IFNET/3/PHY: ", "leaf1", "%%10IFNET/3/PHY", EVENING),
         ("2024-03-09 03:46:03+08:00 leaf1 %%01IF/4/A(l)[0]:", "leaf1", "%%01IF/4/A(l)", EVENING),
+        ("Mar  8 2024 21:46:03+02:00 DST leaf1 %%01IF/3/A:", "leaf1", "%%01IF/3/A", EVENING),
+        ("Mar  8 2024 11:46:03.000.1-08:00 leaf1 %%01IF/3/A:", "leaf1", "%%01IF/3/A", EVENING),
+        ("Mar  8 19:46:03 2024 leaf1:  %%10IF/3/A: ", "leaf1", "%%10IF/3/A", EVENING),
+        (f"Mar  8 19:46:03: leaf1: %STKUNIT0-M:CP {CODE}: ", "leaf1", CODE, EVENING),
+        ("leaf1 %%10IF/3/A(l): ", "leaf1", "%%10IF/3/A(l)", 0),
+        (f"412: 2001:db8::1: Mar  8 19:46:03: {CODE}: ", "2001:db8::1", CODE, EVENING),
+        (f"412: 00:01:02: {CODE}: ", None, CODE, 0),
         ("Mar  8 19:46:03 UTC 2024 leaf1 Ebra: ", "leaf1", "Ebra", EVENING),
         ("Mar  8 19:46:03 CRON: ", None, "CRON", EVENING),
     ],
@@ -254,6 +261,11 @@ def test_switches_keep_their_host_time_severity_and_text(header, host, program, 
     found = [dict(record.attributes).get(key) for key in ("hostname", "appname", "message")]
     assert found == [host, program, "port 1: down"]
     assert (record.time_ns, record.severity_text) == (time_ns, "err")
+
+
+def test_without_a_priority_huaweis_code_gives_the_severity():
+    line = "Mar  8 2024 19:46:03 leaf1 %%01IFNET/4/IF_STATE(l)[0]:down"
+    assert Parser("auto", UTC, False).parse(line, 0).severity_text == "warning"
 
 
 def test_a_programs_text_is_not_taken_for_a_switchs_header():
