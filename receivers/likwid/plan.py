@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -75,16 +75,35 @@ def _derived(settings: MetricSettings, known: Collection[str], where: str) -> De
     return Derived(settings.name, formula, settings.type, metric, totals)
 
 
-def configured_sets(settings: CollectorSettings) -> tuple[list[EventSet], list[Derived]]:
-    """The event sets and the global metrics. Raises ConfigError, naming the metric."""
+def configured_sets(
+    settings: CollectorSettings,
+    borrowed: Collection[str] = (),
+    left_out: Callable[[str], None] = lambda reason: None,
+) -> tuple[list[EventSet], list[Derived]]:
+    """The event sets and the global metrics. Raises ConfigError, naming the metric.
+
+    Under the `borrowed` keys, which come from another program's file, a wrong formula only goes
+    to `left_out`, and so do those that need its metric.
+    """
+
+    def usable(metric: MetricSettings, known: set[str], key: str, place: str = "") -> list[Derived]:
+        try:
+            return [_derived(metric, known, key + place)]
+        except ConfigError as error:
+            if key not in borrowed:
+                raise
+            left_out(str(error))
+            return []
+
     sets = []
     for index, one in enumerate(settings.eventsets):
-        name, known = f"eventsets[{index}]", {*counter_names(list(one.events)), *CONSTANTS}
-        sets.append(EventSet(name, one.events, [_derived(m, known, name) for m in one.metrics]))
+        known = {*counter_names(list(one.events)), *CONSTANTS}
+        metrics = [d for m in one.metrics for d in usable(m, known, "eventsets", f"[{index}]")]
+        sets.append(EventSet(f"eventsets[{index}]", one.events, metrics))
     earlier = [metric for one in sets for metric in one.metrics]
     overall: list[Derived] = []
     for metric in settings.globalmetrics:
-        overall.append(_derived(metric, {m.name for m in earlier + overall}, "globalmetrics"))
+        overall += usable(metric, {m.name for m in earlier + overall}, "globalmetrics")
     published = [(m.name, s) for m in earlier + overall if m.metric for s in (m.scope, *m.totals)]
     for (name, scope), times in Counter(published).items():
         if times > 1:

@@ -81,13 +81,16 @@ class LikwidSource(Source[LikwidSettings]):
     metrics = (CONFIGURED, OF_GROUP, LOCKED_OUT, ABANDONED)
 
     def __init__(self, settings: LikwidSettings, context: Context) -> None:
+        borrowed = [key for key in ("eventsets", "globalmetrics") if not getattr(settings, key)]
         super().__init__(settings := settings.with_collectors_file(), context)
-        self._sets, self._global = configured_sets(settings)
+        left_out: list[str] = []
+        self._sets, self._global = configured_sets(settings, borrowed, left_out.append)
         metrics = [*self._global, *(metric for one in self._sets for metric in one.metrics)]
         if not settings.groups and not any(metric.metric for metric in metrics):
-            raise ConfigError(
-                "give `groups`, or `eventsets` with a metric that has `publish: true`"
-            )
+            needed = "give `groups`, or `eventsets` with a metric that has `publish: true`"
+            raise ConfigError(left_out[0] if left_out else needed)
+        for reason in left_out:
+            self.log.warning("leaving out a metric: %s: %s", settings.collectors_file, reason)
         self._seconds = (len(self._sets) + len(settings.groups)) * settings.duration
         if self._seconds >= settings.collection_interval:
             raise ConfigError(

@@ -203,6 +203,23 @@ def test_wrong_settings_stop_the_start_by_name(settings, cause):
         build(LikwidSource, settings)
 
 
+async def test_a_wrong_formula_in_the_collectors_file_costs_only_itself(base, tmp_path, caplog):
+    good, bad = metric("good", "PMC0*0+7"), metric("bad", "PMC0/PMC9")
+    overall = [metric("needs_bad", "bad*2"), metric("needs_good", "good*2")]
+    path = tmp_path / "collectors.json"
+    settings = base | {"collectors_file": str(path)}
+    likwid = {"eventsets": [one_set("A", bad, good)], "globalmetrics": overall}
+    path.write_text(json.dumps({"likwid": likwid}))
+    async with opened(settings) as source:
+        found = await polled(source)
+    for name, values in ("good", {7}), ("needs_good", {14}), ("bad", set()), ("needs_bad", set()):
+        assert set(by_id(found, name, "hwthread").values()) == values
+    assert "`bad`: unknown name `PMC9`" in caplog.text and "`needs_bad`" in caplog.text
+    path.write_text(json.dumps({"likwid": {"eventsets": [one_set("A", bad)]}}))
+    with pytest.raises(ConfigError, match="`bad`: unknown name"):
+        build(LikwidSource, settings)
+
+
 def test_an_unknown_group_stops_the_start(base, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text(json.dumps({"receivers": {"likwid": base | {"groups": "NO_SUCH"}}}))
