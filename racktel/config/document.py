@@ -37,6 +37,8 @@ class Node:
     literal: bool = False  # the result of a reference, which is not expanded again
 
     def error(self, path: str, message: str) -> ConfigError:
+        if isinstance(self.content, str) and "\xa0" in self.content:  # it looks like a plain one
+            message += " (it has a no-break space; type a plain one)"
         return ConfigError(
             f"{self.where}: {path}: {message}" if path else f"{self.where}: {message}"
         )

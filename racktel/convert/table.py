@@ -42,7 +42,8 @@ def parse_toml(text: str, name: str, notes: list[str]) -> dict[str, Any]:
     try:
         parsed: dict[str, Any] = _with_our_references(tomllib.loads(plain), "", notes)
     except ValueError as error:
-        raise ConfigError(f"{name} is not Telegraf's TOML: {error}") from None
+        hint = "; remove the ``` lines around it" if text.lstrip().startswith("```") else ""
+        raise ConfigError(f"{name} is not Telegraf's TOML: {error}{hint}") from None
     except RecursionError:
         raise ConfigError(f"{name} is nested too deeply") from None
     return parsed
