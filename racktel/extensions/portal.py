@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -68,6 +69,12 @@ class PortalSettings(ListenerSettings):
     @property
     def has_login(self) -> bool:
         return bool(self.auth.authenticator or self.user_header)
+
+    def unhonoured_keys(self) -> Iterator[tuple[str, str]]:
+        yield from super().unhonoured_keys()
+        if self.auth.authenticator and self.user_header and not self.proxy_logins:
+            instead = "a login wins over the header; if the proxy has one, list it in"
+            yield "user_header", f"{instead} `proxy_logins`"
 
     def check(self) -> None:
         super().check()

@@ -40,6 +40,7 @@ class AccessRule:
         # With no `auth`, a login is a certificate: the proxy's, unless the proxy's are listed.
         can_be_own = self.checks_logins or bool(self.proxy_logins)
         if not self.takes_header or (login and can_be_own and login not in self.proxy_logins):
+            self._check_is_own(address, login, claimed)
             claimed = [login]
         elif not self._is_proxy(address):
             raise BadData("come through the site's proxy")
@@ -47,6 +48,16 @@ class AccessRule:
         if not name or not name.isprintable():
             raise BadData("the login names no user")
         return Visitor(name, name in self.administrators)
+
+    def _check_is_own(self, address: str, login: str, claimed: Sequence[str]) -> None:
+        """A proxy that signs in as an administrator would lend those rights to every visitor."""
+        for_another = self.takes_header and any(name.strip() != login for name in claimed)
+        may_be_proxy = for_another and not self.proxy_logins and self._is_proxy(address)
+        if may_be_proxy and login in self.administrators:
+            raise BadData(
+                "an administrator's login came with another user's name; "
+                "if it is the proxy's, list it in the portal's `proxy_logins`"
+            )
 
     def _is_proxy(self, address: str) -> bool:
         try:

@@ -21,7 +21,7 @@ from racktel.jobs.portal import plots, render
 from racktel.jobs.portal.views import Views
 from racktel.jobs.store import JobStore
 from racktel.testing import build
-from tests.support import free_port, program
+from tests.support import free_port, program, racktel
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp; {{7*7}}'
 
@@ -218,3 +218,24 @@ def test_on_no_page_does_a_header_win_over_a_login_or_count_from_a_stranger(port
         assert status == (200 if proxy == "127.0.0.1" else 403), route
         assert ("sim-user2" in str(body)) == (status == 200 and "overview" not in route), route
     assert get(f"{url}/api/overview", user | claim)[1]["jobs"] == len(ids(f"{url}/api/jobs", user))
+
+
+def test_a_proxy_that_signs_in_as_an_administrator_lends_that_to_no_visitor(portal):
+    logins = {"basicauth": {"htpasswd": {"inline": "admin:secret"}}}
+    rule = {"user_header": "X-User", "administrators": ["admin"]}
+    url = portal(logins, auth={"authenticator": "basicauth"}, **rule)
+    for route in ROUTES:
+        status, body = get(f"{url}/{route}", logged_in("admin") | {"X-User": "sim-user1"})
+        assert status == 403 and "`proxy_logins`" in str(body), route
+    for own in {}, {"X-User": "admin"}:
+        assert "7001" in ids(f"{url}/api/jobs", logged_in("admin") | own)
+
+
+@pytest.mark.parametrize("listed", [[], ["proxy"]])
+def test_validate_says_when_the_proxys_login_is_not_listed(tmp_path, listed):
+    both = {"auth": {"authenticator": "basicauth"}, "user_header": "X-User", "proxy_logins": listed}
+    extensions = {"basicauth": {"htpasswd": {"inline": "proxy:secret"}}, "portal": both}
+    overlay = {"extensions": extensions, "service": {"extensions": ["file_storage", *extensions]}}
+    (tmp_path / "portal.yaml").write_text(json.dumps(overlay))
+    done = racktel("validate", "cluster", tmp_path / "portal.yaml")
+    assert done.returncode == 0 and ("`proxy_logins`" in done.stderr) == (not listed)
