@@ -3,14 +3,19 @@
 import statistics
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from racktel.config.settings import ByteSize, Duration, Settings, setting
-from racktel.jobs.analysis.usage import MIB, Usage
 from racktel.jobs.identity import host_order, nodelist_of
 from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
 
+# Importing it loads plugins' signals, and a plugin may have a rule in the same module.
+if TYPE_CHECKING:
+    from racktel.jobs.analysis.usage import Usage
+
+MIB = 2**20
 IO_SIGNALS = ("daos_read", "daos_write", "lustre", "disk")
 _NAMED_HOSTS = 20
 _MUCH_OF_A_RUN = 0.2
@@ -45,7 +50,7 @@ class Evidence:
     def __init__(
         self,
         job: Job,
-        usage: Usage | None,
+        usage: "Usage | None",
         timelines: Mapping[str, Timeline],
         activity: ActivitySettings,
         is_silent: bool = False,
@@ -83,7 +88,9 @@ class Evidence:
         return {h: mean for h, mean in self.usage.means[curve].items() if spans[h] >= enough}
 
     @cached_property
-    def usage(self) -> Usage:
+    def usage(self) -> "Usage":
+        from racktel.jobs.analysis.usage import Usage
+
         return self._usage or Usage(0, 0)
 
     @cached_property

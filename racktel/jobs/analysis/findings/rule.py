@@ -1,16 +1,21 @@
 """What a rule is, and the set of them that a site applies."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from racktel.config.settings import Configurable, Settings
+from racktel.errors import describe
 from racktel.jobs.analysis.findings.evidence import ActivitySettings, Evidence
-from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.model import Finding, Job, Severity, Timeline
 from racktel.system import registry
 
+if TYPE_CHECKING:
+    from racktel.jobs.analysis.usage import Usage
+
 S = TypeVar("S", bound=Settings)
+_log = logging.getLogger("racktel.findings")
 
 
 class FindingRule(Configurable[S]):
@@ -45,11 +50,28 @@ class Rules:
             for name, kind in sorted(kinds.items(), key=lambda item: item[1].rank)
         }
         self._without_samples = [rule for rule in self.by_name.values() if not rule.needs_samples]
+        self._failed: set[FindingRule[Any]] = set()
+
+    def _apply(self, rule: FindingRule[Any], run: Evidence) -> list[Finding]:
+        """A plugin's mistake costs only its own findings, not every job's summary."""
+        try:
+            return [*rule.findings(run)]
+        except Exception as error:
+            kind = type(rule)
+            if kind.__module__.startswith("racktel."):
+                raise
+            if rule not in self._failed:
+                self._failed.add(rule)
+                _log.warning(
+                    "the rule %s.%s failed on job %s, and is left out wherever it fails: %s",
+                    *(kind.__module__, kind.__name__, run.job.id, describe(error)),
+                )
+            return []
 
     def findings(
         self,
         job: Job,
-        usage: Usage | None = None,
+        usage: "Usage | None" = None,
         timelines: Mapping[str, Timeline] | None = None,
         is_silent: bool = False,
     ) -> tuple[Finding, ...]:
@@ -59,9 +81,9 @@ class Rules:
             if any(finding.code in rule.superseded_by for finding in run.found):
                 continue
             if not (usage and rule.blames):
-                run.found += rule.findings(run)
+                run.found += self._apply(rule, run)
             elif not run.is_too_young:
-                run.found += [_softened(one, run) for one in rule.findings(run)]
+                run.found += [_softened(one, run) for one in self._apply(rule, run)]
         return _gravest_first(_timed(finding, job) for finding in run.found)
 
     def renewed(self, job: Job) -> tuple[Finding, ...]:
@@ -70,7 +92,7 @@ class Rules:
         run = Evidence(job, None, {}, self.activity)
         for rule in self._without_samples:
             if not rule.blames:
-                run.found += [one for one in rule.findings(run) if one.code not in known]
+                run.found += [one for one in self._apply(rule, run) if one.code not in known]
         return _gravest_first((*run.found, *job.findings))
 
 
