@@ -238,6 +238,12 @@ class HttpListener:
             return await handler(request)
         except (web.HTTPException, ConnectionError):
             raise
+        except BadData as error:
+            status = 413 if isinstance(error, TooLarge) else 400
+            return web.Response(status=status, text=f"{error}\n")
+        except TryAgain as error:
+            wait = {"Retry-After": str(max(round(error.retry_after), 1))}
+            return web.Response(status=503, text=f"{error}\n", headers=wait)
         except Exception:
             self._log.exception("a request failed")
             return web.Response(status=503, text="internal error\n")
