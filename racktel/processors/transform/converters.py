@@ -16,8 +16,8 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from racktel.api import BadData
 from racktel.config.settings import parse_duration
-from racktel.errors import BadData
 from racktel.logs.operators.times import time_reader
 from racktel.processors.ottl import compare
 
