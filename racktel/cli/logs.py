@@ -1,5 +1,6 @@
 """`racktel logs`."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -66,6 +67,10 @@ def logs(
         _severity(severity),
     )
     matches = _matcher(text, grep)
+    for job in selection.jobs:
+        if re.fullmatch(r"[0-9]+[_+][0-9]+", job):
+            own = f"sacct -X -n -j {job} -o JobIDRaw"
+            click.echo(f"Slurm's nodes know {job} by another number: see `{own}`.", err=True)
     stores = find_stores(tier)
     if not stores:
         raise RacktelError(

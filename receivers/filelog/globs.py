@@ -10,6 +10,7 @@ MAX_PATTERNS = 1000  # once braces are spelt out
 MAX_NAMES = 1_000_000  # looked at for one pattern in one search
 
 _ANY_FOLDERS = "**"
+_BETWEEN_PATHS = re.compile(r"(?<!\\), *(?=/)")  # as a list is written in a variable
 _Segment: TypeAlias = str | re.Pattern[str]
 
 
@@ -90,6 +91,8 @@ def _compile(patterns: Sequence[str]) -> list[list[_Segment]]:
             waiting += [before + choice + after for choice in braces[1].split(",")]
         elif "\0" in text or re.search(r"\{|\[[^]]*$", re.sub(r"\\.", "", text)):
             raise ValueError(f"the pattern `{text[:100]}` has an unclosed bracket or a NUL")
+        elif len(listed := _BETWEEN_PATHS.split(text)) > 1:
+            waiting += listed
         else:
             names = os.path.normpath(text).split("/")
             plain.append([*map(_segment, names + ["*"] * (names[-1] == _ANY_FOLDERS))])

@@ -79,6 +79,8 @@ class FilelogReceiver(LogFollower[FilelogSettings]):
             await self._on_thread(self._scan)
             await self._positions.save(self._tracker.saved())
             self._scanned.set()
+            if not self._tracker.tails:
+                self.log.warning("no file matches %s so far", ", ".join(self.settings.include))
         while not self.stopping:
             turns = await self._on_thread(self._scan_and_read)
             batches, records = [], 0

@@ -113,7 +113,18 @@ class FileTracker:
         newcomers = [one for inode, one in sightings.items() if inode not in known]
         if newcomers:
             self._place(newcomers, live, lost + displaced, owners, from_end)
-        self._retire(live, [tail for tail in lost if tail not in live])
+        gone = [tail for tail in lost if tail not in live]
+        self._report_replaced(gone, matched)
+        self._retire(live, gone)
+
+    def _report_replaced(self, gone: list[Tail], matched: dict[Inode, _Sighting]) -> None:
+        """A tail without a head was restored, and its content has not been found since."""
+        unfound = {tail.path for tail in gone if tail.head_size and not tail.head}
+        for path in unfound and unfound & {one.location for one in matched.values()}:
+            self.complain(
+                f"{path} was replaced while racktel was stopped, and the rest of what it held is "
+                "not read; if it is rotated to another folder, add that one to `include`"
+            )
 
     def _matched(self) -> dict[Inode, _Sighting]:
         matched: dict[Inode, _Sighting] = {}

@@ -152,6 +152,27 @@ async def test_an_archive_that_is_seen_while_still_empty_is_not_read_as_text(tmp
         assert await settled(receiver, "three") == ["one", "two", "three"]
 
 
+@pytest.mark.parametrize("is_included", [True, False])
+async def test_a_rotation_to_another_folder_is_followed_or_named(tmp_path, is_included):
+    log, old = tmp_path / "app.log", tmp_path / "old"
+    include = f"app.log, {old}/*" if is_included else "app.log"
+    append(log, "one")
+    async with following(tmp_path, include) as receiver:
+        await settled(receiver, "one")
+    append(log, "two")
+    old.mkdir()
+    log.rename(old / "app.log.1")
+    append(log, "three")
+    async with following(tmp_path, include) as receiver:
+        assert sorted(await settled(receiver, "three")) == ["three", "two"][: 1 + is_included]
+    assert ("add that one to `include`" in receiver.stats.last_error) != is_included
+
+
+async def test_a_pattern_that_matches_nothing_is_named(tmp_path, caplog):
+    async with following(tmp_path, "*.lgo"):
+        assert f"no file matches {tmp_path}/*.lgo so far" in caplog.messages
+
+
 async def test_a_position_waits_for_its_lines_to_be_safe(tmp_path):
     append(tmp_path / "app.log", "one", "two")
     async with following(tmp_path, refusal=TryAgain("full")) as receiver:
