@@ -1,10 +1,12 @@
 """Telegraf's measurements and fields as metrics."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 from racktel.api import BlockingCalls, Context, Metric, Readings, Source, SourceSettings
+from racktel.formats.influx.line_protocol import MEASUREMENT
 
 S = TypeVar("S", bound=SourceSettings)
 
@@ -17,7 +19,8 @@ _COUNTERS = "swap_in", "swap_out"  # Telegraf gives the others no type, so they 
 @lru_cache(maxsize=8192)
 def field_metric(measurement: str, field: str) -> Metric:
     name = f"{measurement}_{field}"
-    return Metric.counter(name) if name in _COUNTERS else Metric.gauge(name, integer=True)
+    metric = Metric.counter(name) if name in _COUNTERS else Metric.gauge(name, integer=True)
+    return replace(metric, metadata=((MEASUREMENT, measurement),))  # for the `influxdb` exporter
 
 
 def declared(measurement: str, fields: str, labels: str = "") -> tuple[Metric, ...]:

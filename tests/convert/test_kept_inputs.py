@@ -14,7 +14,7 @@ from racktel.convert.telegraf import Conversion
 from racktel.system import registry
 from racktel.testing import build, points, poll, running, value
 from tests import otlp_data as data
-from tests.support import free_port
+from tests.support import free_port, racktel
 
 OTLP = "[[outputs.opentelemetry]]\n"
 
@@ -117,6 +117,19 @@ def test_the_kernels_numbers(tmp_path, toml, right):
     assert series(found) == right
     counters = {one.metric.name for one in found if one.metric.monotonic}
     assert counters & {name for name, *_ in right} <= {"swap_in", "swap_out"}
+
+
+def test_line_protocol_has_telegrafs_measurements_and_fields(tmp_path):
+    write(tmp_path, MACHINE)
+    receivers = {name: {"root_path": str(tmp_path)} for name in ("nstat", "temp", "infiniband")}
+    (tmp_path / "c.yaml").write_text(json.dumps({"receivers": receivers}))
+    rows = racktel("collect", tmp_path / "c.yaml", "--format", "influx").stdout.splitlines()
+    found = {(row.split(",")[0], field) for row in rows for field in row.split()[1].split(",")}
+    assert found >= {
+        ("nstat", "TcpExtListenDrops=3i"),
+        ("temp", "temp=45.5"),
+        ("infiniband", "port_rcv_data=123456789012i"),
+    }
 
 
 @pytest.mark.parametrize(

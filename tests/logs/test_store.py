@@ -94,6 +94,7 @@ async def test_records_are_found_by_host_job_time_severity_and_text():
         assert "".join(text[0] for text in messages(*arguments.split())) == wanted, arguments
     for wrong in "--severity=loud", "--grep=(", "--since=soon", "--host=n[1-":
         assert "racktel: " in logs(wrong, status=2)
+    assert "sacct -X -n -j 7_2 -o JobIDRaw" in logs("--job=7_2")
     assert "keeps logs" in logs("--tier=other", status=1)
 
 
