@@ -65,6 +65,8 @@ def amount(text: str, bare: int = 1, base: int = 1024) -> int | None:
         raise ValueError("is not a number such as 16 or 1.5G")
     unit = base ** ("KMGTP".index(found[2]) + 1) if found[2] else bare
     value = float(found[1].replace(",", ".")) * unit
+    if value and text.endswith("?") and not (found[2] or found[3]):
+        return None  # sacct's unit beyond peta: `16?` is 2^64, not 16 MiB
     return round(value) if value < 2**62 else None  # Slurm's "no value" is near 2^64
 
 
