@@ -245,7 +245,9 @@ class FileTracker:
                 if tail:
                     del homeless[tail]
                     self.release(tail)
-                elif one.is_unseen and not any(self._is_copy(t, file, head) for t in related):
+                elif one.is_unseen and not any(
+                    self._is_copy(t, t in live, file, head) for t in related
+                ):
                     relatives.add(tail := self._begin(one, file, from_end))
                 if tail:
                     self._settle(tail, one, file, head)
@@ -258,7 +260,7 @@ class FileTracker:
                 if file and not (tail and tail.file is file):
                     file.close()
 
-    def _is_copy(self, original: Tail, file: LogFile, head: bytes) -> bool:
+    def _is_copy(self, original: Tail, is_live: bool, file: LogFile, head: bytes) -> bool:
         size = file.status.st_size
         if not (
             head and original.head and head[: original.head_size] == original.head[: len(head)]
@@ -269,7 +271,10 @@ class FileTracker:
             if file.is_packed:
                 return True
             start = max(size - CHECKED_BYTES, 0)
-            return file.read(start, size - start) == source.read(start, size - start)
+            if file.read(start, size - start) == source.read(start, size - start):
+                return True
+            # If it was truncated during this scan, the next one moves its tail to the copy.
+            return is_live and not original.begins(source.read(0, original.head_size))
         except (OSError, EOFError):
             return False
 

@@ -168,6 +168,23 @@ async def test_a_rotation_to_another_folder_is_followed_or_named(tmp_path, is_in
     assert ("add that one to `include`" in receiver.stats.last_error) != is_included
 
 
+async def test_a_copy_made_in_the_middle_of_a_search_is_not_read_again(tmp_path, monkeypatch):
+    log, beside = tmp_path / "app.log", tracker.FileTracker._beside
+
+    def racing(self, rotated):
+        monkeypatch.setattr(tracker.FileTracker, "_beside", beside)
+        append(log, "two")
+        rotate(log, "copy")
+        append(log, "three")
+        return beside(self, {str(log): 0})  # as shortly after an earlier rotation
+
+    append(log, "one")
+    async with following(tmp_path) as receiver:
+        await settled(receiver, "one")
+        monkeypatch.setattr(tracker.FileTracker, "_beside", racing)
+        assert await settled(receiver, "three") == ["one", "two", "three"]
+
+
 async def test_a_pattern_that_matches_nothing_is_named(tmp_path, caplog):
     async with following(tmp_path, "*.lgo"):
         assert f"no file matches {tmp_path}/*.lgo so far" in caplog.messages
