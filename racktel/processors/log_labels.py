@@ -17,6 +17,7 @@ from racktel.model.resource import HOST, JOB, PID, local_host_name
 
 _CGROUP = "_SYSTEMD_CGROUP"
 _OUT_OF_MEMORY = re.compile(r"oom-kill:[^ ]*?,task_memcg=([^,]*)")
+_IN_CONTAINER = frozenset({"container.id", "k8s.pod.name", "k8s.pod.uid"})
 _SPARE_BYTES = 2**17
 _PROCESS_SECONDS = 5  # a process id can be used again
 
@@ -69,6 +70,8 @@ class LogLabelsProcessor(Processor[LogLabelsSettings]):
         data, now_ns = bytes(chunk.encode()), time.time_ns()
         # A journal's entry can be old, and its process id another user's by now.
         pid = attributes.get(PID) if PID in attributes and b"journald." not in data else None
+        if not _IN_CONTAINER.isdisjoint(attributes):
+            pid = None  # the host's process of that number may be another user's
         if job := as_text(attributes.get(JOB)) or self._job_of_pid(pid):
             return [(_with_job(resource, _Label(job), runs), chunk)]
         scope = schema.scope_class(Signal.LOGS).FromString(data)

@@ -252,6 +252,8 @@ def test_logs_get_the_job_that_is_known(tmp_path):
     old = LogRecord("j", ago(300), attributes=(("journald._SYSTEMD_CGROUP", "/sshd.service"),))
     assert labelled(batch({"process.pid": 41}, old), tmp_path) == {"j": {"process.pid": 41}}
     assert labelled(batch({"process.pid": 41}, "p"), tmp_path) == {"p": ann | {"process.pid": 41}}
+    inside = {"process.pid": 41, "container.id": "c0ffee"}
+    assert labelled(batch(inside, LogRecord("c", ago(300))), tmp_path) == {"c": inside}
 
 
 def test_only_the_kernels_reader_can_mark_a_line_as_the_kernels():
