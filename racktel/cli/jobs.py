@@ -39,6 +39,7 @@ def _filters(command: F) -> F:
             click.option("--state", "-s", default="", help="Such as RUNNING or FAILED."),
             click.option("--cluster", default=""),
             click.option("--name", default="", help="The job's whole name."),
+            click.option("--application", default="", help="Such as GROMACS."),
             click.option("--since", metavar="DATE", help="Running then or later; also as in 7d."),
             click.option("--until", metavar="DATE", help="Begun by then."),
             click.option(

@@ -124,6 +124,7 @@ class Job:
     failed_node: str = ""
     # Of rows that turned out to be this run too, whose addresses now lead here.
     former_keys: tuple[int, ...] = field(default=(), compare=False)
+    application: str = ""  # such as GROMACS
 
     @property
     def hosts(self) -> list[str]:
@@ -179,6 +180,7 @@ class JobFilter:
     # A name of catalog.NUMBERS to its lowest and highest value, both included; None is open.
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
     with_findings: bool = False
+    application: str = ""  # in any letter case
 
 
 class Page(NamedTuple):

@@ -22,7 +22,8 @@ MAX_PAGE = 10_000
 HISTOGRAM_JOBS = 5_000
 _FEW = 30_000  # rows that can be fetched through an index and sorted at once
 _BINS = 20
-_OWNED = ("cluster", "user", "account", "queue", "state", "name")
+_OWNED = ("cluster", "user", "account", "queue", "state", "name", "application")
+_IN_ANY_CASE = ("cluster", "application")
 
 
 class _Condition(NamedTuple):
@@ -135,12 +136,12 @@ class Search:
         )
         return float(min(since - (longest or 0) - (pause or 0) - 1, oldest or since))
 
-    def _spellings(self, cluster: str) -> list[str]:
-        """Of a cluster's name. There are few clusters, so it steps through their index."""
-        names, following = [""], sa.select(sa.func.min(jobs.c.cluster))
-        while name := self._connection.scalar(following.where(jobs.c.cluster > names[-1])):
+    def _spellings(self, column: sa.ColumnElement[str], text: str) -> list[str]:
+        """Of a cluster's or an application's name. There are few, so it steps through the index."""
+        names, following = [""], sa.select(sa.func.min(column))
+        while name := self._connection.scalar(following.where(column > names[-1])):
             names.append(name)
-        return [name for name in names if name.lower() == cluster.lower()] or [cluster]
+        return [name for name in names if name.lower() == text.lower()] or [text]
 
     def _conditions(self, filter: JobFilter) -> Iterator[_Condition]:
         c, hidden = jobs.c, self._hidden
@@ -155,7 +156,7 @@ class Search:
         for name in _OWNED:
             if text := storable(getattr(filter, name)):
                 texts = [text.upper() if name == "state" else text]
-                texts = self._spellings(text) if name == "cluster" else texts
+                texts = self._spellings(c[name], text) if name in _IN_ANY_CASE else texts
                 yield _Condition(c[name].in_(texts), hidden(c[name]).in_(texts), len(texts) == 1)
         if text := storable(filter.id):
             either = (c.id == text) | (c.raw_id == text)

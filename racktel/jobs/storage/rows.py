@@ -65,7 +65,7 @@ def job_in(row: Mapping[Any, Any]) -> Job:
     groups, former_keys = unpack(row["details"], _Details) if row["details"] else ([], ())
     covered = {name: Coverage(share, source) for share, source, names in groups for name in names}
     plain: dict[str, Any] = {name: row[name] for name in _PLAIN} | {
-        "failed_node": row["failed_node"] or ""
+        name: row[name] or "" for name in ("failed_node", "application")
     }
     return Job(
         key=row["key"],

@@ -38,13 +38,14 @@ jobs = Table(
     Column("analysis_version", sa.Integer),  # NULL: from before analyses had versions
     Column("details", sa.LargeBinary),  # coverage and former keys
     Column("failed_node", sa.Text),
+    Column("application", sa.Text),  # empty or NULL: not known
     # For totals: used hours are those given, less the wasted and the unmeasured.
     *_columns(sa.Double, "suspended core_hours wasted_core_hours unmeasured_core_hours"),
     *_columns(sa.Double, "gpu_hours wasted_gpu_hours unmeasured_gpu_hours"),
 )
 for _name in ("began", "latest", "id", "raw_id"):
     Index(f"jobs_{_name}", jobs.c[_name])
-for _name in ("cluster", "user", "account", "queue", "state", "name"):
+for _name in ("cluster", "user", "account", "queue", "state", "name", "application"):
     Index(f"jobs_{_name}", jobs.c[_name], jobs.c.began)
 for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended", *COLUMN_FIGURES):
     _known = jobs.c[_name].is_not(None)

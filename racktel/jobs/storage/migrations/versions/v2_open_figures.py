@@ -38,6 +38,12 @@ def upgrade() -> None:
     )
     op.create_index("tenancies_raw_id", "tenancies", ["raw_id"])
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
+    _add_application()
+
+
+def _add_application() -> None:
+    op.add_column("jobs", sa.Column("application", sa.Text))
+    op.create_index("jobs_application", "jobs", ["application", "began"])
 
 
 def _required(kind: Any, names: str) -> list[sa.Column[Any]]:

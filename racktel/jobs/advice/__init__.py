@@ -1,0 +1,1 @@
+"""What to ask for next time, and what is usual for an application. There is no I/O here."""
