@@ -6,20 +6,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from racktel.errors import BadData
+from racktel.jobs.model import Job, Rights
 
 
 class Visitor(NamedTuple):
     name: str  # empty only where no login is set
     sees_all: bool = False
+    accounts: tuple[str, ...] = ()  # those that they lead
+    uid: int | None = None  # where MUNGE or the kernel told it
 
     @property
-    def only_user(self) -> str | None:
-        """Whose jobs they may see. None is everyone's."""
-        return None if self.sees_all else self.name
+    def rights(self) -> Rights | None:
+        """For `JobFilter.rights`. A job with no known owner or account is for administrators."""
+        return None if self.sees_all else Rights(self.name, self.uid, self.accounts)
 
-    def may_see(self, owner: str) -> bool:
-        """What has no known owner is for administrators."""
-        return self.sees_all or (bool(owner) and owner == self.name)
+    def may_see(self, job: Job) -> bool:
+        return self.rights is None or self.rights.covers(job)
 
 
 @dataclass(frozen=True)

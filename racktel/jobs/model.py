@@ -164,6 +164,23 @@ class Timeline:
 
 
 @dataclass(frozen=True)
+class Rights:
+    """Whose jobs someone may see: their own, and those of the accounts that they lead."""
+
+    user: str = ""
+    uid: int | None = None  # decides only where their name, or that of a job's user, is not known
+    accounts: tuple[str, ...] = ()
+
+    def owns(self, job: Job) -> bool:
+        if self.user and job.user:
+            return self.user == job.user
+        return self.uid is not None and self.uid == job.uid
+
+    def covers(self, job: Job) -> bool:
+        return self.owns(job) or (bool(job.account) and job.account in self.accounts)
+
+
+@dataclass(frozen=True)
 class JobFilter:
     """Every condition that is given must hold."""
 
@@ -181,6 +198,7 @@ class JobFilter:
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
     with_findings: bool = False
     application: str = ""  # in any letter case
+    rights: Rights | None = None  # of whoever asks; None sees every job
 
 
 class Page(NamedTuple):

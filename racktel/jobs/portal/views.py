@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from racktel.errors import RacktelError
-from racktel.jobs.model import RUNNING, Job, JobFilter, Page
+from racktel.jobs.model import RUNNING, Job, JobFilter, Page, Rights
 from racktel.jobs.portal.search import PAGE_SIZE, SearchForm, parse_search
 from racktel.jobs.store import JobStore
 
@@ -23,18 +23,16 @@ class View(NamedTuple):
 
 
 class Views:
-    """`only_user` is whose jobs may be seen; None is everyone's. Searches go through `_own`."""
+    """`rights` say whose jobs may be seen; None is everyone's. Searches go through `_own`."""
 
-    def __init__(self, store: JobStore, only_user: str | None) -> None:
+    def __init__(self, store: JobStore, rights: Rights | None) -> None:
         self._store = store
-        self._only_user = only_user
+        self._rights = rights
 
     def _own(self, wanted: JobFilter) -> JobFilter:
-        return wanted if self._only_user is None else replace(wanted, user=self._only_user)
+        return replace(wanted, rights=self._rights)
 
     def _find(self, wanted: JobFilter, limit: int, offset: int = 0, order: str = "-start") -> Page:
-        if self._only_user is not None and wanted.user not in ("", self._only_user):
-            return Page([], 0, False)
         return self._store.search(self._own(wanted), limit, offset, order)
 
     def _listing(self, search: SearchForm) -> dict[str, Any]:
@@ -78,7 +76,7 @@ class Views:
     def overview(self) -> View:
         everything, limit = self._store.overview(), time.time() - SILENT_SECONDS
         counts = everything.jobs, everything.running, everything.with_findings
-        if self._only_user is not None:
+        if self._rights is not None:
             filters = JobFilter(), JobFilter(state=RUNNING), JobFilter(with_findings=True)
             counts = tuple(self._find(one, 1).total for one in filters)  # type: ignore[assignment]
         return View(

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from sqlalchemy.sql.operators import custom_op
 from racktel.errors import ConfigError
 from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, NUMBERS
 from racktel.jobs.identity import short_host, storable
-from racktel.jobs.model import RUNNING, Histogram, Job, JobFilter, Page
+from racktel.jobs.model import RUNNING, Histogram, Job, JobFilter, Page, Rights
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import job_hosts, jobs
 
@@ -145,6 +145,11 @@ class Search:
 
     def _conditions(self, filter: JobFilter) -> Iterator[_Condition]:
         c, hidden = jobs.c, self._hidden
+        if rights := filter.rights:
+            by_name_alone = rights.uid is None and not rights.accounts
+            yield _Condition(
+                _covered(rights, lambda column: column), _covered(rights, hidden), by_name_alone
+            )
         if filter.since is not None or filter.until is not None:
             earliest = None if filter.since is None else self._earliest_start(filter.since)
             latest = None if filter.until is None else math.nextafter(filter.until, 0)
@@ -174,6 +179,19 @@ class Search:
         for name, (low, high) in filter.ranges.items():
             column = number_column(name)
             yield _Condition(_between(column, low, high), _between(hidden(column), low, high))
+
+
+def _covered(
+    rights: Rights, spelt: Callable[[sa.ColumnElement[Any]], sa.ColumnElement[Any]]
+) -> sa.ColumnElement[bool]:
+    """`Rights.covers` in SQL."""
+    user, uid, account = spelt(jobs.c.user), spelt(jobs.c.uid), spelt(jobs.c.account)
+    ways = [user == storable(rights.user)] if rights.user else []
+    if rights.uid is not None:
+        ways.append((user == "") & (uid == rights.uid) if rights.user else uid == rights.uid)
+    if accounts := [storable(name) for name in rights.accounts if name]:
+        ways.append(account.in_(accounts))
+    return sa.or_(sa.false(), *ways)
 
 
 def _between(

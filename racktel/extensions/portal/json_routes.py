@@ -1,0 +1,22 @@
+"""The routes under /api/. Each page's data is there too, under the page's own path."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from racktel.extensions.portal import pages
+from racktel.extensions.portal.visit import Reply, Visit
+from racktel.jobs.portal import render
+
+# Those that are no page's data, by path. Each returns what msgspec can write.
+_ROUTES: dict[tuple[str, ...], Callable[[Visit], object]] = {}
+
+
+def answer(visit: Visit) -> Reply:
+    route = _ROUTES.get(tuple(visit.route))
+    body = msgspec.json.encode(route(visit)) if route else render.json(pages.view(visit))
+    return Reply(200, "application/json", body)
+
+
+def failure(visit: Visit, status: int, message: str) -> Reply:
+    return Reply(status, "application/json", msgspec.json.encode({"error": message}))
