@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from racktel.errors import BadData
 from racktel.jobs.catalog import NUMBERS
@@ -39,7 +39,7 @@ def parse_search(query: Mapping[str, str]) -> SearchForm:
     page = _number(given, "page") or 1
     if not 1 <= page <= MAX_PAGE:
         raise BadData(f"The page must be from 1 to {MAX_PAGE:,}; narrow the search to see more.")
-    texts = {name: given.get(name, "") for name in TEXT_FIELDS}
+    texts: dict[str, Any] = {name: given.get(name, "") for name in TEXT_FIELDS}
     found = JobFilter(
         since=_moment(given, "since"),
         until=_moment(given, "until"),
