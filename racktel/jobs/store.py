@@ -10,11 +10,23 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS
-from racktel.jobs.model import RUNNING, Histogram, Host, Job, JobFilter, Overview, Page, Timeline
+from racktel.jobs.events.model import Event, EventFilter
+from racktel.jobs.model import (
+    RUNNING,
+    Histogram,
+    Host,
+    Job,
+    JobFilter,
+    Overview,
+    Page,
+    Rights,
+    Timeline,
+)
 from racktel.jobs.records import Record, same_cluster
 from racktel.jobs.storage import (
     accounting,
     digest,
+    events,
     queries,
     reanalysis,
     retention,
@@ -30,6 +42,7 @@ if TYPE_CHECKING:
     from racktel.jobs.ingest.live import Extractor
 
 _ALL = JobFilter()
+_ALL_EVENTS = EventFilter()
 _SETTLING_ROUNDS = 4  # a job's summary can change its neighbours'
 
 
@@ -106,6 +119,23 @@ class JobStore:
         with self.database.reading() as connection:
             found = {row.signal: row.data for row in connection.execute(query)}
         return {name: rows.unpack_timeline(name, found[name]) for name in SIGNALS if name in found}
+
+    def events(self, filter: EventFilter = _ALL_EVENTS, limit: int | None = 1000) -> list[Event]:
+        """The newest `limit` that match, oldest first."""
+        with self.database.reading() as connection:
+            return events.search(connection, filter, limit)
+
+    def events_of(
+        self, job: Job, rights: Rights | None = None, limit: int | None = 1000
+    ) -> list[Event]:
+        """What happened to a run's hosts during it, or still held then."""
+        if (filter := events.during(job, rights)) is None:
+            return []
+        return [event for event in self.events(filter, limit) if events.is_of(job, event, filter)]
+
+    def add_events(self, new: Sequence[Event]) -> int:
+        """Adding one again changes nothing. Returns how many older ones made room."""
+        return events.add(self.database, new)
 
     def overview(self) -> Overview:
         jobs, hosts = schema.jobs, schema.hosts

@@ -148,7 +148,7 @@ class Search:
         if rights := filter.rights:
             by_name_alone = rights.uid is None and not rights.accounts
             yield _Condition(
-                _covered(rights, lambda column: column), _covered(rights, hidden), by_name_alone
+                covered(rights, lambda column: column), covered(rights, hidden), by_name_alone
             )
         if filter.since is not None or filter.until is not None:
             earliest = None if filter.since is None else self._earliest_start(filter.since)
@@ -181,7 +181,7 @@ class Search:
             yield _Condition(_between(column, low, high), _between(hidden(column), low, high))
 
 
-def _covered(
+def covered(
     rights: Rights, spelt: Callable[[sa.ColumnElement[Any]], sa.ColumnElement[Any]]
 ) -> sa.ColumnElement[bool]:
     """`Rights.covers` in SQL."""

@@ -112,6 +112,31 @@ hosts = Table(
     Column("cluster", sa.Text, primary_key=True),
     Column("last_seen", sa.Double, nullable=False),
 )
+events = Table(
+    "events",
+    metadata,
+    Column("key", _KEY, primary_key=True),
+    *_columns(sa.Text, "host cluster id part kind nature text summary", nullable=False),
+    *_columns(sa.Text, "aliases ends job source", nullable=False),
+    # `latest` is the last time at which it held, and far ahead while it still does.
+    *_columns(sa.Double, "time until latest", nullable=False),
+    Column("ended", sa.Double),
+    *_columns(sa.BigInteger, "severity count", nullable=False),
+    *_columns(sa.Boolean, "lasting simulated", nullable=False),
+    Index("events_id", "host", "cluster", "id", unique=True),
+    Index("events_host", "host", "latest"),
+    Index("events_latest", "latest"),
+    Index("events_time", "time"),
+)
+# When each host's own node tier was last heard. `hosts` also counts what others say of a host.
+heartbeats = Table(
+    "heartbeats",
+    metadata,
+    Column("host", sa.Text, primary_key=True),
+    Column("cluster", sa.Text, primary_key=True),
+    Column("heard", sa.Double, nullable=False),
+    Column("silent_since", sa.Double),  # set while an event says that it is silent
+)
 
 
 def stored_version(connection: sa.Connection) -> int:

@@ -38,6 +38,7 @@ def upgrade() -> None:
     )
     op.create_index("tenancies_raw_id", "tenancies", ["raw_id"])
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
+    _add_events()
     _add_application()
 
 
@@ -48,3 +49,27 @@ def _add_application() -> None:
 
 def _required(kind: Any, names: str) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind, nullable=False) for name in names.split()]
+
+
+def _add_events() -> None:
+    op.create_table(
+        "events",
+        sa.Column("key", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        *_required(sa.Text(), "host cluster id part kind nature text summary"),
+        *_required(sa.Text(), "aliases ends job source"),
+        *_required(sa.Double(), "time until latest"),
+        sa.Column("ended", sa.Double),
+        *_required(sa.BigInteger(), "severity count"),
+        *_required(sa.Boolean(), "lasting simulated"),
+    )
+    op.create_index("events_id", "events", ["host", "cluster", "id"], unique=True)
+    op.create_index("events_host", "events", ["host", "latest"])
+    op.create_index("events_latest", "events", ["latest"])
+    op.create_index("events_time", "events", ["time"])
+    op.create_table(
+        "heartbeats",
+        sa.Column("host", sa.Text, primary_key=True),
+        sa.Column("cluster", sa.Text, primary_key=True),
+        *_required(sa.Double(), "heard"),
+        sa.Column("silent_since", sa.Double),
+    )

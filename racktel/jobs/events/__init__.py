@@ -1,0 +1,1 @@
+"""What happens to hosts: the `model`, the built-in `kinds`, and events as OTLP log `records`."""
