@@ -10,7 +10,7 @@ from racktel.errors import ConfigError
 from racktel.extensions.portal import json_routes, pages
 from racktel.extensions.portal.settings import PortalSettings
 from racktel.extensions.portal.sign_in import SignIn
-from racktel.extensions.portal.visit import Reply, Visit
+from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.access import Visitor
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound
@@ -78,7 +78,7 @@ class Portal(Extension[PortalSettings]):
             headers={**_HEADERS, **reply.headers},
         )
 
-    def _answer(self, path: list[str], query: dict[str, str], visitor: Visitor) -> Reply:
+    def _answer(self, path: list[str], query: dict[str, str], visitor: Visitor) -> RouteReply:
         is_api = path[0] == "api"
         visit = Visit(self._store, visitor, path[is_api:], query)
         answer = json_routes.answer if is_api else pages.answer

@@ -5,18 +5,18 @@ from collections.abc import Callable
 import msgspec
 
 from racktel.extensions.portal import pages
-from racktel.extensions.portal.visit import Reply, Visit
+from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.portal import render
 
 # Those that are no page's data, by path. Each returns what msgspec can write.
 _ROUTES: dict[tuple[str, ...], Callable[[Visit], object]] = {}
 
 
-def answer(visit: Visit) -> Reply:
+def answer(visit: Visit) -> RouteReply:
     route = _ROUTES.get(tuple(visit.route))
     body = msgspec.json.encode(route(visit)) if route else render.json(pages.view(visit))
-    return Reply(200, "application/json", body)
+    return RouteReply(200, "application/json", body)
 
 
-def failure(visit: Visit, status: int, message: str) -> Reply:
-    return Reply(status, "application/json", msgspec.json.encode({"error": message}))
+def failure(visit: Visit, status: int, message: str) -> RouteReply:
+    return RouteReply(status, "application/json", msgspec.json.encode({"error": message}))

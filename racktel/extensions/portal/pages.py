@@ -1,6 +1,6 @@
 """The routes that give web pages."""
 
-from racktel.extensions.portal.visit import Reply, Visit
+from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound, View, Views
 
@@ -19,14 +19,16 @@ def view(visit: Visit) -> View:
     raise NotFound("There is no such page.")
 
 
-def answer(visit: Visit) -> Reply:
+def answer(visit: Visit) -> RouteReply:
     return _page(visit, 200, view(visit))
 
 
-def failure(visit: Visit, status: int, message: str) -> Reply:
+def failure(visit: Visit, status: int, message: str) -> RouteReply:
     return _page(visit, status, View("error.html", {"error": message}))
 
 
-def _page(visit: Visit, status: int, shown: View) -> Reply:
+def _page(visit: Visit, status: int, shown: View) -> RouteReply:
     root = "../" * (len(visit.path) - 1) or "./"
-    return Reply(status, "text/html", render.html(shown, root, visit.query, visit.visitor.name))
+    return RouteReply(
+        status, "text/html", render.html(shown, root, visit.query, visit.visitor.name)
+    )

@@ -19,7 +19,7 @@ class Visit(NamedTuple):
         return self.path[:-1] if self.path[-1:] == [""] else self.path
 
 
-class Reply(NamedTuple):
+class RouteReply(NamedTuple):
     status: int
     content_type: str
     body: bytes
