@@ -43,12 +43,14 @@ class Points(NamedTuple):
         extras, longest = (np.append((0.0, 0.0), c[1:]) for c in (self.extras, self.longest))
         return Points(times, values, extras, longest)
 
-    def before(self, time: float, value: float) -> "Points":
-        """With a point put after them."""
+    def before(self, time: float, value: float, extra: float = 0, longest: float = 0) -> "Points":
+        """With a point put after them. The last two tell of samples dropped on the way to it."""
         times, values = np.append(self.times, time), np.append(self.values, value)
-        if self.extras is None or self.longest is None:
+        if self.longest is None and not longest:
             return Points(times, values)
-        return Points(times, values, np.append(self.extras, 0.0), np.append(self.longest, 0.0))
+        none = np.zeros(len(self.times))
+        extras, longests = (none if c is None else c for c in (self.extras, self.longest))
+        return Points(times, values, np.append(extras, extra), np.append(longests, longest))
 
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
@@ -85,22 +87,27 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         return points
     count = int(points.times.searchsorted(stay.end + END_SLACK, "right"))
     own, quantity = points.part(0, count), QUANTITIES[channel.quantity]
+    # If the end lies among samples that were dropped, the way to it is no gap.
+    longest = 0.0
+    if count and points.longest is not None:
+        longest = max(min(float(points.longest[count]), stay.end - own.times[-1]), 0.0)
     if quantity.sampling is Sampling.OWN_COUNTER or quantity.is_final:
         # A job's own totals hold however late they are read, but a node that does not know of
         # the end goes on adding to them.
         end = stay.end + END_SLACK if count and own.times[-1] >= stay.end else stay.end
-        return own.before(end, points.values[count if stay.overdue else -1])
+        return own.before(end, points.values[count if stay.overdue else -1], 0, longest)
     following, value = points.times[count], points.values[count]
     is_short = count and own.times[-1] < stay.end - HANDOVER
-    if is_short and quantity.sampling is Sampling.LEVEL and points.longest is not None:
-        if points.longest[count]:  # the end lies among samples that were dropped
-            return own.before(stay.end, own.values[-1])
+    if is_short and quantity.sampling is Sampling.LEVEL and longest:
+        level = own.values[-1]
+        return own.before(stay.end, level, level * (stay.end - own.times[-1]), longest)
     if is_short and quantity.sampling is Sampling.COUNTER and following < stay.end + _SLOWEST:
         # No sample was taken at the end. An empty node draws power, but does nothing else.
         if quantity.whose is Whose.APPORTIONED and value >= own.values[-1]:
-            return own.before(stay.end, float(np.interp(stay.end, points.times, points.values)))
+            value = np.interp(stay.end, points.times, points.values)
+            return own.before(stay.end, value, 0, longest)
         if quantity.whose is not Whose.APPORTIONED and following < next_job + HANDOVER:
-            return own.before(stay.end, value)
+            return own.before(stay.end, value, 0, longest)
     return own
 
 

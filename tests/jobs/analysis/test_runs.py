@@ -35,6 +35,14 @@ def test_a_lost_epilog_leaves_no_ghost(store, is_accounted):
     assert not store.job("8").shared
 
 
+@pytest.mark.parametrize("offset", range(0, 512, 64))
+def test_a_ghosts_end_among_thinned_samples_is_no_silence(store, offset):
+    first = offset - int(START) % 512 - 36_000  # thinning's buckets are aligned on the epoch
+    job = stored(store, reports("7", "n1", range(first, first + 36_001, 60), ghost))
+    assert (job.runtime, job.verdict) == (pytest.approx(3600, abs=60), "healthy")
+    assert job.coverage["cpu_seconds"].sampled == 1
+
+
 def test_most_nodes_epilogs_end_the_run_on_the_one_that_missed_it(store):
     batches = job_batches(hosts=["n1", "n2"], steps=20)
     batches += job_batches(hosts=["n3"], cores=lambda _, share: 15.5 * (share < 0.5), ended=False)
