@@ -1,5 +1,6 @@
 """Joins the scheduler's record of a run with what its nodes saw. The better source wins."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from racktel.jobs.analysis.host import Given
@@ -123,9 +124,13 @@ def with_best_figures(
     def is_covered(name: str) -> bool:
         return coverage.get(name, _ACCOUNTED).sampled >= WELL_COVERED
 
-    if "cpu_seconds" in accounted and _cpu_is_better(job, accounted, is_covered("cpu_seconds")):
-        for name in accounted.keys() & _CPU:
-            take(name, accounted[name])
+    cpu = {name: accounted[name] for name in _CPU if name in accounted}
+    is_of_unknown_coverage = coverage.get("cpu_seconds", _ACCOUNTED) == _ACCOUNTED
+    if is_of_unknown_coverage and _agree(metrics, cpu):  # accounting vouches for the whole run
+        coverage |= dict.fromkeys(cpu, _ACCOUNTED)
+    elif cpu and _cpu_is_better(job, cpu, is_covered("cpu_seconds")):
+        for name, value in cpu.items():
+            take(name, value)
     if "max_rss" in accounted:
         take("max_rss", accounted["max_rss"])
     # Slurm may count the page cache. A node that reports both peaks can tell it from need.
@@ -145,16 +150,16 @@ def with_best_figures(
     return replace(job, metrics=metrics, coverage=coverage)
 
 
+def _agree(seen: Mapping[str, float], accounted: Mapping[str, float]) -> bool:
+    return all(abs(seen.get(name, -1) - x) <= _AGREEMENT * x for name, x in accounted.items())
+
+
 def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool) -> bool:
     """Whether accounting's is. It misses tasks that were killed, or started outside srun."""
     if "cpu_seconds" not in job.metrics:
         return True
-    if is_covered or not job.coverage:
-        if all(
-            abs(job.metrics.get(name, -1) - accounted[name]) <= _AGREEMENT * accounted[name]
-            for name in accounted.keys() & _CPU
-        ):
-            return False
+    if is_covered and _agree(job.metrics, accounted):
+        return False
     more = job.metrics["cpu_seconds"] - accounted["cpu_seconds"]
     if more <= (_AGREEMENT if is_covered else 0.1) * accounted["cpu_seconds"]:
         return True

@@ -19,9 +19,10 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 2
+VERSION = 3
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
+_OF_CPU_EFFICIENCY = "one_core", "low_cpu"
 
 
 class Analysis(NamedTuple):
@@ -54,14 +55,14 @@ def analyse_run(
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
         job = with_best_figures(job, record, min(shares, default=None), with_cache)
         is_silent = job.end is None and run.last < now - SILENT_SECONDS
-        findings = rules.findings(job, usage, timelines, is_silent)
+        findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus)
     return Analysis(replace(job, findings=findings), timelines, tenancies)
 
 
 def analyse_record(record: Record, rules: Rules) -> Job:
     """For a run with no samples."""
     job = job_of(record)
-    found = rules.findings(job)
+    found = rules.findings(job, requested_cpus=record.requested_cpus)
     return replace(job, findings=found) if found else job
 
 
@@ -73,7 +74,9 @@ def with_share(job: Job, record: Record, share: float) -> Job:
 def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
     """For a run whose samples are not at hand: what was made of them stands."""
     job = job_of(record, old) if record else old
-    return replace(job, findings=rules.renewed(job))
+    # Accounting may overturn the figure on which a finding rested.
+    is_overturned = job.metrics.get("cpu_efficiency") != old.metrics.get("cpu_efficiency")
+    return replace(job, findings=rules.renewed(job, _OF_CPU_EFFICIENCY if is_overturned else ()))
 
 
 def _coverage(job: Job, usage: Usage) -> dict[str, Coverage]:

@@ -38,8 +38,11 @@ def _what_is_missing(job: Job) -> str:
         return "The job has not started." if job.end is None else "The job never started."
     if job.last_seen is None:
         return "No node has sent samples for this job; it is known only from accounting."
-    if job.state in FAILURES or (job.metrics and not job.coverage):
-        return "An earlier release analysed it. `racktel jobs reanalyse` applies today's rules."
+    if job.state in FAILURES or job.metrics.keys() - job.coverage.keys():
+        return (
+            "An earlier release analysed it. `racktel jobs reanalyse` applies today's rules, "
+            "unless its timelines have expired."
+        )
     if job.end is None and (job.runtime or 0) < YOUNG_SECONDS:
         return f"Only its first {duration(job.runtime or 0)} were seen, which may be start-up."
     for figure, what in ("cpu_seconds", "CPU"), ("gpu_efficiency", "GPU"):

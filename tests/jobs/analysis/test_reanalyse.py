@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from racktel.jobs.analysis.analyse import analyse_summary
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.findings.waste import FewCoresSettings
+from racktel.jobs.analysis.hours import hours_of
+from racktel.jobs.model import Finding, Job, Severity
 from racktel.jobs.storage import schema
 from racktel.jobs.store import JobStore
 from tests.job_data import START, codes, job_batches, record, stored
@@ -39,6 +42,29 @@ def test_expired_timelines_make_no_figure_worse(store):
     after = stored(store, batches[:2])  # and neither does a straggling repeat
     assert (after, after.coverage) == (before, before.coverage)
     assert codes(after) == ["failed", "low_cpu"]
+
+
+@pytest.mark.parametrize(
+    "cpus, efficiency, found, wasted",
+    [(16, 12.5, ["low_cpu"], 14), (12, 16.67, ["low_cpu"], 10), (2, 100, [], 0)],
+    ids=["confirmed", "corrected", "overturned"],
+)
+def test_accounting_speaks_for_an_earlier_releases_job_whose_timelines_are_gone(
+    cpus, efficiency, found, wasted
+):
+    metrics = {"cpu_seconds": 7200.0, "cpu_efficiency": 12.5}
+    low_cpu = Finding("low_cpu", Severity.NOTE, "", "", "")
+    old = Job(1, "7", last_seen=START + 3600, metrics=metrics, findings=(low_cpu,))
+    accounted = record(end=3600, cpus=cpus, cpu_seconds=7200)
+    job = analyse_summary(accounted, old, Rules())
+    assert job.metrics["cpu_efficiency"] == pytest.approx(efficiency, abs=0.01)
+    assert codes(job) == found
+    hours = hours_of(job)
+    assert (hours["wasted_core_hours"], hours["unmeasured_core_hours"]) == pytest.approx(
+        (wasted, 0)
+    )
+    again = analyse_summary(accounted, job, Rules())
+    assert (again, again.coverage) == (job, job.coverage)
 
 
 def test_a_neighbours_expiry_does_not_change_a_jobs_energy(store):

@@ -10,6 +10,7 @@ import numpy as np
 from racktel.config.settings import ByteSize, Duration, Settings, setting
 from racktel.jobs.identity import host_order, nodelist_of
 from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
+from racktel.jobs.stretches import common, length
 
 # Importing it loads plugins' signals, and a plugin may have a rule in the same module.
 if TYPE_CHECKING:
@@ -17,8 +18,14 @@ if TYPE_CHECKING:
 
 MIB = 2**20
 IO_SIGNALS = ("daos_read", "daos_write", "lustre", "disk")
+# NFS, GPFS, BeeGFS and downloads show only here, but so do a program's own messages.
+NETWORK_SIGNALS = ("ethernet", "fabric")
 _NAMED_HOSTS = 20
 _MUCH_OF_A_RUN = 0.2
+HIDDEN_IO = (
+    " It may have been reading or writing files, which on a shared node cannot be told from the "
+    "other jobs' traffic."
+)
 
 
 class ActivitySettings(Settings):
@@ -54,11 +61,13 @@ class Evidence:
         timelines: Mapping[str, Timeline],
         activity: ActivitySettings,
         is_silent: bool = False,
+        requested_cpus: int | None = None,
     ) -> None:
         self.job, self.timelines, self.activity = job, timelines, activity
         self._usage = usage
         self.sampled = usage is not None
         self.is_silent = is_silent  # it has not ended, and nothing has come for long
+        self.requested_cpus = requested_cpus  # the scheduler may have given more
         self.found: list[Finding] = []  # by the rules so far
 
     @property
@@ -116,6 +125,7 @@ class Evidence:
             if cores < min(limits.idle_cores, limits.idle_share * cpus.get(host, 1))
             and host not in self.gpu_hosts
             and not self.does_io(host)
+            and self._moved(host, NETWORK_SIGNALS) < limits.busy_io
             and host not in self.unseen_gpu_hosts
         }
 
@@ -158,8 +168,13 @@ class Evidence:
                 share += widths[rates >= busy / 2].sum() / (widths[np.isfinite(rates)].sum() or 1)
         return share >= _MUCH_OF_A_RUN and self.does_io(host)
 
-    def _moved(self, host: str) -> float:
-        return sum(self.usage.means[name].get(host, 0) for name in IO_SIGNALS)
+    def may_hide_io(self, hosts: Iterable[str], since: float, until: float) -> bool:
+        """Whether all those nodes had other jobs for most of that time, whose I/O is mixed in."""
+        shared = (common(self.usage.hosts[host].shared, [(since, until)]) for host in hosts)
+        return all(length(own) > (until - since) / 2 for own in shared)
+
+    def _moved(self, host: str, signals: Iterable[str] = IO_SIGNALS) -> float:
+        return sum(self.usage.means[name].get(host, 0) for name in signals)
 
 
 def first_hosts(hosts: Iterable[str]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Work that stopped, or that some nodes had less of."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import compress
 
 import numpy as np
@@ -9,7 +8,9 @@ from numpy.typing import NDArray
 
 from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs.analysis.findings.evidence import (
+    HIDDEN_IO,
     IO_SIGNALS,
+    NETWORK_SIGNALS,
     Evidence,
     first_hosts,
     named_hosts,
@@ -19,6 +20,9 @@ from racktel.jobs.analysis.usage import MIB
 from racktel.jobs.model import Finding, Severity, Timeline
 from racktel.jobs.stretches import Floats, rows_of
 from racktel.jobs.units import duration, moment, number
+
+_A_BUSY_CORE = 0.8
+_NEW_PHASE = 1.5  # times the CPU use that went with the work on the GPUs
 
 
 class StallSettings(Settings):
@@ -55,35 +59,28 @@ class Stall(FindingRule[StallSettings]):
         timeline = run.timelines.get(name)
         if not timeline or len(timeline.times) < 4:
             return
-        found = [*self._quiet_stretch(run, timeline, timeline.values, least)]
+        found = [*self._quiet_stretch(run, timeline, np.ones(len(timeline.hosts), bool), least)]
         highest = np.nan_to_num(timeline.values).max(axis=1)
         stopped = (timeline.values[:, -2:].max(axis=1) < limits.quiet_share * highest) & (
             highest >= least
         )
         if found or not stopped.any():
             yield from found
-            return
-        hosts = [*compress(timeline.hosts, stopped)]
-        for finding in self._quiet_stretch(run, timeline, timeline.values[stopped], least):
-            yield replace(
-                finding,
-                severity=Severity.WARNING,
-                title=f"{len(hosts):,} of {len(stopped):,} nodes stalled",
-                evidence=f"On {named_hosts(hosts)}, {finding.evidence}",
-                hosts=first_hosts(hosts),
-            )
+        else:
+            yield from self._quiet_stretch(run, timeline, stopped, least)
 
     def _quiet_stretch(
-        self, run: Evidence, timeline: Timeline, rows: NDArray[np.float32], least: float
+        self, run: Evidence, timeline: Timeline, rows: NDArray[np.bool_], least: float
     ) -> Iterator[Finding]:
-        """Work, then a long stretch of next to none that is not spent on I/O."""
-        limits = self.settings
-        name, values = timeline.signal.name, _over_hosts(rows)
+        """Work, then a long stretch of next to none, in those `rows` of the timeline."""
+        limits, hosts = self.settings, [*compress(timeline.hosts, rows)]
+        name, values = timeline.signal.name, _over_hosts(timeline.values[rows])
         level = float(np.nan_to_num(np.minimum(values[1:], values[:-1])).max())
         working, quiet = values >= limits.working_share * level, values < limits.quiet_share * level
-        for signal in IO_SIGNALS:
-            if signal in run.timelines:
-                quiet &= ~(_over_hosts(run.timelines[signal].values) >= run.activity.busy_io / MIB)
+        cores = _highest(run, "cpu", hosts, len(values))
+        quiet &= ~_moves_data(run, hosts, len(values))
+        if name == "gpu" and (usual := cores[working & np.isfinite(cores)]).size:
+            quiet &= ~(cores >= max(_NEW_PHASE * usual.mean(), usual.mean() + 1))
         # Time with no readings neither counts towards a stall nor interrupts one.
         edges, seen = np.append(timeline.start, timeline.times), np.flatnonzero(np.isfinite(values))
         values, working, widths = values[seen], working[seen], np.diff(edges)[seen]
@@ -105,17 +102,30 @@ class Stall(FindingRule[StallSettings]):
             return
         since, until = float(edges[seen[first]]), float(edges[seen[end - 1] + 1])
         before, unit = values[:first][working[:first]].mean(), timeline.signal.unit
-        yield Finding(
-            "stall",
-            Severity.CRITICAL if final else Severity.WARNING,
-            "The job has stalled" if final and run.job.running else "The job stalled",
+        evidence = (
             f"{duration(since - edges[0])} after the start, at {moment(since)}, {name.upper()} use "
             f"fell from {number(before)} to {values[first:end].mean():.2f} {unit} a node and "
-            f"stayed there for {duration(length)}{'' if final else ', then recovered'}.",
+            f"stayed there for {duration(length)}{'' if final else ', then recovered'}."
+        )
+        doubt = HIDDEN_IO * run.may_hide_io(hosts, since, until)
+        if name == "cpu" and np.median(cores[seen[first:end]]) >= _A_BUSY_CORE:
+            doubt = " A core or more stayed busy, so this may be a serial part of the program."
+        if not rows.all():
+            title = f"{len(hosts):,} of {len(rows):,} nodes {'may have ' * bool(doubt)}stalled"
+            evidence = f"On {named_hosts(hosts)}, {evidence}"
+        elif doubt:
+            title = "The job may have stalled"
+        else:
+            title = "The job has stalled" if final and run.job.running else "The job stalled"
+        yield Finding(
+            "stall",
+            Severity.CRITICAL if final and rows.all() and not doubt else Severity.WARNING,
+            title,
+            evidence + doubt,
             "Look in its output at that time for a crashed task, a deadlock or a hung file "
             "system." + " If it is stuck, cancel it." * (final and run.job.running),
             name,
-            first_hosts(timeline.hosts),
+            first_hosts(hosts),
             since,
             until,
         )
@@ -169,6 +179,26 @@ class Imbalance(FindingRule[ImbalanceSettings]):
                 name,
                 first_hosts(behind),
             )
+
+
+def _highest(run: Evidence, signal: str, hosts: Iterable[str], steps: int) -> Floats:
+    """At each step, among those hosts; NaN where none has a reading."""
+    found = np.full(steps, np.nan)
+    if timeline := run.timelines.get(signal):
+        chosen = set(hosts)
+        if (rows := timeline.values[[host in chosen for host in timeline.hosts]]).size:
+            found[:] = np.fmax.reduce(rows, axis=0)
+    return found
+
+
+def _moves_data(run: Evidence, hosts: list[str], steps: int) -> NDArray[np.bool_]:
+    """When those hosts use the network, or any node uses files, for which the others may wait."""
+    every, limits = run.usage.hosts, run.activity
+    busy = _highest(run, "metadata", every, steps) >= limits.busy_metadata
+    for signals, where in (IO_SIGNALS, [*every]), (NETWORK_SIGNALS, hosts):
+        for signal in signals:
+            busy |= _highest(run, signal, where, steps) >= limits.busy_io / MIB
+    return busy
 
 
 def _over_hosts(values: NDArray[np.float32]) -> Floats:

@@ -1,7 +1,7 @@
 """What a rule is, and the set of them that a site applies."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -74,9 +74,10 @@ class Rules:
         usage: "Usage | None" = None,
         timelines: Mapping[str, Timeline] | None = None,
         is_silent: bool = False,
+        requested_cpus: int | None = None,
     ) -> tuple[Finding, ...]:
         """The gravest first."""
-        run = Evidence(job, usage, timelines or {}, self.activity, is_silent)
+        run = Evidence(job, usage, timelines or {}, self.activity, is_silent, requested_cpus)
         for rule in self.by_name.values() if usage else self._without_samples:
             if any(finding.code in rule.superseded_by for finding in run.found):
                 continue
@@ -86,8 +87,15 @@ class Rules:
                 run.found += [_softened(one, run) for one in self._apply(rule, run)]
         return _gravest_first(_timed(finding, job) for finding in run.found)
 
-    def renewed(self, job: Job) -> tuple[Finding, ...]:
-        """For a run whose samples are gone: its findings, and what its record adds to them."""
+    def renewed(self, job: Job, doubted: Container[str] = ()) -> tuple[Finding, ...]:
+        """For a run whose samples are gone: its findings, and what its record adds to them.
+
+        One whose code is `doubted` stands only if the record bears it out.
+        """
+        if lost := {finding.code for finding in job.findings if finding.code in doubted}:
+            kept = (one for one in job.findings if one.code not in lost)
+            again = (one for one in self.findings(job) if one.code in lost)
+            job = replace(job, findings=(*kept, *again))
         known = {finding.code for finding in job.findings}
         run = Evidence(job, None, {}, self.activity)
         for rule in self._without_samples:

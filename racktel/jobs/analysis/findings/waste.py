@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs.analysis.findings.evidence import (
+    HIDDEN_IO,
     Evidence,
     first_hosts,
     named_hosts,
 )
 from racktel.jobs.analysis.findings.rule import FindingRule
-from racktel.jobs.model import Basis, Finding, Job, Severity
+from racktel.jobs.model import Basis, Finding, Severity
 from racktel.jobs.units import counted, number
+
+_THREADS_A_CORE = 2
 
 
 class IdleNodes(FindingRule[Settings]):
@@ -23,18 +28,19 @@ class IdleNodes(FindingRule[Settings]):
             return
         most = max(run.idle.values())
         evidence = f"{named_hosts(run.idle)} kept at most {most:.2f} cores busy on average"
+        doubt = HIDDEN_IO * run.may_hide_io(run.idle, run.usage.start, run.usage.last)
+        did = "used almost no CPU time" if doubt else "did no work"
+        advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
         if run.busy:
-            title = f"{len(run.idle):,} of {len(run.idle) + len(run.busy):,} nodes did no work"
+            title = f"{len(run.idle):,} of {len(run.idle) + len(run.busy):,} nodes {did}"
             evidence += f", against {number(max(run.busy.values()))} on the busiest node"
-            advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
         elif len(run.idle) < (run.job.nodes or 0):  # the others may have worked, unseen
-            title = f"{len(run.idle):,} of {run.job.nodes:,} nodes did no work"
-            advice = "Start the program on every node with srun or mpirun, or ask for fewer nodes."
+            title = f"{len(run.idle):,} of {run.job.nodes:,} nodes {did}"
         else:
-            title = "The job did almost no work"
+            title = f"The job {did}" if doubt else "The job did almost no work"
             advice = "Check that the program started, and that it is not waiting for input."
-        hosts = first_hosts(run.idle)
-        yield Finding("idle_nodes", Severity.CRITICAL, title, evidence + ".", advice, "cpu", hosts)
+        severity, hosts = Severity.WARNING if doubt else Severity.CRITICAL, first_hosts(run.idle)
+        yield Finding("idle_nodes", severity, title, f"{evidence}.{doubt}", advice, "cpu", hosts)
 
 
 class IdleGpus(FindingRule[Settings]):
@@ -65,6 +71,12 @@ class FewCoresSettings(Settings):
         "From this many busy cores, it counts as using one.", default=0.25
     )
     one_core_to: float = setting("Up to this many.", default=1.15)
+    other_cores_share: float = setting(
+        "And up to one core plus this share of the others.", default=0.03
+    )
+    parallel_share: float = setting(
+        "A job that was above those for this share of its time is not serial.", default=0.2
+    )
     warn_from_cpus: int = setting(
         "Using one of this many is a warning, of fewer a note.", default=4
     )
@@ -85,7 +97,7 @@ class FewCores(FindingRule[FewCoresSettings]):
         seen = len(run.means("cpu")) if run.sampled else 0
         if not seen or seen < run.activity.least_seen * (run.job.nodes or 0):
             if not (run.sampled and (run.idle or any(map(run.does_io, run.usage.hosts)))):
-                yield from self._from_accounting(run.job)
+                yield from self._from_accounting(run)
             return
         hosts = [host for host in run.busy if host in run.usage.cpus]
         if run.is_brief and any(map(run.does_io, hosts)):  # it hardly got past reading its input
@@ -93,11 +105,13 @@ class FewCores(FindingRule[FewCoresSettings]):
         if hosts and not run.gpu_hosts and not run.unseen_gpu_hosts:
             cores = sum(run.busy[host] for host in hosts) / len(hosts)
             cpus = sum(run.usage.cpus[host] for host in hosts) / len(hosts)
-            for finding in self._judge(cores, cpus, " on each working node" * (len(hosts) > 1)):
+            where = " on each working node" * (len(hosts) > 1)
+            for finding in self._judge(run, cores, cpus, where):
                 if finding.code == "one_core" or not any(map(run.waits_for_io, hosts)):
                     yield finding
 
-    def _from_accounting(self, job: Job) -> Iterator[Finding]:
+    def _from_accounting(self, run: Evidence) -> Iterator[Finding]:
+        job = run.job
         long_enough = (job.runtime or 0) >= self.settings.shortest_accounted
         # sacct misses the CPU time of tasks that were killed.
         if (
@@ -107,14 +121,32 @@ class FewCores(FindingRule[FewCoresSettings]):
             and (coverage := job.coverage.get("cpu_efficiency"))
             and coverage.source is Basis.ACCOUNTING
         ):
-            yield from self._judge(job.metrics["cpu_efficiency"] / 100 * (job.cpus or 0), job.cpus)
+            cores = job.metrics["cpu_efficiency"] / 100 * (job.cpus or 0)
+            yield from self._judge(run, cores, job.cpus)
 
-    def _judge(self, cores: float, cpus: float | None, where: str = "") -> Iterator[Finding]:
+    def _is_serial(self, run: Evidence, cores: float, cpus: float) -> bool:
+        """A mean of one core may also come of several that work part of the time."""
+        limits = self.settings
+        most = min(limits.one_core_to, 1 + limits.other_cores_share * (cpus - 1))
+        if cpus < 2 or not limits.one_core_from <= cores <= most:
+            return False
+        if not (timeline := run.timelines.get("cpu")):
+            return True
+        widths = np.diff(timeline.times, prepend=timeline.start)
+        busiest = np.fmax.reduce(timeline.values, axis=0)
+        seen = widths[np.isfinite(busiest)].sum()
+        return bool(widths[busiest > most].sum() < limits.parallel_share * seen)
+
+    def _judge(
+        self, run: Evidence, cores: float, cpus: float | None, where: str = ""
+    ) -> Iterator[Finding]:
         if not cpus:
             return
         limits = self.settings
         evidence = f"On average {cores:.2f} of {counted(round(cpus), 'core')} were busy{where}."
-        if cpus >= 2 and limits.one_core_from <= cores <= limits.one_core_to:
+        if self._is_serial(run, cores, cpus):
+            if run.requested_cpus == 1 and cpus <= _THREADS_A_CORE:
+                return  # it asked for one, and was given all the threads of a core
             yield Finding(
                 "one_core",
                 Severity.WARNING if cpus >= limits.warn_from_cpus else Severity.NOTE,
