@@ -27,7 +27,7 @@ _REFRESH_SECONDS = 2
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def run_demo(seconds: float | None) -> None:
+def run_demo(seconds: float | None, history: int = 0) -> None:
     # Far from DAOS's fixed keys and from every pid, and from another demo's.
     key_offset = 0x4000_0000 + os.getpid() % 128 * MAX_PID
     for number in _STOP_SIGNALS:
@@ -35,6 +35,8 @@ def run_demo(seconds: float | None) -> None:
     with tempfile.TemporaryDirectory(prefix="racktel-demo-") as folder:
         children = Children(Path(folder))
         try:
+            if history:
+                _add_history(Path(folder), history)
             ports = _start(children, Path(folder), key_offset)
             _watch(children, ports, folder, seconds)
         except KeyboardInterrupt:
@@ -47,6 +49,13 @@ def run_demo(seconds: float | None) -> None:
                 if name.startswith("rank"):  # one that was killed could not remove its own
                     with contextlib.suppress(OSError):
                         sysv.remove(sysv.find(process.pid + key_offset))
+
+
+def _add_history(folder: Path, jobs: int) -> None:
+    from racktel.demo.cluster.history import add_history
+
+    print(f"Simulating about {jobs:,} past jobs...", file=sys.stderr, flush=True)
+    add_history(folder / "jobs.db", jobs, time.time())
 
 
 def _start(children: Children, folder: Path, key_offset: int) -> dict[str, int]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from racktel.demo.cluster.feeding import feed
+from racktel.demo.cluster.history import add_history
 from racktel.demo.cluster.playing import play
 from racktel.demo.cluster.score import CHECKS, score_site
 from racktel.demo.cluster.world.books import keep_books
@@ -40,6 +41,14 @@ def test_a_sample_of_jobs_agrees_with_the_books(tmp_path, number, cgroups):
         inflated, accused = (score_site(altered(store, one), site) for one in (inflate, accuse))
         assert inflated.count("totals")[0] == 0 and not inflated.passes("conservation")
         assert accused.count("healthy")[0] == accused.count("faults")[0] == 0
+
+
+def test_the_demos_history_is_over_before_it_starts(tmp_path):
+    add_history(tmp_path / "jobs.db", 3, START)
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        jobs = [*store.each()]
+    assert len(jobs) >= 3
+    assert all(job.simulated and job.metrics and START - 86400 < job.end < START for job in jobs)
 
 
 @pytest.mark.parametrize("number", range(5))

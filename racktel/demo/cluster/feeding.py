@@ -13,7 +13,7 @@ from racktel.model.batch import Part
 
 _WRITE_SECONDS = 120
 _SETTLE_SECONDS = 1800
-_AFTERWARDS_SECONDS = 6 * 3600
+AFTERWARDS_SECONDS = 6 * 3600
 
 
 def record_of(site: Site, run: SimulatedRun) -> Record:
@@ -68,5 +68,5 @@ def feed(store: JobStore, site: Site, deliveries: list[Delivery]) -> None:
             if clock.now >= settled + _SETTLE_SECONDS:
                 store.settle()
                 settled = clock.now
-        clock.now += _AFTERWARDS_SECONDS
+        clock.now += AFTERWARDS_SECONDS
         store.settle()
