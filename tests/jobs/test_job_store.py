@@ -286,10 +286,10 @@ class Meddling(Rules):
         super().__init__()
         self.meddle = meddle
 
-    def findings(self, *arguments):
+    def findings(self, *arguments, **named):
         meddle, self.meddle = self.meddle, lambda: None
         meddle()
-        return super().findings(*arguments)
+        return super().findings(*arguments, **named)
 
 
 def test_analysis_holds_no_lock_and_never_overwrites_a_newer_result(new_url):
