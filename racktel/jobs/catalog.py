@@ -70,6 +70,9 @@ COVERED_BY = {
 
 # Timelines, in the order of a job's page.
 SIGNALS = {one.name: Measure(one.name, one.title, one.unit) for one in DECLARED if one.plotted}
+# A further timeline, whose rows are devices, named as in `n1 GPU 0`. Only pages ask for it.
+EACH_GPU = Measure("each_gpu", SIGNALS["gpu"].title, SIGNALS["gpu"].unit)
+TIMELINES = SIGNALS | {EACH_GPU.name: EACH_GPU}
 METRICS = {name: Measure(name, one.title, one.unit) for name, one in FIGURES.items()}
 # All that can be filtered by range, sorted by, and drawn as a histogram.
 NUMBERS = {one.name: one for one in _of_the_record} | METRICS

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 import sqlalchemy as sa
 
 from racktel.jobs.analysis.findings.rule import Rules
-from racktel.jobs.catalog import SIGNALS
+from racktel.jobs.catalog import SIGNALS, TIMELINES
 from racktel.jobs.events.model import Event, EventFilter
 from racktel.jobs.model import (
     RUNNING,
@@ -118,7 +118,7 @@ class JobStore:
         )
         with self.database.reading() as connection:
             found = {row.signal: row.data for row in connection.execute(query)}
-        return {name: rows.unpack_timeline(name, found[name]) for name in SIGNALS if name in found}
+        return {one: rows.unpack_timeline(one, found[one]) for one in TIMELINES if one in found}
 
     def events(self, filter: EventFilter = _ALL_EVENTS, limit: int | None = 1000) -> list[Event]:
         """The newest `limit` that match, oldest first."""

@@ -56,7 +56,7 @@ def analyse_run(
         job = with_best_figures(job, record, min(shares, default=None), with_cache)
         is_silent = job.end is None and run.last < now - SILENT_SECONDS
         findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus)
-    return Analysis(replace(job, findings=findings), timelines, tenancies)
+    return Analysis(replace(job, findings=findings), timelines | usage.each_gpu(), tenancies)
 
 
 def analyse_record(record: Record, rules: Rules) -> Job:

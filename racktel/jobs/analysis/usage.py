@@ -7,7 +7,7 @@ import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.host import HostCurves
-from racktel.jobs.catalog import COVERED_BY, DECLARED, FIGURES, QUANTITIES, SIGNALS
+from racktel.jobs.catalog import COVERED_BY, DECLARED, EACH_GPU, FIGURES, QUANTITIES, SIGNALS
 from racktel.jobs.identity import host_order
 from racktel.jobs.model import IoSize, Timeline
 from racktel.jobs.signals.compute import LIFE
@@ -67,6 +67,7 @@ class Usage:
         self.gpus: dict[tuple[str, str], float] = {}  # mean utilisation of each host's GPUs
         self._edges: Floats = np.empty(0)
         self._rows: dict[str, dict[str, Floats]] = defaultdict(dict)
+        self._gpu_rows: dict[tuple[str, str], Floats] = {}
         self.gpu_sums: list[float] = []  # for each host, over its GPUs
         self.slowdowns: list[float] = []  # for each host, its later CPU use over its earlier
         self.nominal_ghz: float | None = None
@@ -104,7 +105,7 @@ class Usage:
             self.slowdowns.append(slowdown)
         if (power := curves.get("power")) and _is_estimate(power, found):
             self.estimated.add("power")
-        self._add_gpus(host, found)
+        self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
 
     @property
@@ -134,6 +135,17 @@ class Usage:
                     start, times = float(self._edges[0]), self._edges[1:]
                     timelines[name] = Timeline(signal, hosts, start, times, values)
         return timelines
+
+    def each_gpu(self) -> dict[str, Timeline]:
+        """Empty unless a host has several: its mean would hide one that idles."""
+        if len(self._gpu_rows) <= len(self.gpu_sums):
+            return {}
+        gpus = sorted(self._gpu_rows, key=lambda gpu: [*map(host_order, gpu)])
+        shares = np.array([self._gpu_rows[gpu] for gpu in gpus]).clip(0, 1)
+        names = tuple(f"{host} GPU {name}" for host, name in gpus)
+        values = (shares / UNIT_SIZES[EACH_GPU.unit]).astype(np.float32)
+        start, times = float(self._edges[0]), self._edges[1:]
+        return {EACH_GPU.name: Timeline(EACH_GPU, names, start, times, values)}
 
     def metrics(self) -> dict[str, float]:
         reduced = ((one, one.reduce(self)) for one in FIGURES.values() if one.reduce)
@@ -165,8 +177,9 @@ class Usage:
         rows = self._rows.get("user")
         return _imbalance(np.array([*rows.values()])) if rows else None
 
-    def _add_gpus(self, host: str, found: HostCurves) -> None:
+    def _add_gpus(self, host: str, found: HostCurves, edges: Floats) -> None:
         if found.gpus:
+            self._gpu_rows |= {(host, name): curve.on(edges) for name, curve in found.gpus.items()}
             self.gpus |= {(host, name): curve.mean for name, curve in found.gpus.items()}
             self.gpu_sums.append(sum(map(_inner_mean, found.gpus.values())))
 

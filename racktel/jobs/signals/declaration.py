@@ -127,6 +127,7 @@ class OfCurve:
 
     curve: str
     reduce: Reduction
+    scope: str = ""  # how it is taken over the hosts, in words, unless it is of them all
 
     def __call__(self, usage: Usage) -> float | None:
         return self.reduce(usage)
@@ -139,12 +140,16 @@ def average(curve: str) -> Reduction:
         means = usage.means.get(curve)
         return sum(means.values()) / len(means) if means else None
 
-    return OfCurve(curve, reduce)
+    return OfCurve(curve, reduce, "mean per node")
 
 
 def peak(curve: str) -> Reduction:
     """On any one host."""
-    return OfCurve(curve, lambda usage: max(usage.peaks.get(curve, {}).values(), default=None))
+
+    def reduce(usage: Usage) -> float | None:
+        return max(usage.peaks.get(curve, {}).values(), default=None)
+
+    return OfCurve(curve, reduce, "on one node")
 
 
 def total(curve: str) -> Reduction:

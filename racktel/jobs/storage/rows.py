@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.hours import hours_of
-from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, SIGNALS
+from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, TIMELINES
 from racktel.jobs.model import Basis, Coverage, Finding, IoSize, Job, Timeline
 from racktel.jobs.packing import pack, unpack
 from racktel.jobs.records import Record
@@ -86,4 +86,4 @@ def pack_timeline(timeline: Timeline) -> bytes:
 def unpack_timeline(signal: str, data: bytes) -> Timeline:
     hosts, start, times, values = unpack(data, tuple[tuple[str, ...], float, bytes, bytes])
     table = np.frombuffer(values, "<f4").reshape(len(hosts), -1)
-    return Timeline(SIGNALS[signal], hosts, start, np.frombuffer(times, "<f8"), table)
+    return Timeline(TIMELINES[signal], hosts, start, np.frombuffer(times, "<f8"), table)
