@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from racktel.system.state_files import require_device
 
 URL_VARIABLE = "RACKTEL_JOBS_DB"
 _BUSY_SECONDS = 120
+_STEPS_UNCHECKED = 500_000  # of SQLite's, between two looks at a deadline; each takes the GIL
 _LOCKS = 0x7261636B  # the name space of our advisory locks
 # Without these, a call to a server that lost power would wait for hours.
 _CONNECTION = {
@@ -68,6 +70,7 @@ class Database:
         self._ready = False
         self._file: os.stat_result | None = None  # that SQLite's connections have open
         self.times_replaced = 0
+        self._of_thread = threading.local()
         if self.is_sqlite:
             self.name = resolved.database or ""
             self._engine = sa.create_engine(
@@ -94,10 +97,36 @@ class Database:
         """It never migrates: the store's writers may still be of an older release."""
         self._follow_file()
         is_current = self._ready or self.open() == schema.VERSION
-        with self._connection() as connection:
+        with self._connection() as connection, self._bounded(connection):
             if not is_current:
                 older_schema.fill_gaps(connection)
             yield connection
+
+    @contextlib.contextmanager
+    def reading_until(self, deadline: float) -> Iterator[None]:
+        """This thread's reads raise StoreError once `time.monotonic()` has passed the deadline."""
+        self._of_thread.deadline = deadline
+        try:
+            yield
+        finally:
+            del self._of_thread.deadline
+
+    @contextlib.contextmanager
+    def _bounded(self, connection: sa.Connection) -> Iterator[None]:
+        deadline: float | None = getattr(self._of_thread, "deadline", None)
+        if deadline is None:
+            yield
+        elif self.is_sqlite:
+            driver: Any = connection.connection.driver_connection
+            driver.set_progress_handler(lambda: time.monotonic() > deadline, _STEPS_UNCHECKED)
+            try:
+                yield
+            finally:
+                driver.set_progress_handler(None, 0)
+        else:
+            left = max(round(1000 * (deadline - time.monotonic())), 1)
+            connection.exec_driver_sql(f"SET LOCAL statement_timeout = {left}")
+            yield
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:

@@ -166,6 +166,10 @@ class Search:
         if text := storable(filter.id):
             either = (c.id == text) | (c.raw_id == text)
             yield _Condition(either, either)
+        if text := storable(filter.parts_of):
+            parts = sa.or_(*(c.id.startswith(text + mark, autoescape=True) for mark in "_+"))
+            # LIKE uses no index. This range holds the parts in any collation.
+            yield _Condition(c.id.between(text, f"{text}z") & parts, parts)
         if filter.host:
             on_host = sa.select(job_hosts.c.job).where(job_hosts.c.host == short_host(filter.host))
             yield _Condition(c.key.in_(on_host), hidden(c.key).in_(on_host))
