@@ -50,6 +50,7 @@ def _filters(command: F) -> F:
                 help="Such as 'nodes>=4', 'runtime<10m' or mem_hwm=8..16; see `jobs metrics`.",
             ),
             click.option("--findings", "with_findings", is_flag=True, help="Only jobs with some."),
+            click.option("--finding", default="", metavar="CODE", help="Such as idle_nodes."),
         )
     ):
         command = option(command)

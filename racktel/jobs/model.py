@@ -200,6 +200,7 @@ class JobFilter:
     application: str = ""  # in any letter case
     rights: Rights | None = None  # of whoever asks; None sees every job
     parts_of: str = ""  # the id of an array or a heterogeneous job: 7 finds 7_1 and 7+0
+    finding: str = ""  # a code, such as idle_nodes
 
 
 class Page(NamedTuple):

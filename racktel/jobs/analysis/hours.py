@@ -8,9 +8,14 @@ COLUMNS = tuple(
 
 
 def hours_of(job: Job) -> dict[str, float | None]:
-    """By the names in COLUMNS. All are None for what the job was not given."""
+    """By column. All are None for what the job was not given."""
     found = *_divided(job, job.cpus, "cpu_efficiency"), *_divided(job, job.gpus, "gpu_efficiency")
-    return dict(zip(COLUMNS, found, strict=True))
+    return dict(zip(COLUMNS, found, strict=True), lost_core_hours=_lost(job, found[0]))
+
+
+def _lost(job: Job, given: float | None) -> float | None:
+    """To faults of hardware. They overlap the used, wasted and unmeasured hours."""
+    return None if given is None else 0.0
 
 
 def _divided(job: Job, count: int | None, figure: str) -> tuple[float | None, ...]:

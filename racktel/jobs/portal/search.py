@@ -12,7 +12,7 @@ from racktel.jobs.model import JobFilter
 PAGE_SIZE = 50
 MAX_PAGE = 2000
 MAX_TEXT = 256
-TEXT_FIELDS = ("id", "user", "account", "queue", "host", "state", "name", "cluster")
+TEXT_FIELDS = ("id", "user", "account", "queue", "host", "state", "name", "cluster", "finding")
 
 
 class SearchForm(NamedTuple):

@@ -14,6 +14,7 @@ from racktel.errors import ConfigError
 from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, NUMBERS
 from racktel.jobs.identity import short_host, storable
 from racktel.jobs.model import RUNNING, Histogram, Job, JobFilter, Page, Rights
+from racktel.jobs.storage import finding_codes
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import job_hosts, jobs
 
@@ -180,6 +181,12 @@ class Search:
             )
         if filter.with_findings:
             yield _Condition(c.severity > 0, hidden(c.severity) > 0)
+        if text := storable(filter.finding):
+            has = finding_codes.having(self._connection, text)
+            yield _Condition(
+                finding_codes.HAS_FINDINGS & has,
+                hidden(c.severity).is_not(None) & has,
+            )
         for name, (low, high) in filter.ranges.items():
             column = number_column(name)
             yield _Condition(_between(column, low, high), _between(hidden(column), low, high))

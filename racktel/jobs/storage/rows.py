@@ -12,6 +12,7 @@ from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, TIMELINES
 from racktel.jobs.model import Basis, Coverage, Finding, IoSize, Job, Timeline
 from racktel.jobs.packing import pack, unpack
 from racktel.jobs.records import Record
+from racktel.jobs.storage import finding_codes
 
 _HAVE_COLUMNS = frozenset(COLUMN_FIGURES)
 _NOT_COLUMNS = ("key", "metrics", "findings", "daos_io", "coverage", "former_keys")
@@ -35,6 +36,7 @@ def row_of(
     row["began"] = job.start or job.end or job.submit or 0.0
     row["latest"] = job.end or job.last_seen or row["began"]
     row["severity"] = int(job.findings[0].severity) if job.findings else None
+    row["finding_codes"] = finding_codes.joined(job.findings)
     row["record"] = record and pack(record)
     row["report"] = pack((job.findings, job.daos_io)) if job.findings or job.daos_io else None
     has_details = job.coverage or job.former_keys

@@ -42,6 +42,8 @@ jobs = Table(
     # For totals: used hours are those given, less the wasted and the unmeasured.
     *_columns(sa.Double, "suspended core_hours wasted_core_hours unmeasured_core_hours"),
     *_columns(sa.Double, "gpu_hours wasted_gpu_hours unmeasured_gpu_hours"),
+    Column("lost_core_hours", sa.Double),
+    Column("finding_codes", sa.Text),
 )
 for _name in ("began", "latest", "id", "raw_id"):
     Index(f"jobs_{_name}", jobs.c[_name])
@@ -50,6 +52,8 @@ for _name in ("cluster", "user", "account", "queue", "state", "name", "applicati
 for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended", *COLUMN_FIGURES):
     _known = jobs.c[_name].is_not(None)
     Index(f"jobs_{_name}", jobs.c[_name], sqlite_where=_known, postgresql_where=_known)
+_known = jobs.c.severity.is_not(None)
+Index("jobs_finding_codes", jobs.c.finding_codes, sqlite_where=_known, postgresql_where=_known)
 
 job_hosts = Table(
     "job_hosts",

@@ -5,6 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from racktel.jobs.storage.finding_codes import in_report
+
 revision = "2"
 down_revision = "1"
 
@@ -40,11 +42,29 @@ def upgrade() -> None:
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
     _add_events()
     _add_application()
+    _add_for_reports()
 
 
 def _add_application() -> None:
     op.add_column("jobs", sa.Column("application", sa.Text))
     op.create_index("jobs_application", "jobs", ["application", "began"])
+
+
+def _add_for_reports() -> None:
+    op.add_column("jobs", sa.Column("lost_core_hours", sa.Double))
+    op.add_column("jobs", sa.Column("finding_codes", sa.Text))
+    jobs = sa.table("jobs", *map(sa.column, ("key", "severity", "report", "finding_codes")))
+    known, connection, last = sa.column("severity").is_not(None), op.get_bind(), -1
+    some = sa.select(jobs.c.key, jobs.c.report).where(known).order_by(jobs.c.key).limit(5000)
+    while found := connection.execute(some.where(jobs.c.key > last)).all():
+        connection.execute(
+            jobs.update().where(jobs.c.key == sa.bindparam("wanted")),
+            [{"wanted": key, "finding_codes": in_report(report)} for key, report in found],
+        )
+        last = found[-1].key
+    op.create_index(
+        "jobs_finding_codes", "jobs", ["finding_codes"], sqlite_where=known, postgresql_where=known
+    )
 
 
 def _required(kind: Any, names: str) -> list[sa.Column[Any]]:

@@ -1,0 +1,27 @@
+"""What a report of totals answers with. docs/reports.md says what each column counts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+PERIODS = ("day", "week", "month")
+KEYS = ("user", "account", "queue", "cluster", "application", "finding", *PERIODS)
+FIGURES = (
+    "jobs",
+    *("core_hours", "wasted_core_hours", "unmeasured_core_hours"),
+    *("gpu_hours", "wasted_gpu_hours", "unmeasured_gpu_hours"),
+    *("energy_kwh", "lost_core_hours", "wait_hours", "mean_wait_hours", "failed_jobs"),
+)
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Plain data, so that it passes through JSON as it is."""
+
+    by: tuple[str, ...]
+    rows: list[Row]  # the keys of `by`, then FIGURES; a figure that no job has is None
+    total: Row  # each job once, however many rows it is in
+    since: float | None = None
+    until: float | None = None
+    notes: list[str] = field(default_factory=list)  # what a reader must know, as sentences
