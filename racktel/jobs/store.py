@@ -137,6 +137,18 @@ class JobStore:
         """Adding one again changes nothing. Returns how many older ones made room."""
         return events.add(self.database, new)
 
+    def last_report(self, hosts: Sequence[str], cluster: str = "") -> float | None:
+        """When any of these, by their short names, last sent anything."""
+        table = schema.hosts
+        with self.database.reading() as connection:
+            times = [
+                row.last_seen
+                for some in writing.chunks(hosts)
+                for row in connection.execute(table.select().where(table.c.name.in_(some)))
+                if same_cluster(row.cluster, cluster)
+            ]
+        return max(times, default=None)
+
     def overview(self) -> Overview:
         jobs, hosts = schema.jobs, schema.hosts
         count = sa.select(sa.func.count()).select_from(jobs)

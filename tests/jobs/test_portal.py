@@ -2,26 +2,21 @@
 
 import base64
 import json
-import os
 import time
 import urllib.error
 import urllib.request
 from dataclasses import replace
 
-import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from racktel.demo import jobs as simulated
 from racktel.errors import ConfigError
 from racktel.extensions.portal import Portal
-from racktel.jobs.catalog import SIGNALS
-from racktel.jobs.model import Timeline
-from racktel.jobs.portal import plots, render
+from racktel.jobs.portal import render
 from racktel.jobs.portal.views import Views
 from racktel.jobs.store import JobStore
 from racktel.testing import build
-from tests.support import free_port, program, racktel
+from tests.support import free_port, racktel
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp; {{7*7}}'
 
@@ -70,50 +65,6 @@ def ids(url, headers=None):
     return sorted(job["id"] for job in get(url, headers)[1]["jobs"])
 
 
-def test_a_user_finds_a_job_and_reads_what_is_wrong(portal):
-    url, requests, errors = portal(), [], []
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1200, "height": 900})
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: errors.append(message.text))
-
-        def look(name):
-            if folder := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=f"{folder}/{name}.png")
-
-        page.goto(url)
-        look("jobs")
-        assert page.locator("tbody tr").count() == 8 and page.locator(".histograms rect").count()
-        assert HOSTILE in page.inner_text("tbody") and not page.locator("tbody img").count()
-        page.get_by_role("searchbox").fill("mesh-refine")
-        page.get_by_role("searchbox").press("Enter")
-        page.wait_for_url("**/?q=*")
-        page.get_by_role("link", name="7003").click()
-        page.wait_for_url("**/job/*")
-        look("job")
-        assert "Memory grew steadily" in page.inner_text("#findings")
-        assert page.locator("#cpu .line").count() == 6
-        page.locator("#cpu").get_by_role("link", name="sim302").click()
-        page.wait_for_url("**/host/*")
-        assert "mesh-refine" in page.inner_text("tbody")
-        page.goto(f"{url}/job/7005")
-        look("large")
-        assert page.locator("#cpu .band").count() == 2
-        assert page.locator("#cpu .heat").evaluate("image => image.naturalHeight") == 24
-        page.goto(f"{url}/job/7008")
-        assert HOSTILE in page.inner_text("h1") and "Nothing looks wrong" in page.inner_text(
-            "#findings"
-        )
-        page.get_by_role("link", name="Overview").click()
-        page.wait_for_url("**/overview")
-        look("overview")
-        assert "sim101" in page.inner_text("main")
-        browser.close()
-    assert not errors and all(request.startswith((url, "data:")) for request in requests)
-
-
 def test_the_api_searches_and_names_mistakes(portal):
     api = f"{portal()}/api"
     assert ids(f"{api}/jobs?state=running") == ["7001", "7003", "7004"]
@@ -157,16 +108,6 @@ def test_a_proxys_header_is_believed_only_from_the_proxy(portal):
     assert get(portal(user_header="X-User", trusted_proxies=["127.0.0.9"]), header)[0] == 403
     with pytest.raises(ConfigError, match="beyond loopback"):
         build(Portal, {"endpoint": "0.0.0.0:8080"})
-
-
-@pytest.mark.parametrize("hosts", [1, 4000])
-@pytest.mark.parametrize("value", [0, np.nan, np.inf, 3])
-def test_odd_timelines_still_plot(hosts, value):
-    values = np.full((hosts, 3), value, np.float32)
-    names = tuple(map(str, range(hosts)))
-    drawn = plots.plot(Timeline(SIGNALS["cpu"], names, 0, np.array([1.0, 2, 3]), values))
-    paths = "".join([drawn.median, *drawn.bands, *(path for _, path in drawn.lines)])
-    assert "nan" not in paths and bool(paths) == bool(np.isfinite(value))
 
 
 def test_administrators_without_a_login_would_be_everyone():

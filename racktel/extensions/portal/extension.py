@@ -8,24 +8,16 @@ from aiohttp import web
 from racktel.api import BadData, Context, Extension, HttpListener, RacktelError
 from racktel.errors import ConfigError
 from racktel.extensions.portal import json_routes, pages
+from racktel.extensions.portal.responses import ASSETS, asset_response, response
 from racktel.extensions.portal.settings import PortalSettings
 from racktel.extensions.portal.sign_in import SignIn
 from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.access import Visitor
-from racktel.jobs.portal import render
 from racktel.jobs.portal.views import NotFound
 from racktel.jobs.store import JobStore
 from racktel.system.daemon_threads import DaemonThreads
 
 MAX_WAITING = 64
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
 
 
 class Portal(Extension[PortalSettings]):
@@ -36,7 +28,7 @@ class Portal(Extension[PortalSettings]):
 
     def __init__(self, settings: PortalSettings, context: Context) -> None:
         super().__init__(settings, context)
-        routes = {"/style.css": self._style}
+        routes = dict.fromkeys(ASSETS, asset_response)
         self.listener = HttpListener(settings, routes, self.log, self._serve, context)
         self._store = JobStore(settings.url.reveal())
         self._workers = DaemonThreads(2, "portal")  # few, so that pages cannot starve intake
@@ -50,9 +42,6 @@ class Portal(Extension[PortalSettings]):
         await self.listener.stop()
         self._workers.close()
         self._store.close()
-
-    async def _style(self, request: web.BaseRequest) -> web.Response:
-        return web.Response(body=render.STYLE, content_type="text/css")
 
     async def _serve(self, request: web.BaseRequest) -> web.Response:
         if request.method not in ("GET", "HEAD"):
@@ -71,12 +60,7 @@ class Portal(Extension[PortalSettings]):
             reply = await asyncio.wrap_future(work)
         finally:
             self._waiting -= 1
-        return web.Response(
-            status=reply.status,
-            body=reply.body,
-            content_type=reply.content_type,
-            headers={**_HEADERS, **reply.headers},
-        )
+        return await response(request, reply)
 
     def _answer(self, path: list[str], query: dict[str, str], visitor: Visitor) -> RouteReply:
         is_api = path[0] == "api"

@@ -1,1 +1,1 @@
-"""The job portal: pages drawn on the server, with no script and no outside asset."""
+"""The job portal: pages made on the server, plots drawn in the browser, and no outside asset."""

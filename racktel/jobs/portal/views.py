@@ -1,12 +1,14 @@
 """What each page shows to one visitor. The HTML and the JSON API both come from these."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from racktel.errors import RacktelError
-from racktel.jobs.model import RUNNING, Job, JobFilter, Page, Rights
+from racktel.jobs.model import RUNNING, JobFilter, Page, Rights
+from racktel.jobs.portal.job_page import in_order, job_page
+from racktel.jobs.portal.plots import Plot
 from racktel.jobs.portal.search import PAGE_SIZE, SearchForm, parse_search
 from racktel.jobs.store import JobStore
 
@@ -19,7 +21,9 @@ class NotFound(RacktelError):
 
 class View(NamedTuple):
     template: str
-    data: dict[str, Any]
+    data: dict[str, Any]  # for the template, and as JSON
+    extra: Mapping[str, Any] = {}  # for the template alone
+    plots: Sequence[Plot] = ()  # likewise; and each as CSV, at the page's address with `csv=ID`
 
 
 class Views:
@@ -54,8 +58,7 @@ class Views:
 
     def job(self, id: str, query: Mapping[str, str]) -> View:
         wanted = parse_search({"id": id, "cluster": query.get("cluster", "")}).filter
-        runs: list[Job] = self._find(wanted, 100).jobs if wanted.id else []
-        runs.sort(key=lambda run: run.id != id)
+        runs = in_order(self._find(wanted, 100).jobs if wanted.id else [], id)
         addresses = {str(key): run for run in runs for key in run.former_keys}
         addresses |= {str(run.key): run for run in runs}
         chosen = addresses.get(query["run"]) if "run" in query else next(iter(runs), None)
@@ -63,7 +66,9 @@ class Views:
             raise NotFound(f"There is no job {id} that you may see.")
         others = [run for run in runs if run is not chosen]
         timelines = self._store.timelines(chosen)
-        return View("job.html", {"job": chosen, "timelines": timelines, "other_runs": others})
+        about = job_page(self._store, self._rights, chosen, runs, timelines, time.time())
+        data = {"job": chosen, "timelines": timelines, "other_runs": others}
+        return View("job.html", data, {"about": about}, about.plots)
 
     def host(self, name: str, query: Mapping[str, str]) -> View:
         listing = self._listing(parse_search({**query, "host": name}))
