@@ -1,6 +1,7 @@
 """Simulated jobs, healthy and sick: `python -m racktel.demo.jobs OTLP_HTTP_URL`.
 
 It first sends the last three quarters of an hour, so that the portal has something to show.
+From then on a short job starts every minute, and one ends.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from racktel.engine.polling.readings import Arrangement, Poll, Readings
 from racktel.errors import TryAgain
@@ -40,7 +41,9 @@ class DemoJob:
     gpus: tuple[float, ...] = ()
     writes: Curve = lambda node, minute: 300 if minute % 10 > 8 else 5  # a second
     write_size: tuple[str, int] = "1MB", 2**20
-    totals: Counter[tuple[int, str]] = field(default_factory=Counter)
+    exit_status: int = 0
+    rack: str = ""  # in its hosts' names; by default its id's last digit
+    totals: Counter[tuple[int, str]] = field(default_factory=Counter, init=False)
 
 
 JOBS = {
@@ -70,6 +73,14 @@ JOBS = {
     ),
     "7007": DemoJob("molecules", 2, 20, 12),
 }
+# They take turns, each on a rack of its own, so none may last as many minutes as there are.
+_SHORT_JOBS = (
+    DemoJob("quick-look", 2, 0, 1.5, rack="80"),
+    DemoJob("assemble", 4, 0, 3.5, rack="81"),
+    DemoJob("new-build", 1, 0, 1, exit_status=139, rack="82"),
+    DemoJob("fit-model", 1, 0, 3, gpus=(0.9, 0.85), rack="83"),
+)
+_FIRST_SHORT_ID = 7101
 
 
 def _daos(name: str) -> Metric:
@@ -91,6 +102,7 @@ def _report_job(out: Readings, job: DemoJob, node: int, began: float, seconds: f
     )
     out.add(Metric.gauge("job.start_time", "s"), began)
     out.add(Metric.gauge("job.end_time", "s"), out.time_ns / 1e9 if minute >= job.minutes else None)
+    out.add(Metric.gauge("job.exit.status"), job.exit_status if minute >= job.minutes else None)
     out.add(Metric.counter("job.cpu.time", "s", integer=False), job.totals[node, "cpu"] / 1000)
     out.add(Metric.gauge("job.cpu.count"), _CORES)
     share = job.memory(node, minute) * min(minute / 2, 1) * random.uniform(0.995, 1)
@@ -132,28 +144,38 @@ class Cluster:
         self._now = now
         self._layouts: dict[str, dict[tuple[Resource, int], Arrangement]] = {}
         self._sampled_at: dict[str, float] = {}
+        self._jobs = {id: replace(job) for id, job in JOBS.items()}
+        self._short_jobs = 0
+
+    def _start_short_jobs(self, moment: float) -> None:
+        while (minute := self._short_jobs + _LIVE_STEP / 60) <= (moment - self._now) / 60:
+            job = _SHORT_JOBS[self._short_jobs % len(_SHORT_JOBS)]
+            self._jobs[str(_FIRST_SHORT_ID + self._short_jobs)] = replace(job, began=-minute)
+            self._short_jobs += 1
 
     def sample(self, moment: float) -> Batch:
         parts: list[tuple[Resource, Frame]] = []
         due = []
-        for id, job in JOBS.items():
+        self._start_short_jobs(moment)
+        for id, job in [*self._jobs.items()]:
             began = self._now - 60 * job.began
             last = self._sampled_at.get(id, began)
-            if began <= moment and last < began + 60 * job.minutes:
+            if last >= began + 60 * job.minutes:
+                del self._jobs[id], self._sampled_at[id]
+            elif began <= moment:
                 self._sampled_at[id] = moment
                 due.append((id, job, began, moment - last))
         for scope, report in _REPORTS.items():
             poll = Poll(Scope(scope), int(moment * 1e9), print, self._layouts.get(scope, {}))
             for id, job, began, seconds in due:
                 for node in range(job.nodes):
-                    host = f"sim{id[-1]}{node + 1:02}"
+                    host = f"sim{job.rack or id[-1]}{node + 1:02}"
                     about = {keys.HOST: host, keys.JOB: id, keys.INSTANCE: f"{host}/{scope}"}
                     readings = poll.readings(Resource.of({**about, keys.SIMULATED: True}))
                     report(readings, job, node, began, seconds)
             for resource, frame in poll.finish():
-                frame.starts[:] = int(
-                    (self._now - 60 * JOBS[str(resource.attributes[keys.JOB])].began) * 1e9
-                )
+                job = self._jobs[str(resource.attributes[keys.JOB])]
+                frame.starts[:] = int((self._now - 60 * job.began) * 1e9)
                 parts.append((resource, frame))
             self._layouts[scope] = poll.arrangements
         return Batch(Signal.METRICS, parts)
