@@ -2,79 +2,24 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from racktel.cli.job_filters import filter_of as _filter
+from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
+from racktel.cli.job_report import report as report_command
+from racktel.cli.job_source import db_option as _db
+from racktel.cli.job_source import open_store as _open
 from racktel.errors import ConfigError, RacktelError
 
 if TYPE_CHECKING:
-    from datetime import tzinfo
-
-    from racktel.jobs.model import Job, JobFilter
+    from racktel.jobs.model import Job
     from racktel.jobs.store import JobStore
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SHOWN_PROBLEMS = 100
-
-_db = click.option(
-    "--db",
-    default="",
-    metavar="URL",
-    help="A file name, sqlite:///FILE or postgresql://USER@HOST/DATABASE. "
-    "Default: $RACKTEL_JOBS_DB, or else jobs.db in the state directory.",
-)
-
-
-def _filters(command: F) -> F:
-    for option in reversed(
-        (
-            click.option("--user", "-u", default=""),
-            click.option("--account", "-A", default=""),
-            click.option("--queue", "--partition", "-p", default=""),
-            click.option("--host", default="", help="Jobs that ran on this node."),
-            click.option("--state", "-s", default="", help="Such as RUNNING or FAILED."),
-            click.option("--cluster", default=""),
-            click.option("--name", default="", help="The job's whole name."),
-            click.option("--application", default="", help="Such as GROMACS."),
-            click.option("--since", metavar="DATE", help="Running then or later; also as in 7d."),
-            click.option("--until", metavar="DATE", help="Begun by then."),
-            click.option(
-                "--where",
-                "-w",
-                multiple=True,
-                metavar="RANGE",
-                help="Such as 'nodes>=4', 'runtime<10m' or mem_hwm=8..16; see `jobs metrics`.",
-            ),
-            click.option("--findings", "with_findings", is_flag=True, help="Only jobs with some."),
-            click.option("--finding", default="", metavar="CODE", help="Such as idle_nodes."),
-        )
-    ):
-        command = option(command)
-    return command
-
-
-def _filter(since: str | None, until: str | None, where: list[str], **exact: Any) -> "JobFilter":
-    from racktel.jobs.model import JobFilter
-    from racktel.jobs.reports.filters import parse_moment, parse_ranges
-
-    return JobFilter(
-        since=parse_moment(since) if since else None,
-        until=parse_moment(until, end_of_day=True) if until else None,
-        ranges=parse_ranges(where),
-        **exact,
-    )
-
-
-def _open(url: str, create: bool = False) -> "JobStore":
-    from racktel.jobs.store import JobStore
-
-    store = click.get_current_context().with_resource(JobStore(url, create=create))
-    store.database.open()
-    return store
 
 
 def _runs(store: "JobStore", id: str, cluster: str) -> "list[Job]":
@@ -97,6 +42,7 @@ def jobs() -> None:
 
 jobs.add_command(begin)
 jobs.add_command(end)
+jobs.add_command(report_command)
 
 
 @jobs.command("list")
@@ -259,10 +205,11 @@ def import_files(
     from racktel.cli.job_progress import Progress
     from racktel.jobs.identity import storable
     from racktel.jobs.importers.files import Importer, files_in
+    from racktel.jobs.periods import zone_named
     from racktel.jobs.reports.text import printable
     from racktel.jobs.units import counted
 
-    zone, files = _zone(timezone), files_in(paths)
+    zone, files = zone_named(timezone), files_in(paths)
     if missing := [path for path in files if path != "-" and not os.path.exists(path)]:
         raise ConfigError(f"there is no file {missing[0]}")
     store = _open(db, create=True)
@@ -334,12 +281,3 @@ def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> Non
     click.echo(f"Reanalysed {counted(done - problems, 'job')}: {changed:,} changed.")
     if problems:
         raise RacktelError(f"{counted(problems, 'job')} could not be reanalysed")
-
-
-def _zone(name: str | None) -> "tzinfo | None":
-    import zoneinfo
-
-    try:
-        return zoneinfo.ZoneInfo(name) if name else None
-    except (KeyError, ValueError, OSError):
-        raise ConfigError(f"`{name}` is not a time zone such as America/Chicago or UTC") from None

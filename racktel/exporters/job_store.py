@@ -128,9 +128,10 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
                 step = self._extractor.extract(batch.with_parts(parts))
             found.samples += step.samples
             found.records += step.records
+            found.capacities += step.capacities
             found.unusable += step.unusable
             self._note_hosts(step.hosts)
-        if found.samples or found.records:
+        if found.samples or found.records or found.capacities:
             await self._writing.run(self._write, found)
         if found.unusable:
             detail = "a job's time or value is not a usable number"
@@ -141,6 +142,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self.store.database.prepare()
         with _blaming_the_data():
             self.store.add_records(found.records)
+            self.store.add_capacities(found.capacities)
             self.store.add_samples(found.samples)
 
     def _write_hosts(self, hosts: _Hosts) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from datetime import date, datetime, time, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -67,6 +68,17 @@ class Calendar:
         if self._kind == "month":
             return day.replace(day=1)
         return day - timedelta(days=day.weekday() * (self._kind == "week"))
+
+
+def moment_named(text: str, zone: tzinfo | None, is_end: bool) -> float:
+    """A time in ISO 8601, or the start or end of a period by its label. Raises ValueError."""
+    is_month = re.fullmatch(r"\d{4}-\d\d", text)
+    moment = datetime.fromisoformat(f"{text}-01" if is_month else text)
+    seconds = moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
+    if not is_end or len(text) > len("2026-01-31"):
+        return seconds
+    is_week = re.fullmatch(r"\d{4}-?W\d\d", text)
+    return Calendar("month" if is_month else "week" if is_week else "day", zone).start(seconds, 1)
 
 
 def start_of_previous(since: float, until: float, zone: tzinfo | None) -> float:

@@ -1,4 +1,4 @@
-"""What the scheduler says about one run, and how two such statements become one."""
+"""What the scheduler says about a run or a queue, and how two statements of a run become one."""
 
 import msgspec
 
@@ -40,6 +40,16 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     tasks: int | None = None  # of its widest step
     gpu_types: str = ""  # as `a100=2,h100=1`; these are among `gpus`
     failed_node: str = ""  # whose failure ended it
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """What was in service at one time, in use or idle."""
+
+    cluster: str
+    queue: str  # empty for the whole cluster, whose queues may share nodes
+    time: float
+    cpus: float
+    gpus: float = 0.0
 
 
 def same_cluster(one: str, other: str) -> bool:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import tzinfo
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -22,19 +23,22 @@ from racktel.jobs.model import (
     Rights,
     Timeline,
 )
-from racktel.jobs.records import Record, same_cluster
+from racktel.jobs.records import Capacity, Record, same_cluster
 from racktel.jobs.storage import (
     accounting,
+    capacity,
     digest,
     events,
     queries,
     reanalysis,
+    reporting,
     retention,
     rows,
     schema,
     writing,
 )
 from racktel.jobs.storage.database import Database
+from racktel.jobs.totals import Report
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
 
@@ -160,16 +164,39 @@ class JobStore:
                 connection.scalar(count.where(jobs.c.severity.is_not(None))) or 0,
             )
 
+    def report(
+        self,
+        filter: JobFilter = _ALL,
+        by: Sequence[str] = ("user",),
+        *,
+        order: str = "",
+        zone: tzinfo | None = None,
+        compare: bool = False,
+        now: float | None = None,
+    ) -> Report:
+        """Totals by some of totals.KEYS. Of a job only the time within the filter's dates counts.
+
+        `order` is a key or a figure, and a leading `-` puts the largest first. Periods are those
+        of `zone`, or of this machine's. `compare` adds the figures of the period before.
+        """
+        now = time.time() if now is None else now
+        return reporting.report(self.database, filter, by, order, zone, compare, now)
+
     def add_batch(self, batch: Batch) -> None:
         """Take metrics as the `job_store` exporter does. They show after `settle`."""
         with self._extracting:
             found = self._extractor.extract(batch)
         self.add_records(found.records)
+        self.add_capacities(found.capacities)
         self.add_samples(found.samples, found.hosts)
 
     def add_records(self, records: Sequence[Record]) -> int:
         """Take the scheduler's accounting. Returns how many runs were new."""
         return accounting.add_records(self.database, records, self.rules)
+
+    def add_capacities(self, readings: Sequence[Capacity]) -> None:
+        """Take what the scheduler has in service, from which reports give utilisation."""
+        capacity.add(self.database, readings)
 
     def add_samples(
         self, samples: Sequence[Samples], hosts: Mapping[tuple[str, str], float] | None = None

@@ -9,8 +9,12 @@ FIGURES = (
     "jobs",
     *("core_hours", "wasted_core_hours", "unmeasured_core_hours"),
     *("gpu_hours", "wasted_gpu_hours", "unmeasured_gpu_hours"),
-    *("energy_kwh", "lost_core_hours", "wait_hours", "mean_wait_hours", "failed_jobs"),
+    *("energy_kwh", "jobs_with_energy", "lost_core_hours"),
+    *("wait_hours", "mean_wait_hours", "failed_jobs"),
 )
+# Rows have these too where they are whole queues or clusters whose state was recorded.
+UTILISATION = ("available_core_hours", "utilisation", "available_gpu_hours", "gpu_utilisation")
+PREVIOUS = "previous_"  # before a figure's name, in a comparison
 
 Row = dict[str, Any]
 
@@ -25,3 +29,9 @@ class Report:
     since: float | None = None
     until: float | None = None
     notes: list[str] = field(default_factory=list)  # what a reader must know, as sentences
+
+
+def keys_in(text: str) -> tuple[str, ...]:
+    """From `user,month`. Slurm calls a queue a partition."""
+    words = text.lower().replace(",", " ").split()
+    return tuple("queue" if word == "partition" else word for word in words)

@@ -51,6 +51,7 @@ def test_readers_leave_it_as_it_is_and_follow_a_writers_migration(url, engine):
         assert reader.job("7").id == "7"
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
 def test_replicas_migrate_once_to_exactly_the_tables_of_a_new_store(url, engine):
     def write(number):
         with JobStore(url) as store:
@@ -59,7 +60,15 @@ def test_replicas_migrate_once_to_exactly_the_tables_of_a_new_store(url, engine)
     with ThreadPoolExecutor(6) as replicas:
         assert list(replicas.map(write, range(6))) == [1] * 6
     with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        others = {"include_object": lambda _, name, *rest: name != "jobs_totals"}
+        context = MigrationContext.configure(connection, opts=others)
+        assert compare_metadata(context, schema.metadata) == []
+        if connection.dialect.name == "sqlite":  # Alembic cannot compare an expression's index
+            made = connection.scalar(
+                sa.text("SELECT sql FROM sqlite_master WHERE name = 'jobs_totals'")
+            )
+            [index] = (one for one in schema.jobs.indexes if one.name == "jobs_totals")
+            assert made == str(sa.schema.CreateIndex(index).compile(connection))
     assert ScriptDirectory(migrations.FOLDER).get_heads() == [str(schema.VERSION)]
 
 

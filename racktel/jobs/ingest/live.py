@@ -13,9 +13,9 @@ from racktel.caching import BoundedCache
 from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
 from racktel.jobs.identity import SHARED, Origin, origin_of, short_host, storable
-from racktel.jobs.ingest import scheduler_metrics
+from racktel.jobs.ingest import scheduler_metrics, scheduler_state
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
-from racktel.jobs.records import Record
+from racktel.jobs.records import Capacity, Record
 from racktel.jobs.signals.declaration import Feed, Sampling, Whose
 from racktel.jobs.signals.hardware_counters import SCOPE_LABEL
 from racktel.jobs.signals.power import HEAT_THRESHOLDS
@@ -63,6 +63,7 @@ _DEVICES = (
 class Extracted:
     samples: list[Samples] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
+    capacities: list[Capacity] = field(default_factory=list)
     hosts: dict[tuple[str, str], float] = field(default_factory=dict)
     unusable: int = 0  # points about a job whose time or value cannot be right
 
@@ -75,6 +76,7 @@ class _Who(NamedTuple):
     is_process: bool
     simulated: bool
     is_shared: bool  # it is the node's own, and the node has several jobs
+    is_scheduler: bool  # it has a cluster's state
 
 
 class _Plan:
@@ -135,6 +137,7 @@ class _Plan:
         names = {layout.series[index].metric.name for index in read}
         names |= {metric for _, _, metric, _ in _DEVICES} if names else set()
         # The series that the plan depends on. No others are queued for the store.
+        names |= scheduler_state.NAMES
         self.used = np.array(
             [self.is_accounting or one.metric.name in names for one in layout.series], np.bool_
         )
@@ -200,7 +203,7 @@ class Extractor:
             )
             if who.host:
                 hosts[who.host, who.cluster] = now
-            if who.job or who.is_shared:
+            if who.job or who.is_shared or who.is_scheduler:
                 frame = frame_of(chunk)
                 plan = (self._plan if who.job else self._shared_plan)(frame.layout)
                 yield resource, who, frame, plan
@@ -219,7 +222,12 @@ class Extractor:
         found = Extracted()
         by_place: dict[tuple[str, str, str], Samples] = {}
         for _, who, frame, plan in self._about_jobs(batch, found.hosts):
-            if plan.is_accounting and who.job:
+            if who.is_scheduler:
+                try:
+                    found.capacities += scheduler_state.capacities_in(who.cluster, frame)
+                except ValueError:
+                    found.unusable += frame.items
+            elif plan.is_accounting and who.job:
                 try:
                     found.records += scheduler_metrics.records_in(who.job, who.cluster, frame)
                 except ValueError:
@@ -248,6 +256,7 @@ def _who(resource: Resource) -> _Who:
         keys.PID in given,
         given.get(keys.SIMULATED) in (True, "true"),
         given.get(SHARED) in (True, "true") and keys.PID not in given,
+        scheduler_state.SCHEDULER in given,
     )
 
 

@@ -4,11 +4,12 @@ import contextlib
 import math
 import re
 import time
-from datetime import datetime, timedelta
+from datetime import tzinfo
 
 from racktel.config.settings import parse_duration
 from racktel.errors import ConfigError
 from racktel.jobs.catalog import NUMBERS
+from racktel.jobs.periods import moment_named
 from racktel.jobs.storage.queries import number_column
 
 Range = tuple[float | None, float | None]
@@ -16,14 +17,13 @@ Range = tuple[float | None, float | None]
 _COMPARISON = re.compile(r"\s*(\w+)\s*(<=|>=|<|>|=)\s*(.*?)\s*")
 
 
-def parse_moment(text: str, end_of_day: bool = False) -> float:
-    """A local date or time, Unix seconds, or an age such as 7d."""
+def parse_moment(text: str, end_of_day: bool = False, zone: tzinfo | None = None) -> float:
+    """A month, week, date or time in `zone` (or this machine's), Unix seconds, or an age."""
     text = text.strip()
     if re.fullmatch(r"[0-9]{9,11}(\.[0-9]+)?", text):
         return float(text)
     with contextlib.suppress(ValueError, OverflowError, OSError):
-        moment = datetime.fromisoformat(text)
-        return (moment + timedelta(days=end_of_day and len(text) <= 10)).timestamp()
+        return moment_named(text, zone, end_of_day)
     try:
         return time.time() - parse_duration(text)
     except ValueError:

@@ -29,6 +29,8 @@ _CONNECTION = {
     "keepalives_count": 3,
     "tcp_user_timeout": 60_000,
 }
+# Compiling a query takes PostgreSQL longer than it saves, and groups should fit in memory.
+_FOR_TOTALS = ("jit", "off"), ("work_mem", "64MB")
 _ABOUT_THE_DATA = ("22", "54")  # classes of SQLSTATE: a bad value, and one past a limit
 
 
@@ -127,6 +129,23 @@ class Database:
             left = max(round(1000 * (deadline - time.monotonic())), 1)
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {left}")
             yield
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """For reading much in several statements, all of which see the store at one moment."""
+        with self.reading() as connection:
+            if self.is_sqlite:  # past `older_schema`, which takes each statement for a query
+                connection.connection.cursor().execute("BEGIN")
+            else:
+                connection.rollback()
+                connection.execution_options(isolation_level="REPEATABLE READ")
+                connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in _FOR_TOTALS)))
+            yield connection
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it was found to have today's tables."""
+        return self._ready
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:

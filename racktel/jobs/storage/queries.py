@@ -44,6 +44,13 @@ def number_column(name: str) -> sa.ColumnElement[Any]:
     return jobs.c[name]
 
 
+def unindexed(connection: sa.Connection, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    """The column, spelt so that SQLite chooses no index by it."""
+    if connection.dialect.name != "sqlite":
+        return column
+    return sa.UnaryExpression(column, operator=custom_op("+"), type_=column.type)
+
+
 class Search:
     def __init__(self, connection: sa.Connection, filter: JobFilter, order: str) -> None:
         self._connection = connection
@@ -52,12 +59,14 @@ class Search:
         name = self._ordered_by = order.removeprefix("-")
         column: sa.ColumnElement[Any] = jobs.c.began if name == "start" else number_column(name)
         conditions = [*self._conditions(filter)]
+        self.is_narrow = False  # whether an index of SQLite's leaves few rows; `where` uses it
+        self.unindexed = [c.unindexed for c in conditions]
         driver = self._driver(conditions, name == "start") if self._is_sqlite else None
-        self._where = [c.indexed if c is driver else c.unindexed for c in conditions]
+        self.where = [c.indexed if c is driver else c.unindexed for c in conditions]
         if driver and not (driver.in_start_order and name == "start"):
             column = self._hidden(column)
         if name != "start":
-            self._where.append(column.is_not(None))
+            self.where.append(column.is_not(None))
         self._order = [c.desc() if order.startswith("-") else c for c in (column, jobs.c.key)]
 
     def page(self, limit: int, offset: int) -> Page:
@@ -98,7 +107,7 @@ class Search:
         return self._connection.scalars(self._select(jobs.c.key).limit(limit)).all()
 
     def _select(self, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
-        return sa.select(*columns).where(*self._where).order_by(*self._order)
+        return sa.select(*columns).where(*self.where).order_by(*self._order)
 
     def _driver(self, conditions: list[_Condition], by_start: bool) -> _Condition | None:
         """SQLite keeps no statistics on values, so count what each condition leaves.
@@ -112,6 +121,7 @@ class Search:
             query = sa.select(sa.func.count()).select_from(matches.limit(_FEW).subquery())
             counts.append(self._connection.scalar(query) or 0)
         if counts and min(counts) < _FEW:
+            self.is_narrow = True
             return conditions[counts.index(min(counts))]
         ordered = [c for c in conditions if c.in_start_order and by_start]
         return min(ordered, key=self._reach) if len(ordered) > 1 else next(iter(ordered), None)
@@ -122,11 +132,9 @@ class Search:
         return self._connection.scalar(query.offset(_FEW - 1).limit(1)) or 0.0
 
     def _hidden(self, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-        if not self._is_sqlite:
-            return column
-        return sa.UnaryExpression(column, operator=custom_op("+"), type_=column.type)
+        return unindexed(self._connection, column)
 
-    def _earliest_start(self, since: float) -> float:
+    def earliest_start(self, since: float) -> float:
         """Of any job that was running at `since`. It turns dates into a range of one index."""
         runtime, began = jobs.c.runtime, jobs.c.began
         longest = self._connection.scalar(sa.select(sa.func.max(runtime)).where(runtime >= 0))
@@ -152,7 +160,7 @@ class Search:
                 covered(rights, lambda column: column), covered(rights, hidden), by_name_alone
             )
         if filter.since is not None or filter.until is not None:
-            earliest = None if filter.since is None else self._earliest_start(filter.since)
+            earliest = None if filter.since is None else self.earliest_start(filter.since)
             latest = None if filter.until is None else math.nextafter(filter.until, 0)
             yield _Condition(
                 _between(c.began, earliest, latest),

@@ -55,6 +55,28 @@ for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended",
 _known = jobs.c.severity.is_not(None)
 Index("jobs_finding_codes", jobs.c.finding_codes, sqlite_where=_known, postgresql_where=_known)
 
+# All that a report sums, by blocks of time and within them by group, so that SQLite neither reads
+# the table nor sorts. PostgreSQL groups by hashing, and needs no such thing.
+TOTALS_SECONDS = 2**17
+TOTALS_BLOCK = sa.cast(jobs.c.began.op("/")(sa.literal_column(str(TOTALS_SECONDS))), sa.Integer)
+TOTALS_KEYS = ("cluster", "queue", "account", "user", "application", "finding_codes")
+_TOTALS_VALUES = """
+    began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
+    core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
+    unmeasured_gpu_hours
+""".split()
+Index("jobs_totals", TOTALS_BLOCK, *jobs.c[*TOTALS_KEYS, *_TOTALS_VALUES]).ddl_if(dialect="sqlite")
+
+# The CPUs and GPUs in service, of a queue or (with none named) a cluster, which is in lower case.
+capacities = Table(
+    "capacities",
+    metadata,
+    Column("cluster", sa.Text, primary_key=True),
+    Column("queue", sa.Text, primary_key=True),
+    Column("since", sa.Double, primary_key=True),
+    *_columns(sa.Double, "until cpus gpus", nullable=False),
+    sqlite_with_rowid=False,
+)
 job_hosts = Table(
     "job_hosts",
     metadata,

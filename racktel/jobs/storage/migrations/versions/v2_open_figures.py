@@ -43,6 +43,8 @@ def upgrade() -> None:
     _add_events()
     _add_application()
     _add_for_reports()
+    _add_totals_index()
+    _add_capacities()
 
 
 def _add_application() -> None:
@@ -64,6 +66,30 @@ def _add_for_reports() -> None:
         last = found[-1].key
     op.create_index(
         "jobs_finding_codes", "jobs", ["finding_codes"], sqlite_where=known, postgresql_where=known
+    )
+
+
+def _add_totals_index() -> None:
+    columns = """
+        cluster queue account user application finding_codes
+        began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
+        core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
+        unmeasured_gpu_hours
+    """.split()
+    if op.get_bind().dialect.name == "sqlite":
+        op.create_index(
+            "jobs_totals", "jobs", [sa.text("CAST(began / 131072 AS INTEGER)"), *columns]
+        )
+
+
+def _add_capacities() -> None:
+    op.create_table(
+        "capacities",
+        sa.Column("cluster", sa.Text, primary_key=True),
+        sa.Column("queue", sa.Text, primary_key=True),
+        sa.Column("since", sa.Double, primary_key=True),
+        *_required(sa.Double(), "until cpus gpus"),
+        sqlite_with_rowid=False,
     )
 
 

@@ -1,10 +1,10 @@
 """Polls Slurm's accounting with sacct."""
 
 import asyncio
-import os
 import secrets
 import shutil
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from racktel.api import (
@@ -15,6 +15,7 @@ from racktel.api import (
     Readings,
     Source,
     SourceSettings,
+    Target,
     TooLarge,
     run_command,
     setting,
@@ -24,7 +25,9 @@ from racktel.jobs.ingest import scheduler_metrics
 from racktel.jobs.records import Record
 from racktel.model import resource as keys
 
-MAX_OUTPUT_BYTES = 256 * 2**20
+from . import state
+from .programs import MAX_OUTPUT_BYTES, output_of
+
 MAX_JOBS = 10_000  # ended ones in a poll; the next poll carries on from there
 
 # Users write only the name, so it comes last.
@@ -36,7 +39,7 @@ _ENDED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,TO"
 
 
 class SlurmSettings(SourceSettings):
-    collection_interval: Duration = setting("How often to run sacct.", default=Duration(60))
+    collection_interval: Duration = setting("How often to ask Slurm.", default=Duration(60))
     sacct: str = setting("The program: a name on PATH, or a path.", default="sacct")
     clusters: list[str] = setting("Slurm's names for them. Empty means the local one.", default=[])
     lookback: Duration = setting(
@@ -47,16 +50,21 @@ class SlurmSettings(SourceSettings):
         "How far each poll reaches into the one before, since records reach slurmdbd late.",
         default=Duration(300),
     )
+    state: bool = setting(
+        "Report nodes and queues too, with the sinfo, squeue and scontrol that lie beside sacct.",
+        default=True,
+    )
 
 
 class SlurmSource(Source[SlurmSettings]):
-    """Slurm's record of each running or just ended job, for the `job_store` exporter.
+    """Slurm's record of each running or just ended job, and the state of its nodes and queues.
 
     Run it once a cluster, as a user who may see all jobs. Each job is a resource with `job.id`
-    (the raw id) and `cluster.name`.
+    (the raw id) and `cluster.name`; a cluster's state is one with `scheduler.name`. The `job_store`
+    exporter keeps the jobs, and from the state what a report needs for utilisation.
     """
 
-    metrics = scheduler_metrics.ALL
+    metrics = (*scheduler_metrics.ALL, *state.METRICS)
 
     def __init__(self, settings: SlurmSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -64,6 +72,11 @@ class SlurmSource(Source[SlurmSettings]):
         self._reported_to = 0.0  # while a backlog is worked off: the last end that was reported
         self._fields = _FIELDS
         self._knows_fields = False
+        clusters = dict.fromkeys(settings.clusters or [""]) if settings.state else {}
+        self._states = [state.ClusterState(settings.sacct, cluster) for cluster in clusters]
+
+    def targets(self) -> Sequence[Target]:
+        return [self, *self._states]
 
     async def collect(self, readings: Readings) -> None:
         program = shutil.which(self.settings.sacct)
@@ -103,22 +116,16 @@ class SlurmSource(Source[SlurmSettings]):
         since = datetime.fromtimestamp(max(self._since, 0), UTC).strftime("%Y-%m-%dT%H:%M:%S")
         clusters = ",".join(self.settings.clusters)
         arguments = (
-            program,
             *("--allusers", "--duplicates", "--parsable2", "--noconvert"),
             f"--format={','.join(self._fields)}",
             *(f"--starttime={since}", "--endtime=now", *extra),
             *([f"--clusters={clusters}"] if clusters else []),
         )
-        environment = os.environ | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
         try:
-            ran = await run_command(arguments, max_bytes=MAX_OUTPUT_BYTES, environment=environment)
+            return await output_of(program, arguments)
         except TooLarge:
             why = f"sacct wrote over {MAX_OUTPUT_BYTES:,} bytes; shorten `lookback`"
             raise TooLarge(why) from None
-        if ran.status:
-            cause = " ".join(ran.stderr[-500:].split())
-            raise RacktelError(f"sacct ended with status {ran.status}: {cause}")
-        return ran.stdout
 
 
 def _end(record: Record) -> float:
