@@ -54,6 +54,11 @@ extensions:
     only_if: ${env:RACKTEL_PORTAL:-on}
     endpoint: ${env:RACKTEL_PORTAL:-localhost:8080}
     url: ${env:RACKTEL_JOBS_DB:-}
+    munge:
+      enabled: ${env:RACKTEL_MUNGE:-false}
+      socket: ${env:RACKTEL_MUNGE_SOCKET:-}
+      administrators: [root, slurm, "${env:RACKTEL_ADMINISTRATORS:-}"]
+    slurm_coordinators: ${env:RACKTEL_MUNGE:-false}
 
 service:
   extensions: [file_storage, health_check, portal]

@@ -10,22 +10,28 @@ from racktel.cli.job_filters import filter_of as _filter
 from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
 from racktel.cli.job_report import report as report_command
-from racktel.cli.job_source import db_option as _db
-from racktel.cli.job_source import open_store as _open
+from racktel.cli.job_source import db_option, open_source, open_store, source_options
 from racktel.errors import ConfigError, RacktelError
 
 if TYPE_CHECKING:
     from racktel.jobs.model import Job
-    from racktel.jobs.store import JobStore
+    from racktel.jobs.remote.question import JobSource
 
 
 _SHOWN_PROBLEMS = 100
 
 
-def _runs(store: "JobStore", id: str, cluster: str) -> "list[Job]":
-    if runs := store.runs(id, cluster):
-        return runs
-    raise RacktelError(f"there is no job {id!r} in {store.database.name}")
+def _runs(source: "JobSource", id: str, cluster: str) -> "list[Job]":
+    from racktel.jobs.model import JobFilter
+    from racktel.jobs.remote.reading import each_job
+
+    if id and (runs := [*each_job(source, JobFilter(id=id, cluster=cluster), limit=1000)]):
+        return sorted(runs, key=lambda job: job.id != id)
+    raise _no_job(id, source)
+
+
+def _no_job(id: str, source: "JobSource") -> RacktelError:
+    return RacktelError(f"there is no job {id!r} {source.place}")
 
 
 @click.group()
@@ -46,14 +52,14 @@ jobs.add_command(report_command)
 
 
 @jobs.command("list")
-@_db
+@source_options
 @_filters
 @click.option(
     "--sort", default="-start", show_default=True, help="start, or any metric; - reverses."
 )
 @click.option("--limit", "-n", type=click.IntRange(0), default=50, help="Default 50; 0 lists all.")
 @click.option("--json", "as_json", is_flag=True, help="A JSON list, of what `show --json` gives.")
-def list_jobs(db: str, sort: str, limit: int, as_json: bool, **conditions: Any) -> None:
+def list_jobs(db: str, url: str, sort: str, limit: int, as_json: bool, **conditions: Any) -> None:
     """List jobs, the newest first.
 
     \b
@@ -64,10 +70,11 @@ def list_jobs(db: str, sort: str, limit: int, as_json: bool, **conditions: Any) 
     import itertools
     import json
 
+    from racktel.jobs.remote.reading import each_job
     from racktel.jobs.reports import text as report
 
     wanted = _filter(**conditions)
-    found = _open(db).each(wanted, sort, limit + 1 if limit else None)
+    found = each_job(open_source(db, url), wanted, sort, limit + 1 if limit else None)
     shown = itertools.islice(found, limit or None)
     if as_json:
         click.echo("[", nl=False)
@@ -84,11 +91,11 @@ def list_jobs(db: str, sort: str, limit: int, as_json: bool, **conditions: Any) 
 
 @jobs.command()
 @click.argument("id")
-@_db
+@source_options
 @click.option("--cluster", default="", help="If several clusters have a job with this id.")
 @click.option("--run", type=click.IntRange(1), help="Of a requeued or reused id; 1 is the first.")
 @click.option("--json", "as_json", is_flag=True, help="The summary is under `metrics`.")
-def show(id: str, db: str, cluster: str, run: int | None, as_json: bool) -> None:
+def show(id: str, db: str, url: str, cluster: str, run: int | None, as_json: bool) -> None:
     """Show a job: its findings, what it used, and how that changed over time.
 
     \b
@@ -98,20 +105,20 @@ def show(id: str, db: str, cluster: str, run: int | None, as_json: bool) -> None
     """
     import json
 
+    from racktel.jobs.model import JobFilter
+    from racktel.jobs.remote.reading import ShowJob
     from racktel.jobs.reports import text as report
 
-    store = _open(db)
-    runs = _runs(store, id, cluster)[::-1]
-    chosen = run or len(runs)
-    if chosen > len(runs):
-        raise ConfigError(f"job {id} has no run {run}; its last is {len(runs)}")
-    job = runs[chosen - 1]
+    source = open_source(db, url)
+    shown = source.ask(ShowJob(filter=JobFilter(id=id, cluster=cluster), run=run))
+    if shown is None:
+        raise _no_job(id, source)
     if as_json:
-        click.echo(json.dumps(report.as_json(job), indent=2))
+        click.echo(json.dumps(report.as_json(shown.job), indent=2))
     else:
-        click.echo("\n".join(report.description(job, store.timelines(job))))
-    if len(runs) > 1:
-        click.echo(f"This is run {chosen} of {len(runs)} with this id; see --run.", err=True)
+        click.echo("\n".join(report.description(shown.job, shown.timelines)))
+    if shown.runs > 1:
+        click.echo(f"This is run {shown.run} of {shown.runs} with this id; see --run.", err=True)
 
 
 @jobs.command()
@@ -132,7 +139,7 @@ def metrics() -> None:
 
 @jobs.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@_db
+@source_options
 @_filters
 @click.option("--signal", "signals", multiple=True, help="Only these; see `jobs metrics`.")
 @click.option(
@@ -143,7 +150,13 @@ def metrics() -> None:
 )
 @click.option("--output", "-o", default="-", metavar="FILE", help="Default: standard output.")
 def export(
-    ids: list[str], db: str, signals: list[str], form: str | None, output: str, **conditions: Any
+    ids: list[str],
+    db: str,
+    url: str,
+    signals: list[str],
+    form: str | None,
+    output: str,
+    **conditions: Any,
 ) -> None:
     """Write timelines, one row a value: job, host, signal, time, value, unit, cluster.
 
@@ -153,6 +166,7 @@ def export(
       racktel jobs export --user user1 --since 30d --signal cpu -o user1.parquet
     """
     from racktel.jobs.catalog import SIGNALS
+    from racktel.jobs.remote.reading import TimelinesOf, each_job
     from racktel.jobs.reports import export as writers
 
     if unknown := [name for name in signals if name not in SIGNALS]:
@@ -163,16 +177,18 @@ def export(
         writers.check_parquet()
         if output == "-" and sys.stdout.isatty():
             raise ConfigError("Parquet is not text; name a file with --output")
-    wanted, store = _filter(**conditions), _open(db)
-    named = [job for id in ids for job in _runs(store, id, wanted.cluster)]
+    wanted, source = _filter(**conditions), open_source(db, url)
+    named = [job for id in ids for job in _runs(source, id, wanted.cluster)]
     for id in ids:
         if not any(job.last_seen for job in named if id in (job.id, job.raw_id)):
             click.echo(f"Job {id} has no timelines: no node has sent samples for it.", err=True)
     pieces = (
         (job, timeline)
-        for job in named or store.each(wanted, "start")
+        for job in named or each_job(source, wanted, "start")
         if job.last_seen
-        for timeline in store.timelines(job, signals or SIGNALS).values()
+        for timeline in source.ask(
+            TimelinesOf(key=job.key, signals=[*(signals or SIGNALS)])
+        ).values()
     )
     with click.open_file(output, "wb") as file:
         writers.WRITERS[form](pieces, file)
@@ -180,7 +196,7 @@ def export(
 
 @jobs.command("import")
 @click.argument("paths", nargs=-1, required=True, metavar="FILE...")
-@_db
+@db_option
 @click.option("--timezone", metavar="ZONE", help="Of sacct's local times. Default: this machine's.")
 @click.option("--cluster", default="", help="For data that does not name its cluster.")
 @click.option(
@@ -212,7 +228,7 @@ def import_files(
     zone, files = zone_named(timezone), files_in(paths)
     if missing := [path for path in files if path != "-" and not os.path.exists(path)]:
         raise ConfigError(f"there is no file {missing[0]}")
-    store = _open(db, create=True)
+    store = open_store(db, create=True)
 
     def complain(message: str) -> None:
         if importer.totals.problems <= _SHOWN_PROBLEMS:
@@ -238,7 +254,7 @@ def import_files(
 
 @jobs.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@_db
+@db_option
 @_filters
 @click.option("--outdated", is_flag=True, help="Only jobs that an earlier release analysed.")
 def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> None:
@@ -253,13 +269,14 @@ def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> Non
       racktel jobs reanalyse --user user1 --since 30d
     """
     from racktel.cli.job_progress import Progress
+    from racktel.jobs.remote.question import LocalJobs
     from racktel.jobs.reports.text import printable
     from racktel.jobs.units import counted
 
-    wanted, store = _filter(**conditions), _open(db)
+    wanted, store = _filter(**conditions), open_store(db)
     keys = store.keys(wanted, outdated=outdated)
     if ids:
-        named = {job.key for id in ids for job in _runs(store, id, wanted.cluster)}
+        named = {job.key for id in ids for job in _runs(LocalJobs(store), id, wanted.cluster)}
         keys = [key for key in keys if key in named]
     done = changed = problems = 0
     try:

@@ -1,19 +1,24 @@
 """Who a visitor is, and whose jobs they may see. Whatever shows jobs over a network asks here."""
 
 import ipaddress
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from racktel.errors import BadData
 from racktel.jobs.model import Job, Rights
 
 
+def uid_name(uid: object) -> str:
+    """Stands for a user whose name is not known."""
+    return f"uid:{uid}"
+
+
 class Visitor(NamedTuple):
-    name: str  # empty only where no login is set
+    name: str  # empty where no login is set, or for a uid that has no name here
     sees_all: bool = False
     accounts: tuple[str, ...] = ()  # those that they lead
-    uid: int | None = None  # where MUNGE or the kernel told it
+    uid: int | None = None  # where MUNGE told it
 
     @property
     def rights(self) -> Rights | None:
@@ -31,13 +36,23 @@ class AccessRule:
     trusted_proxies: Sequence[str] = ()
     proxy_logins: Sequence[str] = ()
     administrators: Sequence[str] = ()
+    takes_munge: bool = False
+    unix_administrators: Sequence[str] = ()  # only where MUNGE vouches for them
+    leaders: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by account
+    coordinators: Mapping[str, Sequence[str]] = field(default_factory=dict)  # accounts, by user
+
+    def unix_visitor(self, uid: int, name: str) -> Visitor:
+        """`name` is empty if it is not known. In the lists, `uid:NUMBER` stands for one."""
+        names = {name, uid_name(uid)} - {""}
+        sees_all = not names.isdisjoint((*self.administrators, *self.unix_administrators))
+        return Visitor(name, sees_all, self._led_by(names), uid)
 
     def visitor(self, address: str, login: str, claimed: Sequence[str]) -> Visitor:
         """`login` is what their credentials proved, and `claimed` the header's values.
 
         Raises BadData if that names no one.
         """
-        if not (self.checks_logins or self.takes_header):
+        if not (self.checks_logins or self.takes_header or self.takes_munge):
             return Visitor("", sees_all=True)
         # With no `auth`, a login is a certificate: the proxy's, unless the proxy's are listed.
         can_be_own = self.checks_logins or bool(self.proxy_logins)
@@ -47,9 +62,14 @@ class AccessRule:
         elif not self._is_proxy(address):
             raise BadData("come through the site's proxy")
         name = claimed[0].strip() if len(claimed) == 1 else ""
-        if not name or not name.isprintable():
+        if not name or not name.isprintable() or name.startswith(uid_name("")):
             raise BadData("the login names no user")
-        return Visitor(name, name in self.administrators)
+        return Visitor(name, name in self.administrators, self._led_by({name}))
+
+    def _led_by(self, names: set[str]) -> tuple[str, ...]:
+        led = {account for account, users in self.leaders.items() if not names.isdisjoint(users)}
+        led |= {account.lower() for account in led}  # as Slurm's accounting keeps them
+        return tuple(sorted(led.union(*(self.coordinators.get(name, ()) for name in names))))
 
     def _check_is_own(self, address: str, login: str, claimed: Sequence[str]) -> None:
         """A proxy that signs in as an administrator would lend those rights to every visitor."""

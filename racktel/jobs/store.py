@@ -105,9 +105,10 @@ class JobStore:
         with self.database.reading() as connection:
             return queries.Search(connection, filter, "-start").histograms(list(wanted))
 
-    def runs(self, id: str, cluster: str | None = None) -> list[Job]:
+    def runs(self, id: str, cluster: str | None = None, rights: Rights | None = None) -> list[Job]:
         """Every run with that id or raw id, the newest first."""
-        found = self.search(JobFilter(id=id, cluster=cluster or ""), limit=1000).jobs if id else []
+        wanted = JobFilter(id=id, cluster=cluster or "", rights=rights)
+        found = self.search(wanted, limit=1000).jobs if id else []
         return sorted(found, key=lambda job: job.id != id)
 
     def job(self, id: str, cluster: str | None = None) -> Job | None:
@@ -220,11 +221,24 @@ class JobStore:
                 if progress:
                     progress(done, total)
 
-    def keys(self, filter: JobFilter = _ALL, *, outdated: bool = False) -> Sequence[int]:
+    def keys(
+        self,
+        filter: JobFilter = _ALL,
+        *,
+        outdated: bool = False,
+        order: str = "-start",
+        limit: int | None = None,
+    ) -> Sequence[int]:
         """Of the matching jobs, the newest first; or of those that an earlier analysis made."""
         with self.database.reading() as connection:
-            found = queries.Search(connection, filter, "-start").keys()
+            found = queries.Search(connection, filter, order).keys(limit)
         return reanalysis.outdated(self.database, found) if outdated else found
+
+    def by_key(self, keys: Sequence[int], rights: Rights | None = None) -> list[Job]:
+        """In that order, less those that are gone or beyond `rights`."""
+        with self.database.reading() as connection:
+            found = queries.by_key(connection, keys)
+        return [job for job in found if rights is None or rights.covers(job)]
 
     def reanalyse(self, keys: Sequence[int]) -> Iterator[reanalysis.Reanalysed]:
         """Apply `rules` to those jobs, in steps that are each saved. `settle` afterwards."""

@@ -120,7 +120,8 @@ def _add_reply_headers(request: web.BaseRequest, response: web.StreamResponse) -
 class HttpListener:
     """`routes` maps an exact path to its handler; `fallback` gets all other paths.
 
-    It does TLS and authentication itself; the latter needs the component's `context`.
+    It does TLS and authentication itself; the latter needs the component's `context`. Requests
+    for which `checked_by_handler` is true bypass `auth`.
     """
 
     def __init__(
@@ -130,6 +131,7 @@ class HttpListener:
         log: logging.Logger,
         fallback: Handler | None = None,
         context: Context | None = None,
+        checked_by_handler: Callable[[web.BaseRequest], bool] = lambda request: False,
     ) -> None:
         self.port = 0
         self._settings = settings
@@ -137,6 +139,7 @@ class HttpListener:
         self._fallback = fallback
         self._log = log
         self._context = context
+        self._checked_by_handler = checked_by_handler
         self._stats = Stats(log)
         self._tls = server_context(settings.tls, self._handshake_failed)
         self._reply_headers = header_values(settings.response_headers)
@@ -213,7 +216,7 @@ class HttpListener:
         login, address = "", request.remote or ""
         certificate = certificate_name(request.get_extra_info("peercert")) if self._tls else ""
         checker = self._context and authenticator(self._context, self._settings.auth, server=True)
-        if checker:
+        if checker and not self._checked_by_handler(request):
             credentials = request.headers.get(checker.header, "")
             try:
                 found = await checker.authenticate(credentials)

@@ -5,19 +5,27 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from racktel.api import BadData, Context, Extension, HttpListener, RacktelError
-from racktel.errors import ConfigError
-from racktel.extensions.portal import json_routes, pages
+from racktel.api import (
+    BadData,
+    ConfigError,
+    Context,
+    Extension,
+    HttpListener,
+    RacktelError,
+    TooLarge,
+)
+from racktel.extensions.portal import json_routes, pages, questions
 from racktel.extensions.portal.responses import ASSETS, asset_response, response
 from racktel.extensions.portal.settings import PortalSettings
 from racktel.extensions.portal.sign_in import SignIn
+from racktel.extensions.portal.turns import VisitorTurns
 from racktel.extensions.portal.visit import RouteReply, Visit
-from racktel.jobs.access import Visitor
 from racktel.jobs.portal.views import NotFound
+from racktel.jobs.remote.question import CONTENT_TYPE, MAX_QUESTION_BYTES
 from racktel.jobs.store import JobStore
 from racktel.system.daemon_threads import DaemonThreads
 
-MAX_WAITING = 64
+_BODY_SECONDS = 10
 
 
 class Portal(Extension[PortalSettings]):
@@ -29,46 +37,47 @@ class Portal(Extension[PortalSettings]):
     def __init__(self, settings: PortalSettings, context: Context) -> None:
         super().__init__(settings, context)
         routes = dict.fromkeys(ASSETS, asset_response)
-        self.listener = HttpListener(settings, routes, self.log, self._serve, context)
+        self._sign_in = SignIn(settings, self.stats)
+        self.listener = HttpListener(
+            settings, routes, self.log, self._serve, context, self._sign_in.is_by_munge
+        )
         self._store = JobStore(settings.url.reveal())
         self._workers = DaemonThreads(2, "portal")  # few, so that pages cannot starve intake
-        self._waiting = 0
-        self._sign_in = SignIn(settings)
+        self._turns = VisitorTurns()
 
     async def start(self) -> None:
+        await self._sign_in.start()
         await self.listener.start()
 
     async def stop(self) -> None:
         await self.listener.stop()
+        self._sign_in.stop()
         self._workers.close()
         self._store.close()
 
     async def _serve(self, request: web.BaseRequest) -> web.Response:
-        if request.method not in ("GET", "HEAD"):
-            return web.Response(status=405, headers={"Allow": "GET, HEAD"})
+        path = [unquote(part) for part in request.rel_url.raw_path.removeprefix("/").split("/")]
+        is_question = len(path) == 3 and path[:2] == ["api", "ask"]
+        methods = ("POST",) if is_question else ("GET", "HEAD")
+        if request.method not in methods:
+            return web.Response(status=405, headers={"Allow": ", ".join(methods)})
+        body = await _question_in(request) if is_question else b""
         try:
-            visitor = self._sign_in.visitor(request)
+            visitor = await self._sign_in.visitor(request, body)
         except BadData as refusal:
             self.stats.error("forbidden", f"{request.remote}: {refusal}")
             return web.Response(status=403, text=f"{refusal}\n")
-        if self._waiting >= MAX_WAITING:
-            return web.Response(status=503, text="too busy\n", headers={"Retry-After": "2"})
-        path = [unquote(part) for part in request.rel_url.raw_path.removeprefix("/").split("/")]
-        self._waiting += 1
-        try:
-            work = self._workers.submit(self._answer, path, dict(request.query), visitor)
-            reply = await asyncio.wrap_future(work)
-        finally:
-            self._waiting -= 1
+        is_api = path[0] == "api"
+        visit = Visit(self._store, visitor, path[is_api:], dict(request.query), body)
+        async with self._turns.turn(visitor):
+            reply = await asyncio.wrap_future(self._workers.submit(self._answer, visit, is_api))
         return await response(request, reply)
 
-    def _answer(self, path: list[str], query: dict[str, str], visitor: Visitor) -> RouteReply:
-        is_api = path[0] == "api"
-        visit = Visit(self._store, visitor, path[is_api:], query)
+    def _answer(self, visit: Visit, is_api: bool) -> RouteReply:
         answer = json_routes.answer if is_api else pages.answer
         failure = json_routes.failure if is_api else pages.failure
         try:
-            return answer(visit)
+            return questions.answer(visit) if visit.body else answer(visit)
         except NotFound as error:
             return failure(visit, 404, str(error))
         except (BadData, ConfigError) as error:
@@ -76,3 +85,16 @@ class Portal(Extension[PortalSettings]):
         except RacktelError as error:
             self.stats.error("store", str(error))
             return failure(visit, 503, "The job store is not answering.")
+
+
+async def _question_in(request: web.BaseRequest) -> bytes:
+    # No other site's page can make a signed-in browser send this type.
+    if request.content_type != CONTENT_TYPE or not request.content_length:
+        raise BadData(f"a question is a body of {CONTENT_TYPE}, with a Content-Length")
+    if request.content_length > MAX_QUESTION_BYTES:
+        raise TooLarge(f"a question is at most {MAX_QUESTION_BYTES:,} bytes")
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            return await request.content.read()
+    except (TimeoutError, web.RequestPayloadError):
+        raise BadData("the question did not arrive whole") from None

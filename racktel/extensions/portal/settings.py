@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Iterator
 
-from racktel.api import ListenerSettings, Secret, setting
+from racktel.api import ListenerSettings, Secret, Settings, setting
 from racktel.net.address import split_address
 
 
@@ -12,6 +12,21 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+class MungeSettings(Settings):
+    enabled: bool = setting("Let Unix users sign in, as `racktel jobs` does.", default=False)
+    socket: str = setting("munged's, if it is not the default one.", default="")
+    administrators: list[str] = setting(
+        "Further Unix users who see every job, by name or as `uid:NUMBER`. Slurm's `MailProg` "
+        "runs as its `SlurmUser`, who must be among them.",
+        default=["root", "slurm"],
+    )
+
+    @property
+    def administrator_names(self) -> list[str]:
+        """One variable may hold several, and no Unix name has a comma or a space."""
+        return " ".join(self.administrators).replace(",", " ").split()
 
 
 class PortalSettings(ListenerSettings):
@@ -29,10 +44,21 @@ class PortalSettings(ListenerSettings):
         "The logins or certificate names that are the proxy's, not a visitor's own.", default=[]
     )
     administrators: list[str] = setting("Visitors who see every job, not just theirs.", default=[])
+    leaders: dict[str, list[str]] = setting(
+        "For each account, the visitors who see all its jobs.", default={}
+    )
+    slurm_coordinators: bool = setting(
+        "Slurm's coordinators lead their accounts too, if `sacctmgr` is on PATH.", default=False
+    )
+    munge: MungeSettings = setting("Signing in from a login node.", default=MungeSettings())
+
+    @property
+    def has_web_login(self) -> bool:
+        return bool(self.auth.authenticator or self.user_header)
 
     @property
     def has_login(self) -> bool:
-        return bool(self.auth.authenticator or self.user_header)
+        return self.has_web_login or self.munge.enabled
 
     def unhonoured_keys(self) -> Iterator[tuple[str, str]]:
         yield from super().unhonoured_keys()
@@ -45,6 +71,11 @@ class PortalSettings(ListenerSettings):
         for network in self.trusted_proxies:
             ipaddress.ip_network(network, strict=False)
         if not (self.has_login or is_loopback(split_address(self.endpoint)[0])):
-            raise ValueError("to listen beyond loopback, set `auth` or `user_header`")
-        if self.administrators and not self.has_login:
-            raise ValueError("without `auth` or `user_header` all visitors are `administrators`")
+            raise ValueError(
+                "to listen beyond loopback, set `auth`, `user_header` or `munge.enabled` "
+                "(in the cluster tier, RACKTEL_MUNGE=true)"
+            )
+        if (self.administrators or self.leaders) and not self.has_login:
+            raise ValueError(
+                "without `auth`, `user_header` or `munge.enabled` all visitors are `administrators`"
+            )

@@ -12,6 +12,7 @@ class Visit(NamedTuple):
     visitor: Visitor
     path: list[str]  # its parts, decoded; without the `api` of a JSON route
     query: dict[str, str]
+    body: bytes = b""  # only a question has one
 
     @property
     def route(self) -> list[str]:

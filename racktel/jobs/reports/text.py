@@ -3,7 +3,7 @@
 import textwrap
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
@@ -126,11 +126,17 @@ def _facts(job: Job) -> list[tuple[str, str]]:
     ]
 
 
+def condensed(timeline: Timeline) -> Timeline:
+    """The mean of its hosts, with a value for each character of a plot."""
+    width = min(_PLOT_WIDTH, len(timeline.times))
+    known = (part[np.isfinite(part)] for part in np.array_split(timeline.values, width, axis=1))
+    means = np.array([[part.mean() if len(part) else np.nan for part in known]], np.float32)
+    times = np.array([part[-1] for part in np.array_split(timeline.times, width)])
+    return replace(timeline, hosts=("",), times=times, values=means)
+
+
 def _plot(timeline: Timeline) -> tuple[str, str, str]:
-    means = []
-    for part in np.array_split(timeline.values, min(_PLOT_WIDTH, len(timeline.times)), axis=1):
-        known = part[np.isfinite(part)]
-        means.append(max(float(known.mean()), 0.0) if len(known) else None)
+    means = [None if np.isnan(v) else max(float(v), 0.0) for v in condensed(timeline).values[0]]
     top = max(mean or 0.0 for mean in means)
     bars = (" " if mean is None else _BARS[round(7 * mean / (top or 1))] for mean in means)
     return timeline.signal.title, "".join(bars), f"up to {with_unit(top, timeline.signal.unit)}"

@@ -74,23 +74,20 @@ class Search:
             raise ConfigError(f"a page has at most {MAX_PAGE:,} jobs, from an offset of 0 or more")
         most = max(MAX_COUNT, offset + limit)
         if self._ordered_by == "start":  # one pass gives both the count and the page
-            keys = self._keys(most + 1)
+            keys = self.keys(most + 1)
             wanted = keys[offset : offset + limit]
         else:  # rows lie in the order of their starts, so counting in that order is far quicker
             ranges = {self._ordered_by: (None, None), **self._filter.ranges}
             counting = Search(self._connection, replace(self._filter, ranges=ranges), "-start")
-            keys = counting._keys(most + 1)
+            keys = counting.keys(most + 1)
             query = self._select(jobs.c.key)
             if len(keys) <= MAX_COUNT:  # these are all, so do not search for them again
                 query = sa.select(jobs.c.key).where(jobs.c.key.in_(keys)).order_by(*self._order)
             wanted = self._connection.scalars(query.limit(limit).offset(offset)).all()
-        rows = self._connection.execute(jobs.select().where(jobs.c.key.in_(wanted))).mappings()
-        found = {row["key"]: job_in(row) for row in rows}
-        page = [found[key] for key in wanted if key in found]
-        return Page(page, min(len(keys), most), len(keys) > most)
+        return Page(by_key(self._connection, wanted), min(len(keys), most), len(keys) > most)
 
-    def keys(self) -> Sequence[int]:
-        return self._connection.scalars(self._select(jobs.c.key)).all()
+    def keys(self, limit: int | None = None) -> Sequence[int]:
+        return self._connection.scalars(self._select(jobs.c.key).limit(limit)).all()
 
     def each(self, limit: int | None) -> Iterator[Job]:
         query = self._select(*jobs.c).limit(limit).execution_options(yield_per=1000)
@@ -102,9 +99,6 @@ class Search:
         table = np.array(rows, np.float64).reshape(-1, len(names))
         columns = ((name, v[np.isfinite(v)]) for name, v in zip(names, table.T, strict=True))
         return [_histogram(name, values) for name, values in columns if len(values)]
-
-    def _keys(self, limit: int) -> Sequence[int]:
-        return self._connection.scalars(self._select(jobs.c.key).limit(limit)).all()
 
     def _select(self, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
         return sa.select(*columns).where(*self.where).order_by(*self._order)
@@ -198,6 +192,12 @@ class Search:
         for name, (low, high) in filter.ranges.items():
             column = number_column(name)
             yield _Condition(_between(column, low, high), _between(hidden(column), low, high))
+
+
+def by_key(connection: sa.Connection, keys: Sequence[int]) -> list[Job]:
+    rows = connection.execute(jobs.select().where(jobs.c.key.in_(keys))).mappings()
+    found = {row["key"]: job_in(row) for row in rows}
+    return [found[key] for key in keys if key in found]
 
 
 def covered(

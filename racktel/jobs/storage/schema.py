@@ -49,6 +49,7 @@ for _name in ("began", "latest", "id", "raw_id"):
     Index(f"jobs_{_name}", jobs.c[_name])
 for _name in ("cluster", "user", "account", "queue", "state", "name", "application"):
     Index(f"jobs_{_name}", jobs.c[_name], jobs.c.began)
+Index("jobs_uid", jobs.c.uid, jobs.c.began)  # for visitors whose name is not known
 for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended", *COLUMN_FIGURES):
     _known = jobs.c[_name].is_not(None)
     Index(f"jobs_{_name}", jobs.c[_name], sqlite_where=_known, postgresql_where=_known)
@@ -131,6 +132,15 @@ inbox = Table(
     Column("data", sa.LargeBinary),  # NULL: only the job's accounting or neighbours changed
     Index("inbox_raw_id", "raw_id", "urgent"),
 )
+# When a message of each kind was last sent about a user or a job.
+mailings = Table(
+    "mailings",
+    metadata,
+    Column("kind", sa.Text, primary_key=True),
+    Column("about", sa.Text, primary_key=True),
+    Column("time", sa.Double, nullable=False),
+)
+opt_outs = Table("opt_outs", metadata, Column("user", sa.Text, primary_key=True))
 hosts = Table(
     "hosts",
     metadata,

@@ -41,6 +41,7 @@ def upgrade() -> None:
     op.create_index("tenancies_raw_id", "tenancies", ["raw_id"])
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
     _add_events()
+    _add_mailings_and_uids()
     _add_application()
     _add_for_reports()
     _add_totals_index()
@@ -91,6 +92,17 @@ def _add_capacities() -> None:
         *_required(sa.Double(), "until cpus gpus"),
         sqlite_with_rowid=False,
     )
+
+
+def _add_mailings_and_uids() -> None:
+    op.create_index("jobs_uid", "jobs", ["uid", "began"])
+    op.create_table(
+        "mailings",
+        sa.Column("kind", sa.Text, primary_key=True),
+        sa.Column("about", sa.Text, primary_key=True),
+        *_required(sa.Double(), "time"),
+    )
+    op.create_table("opt_outs", sa.Column("user", sa.Text, primary_key=True))
 
 
 def _required(kind: Any, names: str) -> list[sa.Column[Any]]:

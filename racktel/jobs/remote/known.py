@@ -1,0 +1,14 @@
+"""The questions that the cluster tier answers."""
+
+from typing import Any
+
+from racktel.jobs.remote import reading
+from racktel.jobs.remote.question import Question
+
+_ALL: tuple[type[Question[Any]], ...] = (
+    reading.JobsByKey,
+    reading.ShowJob,
+    reading.TimelinesOf,
+    reading.WhichJobs,
+)
+QUESTIONS = {kind.name: kind for kind in _ALL}
