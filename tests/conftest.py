@@ -1,10 +1,14 @@
 import ctypes
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import Processes, unavailable
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

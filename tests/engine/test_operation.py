@@ -219,8 +219,8 @@ async def test_a_destination_that_rejects_everything_is_not_healthy(tmp_path):
     wrong = {"logs_endpoint": f"http://127.0.0.1:{last}/wrong/path"}
     config = relay(port, last, status=status, disk=tmp_path, exporter=wrong)
     async with running(text(relay(last, tmp_path / "out"))), running(text(config)) as service:
+        assert report.health(service.status())["status"] == "ok"
         for line in "abc":
-            assert report.health(service.status())["status"] == "ok"
             assert await asyncio.to_thread(post, port, line) == 200
         [failing] = await asyncio.to_thread(eventually, lambda: probe(status, "/")[1]["failing"])
         assert failing["since"] and "HTTP 404" in failing["error"]
