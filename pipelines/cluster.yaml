@@ -35,6 +35,7 @@ exporters:
     sending_queue: {storage: file_storage}
   job_store:
     url: ${env:RACKTEL_JOBS_DB:-}
+    rules: ${env:RACKTEL_JOB_RULES:-}
     sending_queue: {storage: file_storage}
   log_store:
     unless: ${env:RACKTEL_BACKEND:-}

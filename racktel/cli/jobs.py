@@ -10,7 +10,8 @@ from racktel.cli.job_filters import filter_of as _filter
 from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
 from racktel.cli.job_report import report as report_command
-from racktel.cli.job_source import db_option, open_source, open_store, source_options
+from racktel.cli.job_rules import open_with_rules, rules_option, show_rules
+from racktel.cli.job_source import db_option, open_source, source_options
 from racktel.errors import ConfigError, RacktelError
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def jobs() -> None:
 jobs.add_command(begin)
 jobs.add_command(end)
 jobs.add_command(report_command)
+jobs.add_command(show_rules)
 
 
 @jobs.command("list")
@@ -96,7 +98,7 @@ def list_jobs(db: str, url: str, sort: str, limit: int, as_json: bool, **conditi
 @click.option("--run", type=click.IntRange(1), help="Of a requeued or reused id; 1 is the first.")
 @click.option("--json", "as_json", is_flag=True, help="The summary is under `metrics`.")
 def show(id: str, db: str, url: str, cluster: str, run: int | None, as_json: bool) -> None:
-    """Show a job: its findings, what it used, and how that changed over time.
+    """Show a job: its findings, what it used over time, and what to ask for next.
 
     \b
     Examples:
@@ -114,9 +116,9 @@ def show(id: str, db: str, url: str, cluster: str, run: int | None, as_json: boo
     if shown is None:
         raise _no_job(id, source)
     if as_json:
-        click.echo(json.dumps(report.as_json(shown.job), indent=2))
+        click.echo(json.dumps(report.as_json(shown.job, shown.guidance), indent=2))
     else:
-        click.echo("\n".join(report.description(shown.job, shown.timelines)))
+        click.echo("\n".join(report.description(shown.job, shown.timelines, shown.guidance)))
     if shown.runs > 1:
         click.echo(f"This is run {shown.run} of {shown.runs} with this id; see --run.", err=True)
 
@@ -204,8 +206,14 @@ def export(
     type=click.FloatRange(0.1, 20),
     help="The CPUs' nominal clock, which raw files lack and avg_freq needs.",
 )
+@rules_option
 def import_files(
-    paths: list[str], db: str, timezone: str | None, cluster: str, nominal_ghz: float | None
+    paths: list[str],
+    db: str,
+    rules: str,
+    timezone: str | None,
+    cluster: str,
+    nominal_ghz: float | None,
 ) -> None:
     """Load Slurm accounting and TACC Stats raw files, gzipped or not.
 
@@ -228,7 +236,7 @@ def import_files(
     zone, files = zone_named(timezone), files_in(paths)
     if missing := [path for path in files if path != "-" and not os.path.exists(path)]:
         raise ConfigError(f"there is no file {missing[0]}")
-    store = open_store(db, create=True)
+    store = open_with_rules(db, rules, create=True)
 
     def complain(message: str) -> None:
         if importer.totals.problems <= _SHOWN_PROBLEMS:
@@ -257,7 +265,11 @@ def import_files(
 @db_option
 @_filters
 @click.option("--outdated", is_flag=True, help="Only jobs that an earlier release analysed.")
-def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> None:
+@rules_option
+@click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
+def reanalyse(
+    ids: list[str], db: str, outdated: bool, rules: str, dry_run: bool, **conditions: Any
+) -> None:
     """Apply today's rules to stored jobs, the newest first.
 
     It can run beside the cluster tier, and be interrupted: what is done stays done. A job whose
@@ -266,35 +278,47 @@ def reanalyse(ids: list[str], db: str, outdated: bool, **conditions: Any) -> Non
     \b
     Examples:
       racktel jobs reanalyse --outdated
-      racktel jobs reanalyse --user user1 --since 30d
+      racktel jobs reanalyse --rules rules.yaml --since 30d --dry-run
     """
     from racktel.cli.job_progress import Progress
     from racktel.jobs.remote.question import LocalJobs
+    from racktel.jobs.reports.rules import Changes
     from racktel.jobs.reports.text import printable
     from racktel.jobs.units import counted
 
-    wanted, store = _filter(**conditions), open_store(db)
+    wanted, store = _filter(**conditions), open_with_rules(db, rules, keep=not dry_run)
     keys = store.keys(wanted, outdated=outdated)
     if ids:
         named = {job.key for id in ids for job in _runs(LocalJobs(store), id, wanted.cluster)}
         keys = [key for key in keys if key in named]
     done = changed = problems = 0
+    changes = Changes()
     try:
         with Progress("Reanalysing", len(keys)) as progress:
-            for step in store.reanalyse(keys):
+            for step in store.reanalyse(keys, dry_run=dry_run):
+                for old, new in step.changes if dry_run else ():
+                    click.echo(printable(changes.line(old, new)))
                 done, changed = done + step.count, changed + len(step.changes)
                 for problem in step.problems:
                     if (problems := problems + 1) <= _SHOWN_PROBLEMS:
                         progress.say(printable(problem))
                 progress.advance(step.count)
-        if not problems:
+        if not (problems or dry_run):
             with Progress("Summarising their neighbours", 0) as progress:
                 store.settle(progress.update)
     except KeyboardInterrupt:
+        if dry_run:
+            raise
         raise RacktelError(
             f"interrupted after {done:,} of {counted(len(keys), 'job')}, which are saved; "
             "--outdated takes those that an earlier release analysed"
         ) from None
-    click.echo(f"Reanalysed {counted(done - problems, 'job')}: {changed:,} changed.")
+    total = counted(done - problems, "job")
+    if dry_run:
+        click.echo(f"Of {total}, {changed:,} would change. Nothing was saved.")
+        for line in changes.totals():
+            click.echo(printable(line))
+    else:
+        click.echo(f"Reanalysed {total}: {changed:,} changed.")
     if problems:
         raise RacktelError(f"{counted(problems, 'job')} could not be reanalysed")

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 from click.shell_completion import CompletionItem
 
+from racktel.cli.job_rules import validate_rules
 from racktel.cli.service import choose_configs
 from racktel.errors import ConfigError
 
@@ -92,16 +93,20 @@ def validate(configs: tuple[str, ...], strict: bool) -> None:
     """Check a configuration without starting anything.
 
     It lists every mistake, also in components that `only_if` leaves out. Without CONFIG it checks
-    what the systemd service would run, from /etc/racktel.
+    what the systemd service would run, from /etc/racktel. A file of the site's rules for jobs can
+    be named too.
 
     \b
     Examples:
       sudo racktel validate
+      racktel validate rules.yaml
       racktel validate node site.yaml
     """
     from racktel.engine.checking import check_config
     from racktel.engine.loading import read_configs
 
+    if configs and not (configs := tuple(validate_rules(configs))):
+        return
     chosen = choose_configs(configs)
     if chosen.unreadable and not configs:
         raise ConfigError(chosen.unreadable)

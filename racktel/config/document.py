@@ -162,15 +162,16 @@ def expand(node: Node, path: str) -> str:
 
 def expand_to_node(node: Node, path: str) -> Node:
     """What a whole-value reference holds, read as YAML."""
-    return _literal(parse_document(expand(node, path), f"{node.where}: {node.content}"))
+    return literal(parse_document(expand(node, path), f"{node.where}: {node.content}"))
 
 
-def _literal(node: Node) -> Node:
+def literal(node: Node) -> Node:
+    """With `${...}` as plain text throughout."""
     content = node.content
     if isinstance(content, list):
-        content = [_literal(child) for child in content]
+        content = [literal(child) for child in content]
     elif isinstance(content, dict):
-        content = {key: _literal(child) for key, child in content.items()}
+        content = {key: literal(child) for key, child in content.items()}
     return replace(node, content=content, literal=True)
 
 

@@ -22,6 +22,8 @@ from racktel.api import (
     describe,
     setting,
 )
+from racktel.jobs.analysis.findings.rule import Rules
+from racktel.jobs.analysis.rules_file import RULES_VARIABLE, read_rules
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
@@ -52,6 +54,11 @@ class JobStoreSettings(SerialSettings):
         "Delete its timelines after this long, and keep its record, summary and findings.",
         default=Duration(0),
     )
+    rules: str = setting(
+        "The file of the site's rules. It is copied into the store at each start and reload. "
+        "Empty means $RACKTEL_JOB_RULES, or else the copy that is there.",
+        default="",
+    )
 
 
 class JobStoreExporter(Exporter[JobStoreSettings]):
@@ -73,9 +80,13 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
                 "with SQLite each replica would keep its own part of every job; name a PostgreSQL "
                 "database in `url` or RACKTEL_JOBS_DB, or run just one, without RACKTEL_REPLICATED"
             )
+        self._unsaved_rules = self._rules = self._read_rules()
         self._extractor = Extractor()
         self._upkeep = Upkeep(
-            self.store.database, self.store.rules, settings.retention, settings.timeline_retention
+            self.store.database,
+            lambda: self.store.rules,
+            settings.retention,
+            settings.timeline_retention,
         )
         # A thread each, so that summaries never stand in the way of new data.
         self._writing = BlockingCalls("the job store does not answer")
@@ -88,9 +99,24 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._noted_hosts: set[tuple[str, str]] = set()
         self._noted_since = 0.0
 
+    def _read_rules(self) -> Rules | None:
+        path = self.settings.rules or os.environ.get(RULES_VARIABLE)
+        return read_rules(path) if path else None
+
+    def validate(self) -> None:
+        """It is called again at a reload, when the file may have changed."""
+        self._unsaved_rules = self._rules = self._read_rules()
+
+    def _prepare(self) -> None:
+        self.store.database.prepare()
+        if rules := self._unsaved_rules:
+            self.store.kept_rules.replace(rules)
+            if rules is self._unsaved_rules:
+                self._unsaved_rules = None
+
     async def start(self) -> None:
         if self.store.database.is_sqlite:  # a server may come up later; a bad path will not mend
-            await self._writing.run(self.store.database.prepare)
+            await self._writing.run(self._prepare)
         self._task = asyncio.create_task(self._keep_up())
 
     async def stop(self) -> None:
@@ -139,7 +165,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         return None
 
     def _write(self, found: Extracted) -> None:
-        self.store.database.prepare()
+        self._prepare()
         with _blaming_the_data():
             self.store.add_records(found.records)
             self.store.add_capacities(found.capacities)
@@ -173,6 +199,8 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._upkeep_began = time.monotonic()
         hosts, self._unwritten_hosts = self._unwritten_hosts, {}
         try:
+            if self._unsaved_rules:
+                await self._summarising.run(self._prepare)
             for problem in await self._summarising.run(self._write_hosts, hosts) if hosts else ():
                 self.stats.error("unstorable", problem)
             report = await self._summarising.run(self._upkeep.run, seconds, last)
@@ -181,9 +209,11 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             self.stats.error("upkeep", f"cannot bring jobs up to date: {describe(error)}")
             return
         if self._times_replaced != (times := self.store.database.times_replaced):
-            self._times_replaced = times
+            self._times_replaced, self._unsaved_rules = times, self._rules
             what = f"{self.store.database.name} was moved or deleted"
             self.stats.error("store_lost", f"{what}; jobs now go to the file that has that name")
+        if problem := self.store.kept_rules.problem:
+            self.stats.error("rules", f"the site's rules are not applied: {problem}")
         for problem in report.problems:
             self.stats.error("summary", problem)
         if report.lost:

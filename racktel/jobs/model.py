@@ -72,6 +72,7 @@ class Finding:
     hosts: tuple[str, ...] = ()  # the first few concerned
     since: float | None = None  # when it happened
     until: float | None = None
+    link: str = ""  # to a page of the site's
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,23 @@ class IoSize:
     size: str  # DAOS's upper bound, from 256B to GT4MB
     count: int
     latency: float | None  # mean, in seconds
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a run needed on any one node, at most. None: too little was seen."""
+
+    memory: float | None = None
+    is_memory_sampled: bool = False
+    cores: float | None = None  # in its busiest interval
+    gpus: int | None = None  # that it used at all
+    nodes: int | None = None  # likewise
+    tasks: int | None = None  # on all nodes
+    gpu_type: str = ""
+    # What tells whether it had whole nodes.
+    node_cpus: float | None = None
+    has_no_limit: bool = False  # it could use all of a node's memory
+    was_rounded_up: bool = False  # it got far more CPUs than it asked for
 
 
 @dataclass(frozen=True)
@@ -125,6 +143,11 @@ class Job:
     # Of rows that turned out to be this run too, whose addresses now lead here.
     former_keys: tuple[int, ...] = field(default=(), compare=False)
     application: str = ""  # such as GROMACS
+    executables: tuple[str, ...] = ()  # that its nodes saw, the busiest first
+    # The analysis's own notes, which reports leave out: what it needed, and its findings before
+    # the site's rules changed them.
+    demand: Demand | None = field(default=None, compare=False, repr=False)
+    standard_findings: tuple[Finding, ...] | None = field(default=None, compare=False, repr=False)
 
     @property
     def hosts(self) -> list[str]:

@@ -40,6 +40,7 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     tasks: int | None = None  # of its widest step
     gpu_types: str = ""  # as `a100=2,h100=1`; these are among `gpus`
     failed_node: str = ""  # whose failure ended it
+    concurrent_memory: int | None = None  # of steps that ran side by side, if over `used_memory`
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -73,7 +74,7 @@ def merged(stored: Record, new: Record) -> Record:
     result = Record(*(other if own is None or own == "" else own for own, other in pairs))
     if better.end is not None and worse.end is None:  # totals so far are no final totals
         result.cpu_seconds, result.energy_joules = better.cpu_seconds, better.energy_joules
-        result.used_memory = better.used_memory
+        result.used_memory, result.concurrent_memory = better.used_memory, better.concurrent_memory
     return result
 
 

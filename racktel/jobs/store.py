@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import sqlalchemy as sa
 
+from racktel.jobs.advice.model import Guidance
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS, TIMELINES
 from racktel.jobs.events.model import Event, EventFilter
@@ -29,6 +30,7 @@ from racktel.jobs.storage import (
     capacity,
     digest,
     events,
+    history,
     queries,
     reanalysis,
     reporting,
@@ -38,6 +40,7 @@ from racktel.jobs.storage import (
     writing,
 )
 from racktel.jobs.storage.database import Database
+from racktel.jobs.storage.kept_rules import KeptRules
 from racktel.jobs.totals import Report
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
@@ -60,12 +63,13 @@ class JobStore:
     def __init__(self, url: str = "", *, create: bool = True, rules: Rules | None = None) -> None:
         self.database = Database(url, create)
         self._given_rules = rules
+        self.kept_rules = KeptRules(self.database)
         self._extracting = threading.Lock()
 
-    @cached_property
+    @property
     def rules(self) -> Rules:
-        """By which findings are made. A reader never loads them."""
-        return self._given_rules or Rules()
+        """Those that it was given, or else the site's, as they were last saved in the store."""
+        return self._given_rules or self.kept_rules.current()
 
     @cached_property
     def _extractor(self) -> "Extractor":
@@ -154,6 +158,12 @@ class JobStore:
             ]
         return max(times, default=None)
 
+    def guidance(self, job: Job) -> Guidance:
+        """What to ask for next time, by its owner's runs; and its application's usual figures."""
+        rules = self.rules
+        with self.database.reading() as connection:
+            return history.guidance(connection, job, rules)
+
     def overview(self) -> Overview:
         jobs, hosts = schema.jobs, schema.hosts
         count = sa.select(sa.func.count()).select_from(jobs)
@@ -240,9 +250,11 @@ class JobStore:
             found = queries.by_key(connection, keys)
         return [job for job in found if rights is None or rights.covers(job)]
 
-    def reanalyse(self, keys: Sequence[int]) -> Iterator[reanalysis.Reanalysed]:
+    def reanalyse(
+        self, keys: Sequence[int], *, dry_run: bool = False
+    ) -> Iterator[reanalysis.Reanalysed]:
         """Apply `rules` to those jobs, in steps that are each saved. `settle` afterwards."""
-        return reanalysis.reanalyse(self.database, keys, self.rules)
+        return reanalysis.reanalyse(self.database, keys, self.rules, dry_run)
 
     def expire(self, jobs_before: float, timelines_before: float) -> int:
         """Delete what ended before those times. Returns the number of jobs deleted."""

@@ -45,12 +45,18 @@ GPU_COUNT = _whole("job.gpu.count", "{gpu}", "GPUs or MIG slices that it was giv
 GPU_INFO = _whole("job.gpu.info", "", "1 for each of those", "gpu, uuid")
 GPU_USE = Metric.gauge("job.gpu.utilization", "1", "Share of time busy, 0 to 1", labels="gpu")
 GPU_MEMORY = _whole("job.gpu.memory.usage", "By", "GPU memory", "gpu")
+EXECUTABLE = Metric.gauge(
+    "job.executable.seen_time",
+    "s",
+    "CPU time that was seen of each of its busiest programs",
+    labels="executable",
+)
 
 METRICS = (
     *(INFO, START, END, LATEST_END, ENDED, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
     *(MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
-    *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY),
+    *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),
 )
 
 

@@ -29,6 +29,7 @@ from racktel.engine.polling.poller import Poller
 from racktel.jobs.identity import job_of_cgroup
 from racktel.jobs.node import gres, presence
 from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading
+from racktel.jobs.node.executables import Executables
 from racktel.jobs.node.gpu_owners import GpuOwners, GpuUse
 from racktel.jobs.node.gpus import Gpus
 from racktel.jobs.node.ledger import FORMAT, Ledger
@@ -40,13 +41,14 @@ from racktel.jobs.node.watcher import Watcher
 from racktel.model.resource import JOB, local_host_name
 from racktel.system.textfile import read_text
 
-from .report import METRICS, report
+from .report import EXECUTABLE, METRICS, report
 
 _TACC_FILES = "/var/run/TACC_jobid", "/var/run/stats_jobid"
 _SETTLE_SECONDS = 0.02  # Slurm makes a job's cgroups one controller after another
 _PAUSE_SECONDS = 0.2
 _SAMPLING_SECONDS = 2
 _GPU_SECONDS = 2
+_EXECUTABLES_SECONDS = 1
 _SAVE_SECONDS = 60
 _KEPT_RUNS = 256
 _MAX_STATE_BYTES = 64 * 2**20
@@ -73,6 +75,7 @@ class JobsSettings(SourceSettings):
         default="",
     )
     sample_sources: bool = setting("Poll every source at each begin and end.", default=True)
+    executables: bool = setting("Report the names of each job's busiest programs.", default=True)
 
 
 class JobsSource(Source[JobsSettings]):
@@ -93,6 +96,7 @@ class JobsSource(Source[JobsSettings]):
         self._gpu_order: gres.GpuOrder | list[int] | None = None
         self._host = local_host_name()
         self._reading, self._reading_gpus = BlockingCalls("jobs"), BlockingCalls("jobs-gpus")
+        self._executables, self._reading_executables = Executables(root), BlockingCalls("jobs-exe")
         default_state = state_directory() / f"{quote(self.id, safe='')}.json"
         self._state_file = Path(settings.state_file or default_state)
         self._state_problem = ""
@@ -167,6 +171,7 @@ class JobsSource(Source[JobsSettings]):
                 await self._reading_gpus.run(self._gpus.close)
         self._reading.close()
         self._reading_gpus.close()
+        self._reading_executables.close()
 
     async def collect(self, readings: Readings) -> None:
         ledger = self._ledger
@@ -181,13 +186,16 @@ class JobsSource(Source[JobsSettings]):
             self._state_problem = ""
         self._react(look)
         gpus = await self._read_gpus(members, look)
+        await self._read_executables(members, look)
         ids = set()
         for job in ledger.jobs:
             if job.id in ids:  # requeued: one resource cannot show both runs at once
                 self._woken.set()
                 continue
             ids.add(job.id)
-            report(readings.about({JOB: job.id}), job, gpus.get(job.id))
+            report(own := readings.about({JOB: job.id}), job, gpus.get(job.id))
+            for name, seconds in self._executables.busiest(job).items():
+                own.add(EXECUTABLE, seconds, executable=name)
             if job.end is not None:
                 self._reported.append(job)
         await self._save_if_due(look)
@@ -240,6 +248,16 @@ class JobsSource(Source[JobsSettings]):
             except (RacktelError, OSError) as error:
                 look.problems.append(("gpu", f"no GPU figures: {describe(error)}"))
         return {}
+
+    async def _read_executables(
+        self, members: list[tuple[TrackedJob, CgroupReading]], look: Look
+    ) -> None:
+        """On a thread of its own, since asking about one job's stuck process can block."""
+        due = self._executables.due(self._ledger.jobs, members, look.time)
+        if due and self.settings.executables and not self._reading_executables.busy:
+            with contextlib.suppress(RacktelError, OSError):
+                async with asyncio.timeout(_EXECUTABLES_SECONDS):
+                    await self._reading_executables.run(self._executables.look, due, look.time)
 
     async def _save_if_due(self, look: Look) -> None:
         ledger = self._ledger

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceAdvice:
     """What to ask for of one resource."""
 
     resource: str  # cpus, memory, time or gpus
@@ -16,7 +16,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Advice:
-    requests: tuple[Request, ...]
+    requests: tuple[ResourceAdvice, ...]
     runs: int  # of its owner's that it is drawn from, with this one
     lines: tuple[str, ...]  # to paste into the script; empty if there is nothing to advise
 

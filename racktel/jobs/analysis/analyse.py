@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.accounting import facts_of, given_on_a_host, job_of, with_best_figures
+from racktel.jobs.analysis.applications import busiest_first
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
-from racktel.jobs.analysis.findings.rule import Rules
+from racktel.jobs.analysis.demand import demand_of, sampled_demand
+from racktel.jobs.analysis.findings.rule import Rules, unadjusted
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.usage import Usage
@@ -54,16 +56,21 @@ def analyse_run(
         shares = [presence.share for presence in usage.hosts.values() if presence.share]
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
         job = with_best_figures(job, record, min(shares, default=None), with_cache)
+        demand = demand_of(job, record, sampled_demand(job, usage))
+        job = replace(job, demand=demand, executables=busiest_first(usage.executables))
         is_silent = job.end is None and run.last < now - SILENT_SECONDS
         findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus)
-    return Analysis(replace(job, findings=findings), timelines | usage.each_gpu(), tenancies)
+    return Analysis(
+        rules.finished(replace(job, findings=findings)), timelines | usage.each_gpu(), tenancies
+    )
 
 
 def analyse_record(record: Record, rules: Rules) -> Job:
     """For a run with no samples."""
     job = job_of(record)
+    job.__dict__["demand"] = demand_of(job, record)  # quicker than `replace`
     found = rules.findings(job, requested_cpus=record.requested_cpus)
-    return replace(job, findings=found) if found else job
+    return rules.finished(replace(job, findings=found) if found else job)
 
 
 def with_share(job: Job, record: Record, share: float) -> Job:
@@ -73,10 +80,13 @@ def with_share(job: Job, record: Record, share: float) -> Job:
 
 def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
     """For a run whose samples are not at hand: what was made of them stands."""
+    old = unadjusted(old)
     job = job_of(record, old) if record else old
+    job = replace(job, executables=old.executables, demand=demand_of(job, record, old.demand))
     # Accounting may overturn the figure on which a finding rested.
     is_overturned = job.metrics.get("cpu_efficiency") != old.metrics.get("cpu_efficiency")
-    return replace(job, findings=rules.renewed(job, _OF_CPU_EFFICIENCY if is_overturned else ()))
+    doubted = _OF_CPU_EFFICIENCY if is_overturned else ()
+    return rules.finished(replace(job, findings=rules.renewed(job, doubted)))
 
 
 def _coverage(job: Job, usage: Usage) -> dict[str, Coverage]:

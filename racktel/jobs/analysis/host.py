@@ -130,6 +130,10 @@ class HostCurves:
         members = self._points.get(quantity, {}).values()
         return max((float(points.values[-1]) for points in members), default=None)
 
+    def highest_of_each(self, quantity: str) -> dict[str, float]:
+        members = self._points.get(quantity, {})
+        return {channel.member: float(points.values.max()) for channel, points in members.items()}
+
     def labels(self, quantity: str) -> set[str]:
         return {channel.member for channel in self._points.get(quantity, ())}
 

@@ -1,6 +1,6 @@
 """What a run used: its hosts' curves, reduced to timelines and summary metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,7 @@ class Usage:
         self.start, self.last = start, last
         self.hosts: dict[str, Presence] = {}
         self.facts: dict[str, str] = {}
+        self.executables: Counter[str] = Counter()  # CPU seconds that were seen of each
         # Curve name, then host.
         self.means: dict[str, dict[str, float]] = defaultdict(dict)
         self.peaks: dict[str, dict[str, float]] = defaultdict(dict)
@@ -79,6 +80,7 @@ class Usage:
         edges = self._edges + stay.skew
         self.hosts[host] = _presence(found)
         self.facts = found.facts | self.facts
+        self.executables.update(found.highest_of_each("job_executable"))
         self.sampled[REPORTS] += length(outside(found.heard, found.paused))
         reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():

@@ -41,6 +41,9 @@ _NUMBERS = {
     "used_memory": Metric.gauge(
         "slurm.job.memory.used", "By", "The tasks of its largest step together", integer=True
     ),
+    "concurrent_memory": Metric.gauge(
+        "slurm.job.memory.concurrent", "By", "Steps that ran side by side, if more", integer=True
+    ),
     "tasks": Metric.gauge("slurm.job.tasks", "{task}", "Tasks of its widest step", integer=True),
 }
 ALL = (INFO, *_NUMBERS.values())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec import Meta
 
 from racktel.errors import ConfigError
+from racktel.jobs.advice.model import Guidance
 from racktel.jobs.model import Job, JobFilter, Timeline
 from racktel.jobs.remote.question import JobSource, Question
 from racktel.jobs.reports.text import condensed
@@ -58,11 +59,12 @@ class ShownJob:
     timelines: dict[str, Timeline]  # only as fine as text can show them
     run: int = 1
     runs: int = 1
+    guidance: Guidance | None = None
 
 
 def shown_job(store: "JobStore", job: Job, run: int = 1, runs: int = 1) -> ShownJob:
     timelines = {name: condensed(one) for name, one in store.timelines(job).items()}
-    return ShownJob(job, timelines, run, runs)
+    return ShownJob(job, timelines, run, runs, store.guidance(job))
 
 
 @dataclass(frozen=True, kw_only=True)

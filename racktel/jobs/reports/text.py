@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from racktel.jobs.advice.model import Guidance
 from racktel.jobs.catalog import METRICS, NUMBERS
 from racktel.jobs.model import Job, Timeline, Verdict
 from racktel.jobs.reports.doubts import SHARING, caveat, short_caveat, without_findings
+from racktel.jobs.reports.guidance import advice_text, usual_rows, usual_title
 from racktel.jobs.units import counted, duration, number, size, with_unit
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -19,8 +21,10 @@ _PLOT_WIDTH = 40
 _TEXT_WIDTH = 96
 
 
-def as_json(job: Job) -> dict[str, Any]:
+def as_json(job: Job, guidance: Guidance | None = None) -> dict[str, Any]:
     document: dict[str, Any] = asdict(job) | {"verdict": job.verdict}
+    del document["demand"], document["standard_findings"]
+    document |= asdict(guidance) if guidance else {}
     for finding in document["findings"]:
         finding["severity"] = finding["severity"].name.lower()
     return document
@@ -72,14 +76,18 @@ def listing(jobs: Iterable[Job], metrics: Sequence[str] = ()) -> Iterator[str]:
     return _aligned(rows)
 
 
-def description(job: Job, timelines: Mapping[str, Timeline]) -> Iterator[str]:
+def description(
+    job: Job, timelines: Mapping[str, Timeline], guidance: Guidance | None = None
+) -> Iterator[str]:
     yield printable(f"Job {job.id} {job.name}".strip()) + "  (simulated)" * job.simulated
     yield from _aligned([row for row in _facts(job) if row[1]], "  ")
     yield "\nFindings"
     for finding in job.findings:
-        yield f"  {finding.severity.name}: {finding.title}"
-        for text in (finding.evidence, finding.advice):
+        yield f"  {finding.severity.name}: {printable(finding.title)}"
+        for text in filter(None, (finding.evidence, finding.advice)):
             yield textwrap.indent(textwrap.fill(printable(text), _TEXT_WIDTH - 4), "    ")
+        if finding.link:
+            yield f"    {printable(finding.link)}"
     if not job.findings:
         yield "  {}. {}".format(*without_findings(job)).rstrip()
     if job.metrics:
@@ -101,6 +109,12 @@ def description(job: Job, timelines: Mapping[str, Timeline]) -> Iterator[str]:
                 (row.operation, row.size.replace("GT", "over "), f"{row.count:,}", latency)
             )
         yield from _aligned(table, "  ")
+    if guidance and guidance.usual:
+        yield f"\n{printable(usual_title(guidance.usual))}"
+        yield from _aligned([("", "this job", "usual"), *usual_rows(guidance.usual)], "  ")
+    if guidance and guidance.advice:
+        yield "\nNext run"
+        yield from advice_text(guidance.advice)
 
 
 def _facts(job: Job) -> list[tuple[str, str]]:
@@ -113,6 +127,7 @@ def _facts(job: Job) -> list[tuple[str, str]]:
         ("Account", job.account),
         ("Queue", job.queue),
         ("Cluster", job.cluster),
+        ("Application", job.application),
         ("Raw id", job.raw_id if job.raw_id != job.id else ""),
         ("State", state + f", exit code {job.exit_code}" * (job.exit_code not in ("", "0:0"))),
         ("Submitted", _when(job.submit)),

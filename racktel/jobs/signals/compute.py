@@ -160,6 +160,7 @@ LIFE = JobSignal(
         last_word("job_ended", Feed("job.ended", by="reason")),
         last_word("job_exit_status", Feed("job.exit.status")),
         last_word("job_exit_signal", Feed("job.exit.signal")),
+        last_word("job_executable", Feed("job.executable.seen_time", by="executable")),
         last_word("job_oom_kills", Feed("job.memory.oom_kills")),
     ],
     plotted=False,

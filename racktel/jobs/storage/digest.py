@@ -136,7 +136,7 @@ class Draft:
             if self._stored[key].last_seen is None:
                 old = self._stored.pop(key)
                 job = replace(analyse_record(record, self._rules), former_keys=old.former_keys)
-                job = with_share(job, record, share_of(connection, record))
+                job = self._rules.finished(with_share(job, record, share_of(connection, record)))
                 self.summaries.append(Summary(job, record, old, None))
 
     def _summarise(self, runs: list[Run], neighbourhood: Neighbourhood, now: float) -> None:
@@ -192,7 +192,7 @@ def renewed(old: Job, record: Record | None, rules: Rules) -> Job:
             job = replace(
                 job, shared=True, metrics=metrics, coverage={**job.coverage, **old.coverage}
             )
-        return job
+        return rules.finished(job)
     return analyse_summary(record, old, rules)
 
 

@@ -141,6 +141,9 @@ class Search:
 
     def _spellings(self, column: sa.ColumnElement[str], text: str) -> list[str]:
         """Of a cluster's or an application's name. There are few, so it steps through the index."""
+        is_there = sa.select(sa.exists().where(column == text))
+        if column is jobs.c.application and self._connection.scalar(is_there):
+            return [text]  # with every user's own programs, these can be many after all
         names, following = [""], sa.select(sa.func.min(column))
         while name := self._connection.scalar(following.where(column > names[-1])):
             names.append(name)

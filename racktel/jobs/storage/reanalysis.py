@@ -43,22 +43,27 @@ def outdated(database: Database, keys: Sequence[int]) -> list[int]:
     return [key for key in keys if key in found]
 
 
-def reanalyse(database: Database, keys: Sequence[int], rules: Rules) -> Iterator[Reanalysed]:
-    """What each step yields is saved, so the caller may stop after any."""
-    database.prepare()
+def reanalyse(
+    database: Database, keys: Sequence[int], rules: Rules, dry_run: bool = False
+) -> Iterator[Reanalysed]:
+    """What each step yields is saved, so the caller may stop after any. A dry run only reads."""
+    if not dry_run:
+        database.prepare()
     done: set[str] = set()
     for some in writing.chunks(keys, _ROWS):
         has_samples = sa.exists().where(tracks.c.raw_id == jobs.c.raw_id)
         query = sa.select(jobs.c.key, jobs.c.raw_id, has_samples).where(jobs.c.key.in_(some))
         with database.reading() as connection:
             found = connection.execute(query.order_by(jobs.c.key)).all()
-        step = _unsampled(database, [key for key, _, sampled in found if not sampled], rules)
+        step = _unsampled(
+            database, [key for key, _, sampled in found if not sampled], rules, dry_run
+        )
         raw_ids = [*dict.fromkeys(i for _, i, sampled in found if sampled and i not in done)]
         step.count = len(some) - len(raw_ids)
         yield step
         done.update(raw_ids)
         for together in writing.chunks(raw_ids, _SAMPLED_TOGETHER):
-            yield _sampled(database, together, rules)
+            yield _sampled(database, together, rules, dry_run)
 
 
 def _problem(job: str, error: Exception) -> str:
@@ -67,7 +72,7 @@ def _problem(job: str, error: Exception) -> str:
     return f"job {job} stays as it was: {describe(error)}"
 
 
-def _unsampled(database: Database, keys: list[int], rules: Rules) -> Reanalysed:
+def _unsampled(database: Database, keys: list[int], rules: Rules, dry_run: bool) -> Reanalysed:
     step, query = Reanalysed(), jobs.select().where(jobs.c.key.in_(keys))
     with database.reading() as connection:
         before = {row["key"]: dict(row) for row in connection.execute(query).mappings()}
@@ -78,7 +83,10 @@ def _unsampled(database: Database, keys: list[int], rules: Rules) -> Reanalysed:
             results[key] = old, record, digest.renewed(old, record, rules)
         except Exception as error:
             step.problems.append(_problem(row["id"], error))
-    if not results:
+    if dry_run:
+        for old, _, job in results.values():
+            step.note(old, job)
+    if dry_run or not results:
         return step
     with database.writing() as connection:
         database.lock_all_jobs(connection)
@@ -98,7 +106,7 @@ def _unsampled(database: Database, keys: list[int], rules: Rules) -> Reanalysed:
     return step
 
 
-def _sampled(database: Database, raw_ids: Sequence[str], rules: Rules) -> Reanalysed:
+def _sampled(database: Database, raw_ids: Sequence[str], rules: Rules, dry_run: bool) -> Reanalysed:
     step, left = Reanalysed(len(raw_ids)), [*raw_ids]
     for _ in range(_ATTEMPTS):
         drafts = []
@@ -107,7 +115,7 @@ def _sampled(database: Database, raw_ids: Sequence[str], rules: Rules) -> Reanal
                 drafts.append(digest.Draft(database, raw_id, rules, time.time(), always=True))
             except Exception as error:
                 step.problems.append(_problem(raw_id, error))
-        saved = digest.save(database, drafts)
+        saved = {one.raw_id for one in drafts} if dry_run else {*digest.save(database, drafts)}
         for summary in (
             one for draft in drafts if draft.raw_id in saved for one in draft.summaries
         ):

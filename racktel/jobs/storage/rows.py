@@ -9,19 +9,26 @@ import numpy as np
 
 from racktel.jobs.analysis.hours import hours_of
 from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, TIMELINES
-from racktel.jobs.model import Basis, Coverage, Finding, IoSize, Job, Timeline
+from racktel.jobs.model import Basis, Coverage, Demand, Finding, IoSize, Job, Timeline
 from racktel.jobs.packing import pack, unpack
 from racktel.jobs.records import Record
 from racktel.jobs.storage import finding_codes
 
 _HAVE_COLUMNS = frozenset(COLUMN_FIGURES)
+_NOTED = ("executables", "demand", "standard_findings")
 _NOT_COLUMNS = ("key", "metrics", "findings", "daos_io", "coverage", "former_keys")
-_PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COLUMNS)
+_PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COLUMNS + _NOTED)
 
 
 class _Details(NamedTuple):
     coverage: list[tuple[float, Basis, list[str]]]
     former_keys: tuple[int, ...]
+
+
+class _Notes(NamedTuple):
+    executables: tuple[str, ...] = ()
+    demand: Demand | None = None
+    standard_findings: tuple[Finding, ...] | None = None
 
 
 def row_of(
@@ -43,6 +50,8 @@ def row_of(
     row["details"] = (
         _pack_details(tuple(job.coverage.items()), job.former_keys) if has_details else None
     )
+    # Without samples, the record has all that these are made from.
+    row["notes"] = pack([own[name] for name in _NOTED]) if job.last_seen else None
     row.update(hours_of(job))
     return row
 
@@ -69,6 +78,8 @@ def job_in(row: Mapping[Any, Any]) -> Job:
     plain: dict[str, Any] = {name: row[name] for name in _PLAIN} | {
         name: row[name] or "" for name in ("failed_node", "application")
     }
+    if row["notes"]:
+        plain |= unpack(row["notes"], _Notes)._asdict()
     return Job(
         key=row["key"],
         metrics=figures,

@@ -39,6 +39,7 @@ jobs = Table(
     Column("details", sa.LargeBinary),  # coverage and former keys
     Column("failed_node", sa.Text),
     Column("application", sa.Text),  # empty or NULL: not known
+    Column("notes", sa.LargeBinary),  # executables, demand and standard findings
     # For totals: used hours are those given, less the wasted and the unmeasured.
     *_columns(sa.Double, "suspended core_hours wasted_core_hours unmeasured_core_hours"),
     *_columns(sa.Double, "gpu_hours wasted_gpu_hours unmeasured_gpu_hours"),
@@ -141,6 +142,13 @@ mailings = Table(
     Column("time", sa.Double, nullable=False),
 )
 opt_outs = Table("opt_outs", metadata, Column("user", sa.Text, primary_key=True))
+# The text of the site's rules, in one row.
+site_rules = Table(
+    "site_rules",
+    metadata,
+    Column("key", sa.Integer, primary_key=True, autoincrement=False),
+    Column("text", sa.Text, nullable=False),
+)
 hosts = Table(
     "hosts",
     metadata,

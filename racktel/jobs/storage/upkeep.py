@@ -1,6 +1,7 @@
 """Decides when each job's summary is worked out again, and applies retention."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,7 +34,11 @@ class Report:
 
 class Upkeep:
     def __init__(
-        self, database: Database, rules: Rules, retention: float, timeline_retention: float
+        self,
+        database: Database,
+        rules: Callable[[], Rules],
+        retention: float,
+        timeline_retention: float,
     ) -> None:
         self._database, self._rules = database, rules
         self._retentions = retention, timeline_retention
@@ -59,7 +64,7 @@ class Upkeep:
 
     def _digest(self, raw_ids: list[str], report: Report) -> None:
         try:
-            outcomes = digest.digest(self._database, raw_ids, self._rules, time.time())
+            outcomes = digest.digest(self._database, raw_ids, self._rules(), time.time())
         except Exception as error:
             if len(raw_ids) > 1:  # one bad job must not hold up the others
                 digest.waiting(self._database)  # raises if it is the database that failed

@@ -48,6 +48,7 @@ class Ending(FindingRule[Settings]):
     """It failed, lost a node, or ran out of memory or time."""
 
     rank = 10
+    codes = "failed", "node_failed", "out_of_memory", "timeout"
     needs_samples = False
     blames = False
 

@@ -12,6 +12,7 @@ from racktel.jobs.model import Finding, Job, Severity, Timeline
 from racktel.system import registry
 
 if TYPE_CHECKING:
+    from racktel.jobs.analysis.site import SiteRules
     from racktel.jobs.analysis.usage import Usage
 
 S = TypeVar("S", bound=Settings)
@@ -22,6 +23,7 @@ class FindingRule(Configurable[S]):
     """Looks for one kind of trouble. Its settings are its thresholds; it keeps nothing else."""
 
     rank: ClassVar[int] = 1000  # among findings of one severity, the lowest is shown first
+    codes: ClassVar[tuple[str, ...]] = ()  # of its findings, unless that is its entry point's name
     needs_samples: ClassVar[bool] = True
     # It judges the program, and so leaves a job alone that may only be starting up.
     blames: ClassVar[bool] = True
@@ -35,6 +37,10 @@ class FindingRule(Configurable[S]):
         raise NotImplementedError
 
 
+def installed_rules() -> dict[str, type[FindingRule[Any]]]:
+    return {name: registry.load("findings", name) for name in registry.names("findings")}
+
+
 class Rules:
     """Every installed rule. `settings` are by entry point name; the others keep their defaults."""
 
@@ -42,9 +48,14 @@ class Rules:
         self,
         settings: Mapping[str, Settings] | None = None,
         activity: ActivitySettings | None = None,
+        site: "SiteRules | None" = None,
     ) -> None:
-        self.activity = activity or ActivitySettings()
-        kinds = {name: registry.load("findings", name) for name in registry.names("findings")}
+        from racktel.jobs.analysis.site import SiteRules  # it loads plugins' signals
+
+        self.activity, self.site = activity or ActivitySettings(), site or SiteRules()
+        self.text = ""  # of the site's file, if they come from one
+        kinds = installed_rules()
+        self._blaming = {c for n, k in kinds.items() if k.blames for c in k.codes or [n]}
         self.by_name: dict[str, FindingRule[Any]] = {
             name: kind((settings or {}).get(name) or kind.settings_class())
             for name, kind in sorted(kinds.items(), key=lambda item: item[1].rank)
@@ -102,6 +113,26 @@ class Rules:
             if not rule.blames:
                 run.found += [one for one in self._apply(rule, run) if one.code not in known]
         return _gravest_first((*run.found, *job.findings))
+
+    def finished(self, job: Job) -> Job:
+        """The last step: with its application, and its findings as the site wants them."""
+        job = unadjusted(job)
+        if (name := self.site.applications.name(job.executables, job.name)) != job.application:
+            job = replace(job, application=name)
+        if not self.site.findings:
+            return job
+        is_brief = (job.runtime or 0) < self.activity.shortest_running
+        findings = _gravest_first(self.site.adjusted(job, is_brief, self._blaming))
+        if findings == job.findings:
+            return job
+        return replace(job, findings=findings, standard_findings=job.findings)
+
+
+def unadjusted(job: Job) -> Job:
+    """With the findings that it had before the site's rules, so that those can be changed."""
+    if job.standard_findings is None:
+        return job
+    return replace(job, findings=job.standard_findings, standard_findings=None)
 
 
 def _softened(finding: Finding, run: Evidence) -> Finding:

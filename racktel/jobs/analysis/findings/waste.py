@@ -90,6 +90,7 @@ class FewCores(FindingRule[FewCoresSettings]):
     """One busy core, or a small share of them."""
 
     rank = 80
+    codes = "one_core", "low_cpu"
     needs_samples = False
     superseded_by = frozenset({"stall", "imbalance", "node_failed"})
 

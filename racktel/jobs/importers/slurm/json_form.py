@@ -234,4 +234,6 @@ def _step(step: Any) -> StepUsage:
         total_rss=_tres(step, "tres.requested.total", "mem"),
         cpu_seconds=_cpu_seconds(step),
         energy_joules=_number(step, "statistics.energy.consumed"),
+        start=_number(step, "time.start"),
+        end=_number(step, "time.end"),
     )

@@ -1,5 +1,6 @@
 """Makes records of the rows that sacct prints."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import tzinfo
@@ -124,6 +125,11 @@ class SacctText:
             _cpu_seconds(row),
             _energy(row),
         )
+        if name.isdigit():  # the others last as long as the job
+            with contextlib.suppress(ValueError):
+                start = _field(row, "start", lambda text: self._clock.read(text, None))
+                end = _field(row, "end", lambda text: self._clock.read(text, start))
+                steps[-1] = steps[-1]._replace(start=start, end=end)
 
     def _record(self, shown: str, row: dict[str, str]) -> Record:
         raw = row.get("jobidraw", "").removesuffix(".0") or (shown if shown.isdigit() else "")

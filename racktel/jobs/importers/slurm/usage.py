@@ -1,6 +1,8 @@
 """What a job's steps and its trackable resources add to its record, in text or JSON."""
 
+import math
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from racktel.jobs.identity import storable
@@ -18,6 +20,8 @@ class StepUsage(NamedTuple):
     cpu_seconds: float | None = None
     energy_joules: float | None = None
     is_unreadable: bool = False
+    start: float | None = None
+    end: float | None = None
 
     @property
     def used_memory(self) -> int | None:
@@ -35,12 +39,24 @@ def add_steps(record: Record, steps: list[StepUsage]) -> None:
     record.tasks = max((s.tasks or 0 for s in steps if s.name != "extern"), default=0) or None
     used = [step.used_memory for step in steps]
     record.used_memory = None if None in used else max(filter(None, used), default=None)
+    if record.used_memory and (together := _concurrent_memory(steps)) > record.used_memory:
+        record.concurrent_memory = min(together, 2**62 - 1)
     if not record.cpu_seconds and not any(step.is_unreadable for step in steps):
         record.cpu_seconds = sum(step.cpu_seconds or 0 for step in steps) or None
     # Each step counts its whole nodes, so steps cannot be added up. These two last the whole job.
     whole = ("extern", "batch") if record.nodes == 1 else ("extern",)
     energies = [step.energy_joules or 0 for step in steps if step.name in whole]
     record.energy_joules = record.energy_joules or max(energies, default=0) or None
+
+
+def _concurrent_memory(steps: list[StepUsage]) -> int:
+    """The peaks of the steps that overlap, added up. One without times may overlap with all."""
+    changes = []
+    for step in steps:
+        start, end = step.start or -math.inf, step.end or math.inf
+        if memory := step.used_memory:
+            changes += [(start, memory), (max(end, start + 0.5), -memory)]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
 def set_gpus(record: Record, counts: Iterable[tuple[str, int | None]]) -> None:

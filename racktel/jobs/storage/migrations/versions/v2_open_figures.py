@@ -51,6 +51,12 @@ def upgrade() -> None:
 def _add_application() -> None:
     op.add_column("jobs", sa.Column("application", sa.Text))
     op.create_index("jobs_application", "jobs", ["application", "began"])
+    op.add_column("jobs", sa.Column("notes", sa.LargeBinary))
+    op.create_table(
+        "site_rules",
+        sa.Column("key", sa.Integer, primary_key=True, autoincrement=False),
+        *_required(sa.Text(), "text"),
+    )
 
 
 def _add_for_reports() -> None:
