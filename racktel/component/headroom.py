@@ -71,19 +71,24 @@ class Headroom:
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        if self._is_in_vain(sender, cost, in_flight):
-            raise TooLarge(f"{refusal}; only smaller requests fit until series expire")
+        will_last = cost > self._small or (is_new and self._has_grown_most(sender))
+        if will_last and self._is_in_vain(sender, in_flight):
+            what = "no new ones fit" if cost <= self._small else "only smaller requests fit"
+            raise TooLarge(f"{refusal}; {what} until series expire")
         raise refusal
 
-    def _is_in_vain(self, sender: str, cost: int, in_flight: int) -> bool:
-        """Whether to stop a large request's retries, because series hold the memory for minutes.
+    def _has_grown_most(self, sender: str) -> bool:
+        return 2 * self._grown[sender] > self.used - self.idle
+
+    def _is_in_vain(self, sender: str, in_flight: int) -> bool:
+        """Whether to stop a request's retries, because series hold the memory for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
         small_ones_pass = self._fits("", 0, 0, True)
         series_hold_it = bool(self._grown) and 4 * in_flight < self.used - self.idle
-        if cost <= self._small or not (small_ones_pass and series_hold_it):
+        if not (small_ones_pass and series_hold_it):
             return False
         now = time.monotonic()
         first, last = self._refused.get(sender) or (now, now)

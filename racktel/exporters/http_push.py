@@ -14,6 +14,7 @@ from racktel.api import (
     HttpClient,
     PushSettings,
     Secret,
+    TooLarge,
     TryAgain,
     setting,
 )
@@ -78,4 +79,4 @@ def failure(reply: Reply) -> BadData | TryAgain:
         return TryAgain(f"HTTP {reply.status}: redirects are not followed; correct `endpoint`")
     if reply.status >= 500 or reply.status in _RETRIED:
         return TryAgain(message, reply.retry_after)
-    return BadData(message)
+    return TooLarge(message) if reply.status == 413 else BadData(message)

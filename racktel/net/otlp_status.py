@@ -73,7 +73,9 @@ def http_error(code: int, body: bytes, retry_after: float) -> BadData | TryAgain
         text = ""
     message = f"HTTP {code}: {(text or body.decode(errors='replace'))[:300].strip()}"
     message = message.removesuffix(": ")
-    return TryAgain(message, retry_after) if code in _RETRY_HTTP else BadData(message)
+    if code in _RETRY_HTTP:
+        return TryAgain(message, retry_after)
+    return TooLarge(message) if code == 413 else BadData(message)
 
 
 def grpc_error(code: int, details: str, trailer: bytes) -> BadData | TryAgain:
@@ -85,4 +87,4 @@ def grpc_error(code: int, details: str, trailer: bytes) -> BadData | TryAgain:
         hinted = False
     if code in _RETRY_GRPC or (code == code_pb2.RESOURCE_EXHAUSTED and hinted):
         return TryAgain(message, hint.retry_delay.seconds + hint.retry_delay.nanos / 1e9)
-    return BadData(message)
+    return TooLarge(message) if code == code_pb2.RESOURCE_EXHAUSTED else BadData(message)

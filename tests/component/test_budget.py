@@ -92,6 +92,18 @@ def test_a_large_request_is_not_retried_for_as_long_as_series_hold_the_memory(me
     send("relay", 40)
 
 
+def test_a_relay_is_not_left_retrying_the_small_requests_of_a_greedy_sender(memory, monkeypatch):
+    monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 0)
+    send("modest", 10, memory)
+    send("greedy", 220, memory)
+    memory[0] = 385 * MIB
+    with pytest.raises(TooLarge, match="the series of greedy .* no new ones fit"):
+        send("greedy", 0.1)
+    with pytest.raises(TryAgain):  # its data stays in the relay's queue
+        send("modest", 0.1)
+    send("newcomer", 0.1)
+
+
 def test_who_is_still_served_as_memory_runs_out(memory):
     def served():
         attempts = {

@@ -14,7 +14,9 @@ from racktel.engine.delivery.exporter import Exporter, PushSettings, RetrySettin
 from racktel.engine.delivery.router import Route, Router
 from racktel.engine.delivery.sender import Sender
 from racktel.errors import BadData, TryAgain
+from racktel.model.batch import Batch
 from racktel.model.signal import Signal
+from racktel.net.otlp_status import http_error
 from racktel.testing import build
 from tests.otlp_data import log_texts, logs
 
@@ -26,6 +28,7 @@ class Destination(Exporter[PushSettings]):
         self.open = asyncio.Event()
         self.open.set()
         self.failures = []
+        self.most_bytes, self.attempts = float("inf"), 0
 
     @property
     def texts(self):
@@ -33,6 +36,9 @@ class Destination(Exporter[PushSettings]):
 
     async def send(self, batch):
         await self.open.wait()
+        self.attempts += 1
+        if len(batch.encode()) > self.most_bytes:
+            raise http_error(413, b"", 0)
         if self.failures:
             raise self.failures.pop(0)
         if "poison" in log_texts(batch):
@@ -89,6 +95,35 @@ async def test_what_arrives_during_a_send_is_merged_and_poison_goes_alone(connec
     assert [isinstance(result, BadData) for result in results] == [False] * 3 + [True, False]
     assert destination.requests == [["first"], ["a", "b"], ["c"]]
     assert destination.stats.dropped == {("rejected", Signal.LOGS): 1}
+
+
+async def test_one_senders_batch_that_is_too_large_arrives_in_parts_and_in_order(connect):
+    router, destination = connect({})
+    destination.most_bytes = 100_000
+    texts = [f"{n:1000}" for n in range(700)]
+    texts[300] = "x" * 200_000
+    rejected = await router.deliver(logs(*texts), 30)
+    assert rejected.items == 1 and destination.texts == texts[:300] + texts[301:]
+
+
+async def test_halving_ends_when_even_a_small_request_is_too_large(connect):
+    router, destination = connect({})
+    destination.most_bytes = 0
+    with pytest.raises(BadData, match="413"):
+        await router.deliver(logs(*["x" * 1000] * 1000), 30)
+    assert destination.attempts <= 20
+
+
+async def test_a_run_of_rejections_does_not_cost_the_bad_senders_neighbours(connect):
+    router, destination = connect({})
+    poison = logs("poison", resource={"host.name": "bad"})
+    for _ in range(5):
+        with pytest.raises(BadData):
+            await router.deliver(poison, 30)
+    hosts = [f"n{n}" for n in range(50)]
+    good = [logs(host, resource={"host.name": host}) for host in hosts]
+    rejected = await router.deliver(Batch.join([poison, *good]), 30)
+    assert rejected.items == 1 and destination.texts == hosts
 
 
 async def test_a_full_exporter_refuses_before_any_other_gets_the_batch(connect):

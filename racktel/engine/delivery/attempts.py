@@ -10,12 +10,15 @@ from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import Entry, MemoryQueue
-from racktel.errors import BadData, TryAgain, describe
+from racktel.errors import BadData, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch, Part
 from racktel.model.split import split
 
 _REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
-_MOST_HALVINGS = 32  # of one batch, in search of the sender at fault
+# Of one batch, in search of the sender at fault or of a size that fits. While the destination
+# rejects everything there are fewer, but enough to save the neighbours of one bad sender.
+_MOST_HALVINGS, _MOST_HALVINGS_IF_REJECTING = 32, 8
+_SMALL_BYTES = 2**14  # if so little is too large, it is not for its size
 
 
 @dataclass
@@ -138,7 +141,8 @@ class Attempts:
         self, entry: Entry
     ) -> tuple[Exception | None, list[Part], BadData | None]:
         """The failure that stopped it, the parts that were rejected before that, and why."""
-        halvings = _MOST_HALVINGS if self.rejecting_since is None else 0
+        halvings = _MOST_HALVINGS if self.rejecting_since is None else _MOST_HALVINGS_IF_REJECTING
+        size_matters = True
         refused: list[Part] = []
         why = None
         while entry.pieces:
@@ -148,7 +152,13 @@ class Attempts:
                 entry.pieces[0] = unsent
                 if not isinstance(error, BadData):
                     return error, refused, why
-                if halvings and (halves := _halves_by_sender(unsent)):
+                halves = _halves_by_sender(unsent) if halvings else []
+                if halvings and not halves and isinstance(error, TooLarge) and unsent.items > 1:
+                    size_matters &= unsent.size > _SMALL_BYTES
+                    halves = (
+                        split(unsent, unsent.size, -(-unsent.items // 2)) if size_matters else []
+                    )
+                if halves:
                     entry.pieces[:1], halvings = halves, halvings - 1
                     continue
                 refused += unsent.parts

@@ -229,7 +229,7 @@ class Exporter(Component[P]):
     async def send(self, batch: Batch) -> Rejected | None:
         """Return once the destination has the batch.
 
-        Raise BadData if it rejects the batch for good. Any other error is retried;
-        TryAgain can say when.
+        Raise BadData if it rejects the batch for good, or TooLarge if it may take smaller
+        ones. Any other error is retried; TryAgain can say when.
         """
         raise NotImplementedError
