@@ -104,7 +104,7 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         is_new = workload.is_new and id(workload) not in new
         if is_new:
             new[id(workload)] = workload
-        work = SCOPE_WORK + (workload.work if needs.exports_series else workload.work_as_points)
+        work = SCOPE_WORK + (workload.kept if needs.exports_series else workload.kept_as_points)
         uncharged += work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
         if uncharged > 2**20:  # so that a refusal comes before all the rest is learnt
             claim.charge(uncharged, bool(new))

@@ -1,5 +1,6 @@
 """Compiles a layout into Prometheus samples, whose values then come from array operations."""
 
+import bisect
 import math
 from collections.abc import Iterator
 from decimal import Decimal
@@ -15,7 +16,7 @@ from racktel.model.series import COUNT, FIRST_BUCKET, HAS_SUM, SUM, Kind, Metric
 from racktel.model.template import Indices
 
 # Classic buckets must not change between points, so exponential ones fold into a fixed set.
-_FOLDED_POWERS = range(-20, 41)
+_FOLDED_POWERS = np.arange(-20, 41)
 # Names and scope labels stand once in OTLP but in every sample here, so a small request can swell.
 MAX_LAYOUT_TEXT = 128 * 2**20
 _LABEL_OVERHEAD = 16
@@ -104,10 +105,11 @@ def compile_samples(layout: Layout, labeller: Labeller, fold: bool = True) -> Co
         reserved = {"histogram": "le", "summary": "quantile"}.get(family.type)
         if reserved in labels:
             labels[f"exported_{reserved}"] = labels.pop(reserved)
+        plain = tuple(sorted(labels.items()))
+        at = bisect.bisect(plain, (reserved,)) if reserved else 0
+        before, after = plain[:at], plain[at:]
         for recipe in own:
-            pairs = tuple(
-                sorted((*labels.items(), recipe.label) if recipe.label else labels.items())
-            )
+            pairs = (*before, recipe.label, *after) if recipe.label else plain
             name = family.name + recipe.suffix
             samples.append(Sample(family, name, shared.setdefault(pairs, pairs)))
             owners.append(index)
@@ -133,8 +135,7 @@ def _recipes(series: Series) -> Iterator[_Recipe]:
         for index, quantile in enumerate(series.bounds):
             yield _Recipe("", FIRST_BUCKET + index, ("quantile", format_bound(quantile)))
     elif kind is Kind.EXPONENTIAL_HISTOGRAM:
-        for bound, below in _folded_buckets(series):
-            label = "le", format_bound(bound)
+        for label, below in zip(_FOLDED_LABELS, _folded_counts(series), strict=True):
             yield _Recipe("_bucket", FIRST_BUCKET, label, FIRST_BUCKET + 1, below)
     elif series.buckets == len(series.bounds) + 1 and _ascending(series.bounds):
         for index, bound in enumerate(filter(lambda bound: bound != math.inf, series.bounds)):
@@ -153,17 +154,15 @@ def _ascending(bounds: tuple[float, ...]) -> bool:
     return all(low < high for low, high in zip(bounds, bounds[1:], strict=False))
 
 
-def _folded_buckets(series: Series) -> Iterator[tuple[float, float]]:
-    """Each bound, and how many observations outside the zero bucket are at or below it."""
+def _folded_counts(series: Series) -> list[float]:
+    """For each folded bound, how many observations outside the zero bucket are at or below it."""
     point = ExponentialHistogramDataPoint.FromString(series.rest)
     negative = float(sum(point.negative.bucket_counts))
     running = np.cumsum([0.0, *point.positive.bucket_counts]) + negative
-    yield 0.0, negative
-    for power in _FOLDED_POWERS:
-        # Bucket i ends at 2 ** ((i + 1) / 2 ** scale).
-        ending_below = math.floor(power * 2.0 ** max(-30, min(point.scale, 30)))
-        included = max(0, min(ending_below - point.positive.offset, len(running) - 1))
-        yield 2.0**power, float(running[included])
+    # Bucket i ends at 2 ** ((i + 1) / 2 ** scale).
+    ending_below = np.floor(_FOLDED_POWERS * 2.0 ** max(-30, min(point.scale, 30)))
+    included = np.clip(ending_below - point.positive.offset, 0, len(running) - 1)
+    return [negative, *running[included.astype(np.intp)].tolist()]
 
 
 def format_bound(bound: float) -> str:
@@ -175,6 +174,9 @@ def format_bound(bound: float) -> str:
         return f"{number:f}"
     mantissa, _, exponent = f"{number:e}".partition("e")
     return f"{mantissa}e{int(exponent):+03d}"
+
+
+_FOLDED_LABELS = [("le", format_bound(bound)) for bound in (0.0, *(2.0**_FOLDED_POWERS).tolist())]
 
 
 def partition(samples: list[Sample], names: frozenset[str]) -> list[tuple[Labels, Indices]]:

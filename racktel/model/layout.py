@@ -35,6 +35,11 @@ class Layout:
         return lay_out(self.scope, self.series)
 
     @cached_property
+    def can_recur(self) -> bool:
+        """Exemplars and exponential buckets are part of a series, and change in every message."""
+        return not any(one.rest for one in self.series)
+
+    @cached_property
     def float_cells(self) -> NDArray[np.bool_]:
         """Which cells hold the bits of a double. The others are integers."""
         floats = np.zeros(self.cells, np.bool_)

@@ -108,8 +108,7 @@ class Recogniser:
         if known := self.recognise(encoded):  # another request learnt it during a pause
             return known
         blank, row = take_apart(encoded, offsets)
-        # Exemplars and exponential buckets change in every message, so those never repeat.
-        if not any(series.rest for series in layout.series):
+        if layout.can_recur:
             self._remember(bytes(blank), len(encoded), offsets, layout)
         return Frame(layout, row, encoded)
 

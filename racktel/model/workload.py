@@ -25,6 +25,7 @@ SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, how
 
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
+_FOLDED_KEPT = 0.4  # what is compiled for those lives for one step; only their rows stay
 _TEXT_PER_UNIT = 250
 _RECORD_BYTES_PER_UNIT = 32
 _RECORDS_PER_STEP = 1000
@@ -35,7 +36,8 @@ class Workload:
     """A layout's. Each of a histogram's buckets is a series to Prometheus, with all its labels."""
 
     work: int = 0
-    work_as_points: int = 0  # if no exporter takes its distributions apart
+    kept: int = 0  # the part of `work` whose memory outlasts its step
+    kept_as_points: int = 0  # the same if no exporter takes its distributions apart
     is_new: bool = True  # no pipeline has compiled it yet
     cuts: list[tuple[Selection, int]] = field(default_factory=list)
 
@@ -54,6 +56,7 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
     """With `whole_metrics`, no cut goes through a metric. Raises TooLarge."""
     from racktel.model.layout import Selection
 
+    passing = 0.0
     scope_text, series = len(str(tuple(layout.scope))), layout.series
     spans, first, since_cut, total, as_points = [], 0, 0.0, 0.0, 0.0
     for index, one in enumerate(series):
@@ -62,6 +65,7 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
         work = point = 0.5 + text / _TEXT_PER_UNIT
         if metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
             work *= _FOLDED_SAMPLES
+            passing += work * (1 - _FOLDED_KEPT) if one.rest else 0
         elif metric.kind > Kind.SUM:
             work *= one.buckets + 2
         if one.rest:
@@ -74,7 +78,7 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
                 first, since_cut = index, 0.0
             yield
         since_cut, total, as_points = since_cut + work, total + work, as_points + point
-    workload = Workload(round(total), round(as_points))
+    workload = Workload(round(total), round(total - passing), round(as_points))
     for start, end, work in [*spans, (first, len(series), since_cut)] if spans else ():
         workload.cuts.append((Selection(layout, range(start, end)), round(work)))
         yield

@@ -1,6 +1,8 @@
 """Decoding in steps must give what protobuf's own parser gives."""
 
 import json
+import logging
+import tracemalloc
 
 import pytest
 from google.protobuf import json_format
@@ -9,7 +11,10 @@ from hypothesis import strategies as st
 
 from racktel.component.budget import Claim
 from racktel.component.slicing import Needs, slicing
+from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge
+from racktel.formats.labels import Labeller, MappingSettings
+from racktel.formats.prometheus.store import SeriesStore
 from racktel.model.batch import Batch
 from racktel.model.decoding import decoding
 from racktel.model.large_json import json_to_protobuf
@@ -47,6 +52,22 @@ def test_slices_hold_the_same_items_in_the_same_order(shape):
         slices = finish(slicing(decoded(signal, body), Needs(True, True, False), claim)).batches
     assert len(slices) > 3
     assert items(signal, *(one.encode() for one in slices)) == items(signal, body)
+
+
+def test_exponential_histograms_take_no_more_memory_than_they_are_charged():
+    store = SeriesStore(Labeller(MappingSettings(), {}), Stats(logging.getLogger()), 300, 10**6)
+    batch = decoded(*otlp.COSTLY["exponential"]("n1", 0.2))
+    with Claim("peer") as claim:
+        slices = finish(slicing(batch, Needs(True, True, False), claim)).batches
+    tracemalloc.start()
+    try:
+        for one in slices:
+            store.update(one, 0)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert store.series == 300 * 65
+    assert peak < claim.cost < 300 * 25_000
 
 
 def test_a_relay_alters_no_byte_and_a_merging_processor_gets_whole_metrics():

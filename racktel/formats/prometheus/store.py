@@ -48,7 +48,7 @@ class _Lines:
 
     def __init__(self, compiled: Compiled, chosen: Indices, more_follow: bool) -> None:
         samples = [compiled.samples[i] for i in chosen.tolist()]
-        heads = [text.line_head(sample.name, sample.labels, more_follow) for sample in samples]
+        heads = text.line_heads(samples, more_follow)
         self.chosen = chosen
         self.series = compiled.values.series[chosen]
         # With the type, or a gauge x_count would be written into the row of a histogram x.
@@ -68,8 +68,8 @@ class _Group(NamedTuple):
 
 
 class _Plan:
-    def __init__(self, compiled: Compiled) -> None:
-        self.compiled = compiled
+    def __init__(self, layout: Layout, labeller: Labeller) -> None:
+        self.compiled = compile_samples(layout, labeller)
         self._shared: BoundedCache[frozenset[str], set[tuple[str, str]]] = BoundedCache(16)
         self._groups: BoundedCache[tuple[frozenset[str], Labels], list[_Group]] = BoundedCache(32)
 
@@ -197,7 +197,7 @@ class SeriesStore:
         self._expiry = expiry
         self._series = Shares(max_series)
         self._text = Shares(max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT))
-        self._plans = PerLayout(lambda layout: _Plan(compile_samples(layout, labeller)))
+        self._plans = PerLayout(lambda layout: _Plan(layout, labeller))
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
@@ -240,7 +240,9 @@ class SeriesStore:
         self, resource: ResourceLabels, frame: Frame, arrival: _Arrival
     ) -> dict[tuple[str, str], int]:
         """Returns the number of points lost, by reason and explanation."""
-        plan, lost = self._plans(frame.layout), Counter[tuple[str, str]]()
+        layout, lost = frame.layout, Counter[tuple[str, str]]()
+        # A kept plan would live as long as the request, and is several times the size of its rows.
+        plan = self._plans(layout) if layout.can_recur else _Plan(layout, self._labeller)
         if unusable := plan.compiled.unusable:
             why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
             lost["untranslatable", why] = unusable

@@ -1,6 +1,8 @@
 """The pieces of Prometheus's text format."""
 
 import re
+from collections.abc import Iterable
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 
 from racktel.formats.labels import Labels
 from racktel.formats.names import LEGACY_METRIC_NAME
-from racktel.formats.samples import Family, format_bound
+from racktel.formats.samples import Family, Sample, format_bound
 
 _LEGACY_LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 
@@ -30,24 +32,27 @@ def family_header(family: Family) -> bytes:
     return _encoded(f"# HELP {name} {_escaped(family.help)}\n# TYPE {name} {family.type}\n")
 
 
-def label_text(labels: Labels) -> str:
-    return ",".join(
-        f"{name if _LEGACY_LABEL_NAME.fullmatch(name) else _quoted(name)}={_quoted(value)}"
-        for name, value in labels
-    )
+def _pair_text(pair: tuple[str, str]) -> str:
+    name, value = pair
+    return f"{name if _LEGACY_LABEL_NAME.fullmatch(name) else _quoted(name)}={_quoted(value)}"
 
 
-def line_head(name: str, labels: Labels, more_follow: bool) -> bytes:
-    """A line up to its resource's labels, which `line_middle` adds."""
+def line_heads(samples: Iterable[Sample], more_follow: bool) -> list[bytes]:
+    """Each line up to its resource's labels, which `line_middle` adds."""
+    pair_text = cache(_pair_text)  # neighbouring lines share most of their labels
+    return [_line_head(name, map(pair_text, labels), more_follow) for _, name, labels in samples]
+
+
+def _line_head(name: str, labels: Iterable[str], more_follow: bool) -> bytes:
     opening, inside = (name, []) if LEGACY_METRIC_NAME.fullmatch(name) else ("", [_quoted(name)])
-    inside += [label_text(labels)] if labels else []
+    inside += labels
     if more_follow:
         return _encoded(opening + "{" + ",".join([*inside, ""]))
     return _encoded(opening + "{" + ",".join(inside) + "}" if inside else opening)
 
 
 def line_middle(labels: Labels) -> bytes:
-    return _encoded(label_text(labels) + "} ") if labels else b" "
+    return _encoded(",".join(map(_pair_text, labels)) + "} ") if labels else b" "
 
 
 def value_texts(values: NDArray[np.float64]) -> list[bytes]:
