@@ -1,5 +1,6 @@
 """OTLP/gRPC. Requests stay bytes: grpcio is given no deserialiser."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from racktel.model.schema import grpc_service
 from racktel.net.acceptor import descriptors_set_aside
 from racktel.net.address import join_address, split_address
 from racktel.net.auth import authenticator, make_origin
+from racktel.net.grpc_connections import keep_room
 from racktel.net.grpc_reads import WINDOW_OPTIONS, MessageReader
 from racktel.net.otlp_status import STATUS_TRAILER, response_for, status_for
 from racktel.net.tls import HANDSHAKE_SECONDS, load_server
@@ -26,7 +28,7 @@ from .settings import GrpcSettings
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _SHARE_OF_DEADLINE = 0.8  # the refusal must still get back in time
 _SHUTDOWN_SECONDS = 5
-_PLAIN_HANDSHAKE_SECONDS = 5  # grpcio cannot evict, so silent connections must time out soon
+_PLAIN_HANDSHAKE_SECONDS = 5  # so that silent connections leave soon
 
 
 class OtlpGrpcServer:
@@ -91,6 +93,8 @@ class OtlpGrpcServer:
             raise RacktelError(f"cannot listen on {settings.endpoint}: {cause}") from None
         self._server = server
         await server.start()
+        keeping = asyncio.create_task(keep_room(self.port, connections, self._receiver.stats))
+        self._held.callback(keeping.cancel)
         protocol = "gRPC with TLS" if self._certificates else "gRPC"
         self._receiver.log.info("listening for %s on %s:%d", protocol, host, self.port)
 

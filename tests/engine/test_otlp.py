@@ -25,6 +25,7 @@ from racktel.exporters.otlp_grpc import OtlpGrpcExporter
 from racktel.exporters.otlp_http import OtlpHttpExporter
 from racktel.model.points import points
 from racktel.model.signal import Signal
+from racktel.net import grpc_connections
 from racktel.receivers.otlp.receiver import OtlpReceiver
 from racktel.testing import build, running, value
 from tests.otlp_data import log_texts, logs
@@ -91,6 +92,26 @@ async def test_the_sdk_sends_all_signals(receiver, protocol, compression, monkey
     [span] = got[Signal.TRACES].message().resource_spans[0].scope_spans[0].spans
     assert int.from_bytes(span.trace_id) == trace_id
     assert got[Signal.LOGS].origin["client.address"] == "127.0.0.1"
+
+
+async def test_leaked_grpc_channels_make_way_for_a_new_sender(monkeypatch):
+    monkeypatch.setattr(grpc_connections, "_CHECK_SECONDS", 0.05)
+    listener = {"endpoint": "127.0.0.1:0", "max_connections": 10}
+    receiver = build(OtlpReceiver, {"protocols": {"grpc": listener}})
+    await receiver.start()
+    address = f"127.0.0.1:{receiver.servers['grpc'].port}"
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]
+    channels = [grpc.aio.insecure_channel(address, options) for _ in range(25)]
+    try:
+        for channel in [*channels, channels[0]]:  # the first has had to reconnect
+            await channel.unary_unary(LOGS_CALL)(
+                logs("a").encode(), timeout=60, wait_for_ready=True
+            )
+        assert len(receiver.context.outlet.batches) == 26
+        assert receiver.stats.losses.worst(2)[0]["refused"]["too_many_connections"] >= 15
+    finally:
+        await asyncio.gather(*(channel.close() for channel in channels))
+        await receiver.stop()
 
 
 EXPORTERS = [
