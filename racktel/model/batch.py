@@ -64,9 +64,13 @@ class Batch:
         self, signal: Signal, parts: Iterable[Part], origin: Mapping[str, str] = _NO_ORIGIN
     ) -> None:
         self.signal = signal
-        self.parts = tuple(part for part in parts if part[1].items)
+        kept, self.items = [], 0
+        for part in parts:
+            if items := part[1].items:
+                kept.append(part)
+                self.items += items
+        self.parts = tuple(kept)
         self.origin = origin
-        self.items = sum(chunk.items for _, chunk in self.parts)
         self._size = -1
 
     @staticmethod
@@ -89,7 +93,7 @@ class Batch:
     def join(batches: list[Batch]) -> Batch:
         if len(batches) == 1:
             return batches[0]
-        return Batch(batches[0].signal, (part for batch in batches for part in batch.parts))
+        return Batch(batches[0].signal, [part for batch in batches for part in batch.parts])
 
     def with_parts(self, parts: Iterable[Part]) -> Batch:
         return Batch(self.signal, parts, self.origin)
@@ -98,7 +102,7 @@ class Batch:
     def size(self) -> int:
         """At least the length of `encode()`, and close to it."""
         if self._size < 0:
-            self._size = sum(part_size(part) for part in self.parts)
+            self._size = sum(map(part_size, self.parts))
         return self._size
 
     def encode(self) -> bytes:

@@ -109,10 +109,11 @@ class Frame:
     Frames are shared between pipelines, so never change a row in place.
     """
 
-    __slots__ = ("_encoded", "layout", "row")
+    __slots__ = ("_encoded", "items", "layout", "row")
 
     def __init__(self, layout: Layout, row: Words, encoded: bytes | None = None) -> None:
         self.layout = layout
+        self.items = layout.count
         self.row = row
         self._encoded = encoded  # as it arrived, so that relaying alters no byte
 
@@ -132,10 +133,6 @@ class Frame:
         """Every cell as a double. Integers past 2^53 are rounded, so add up `values` instead."""
         values = self.values
         return np.where(self.layout.float_cells, values.view(np.float64), values.view(np.int64))
-
-    @property
-    def items(self) -> int:
-        return self.layout.count
 
     @property
     def is_encoded(self) -> bool:

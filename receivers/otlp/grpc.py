@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -82,7 +81,7 @@ class OtlpGrpcServer:
             ]
         )
         for service, method, signal in self._methods():
-            export: Any = grpc.stream_unary_rpc_method_handler(partial(self._export, signal))
+            export: Any = grpc.stream_unary_rpc_method_handler(self._handler(signal))
             handler = grpc.method_handlers_generic_handler(service, {method: export})
             server.add_generic_rpc_handlers([handler])
         host, port = split_address(settings.endpoint)
@@ -97,6 +96,14 @@ class OtlpGrpcServer:
         self._held.callback(keeping.cancel)
         protocol = "gRPC with TLS" if self._certificates else "gRPC"
         self._receiver.log.info("listening for %s on %s:%d", protocol, host, self.port)
+
+    def _handler(self, signal: Signal) -> Callable[[object, Any], Awaitable[bytes]]:
+        """A plain function: grpcio inspects it twice a call, which is slow for a `partial`."""
+
+        async def export(_messages: object, call: Any) -> bytes:
+            return await self._export(signal, call)
+
+        return export
 
     def _methods(self) -> Iterable[tuple[str, str, Signal]]:
         """Each one's service, name and signal."""
@@ -136,7 +143,7 @@ class OtlpGrpcServer:
         shown = headers if settings.include_metadata else ()
         return make_origin(address, login, certificate, shown, checker.header if checker else "")
 
-    async def _export(self, signal: Signal, _messages: object, call: Any) -> bytes:
+    async def _export(self, signal: Signal, call: Any) -> bytes:
         timeout: float = self._settings.ack_timeout
         if (remaining := call.time_remaining()) is not None:
             timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
@@ -161,5 +168,5 @@ class OtlpGrpcServer:
             call.set_details(status.message)
             call.set_trailing_metadata([(STATUS_TRAILER, status.SerializeToString())])
             return b""
-        reply: bytes = response_for(signal, rejected).SerializeToString()
+        reply: bytes = response_for(signal, rejected).SerializeToString() if rejected else b""
         return reply

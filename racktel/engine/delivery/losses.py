@@ -32,12 +32,12 @@ class Itemised(Rejected):
 
 
 def add_rejected(first: Rejected | None, second: Rejected | None) -> Rejected | None:
+    if not (first and second):
+        return first or second
     if isinstance(first, Itemised) and isinstance(second, Itemised):
         return Itemised.of([*first.losses, *second.losses])
-    if first and second:
-        message = second.message if second.items or not first.items else first.message
-        return Rejected(first.items + second.items, message)
-    return first or second
+    message = second.message if second.items or not first.items else first.message
+    return Rejected(first.items + second.items, message)
 
 
 def worse(first: Rejected | None, second: Rejected | None) -> Rejected | None:

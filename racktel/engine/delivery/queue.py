@@ -101,11 +101,11 @@ class MemoryQueue:
         if not self._entries:
             return True
         settings = self._settings
-        after = {
-            "requests": len(self) + len(batches),
-            "items": self.items + sum(batch.items for batch in batches),
-            "bytes": self.bytes + sum(batch.size for batch in batches),
-        }
+        after = {"requests": len(self._entries), "items": self.items, "bytes": self.bytes}
+        for batch in batches:
+            after["requests"] += 1
+            after["items"] += batch.items
+            after["bytes"] += batch.size
         if settings.queue_size and after[settings.sizer] > settings.queue_size:
             return False
         return after["bytes"] + after["requests"] * ENTRY_OVERHEAD <= self.capacity_bytes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from racktel.component import Processor, Rejected, Sink
+from racktel.component import Component, Processor, Rejected, Sink
 from racktel.component.budget import Claim, current_claim
 from racktel.component.senders import peer_of, sender_of
 from racktel.component.slicing import Needs, Slices, sliced
@@ -32,7 +32,8 @@ class Route:
     sinks: list[Sink[Any]]
 
     def __post_init__(self) -> None:
-        self.needs = Needs.of(self.processors, [*self.sinks, *(s.exporter for s in self.senders)])
+        self._exporters: list[Component[Any]] = [*(s.exporter for s in self.senders), *self.sinks]
+        self.needs = Needs.of(self.processors, self._exporters)
         for sender in self.senders:
             has_company = len(self.senders) + len(self.sinks) > 1
             sender.gives_way = has_company and sender.exporter.gives_way and sender.queue.durable
@@ -63,7 +64,7 @@ class Route:
             batch = result
             processor.stats.count("outgoing", batch.signal, batch.items)
             processor.stats.show_taps(batch)
-        for exporter in (*(sender.exporter for sender in self.senders), *self.sinks):
+        for exporter in self._exporters:
             exporter.stats.show_taps(batch)
         return batch
 
@@ -137,7 +138,9 @@ class Router:
             with Claim(peer_of(batch.origin)):
                 return await Router.deliver(self, batch, timeout)
         # A relay's request has many senders. The one with the most in it answers for its cost.
-        claim.sender = sender_of(max(batch.parts, key=lambda part: part[1].items)[0], batch.origin)
+        parts = batch.parts
+        largest = parts[0] if len(parts) == 1 else max(parts, key=lambda part: part[1].items)
+        claim.sender = sender_of(largest[0], batch.origin)
         self.stats.show_taps(batch)
         mistimed, timely = None, []
         try:
