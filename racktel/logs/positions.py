@@ -34,6 +34,7 @@ class Positions(Generic[T]):
         self._next_save = 0.0
         self._writing: asyncio.Future[None] | None = None
         self.is_damaged = False
+        self.saved_ns = 0  # when what `load` found was written
 
     def storage(self) -> QueueStorage[Any] | None:
         """Raises ConfigError."""
@@ -55,6 +56,7 @@ class Positions(Generic[T]):
             if saved.format > FORMAT:
                 self._path = None
                 raise RacktelError(f"{path} was written by a newer release of racktel")
+            self.saved_ns = path.stat().st_mtime_ns
             return msgspec.json.decode(saved.position, type=self._kind)
         except FileNotFoundError:
             return None

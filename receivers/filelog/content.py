@@ -2,10 +2,12 @@
 
 import gzip
 import os
+import re
 import stat
 import zlib
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_OTHER_ARCHIVE = re.compile(rb"\xfd7zXZ\0|BZh[1-9]1AY&SY|\x28\xb5\x2f\xfd")  # xz, bzip2, zstd
 
 
 class LogFile:
@@ -19,10 +21,12 @@ class LogFile:
             self.status = os.fstat(self._file.fileno())
             if not stat.S_ISREG(self.status.st_mode):
                 raise OSError(0, "it is not a regular file")
-            is_packed = unpack and os.pread(self._file.fileno(), 2, 0) == _GZIP_MAGIC
+            magic = os.pread(self._file.fileno(), 10, 0) if unpack else b""
         except OSError:
             self._file.close()
             raise
+        self.is_other_archive = bool(_OTHER_ARCHIVE.match(magic))
+        is_packed = magic.startswith(_GZIP_MAGIC)
         self._unpacked = gzip.GzipFile(fileobj=self._file) if is_packed else None
         self._window = 0, b""  # gzip can only go back by starting again
 

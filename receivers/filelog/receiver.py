@@ -49,7 +49,7 @@ class FilelogReceiver(LogFollower[FilelogSettings]):
 
     async def start(self) -> None:
         saved = self._positions.load()
-        self._tracker.restore(saved or [])
+        self._tracker.restore(saved or [], self._positions.saved_ns)
         self._from_end &= saved is None and not self._positions.is_damaged
         await super().start()
         # What is written once the tier is ready must not count as lying before "the end".

@@ -7,15 +7,23 @@ from functools import lru_cache
 
 from .tail import Tail
 
-_SUFFIX = re.compile(r"(?<=.)([._-]\d[\d._:T-]{0,40}|\.old)?(\.gz)?\Z", re.ASCII)
+_PACKED = re.compile(r"(?<=.)\.(gz|xz|bz2|zst)\Z")
+_SUFFIX = re.compile(r"(?<=.)([._-]\d[\d._:T-]{0,40}(\.old)?|\.old)\Z", re.ASCII)
+# Narrower, since `worker-1.log` and `slurm-4242.out` are logs in their own right.
+_BEFORE_EXTENSION = re.compile(
+    r"(?<=.)(\.\d{1,3}|[._-]20\d\d-?[01]\d-?[0-3]\d[\d._:T-]{0,30})(?=\.[a-z]+\Z)", re.ASCII
+)
 _MOST_RELATIVES = 64
 
 
 @lru_cache(maxsize=4096)
 def unrotated(path: str) -> str:
-    """`app.log` for `app.log.1`, `app.log-20260301` and `app.log.2.gz`."""
+    """`app.log` for `app.log.1`, `app.log-20260301`, `app.log.2.gz` and `app.1.log`."""
     folder, slash, name = path.rpartition("/")
-    return folder + slash + _SUFFIX.sub("", name, 1)
+    name = _PACKED.sub("", name)
+    return (
+        folder + slash + (_SUFFIX if _SUFFIX.search(name) else _BEFORE_EXTENSION).sub("", name, 1)
+    )
 
 
 def earlier_names(name: str) -> Iterator[str]:
@@ -33,18 +41,23 @@ class Relatives:
     """
 
     def __init__(self, tails: Iterable[Tail]) -> None:
-        self._by_name: dict[str, list[Tail]] = {}
+        self._by_name: dict[str, list[Tail]] = {}  # with and without its folder
+        self._by_family: dict[str, list[Tail]] = {}
         for tail in tails:
             self.add(tail)
 
     def add(self, tail: Tail) -> None:
-        self._by_name.setdefault(os.path.basename(tail.path), []).append(tail)
-        self._by_name.setdefault(os.path.abspath(unrotated(tail.path)), []).append(tail)
+        path = os.path.abspath(tail.path)
+        self._by_name.setdefault(path, []).append(tail)
+        self._by_name.setdefault(os.path.basename(path), []).append(tail)
+        self._by_family.setdefault(unrotated(path), []).append(tail)
 
     def of(self, path: str) -> list[Tail]:
-        name = os.path.basename(path)
-        keys = {*earlier_names(name)} - {name}
+        """Those of its own folder first: thousands of others may have a log of the same name."""
+        folder, name = os.path.split(path := os.path.abspath(path))
+        names = sorted({*earlier_names(name)} - {name})
+        groups = [self._by_name.get(os.path.join(folder, earlier), []) for earlier in names]
         if name.endswith(".gz"):  # it may have been renamed as it was packed
-            keys.add(os.path.abspath(unrotated(path)))
-        found = (t for key in keys for t in self._by_name.get(key, [])[-_MOST_RELATIVES:])
-        return list(dict.fromkeys(found))
+            groups.append(self._by_family.get(unrotated(path), []))
+        groups += [self._by_name.get(earlier, []) for earlier in names]
+        return list(dict.fromkeys(t for group in groups for t in group[-_MOST_RELATIVES:]))

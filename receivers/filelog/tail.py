@@ -21,7 +21,7 @@ class FileMark(msgspec.Struct, frozen=True):
     check: int = 0  # of the bytes just before
     records: int = 0
     skipping: bool = False
-    is_end: bool = False  # of an archive that `start_at: end` passed over
+    is_end: bool = False  # of an archive that is passed over
 
     @property
     def checked(self) -> int:

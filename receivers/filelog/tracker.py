@@ -43,11 +43,13 @@ class FileTracker:
         self._open: OrderedDict[Tail, None] = OrderedDict()
         # A search can race with the rotation's later steps, so it is repeated.
         self._rotations: deque[dict[str, int]] = deque(maxlen=5)
+        self._stopped_ns = 0  # until the first scan after a restart
         self.tails: list[Tail] = []
         self.retired: list[Tail] = []  # a copy or an archive of one of these may yet turn up
         self.complaints: list[str] = []
 
-    def restore(self, saved: list[SavedTail]) -> None:
+    def restore(self, saved: list[SavedTail], saved_ns: int) -> None:
+        self._stopped_ns = saved_ns
         for one in saved:
             (self.retired if one.is_retired else self.tails).append(Tail.restored(one))
 
@@ -103,12 +105,15 @@ class FileTracker:
             elif tail.path == path:
                 continue
             rotated[path] = min(rotated.get(path, modified_ns), modified_ns)
-        self._rotations.appendleft(rotated)
-        rotated = {path: ns for earlier in self._rotations for path, ns in earlier.items()}
         live = dict.fromkeys(self.tails)
         for tail in lost:
             del live[tail]
         known = {tail.inode for tail in live}
+        if self._stopped_ns:  # a log that began meanwhile may have been rotated too
+            begun = (one.location for inode, one in matched.items() if inode not in known)
+            rotated, self._stopped_ns = dict.fromkeys(begun, self._stopped_ns) | rotated, 0
+        self._rotations.appendleft(rotated)
+        rotated = {path: ns for earlier in self._rotations for path, ns in earlier.items()}
         sightings = {inode_of(one.status): one for one in self._beside(rotated)} | matched
         newcomers = [one for inode, one in sightings.items() if inode not in known]
         if newcomers:
@@ -280,7 +285,9 @@ class FileTracker:
 
     def _begin(self, one: _Sighting, file: LogFile, from_end: bool) -> Tail:
         tail = Tail(one.rotated_from or one.location, _NO_INODE)
-        if from_end and file.is_packed:
+        if file.is_other_archive and not from_end:
+            self.complain(f"{one.location} is not read: of archives, only gzip is unpacked")
+        if file.is_other_archive or (from_end and file.is_packed):
             tail.read = FileMark(is_end=True)
         else:
             tail.move_to(file, file.status.st_size if from_end else file.start_of_text())

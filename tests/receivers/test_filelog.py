@@ -105,7 +105,61 @@ async def test_each_line_comes_once_and_in_order_through_rotations(tmp_path, how
     assert seen == written
 
 
-@pytest.mark.parametrize("how", ["rename", "copy"])
+def logrotate(folder, pattern, *directives):
+    rules = folder / "logrotate.conf"
+    rules.write_text("\n".join([f"{folder}/{pattern} {{", "rotate 9", *directives, "}\n"]))
+    rules.chmod(0o644)
+    subprocess.run(
+        [program("logrotate"), "-f", "-s", folder / "logrotate.state", rules], check=True
+    )
+
+
+@pytest.mark.parametrize("include", ["app.log", "app*"])
+@pytest.mark.parametrize("how", ["create", "copytruncate"])
+@pytest.mark.parametrize(
+    "naming", ["", "compress", "extension .log", "extension .log\ncompress", "addextension .old"]
+)
+async def test_logrotate_works_on_old_and_new_logs_during_a_stop(
+    tmp_path, monkeypatch, naming, how, include
+):
+    monkeypatch.setattr("racktel.receivers.filelog.rotation._MOST_RELATIVES", 4)
+    written = []
+
+    async def write(folders):
+        await asyncio.sleep(0.02)  # a file's time has a coarse clock
+        for folder in folders:
+            (tmp_path / folder).mkdir(mode=0o755, exist_ok=True)
+            written.append(f"{folder} {len(written):02}")
+            append(tmp_path / folder / "app.log", written[-1])
+
+    await write("abcdef")
+    async with following(tmp_path, f"*/{include}") as receiver:
+        seen = await settled(receiver, written[-1])
+    for _ in range(2):
+        await write("abcdefg")
+        logrotate(tmp_path, "*/app.log", how, naming)
+    await write("abcdefg")
+    async with following(tmp_path, f"*/{include}") as receiver:
+        await until(lambda: {*seen, *bodies(receiver)} == set(written), 20)
+        seen += await settled(receiver, written[-1])
+    assert sorted(seen, key=lambda line: line[0]) == sorted(written)
+
+
+@pytest.mark.parametrize("include", ["app.log", "app*"])
+async def test_an_archive_that_is_not_gzip_is_named_and_not_read_as_text(tmp_path, caplog, include):
+    log = tmp_path / "app.log"
+    log.touch()
+    async with following(tmp_path, include):
+        await asyncio.sleep(0.02)
+    append(log, "one")
+    logrotate(tmp_path, "app.log", "compress", f"compresscmd {program('xz')}", "compressext .xz")
+    append(log, "two")
+    async with following(tmp_path, include) as receiver:
+        assert await settled(receiver, "two") == ["two"]
+    assert "app.log.1.xz is not read" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["create", "copytruncate"])
 def test_a_file_written_and_rotated_while_the_tier_is_killed_arrives_whole(
     processes, tmp_path, how
 ):
@@ -132,7 +186,7 @@ def test_a_file_written_and_rotated_while_the_tier_is_killed_arrives_whole(
         node.kill()
         node.wait()
         write()
-        rotate(log, how)
+        logrotate(tmp_path, "app.log", how)
         write()
     processes.racktel("node", only_logs, env=env)
     assert eventually(lambda: set(kept()) == set(written))
