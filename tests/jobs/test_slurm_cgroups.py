@@ -109,6 +109,7 @@ def test_cpu_time_peak_memory_and_state_agree_with_sacct(tmp_path):
         about = name, row, report
         assert row["State"].split()[0] == full.state == STATES.get(name, "COMPLETED"), about
         assert row["ExitCode"] == full.exit_code
+        assert seen.application == full.application == "Python", about
         assert (seen.cpus, seen.shared) == (int(row["AllocCPUS"]), True), about
         slack = 0.15 + report.get("job.cpu.estimated_time", 0)
         cpu = pytest.approx(seconds(row["TotalCPU"]), rel=0.02, abs=slack)

@@ -118,6 +118,9 @@ class _Sizing:
         if each * tasks > job.cpus / 2:
             return keep(f"{seen}.")
         self._cores = each * tasks // nodes
+        if self._slowed() >= _TIGHT * (self._limits.time or math.inf):
+            self._cores = None
+            return keep(f"{seen}, but with fewer it might not end within the queue's limit.")
         options = f"--ntasks={tasks}", f"--cpus-per-task={each}"
         reason = f"{seen}. If it should run in parallel, mend that instead."
         return ResourceAdvice("cpus", job.cpus, each * tasks, options, reason)
@@ -129,18 +132,16 @@ class _Sizing:
             amount = min(
                 _round_up(amount, _memory_step), max(self._limits.memory or math.inf, given)
             )
-            mib = math.ceil(amount / MIB)
-            option = f"--mem={mib}M" if mib % 1024 else f"--mem={mib // 1024}G"
-            return ResourceAdvice("memory", given, mib * MIB, (option,), reason)
+            return ResourceAdvice("memory", given, amount, (_memory_option(amount),), reason)
 
         def keep(reason: str) -> ResourceAdvice:
             if given and self._cores:  # where memory comes with each CPU, it would go with them
-                mib = math.ceil(given / MIB)
-                return ResourceAdvice("memory", given, mib * MIB, (f"--mem={mib}M",), reason)
+                return ResourceAdvice("memory", given, given, (_memory_option(given),), reason)
             return ResourceAdvice("memory", given or None, None, (), reason)
 
         if not given:
-            return keep("Its memory limit is not known.")
+            warning = " If it comes with each CPU, fewer will bring less: set --mem."
+            return keep("Its memory limit is not known." + warning * bool(self._cores))
         most = max(map(_memory_reached, self._every))
         is_full = self._whole_node or given >= (self._limits.memory or math.inf)
         if run.ran_out_of_memory:
@@ -154,7 +155,9 @@ class _Sizing:
         if most >= _TIGHT * given and self._whole_node is False and not is_full:
             # Accounting's sum over tasks can pass the limit though the job never did.
             if run.demand.is_memory_sampled or most <= given:
-                return ask(most * self._settings.memory_margin, f"{seen}, which is close.")
+                return ask(
+                    max(most * self._settings.memory_margin, given), f"{seen}, which is close."
+                )
         if doubt := self._doubt(run):
             return keep(doubt)
         if not run.demand.memory:
@@ -176,12 +179,13 @@ class _Sizing:
     def time(self) -> ResourceAdvice:
         """After `cpus`, since fewer of them may take longer."""
         job, given = self._job, self._job.time_limit
+        ceiling = max(self._limits.time or math.inf, given or 0)
 
         def keep(reason: str) -> ResourceAdvice:
             return ResourceAdvice("time", given, None, (), reason)
 
         def ask(seconds: float, reason: str) -> ResourceAdvice:
-            seconds = min(_round_up(seconds, _time_step), self._limits.time or math.inf)
+            seconds = min(_round_up(seconds, _time_step), ceiling)
             return ResourceAdvice(
                 "time", given, seconds, (f"--time={_slurm_time(seconds)}",), reason
             )
@@ -189,7 +193,7 @@ class _Sizing:
         if not given:
             return keep("Its time limit is not known.")
         longest = max(self._times().values())
-        can_rise = given < (self._limits.time or math.inf)
+        can_rise = given < ceiling
         margin = self._settings.time_margin
         if job.state == "TIMEOUT":
             if self._run.has("stall"):
@@ -207,7 +211,7 @@ class _Sizing:
             return keep("A similar run ran out of time with as much.")
         if max(longest, slowed) >= _TIGHT * given and can_rise:
             why = "with fewer CPUs it may take longer" if slowed > longest else "that is close"
-            return ask(max(longest * margin, slowed / _TIGHT**2), f"{seen}, and {why}.")
+            return ask(max(longest * margin, slowed / _TIGHT**2, given), f"{seen}, and {why}.")
         if doubt := self._doubt(self._run):
             return keep(doubt)
         needs = [one.job.runtime or 0 for one in self._sound]
@@ -316,6 +320,11 @@ def _memory_step(amount: float) -> int:
 
 def _time_step(seconds: float) -> int:
     return 300 if seconds < 3600 else 900 if seconds < 6 * 3600 else 3600
+
+
+def _memory_option(amount: float) -> str:
+    mib = math.ceil(amount / MIB)
+    return f"--mem={mib}M" if mib % 1024 else f"--mem={mib // 1024}G"
 
 
 def _slurm_time(seconds: float) -> str:

@@ -46,7 +46,7 @@ def figure_of(job: Job, name: str) -> float | None:
     return job.metrics.get(name) if coverage and not coverage.is_thin else None
 
 
-class Condition(NamedTuple):
+class FigureCondition(NamedTuple):
     figure: Measure
     sign: str
     value: float
@@ -60,7 +60,7 @@ class Condition(NamedTuple):
         return f"{self.figure.title}: {with_unit(found, self.figure.unit)}"
 
 
-def parse_conditions(text: str) -> list[Condition]:
+def parse_conditions(text: str) -> list[FigureCondition]:
     """One, or several joined by `and`. Raises ValueError."""
     if len(text) > _LONGEST:
         raise ValueError(f"a condition has at most {_LONGEST} characters")
@@ -71,7 +71,7 @@ def parse_conditions(text: str) -> list[Condition]:
             raise ValueError(f"`{part[:60]}` is not a condition such as `nodes >= 4`")
         if (name := found[1].lower()) not in FIGURES:
             raise ValueError(f"there is no figure `{name[:60]}`; {suggest(name, FIGURES)}")
-        conditions.append(Condition(FIGURES[name], found[2], _value(FIGURES[name], found[3])))
+        conditions.append(FigureCondition(FIGURES[name], found[2], _value(FIGURES[name], found[3])))
     return conditions
 
 

@@ -11,7 +11,7 @@ from racktel.config.settings import Settings
 from racktel.errors import BadData, ConfigError
 from racktel.jobs.advice.settings import AdviceSettings
 from racktel.jobs.analysis.applications import Applications, ApplicationSettings
-from racktel.jobs.analysis.conditions import Condition, parse_conditions
+from racktel.jobs.analysis.conditions import FigureCondition, parse_conditions
 from racktel.jobs.analysis.findings.evidence import ActivitySettings
 from racktel.jobs.analysis.findings.rule import Rules, installed_rules
 from racktel.jobs.analysis.site import FindingSettings, SiteRules
@@ -70,7 +70,7 @@ class _Reader:
         self._classes |= {name: kind.settings_class for name, kind in kinds.items()}
         self._thresholds: dict[str, dict[str, Node]] = {}  # by rule; two codes may share one
         self._findings: dict[str, FindingSettings] = {}
-        self._conditions: dict[str, list[Condition]] = {}
+        self._conditions: dict[str, list[FigureCondition]] = {}
         self._applications: dict[str, ApplicationSettings] = {}
         self._launchers: list[str] = []
         self._advice = AdviceSettings()
@@ -118,7 +118,7 @@ class _Reader:
             homes = shared | dict.fromkeys(field_types(self._classes[rule]), rule)
             self._read_thresholds(thresholds, f"{path}.thresholds", homes)
 
-    def _read_conditions(self, node: Node, path: str) -> list[Condition]:
+    def _read_conditions(self, node: Node, path: str) -> list[FigureCondition]:
         conditions = []
         if not (items := sequence(node, path)):
             raise node.error(path, "expected a condition such as `nodes >= 4`, or a list of them")

@@ -9,7 +9,7 @@ from typing import Literal
 from racktel.config.settings import Settings, setting
 from racktel.jobs.advice.settings import AdviceSettings
 from racktel.jobs.analysis.applications import Applications
-from racktel.jobs.analysis.conditions import Condition
+from racktel.jobs.analysis.conditions import FigureCondition
 from racktel.jobs.model import Finding, Job, Severity
 
 _LONGEST_TEXT = 2000
@@ -78,7 +78,9 @@ class FindingSettings(Settings):
 @dataclass(frozen=True)
 class SiteRules:
     findings: Mapping[str, FindingSettings] = field(default_factory=dict)  # by code
-    conditions: Mapping[str, Sequence[Condition]] = field(default_factory=dict)  # of its own codes
+    conditions: Mapping[str, Sequence[FigureCondition]] = field(
+        default_factory=dict
+    )  # of its own codes
     applications: Applications = field(default_factory=Applications)
     advice: AdviceSettings = field(default_factory=AdviceSettings)
 

@@ -66,6 +66,7 @@ class SimulatedRun:
     id: int = 0
     shown_id: str = ""  # of an array's task
     user: str = ""
+    program: str = ""  # an executable, or a script for Python
     submit: float = 0.0
     start: float = 0.0
     time_limit: int = 0

@@ -20,6 +20,7 @@ from racktel.demo.cluster.world.model import (
 from racktel.demo.cluster.world.workloads import slots_of
 
 _POOLS = {"shared": 2, "gpu": 2, "whole": 8, "wide": 96}  # and their nodes
+_PROGRAMS = "gmx_mpi", "lmp", "vasp_std", "wrf.exe"
 _FAULTY = 0.3
 _IDS_A_SITE = 10_000
 _CLEANING_SECONDS = 3  # from one job's end until its CPUs are given out again
@@ -164,6 +165,7 @@ class _Scheduler:
         if not run.id:
             run.id, self._next_id = self._next_id, self._next_id + 1
         run.user = f"sim-user{run.id % 7 + 1}"
+        run.program = "train.py" if run.gpus else _PROGRAMS[run.id % len(_PROGRAMS)]
         for task in run.tasks:
             task.cache = np.minimum(task.cache, run.memory - task.need)
             task.node.work.append((run, task))

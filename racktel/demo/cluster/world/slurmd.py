@@ -90,6 +90,10 @@ class Slurmd:
         given = variables(site, run, task) | {"SLURM_JOB_NAME": run.name}
         write(f"proc/{pid}/environ", "".join(f"{k}={v}\0" for k, v in given.items()))
         write(f"proc/{pid}/status", f"Uid:\t{_uid(run)}")
+        if program := run.program:
+            command = ["python3"] * program.endswith(".py") + [f"/sim/{program}", "-i", "input"]
+            write(f"proc/{pid}/cmdline", "\0".join(command))
+            write(f"proc/{pid}/stat", f"{pid} ({command[0].rpartition('/')[2]}) R{' 0' * 49}")
         self._cgroups[task] = cgroup = _Cgroup(run, task, now, step, folders)
         self._show_one(cgroup, now)
         for folder in folders.values():
