@@ -6,18 +6,21 @@ receivers:
     protocols:
       grpc:
         endpoint: ${env:RACKTEL_OTLP_GRPC:-localhost:4337}
+        include_metadata: true  # for log_labels
         tls: &tls
           cert_file: ${env:RACKTEL_TLS_CERT:-}
           key_file: ${env:RACKTEL_TLS_KEY:-}
           client_ca_file: ${env:RACKTEL_TLS_CA:-}
       http:
         endpoint: ${env:RACKTEL_OTLP_HTTP:-localhost:4338}
+        include_metadata: true
         tls: *tls
 
 processors:
   memory_limiter:
     limit_mib: ${env:RACKTEL_MEMORY_MIB:-0}  # 0: most of what the machine or the cgroup has
   job_labels:
+  log_labels: {behind_nodes: true}
 
 exporters:
   prometheus:
@@ -70,8 +73,8 @@ service:
       exporters: [prometheus, prometheus_remote_write, otlp_http/backend, job_store]
     logs:
       receivers: [otlp]
-      processors: [memory_limiter]
-      exporters: [log_store, otlp_http/backend]
+      processors: [memory_limiter, log_labels]
+      exporters: [log_store, otlp_http/backend, job_store]
     traces:
       receivers: [otlp]
       processors: [memory_limiter]

@@ -54,6 +54,11 @@ receivers:
     only_if: ${env:RACKTEL_KERNEL_LOG:-on}
     root_path: ${env:RACKTEL_ROOT:-/}
     storage: file_storage
+  events:
+    only_if: ${env:RACKTEL_EVENTS:-on}
+    root_path: ${env:RACKTEL_ROOT:-/}
+    patterns_file: ${env:RACKTEL_EVENT_PATTERNS:-}
+    storage: file_storage
   journald/system:
     only_if: ${env:RACKTEL_JOURNAL:-}
     storage: file_storage
@@ -121,7 +126,7 @@ service:
       processors: [memory_limiter, resourcedetection, job_labels, rollup, cardinality]
       exporters: [otlp_http/cluster]
     logs:
-      receivers: [otlp, redfish, syslog, kernel_log, journald/system, filelog/files]
+      receivers: [otlp, redfish, syslog, kernel_log, events, journald/system, filelog/files]
       processors: [memory_limiter, resourcedetection, log_labels]
       exporters: [otlp_http/cluster, log_store]
     traces:

@@ -8,6 +8,8 @@ from racktel.health.results import CheckResult, HealthLevel
 from racktel.health.run import GRACE_SECONDS, load_components, run_checks
 from racktel.health.settings import CheckSettings
 
+from .events.witness import witness
+
 _LEVELS = "0 fine, 1 warning, 2 critical"
 STATUS = Metric.gauge(
     "racktel.health.status",
@@ -46,6 +48,7 @@ class HealthSource(Source[HealthSettings]):
         for one in findings:
             readings.add(STATUS, _level(one), check=one.check, subject=one.subject, state=one.state)
         readings.add(WORST, max(map(_level, findings), default=0))
+        witness(self.context).see_checks(findings)
         faults = {(one.check, one.subject, one.state): one for one in findings if _level(one)}
         for key in faults.keys() - self._faults:
             self._log(logging.WARNING, f"{' '.join(filter(None, key))}: {_advice(faults[key])}")

@@ -27,11 +27,15 @@ from racktel.model.attributes import Value
 from racktel.model.logs import LogRecord, SeverityNumber, log_batch
 from racktel.model.resource import HOST, local_host_name
 
+from .events.witness import witness
+
 SCOPE = "racktel.kernel_log"
 _READ_BYTES = 2**14  # the device gives one record a read, of at most 8 KiB
 _MOST_READS = 2048  # for one batch
 _GATHER_SECONDS = 0.05  # messages come in bursts
 _RECORD = re.compile(rb"^(\d{1,4}),(\d{1,18}),(\d{1,18}),[^;\n]*;(.*)\n((?: .*\n)*)", re.M)
+# The rest of a line that another interrupted. It can begin with a name that a user chose.
+_FRAGMENT = re.compile(rb"\d+,\d+,\d+,[c+]")
 _ESCAPED_UTF8 = re.compile(rb"\\x([89a-f][0-9a-f])")
 _DETAILS = {b"SUBSYSTEM": "kernel.subsystem", b"DEVICE": "kernel.device"}
 
@@ -128,7 +132,7 @@ class KernelLogReceiver(LogFollower[KernelLogSettings]):
     def _batch(self, data: bytes) -> Batch:
         now_ns, records = time.time_ns(), []
         booted_ns = now_ns - time.monotonic_ns()
-        host = local_host_name()
+        host, events = local_host_name(), witness(self.context)
         writers = {w: Resource.of({HOST: host, marks.WRITER: w}) for w in (marks.KERNEL, "user")}
         for found in _RECORD.finditer(data):
             priority, sequence, microseconds = map(int, found.group(1, 2, 3))
@@ -151,6 +155,8 @@ class KernelLogReceiver(LogFollower[KernelLogSettings]):
             )
             # The kernel turns facility 0, its own, into 1 in whatever a process writes.
             records.append((writers["user" if facility else marks.KERNEL], record))
+            if not facility and not _FRAGMENT.match(found[0]):
+                events.see_kernel_line(str(record.body), time_ns / 1e9, sequence)
         return log_batch(SCOPE, records, now_ns, marks.FROM_KERNEL_LOG)
 
 

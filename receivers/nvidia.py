@@ -16,12 +16,13 @@ from racktel.api import (
     Metric,
     RacktelError,
     Readings,
-    Source,
     SourceSettings,
     setting,
 )
 from racktel.model.resource import PID
 from racktel.system import kernel_files
+
+from .events.witness import WitnessedSource
 
 _GPU = "gpu, uuid"  # `gpu` is NVML's index, as nvidia-smi shows it
 INFO = Metric.gauge("gpu.info", "", "Always 1", labels=f"{_GPU}, model, driver", integer=True)
@@ -217,7 +218,7 @@ class _Nvml:
             sample.values.append((PROCESS_MEMORY, size, gpu.labels, pid))
 
 
-class NvidiaSource(Source[NvidiaSettings]):
+class NvidiaSource(WitnessedSource[NvidiaSettings]):
     """Use, memory, power, ECC errors and processes of NVIDIA GPUs. Quiet where there are none."""
 
     metrics = (

@@ -32,6 +32,7 @@ def private_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RACKTEL_PORTAL", "127.0.0.1:0")
     monkeypatch.setenv("RACKTEL_SEND_JITTER", "0")
     monkeypatch.setenv("RACKTEL_KERNEL_LOG", "off")
+    monkeypatch.setenv("RACKTEL_EVENTS", "off")
 
 
 @pytest.fixture

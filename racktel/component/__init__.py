@@ -58,6 +58,8 @@ class Context:
     status: Callable[[], dict[str, Any]] = dict  # of the whole collector, as /status shows it
     # The extensions that it has asked for. A reload that restarts one restarts this component too.
     uses: set[str] = field(default_factory=set)
+    # For an exporter: the headers that all its pipelines of a signal vouch for.
+    vouched: dict[Signal, dict[str, str]] = field(default_factory=dict)
 
     def extension(self, name: str, kind: type[T]) -> T:
         for other in self.components:
@@ -103,6 +105,8 @@ class Processor(Component[S]):
 
     max_batch_items = 0  # above 0, its pipeline's exporters send no more in one request
     rejected: Rejected | None = None  # set in `process`, it reaches the sender of that batch
+    # Headers and values, with which OTLP exporters tell the next tier what it has checked.
+    vouches: ClassVar[Sequence[tuple[str, str]]] = ()
     merges_series = False  # True if it needs all points of a metric in one frame, however many
 
     def process(self, batch: Batch) -> Batch | None:

@@ -121,6 +121,7 @@ class Graph:
             member.gate.routes = {}
             member.gate.clocks.max_ahead = self.config.service.max_clock_ahead
             member.component.context.components = self.components
+            member.component.context.vouched = {}
             self.components.append(member.component)
             self._roles[place] = []
         return self.members[place]
@@ -141,6 +142,9 @@ class Graph:
             senders.append(member.senders[signal])
         chain = [self._member(config, pipeline.id) for config in pipeline.processors]
         processors = [member.component for member in chain]
+        vouched = {pair for processor in processors for pair in processor.vouches}
+        for known in (sender.exporter.context.vouched for sender in senders):
+            known[signal] = dict(vouched.intersection(known.get(signal, dict(vouched)).items()))
         for index, member in enumerate(chain):
             member.gate.routes[signal] = [Route(processors[index + 1 :], senders, sinks)]
         # An exporter keeps the limit that it was started with, so a new limit must restart it.

@@ -24,7 +24,10 @@ from racktel.api import (
 )
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.rules_file import RULES_VARIABLE, read_rules
+from racktel.jobs.events.records import events_in, only_events
+from racktel.jobs.ingest.heartbeats import Heartbeats
 from racktel.jobs.ingest.live import Extracted, Extractor
+from racktel.jobs.storage.event_upkeep import EventUpkeep
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
 from racktel.system.turns import take_turn
@@ -59,16 +62,24 @@ class JobStoreSettings(SerialSettings):
         "Empty means $RACKTEL_JOB_RULES, or else the copy that is there.",
         default="",
     )
+    event_retention: Duration = setting(
+        "Delete an event this long after it was over; 0 never does.", default=Duration(400 * 86400)
+    )
+    silent_after: Duration = setting(
+        "A node that is not heard for this long gets the event `host_silent`; 0 makes none.",
+        default=Duration(300),
+    )
 
 
 class JobStoreExporter(Exporter[JobStoreSettings]):
     """Keeps each job's record, summary, findings and thinned timelines, for `racktel jobs`.
 
-    Give it all metrics: it takes those whose resource has `job.id`. Several replicas may write
-    to one PostgreSQL database.
+    Give it all metrics: it takes those whose resource has `job.id`. Of logs it takes the
+    [events](events.md); put `log_labels` before it. Several replicas may write to one
+    PostgreSQL database.
     """
 
-    signals = frozenset({Signal.METRICS})
+    signals = frozenset({Signal.METRICS, Signal.LOGS})
     gives_way = True
     parting_seconds = 2
 
@@ -88,6 +99,11 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             settings.retention,
             settings.timeline_retention,
         )
+        self._heartbeats = Heartbeats()
+        self._event_upkeep = EventUpkeep(
+            self.store.database, settings.silent_after, settings.event_retention
+        )
+        self._writing_events = BlockingCalls("the job store does not answer")
         # A thread each, so that summaries never stand in the way of new data.
         self._writing = BlockingCalls("the job store does not answer")
         self._summarising = BlockingCalls("the job store does not answer")
@@ -129,9 +145,13 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             self._task.cancel()
         self._writing.close()
         self._summarising.close()
+        self._writing_events.close()
         self.store.close()
 
     def select(self, batch: Batch) -> Batch:
+        if batch.signal is Signal.LOGS:
+            return only_events(batch)
+        self._heartbeats.note(batch)
         relevant, hosts = self._extractor.relevant(batch)
         self._note_hosts(hosts)
         return relevant
@@ -146,6 +166,9 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
                 self._unwritten_hosts[host] = seen
 
     async def send(self, batch: Batch) -> Rejected | None:
+        if batch.signal is Signal.LOGS:
+            await self._keep_events(batch)
+            return None
         found = Extracted()
         for first in range(0, len(batch.parts), _PARTS_PER_STEP):
             await take_turn()
@@ -163,6 +186,21 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             detail = "a job's time or value is not a usable number"
             self.stats.drop("unusable", Signal.METRICS, found.unusable, detail)
         return None
+
+    async def _keep_events(self, batch: Batch) -> None:
+        def write() -> tuple[int, int]:
+            self.store.database.prepare()
+            with _blaming_the_data():
+                events, unusable = events_in(batch, time.time())
+                return unusable, self.store.add_events(events)
+
+        unusable, evicted = await self._writing_events.run(write)
+        if unusable:
+            detail = "an event has no host or kind, or a time that cannot be right"
+            self.stats.drop("unusable", Signal.LOGS, unusable, detail)
+        if evicted:
+            detail = "a host has too many events; the oldest of its commonest kind were deleted"
+            self.stats.drop("too_many_events", Signal.LOGS, evicted, detail)
 
     def _write(self, found: Extracted) -> None:
         self._prepare()
@@ -203,6 +241,8 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
                 await self._summarising.run(self._prepare)
             for problem in await self._summarising.run(self._write_hosts, hosts) if hosts else ():
                 self.stats.error("unstorable", problem)
+            if self._event_upkeep.is_due:
+                await self._summarising.run(self._event_upkeep.run, self._heartbeats.take())
             report = await self._summarising.run(self._upkeep.run, seconds, last)
         except Exception as error:
             self._unwritten_hosts = hosts | self._unwritten_hosts

@@ -139,6 +139,7 @@ class OtlpGrpcExporter(Exporter[OtlpGrpcSettings]):
         if self._credentials.get() is not self._in_use:
             self._connect()
         headers = with_credentials(self._headers, self.context, self.settings.auth)
+        headers = {**headers, **self.context.vouched.get(batch.signal, {})}
         try:
             reply = await self._calls[batch.signal](
                 batch.encode(),

@@ -127,6 +127,7 @@ class OtlpHttpExporter(Exporter[OtlpHttpSettings]):
             body = batch.encode()
         body = compress(settings.compression, body)
         headers = with_credentials(self._headers, self.context, settings.auth)
+        headers = {**headers, **self.context.vouched.get(batch.signal, {})}
         reply = await self._client.request("POST", settings.url(batch.signal), headers, body)
         if not 200 <= reply.status < 300:
             raise http_error(reply.status, reply.body, reply.retry_after)

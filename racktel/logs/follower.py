@@ -29,17 +29,20 @@ class FollowerRetrySettings(Settings):
             raise ValueError("`initial_interval` and `max_interval` must be above 0")
 
 
-class FollowerSettings(Settings):
-    start_at: Literal["beginning", "end"] = setting(
-        "Where to begin if no position is stored.", default="end"
-    )
+class DeliverySettings(Settings):
     storage: str = setting("The id of a `file_storage` extension, for positions.", default="")
     retry_on_failure: FollowerRetrySettings = setting(
         "How to retry.", default=FollowerRetrySettings()
     )
 
 
-S = TypeVar("S", bound=FollowerSettings)
+class FollowerSettings(DeliverySettings):
+    start_at: Literal["beginning", "end"] = setting(
+        "Where to begin if no position is stored.", default="end"
+    )
+
+
+S = TypeVar("S", bound=DeliverySettings)
 
 
 class LogFollower(Receiver[S]):

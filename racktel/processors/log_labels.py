@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from racktel.api import Batch, BoundedCache, Context, Processor, Resource, Settings, Signal, setting
+from racktel.jobs.events import records as events
 from racktel.jobs.identity import job_of_process, same_host
 from racktel.jobs.node.presence import KnowsLocalRuns, LocalRun
 from racktel.logs import marks, records
@@ -15,6 +16,7 @@ from racktel.model.attributes import as_text, value_of
 from racktel.model.batch import Chunk, Encoded, Part
 from racktel.model.resource import HOST, JOB, PID, local_host_name
 
+_MARKS = marks.WRITER, events.MARK
 _CGROUP = "_SYSTEMD_CGROUP"
 _OUT_OF_MEMORY = re.compile(r"oom-kill:[^ ]*?,task_memcg=([^,]*)")
 _IN_CONTAINER = frozenset({"container.id", "k8s.pod.name", "k8s.pod.uid"})
@@ -24,6 +26,11 @@ _PROCESS_SECONDS = 5  # a process id can be used again
 
 class LogLabelsSettings(Settings):
     root_path: str = setting("Where the host's / is, in a container.", default="/")
+    behind_nodes: bool = setting(
+        "Leave the marks on logs that the tier before has passed through `log_labels`, as the "
+        "header `racktel-marks` says. The `otlp` receiver needs `include_metadata`.",
+        default=False,
+    )
 
 
 class _Label(NamedTuple):
@@ -34,15 +41,17 @@ class _Label(NamedTuple):
 class LogLabelsProcessor(Processor[LogLabelsSettings]):
     """Sets `job.id` and `job.user` on this host's logs, from the `jobs` receiver.
 
-    It also takes `racktel.log.writer` off whatever does not come from `kernel_log`, so it belongs
-    on the node tier and not behind it. See [Logs](logs.md#jobs).
+    It also takes the marks `racktel.log.writer` and `racktel.events` off whatever does not come
+    from `kernel_log` and `events`, so that no sender passes for those. See [Logs](logs.md#jobs).
     """
 
     signals = frozenset({Signal.LOGS})
+    vouches = (marks.CHECKED,)
 
     def __init__(self, settings: LogLabelsSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._jobs: KnowsLocalRuns | None = None
+        self._has_warned = False
         self._host = local_host_name().lower()
         self._processes: BoundedCache[int, tuple[float, str]] = BoundedCache(8192)
 
@@ -51,19 +60,35 @@ class LogLabelsProcessor(Processor[LogLabelsSettings]):
         self._jobs = next(sources, None)
 
     def process(self, batch: Batch) -> Batch:
+        header, checked = marks.CHECKED
+        is_checked = (
+            self.settings.behind_nodes and batch.origin.get(f"metadata.{header}") == checked
+        )
+        if is_checked or batch.origin == events.FROM_EVENTS:
+            return batch
         runs = self._jobs.job_runs() if self._jobs else []
         is_kernel_log = batch.origin == marks.FROM_KERNEL_LOG
         parts: list[Part] = []
         for resource, chunk in batch.parts:
-            if marks.WRITER in resource.attributes and not is_kernel_log:
-                honest = {k: v for k, v in resource.attributes.items() if k != marks.WRITER}
-                resource = resource.with_attributes(honest)
+            if not is_kernel_log and any(mark in resource.attributes for mark in _MARKS):
+                resource = self._unmarked(resource)
             host = as_text(resource.attributes.get(HOST)).lower()
             if runs and (not host or same_host(host, self._host)):
                 parts += self._labelled(resource, chunk, runs)
             else:
                 parts.append((resource, chunk))
         return batch.with_parts(parts)
+
+    def _unmarked(self, resource: Resource) -> Resource:
+        if self.settings.behind_nodes and not self._has_warned:
+            self._has_warned = True
+            self.log.warning(
+                "logs of %r claim to be events or the kernel's, and are kept as plain logs: the "
+                "tier that sent them has no `log_labels` in a logs pipeline (see docs/events.md)",
+                resource.author[0],
+            )
+        honest = {k: v for k, v in resource.attributes.items() if k not in _MARKS}
+        return resource.with_attributes(honest)
 
     def _labelled(self, resource: Resource, chunk: Chunk, runs: list[LocalRun]) -> list[Part]:
         attributes = resource.attributes

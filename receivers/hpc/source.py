@@ -13,10 +13,10 @@ from racktel.api import (
     RacktelError,
     Readings,
     Scope,
-    Source,
     describe,
 )
 
+from ..events.witness import WitnessedSource
 from . import metrics
 from .cpu import Frequency, Rapl, Throttling
 from .fabric import Fabric
@@ -79,7 +79,7 @@ def _take_turns(waiting: deque[_Turn]) -> None:
             waiting.popleft().take()
 
 
-class HpcSource(Source[HpcSettings]):
+class HpcSource(WitnessedSource[HpcSettings]):
     """Fabrics, Lustre, NFS, NUMA, energy and sensors of an HPC node. It finds what is there."""
 
     metrics = metrics.ALL

@@ -9,9 +9,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from racktel.api import BadData, RacktelError, Receiver, Resource, Signal, describe, state_directory
-from racktel.model.logs import log_batch
+from racktel.model.logs import LogRecord, log_batch
 from racktel.model.resource import HOST, INSTANCE, local_host_name
 
+from ..events.witness import witness
 from .bmc import Bmc
 from .client import ROOT, UnreadableResource
 from .log_entries import LogReader, News, as_record, find_logs
@@ -20,6 +21,7 @@ from .settings import RedfishSettings
 from .walker import Abilities, Walker, identity
 
 _ACK_SECONDS = 30
+_LONGEST_ABSENCE = 7 * 86400
 _STOP_SECONDS = 5
 _INCOMPLETE_RETRY_SECONDS = 300
 
@@ -28,8 +30,12 @@ class EventLogs:
     """Runs beside the polls: logs are a BMC's slowest replies, and must not delay its sensors."""
 
     def __init__(
-        self, receiver: Receiver[RedfishSettings], bmcs: Callable[[], Sequence[Bmc]]
+        self,
+        receiver: Receiver[RedfishSettings],
+        bmcs: Callable[[], Sequence[Bmc]],
+        host_of: Callable[[Bmc], str],
     ) -> None:
+        self._host_of = host_of
         self._receiver = receiver
         self._bmcs = bmcs
         self._folder = Path(receiver.settings.event_logs.directory or state_directory() / "redfish")
@@ -77,6 +83,7 @@ class EventLogs:
             if follower is None or follower.bmc is not bmc:
                 follower = Follower(bmc, self._receiver, self._folder)
             self._followers[bmc.name] = follower
+            follower.host = self._host_of(bmc)
             if bmc.name not in self._passes:
                 self._passes[bmc.name] = asyncio.create_task(follower.catch_up())
 
@@ -86,6 +93,7 @@ class Follower:
 
     def __init__(self, bmc: Bmc, receiver: Receiver[RedfishSettings], folder: Path) -> None:
         self.bmc = bmc
+        self.host = ""  # whose events its entries are
         self.delivery: asyncio.Task[None] | None = None
         self._receiver = receiver
         self._settings = receiver.settings.event_logs
@@ -94,6 +102,7 @@ class Follower:
         self._is_saved = True
         self._links: list[str] = []
         self._discover_at = 0.0
+        self._read_at: dict[str, float] = {}  # when the last pass over each log began
         host = local_host_name()
         instance = f"{host}/{receiver.id}/{bmc.name}"
         self._resource = Resource.of({HOST: host, INSTANCE: instance, **bmc.attributes})
@@ -135,23 +144,45 @@ class Follower:
     async def _read(self, link: str) -> None:
         log = identity(link).removeprefix(ROOT).removesuffix("/Entries")
         reader = LogReader(self.bmc.client, self._position.known(log), self._settings.max_entries)
+        began = time.time()
         news = await reader.read(link)
         if news.entries:
             self.delivery = asyncio.create_task(self._deliver(log, news))
             await asyncio.shield(self.delivery)
+        self._read_at[log] = began
         if news.is_cut:
             self._report("log_too_long", RacktelError(f"{log} is too long; read only part of it"))
 
     async def _deliver(self, log: str, news: News) -> None:
         now_ns, address = time.time_ns(), urlsplit(self.bmc.name).hostname or ""
-        records = ((self._resource, as_record(one, log, address, now_ns)) for one in news.entries)
-        batch = log_batch("racktel.redfish", records, now_ns)
+        records = [as_record(one, log, address, now_ns) for one in news.entries]
+        batch = log_batch("racktel.redfish", ((self._resource, one) for one in records), now_ns)
         try:
             await self._receiver.context.outlet.deliver(batch, _ACK_SECONDS)
         except BadData as error:  # sending them again cannot help
             self._receiver.stats.drop("rejected", Signal.LOGS, batch.items, str(error))
+        self._show(log, records, now_ns / 1e9)
         self._position.advance(log, news.present, 2 * self._settings.max_entries)
         await self._save()
+
+    def _show(self, log: str, records: list[LogRecord], now: float) -> None:
+        """A BMC's clock is often hours off, so an entry's time must lie between two passes.
+
+        What a log held before it was ever read cannot be dated, and makes no event.
+        """
+        since = self._read_at.get(log)
+        if since is None and not self._position.known(log):
+            return
+        events = witness(self._receiver.context)
+        for record in records:
+            claimed = record.time_ns / 1e9
+            if since is not None:
+                moment = claimed if since <= claimed <= now else now
+            elif now - _LONGEST_ABSENCE <= claimed <= now:  # it came while racktel was stopped
+                moment = claimed
+            else:
+                continue
+            events.see_bmc_entry(self.host, self.bmc.name, record, moment)
 
     async def _save(self) -> None:
         self._is_saved = False

@@ -4,10 +4,13 @@ import asyncio
 import os
 from collections.abc import Sequence
 from typing import ClassVar
+from urllib.parse import urlsplit
 
-from racktel.api import BadData, ClientTls, Context, HttpClient, Signal, Source
+from racktel.api import BadData, ClientTls, Context, HttpClient, Signal, Target
+from racktel.model.resource import local_host_name
 from racktel.system.textfile import read_text
 
+from ..events.witness import WitnessedSource
 from . import metrics
 from .bmc import Bmc
 from .event_logs import EventLogs
@@ -16,7 +19,7 @@ from .settings import MAX_FILE_BYTES, RedfishSettings, parse_targets
 MAX_REPLY_BYTES = 8 * 2**20
 
 
-class RedfishSource(Source[RedfishSettings]):
+class RedfishSource(WitnessedSource[RedfishSettings]):
     """Reads temperatures, fans, voltages, power, supplies and health from BMCs.
 
     Series also get `rack`, `row`, `room` and `datacenter` where the chassis has a location.
@@ -33,7 +36,7 @@ class RedfishSource(Source[RedfishSettings]):
         self._closing: set[asyncio.Task[None]] = set()
         self._file_version: object = self._version_on_disk()
         self._load()
-        self._event_logs = EventLogs(self, self.targets)
+        self._event_logs = EventLogs(self, self.targets, self.host_of)
 
     async def start(self) -> None:
         if self.context.outlet.accepts(Signal.LOGS):
@@ -48,6 +51,13 @@ class RedfishSource(Source[RedfishSettings]):
             self._file_version = version
             self.log.info("read %s again: %d BMCs", self.settings.targets_file, len(self._bmcs))
         return list(self._bmcs.values())
+
+    def host_of(self, target: Target) -> str:
+        """Of several BMCs that name no host, none is known to be this machine's."""
+        assert isinstance(target, Bmc)
+        if target.endpoint.host or self._without_host == 1:
+            return target.endpoint.host or local_host_name()
+        return urlsplit(target.name).netloc
 
     async def close(self) -> None:
         await self._event_logs.stop()
@@ -70,6 +80,7 @@ class RedfishSource(Source[RedfishSettings]):
             endpoints = self.settings.endpoints(from_file)
         except ValueError as error:
             raise BadData(f"{path}: {error}") from None
+        self._without_host = sum(not endpoint.host for endpoint in endpoints)
         known, self._bmcs = self._bmcs, {}
         for endpoint in endpoints:
             if endpoint.url in known and known[endpoint.url].endpoint == endpoint:

@@ -13,12 +13,12 @@ from racktel.api import (
     RacktelError,
     Readings,
     Secret,
-    Source,
     SourceSettings,
     setting,
 )
 from racktel.net.address import parse_url, without_login
 
+from ..events.witness import WitnessedSource
 from . import histogram, metrics, replies
 from .rpc import NO_SUCH_METHOD, NOT_STARTED, ProxyTransport, RpcClient, RpcError, SocketTransport
 
@@ -87,7 +87,7 @@ class _Known:
         self.histogram_due: dict[str, float] = {}
 
 
-class SpdkSource(Source[SpdkSettings]):
+class SpdkSource(WitnessedSource[SpdkSettings]):
     """Reads an SPDK target: bdevs, reactors, NVMe-oF, lvol stores, RAID and NVMe health.
 
     It asks only for methods that the target lists, and changes nothing on it.

@@ -29,7 +29,7 @@ class Event:
     text: str  # as its source put it, so it can name a user's process
     nature: Nature = Nature.UNCLEAR
     summary: str = ""  # in racktel's or the site's words, which anybody may read
-    until: float = 0.0  # the last repeat; never before `time`
+    until: float = 0.0  # the last repeat or confirmation; never before `time`
     count: int = 1
     aliases: tuple[str, ...] = ()  # the part's other names, and what it belongs to
     lasting: bool = False  # it holds until a recovery ends it

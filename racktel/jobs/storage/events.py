@@ -7,8 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from racktel.errors import ConfigError
-from racktel.jobs.events.kinds import REBOOTS
-from racktel.jobs.events.model import KERNEL, Event, EventFilter, Nature
+from racktel.jobs.events.kinds import POLLED_SOURCES, REBOOTS
+from racktel.jobs.events.model import Event, EventFilter, Nature
 from racktel.jobs.events.records import id_of
 from racktel.jobs.identity import short_host, storable
 from racktel.jobs.model import RUNNING, Job, Rights, Severity
@@ -21,6 +21,7 @@ MAX_OF_A_HOST = 10_000
 # Around a run, an event that names its job is still its own: the scheduler counts whole seconds,
 # by another clock.
 LEEWAY = 60.0
+UNCONFIRMED_SECONDS = 6 * 3600
 _STANDS = 1e18  # `latest` of an event that nothing has ended
 _FIELDS = [field.name for field in fields(Event)]
 _c = events.c
@@ -29,7 +30,7 @@ _c = events.c
 def add(database: Database, new: Sequence[Event]) -> int:
     """Returns how many older events made room for them."""
     by_host: dict[str, dict[tuple[str, str], Event]] = {}
-    for event in sorted(new, key=lambda event: event.count):
+    for event in sorted(new, key=lambda event: (event.count, event.until)):
         event = replace(event, host=short_host(event.host), id=id_of(event), ended=None)
         by_host.setdefault(event.host, {})[event.cluster, event.id] = event
     evicted = 0
@@ -52,7 +53,7 @@ def _upsert(database: Database, connection: sa.Connection, own: list[Event]) -> 
         insert.on_conflict_do_update(
             index_elements=["host", "cluster", "id"],
             set_={name: later[name] for name in ("count", "until", "latest", "ended")},
-            where=later["count"] > _c["count"],
+            where=sa.tuple_(later["count"], later.until) > sa.tuple_(_c["count"], _c.until),
         ),
         [_row(event) for event in own],
     )
@@ -88,17 +89,15 @@ def _note_ends(connection: sa.Connection, host: str, since: float) -> None:
     later: dict[tuple[str, str, str], list[Event]] = {}  # by cluster, kind ended and part
     for event in map(_event, connection.execute(query).mappings()):
         ended = [(kind, name) for kind in event.ends for name in (event.part, *event.aliases)]
-        for kind, name in [("", KERNEL)] if event.kind in REBOOTS else ended:
+        for kind, name in [("", "")] if event.kind in REBOOTS else ended:
             later.setdefault((event.cluster, kind, name), []).append(event)
     for fault in faults:
-        keys = [(fault.cluster, fault.kind, fault.part), (fault.cluster, "", fault.source)]
+        keys = [(fault.cluster, fault.kind, fault.part), (fault.cluster, "", "")]
         moments = (m for key in keys for one in later.get(key, ()) for m in (one.time, one.until))
         end = min((moment for moment in moments if moment >= fault.until), default=None)
-        if end != fault.ended:
+        if end and end != fault.ended:
             same = _c.host == host, _c.cluster == fault.cluster, _c.id == fault.id
-            connection.execute(
-                events.update().where(*same), {"ended": end, "latest": end or _STANDS}
-            )
+            connection.execute(events.update().where(*same), {"ended": end, "latest": end})
 
 
 def _make_room(connection: sa.Connection, host: str) -> int:
@@ -112,6 +111,14 @@ def _make_room(connection: sa.Connection, host: str) -> int:
         gone = events.delete().where(_c.key.in_(oldest.limit(over - evicted)))
         evicted += connection.execute(gone).rowcount
     return evicted
+
+
+def end_unconfirmed(database: Database, now: float) -> None:
+    """A polled fault that has long gone unseen ends where it was last seen, until it is again."""
+    lapsed = _c.source.in_(POLLED_SOURCES), _c.until < now - UNCONFIRMED_SECONDS, ~_c.simulated
+    with database.writing() as connection:
+        update = events.update().where(_c.latest >= _STANDS, *lapsed)
+        connection.execute(update.values(ended=_c.until, latest=_c.until))
 
 
 def expire(database: Database, before: float) -> None:

@@ -8,9 +8,12 @@ import pytest
 from racktel.jobs.events.kinds import event_of
 from racktel.jobs.events.model import KERNEL, EventFilter, Nature
 from racktel.jobs.events.records import as_batch, events_in
+from racktel.jobs.ingest.heartbeats import Heartbeats
 from racktel.jobs.model import Rights, Severity
 from racktel.jobs.storage import events as stored_events
-from racktel.model.batch import Batch
+from racktel.jobs.storage.silence import SilenceWatch
+from racktel.model.batch import Batch, Encoded
+from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from tests.job_data import START
 from tests.jobs.test_job_store import new_postgres, new_url, record, store  # noqa: F401
@@ -56,11 +59,13 @@ def test_reports_may_come_twice_and_in_any_order(store):
     assert [(e.count, e.until - START, e.ended - START) for e in found] == [(2, 10, 11)] * 24
 
 
-def test_a_fault_stands_until_its_own_part_recovers_or_the_kernel_is_new(store):
+def test_a_fault_stands_until_its_own_part_recovers_or_the_host_reboots(store):
     store.add_events([at(0, "part_failed", "fan:1"), at(1, "disk_failed", "disk:a", source=KERNEL)])
     store.add_events([at(5, "part_recovered", "fan:2"), at(5, "part_recovered", "fan:1", "n2")])
     assert kinds(store.events(EventFilter(since=START + 10**7))) == ["part_failed", "disk_failed"]
     store.add_events([at(20, "reboot")])
+    assert not store.events(EventFilter(standing=True))
+    store.add_events([at(0, "part_failed", "fan:1", until=START + 25)])  # it is still there
     assert kinds(store.events(EventFilter(standing=True))) == ["part_failed"]
     store.add_events([at(30, "part_recovered", "fan:1"), at(40, "part_failed", "fan:1")])
     faults = store.events(EventFilter(natures=[Nature.HARDWARE]))
@@ -110,3 +115,43 @@ def test_a_flood_costs_only_its_own_kind_on_its_own_host(store, monkeypatch):
     store.add_events([at(0, "gpu_fault"), at(0, "out_of_memory", host="n2")])
     assert store.add_events([at(n, "out_of_memory") for n in range(1, 101)]) == 91
     assert [event.time - START for event in store.events()] == [0, 0, *range(92, 101)]
+
+
+def test_a_polled_fault_that_nobody_confirms_ends_where_it_was_last_seen(store):
+    fan = at(0, "part_failed", "fan:1", until=START + 900, source="redfish")
+    store.add_events([fan, at(1, "disk_failed", source=KERNEL)])
+    stored_events.end_unconfirmed(store.database, START + 86400)
+    assert [event.ended for event in store.events()] == [START + 900, None]
+    store.add_events([replace(fan, until=START + 90000)])
+    assert store.events()[0].stands
+
+
+def test_a_host_is_silent_only_for_time_in_which_it_could_have_been_heard(store):
+    watch, clock = SilenceWatch(store.database, 300), itertools.count(START, 60)
+
+    def minutes(count, *hosts, replica=None):
+        for now in itertools.islice(clock, count):
+            (replica or watch).look({(host, "alpha"): now for host in hosts}, now)
+        return [(e.kind, e.host, (e.time - START) / 60, e.stands) for e in store.events()]
+
+    assert minutes(10, "n1", "n2", "n3") == []
+    assert minutes(20) == []  # the tier's own network is down
+    assert minutes(2, "n1") == minutes(2, "n1", "n2", "n3") == []
+    for _ in range(30):  # and now the tier itself
+        next(clock)
+    assert minutes(4, "n1") == minutes(6, "n1", "n2", "n3") == []
+    silent = minutes(7, "n1", "n2")
+    assert silent == [("host_silent", "n3", 73, True)]
+    assert minutes(7, "n1", "n2", replica=SilenceWatch(store.database, 300)) == silent
+    assert minutes(2, "n1", "n2", "n3") == [
+        ("host_silent", "n3", 73, False),
+        ("host_back", "n3", 88, False),
+    ]
+
+
+def test_only_a_hosts_own_sources_are_its_heartbeat():
+    heartbeats = Heartbeats()
+    for host, instance in ("n1.x", "n1.x/host"), ("n2", "head/redfish/https://b"), ("n3", "a/host"):
+        about = Resource.of({"host.name": host, "service.instance.id": instance})
+        heartbeats.note(Batch(Signal.METRICS, [(about, Encoded(b"", 1))]))
+    assert [*heartbeats.take()] == [("n1", "")]

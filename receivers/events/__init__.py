@@ -1,0 +1,1 @@
+"""The `events` receiver: turns what the other receivers see into events."""
