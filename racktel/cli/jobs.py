@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from racktel.cli.job_events import events
 from racktel.cli.job_filters import filter_of as _filter
 from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
@@ -49,6 +50,7 @@ def jobs() -> None:
 
 jobs.add_command(begin)
 jobs.add_command(end)
+jobs.add_command(events)
 jobs.add_command(report_command)
 jobs.add_command(show_rules)
 

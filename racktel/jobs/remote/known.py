@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from racktel.jobs.remote import reading
+from racktel.jobs.remote import events, reading
 from racktel.jobs.remote.question import Question
 
 _ALL: tuple[type[Question[Any]], ...] = (
+    events.WhichEvents,
     reading.JobsByKey,
     reading.ShowJob,
     reading.TimelinesOf,

@@ -35,7 +35,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _when(seconds: float | None, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+def when(seconds: float | None, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return "" if seconds is None else datetime.fromtimestamp(seconds).astimezone().strftime(form)
 
 
@@ -45,7 +45,7 @@ def _runtime(job: Job) -> str:
     return "" if job.runtime is None else duration(job.runtime)
 
 
-def _aligned(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -61,7 +61,7 @@ def listing(jobs: Iterable[Job], metrics: Sequence[str] = ()) -> Iterator[str]:
         known = {"wait": job.wait, "node_hours": job.node_hours, **job.metrics}
         efficiency = job.metrics.get("cpu_efficiency")
         cells = [job.id, job.user, job.account, job.queue, job.state]
-        cells += [_when(job.start, "%Y-%m-%d %H:%M"), _runtime(job), str(job.nodes or "")]
+        cells += [when(job.start, "%Y-%m-%d %H:%M"), _runtime(job), str(job.nodes or "")]
         cells.append("" if efficiency is None else f"{efficiency:.0f}%")
         cells[-1] += short_caveat(job, "cpu_efficiency")
         for name in extra:
@@ -73,14 +73,14 @@ def listing(jobs: Iterable[Job], metrics: Sequence[str] = ()) -> Iterator[str]:
             cells[-1] = "(too little seen)"
         cells.append(job.name[:40] + " (simulated)" * job.simulated)
         rows.append([cell or "-" for cell in cells])
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def description(
     job: Job, timelines: Mapping[str, Timeline], guidance: Guidance | None = None
 ) -> Iterator[str]:
     yield printable(f"Job {job.id} {job.name}".strip()) + "  (simulated)" * job.simulated
-    yield from _aligned([row for row in _facts(job) if row[1]], "  ")
+    yield from aligned([row for row in _facts(job) if row[1]], "  ")
     yield "\nFindings"
     for finding in job.findings:
         yield f"  {finding.severity.name}: {printable(finding.title)}"
@@ -96,10 +96,10 @@ def description(
             (METRICS[name].title, with_unit(value, METRICS[name].unit), name, caveat(job, name))
             for name, value in job.metrics.items()
         ]
-        yield from _aligned(rows, "  ")
+        yield from aligned(rows, "  ")
     if timelines:
         yield "\nOver time (mean of the nodes)"
-        yield from _aligned([_plot(timeline) for timeline in timelines.values()], "  ")
+        yield from aligned([_plot(timeline) for timeline in timelines.values()], "  ")
     if job.daos_io:
         yield "\nDAOS transfers"
         table = [("", "up to", "count", "mean latency")]
@@ -108,10 +108,10 @@ def description(
             table.append(
                 (row.operation, row.size.replace("GT", "over "), f"{row.count:,}", latency)
             )
-        yield from _aligned(table, "  ")
+        yield from aligned(table, "  ")
     if guidance and guidance.usual:
         yield f"\n{printable(usual_title(guidance.usual))}"
-        yield from _aligned([("", "this job", "usual"), *usual_rows(guidance.usual)], "  ")
+        yield from aligned([("", "this job", "usual"), *usual_rows(guidance.usual)], "  ")
     if guidance and guidance.advice:
         yield "\nNext run"
         yield from advice_text(guidance.advice)
@@ -130,10 +130,10 @@ def _facts(job: Job) -> list[tuple[str, str]]:
         ("Application", job.application),
         ("Raw id", job.raw_id if job.raw_id != job.id else ""),
         ("State", state + f", exit code {job.exit_code}" * (job.exit_code not in ("", "0:0"))),
-        ("Submitted", _when(job.submit)),
-        ("Started", _when(job.start)),
-        ("Ended", _when(job.end)),
-        ("Last sample", _when(job.last_seen) if job.end is None else ""),
+        ("Submitted", when(job.submit)),
+        ("Started", when(job.start)),
+        ("Ended", when(job.end)),
+        ("Last sample", when(job.last_seen) if job.end is None else ""),
         ("Run time", _runtime(job) + limit),
         ("Suspended", duration(job.suspended) if job.suspended else ""),
         ("Nodes", f"{nodes}: {job.nodelist}" if job.nodelist else nodes),
