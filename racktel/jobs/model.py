@@ -73,6 +73,9 @@ class Finding:
     since: float | None = None  # when it happened
     until: float | None = None
     link: str = ""  # to a page of the site's
+    part: str = ""  # of hardware as events name it, or a file system
+    explains: tuple[str, ...] = ()  # codes of findings whose place it takes
+    lost_core_hours: float = 0.0  # to a fault of hardware
 
 
 @dataclass(frozen=True)
