@@ -1,6 +1,7 @@
 """Listens, and passes each request from the sign-in to a worker with its route."""
 
 import asyncio
+import time
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from racktel.api import (
     HttpListener,
     RacktelError,
     TooLarge,
+    TryAgain,
 )
 from racktel.extensions.portal import json_routes, pages, questions
 from racktel.extensions.portal.responses import ASSETS, asset_response, response
@@ -23,9 +25,11 @@ from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.portal.views import NotFound
 from racktel.jobs.remote.question import CONTENT_TYPE, MAX_QUESTION_BYTES
 from racktel.jobs.store import JobStore
+from racktel.jobs.units import duration
 from racktel.system.daemon_threads import DaemonThreads
 
 _BODY_SECONDS = 10
+_COMMANDS_PATIENCE = 10  # times a page's
 
 
 class Portal(Extension[PortalSettings]):
@@ -69,20 +73,37 @@ class Portal(Extension[PortalSettings]):
             return web.Response(status=403, text=f"{refusal}\n")
         is_api = path[0] == "api"
         visit = Visit(self._store, visitor, path[is_api:], dict(request.query), body)
-        async with self._turns.turn(visitor):
-            reply = await asyncio.wrap_future(self._workers.submit(self._answer, visit, is_api))
-        return await response(request, reply)
+        return await response(request, await self._answer_in_time(visit, is_api))
 
-    def _answer(self, visit: Visit, is_api: bool) -> RouteReply:
+    async def _answer_in_time(self, visit: Visit, is_api: bool) -> RouteReply:
+        """The store is told the deadline too, but one that hangs will not heed it."""
+        failure = json_routes.failure if is_api else pages.failure
+        seconds = self.settings.store_timeout * (_COMMANDS_PATIENCE if visit.body else 1)
+        deadline = time.monotonic() + seconds
+        try:
+            async with asyncio.timeout(seconds), self._turns.turn(visit.visitor):
+                work = self._workers.submit(self._answer, visit, is_api, deadline)
+                return await asyncio.wrap_future(work)
+        except TryAgain:
+            busy = failure(visit, 503, "The portal is too busy.")
+            return busy._replace(headers={"Retry-After": "2"})
+        except TimeoutError:
+            self.stats.error("store", f"no answer within {duration(seconds)}")
+            return failure(visit, 503, f"The job store gave no answer within {duration(seconds)}.")
+
+    def _answer(self, visit: Visit, is_api: bool, deadline: float) -> RouteReply:
         answer = json_routes.answer if is_api else pages.answer
         failure = json_routes.failure if is_api else pages.failure
         try:
-            return questions.answer(visit) if visit.body else answer(visit)
+            with self._store.database.reading_until(deadline):
+                return questions.answer(visit) if visit.body else answer(visit)
         except NotFound as error:
             return failure(visit, 404, str(error))
         except (BadData, ConfigError) as error:
             return failure(visit, 400, str(error))
         except RacktelError as error:
+            if time.monotonic() >= deadline:
+                raise TimeoutError from error
             self.stats.error("store", str(error))
             return failure(visit, 503, "The job store is not answering.")
 

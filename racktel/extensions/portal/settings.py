@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Iterator
 
-from racktel.api import ListenerSettings, Secret, Settings, setting
+from racktel.api import Duration, ListenerSettings, Secret, Settings, setting
 from racktel.net.address import split_address
 
 
@@ -32,6 +32,9 @@ class MungeSettings(Settings):
 class PortalSettings(ListenerSettings):
     endpoint: str = setting("Loopback only, unless visitors log in.", default="localhost:8080")
     url: Secret = setting("The job store, as for the `job_store` exporter.", default=Secret())
+    store_timeout: Duration = setting(
+        "How long a page waits for the store. `racktel jobs` gets ten times as long.", default=10.0
+    )
     user_header: str = setting(
         "The header in which a trusted proxy names the visitor. Their own login wins over it.",
         default="",
@@ -68,6 +71,8 @@ class PortalSettings(ListenerSettings):
 
     def check(self) -> None:
         super().check()
+        if self.store_timeout <= 0:
+            raise ValueError("`store_timeout` must be more than 0")
         for network in self.trusted_proxies:
             ipaddress.ip_network(network, strict=False)
         if not (self.has_login or is_loopback(split_address(self.endpoint)[0])):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from racktel.jobs.advice.model import Guidance
 from racktel.jobs.catalog import EACH_GPU
 from racktel.jobs.events.model import Event
 from racktel.jobs.identity import host_order, hosts_of
@@ -26,6 +27,7 @@ _SETTLING = 600  # after its end: late samples, accounting or a requeue may stil
 class JobPage:
     headline: verdict.Remark | None
     seen: list[verdict.Remark]
+    guidance: Guidance
     plots: list[Plot]
     why_no_plots: str
     events: list[tuple[Event, str]]  # with its tone
@@ -63,6 +65,7 @@ def job_page(
     return JobPage(
         headline=verdict.headline(job, timelines, now),
         seen=[*verdict.what_was_seen(job, timelines, now)],
+        guidance=store.guidance(job),
         plots=plots_of(job, {**timelines, **each_gpu}, events, now),
         why_no_plots=""
         if timelines

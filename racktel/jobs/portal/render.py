@@ -15,7 +15,7 @@ from racktel.jobs.model import Job
 from racktel.jobs.portal import assets, formats, histograms, plots
 from racktel.jobs.portal.search import PAGE_SIZE
 from racktel.jobs.portal.views import View
-from racktel.jobs.reports import doubts
+from racktel.jobs.reports import doubts, guidance
 from racktel.jobs.reports.text import as_json
 
 _FORMATS = """
@@ -35,7 +35,7 @@ _environment.filters |= {name: getattr(formats, name) for name in _FORMATS}
 _environment.filters |= {"counted": units.counted, "drawing": plots.drawing}
 _environment.filters |= {"bars": histograms.bars}
 _environment.globals |= {"METRICS": METRICS, "NUMBERS": NUMBERS, "PAGE_SIZE": PAGE_SIZE}
-_environment.globals |= {"doubts": doubts, "assets": assets, "now": time.time}
+_environment.globals |= {"doubts": doubts, "guidance": guidance, "assets": assets, "now": time.time}
 
 
 def html(view: View, root: str, query: Mapping[str, str], visitor: str) -> bytes:

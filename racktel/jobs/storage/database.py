@@ -1,6 +1,7 @@
 """Connections and transactions: all that differs between SQLite and PostgreSQL."""
 
 import contextlib
+import math
 import os
 import sqlite3
 import threading
@@ -126,7 +127,7 @@ class Database:
             finally:
                 driver.set_progress_handler(None, 0)
         else:
-            left = max(round(1000 * (deadline - time.monotonic())), 1)
+            left = max(math.ceil(1000 * (deadline - time.monotonic())), 1)
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {left}")
             yield
 

@@ -1,6 +1,7 @@
 """One Chromium, and one site on each kind of database, for all tests of pages."""
 
 import contextlib
+import os
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -9,12 +10,13 @@ from tests.job_data import postgres
 from tests.jobs.portal.site import PASSWORD, Site
 from tests.support import Processes, program
 
+_PATIENCE = 60_000 if os.environ.get("CI") else 20_000  # ms
 _FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @pytest.fixture(scope="package")  # no wider: Playwright's loop would be in the way of async tests
 def chromium():
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=_PATIENCE)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=_FLAGS)
         yield browser
@@ -81,7 +83,7 @@ def visit(chromium):
             **options,
         )
         contexts.append(context)
-        context.set_default_timeout(60_000)
+        context.set_default_timeout(_PATIENCE)
         page = context.new_page()
         if clock:
             page.clock.install()

@@ -44,6 +44,7 @@ class Site:
             "url": self.database,
             "user_header": "X-Remote-User",
             "administrators": ["admin"],
+            "leaders": LEADERS,
         }
         config = {
             "receivers": {"nop": None},

@@ -3,7 +3,7 @@
 
 const LINE_HEIGHT = 150, NAMED_ROW = 15, HEAT_HEIGHT = 128, LANE = 22, GAP = 10; // pixels
 const TOP = 8, BOTTOM = 24, RIGHT = 10, LETTER = 6.6, LONGEST_LABEL = 16;
-const MOST_READINGS = 8;
+const MOST_READINGS = 8, MOST_LANES = 12; // more lanes get thinner
 const plots = new Map(); // by figure
 let library;
 
@@ -71,12 +71,11 @@ class Plot {
     this.line.hidden = this.readout.hidden = true;
     const on = (name, handler) => this.canvas.addEventListener(name, handler);
     on("pointermove", (event) => this.point(event));
-    on("pointerdown", (event) => this.point(event));
+    on("pointerdown", (event) => this.clickOrDrag(event));
     on("pointerleave", (event) => event.pointerType === "mouse" && this.share(null));
+    this.canvas.addEventListener("mousedown", (event) => event.detail === 2 && this.zoomTo(null), true);
     on("blur", () => this.share(null));
     on("keydown", (event) => this.press(event));
-    on("click", () => this.open());
-    on("dblclick", () => this.zoomTo(null));
   }
 
   read() {
@@ -86,14 +85,14 @@ class Plot {
     this.isStale = true;
     if (this.zoom && (this.zoom[0] >= data.axis[1] || this.zoom[1] <= data.axis[0])) this.zoom = null;
     this.lanes = Math.max(0, ...data.spans.map((span) => span.lane + 1));
-    this.linesHeight = data.lines.length || data.crowd ? LINE_HEIGHT : within(this.lanes * LANE, 2 * LANE, 12 * LANE);
+    this.linesHeight = data.lines.length || data.crowd ? LINE_HEIGHT : within(this.lanes * LANE, 2 * LANE, MOST_LANES * LANE);
     // The heat map from the top down: a tall row for each named line, and then the others.
     const named = data.crowd ? data.lines : [], others = data.crowd?.rows ?? [];
     let y = 0;
     const placed = (height) => (row) => ({ ...row, from: y, to: (y += height) });
     this.rows = [...named.map(placed(NAMED_ROW)), ...others.map(placed(HEAT_HEIGHT / others.length))];
     this.heatHeight = y;
-    this.labelled = this.rows.filter((_, n) => n < named.length || (n - named.length) % 6 === 2);
+    this.labelled = this.rows.filter((_, n) => n < named.length || (n - named.length) % 6 === 4);
     const letters = Math.max(0, ...this.labelled.map((row) => row.name.length));
     this.left = Math.max(46, LETTER * Math.min(letters, LONGEST_LABEL) + 10);
     this.innerHeight = this.linesHeight + (y && GAP + y);
@@ -127,7 +126,7 @@ class Plot {
     if (isFirst) this.graph.textContent = "";
     const options = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
     await Plotly.react(this.graph, this.traces(), this.layout(), options);
-    if (isFirst) this.graph.on("plotly_relayout", () => this.dragged());
+    if (isFirst) this.graph.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.dragged());
     this.showCursor();
   }
 
@@ -155,11 +154,16 @@ class Plot {
     if (spans.length) {
       const each = (property) => spans.map(property), shortest = (this.range[1] - this.range[0]) / 300;
       const since = (span) => Math.max(span.since, this.range[0]); // so that its label is in view
+      const label = (span) => {
+        const share = (Math.min(span.until, this.range[1]) - since(span)) / (this.range[1] - this.range[0]);
+        const room = this.lanes > MOST_LANES ? 0 : Math.floor((share * this.width) / LETTER) - 2;
+        return room < 4 ? "" : plain(span.label.length > room ? `${span.label.slice(0, room - 1)}…` : span.label);
+      };
       traces.push({
         type: "bar", orientation: "h", width: 0.86, y: each((span) => span.lane),
         base: each((span) => moment(since(span))),
         x: each((span) => (span.until < this.range[0] ? 0 : 1000 * Math.max(span.until - since(span), shortest))),
-        text: each((span) => plain(span.label)), textposition: "inside", insidetextanchor: "start", textangle: 0,
+        text: each(label), textposition: "inside", insidetextanchor: "start", textangle: 0, constraintext: "none",
         insidetextfont: { color: colour("ink") },
         marker: { color: each((span) => faint(span.tone, 0.3)), line: { color: each((span) => colour(span.tone)), width: 1 } },
       });
@@ -204,7 +208,6 @@ class Plot {
       width: this.canvas.clientWidth, height: TOP + this.innerHeight + BOTTOM,
       margin: { l: this.left, r: RIGHT, t: TOP, b: BOTTOM, autoexpand: false },
       font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("quiet") },
-      uniformtext: { minsize: 11, mode: "hide" },
       paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", showlegend: false, hovermode: false,
       barmode: this.isTrend ? "stack" : "overlay",
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls
@@ -217,7 +220,6 @@ class Plot {
   dragged() {
     const seconds = (text) => Date.parse(`${text.replace(" ", "T")}${/T?\d\d:/.test(text) ? "" : text.length > 10 ? ":00" : "T00:00"}Z`) / 1000;
     const { range } = this.graph.layout.xaxis;
-    this.draggedAt = performance.now();
     this.zoomTo(this.isTrend ? range : range.map(seconds));
   }
 
@@ -296,8 +298,18 @@ class Plot {
     return marks.filter((mark) => mark.since - reach <= x && x <= mark.until + reach);
   }
 
+  // While a button is down plotly.js covers the page, so no click arrives here.
+  clickOrDrag(down) {
+    this.point(down);
+    addEventListener("pointerup", (up) => {
+      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > 4) return;
+      this.point(up);
+      this.open();
+    }, { once: true });
+  }
+
   open() {
-    if (!this.cursor || performance.now() - this.draggedAt < 300) return;
+    if (!this.cursor) return;
     const span = this.under(this.data.spans).find((one) => one.lane === this.cursor.lane);
     const link = span?.link || this.data.periodLinks[this.indexAt(this.cursor.x)];
     if (link) location.assign(document.documentElement.dataset.root + link);
