@@ -36,6 +36,7 @@ from racktel.testing import build
 NOW = int(time.time())
 YEAR = 365 * 86400
 LARGE_JOB = "99999999"
+CODES = "gromacs lammps vasp wrf namd openfoam cp2k orca amber run".split()
 STEPS, INTERVAL = 120, 64
 
 
@@ -53,11 +54,12 @@ def write_accounting(path: Path, jobs: int) -> None:
             user = min(int(chance.paretovariate(0.5)), 2000)
             used = int(runtime * nodes * 64 * chance.betavariate(4, 1))
             state = chance.choices(("COMPLETED", "FAILED", "TIMEOUT"), (90, 8, 2))[0]
+            name = f"{CODES[(user + number % 3) % len(CODES)]}-{number % 500}"
             file.write(
                 f"{number + 1}|user{user}|project{user % 200}|queue{number % 4}|"
                 f"{start - chance.randrange(7200)}|{start}|{start + runtime}|1-00:00:00|{state}|"
                 f"{nodes * 64}|{used // 3600}:{used // 60 % 60:02d}:{used % 60:02d}|"
-                f"n[{first:04d}-{first + nodes - 1:04d}]|run{number % 5000}\n"
+                f"n[{first:04d}-{first + nodes - 1:04d}]|{name}\n"
             )
 
 

@@ -74,7 +74,9 @@ head -c 128 /dev/urandom > /run/munge.key
 chmod 600 /run/munge.key slurmdbd.conf
 munged -F -f --key-file=/run/munge.key --socket=/run/munge.socket --pid-file=/run/munge.pid \\
     --seed-file=/run/munge.seed &
-mkdir /run/mariadb
+# With no system tables there are no stored procedures, and adding an account ruins the others.
+mariadb-install-db --no-defaults --datadir=/run/mariadb --skip-test-db --skip-name-resolve \\
+    --innodb-log-file-size=8M > /dev/null
 mariadbd --no-defaults --user=root --datadir=/run/mariadb --socket=/run/mariadb.socket \\
     --bind-address=127.0.0.1 --skip-grant-tables --innodb-log-file-size=8M &
 listens 3306

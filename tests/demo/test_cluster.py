@@ -19,7 +19,9 @@ START = 1_767_225_600
 
 
 def altered(store, change):
-    return SimpleNamespace(runs=lambda id: [change(job) for job in store.runs(id)])
+    return SimpleNamespace(
+        runs=lambda id: [change(job) for job in store.runs(id)], report=store.report
+    )
 
 
 @pytest.mark.parametrize(("number", "cgroups"), [(4, "v2"), (11, "v1"), (0, "")])

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from racktel.demo.cluster.score_report import report_cases
 from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books, RunAccount, keep_books
 from racktel.demo.cluster.world.model import GIB, MIB, SimulatedNode, SimulatedRun, Site
@@ -11,7 +12,7 @@ from racktel.jobs.store import JobStore
 
 TOLERANCE = 0.02
 LEAST_FOUND = 0.95
-CHECKS = "runs", "totals", "conservation", "healthy", "faults"
+CHECKS = "runs", "totals", "report", "conservation", "healthy", "faults"
 
 _JOULES_A_KWH = 3.6e6
 _MOST_NAMED_HOSTS = 20
@@ -63,6 +64,8 @@ def score_site(store: JobStore, site: Site) -> Score:
         _check_totals(site, run, books.runs[run], job, score)
         _check_findings(site, run, books.runs[run], job, score)
     _check_conservation(site, books, stored, score)
+    for case in report_cases(store, site, books, TOLERANCE):
+        score.note("report", *case)
     return score
 
 

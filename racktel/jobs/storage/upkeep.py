@@ -27,7 +27,7 @@ class _Due(NamedTuple):
 
 
 @dataclass
-class Report:
+class UpkeepResult:
     problems: list[str] = field(default_factory=list)
     lost: int = 0
 
@@ -45,9 +45,9 @@ class Upkeep:
         self._due: BoundedCache[str, _Due] = BoundedCache(200_000)
         self._next_sweep = 0.0
 
-    def run(self, seconds: float, everything: bool = False) -> Report:
+    def run(self, seconds: float, everything: bool = False) -> UpkeepResult:
         """Work for about that long at most, on the jobs that have waited longest."""
-        report, began = Report(), time.monotonic()
+        report, began = UpkeepResult(), time.monotonic()
         due = {}
         for raw_id, urgent in digest.waiting(self._database).items():
             times = self._due.get(raw_id) or _Due()
@@ -62,7 +62,7 @@ class Upkeep:
             self._next_sweep = began + _SWEEP_SECONDS
         return report
 
-    def _digest(self, raw_ids: list[str], report: Report) -> None:
+    def _digest(self, raw_ids: list[str], report: UpkeepResult) -> None:
         try:
             outcomes = digest.digest(self._database, raw_ids, self._rules(), time.time())
         except Exception as error:
