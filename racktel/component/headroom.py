@@ -16,7 +16,8 @@ _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
 _HALF_LIFE_SECONDS = 300  # of the growth held against a sender; series expire in that time
 _SENDERS_KEPT = 256
-_IN_VAIN_SECONDS, _FORGOTTEN_SECONDS = 10, 60
+# A request's retries are stopped after this long: soon if series hold the memory, else late.
+_IN_VAIN_SECONDS, _IN_VAIN_ANYHOW_SECONDS, _FORGOTTEN_SECONDS = 10, 300, 60
 # One sender may hold this many times what it leaves free.
 _GREED = 3
 
@@ -71,9 +72,9 @@ class Headroom:
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        will_last = cost > self._small or (is_new and self._has_grown_most(sender))
+        will_last = cost > self._small or self._has_grown_most(sender)
         if will_last and self._is_in_vain(sender, in_flight):
-            what = "no new ones fit" if cost <= self._small else "only smaller requests fit"
+            what = "no more fits" if cost <= self._small else "only smaller requests fit"
             raise TooLarge(f"{refusal}; {what} until series expire")
         raise refusal
 
@@ -81,20 +82,19 @@ class Headroom:
         return 2 * self._grown[sender] > self.used - self.idle
 
     def _is_in_vain(self, sender: str, in_flight: int) -> bool:
-        """Whether to stop a request's retries, because series hold the memory for minutes.
+        """Whether to stop a request's retries, because the memory will be short for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
         small_ones_pass = self._fits("", 0, 0, True)
-        series_hold_it = bool(self._grown) and 4 * in_flight < self.used - self.idle
-        if not (small_ones_pass and series_hold_it):
+        if not small_ones_pass or 4 * in_flight >= self.used - self.idle:
             return False
         now = time.monotonic()
         first, last = self._refused.get(sender) or (now, now)
         first = now if now - last > _FORGOTTEN_SECONDS else first
         self._refused.put(sender, (first, now))
-        return now - first >= _IN_VAIN_SECONDS
+        return now - first >= (_IN_VAIN_SECONDS if self._grown else _IN_VAIN_ANYHOW_SECONDS)
 
     def expect_growth(self, sender: str, cost: int) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""
@@ -122,6 +122,8 @@ class Headroom:
         if held <= self._small:
             return self.used + cost <= self.soft_limit + spike * (2 if is_new else 3) // 4
         left = self.soft_limit - self.used - cost
+        if cost <= self._small and not is_new and left + spike // 4 >= 0:
+            return True  # its series are paid for, and refusing them would only hold up its relay
         return in_flight <= left and held <= _GREED * left
 
     def _shortage(self) -> TryAgain:

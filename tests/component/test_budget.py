@@ -92,15 +92,28 @@ def test_a_large_request_is_not_retried_for_as_long_as_series_hold_the_memory(me
     send("relay", 40)
 
 
+def test_a_large_request_is_not_retried_for_ever_whatever_holds_the_memory(memory, monkeypatch):
+    monkeypatch.setattr(measuring, "_IN_VAIN_ANYHOW_SECONDS", 0)
+    memory[0] = 110 * MIB  # such as libraries, loaded since the start
+    with pytest.raises(TooLarge, match="only smaller requests fit"):
+        send("relay", 220)
+    send("relay", 110)
+
+
 def test_a_relay_is_not_left_retrying_the_small_requests_of_a_greedy_sender(memory, monkeypatch):
     monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 0)
     send("modest", 10, memory)
     send("greedy", 220, memory)
     memory[0] = 385 * MIB
-    with pytest.raises(TooLarge, match="the series of greedy .* no new ones fit"):
+    with pytest.raises(TooLarge, match="the series of greedy .* no more fits"):
         send("greedy", 0.1)
     with pytest.raises(TryAgain):  # its data stays in the relay's queue
         send("modest", 0.1)
+    send("newcomer", 0.1)
+    send("greedy", 0.1, new=False)
+    memory[0] = 410 * MIB  # known layouts under new resources take memory too
+    with pytest.raises(TooLarge):
+        send("greedy", 0.1, new=False)
     send("newcomer", 0.1)
 
 
