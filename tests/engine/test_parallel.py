@@ -9,6 +9,7 @@ from collections import defaultdict
 import pytest
 
 from racktel.component.stats import Stats
+from racktel.engine.delivery import planning
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.router import Route, Router
 from racktel.engine.delivery.sender import Sender
@@ -186,3 +187,15 @@ service:
         "extensions.file_storage.compaction",
         "extensions.file_storage.fsync",
     ]
+
+
+async def test_a_batch_with_too_many_scopes_to_plan_goes_alone_and_in_its_turn(monkeypatch):
+    monkeypatch.setattr(planning, "_MOST_PARTS_OF_ONE", 3)
+    hosts = [f"n{n}" for n in range(5)]
+    async with sending(batch={"max_size": 40}) as (router, exporter):
+        batches = []
+        for value in range(6):
+            ticks = [tick(host, value) for host in hosts]
+            batches += [Batch.join(ticks)] if value % 2 else ticks
+        await asyncio.gather(*(router.deliver(batch, 60) for batch in batches))
+    assert exporter.got == {(host, n): list(range(6)) for host in hosts for n in range(20)}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from racktel.engine.delivery.series_cuts import SeriesCuts
 
 _MOST_PARTS = 5000  # looked at in one plan
+_MOST_PARTS_OF_ONE = 20_000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
 _CUTTING_SECONDS = 0.05  # of the loop, in one plan
 _FULL = 1 + 1e-9
@@ -43,6 +44,8 @@ class Planner:
 
     def plan(self, waiting: list[Entry], flying: list[Entry], most: int) -> Plan:
         """Up to `most` requests to send beside those of `flying`."""
+        if any(map(_travels_alone, (waiting[0], *flying))):
+            return Plan() if flying else Plan([{waiting[0]: waiting[0].unsent_parts}])
         busy = {self._key(part) for entry in flying for part in entry.unsent_parts}
         waiting = list(_leading(waiting))
         parts = [part for entry in waiting for part in entry.unsent_parts]
@@ -136,9 +139,15 @@ def _whole(key: Hashable, part: Part) -> _Pieces:
     return [(key, part)]
 
 
+def _travels_alone(entry: Entry) -> bool:
+    return len(entry.batch.parts) > _MOST_PARTS_OF_ONE
+
+
 def _leading(entries: list[Entry]) -> Iterator[Entry]:
     room = _MOST_PARTS
     for entry in entries:
+        if _travels_alone(entry):
+            return
         yield entry
         if (room := room - len(entry.batch.parts)) <= 0:
             return
