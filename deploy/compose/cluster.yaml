@@ -40,7 +40,7 @@ extensions:
   file_storage: {}
   health_check: {endpoint: "0.0.0.0:13135"}
   basicauth:
-    htpasswd: {inline: "admin:${env:RACKTEL_PORTAL_PASSWORD:-racktel}"}
+    htpasswd: {inline: "admin:{PLAIN}${env:RACKTEL_PORTAL_PASSWORD:-racktel}"}
   portal:
     endpoint: 0.0.0.0:8080
     auth: {authenticator: basicauth}

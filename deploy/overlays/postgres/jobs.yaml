@@ -7,7 +7,7 @@ exporters:
 extensions:
   file_storage: {}
   basicauth:
-    htpasswd: {inline: "admin:${env:RACKTEL_PORTAL_PASSWORD}"}
+    htpasswd: {inline: "admin:{PLAIN}${env:RACKTEL_PORTAL_PASSWORD}"}
   portal:
     endpoint: 0.0.0.0:8080  # `kubectl port-forward` comes by loopback
     url: ${env:RACKTEL_JOBS_DB}
