@@ -37,6 +37,7 @@ NOW = int(time.time())
 YEAR = 365 * 86400
 LARGE_JOB = "99999999"
 CODES = "gromacs lammps vasp wrf namd openfoam cp2k orca amber run".split()
+BAD_NODE = 2718
 STEPS, INTERVAL = 120, 64
 
 
@@ -113,6 +114,8 @@ def add_large_job(store: JobStore, nodes: int) -> None:
     resources = [Resource.of({"host.name": f"n{n:04d}", "job.id": LARGE_JOB}) for n in range(nodes)]
     noise = partial(np.random.default_rng(1).normal, 1, 0.02)
     totals, taking = np.zeros((nodes, len(rates))), 0.0
+    pace = np.ones_like(totals)
+    pace[BAD_NODE % nodes, 0] = 0.5  # of its CPUs
     for step in range(STEPS + 1):
         now = [*levels.values()] * noise((nodes, len(levels)))
         table = np.hstack((np.tile([*fixed.values()], (nodes, 1)), now, totals)).view(np.uint64)
@@ -120,7 +123,7 @@ def add_large_job(store: JobStore, nodes: int) -> None:
         began = time.process_time()
         store.add_batch(Batch(Signal.METRICS, zip(resources, frames, strict=True)))
         taking += time.process_time() - began
-        totals += [*rates.values()] * noise(totals.shape) * INTERVAL
+        totals += [*rates.values()] * noise(totals.shape) * pace * INTERVAL
         if step >= STEPS - 1:
             began = time.process_time()
             store.settle()

@@ -8,6 +8,7 @@ from racktel.jobs.model import Job, Timeline
 from racktel.jobs.portal.formats import amount, host_link
 from racktel.jobs.portal.plots import Limit, Plot, PlotMark
 
+_FURTHEST = 366 * 86400.0  # of accounting's times from the samples; beyond it they are wrong
 _FEW_HOSTS = 4  # a finding about more singles none of them out
 
 
@@ -81,8 +82,8 @@ def _axis(job: Job, timelines: list[Timeline], now: float) -> tuple[float, float
     last = max(float(one.times[-1]) for one in timelines)
     # Samples that stopped long ago must not be squeezed to nothing.
     until = min(now, 2 * last - first) if job.end is None else job.end
-    since = min(first, job.start or first)
-    return since, max(last, until, since + 1)
+    since = max(min(first, job.start or first), first - _FURTHEST)
+    return since, max(last, min(until, last + _FURTHEST), since + 1)
 
 
 def _limit(job: Job, signal: str) -> Limit | None:

@@ -5,7 +5,7 @@ const LINE_HEIGHT = 150, NAMED_ROW = 15, HEAT_HEIGHT = 128, LANE = 22, GAP = 10;
 const TOP = 8, BOTTOM = 24, RIGHT = 10, LETTER = 6.6, LONGEST_LABEL = 16;
 const MOST_READINGS = 8, MOST_LANES = 12; // more lanes get thinner
 const plots = new Map(); // by figure
-let library;
+let library, isPressed = false;
 
 // Numbers, as formats.py writes them.
 
@@ -120,7 +120,7 @@ class Plot {
       return;
     }
     await new Promise((resolve) => setTimeout(resolve)); // lets input in between two plots
-    if (!this.isStale) return;
+    if (!this.isStale || isPressed) return; // or news of the job would end a drag
     this.isStale = false;
     const isFirst = !this.graph.on;
     if (isFirst) this.graph.textContent = "";
@@ -301,11 +301,21 @@ class Plot {
   // While a button is down plotly.js covers the page, so no click arrives here.
   clickOrDrag(down) {
     this.point(down);
+    if (down.button) return;
+    const pressing = new AbortController(), { signal } = pressing;
+    const release = () => {
+      pressing.abort();
+      isPressed = false;
+      for (const plot of plots.values()) plot.draw();
+    };
+    isPressed = true;
+    addEventListener("pointercancel", release, { signal }); // a finger that scrolls
     addEventListener("pointerup", (up) => {
-      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > 4) return;
+      release();
+      if (Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > 4) return;
       this.point(up);
       this.open();
-    }, { once: true });
+    }, { signal });
   }
 
   open() {
