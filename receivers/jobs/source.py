@@ -237,8 +237,10 @@ class JobsSource(Source[JobsSettings]):
         def read() -> dict[str, list[GpuUse]]:
             if self._gpu_order is None or look.notes:  # Slurm may have been configured anew
                 self._gpu_order = gres.gpu_order(self._gres_files, self._host)
-            gpus = self._gpus.read()
             pids = {job.id: set(usage.pids()) for job, usage in members}
+            # A suspended job keeps its memory on a GPU, but starts no work there.
+            frozen = {pid for job, _ in members if job.is_suspended for pid in pids[job.id]}
+            gpus = [gpu.without(frozen) for gpu in self._gpus.read()]
             return self._gpu_owners.uses(gpus, jobs, pids, self._gpu_order)
 
         if jobs and self._gpus.present():

@@ -69,6 +69,14 @@ async def test_jobs_that_end_together_keep_their_own_cpu_time(node, paced):
     assert ("cpu.estimated_time" in jobs["1"]) == paced  # with every CPU busy there is no doubt
 
 
+async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):
+    node.hook("begin", "1", CPUS_PER_NODE="1")
+    node.busy(108)
+    assert "cpu.time" not in (await node.at(1))["1"]
+    node.v2("job_1", 1)
+    assert (await node.at(2))["1"]["cpu.time"] == 1
+
+
 async def test_a_half_removed_v1_cgroup_gives_nothing_to_a_neighbour(node):
     for job, cpus in ("1", "1"), ("2", "7"):
         node.hook("begin", job, CPUS_PER_NODE=cpus)
@@ -306,6 +314,16 @@ async def test_a_job_that_was_given_no_gpu_has_none_even_on_a_whole_node(node, m
     node.hook("begin", "1", CPUS_PER_NODE="8")
     job = (await node.at(60))["1"]
     assert {key: number for key, number in job.items() if "gpu" in key} == {"gpu.count": 0}
+
+
+@pytest.mark.parametrize("is_suspended", [True, False])
+async def test_a_suspended_job_takes_no_part_of_a_gpus_work(node, monkeypatch, is_suspended):
+    simulate_gpus(node, monkeypatch, [(1, 0, 0)], [(11, (0, None)), (22, (0, None))])
+    for job, frozen in ("1", int(is_suspended)), ("2", 0):
+        node.hook("begin", job, GPUS="0")
+        steps = {"step_0/cgroup.procs": job * 2, "step_0/user/cgroup.freeze": frozen}
+        node.v2(f"job_{job}", 1, steps)
+    assert (await node.at(1))["2"].get("gpu.utilization.0") == (0.9 if is_suspended else None)
 
 
 async def test_a_lost_gpu_does_not_renumber_the_others(node, monkeypatch):

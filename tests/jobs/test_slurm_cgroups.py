@@ -37,7 +37,11 @@ JOBS = {
         "time.sleep(3); done(); wait_for('go')",
     ),
     "paused": ("-w node2 -c2", "held = b'x' * 2**25; spin(1); done(); time.sleep(1000)"),
-    "greedy": ("-w node2 -c1 --mem=100", "done(); wait_for('go'); held = b'x' * 2**28"),
+    # Only its child is killed, so that its cgroup is still there when a busy collector looks.
+    "greedy": (
+        "-w node2 -c1 --mem=100",
+        "held = os.fork() or b'x' * 2**28; os.wait(); done(); wait_for('go'); os._exit(1)",
+    ),
 }
 STATES = {"spike": "FAILED", "paused": "CANCELLED", "greedy": "OUT_OF_MEMORY"}
 
@@ -53,6 +57,21 @@ def accounting(slurm, job):
     rows = [dict(zip(fields, line.split("|"), strict=True)) for line in text.splitlines()]
     assert rows and not any(row["State"].endswith(("ING", "SUSPENDED")) for row in rows)
     return rows[0] | {"MaxRSS": max(int(row["MaxRSS"] or 0) for row in rows)}
+
+
+def reasons_for_ending(path, job):
+    return {
+        attribute["value"]["stringValue"]
+        for line in path.read_text().split("\n")[:-1]
+        if '"job.ended"' in line
+        for entry in json.loads(line)["resourceMetrics"]
+        if {"key": "job.id", "value": {"stringValue": job}} in entry["resource"]["attributes"]
+        for scope in entry["scopeMetrics"]
+        for metric in scope["metrics"]
+        if metric["name"] == "job.ended"
+        for point in metric["gauge"]["dataPoints"]
+        for attribute in point["attributes"]
+    }
 
 
 def run_jobs(folder):
@@ -111,10 +130,12 @@ def test_cpu_time_peak_memory_and_state_agree_with_sacct(tmp_path):
         assert row["ExitCode"] == full.exit_code
         assert seen.application == full.application == "Python", about
         assert (seen.cpus, seen.shared) == (int(row["AllocCPUS"]), True), about
+        assert (seen.user, seen.queue) == ("root", "normal"), about
+        assert reasons_for_ending(tmp_path / "sent.json", seen.id) == {"epilog"}, about
         slack = 0.15 + report.get("job.cpu.estimated_time", 0)
         cpu = pytest.approx(seconds(row["TotalCPU"]), rel=0.02, abs=slack)
         assert seen.metrics["cpu_seconds"] == cpu, about
-        # The greedy one is killed at its limit, too soon for sacct to see.
+        # The greedy one's child is killed at the limit, too soon for sacct to see.
         peak = 100 if name == "greedy" else row["MaxRSS"] / MIB
         assert seen.metrics["mem_hwm"] * 1024 == pytest.approx(peak, rel=0.02, abs=8), about
         # Slurm gives a job two seconds before it freezes it.

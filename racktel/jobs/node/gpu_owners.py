@@ -90,6 +90,6 @@ def _use(gpu: Gpu, pids: set[int], is_sole: bool) -> GpuUse:
         return GpuUse(gpu, gpu.utilization, memory if own or gpu.memory is not None else None)
     if is_sole:
         return GpuUse(gpu, gpu.utilization, sum(gpu.memory_by_pid.values()) or gpu.memory)
-    if gpu.utilization_by_pid is None:
-        return GpuUse(gpu, 0.0 if gpu.utilization == 0 else None, memory)
+    if gpu.utilization_by_pid is None:  # not even a 0, or only its idle moments would be known
+        return GpuUse(gpu, None, memory)
     return GpuUse(gpu, min(sum(gpu.utilization_by_pid.get(pid, 0) for pid in own), 1.0), memory)

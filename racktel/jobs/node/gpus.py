@@ -1,7 +1,7 @@
 """Reads the node's GPUs, and their MIG slices, through NVML. It may block."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ class Gpu:
     memory: int | None
     memory_by_pid: dict[int, int]
     utilization_by_pid: dict[int, float] | None
+
+    def without(self, pids: set[int]) -> "Gpu":
+        rest = {pid: size for pid, size in self.memory_by_pid.items() if pid not in pids}
+        return replace(self, memory_by_pid=rest)
 
 
 class Gpus:

@@ -271,9 +271,12 @@ class Ledger:
     def _fill_from_node(self, job: TrackedJob, look: Look) -> None:
         node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end
         job.node_cpu_mark = None if job.shared else look.cpu
+        # A counter cannot go down, so the node's time would stay in it once its cgroup came.
+        is_starting = job.hooked and job.end is None and look.time - job.start < _NAMING_SECONDS
+        awaits_cgroup = is_starting and (self.uses_cgroups or job.facts.lists_gpus)
         if job.counted:
             job.cpu = max(job.cpu or 0.0, job.total_cpu)
-        elif job.node_cpu_start is not None and node_cpu is not None:
+        elif job.node_cpu_start is not None and node_cpu is not None and not awaits_cgroup:
             job.cpu = max(job.cpu or 0.0, node_cpu - job.node_cpu_start)
         else:
             job.cpu = None
