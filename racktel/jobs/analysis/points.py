@@ -83,10 +83,14 @@ def whose(channel: Channel, stay: Stay) -> Whose:
 
 def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float) -> Points:
     """`next_job` is when another job was first on the node after this one's end."""
-    if stay.end is None or points.times[-1] <= stay.end + END_SLACK:
+    quantity = QUANTITIES[channel.quantity]
+    is_own = quantity.sampling is Sampling.OWN_COUNTER and whose(channel, stay) is Whose.OWN
+    # The wait for an epilog that never comes must not thin out a job's own rates.
+    slack = SHORTEST_INTERVAL if is_own else END_SLACK
+    if stay.end is None or points.times[-1] <= stay.end + slack:
         return points
-    count = int(points.times.searchsorted(stay.end + END_SLACK, "right"))
-    own, quantity = points.part(0, count), QUANTITIES[channel.quantity]
+    count = int(points.times.searchsorted(stay.end + slack, "right"))
+    own = points.part(0, count)
     # If the end lies among samples that were dropped, the way to it is no gap.
     longest = 0.0
     if count and points.longest is not None:
@@ -94,7 +98,7 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     if quantity.sampling is Sampling.OWN_COUNTER or quantity.is_final:
         # A job's own totals hold however late they are read, but a node that does not know of
         # the end goes on adding to them.
-        end = stay.end + END_SLACK if count and own.times[-1] >= stay.end else stay.end
+        end = stay.end + slack if count and own.times[-1] >= stay.end else stay.end
         return own.before(end, points.values[count if stay.overdue else -1], 0, longest)
     following, value = points.times[count], points.values[count]
     is_short = count and own.times[-1] < stay.end - HANDOVER

@@ -43,6 +43,13 @@ def test_a_ghosts_end_among_thinned_samples_is_no_silence(store, offset):
     assert job.coverage["cpu_seconds"].sampled == 1
 
 
+@pytest.mark.parametrize("wait", [3, 5, 8])
+def test_the_wait_for_a_lost_epilog_costs_no_efficiency(store, wait):
+    values = working(0, 16, more=lambda elapsed: {"job.cpu.time": 16 * min(elapsed, 100)})
+    job = stored(store, reports("7", "n1", [0, 60, 100, 100 + wait], values, end=100))
+    assert job.metrics["cpu_efficiency"] == pytest.approx(100, abs=0.6)
+
+
 def test_most_nodes_epilogs_end_the_run_on_the_one_that_missed_it(store):
     batches = job_batches(hosts=["n1", "n2"], steps=20)
     batches += job_batches(hosts=["n3"], cores=lambda _, share: 15.5 * (share < 0.5), ended=False)

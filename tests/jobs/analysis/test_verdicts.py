@@ -70,12 +70,24 @@ def test_a_node_that_drops_to_a_tenth_for_a_quarter_of_an_hour_is_named(store, h
     assert START < finding.since < START + 4050 < finding.until < START + 9000
 
 
-def test_a_node_that_does_the_io_is_no_straggler(store):
+@pytest.mark.parametrize("everyones", [0, 2**29])
+def test_a_node_that_does_the_io_is_no_straggler(store, everyones):
     def more(host, elapsed):
-        return {("lustre.client.io", ("direction", "write")): 2**27 * elapsed * (host == "n1")}
+        rate = everyones + 2**26 * (host == "n1")
+        return {("lustre.client.io", ("direction", "write")): rate * elapsed}
 
     cores = noisy(lambda host, _: 0.4 if host == "n1" else 1)
     assert stored(store, job_batches(hosts=HOSTS[:8], cores=cores, more=more)).verdict == "healthy"
+
+
+def test_the_node_with_most_of_the_work_and_its_io_shows_an_imbalance(store):
+    def more(host, elapsed):
+        return {("lustre.client.io", ("direction", "write")): 2**26 * elapsed * (host == "n1")}
+
+    cores = noisy(lambda host, _: 1 if host == "n1" else 0.4)
+    assert codes(stored(store, job_batches(hosts=HOSTS[:3], cores=cores, more=more))) == [
+        "imbalance"
+    ]
 
 
 def test_a_node_that_only_read_the_input_can_be_a_straggler(store):

@@ -22,6 +22,7 @@ IO_SIGNALS = ("daos_read", "daos_write", "lustre", "disk")
 NETWORK_SIGNALS = ("ethernet", "fabric")
 _NAMED_HOSTS = 20
 _MUCH_OF_A_RUN = 0.2
+_NOISE = 0.03  # by which nodes that do the same I/O may differ
 HIDDEN_IO = (
     " It may have been reading or writing files, which on a shared node cannot be told from the "
     "other jobs' traffic."
@@ -136,7 +137,7 @@ class Evidence:
 
     @cached_property
     def io_ranks(self) -> set[str]:
-        """The hosts that do far more of the job's I/O than most, and so have another role."""
+        """The hosts that do clearly more of the job's I/O than most, and so have another role."""
         moved = dict.fromkeys(self.usage.hosts, 0.0)
         for timeline in filter(None, map(self.timelines.get, IO_SIGNALS)):
             # One node often reads the input for all, and then works like the others.
@@ -145,8 +146,14 @@ class Evidence:
             rates = MIB * np.nansum(timeline.values * widths, axis=1) / widths.sum()
             for host, rate in zip(timeline.hosts, rates.tolist(), strict=True):
                 moved[host] += rate
-        usual = statistics.median(moved.values()) if moved else 0.0
-        return {host for host, rate in moved.items() if rate > max(3 * usual, MIB)}
+        if not moved:
+            return set()
+        usual = statistics.median(moved.values())
+        spread = statistics.median(abs(rate - usual) for rate in moved.values())
+        # Its extra traffic may come on top of much that all nodes have. A slow node has less.
+        extra = max(self.activity.busy_io, _NOISE * usual, 6 * spread)
+        least = max(min(3 * usual, usual + extra), MIB)
+        return {host for host, rate in moved.items() if rate > least}
 
     def does_io(self, host: str) -> bool:
         means, limits = self.usage.means, self.activity

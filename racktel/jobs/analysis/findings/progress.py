@@ -155,7 +155,10 @@ class Imbalance(FindingRule[ImbalanceSettings]):
     def findings(self, run: Evidence) -> Iterator[Finding]:
         limits = self.settings
         name, unit, scale = ("gpu", "% of its GPUs", 100) if run.gpu_hosts else ("cpu", " cores", 1)
-        seen, explained = run.means(name), run.io_ranks | run.hosts_named("straggler")
+        seen = run.means(name)
+        # More I/O excuses a node for computing less, but may also come of having the most work.
+        io_ranks = run.io_ranks - {max(seen, key=seen.__getitem__, default="")}
+        explained = io_ranks | run.hosts_named("straggler")
         working = set(run.gpu_hosts or run.busy) - explained
         loads = {host: seen[host] for host in sorted(working) if host in seen}
         # Nodes may be given different numbers of cores, so compare the shares used.
