@@ -164,7 +164,10 @@ def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool) -> b
     if more <= (_AGREEMENT if is_covered else 0.1) * accounted["cpu_seconds"]:
         return True
     is_whole = job.state == "COMPLETED" and accounted["cpu_seconds"] > 0
-    return is_whole and job.shared and more <= _LAST_MOMENTS * (job.cpus or 1)
+    # Of a job that ended while its collector was away, the node can only estimate the rest.
+    coverage = job.coverage.get("cpu_seconds")
+    unseen = (1 - coverage.sampled) * (job.runtime or 0) if coverage else 0.0
+    return is_whole and job.shared and more <= (_LAST_MOMENTS + unseen) * (job.cpus or 1)
 
 
 def _accounted_metrics(record: Record, job: Job) -> dict[str, float]:

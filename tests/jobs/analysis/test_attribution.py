@@ -147,6 +147,15 @@ def test_a_meter_that_restarts_from_its_register_adds_no_energy(store):
     assert job.metrics["energy_kwh"] == pytest.approx(0.1)
 
 
+def test_accounting_beats_the_estimate_of_a_collector_that_was_away_at_the_end(store):
+    store.add_records([record(end=3000, cpus=2, cpu_seconds=4200)])
+    values = working(
+        0, 2, lambda _: True, lambda t: {"job.cpu.time": 5000 if t > 2400 else 1.4 * t}
+    )
+    job = stored(store, reports("7", "n1", [*range(0, 2401, 60), 3000], values, end=3000))
+    assert (job.metrics["cpu_seconds"], job.coverage["cpu_seconds"].source) == (4200, "accounting")
+
+
 def test_the_allocation_is_the_schedulers(store):
     store.add_records([record(cpus=2, memory=2**34)])
     job = stored(store, job_batches(hosts=["n1"], cores=lambda *_: 2))
