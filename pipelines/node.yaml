@@ -16,6 +16,11 @@ receivers:
   nvidia:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
     root_path: ${env:RACKTEL_ROOT:-/}
+  amdgpu:
+    collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+    root_path: ${env:RACKTEL_ROOT:-/}
+  lustre_jobs:
+    root_path: ${env:RACKTEL_ROOT:-/}
   daos:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
     cleanup: ${env:RACKTEL_DAOS_CLEANUP:-false}
@@ -117,7 +122,8 @@ service:
     # Every process's own series stay on the node...
     metrics/local:
       receivers: &sources
-        [otlp, host, hpc, nvidia, daos, jobs, health, spdk, redfish, influxdb, prometheus]
+        [otlp, host, hpc, nvidia, amdgpu, lustre_jobs, daos, jobs, health,
+         spdk, redfish, influxdb, prometheus]
       processors: [memory_limiter, resourcedetection, job_labels, cardinality]
       exporters: [prometheus]
     # ...and one set of series for each job goes on.

@@ -23,6 +23,7 @@ from racktel.model.resource import PID
 from racktel.system import kernel_files
 
 from .events.witness import WitnessedSource
+from .nvidia_health import HEALTH_METRICS, GpuHealth
 
 _GPU = "gpu, uuid"  # `gpu` is NVML's index, as nvidia-smi shows it
 INFO = Metric.gauge("gpu.info", "", "Always 1", labels=f"{_GPU}, model, driver", integer=True)
@@ -72,6 +73,10 @@ class NvidiaSettings(SourceSettings):
     root_path: str = setting("Where the host's /proc is, for the names of processes.", default="/")
     library: str = setting("NVML, by name or path.", default=SONAME)
     processes: bool = setting("Report each process that uses a GPU.", default=True)
+    health: bool = setting(
+        "Report retired memory, throttling, NVLink and MIG instances, as dcgm-exporter names them.",
+        default=True,
+    )
 
 
 @dataclass
@@ -154,15 +159,17 @@ class _Nvml:
     def _read(self, gpu: _Gpu, driver: str, sample: _Sample) -> None:
         api = self._api
 
-        def ask(function: Callable[..., Any], *arguments: int) -> Any:
+        def ask(function: Callable[..., Any], *arguments: object, handle: Any = None) -> Any:
             """None for what this GPU does not offer, as utilization under MIG."""
             try:
-                return function(gpu.handle, *arguments)
+                return function(gpu.handle if handle is None else handle, *arguments)
             except api.NVMLError as error:
                 if error.value in (api.NVML_ERROR_GPU_IS_LOST, api.NVML_ERROR_RESET_REQUIRED):
                     raise
                 quiet = api.NVML_ERROR_NOT_SUPPORTED, api.NVML_ERROR_FUNCTION_NOT_FOUND
-                if error.value not in quiet:
+                # These come for a link past the last, and for an empty place among MIG instances.
+                missing = api.NVML_ERROR_INVALID_ARGUMENT, api.NVML_ERROR_NOT_FOUND
+                if error.value not in (*quiet, *missing):
                     detail = f"GPU {gpu.labels['gpu']}: {function.__name__}: {error}"
                     if error.value == api.NVML_ERROR_NO_PERMISSION:
                         detail += " (it needs CAP_SYS_ADMIN, or the MIG monitor capability)"
@@ -196,6 +203,9 @@ class _Nvml:
         ):
             errors = ask(api.nvmlDeviceGetTotalEccErrors, kind, api.NVML_VOLATILE_ECC)
             add(ECC_ERRORS, errors, type=name)
+        if self._settings.health:
+            health = GpuHealth(api, ask, gpu.labels, gpu.model).readings(memory)
+            sample.values += [(metric, value, labels, 0) for metric, value, labels in health]
         if (running := ask(api.nvmlDeviceGetComputeRunningProcesses)) is not None:
             add(PROCESSES, len({process.pid for process in running}))
             if self._settings.processes:
@@ -224,6 +234,7 @@ class NvidiaSource(WitnessedSource[NvidiaSettings]):
     metrics = (
         *(INFO, UP, UTILIZATION, MEMORY_ACTIVITY, MEMORY_USAGE, MEMORY_LIMIT, POWER, POWER_LIMIT),
         *(ENERGY, TEMPERATURE, CLOCK, ECC_ERRORS, PROCESSES, PROCESS_INFO, PROCESS_MEMORY),
+        *HEALTH_METRICS,
     )
 
     def __init__(self, settings: NvidiaSettings, context: Context) -> None:

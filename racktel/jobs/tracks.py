@@ -22,6 +22,8 @@ END_SLACK = 5.0  # the closing sample is taken a moment after the end
 # What belongs to no one job is kept under ids that begin like this, one for each host and period.
 NODE_PREFIX = "\tnode "
 NODE_PERIOD = 8192
+# What a storage server counted for a job is a track too, on a host whose name begins like this.
+SERVER_PREFIX = "\tserver "
 
 _REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
 _STRAY_SECONDS = 86400

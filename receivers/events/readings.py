@@ -95,6 +95,8 @@ _RULES = {
     "node_edac_correctable_errors_total": _Rule(
         _named("memory", "controller", "mc"), "memory_error_corrected"
     ),
+    "gpu.info": _Rule(_gpu),  # it can tell a GPU's address
+    "DCGM_FI_DEV_FB_USED": _Rule(_gpu),  # and so can this
     "gpu.up": _Rule(_gpu, state=_if_set("gpu_back", "gpu_lost")),
     "gpu.ecc.errors": _Rule(
         lambda labels: _gpu(labels) if labels.get("type") == "uncorrected" else (),

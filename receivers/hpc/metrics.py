@@ -274,7 +274,23 @@ TMPFS_USAGE = Metric.gauge("tmpfs.usage", "By", "Space used", labels="mountpoint
 TMPFS_LIMIT = Metric.gauge("tmpfs.limit", "By", "Space allowed", labels="mountpoint", integer=True)
 TMPFS_FILES = Metric.gauge("tmpfs.files", "{file}", "Inodes", labels="mountpoint", integer=True)
 
+# By the kernel's word: of a controller, of a row of chips, and of a module.
+EDAC = {
+    kind: (
+        node_metric(f"node_edac_{word}_errors_total", "", about, "controller"),
+        node_metric(f"node_edac_csrow_{word}_errors_total", "", about, "controller, csrow"),
+        Metric.counter(
+            f"edac.dimm.{word}_errors", "{error}", about, labels="controller, dimm, label"
+        ),
+    )
+    for kind, word, about in (
+        ("ce", "correctable", "Memory errors that were corrected"),
+        ("ue", "uncorrectable", "Memory errors that could not be corrected"),
+    )
+}
+
 ALL = (
+    *(metric for own in EDAC.values() for metric in own),
     *(FABRIC_IO, FABRIC_PACKETS, FABRIC_SATURATED, FABRIC_HARDWARE, FABRIC_INFO),
     *(PORT_STATE, PORT_PHYSICAL_STATE, PORT_RATE),
     *(metric for metric, _ in PORT_COUNTERS.values()),

@@ -19,6 +19,7 @@ from racktel.api import (
 from ..events.witness import WitnessedSource
 from . import metrics
 from .cpu import Frequency, Rapl, Throttling
+from .edac import Edac
 from .fabric import Fabric
 from .hwmon import Hwmon
 from .lustre import Lnet, Lustre
@@ -35,6 +36,7 @@ PARTS = (
     Throttling,
     Numa,
     Vmstat,
+    Edac,
     SystemV,
     Tmpfs,
     Nfs,

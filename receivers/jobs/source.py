@@ -28,10 +28,10 @@ from racktel.api import (
 from racktel.engine.polling.poller import Poller
 from racktel.jobs.identity import job_of_cgroup
 from racktel.jobs.node import gres, presence
+from racktel.jobs.node.amd_gpus import AnyGpus
 from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading
 from racktel.jobs.node.executables import Executables
 from racktel.jobs.node.gpu_owners import GpuOwners, GpuUse
-from racktel.jobs.node.gpus import Gpus
 from racktel.jobs.node.ledger import FORMAT, Ledger
 from racktel.jobs.node.look import Look, NodeReader
 from racktel.jobs.node.machine import boot_id
@@ -90,7 +90,7 @@ class JobsSource(Source[JobsSettings]):
         self._id_files = _id_files(settings.job_id_file.strip(), root)
         cgroup_root = Path(settings.cgroup_root or root / "sys/fs/cgroup")
         self._node = NodeReader(root, cgroup_root, self._notes, self._id_files)
-        self._gpus, self._gpu_owners = Gpus(root), GpuOwners()
+        self._gpus, self._gpu_owners = AnyGpus(root), GpuOwners()
         usual = [root / place for place in gres.USUAL_PLACES]
         self._gres_files = [Path(settings.gres_file)] if settings.gres_file else usual
         self._gpu_order: gres.GpuOrder | list[int] | None = None

@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from racktel.jobs.store import JobStore
 from racktel.receivers.nvidia import NvidiaSource
 from racktel.testing import poll
 from tests.standins import compile_library
@@ -48,6 +49,18 @@ def test_gpus_are_read_and_one_that_is_lost_fails_alone(library, processes, tmp_
     assert sample(series, "gpu_process_info", pid="4243") == 1
     assert not [name for name, _ in series if "problems" in name or "power_limit" in name]
 
+    assert sample(series, "DCGM_FI_DEV_ECC_DBE_AGG_TOTAL", pci_bus_id="00000000:3B:00.0") == 1
+    assert sample(series, "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", UUID="GPU-1") == 3
+    assert sample(series, "DCGM_FI_DEV_RETIRED_SBE", gpu="1", device="nvidia2") == 2
+    assert sample(series, "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS") == 0x44
+    assert sample(series, "DCGM_FI_DEV_THERMAL_VIOLATION") == 5001
+    assert sample(series, "DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL") == 52
+    assert not [name for name, _ in series if "NVLINK_RECOVERY" in name]
+    assert sample(series, "gpu_nvlink_io_bytes_total", direction="receive") == 139 * 1024
+    assert [sample(series, "gpu_nvlink_up", link=link) for link in "01"] == [1, 0]
+    assert sample(series, "DCGM_FI_DEV_FB_USED", gpu="0") == 5 * 1024
+    assert sample(series, "DCGM_FI_DEV_FB_USED", GPU_I_ID="9", GPU_I_PROFILE="3g.40gb") == 1024
+
     fault.write_text("lost")
     series = eventually(lambda: scrape(0))
     assert sample(series, "gpu_up", gpu="1") == sample(series, "racktel_source_up") == 1
@@ -67,3 +80,33 @@ def test_a_machine_without_the_library_is_quiet():
     if ctypes.util.find_library("nvidia-ml"):
         pytest.skip("this machine has NVML")
     assert poll(NvidiaSource) == []
+
+
+def test_failed_remapping_and_an_xid_are_events_of_the_gpus_uuid(library, processes, tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/kmsg").touch()
+    port, fault, database = free_port(), tmp_path / "fault", tmp_path / "jobs.db"
+    processes.racktel(
+        f"""
+receivers:
+  nvidia: {{library: {library}, collection_interval: 100ms}}
+  kernel_log: {{root_path: {tmp_path}}}
+  events: {{root_path: {tmp_path}}}
+exporters: {{prometheus: {{endpoint: "127.0.0.1:{port}"}}, job_store: {{url: {database}}}}}
+service:
+  pipelines:
+    metrics: {{receivers: [nvidia], exporters: [prometheus]}}
+    logs: {{receivers: [kernel_log, events], exporters: [job_store]}}
+""",
+        env={"STANDIN_FAULT": fault},
+    )
+    eventually(lambda: "ROW_REMAP_FAILURE" in fetch(f"http://127.0.0.1:{port}/metrics"))
+    fault.write_text("worn")
+    (tmp_path / "dev/kmsg").write_text("4,1,1,-;NVRM: Xid (PCI:0000:3c:00): 48, DBE\n")
+    with JobStore(str(database)) as store:
+        eventually(lambda: len(store.events()) == 3)
+        assert sorted((event.kind, event.part, event.stands) for event in store.events()) == [
+            ("gpu_memory_error", "gpu:GPU-2", False),
+            ("gpu_memory_wear", "gpu:GPU-1", False),
+            ("gpu_remap_failed", "gpu:GPU-1", True),
+        ]

@@ -24,7 +24,7 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "550.1");
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = 2; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) { *out = index + 1; return OK; }
 int nvmlDeviceGetUUID(long gpu, char *out, unsigned size) { sprintf(out, "GPU-%ld", gpu); return OK; }
-int nvmlDeviceGetName(long gpu, char *out, unsigned size) { strcpy(out, "Stand-in"); return OK; }
+int nvmlDeviceGetName(long gpu, char *out, unsigned size) { strcpy(out, gpu > 2 ? "Stand-in MIG 1c.3g.40gb" : "Stand-in"); return OK; }
 int nvmlDeviceGetUtilizationRates(long gpu, unsigned *out) { out[0] = 87; out[1] = 0; return first_only(gpu); }
 int nvmlDeviceGetMemoryInfo_v2(long gpu, Memory *out) { out->total = 80ULL << 30; out->used = 5ULL << 30; return OK; }
 int nvmlDeviceGetPowerUsage(long gpu, unsigned *out) { *out = 312500; return first_only(gpu); }
@@ -39,5 +39,38 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *count, Process *
     if (!out) return INSUFFICIENT_SIZE;
     out[0] = (Process){4242, 1 << 30};
     out[1] = (Process){4243, -1}; /* its memory is not known */
+    return OK;
+}
+
+/* With "worn" in the file, GPU 0 has failed to remap a row. GPU 1 retires pages instead, and has
+   one GPU instance with two compute instances, in places 1 and 2. */
+enum { INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSTANCE = 100 };
+typedef struct { char legacy[16]; unsigned domain, bus, device; } Pci;
+typedef struct { unsigned id, scope; long long time, latency; int type, status; u64 value; } Field;
+
+int nvmlDeviceGetPciInfo_v3(long gpu, Pci *out) { out->bus = 0x3a + gpu; return OK; }
+int nvmlDeviceGetMinorNumber(long gpu, unsigned *out) { *out = 4 - gpu; return OK; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(long gpu, u64 *out) { *out = 0x44; return first_only(gpu); }
+int nvmlDeviceGetViolationStatus(long gpu, int policy, u64 *out) { out[1] = 5000 + policy; return first_only(gpu); }
+int nvmlDeviceGetNvLinkState(long gpu, unsigned link, unsigned *out) { *out = !link; return link > 1 ? INVALID_ARGUMENT : first_only(gpu); }
+int nvmlDeviceGetMigMode(long gpu, unsigned *now, unsigned *next) { *now = gpu == 2; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(long gpu, unsigned *out) { *out = 7; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(long gpu, unsigned at, long *out) { *out = INSTANCE; return at == 1 || at == 2 ? OK : NOT_FOUND; }
+int nvmlDeviceGetGpuInstanceId(long instance, unsigned *out) { *out = 9; return OK; }
+int nvmlDeviceGetMemoryInfo(long instance, u64 *out) { out[0] = 40ULL << 30; out[1] = 39ULL << 30; out[2] = 1 << 30; return OK; }
+
+int nvmlDeviceGetRemappedRows(long gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *corrected = 3; *failed = fault("worn"); *uncorrected = 1 + *failed;
+    return first_only(gpu);
+}
+int nvmlDeviceGetRetiredPages(long gpu, int cause, unsigned *count, u64 *out) {
+    *count = cause ? 0 : 2;
+    return out || !*count ? OK : INSUFFICIENT_SIZE;
+}
+int nvmlDeviceGetFieldValues(long gpu, int count, Field *fields) {
+    for (Field *one = fields; one < fields + count; one++) {
+        one->status = one->id == 59 ? NOT_SUPPORTED : OK;
+        one->value = one->id < 138 || one->scope == -1U ? one->id : 0;
+    }
     return OK;
 }

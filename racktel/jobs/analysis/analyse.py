@@ -1,6 +1,6 @@
 """A run's figures, timelines and findings, as a pure function of what is known about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ import numpy as np
 from racktel.jobs.analysis.accounting import facts_of, given_on_a_host, job_of, with_best_figures
 from racktel.jobs.analysis.applications import busiest_first
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
+from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.demand import demand_of, sampled_demand
 from racktel.jobs.analysis.findings.rule import Rules, unadjusted
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.analysis.runs import Run
+from racktel.jobs.analysis.served import add_served
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.catalog import COVERED_BY
 from racktel.jobs.identity import nodelist_of
@@ -40,6 +42,7 @@ def analyse_run(
     surroundings_of: Callable[[str], Surroundings],
     rules: Rules,
     now: float,
+    served: Mapping[str, Curve] | None = None,
 ) -> Analysis:
     """`track_of` is asked for one host at a time, since a large job's tracks would fill memory."""
     usage, tenancies = Usage(*run.span), {}
@@ -50,6 +53,7 @@ def analyse_run(
             found = HostCurves(track_of(host), stay, surroundings_of(host), given)
             usage.add(host, found)
             tenancies[host] = found.tenancies()
+        add_served(usage, served or {})
         timelines = usage.timelines()
         job = facts_of(record, _seen(record.raw_id, run, usage, now))
         job = replace(job, coverage=_coverage(job, usage))

@@ -110,6 +110,12 @@ class Usage:
         self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
 
+    def add_whole(self, name: str, curve: Curve) -> None:
+        """A counter of the whole run, which no host has. Add it after the hosts."""
+        self.totals[name], self.sampled[name] = curve.total, curve.span * len(self.hosts)
+        if name in SIGNALS:
+            self._rows[name] = {"servers": curve.on(self._edges)}
+
     @property
     def shared(self) -> bool:
         return any(presence.shared for presence in self.hosts.values())

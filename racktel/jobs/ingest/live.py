@@ -13,7 +13,7 @@ from racktel.caching import BoundedCache
 from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
 from racktel.jobs.identity import SHARED, Origin, origin_of, short_host, storable
-from racktel.jobs.ingest import scheduler_metrics, scheduler_state
+from racktel.jobs.ingest import lustre_servers, scheduler_metrics, scheduler_state
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
 from racktel.jobs.records import Capacity, Record
 from racktel.jobs.signals.declaration import Feed, Sampling, Whose
@@ -216,7 +216,7 @@ class Extractor:
             for resource, _, frame, plan in self._about_jobs(batch, hosts)
             if plan.used.any()
         ]
-        return batch.with_parts(parts), hosts
+        return batch.with_parts([*parts, *lustre_servers.relevant(batch)]), hosts
 
     def extract(self, batch: Batch) -> Extracted:
         found = Extracted()
@@ -238,7 +238,7 @@ class Extractor:
                 samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
                 with np.errstate(all="ignore"):
                     found.unusable += _take(plan, frame, who, samples)
-        found.samples = [*by_place.values()]
+        found.samples = [*by_place.values(), *lustre_servers.samples_in(batch)]
         return found
 
 

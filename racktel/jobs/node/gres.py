@@ -41,7 +41,9 @@ def _parse(text: str, host: str) -> GpuOrder | list[int]:
             detect["here" if "nodename" in keys else "everywhere"] = keys["autodetect"].lower()
         if keys.get("name", "").lower() == "gpu":
             files = expand_hosts(keys.get("file") or keys.get("files", ""))
-            found = (re.fullmatch(r"/dev/nvidia([0-9]{1,4})", file) for file in files)
+            found = (
+                re.fullmatch(r"/dev/(?:nvidia|dri/renderD)([0-9]{1,4})", file) for file in files
+            )
             minors += [int(file[1]) for file in found if file]
     if detect.get("here", detect["everywhere"]) != "off":
         return GpuOrder.PCI

@@ -116,6 +116,30 @@ METADATA = JobSignal(
         Figure("max_mds", "Peak Lustre metadata calls", "1/s", peak("lustre_metadata")),
     ],
 )
+# These have no feeds: a server names the job in a label, which ingest/lustre_servers.py reads.
+LUSTRE_SERVED = JobSignal(
+    "lustre_served",
+    "Lustre reads and writes, at the servers",
+    "MiB/s",
+    quantities=[own_counter("lustre_served_read"), own_counter("lustre_served_write")],
+    figures=[
+        Figure("lustre_served_bytes", "Moved by Lustre's servers", "B", total("lustre_served"))
+    ],
+)
+METADATA_SERVED = JobSignal(
+    "lustre_served_metadata",
+    "Lustre metadata requests, at the servers",
+    "1/s",
+    quantities=[own_counter("lustre_served_metadata")],
+    figures=[
+        Figure(
+            "lustre_served_requests",
+            "Lustre metadata requests served",
+            "",
+            total("lustre_served_metadata"),
+        )
+    ],
+)
 DISK = JobSignal(
     "disk",
     "Local disk traffic",
@@ -135,4 +159,4 @@ DISK = JobSignal(
     figures=[Figure("avg_blockbw", "Local disk traffic", "MiB/s", average("disk"))],
 )
 
-SIGNALS = DAOS_READ, DAOS_WRITE, LUSTRE, METADATA, DISK
+SIGNALS = DAOS_READ, DAOS_WRITE, LUSTRE, METADATA, LUSTRE_SERVED, METADATA_SERVED, DISK

@@ -8,10 +8,11 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.runs import Placed
 from racktel.jobs.packing import unpack
+from racktel.jobs.records import same_cluster
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.schema import dropped_samples, inbox, tracks
 from racktel.jobs.thinning import joined, thinned
-from racktel.jobs.tracks import Arrivals, Samples, Stay, Track
+from racktel.jobs.tracks import SERVER_PREFIX, Arrivals, Samples, Stay, Track
 
 _INBOX_BYTES = 8 * 2**20  # compressed; this much is unpacked at a time
 _INBOX_ROWS = 5000
@@ -54,16 +55,25 @@ class JobTracks:
                 self._stays[place] = track.stays(ends)
 
     def __bool__(self) -> bool:
-        return bool(self._packed)
+        return bool(self._on_nodes())
+
+    def _on_nodes(self) -> list[_Place]:
+        return [place for place in self._packed if not place[1].startswith(SERVER_PREFIX)]
+
+    def of_servers(self, cluster: str) -> Iterator[Track]:
+        for (name, host), data in sorted(self._packed.items()):
+            if host.startswith(SERVER_PREFIX) and same_cluster(name, cluster):
+                yield Track.unpack(data)
 
     def track(self, cluster: str, host: str) -> Track:
         return Track.unpack(self._packed[self._named[cluster, host]])
 
     def stays(self) -> list[Placed]:
         """A cluster's name has one spelling, and no name stands for the id's only cluster."""
-        names = {name.lower(): name for name in sorted(name for name, _ in self._packed if name)}
+        places = self._on_nodes()
+        names = {name.lower(): name for name in sorted(name for name, _ in places if name)}
         names[""] = next(iter(names.values())) if len(names) == 1 else ""
-        self._named = {(names[name.lower()], host): (name, host) for name, host in self._packed}
+        self._named = {(names[name.lower()], host): (name, host) for name, host in places}
         return [(*shown, stay) for shown, own in self._named.items() for stay in self._stays[own]]
 
     def is_current(self, connection: sa.Connection) -> bool:

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary, with_share
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.runs import Run, runs_of
+from racktel.jobs.analysis.served import served_curves
 from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
@@ -156,6 +157,7 @@ class Draft:
                 partial(neighbourhood.around, run.cluster, run.stays),
                 self._rules,
                 now,
+                served=served_curves(self._tracks.of_servers(run.cluster), run, runs),
             )
             packed = {name: rows.pack_timeline(plot) for name, plot in plots.items()}
             self._add(job, record, [stored.pop(key) for key in keys], packed)
