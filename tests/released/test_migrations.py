@@ -60,15 +60,13 @@ def test_replicas_migrate_once_to_exactly_the_tables_of_a_new_store(url, engine)
     with ThreadPoolExecutor(6) as replicas:
         assert list(replicas.map(write, range(6))) == [1] * 6
     with engine.connect() as connection:
-        others = {"include_object": lambda _, name, *rest: name != "jobs_totals"}
+        others = {"include_object": lambda _, name, *rest: name not in schema.TOTALS_ORDERS}
         context = MigrationContext.configure(connection, opts=others)
         assert compare_metadata(context, schema.metadata) == []
         if connection.dialect.name == "sqlite":  # Alembic cannot compare an expression's index
-            made = connection.scalar(
-                sa.text("SELECT sql FROM sqlite_master WHERE name = 'jobs_totals'")
-            )
-            [index] = (one for one in schema.jobs.indexes if one.name == "jobs_totals")
-            assert made == str(sa.schema.CreateIndex(index).compile(connection))
+            made = set(connection.scalars(sa.text("SELECT sql FROM sqlite_master")))
+            for index in (one for one in schema.jobs.indexes if one.name in schema.TOTALS_ORDERS):
+                assert str(sa.schema.CreateIndex(index).compile(connection)) in made
     assert ScriptDirectory(migrations.FOLDER).get_heads() == [str(schema.VERSION)]
 
 

@@ -49,6 +49,12 @@ def _add(connection: sa.Connection, new: Capacity) -> None:
     connection.execute(capacities.insert().values(place | stretch))
 
 
+def expire(connection: sa.Connection, before: float) -> None:
+    """With the jobs of that time gone, it would seem to have been idle."""
+    connection.execute(capacities.delete().where(_c.until <= before))
+    connection.execute(capacities.update().where(_c.since < before).values(since=before))
+
+
 def clusters(connection: sa.Connection) -> list[str]:
     """Whose state was ever recorded, in lower case."""
     return [*connection.scalars(sa.select(_c.cluster).where(_c.queue == "").distinct())]

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import SILENT_SECONDS
 from racktel.jobs.model import RUNNING, UNKNOWN, Job
+from racktel.jobs.storage import capacity
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import dropped_samples, hosts, jobs, tenancies, timelines, tracks
@@ -32,6 +33,7 @@ def expire(database: Database, jobs_before: float, timelines_before: float) -> i
     with database.writing() as connection:
         database.lock_all_jobs(connection)
         _expire_samples(connection, timelines_before)
+        capacity.expire(connection, jobs_before)
     return deleted
 
 

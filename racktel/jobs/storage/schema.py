@@ -61,13 +61,18 @@ Index("jobs_finding_codes", jobs.c.finding_codes, sqlite_where=_known, postgresq
 # the table nor sorts. PostgreSQL groups by hashing, and needs no such thing.
 TOTALS_SECONDS = 2**17
 TOTALS_BLOCK = sa.cast(jobs.c.began.op("/")(sa.literal_column(str(TOTALS_SECONDS))), sa.Integer)
-TOTALS_KEYS = ("cluster", "queue", "account", "user", "application", "finding_codes")
+# The later a key stands, the more small groups there are to merge; hence two orders.
+TOTALS_ORDERS = {
+    "jobs_totals_by_owner": ("cluster", "account", "user", "queue", "application", "finding_codes"),
+    "jobs_totals_by_work": ("cluster", "queue", "application", "finding_codes", "account", "user"),
+}
 _TOTALS_VALUES = """
     began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
     core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
     unmeasured_gpu_hours
 """.split()
-Index("jobs_totals", TOTALS_BLOCK, *jobs.c[*TOTALS_KEYS, *_TOTALS_VALUES]).ddl_if(dialect="sqlite")
+for _name, _keys in TOTALS_ORDERS.items():
+    Index(_name, TOTALS_BLOCK, *jobs.c[*_keys, *_TOTALS_VALUES]).ddl_if(dialect="sqlite")
 
 # The CPUs and GPUs in service, of a queue or (with none named) a cluster, which is in lower case.
 capacities = Table(

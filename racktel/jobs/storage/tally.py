@@ -16,7 +16,7 @@ from racktel.errors import ConfigError
 from racktel.jobs.model import ENDED, FAILURES, RUNNING, JobFilter
 from racktel.jobs.storage import finding_codes
 from racktel.jobs.storage.queries import Search, unindexed
-from racktel.jobs.storage.schema import TOTALS_BLOCK, TOTALS_KEYS, TOTALS_SECONDS, jobs
+from racktel.jobs.storage.schema import TOTALS_BLOCK, TOTALS_ORDERS, TOTALS_SECONDS, jobs
 from racktel.jobs.stretches import Floats
 
 MAX_CELLS = 500_000
@@ -85,9 +85,9 @@ def extent(connection: sa.Connection, now: float) -> tuple[float, float]:
 
 
 class Tally:
-    """Of the jobs that the filter matches, whatever its dates. `keys` are among TOTALS_KEYS.
+    """Of the jobs that the filter matches, whatever its dates. `keys` are names of columns.
 
-    `has_index` says that the store has `jobs_totals`. `cells` and `total` hold SUMS.
+    `has_index` says that the store has TOTALS_ORDERS. `cells` and `total` hold SUMS.
     """
 
     def __init__(
@@ -164,7 +164,8 @@ class Tally:
         begins = [blocks, began >= since, began < until]
         sums = sa.select(*self._columns, *_SUMMED).where(*begins, latest <= until, *where)
         if self._keys:
-            leading = TOTALS_KEYS[: max(map(TOTALS_KEYS.index, self._keys)) + 1]
+            starts = (o[: max(map(o.index, self._keys)) + 1] for o in TOTALS_ORDERS.values())
+            leading = min(starts, key=len)
             parts = sums.group_by(TOTALS_BLOCK, *(_c[key] for key in leading)).subquery()
             groups = [parts.c[key] for key in self._keys]
             sums = sa.select(*groups, *(sa.func.sum(parts.c[one.name]) for one in _SUMMED))

@@ -53,6 +53,13 @@ def test_none_is_given_for_a_time_or_a_cluster_that_was_not_seen(store):
     assert figures(store, "day", "utilisation")["2026-03-02"] is None
 
 
+def test_a_day_whose_jobs_have_expired_is_not_called_idle(store):
+    store.add_capacities(readings("", 0, 48, 20))
+    store.add_records([run(1, "2026-03-01", 12), run(2, "2026-03-02", 12)])
+    store.expire(at("2026-03-02"), 0)
+    assert figures(store, "day", "utilisation", since=DAY["since"]) == {"2026-03-02": 0.25}
+
+
 @pytest.fixture
 def settings(tmp_path):
     """Stand-ins for what one machine's Slurm cannot show: GPUs, other clusters, odd nodes."""

@@ -44,7 +44,7 @@ def upgrade() -> None:
     _add_mailings_and_uids()
     _add_application()
     _add_for_reports()
-    _add_totals_index()
+    _add_totals_indexes()
     _add_capacities()
 
 
@@ -76,17 +76,20 @@ def _add_for_reports() -> None:
     )
 
 
-def _add_totals_index() -> None:
-    columns = """
-        cluster queue account user application finding_codes
+def _add_totals_indexes() -> None:
+    orders = {
+        "jobs_totals_by_owner": "cluster account user queue application finding_codes",
+        "jobs_totals_by_work": "cluster queue application finding_codes account user",
+    }
+    values = """
         began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
         core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
         unmeasured_gpu_hours
     """.split()
     if op.get_bind().dialect.name == "sqlite":
-        op.create_index(
-            "jobs_totals", "jobs", [sa.text("CAST(began / 131072 AS INTEGER)"), *columns]
-        )
+        block = "CAST(began / 131072 AS INTEGER)"
+        for name, keys in orders.items():
+            op.create_index(name, "jobs", [sa.text(block), *keys.split(), *values])
 
 
 def _add_capacities() -> None:
