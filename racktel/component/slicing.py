@@ -22,6 +22,7 @@ from racktel.system.turns import Steps
 
 # Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
 _BYTES_IF_NEW, _BYTES_IF_KNOWN = 1100, 100
+_BYTES_PER_CUT_SERIES = 40
 _BYTES_PER_RECORD = 100  # what processors may add to it
 _RESOURCE_BYTES_PER_UNIT = 32
 
@@ -100,7 +101,10 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             claim.expect_growth(learning_cost(frame.size, frame.items))
             frame = yield from frame.framing()
         workload = known_workload(frame.layout, needs.whole_metrics)
-        workload = workload or (yield from weighing(frame.layout, needs.whole_metrics))
+        if workload is None:
+            if frame.items > STEP_WORK:  # a scrape has cost nothing yet, so it would take no turns
+                claim.charge(_BYTES_PER_CUT_SERIES * frame.items, True)
+            workload = yield from weighing(frame.layout, needs.whole_metrics)
         is_new = workload.is_new and id(workload) not in new
         if is_new:
             new[id(workload)] = workload

@@ -9,7 +9,8 @@ from google.protobuf import json_format
 from hypothesis import given
 from hypothesis import strategies as st
 
-from racktel.component.budget import Claim
+from benchmarks import load
+from racktel.component.budget import TRIFLE, Claim
 from racktel.component.slicing import Needs, slicing
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge
@@ -68,6 +69,14 @@ def test_exponential_histograms_take_no_more_memory_than_they_are_charged():
         tracemalloc.stop()
     assert store.series == 300 * 65
     assert peak < claim.cost < 300 * 25_000
+
+
+def test_a_large_frame_is_charged_before_its_first_pause_so_that_it_takes_turns():
+    layout = load.layout(5000)
+    batch = Batch(Signal.METRICS, [(load.host(1), layout.frame(0, 1))])
+    with Claim("target") as claim:
+        next(slicing(batch, Needs(True, True, False), claim))
+        assert claim.cost > TRIFLE
 
 
 def test_a_relay_alters_no_byte_and_a_merging_processor_gets_whole_metrics():
