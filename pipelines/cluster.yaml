@@ -63,9 +63,23 @@ extensions:
       socket: ${env:RACKTEL_MUNGE_SOCKET:-}
       administrators: [root, slurm, "${env:RACKTEL_ADMINISTRATORS:-}"]
     slurm_coordinators: ${env:RACKTEL_MUNGE:-false}
+  job_mail:
+    url: ${env:RACKTEL_JOBS_DB:-}
+    sender: ${env:RACKTEL_MAIL_FROM:-}
+    domain: ${env:RACKTEL_MAIL_DOMAIN:-}
+    smtp:
+      url: ${env:RACKTEL_SMTP:-smtp://localhost}
+      username: ${env:RACKTEL_SMTP_USERNAME:-}
+      password: ${env:RACKTEL_SMTP_PASSWORD:-}
+      tls: {ca_file: "${env:RACKTEL_SMTP_CA_FILE:-}"}
+    digest:
+      enabled: ${env:RACKTEL_MAIL_DIGEST:-false}
+    alerts:
+      owner: ${env:RACKTEL_MAIL_ALERTS:-false}
+      webhook: ${env:RACKTEL_ALERT_WEBHOOK:-}
 
 service:
-  extensions: [file_storage, health_check, portal]
+  extensions: [file_storage, health_check, portal, job_mail]
   pipelines:
     metrics:
       receivers: [otlp]

@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 from racktel.cli.job_filters import filter_of, filter_options
-from racktel.cli.job_source import db_option, open_store
+from racktel.cli.job_source import open_source, source_options
 from racktel.errors import ConfigError
 
 
 @click.command()
-@db_option
+@source_options
 @click.option(
     "--by",
     multiple=True,
@@ -26,6 +26,7 @@ from racktel.errors import ConfigError
 @click.option("--json", "as_json", is_flag=True, help="A JSON list of rows.")
 def report(
     db: str,
+    url: str,
     by: list[str],
     sort: str,
     limit: int,
@@ -48,7 +49,8 @@ def report(
     import json
     from dataclasses import replace
 
-    from racktel.jobs.periods import zone_named
+    from racktel.jobs.periods import local_zone, zone_named
+    from racktel.jobs.remote.totals import TotalsOf
     from racktel.jobs.reports import totals
     from racktel.jobs.totals import keys_in
 
@@ -56,7 +58,9 @@ def report(
         raise ConfigError("give --csv or --json, not both")
     keys, zone = keys_in(",".join(by) or "user"), zone_named(timezone)
     wanted = filter_of(zone=zone, **conditions)
-    found = open_store(db).report(wanted, keys, order=sort, zone=zone, compare=compare)
+    name = named.key if (named := zone or local_zone()) else ""
+    question = TotalsOf(filter=wanted, by=tuple(keys), order=sort, compare=compare, zone=name)
+    found = open_source(db, url).ask(question)
     shown = replace(found, rows=found.rows[: limit or None])
     if as_json:
         click.echo("[" + ",".join(f"\n{json.dumps(row)}" for row in shown.rows) + "\n]")

@@ -10,6 +10,7 @@ from racktel.cli.job_events import events
 from racktel.cli.job_filters import filter_of as _filter
 from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
+from racktel.cli.job_mail import digest, mail, opt_out
 from racktel.cli.job_report import report as report_command
 from racktel.cli.job_rules import open_with_rules, rules_option, show_rules
 from racktel.cli.job_source import db_option, open_source, source_options
@@ -51,6 +52,9 @@ def jobs() -> None:
 jobs.add_command(begin)
 jobs.add_command(end)
 jobs.add_command(events)
+jobs.add_command(mail)
+jobs.add_command(digest)
+jobs.add_command(opt_out)
 jobs.add_command(report_command)
 jobs.add_command(show_rules)
 
@@ -120,7 +124,7 @@ def show(id: str, db: str, url: str, cluster: str, run: int | None, as_json: boo
     if as_json:
         click.echo(json.dumps(report.as_json(shown.job, shown.guidance), indent=2))
     else:
-        click.echo("\n".join(report.description(shown.job, shown.timelines, shown.guidance)))
+        click.echo("\n".join(shown.report()))
     if shown.runs > 1:
         click.echo(f"This is run {shown.run} of {shown.runs} with this id; see --run.", err=True)
 

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from racktel.jobs.remote import events, reading
+from racktel.jobs.remote import ending, events, opting_out, reading, totals
 from racktel.jobs.remote.question import Question
 
 _ALL: tuple[type[Question[Any]], ...] = (
+    ending.WhichJobEnded,
     events.WhichEvents,
+    opting_out.OptOut,
+    totals.TotalsOf,
     reading.JobsByKey,
     reading.ShowJob,
     reading.TimelinesOf,

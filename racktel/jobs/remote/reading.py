@@ -10,7 +10,7 @@ from racktel.errors import ConfigError
 from racktel.jobs.advice.model import Guidance
 from racktel.jobs.model import Job, JobFilter, Timeline
 from racktel.jobs.remote.question import JobSource, Question
-from racktel.jobs.reports.text import condensed
+from racktel.jobs.reports.text import condensed, description
 
 if TYPE_CHECKING:
     from racktel.jobs.store import JobStore
@@ -60,6 +60,9 @@ class ShownJob:
     run: int = 1
     runs: int = 1
     guidance: Guidance | None = None
+
+    def report(self) -> Iterator[str]:
+        return description(self.job, self.timelines, self.guidance)
 
 
 def shown_job(store: "JobStore", job: Job, run: int = 1, runs: int = 1) -> ShownJob:

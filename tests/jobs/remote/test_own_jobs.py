@@ -235,6 +235,10 @@ def test_a_challenge_expires():
         "show 1 --run 1",
         "show 1 --run 3",
         "export 7001 7002",
+        "report",
+        "report --by account,finding --json --until 2026-12",
+        "report --by day --compare --csv --timezone Asia/Tokyo --user bin",
+        "report --sort nonsense",
     ],
 )
 def test_remote_output_is_local_output(site, here, monkeypatch, words):
