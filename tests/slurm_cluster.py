@@ -61,12 +61,21 @@ class Slurm:
         self._namespaces = namespaces
         self._process = process
 
+    @property
+    def entering(self):
+        """Begins a command that runs on the cluster."""
+        entering = ["nsenter", f"--target={self._process.pid}", f"--wdns={self.folder}"]
+        return entering + [f"--{kind}" for kind in self._namespaces]
+
+    @property
+    def joining(self):
+        """The same for a daemon that needs /proc/self. It ends with the cluster."""
+        return [*self.entering, f"--pid=/proc/{self._process.pid}/ns/pid_for_children"]
+
     def run(self, *command):
         """A Slurm command's output."""
-        entering = ["nsenter", f"--target={self._process.pid}", f"--wdns={self.folder}"]
-        entering += [f"--{kind}" for kind in self._namespaces]
         result = subprocess.run(
-            [*entering, *map(str, command)],
+            [*self.entering, *map(str, command)],
             env={"PATH": "/usr/bin:/bin", "SLURM_CONF": self.folder / "slurm.conf"},
             cwd=self.folder,
             capture_output=True,

@@ -25,7 +25,6 @@ StateSaveLocation=/run/state
 SlurmdSpoolDir=/run/spool-%n
 SlurmdPidFile=/run/slurmd-%n.pid
 MpiDefault=none
-MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerNode=400
@@ -154,7 +153,7 @@ def slurm_with_cgroups(folder):
     shipped = (ROOT / "deploy/slurm/slurm.conf").read_text().replace("/etc/racktel", str(folder))
     programs = Path(sys.executable).parent
     files = {
-        "slurm.conf": _SLURM + shipped,
+        "slurm.conf": f"{_SLURM}{shipped}MailProg={folder}/mail.sh\n",
         "slurmdbd.conf": _SLURMDBD,
         "cgroup.conf": _CGROUP,
         "collector.yaml": _COLLECTOR,
@@ -162,9 +161,9 @@ def slurm_with_cgroups(folder):
         "hooks.env": f"RACKTEL={programs}/racktel\n"
         f"RACKTEL_STATE_DIR={folder}/state-$SLURMD_NODENAME",
     }
-    for hook in "prolog.sh", "epilog.sh":
+    for hook in "prolog.sh", "epilog.sh", "mail.sh":
         real = ROOT / "deploy/slurm" / hook
-        files[hook] = f"#!/bin/sh\nRACKTEL_HOOK_SETTINGS={folder}/hooks.env exec {real}\n"
+        files[hook] = f'#!/bin/sh\nRACKTEL_HOOK_SETTINGS={folder}/hooks.env exec {real} "$@"\n'
     for name, text in files.items():
         (folder / name).write_text(text)
         (folder / name).chmod(0o755 if name.endswith(".sh") else 0o644)

@@ -50,7 +50,7 @@ class JobMail(Extension[JobMailSettings]):
             (wanted.webhook, "webhook", wanted.interval, self._tell_webhook),
             (wanted.owner or wanted.webhook, "upkeep", 86400, lambda: self._run(self._forget)),
         )
-        self._tasks = [asyncio.create_task(self._repeat(*one)) for is_on, *one in rounds if is_on]
+        self._tasks = [asyncio.create_task(self._repeat(*one[1:])) for one in rounds if one[0]]
 
     async def stop(self) -> None:
         self._stopping.set()

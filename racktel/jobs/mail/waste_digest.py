@@ -21,7 +21,7 @@ KIND = "digest"
 _UNITS = {"core": "core hours", "gpu": "GPU hours"}
 
 
-class Draft(NamedTuple):
+class DigestDraft(NamedTuple):
     user: str
     letter: Letter | None
     why_not: str = ""  # if there is no letter
@@ -30,7 +30,7 @@ class Draft(NamedTuple):
 
 def drafts(
     store: JobStore, settings: JobMailSettings, now: float, only_user: str = ""
-) -> Iterator[Draft]:
+) -> Iterator[DigestDraft]:
     """For each user over the thresholds. It changes nothing."""
     since = now - settings.digest.period
     recent = mailings.sent(store.database, KIND, now - settings.digest.quiet_period)
@@ -41,19 +41,19 @@ def drafts(
         if not (user and units):
             continue
         if user in recent:
-            yield Draft(user, None, f"was written to at {moment(recent[user])}")
+            yield DigestDraft(user, None, f"was written to at {moment(recent[user])}")
             continue
         worst = _worst_jobs(store, user, since, units, settings.digest.jobs)
         if opt_outs.cover(user, worst):
-            yield Draft(user, None, "has opted out")
+            yield DigestDraft(user, None, "has opted out")
             continue
         amounts = (f"{number(row[f'wasted_{unit}_hours'])} {_UNITS[unit]}" for unit in units)
         subject = f"Your jobs left {' and '.join(amounts)} unused"
         lines = chain(_summary(row, units, since, now), *(_described(store, job) for job in worst))
         try:
-            yield Draft(user, post.letter_to(user, subject, lines, settings))
+            yield DigestDraft(user, post.letter_to(user, subject, lines, settings))
         except BadData as error:
-            yield Draft(user, None, str(error), True)
+            yield DigestDraft(user, None, str(error), True)
 
 
 def send_digests(
@@ -62,19 +62,19 @@ def send_digests(
     now: float,
     only_user: str = "",
     stopping: threading.Event | None = None,
-) -> Iterator[Draft]:
+) -> Iterator[DigestDraft]:
     """Those with a letter were sent. Raises TryAgain if the mail server takes none."""
     quiet_since = now - settings.digest.quiet_period
     for draft in drafts(store, settings, now, only_user):
         if stopping and stopping.is_set():
             return
         if draft.letter and not mailings.claim(store.database, KIND, draft.user, now, quiet_since):
-            draft = Draft(draft.user, None, "was just written to")
+            draft = DigestDraft(draft.user, None, "was just written to")
         elif draft.letter:
             try:
                 post.send_claimed(draft.letter, [(KIND, draft.user)], now, store, settings)
             except (BadData, MaybeSent) as error:
-                draft = Draft(draft.user, None, str(error), True)
+                draft = DigestDraft(draft.user, None, str(error), True)
         yield draft
 
 

@@ -56,11 +56,14 @@ class WhichJobEnded(Question[EndedJob]):
             return EndedJob(sees_all=self.filter.rights is None)
         sources = self._usual_sources(store, last, now)
         is_complete = all(_has_all(run, now, *sources) for run in newest)
+        shown = shown_job(store, last if is_array else self._with_state(last))
+        if last.state in _UNACCOUNTED and self.state != "COMPLETED":
+            shown = replace(shown, guidance=None)  # it would be advised as if it had finished
         if not is_array:
-            return EndedJob(shown_job(store, self._with_state(last)), is_complete)
+            return EndedJob(shown, is_complete)
         gravest = sorted(newest, key=lambda run: -run.findings[0].severity if run.findings else 0)
         return EndedJob(
-            shown_job(store, last),
+            shown,
             is_complete and len(newest) >= min(self.task_count, MAX_TASKS),
             dict(Counter(run.state for run in newest).most_common()),
             gravest[:LISTED_TASKS],
@@ -92,7 +95,7 @@ class WhichJobEnded(Question[EndedJob]):
         return (has_accounting, any(job.last_seen for job in ended)) if ended else (True, True)
 
     def _with_state(self, run: Job) -> Job:
-        """Or a job that failed could be called healthy, and advised as if it had finished."""
+        """Or a job that failed could be called healthy."""
         if run.state not in _UNACCOUNTED or not self.state:
             return run
         if self.state == "COMPLETED":

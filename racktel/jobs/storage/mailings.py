@@ -19,7 +19,7 @@ def claim(database: Database, kind: str, about: str, now: float, unless_since: f
     """Notes a message before it is sent. Of several who ask at once, only one gets True."""
     insert = database.upsert(mailings).values(kind=kind, about=about, time=now)
     statement = insert.on_conflict_do_update(
-        ["kind", "about"], set_={"time": now}, where=mailings.c.time <= unless_since
+        index_elements=["kind", "about"], set_={"time": now}, where=mailings.c.time <= unless_since
     )
     with database.writing() as connection:
         return connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount == 1

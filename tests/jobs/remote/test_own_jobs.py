@@ -23,7 +23,10 @@ from racktel.jobs.access import AccessRule, Visitor
 from racktel.jobs.model import JobFilter, Rights
 from racktel.jobs.remote import handshake, reading
 from racktel.jobs.remote.client import RemoteJobs
+from racktel.jobs.remote.opting_out import OptOut
 from racktel.jobs.remote.question import CONTENT_TYPE, encode
+from racktel.jobs.remote.totals import TotalsOf
+from racktel.jobs.storage import mailings
 from racktel.jobs.store import JobStore
 from racktel.system import munge
 from racktel.testing import build
@@ -186,6 +189,32 @@ def test_no_question_gives_more_than_the_askers_rights(site):
     assert ask(reading.ShowJob(filter=replace(claimed, id="2"))) is None
 
 
+def test_totals_count_only_what_the_asker_may_see(site):
+    rows = json.loads(site.jobs("games", "report", "--by", "user", "--json", replica=1).stdout)
+    assert {row["user"]: row["jobs"] for row in rows} == {"daemon": 1, "bin": 1}
+    for user, count in ("daemon", 2), (NAMELESS, 1), ("nobody", 0):
+        assert json.loads(site.get(user, "/api/report?by=month")[1])["total"]["jobs"] == count
+
+
+def test_users_opt_out_for_themselves_only(site):
+    def ask(asker, **fields):
+        return site.get(asker, "/api/ask/opt-out", encode(OptOut(**fields)))[0]
+
+    assert site.jobs("daemon", "opt-out").returncode == 0
+    assert ask("bin", user="daemon", is_own=False, is_out=False) == 400
+    assert ask("bin", user="daemon", is_own=True, is_out=False) == 200
+    assert ask(NAMELESS, user="far", is_own=True) == ask("root", user="lp", is_own=False) == 200
+    with JobStore(site.database) as store:
+        assert mailings.opted_out(store.database) == {"daemon", f"uid:{NAMELESS}", "lp"}
+
+
+def test_periods_are_never_cut_in_another_zone_than_the_askers(site, here):
+    with RemoteJobs(site.url()) as tier:
+        assert tier.ask(TotalsOf(by=("user",), offsets=(1, 1))).rows
+        with pytest.raises(ConfigError, match="--timezone"):
+            tier.ask(TotalsOf(by=("day",), offsets=(1, 1)))
+
+
 def test_a_credential_serves_once_and_for_one_request_only(site):
     login = site.login("bin", "/api/jobs")
     assert site.send("/api/jobs", login, replica=1)[0] == 401  # whose munged has not seen it
@@ -235,8 +264,8 @@ def test_a_challenge_expires():
         "show 1 --run 1",
         "show 1 --run 3",
         "export 7001 7002",
-        "report",
-        "report --by account,finding --json --until 2026-12",
+        "report --state completed",
+        "report --by account,finding --json --user bin",
         "report --by day --compare --csv --timezone Asia/Tokyo --user bin",
         "report --sort nonsense",
     ],
