@@ -8,8 +8,8 @@ class ResourceAdvice:
     """What to ask for of one resource."""
 
     resource: str  # cpus, memory, time or gpus
-    given: float | None  # to this job: CPUs and GPUs in all, bytes on a node, seconds
-    advised: float | None  # likewise; None if too little is known, or nothing should change
+    given: int | float | None  # to this job: CPUs and GPUs in all, bytes on a node, seconds
+    advised: int | float | None  # likewise; None if too little is known, or nothing should change
     options: tuple[str, ...]  # of sbatch, such as --mem=12G; empty unless `advised`
     reason: str
 
@@ -29,7 +29,7 @@ class UsualFigure:
     low: float
     median: float
     high: float
-    own: float | None  # this job's
+    own: int | float | None  # this job's
 
 
 @dataclass(frozen=True)

@@ -74,4 +74,3 @@ def test_slurms_mail_arrives_and_its_users_and_coordinators_see_their_jobs(proce
         assert seen_by("daemon") == {failing}
         assert seen_by("bin") == {early, *tasks}
         assert seen_by("games") == {failing, *tasks}  # through the account above theirs
-        print(report, report.get_content(), summary.get_content())
