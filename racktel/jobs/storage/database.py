@@ -30,8 +30,9 @@ _CONNECTION = {
     "keepalives_count": 3,
     "tcp_user_timeout": 60_000,
 }
-# Compiling a query takes PostgreSQL longer than it saves, and groups should fit in memory.
-_FOR_TOTALS = ("jit", "off"), ("work_mem", "64MB")
+# Compiling a query takes PostgreSQL longer than it saves. And it expects far more groups than
+# there are, so it would sort the jobs instead of hashing them.
+_FOR_TOTALS = ("jit", "off"), ("enable_sort", "off"), ("work_mem", "64MB")
 _ABOUT_THE_DATA = ("22", "54")  # classes of SQLSTATE: a bad value, and one past a limit
 
 
