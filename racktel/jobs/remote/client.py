@@ -26,6 +26,7 @@ class _Received(NamedTuple):
     status: int
     challenge: str
     body: bytes
+    is_busy: bool  # unlike a question that took too long, this is worth asking again
 
     @property
     def cause(self) -> str:
@@ -93,7 +94,7 @@ class RemoteJobs:
             try:
                 reply = self._signed(method, target, body)
                 for pause in _BUSY_PAUSES:
-                    if reply.status == 503:
+                    if reply.is_busy:
                         time.sleep(pause)
                         reply = self._signed(method, target, body)
                 if reply.status < 500:
@@ -136,7 +137,8 @@ class RemoteJobs:
             raise RacktelError(f"the reply is over the limit of {MAX_REPLY_BYTES:,} bytes")
         if response.will_close:
             self.close()
-        return _Received(response.status, response.getheader("WWW-Authenticate", ""), data)
+        challenge = response.getheader("WWW-Authenticate", "")
+        return _Received(response.status, challenge, data, "Retry-After" in response.headers)
 
     def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
         host, seconds = url.hostname or "", min(_CONNECT_SECONDS, self._seconds)

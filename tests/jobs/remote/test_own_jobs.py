@@ -30,6 +30,7 @@ from racktel.jobs.storage import mailings
 from racktel.jobs.store import JobStore
 from racktel.system import munge
 from racktel.testing import build
+from tests.brokers.servers import certificates
 from tests.job_data import record
 from tests.support import RACKTEL, Processes, eventually, free_port
 from tests.unix_users import as_user, munged, uid_of
@@ -303,6 +304,22 @@ def test_bad_and_newer_questions_are_refused_with_the_cause(site, here):
         ]:
             reply = tier.request("POST", "/api/ask/keys", sent)
             assert reply.status == status and cause in reply.cause
+
+
+async def test_over_tls_the_portals_certificate_is_verified(site, here, tmp_path, monkeypatch):
+    certificates(tmp_path)
+    tls = {"cert_file": str(tmp_path / "cert.pem"), "key_file": str(tmp_path / "key.pem")}
+    settings = {"endpoint": "127.0.0.1:0", "url": site.database, "tls": tls}
+    portal = build(Portal, settings | {"munge": {"enabled": True, "socket": site.login_node}})
+    await portal.start()
+    try:
+        with RemoteJobs(f"https://localhost:{portal.listener.port}") as tier:
+            with pytest.raises(TryAgain, match="CERTIFICATE_VERIFY_FAILED"):
+                await asyncio.to_thread(tier.ask, reading.WhichJobs())
+            monkeypatch.setenv("RACKTEL_JOBS_CA_FILE", str(tmp_path / "ca.pem"))
+            assert len(await asyncio.to_thread(tier.ask, reading.WhichJobs(limit=3))) == 3
+    finally:
+        await portal.stop()
 
 
 def test_munge_counts_as_a_login():
