@@ -34,7 +34,7 @@ def share_of_a_core(folder: Path, pids: list[int], jobs: int) -> float:
     )
     for now in range(0, _HOUR, _POLL_SECONDS):
         executables.look(executables.due(tracked, members, now), now)
-    assert all([*executables.busiest(job)] == ["cat"] for job in tracked)
+    assert all([*executables.busiest(job)] == ["sort"] for job in tracked)
     return (time.process_time() - began) / _HOUR
 
 
@@ -60,7 +60,7 @@ def seconds_for_guidance(folder: Path, runs: int) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        processes = [subprocess.Popen(["cat"], stdin=subprocess.PIPE) for _ in range(_PROCESSES)]
+        processes = [subprocess.Popen(["sort"], stdin=subprocess.PIPE) for _ in range(_PROCESSES)]
         try:
             for jobs in 1, 8, _PROCESSES:
                 share = share_of_a_core(Path(scratch), [one.pid for one in processes], jobs)

@@ -3,10 +3,10 @@
 import re
 
 # They start the real program, wait for it, or do a script's chores.
-LAUNCHERS = frozenset(
+_LAUNCHERS = frozenset(
     """
     slurmstepd slurm_script srun salloc sbatch sattach squeue scontrol sacct
-    mpirun mpiexec mpiexec.hydra mpirun_rsh mpispawn hydra_pmi_proxy hydra_bstrap_proxy pmi_proxy
+    mpirun mpiexec mpirun_rsh mpispawn hydra_pmi_proxy hydra_bstrap_proxy pmi_proxy
     orted orterun prte prted prterun ibrun aprun jsrun palsd charmrun torchrun deepspeed accelerate
     singularity apptainer starter starter-suid squashfuse squashfuse_ll fuse-overlayfs
     enroot shifter ch-run podman conmon crun runc conda mamba micromamba uv pixi lmod modulecmd
@@ -30,6 +30,11 @@ _SCRIPT_ENDINGS = {
     "r": ".r",
 }
 _SAME_LANGUAGE = {"pypy": "python", "platform-python": "python", "rscript": "r"}
+
+
+def is_launcher(program: str) -> bool:
+    """Debian has them under names such as slurmstepd-wlm and mpirun.openmpi."""
+    return program.removesuffix("-wlm") in _LAUNCHERS or program.startswith(("mpirun.", "mpiexec."))
 
 
 def language_of(program: str) -> str:

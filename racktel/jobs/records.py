@@ -41,6 +41,7 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     gpu_types: str = ""  # as `a100=2,h100=1`; these are among `gpus`
     failed_node: str = ""  # whose failure ended it
     concurrent_memory: int | None = None  # of steps that ran side by side, if over `used_memory`
+    concurrent_tasks: int | None = None  # likewise, if over `tasks`
 
 
 class Capacity(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ class AdviceSettings(Settings):
     )
     shortest: Duration = setting("A shorter run justifies no cut.", default=Duration(120))
     memory_margin: float = setting("The least factor on the largest need.", default=1.25)
-    time_margin: float = setting("The least factor on the longest run.", default=1.5)
+    time_margin: float = setting("The least factor on the longest run.", default=2.0)
     queues: dict[str, QueueLimits] = setting("Advice stays within these, by queue.", default={})
     least_users: int = setting(
         "An application's usual figures need this many users besides the job's owner.", default=5

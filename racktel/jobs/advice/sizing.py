@@ -216,7 +216,7 @@ class _Sizing:
             return keep(doubt)
         needs = [one.job.runtime or 0 for one in self._sound]
         wanted = _safe(needs, longest, margin, _TIME_SPREAD) * max(slowed / longest, 1)
-        wanted = max(wanted, longest + _SPARE_SECONDS)
+        wanted = max(wanted, longest * margin + _SPARE_SECONDS)
         if self._cores and slowed > longest and wanted > given and can_rise:
             return ask(wanted, f"{seen}, and with fewer CPUs it may take longer.")
         if _round_up(wanted, _time_step) > _WORTH_CUTTING * given:

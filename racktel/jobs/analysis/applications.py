@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from racktel.config.settings import Settings, setting
 from racktel.jobs.analysis.common_applications import COMMON
-from racktel.jobs.programs import LAUNCHERS, is_script, language_of
+from racktel.jobs.programs import is_launcher, is_script, language_of
 
 _KEPT_EXECUTABLES = 5
 _LONGEST_NAME = 64
@@ -54,7 +54,7 @@ class Applications:
 
     def name(self, executables: Sequence[str], job_name: str) -> str:
         """`executables` has the busiest first. One that the table lacks goes by its own name."""
-        seen = [e for e in executables if e not in LAUNCHERS and not self._launchers.find(e)]
+        seen = [e for e in executables if not (is_launcher(e) or self._launchers.find(e))]
         if not seen:
             return self._by_job_name(job_name)
         if known := self._executables.find(busiest := seen[0]):

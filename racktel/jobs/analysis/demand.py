@@ -88,7 +88,7 @@ def demand_of(job: Job, record: Record | None, seen: Demand | None = None) -> De
         nodes=seen.nodes,
         node_cpus=seen.node_cpus,
         has_no_limit=seen.has_no_limit,
-        tasks=record.tasks,
+        tasks=record.concurrent_tasks or record.tasks,
         gpu_type=kind if count == str(record.gpus) else "",
         # Up to twice the CPUs may only be the other threads of the cores that it asked for.
         was_rounded_up=(record.cpus or 0) > 2 * (record.requested_cpus or math.inf),

@@ -44,6 +44,9 @@ _NUMBERS = {
     "concurrent_memory": Metric.gauge(
         "slurm.job.memory.concurrent", "By", "Steps that ran side by side, if more", integer=True
     ),
+    "concurrent_tasks": Metric.gauge(
+        "slurm.job.tasks.concurrent", "{task}", "Steps that ran side by side, if more", integer=True
+    ),
     "tasks": Metric.gauge("slurm.job.tasks", "{task}", "Tasks of its widest step", integer=True),
 }
 ALL = (INFO, *_NUMBERS.values())

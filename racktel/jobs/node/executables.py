@@ -14,7 +14,7 @@ from pathlib import Path
 from racktel.jobs.node.cgroups import CgroupReading
 from racktel.jobs.node.facts import label_text
 from racktel.jobs.node.tracked import TrackedJob
-from racktel.jobs.programs import LAUNCHERS, is_script, language_of
+from racktel.jobs.programs import is_launcher, is_script, language_of
 from racktel.system import kernel_files
 
 _PROCESSES_A_LOOK, _JOBS_A_LOOK = 16, 16
@@ -96,7 +96,7 @@ class Executables:
                 program = self._program(pid, kernel_files.decoded(comm))
                 process = known[pid] = _Process((start, comm), program, before)
             gained, process.ticks = int(user) + int(system) - process.ticks, int(user) + int(system)
-            if process.program and process.program not in LAUNCHERS:
+            if process.program and not is_launcher(process.program):
                 ticks[process.program] += max(gained, 1)  # one that only waits is still seen
         watched.ticks = Counter(dict(ticks.most_common(_KEPT_NAMES)))
         least = _LEAST_SHARE * ticks.total()

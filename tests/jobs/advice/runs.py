@@ -25,7 +25,7 @@ def next_script(store, id="7"):
     """What the job would ask for on each node, once its lines are pasted."""
     job = store.job(id)
     each = (total // job.nodes for total in (job.cpus, job.gpus or 0, job.memory))
-    return Script(job.nodes, *each, job.time_limit).with_lines(advice_for(store, id).lines)
+    return Script(job.nodes, *each, job.time_limit or 0).with_lines(advice_for(store, id).lines)
 
 
 def command(*words, status=0, **more):

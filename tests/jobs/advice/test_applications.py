@@ -123,6 +123,7 @@ async def test_a_process_that_hangs_its_reader_costs_no_other_reading(node, monk
     [
         (["gmx_mpi"], "vasp", "GROMACS"),
         (["mpirun", "pw.x"], "", "Quantum ESPRESSO"),
+        (["slurmstepd-wlm", "mpirun.openmpi"], "", ""),
         (["interFoam"], "", "OpenFOAM"),
         (["my_solver", "lmp"], "like-vasp", "my_solver"),
         (["run.py"], "alphafold_3", "AlphaFold"),

@@ -141,13 +141,15 @@ def test_unevenly_placed_tasks_may_all_lie_on_one_node(store):
 
 @pytest.mark.parametrize("side_by_side", [True, False])
 def test_steps_that_run_side_by_side_add_up(store, side_by_side):
-    lines = ["JobID|User|State|Start|End|NNodes|AllocCPUS|NTasks|ReqMem|MaxRSS"]
-    lines += ["7|user1|COMPLETED|1767225600|1767229600|1|4||64G|"]
+    """With one task, four steps that mostly wait would have to take turns."""
+    lines = ["JobID|User|State|Start|End|NNodes|AllocCPUS|NTasks|ReqMem|MaxRSS|TotalCPU"]
+    lines += ["7|user1|COMPLETED|1767225600|1767229600|1|4||64G||10:00"]
     for step in range(4):
         start = 1767225600 + 1000 * step * (not side_by_side)
-        lines += [f"7.{step}||COMPLETED|{start}|{start + 1000}|1|1|1||5G"]
+        lines += [f"7.{step}||COMPLETED|{start}|{start + 1000}|1|1|1||5G|02:30"]
     command("jobs", "import", "-", "--db", store.database.name, input="\n".join(lines) + "\n")
     [memory] = [one for one in advice_for(store).requests if one.resource == "memory"]
+    assert next_script(store).cpus == (4 if side_by_side else 1)
     assert (memory.advised > 20 * GIB) == side_by_side
     assert ("memory_overrequest" in codes(store.job("7"))) != side_by_side
 

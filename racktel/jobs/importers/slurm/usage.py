@@ -39,8 +39,10 @@ def add_steps(record: Record, steps: list[StepUsage]) -> None:
     record.tasks = max((s.tasks or 0 for s in steps if s.name != "extern"), default=0) or None
     used = [step.used_memory for step in steps]
     record.used_memory = None if None in used else max(filter(None, used), default=None)
-    if record.used_memory and (together := _concurrent_memory(steps)) > record.used_memory:
-        record.concurrent_memory = min(together, 2**62 - 1)
+    memory = _most_at_once(zip(steps, used, strict=True))
+    tasks = _most_at_once((step, step.tasks) for step in steps if step.name.isdigit())
+    record.concurrent_memory = memory if memory > (record.used_memory or math.inf) else None
+    record.concurrent_tasks = tasks if tasks > (record.tasks or math.inf) else None
     if not record.cpu_seconds and not any(step.is_unreadable for step in steps):
         record.cpu_seconds = sum(step.cpu_seconds or 0 for step in steps) or None
     # Each step counts its whole nodes, so steps cannot be added up. These two last the whole job.
@@ -49,14 +51,14 @@ def add_steps(record: Record, steps: list[StepUsage]) -> None:
     record.energy_joules = record.energy_joules or max(energies, default=0) or None
 
 
-def _concurrent_memory(steps: list[StepUsage]) -> int:
-    """The peaks of the steps that overlap, added up. One without times may overlap with all."""
+def _most_at_once(amounts: Iterable[tuple[StepUsage, int | None]]) -> int:
+    """Those of steps that overlap add up. A step without times may overlap with all."""
     changes = []
-    for step in steps:
+    for step, amount in amounts:
         start, end = step.start or -math.inf, step.end or math.inf
-        if memory := step.used_memory:
-            changes += [(start, memory), (max(end, start + 0.5), -memory)]
-    return max(accumulate(change for _, change in sorted(changes)), default=0)
+        if amount:
+            changes += [(start, amount), (max(end, start + 0.5), -amount)]
+    return min(max(accumulate(change for _, change in sorted(changes)), default=0), 2**62 - 1)
 
 
 def set_gpus(record: Record, counts: Iterable[tuple[str, int | None]]) -> None:
