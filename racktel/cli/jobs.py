@@ -66,7 +66,9 @@ jobs.add_command(show_rules)
     "--sort", default="-start", show_default=True, help="start, or any metric; - reverses."
 )
 @click.option("--limit", "-n", type=click.IntRange(0), default=50, help="Default 50; 0 lists all.")
-@click.option("--json", "as_json", is_flag=True, help="A JSON list, of what `show --json` gives.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="A list of what `show --json` gives, less advice."
+)
 def list_jobs(db: str, url: str, sort: str, limit: int, as_json: bool, **conditions: Any) -> None:
     """List jobs, the newest first.
 

@@ -20,6 +20,7 @@ MIB, GIB = 2**20, 2**30
 
 _WORTH_CUTTING = 0.8  # of what it was given
 _TIGHT = 0.9  # a run that needed this much of a limit gets more
+_TIGHT_IF_UNEVEN = 2 / 3  # or this much, if its like differ enough to pass the limit one day
 _AFTER_A_LIMIT = 2.0  # nobody knows how much more it would have needed
 _UNSEEN_PEAKS = 1.25  # accounting reads memory only now and then
 _SPARE_MEMORY, _SPARE_SECONDS = 256 * MIB, 600.0
@@ -98,6 +99,8 @@ class _Sizing:
 
         if doubt := self._doubt(self._run):
             return keep(doubt)
+        if job.gpus:
+            return keep("Fewer could keep its GPUs waiting, which cost more.")
         if not job.cpus or not (needed := _cores_needed(self._run)):
             return keep("Too little was seen of its CPU use.")
         nodes, tasks = job.nodes or 1, demand.tasks or 0
@@ -152,12 +155,13 @@ class _Sizing:
         seen = f"{self._among('largest')} needed {size(most)} of {size(given)} on a node"
         if any(one.ran_out_of_memory and one.memory_given >= given for one in self._every):
             return keep("A similar run ran out of memory with as much.")
-        if most >= _TIGHT * given and self._whole_node is False and not is_full:
+        measured = [one.demand for one in self._sound if one.demand.memory]
+        needs = [one.memory or 0 for one in measured]
+        if _is_tight(needs, most, given) and self._whole_node is False and not is_full:
             # Accounting's sum over tasks can pass the limit though the job never did.
             if run.demand.is_memory_sampled or most <= given:
-                return ask(
-                    max(most * self._settings.memory_margin, given), f"{seen}, which is close."
-                )
+                margin = max(self._settings.memory_margin, 1 / _TIGHT_IF_UNEVEN)
+                return ask(most * margin, f"{seen}, which is close.")
         if doubt := self._doubt(run):
             return keep(doubt)
         if not run.demand.memory:
@@ -166,8 +170,6 @@ class _Sizing:
             return keep(
                 f"{seen}, which {'comes' if self._whole_node else 'may come'} with the node."
             )
-        measured = [one.demand for one in self._sound if one.demand.memory]
-        needs = [one.memory or 0 for one in measured]
         wanted = _safe(needs, most, self._settings.memory_margin, _MEMORY_SPREAD) + _SPARE_MEMORY
         if 2 * sum(one.is_memory_sampled for one in measured) <= len(measured):
             wanted *= _UNSEEN_PEAKS
@@ -209,12 +211,12 @@ class _Sizing:
         ran_out = [one.job for one in self._every if one.job.state == "TIMEOUT"]
         if any((one.time_limit or given) >= given for one in ran_out) and not self._cores:
             return keep("A similar run ran out of time with as much.")
-        if max(longest, slowed) >= _TIGHT * given and can_rise:
+        needs = [one.job.runtime or 0 for one in self._sound]
+        if _is_tight(needs, max(longest, slowed), given) and can_rise:
             why = "with fewer CPUs it may take longer" if slowed > longest else "that is close"
             return ask(max(longest * margin, slowed / _TIGHT**2, given), f"{seen}, and {why}.")
         if doubt := self._doubt(self._run):
             return keep(doubt)
-        needs = [one.job.runtime or 0 for one in self._sound]
         wanted = _safe(needs, longest, margin, _TIME_SPREAD) * max(slowed / longest, 1)
         wanted = max(wanted, longest * margin + _SPARE_SECONDS)
         if self._cores and slowed > longest and wanted > given and can_rise:
@@ -234,7 +236,7 @@ class _Sizing:
         """The longest that a run with more CPUs than the next can take on as few.
 
         At worst its work came in bursts that used all of them. Those then take their CPU time
-        divided by the CPUs that are left.
+        divided by the CPUs that are left. Samples do not rule that out, as each is a mean too.
         """
         cores = self._cores or _cpus_on_a_node(self._job)
         if sum(_cpus_on_a_node(one.job) <= cores for one in self._sound) >= _ENOUGH_RUNS:
@@ -244,7 +246,6 @@ class _Sizing:
                 (one.job.runtime or 0) * (1 + one.mean_cores * (1 / cores - 1 / had))
                 for one in self._every
                 if (had := _cpus_on_a_node(one.job)) > cores > 0
-                and (one.demand.cores or had) > cores * _SERIAL
             ),
             default=0.0,
         )
@@ -282,7 +283,7 @@ def _cores_needed(run: PastRun) -> float | None:
         return 1.0 if peak <= _SERIAL else peak * _OVER_PEAK_CORES
     coverage = job.coverage.get("cpu_efficiency")
     is_whole = coverage and coverage.source is Basis.ACCOUNTING and job.state == "COMPLETED"
-    if not is_whole or job.nodes != 1 or job.gpus:
+    if not is_whole or job.nodes != 1:
         return None
     return 1.0 if run.mean_cores <= 1.02 else run.mean_cores * _OVER_MEAN_CORES
 
@@ -307,6 +308,11 @@ def _safe(needs: Sequence[float], most: float, margin: float, usual_spread: floa
     spread = math.sqrt(squares / (len(logs) - 1 + _BELIEF_RUNS) * (1 + 1 / len(logs)))
     bound = math.exp(statistics.fmean(logs) + _DEVIATIONS * spread)
     return max(most * margin, min(bound, most * _WIDEST_MARGIN))
+
+
+def _is_tight(needs: Sequence[float], most: float, given: float) -> bool:
+    is_uneven = len(needs) > 1 and _safe(needs, most, 1, 0) > given
+    return most >= (_TIGHT_IF_UNEVEN if is_uneven else _TIGHT) * given
 
 
 def _round_up(amount: float, step_for: Callable[[float], int]) -> float:

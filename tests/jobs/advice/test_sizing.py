@@ -79,6 +79,14 @@ def test_a_similar_run_that_hit_a_limit_stops_the_cut(store):
     assert advice_for(store).lines == ()
 
 
+@pytest.mark.parametrize(("earlier", "is_raised"), [(0.95, False), (0.5, True)])
+def test_a_limit_rises_before_uneven_runs_reach_it(store, earlier, is_raised):
+    store.add_records([ran(n, hours=18 * earlier, gib=48 * earlier, day=-n) for n in (1, 2, 3)])
+    store.add_records([ran(hours=18, gib=48)])
+    script = next_script(store)
+    assert (script.seconds > DAY, script.memory > 64 * GIB) == (is_raised, is_raised)
+
+
 def test_a_requeued_job_may_need_all_of_its_runs_time(store):
     store.add_records([ran(hours=6, day=-1, state="REQUEUED"), ran(hours=1)])
     assert next_script(store).seconds > 7 * HOUR
@@ -123,6 +131,19 @@ def test_fewer_cpus_keep_the_memory_and_get_the_time_that_bursts_would_take(stor
     script = next_script(store)
     assert 4 < script.cpus <= 8 and "#SBATCH --mem=64G" in advice_for(store).lines
     assert script.seconds > (8 + 2 * 16 / script.cpus) * HOUR
+
+
+def test_samples_can_hide_bursts_too(store):
+    store.add_records([ran(hours=1 / 3, cores=3, cpus=16, time_limit=1440)])
+    stored(store, job_batches(hosts=["n1"], cores=lambda *_: 3))
+    script = next_script(store)
+    assert script.cpus == 4 and script.seconds > 1200 * 3 / 4 + 1200 * 13 / 16
+
+
+def test_a_job_with_gpus_keeps_its_cpus(store):
+    store.add_records([ran(hours=1 / 3, cores=1, cpus=16, gpus=1)])
+    stored(store, job_batches(hosts=["n1"], cores=lambda *_: 1))
+    assert next_script(store).cpus == 16
 
 
 def test_ranks_are_never_taken_away(store):
