@@ -216,6 +216,19 @@ async def test_a_suspended_job_has_no_share_of_the_node(node):
     assert (job["suspended"], job["suspended.time"]) == (0, 95)  # from second 13 to 108
 
 
+async def test_a_suspension_is_not_drawn_through_the_collectors_absence(node):
+    node.source.is_running = True
+    node.hook("begin", "1")
+    node.v2("job_1", 0, {"step_batch/user/cgroup.freeze": 1})
+    await node.at(0)
+    suspended = (await node.at(10))["1"]["suspended.time"]
+    node.clock.now = START + 600
+    node.remove("job_1"), node.hook("end", "1")
+    await node.restart()
+    job = (await node.at(700))["1"]
+    assert (job["end_time"], job["suspended.time"]) == (START + 600, suspended)
+
+
 @pytest.mark.parametrize("name", ["TACC_jobid", "stats_jobid"])
 def test_taccs_files_need_no_setting(tmp_path, name):
     FakeNode(tmp_path).write(f"run/{name}", "4711\n")

@@ -108,11 +108,22 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     if is_short and quantity.sampling is Sampling.COUNTER and following < stay.end + _SLOWEST:
         # No sample was taken at the end. An empty node draws power, but does nothing else.
         if quantity.whose is Whose.APPORTIONED and value >= own.values[-1]:
-            value = np.interp(stay.end, points.times, points.values)
-            return own.before(stay.end, value, 0, longest)
+            return own.before(stay.end, _meter_at(stay.end, points, count), 0, longest)
         if quantity.whose is not Whose.APPORTIONED and following < next_job + HANDOVER:
             return own.before(stay.end, value, 0, longest)
     return own
+
+
+def _meter_at(end: float, points: Points, count: int) -> float:
+    """Power falls when a job ends, so until then the last interval's is likelier than the mean."""
+    times, values = points.times, points.values
+    evenly = float(np.interp(end, times, values))
+    if count < 2 or (seconds := times[count - 1] - times[count - 2]) < HANDOVER:
+        return evenly
+    power = (values[count - 1] - values[count - 2]) / seconds
+    return float(
+        np.clip(values[count - 1] + power * (end - times[count - 1]), evenly, values[count])
+    )
 
 
 def gaps_in(points: Points) -> tuple[Stretches, float]:

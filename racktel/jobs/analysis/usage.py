@@ -18,6 +18,7 @@ from racktel.jobs.tracks import BUCKETS, RECENT_STEP, RECENT_STEPS
 
 MIB, GIB = 2**20, 2**30
 
+_NEGLIGIBLE = 0.02  # of a job's CPU time
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
     *(quantity.name for quantity in LIFE.quantities),
@@ -107,6 +108,8 @@ class Usage:
             self.slowdowns.append(slowdown)
         if (power := curves.get("power")) and _is_estimate(power, found):
             self.estimated.add("power")
+        if (found.last("job_cpu_doubt") or 0) > _NEGLIGIBLE * (found.last("job_cpu") or 0):
+            self.estimated.add("cpu")
         self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
 

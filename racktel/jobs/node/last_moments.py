@@ -5,7 +5,7 @@ from racktel.jobs.node.tracked import TrackedJob
 
 _NOISE_SECONDS = 0.01
 _LEAST_PACE = 0.01  # of its CPUs: a job that was idle may have woken to finish
-_LONG_UNSEEN_SECONDS = 120
+LONG_UNSEEN_SECONDS = 120
 
 
 def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> None:
@@ -17,7 +17,7 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
     room = [
         (j.facts.cpus or j.cpus or look.cpus or 1) * s for j, s in zip(jobs, spans, strict=True)
     ]
-    if look.time - since > _LONG_UNSEEN_SECONDS:  # jobs with no prolog may have come and gone
+    if look.time - since > LONG_UNSEEN_SECONDS:  # jobs with no prolog may have come and gone
         rest = min(rest, sum(room))
     weights = [
         max(job.pace[0] * span, _LEAST_PACE * most)
@@ -26,7 +26,7 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
         for job, span, most in zip(jobs, spans, room, strict=True)
     ]
     for job, part, most in zip(jobs, _divide(rest, weights, room), room, strict=True):
-        if job.latest_end and job.latest_end - since > _LONG_UNSEEN_SECONDS:
+        if job.latest_end and job.latest_end - since > LONG_UNSEEN_SECONDS:
             continue  # its total must go with the end that it is reported with
         job.counted, job.total_cpu = True, job.total_cpu + part
         if len(jobs) > 1:

@@ -230,7 +230,8 @@ class Ledger:
         if last and (last.cpu or 0) >= job.cgroup_cpu:
             gained = self._add_reading(job, last, look)
             job.pace = 0.0, float(_REPLAY_SECONDS)  # little can have come after its last step
-        elif job.is_suspended:
+        elif job.is_suspended and look.time - self.time <= last_moments.LONG_UNSEEN_SECONDS:
+            # After a longer absence of ours, it may as well have been resumed and have finished.
             job.suspended_time += max((job.end or look.time) - self.time, 0)
         job.inode, job.memory, job.is_suspended = 0, None, False
         if job.end is None and job.id != self.file_job:

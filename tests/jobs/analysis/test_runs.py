@@ -8,6 +8,7 @@ from racktel.jobs.records import Record
 from tests.job_data import GIB, START, codes, job_batches, record, reports, stored, working
 
 WATTS = "redfish_power_powercontrol_power_consumed_watts"
+ENERGY = "node_rapl_package_joules_total"
 
 
 def ghost(elapsed):
@@ -48,6 +49,21 @@ def test_the_wait_for_a_lost_epilog_costs_no_efficiency(store, wait):
     values = working(0, 16, more=lambda elapsed: {"job.cpu.time": 16 * min(elapsed, 100)})
     job = stored(store, reports("7", "n1", [0, 60, 100, 100 + wait], values, end=100))
     assert job.metrics["cpu_efficiency"] == pytest.approx(100, abs=0.6)
+
+
+def test_power_holds_up_to_an_end_that_has_no_sample(store):
+    def meter(elapsed):  # 400 W while the job runs, then 100
+        return {ENERGY: 1e6 + 400 * min(elapsed, 30) + 100 * max(elapsed - 30, 0)}
+
+    job = stored(store, reports("7", "n1", [0, 20, 65], working(4, 4, more=meter), end=30))
+    assert job.metrics["energy_kwh"] == pytest.approx(400 * 30 / 3.6e6, rel=0.01)
+
+
+@pytest.mark.parametrize(("doubt", "source"), [(1, "samples"), (200, "estimate")])
+def test_cpu_time_that_was_divided_among_jobs_is_called_an_estimate(store, doubt, source):
+    values = working(4, 4, more=lambda _: {"job.cpu.estimated_time": doubt})
+    job = stored(store, reports("7", "n1", range(0, 601, 60), values, end=600))
+    assert job.coverage["cpu_seconds"].source == source
 
 
 def test_most_nodes_epilogs_end_the_run_on_the_one_that_missed_it(store):
