@@ -141,5 +141,5 @@ def test_cpu_time_peak_memory_and_state_agree_with_sacct(tmp_path):
         # Slurm gives a job two seconds before it freezes it.
         suspended = pytest.approx(seconds(row["Suspended"]), abs=6 * (name == "paused"))
         assert report["job.suspended.time"] == suspended, about
-        if name == "cache":
-            assert int(report["job.memory.kernel_peak"]) > 250 * MIB
+        if name == "cache":  # of the 250 MiB that it wrote, the kernel may reclaim some
+            assert int(report["job.memory.kernel_peak"]) > (peak + 32) * MIB
