@@ -190,7 +190,8 @@ async def measure_portal(url: str) -> None:
     await portal.start()
     try:
         large = f"/job/{LARGE_JOB}"
-        for path in ("/jobs", "/jobs?user=user1", large, f"/api{large}", "/host/n0002"):
+        paths = large, f"{large}?csv=cpu", f"/api{large}"
+        for path in ("/jobs", "/jobs?user=user1", *paths, "/host/n0002"):
             await asyncio.to_thread(measure, f"portal: {path}", partial(fetch, path))
     finally:
         await portal.stop()
