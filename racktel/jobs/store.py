@@ -146,6 +146,13 @@ class JobStore:
         """Adding one again changes nothing. Returns how many older ones made room."""
         return events.add(self.database, new)
 
+    def has_newer_samples(self, job: Job) -> bool:
+        """Than its summary, which for a long job is worked out only every few minutes."""
+        inbox = schema.inbox.c
+        query = sa.select(inbox.key).where(inbox.raw_id == job.raw_id, inbox.data.is_not(None))
+        with self.database.reading() as connection:
+            return connection.scalar(query.limit(1)) is not None
+
     def last_report(self, hosts: Sequence[str], cluster: str = "") -> float | None:
         """When any of these, by their short names, last sent anything."""
         table = schema.hosts

@@ -59,17 +59,18 @@ def job_page(
     events = store.events_of(job, rights, MOST_EVENTS)
     each_gpu = store.timelines(job, [EACH_GPU.name]) if "gpu" in timelines else {}
     runs = [run for run in with_its_id if _is_same_job(run, job)]
+    has_newer = store.has_newer_samples(job)
     part = _PART.fullmatch(job.id)
     is_live = job.end is None or now - job.end < _SETTLING or job.state in (ENDED, "REQUEUED")
     is_untimed = job.runtime is None and job.running and job.start
     return JobPage(
-        headline=verdict.headline(job, timelines, now),
-        seen=[*verdict.what_was_seen(job, timelines, now)],
+        headline=verdict.headline(job, timelines, has_newer, now),
+        seen=[*verdict.what_was_seen(job, timelines, has_newer, now)],
         guidance=store.guidance(job),
         plots=plots_of(job, {**timelines, **each_gpu}, events, now),
         why_no_plots=""
         if timelines
-        else verdict.why_no_plots(job, store.last_report(hosts, job.cluster), now),
+        else verdict.why_no_plots(job, has_newer, store.last_report(hosts, job.cluster), now),
         events=[(event, event_tone(event)) for event in events],
         hosts=hosts,
         runtime=max(round(now - (job.start or now)), 0) if is_untimed else job.runtime,

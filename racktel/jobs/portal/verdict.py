@@ -25,8 +25,10 @@ def is_waiting(job: Job) -> bool:
     return job.start is None and job.end is None
 
 
-def headline(job: Job, timelines: Mapping[str, Timeline], now: float) -> Remark | None:
-    """None where its findings say it."""
+def headline(
+    job: Job, timelines: Mapping[str, Timeline], has_newer: bool, now: float
+) -> Remark | None:
+    """None where its findings say it. `has_newer`: the store has samples that `job` lacks."""
     if job.state in FAILURES and not job.findings:
         return Remark("critical", "The job failed", doubts.without_findings(job)[1])
     if job.findings:
@@ -34,7 +36,7 @@ def headline(job: Job, timelines: Mapping[str, Timeline], now: float) -> Remark 
     if is_waiting(job):
         waited = f"It has waited {duration(max(round(now - job.submit), 0))}." if job.submit else ""
         return Remark("note", "The job has not started", waited)
-    if job.last_seen and _is_overdue(job, timelines, now):
+    if job.last_seen and not has_newer and _is_overdue(job, timelines, now):
         silence = duration(round(now - job.last_seen))
         return Remark("warning", f"No sample for {silence}", "What it does now is not known.")
     title, reason = doubts.without_findings(job)
@@ -45,7 +47,9 @@ def headline(job: Job, timelines: Mapping[str, Timeline], now: float) -> Remark 
     return Remark("well", title)
 
 
-def what_was_seen(job: Job, timelines: Mapping[str, Timeline], now: float) -> Iterator[Remark]:
+def what_was_seen(
+    job: Job, timelines: Mapping[str, Timeline], has_newer: bool, now: float
+) -> Iterator[Remark]:
     if job.last_seen is None:
         return
     if job.coverage:
@@ -58,7 +62,11 @@ def what_was_seen(job: Job, timelines: Mapping[str, Timeline], now: float) -> It
         if heard < (job.nodes or 0):
             yield Remark("warning", f"{heard:,} of {job.nodes:,} nodes sent samples")
         yield _gaps(timeline)
-    if job.end is None or job.end - job.last_seen > _STALE[0]:
+    if has_newer and job.end is None:
+        yield Remark(
+            "note", f"Last sample shown {ago(job.last_seen, now)}; newer ones have arrived"
+        )
+    elif job.end is None or job.end - job.last_seen > _STALE[0]:
         before_end = job.end and f"{duration(job.end - job.last_seen)} before its end"
         tone = "warning" if before_end or _is_overdue(job, timelines, now) else "note"
         yield Remark(tone, f"Last sample {before_end or ago(job.last_seen, now)}")
@@ -82,10 +90,12 @@ def _is_overdue(job: Job, timelines: Mapping[str, Timeline], now: float) -> bool
     return job.end is None and now - (job.last_seen or now) > patience
 
 
-def why_no_plots(job: Job, last_report: float | None, now: float) -> str:
+def why_no_plots(job: Job, has_newer: bool, last_report: float | None, now: float) -> str:
     """`last_report` is when any of its hosts last reported anything."""
     if job.start is None:
         return "They begin when the job starts." if job.end is None else "The job never started."
+    if has_newer:
+        return "Samples have arrived, and will be shown shortly."
     elapsed = (job.end or now) - job.start
     is_young = job.end is None and elapsed < YOUNG_SECONDS
     if job.last_seen is not None:

@@ -54,6 +54,14 @@ def test_a_running_job_whose_samples_have_stopped_is_not_green(store):
     assert [tone for title, tone in seen(store).items() if "Last sample 25" in title] == ["warning"]
 
 
+def test_a_summary_that_lags_behind_the_samples_is_no_silence(store):
+    *earlier, newest = job_batches(hosts=["n1"], ended=False, start=time.time() - 2700, steps=90)
+    stored(store, earlier[:40])
+    store.add_batch(newest)
+    assert about(store).headline.tone == "well"
+    assert any(title.endswith("newer ones have arrived") for title in seen(store))
+
+
 def test_gaps_missing_nodes_and_sharing_are_in_view(store):
     store.add_records([record(end=3000, nodelist="n[1-3]", cpus=48)])
     moments = range(0, 3001, 30)

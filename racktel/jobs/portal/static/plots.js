@@ -343,7 +343,8 @@ class Plot {
       add(row, "span", "value", amount(line.values[index] ?? null, unit));
       if (line.of && this.leads) add(readout, "div", "quiet", `the most unusual of ${line.of}`);
     }
-    for (const mark of this.leads ? this.under([...spans, ...marks]).slice(0, MOST_READINGS) : []) {
+    const notInLegend = marks.filter((mark) => !mark.link.startsWith("#"));
+    for (const mark of this.leads ? this.under([...spans, ...notInLegend]).slice(0, MOST_READINGS) : []) {
       const row = add(readout, "div", "reading");
       add(row, "span", `dot ${mark.tone}`);
       add(row, "span", "name", mark.label);
