@@ -146,6 +146,8 @@ def test_it_says_in_plain_words_what_was_asked_for_and_how_it_ended(site, visit)
     expect(page.locator("#hosts a:visible")).to_have_count(40)
     assert_fits(page)
     look(page, "failed")
+    page.goto("?q=8300")
+    expect(page.locator("tbody")).to_contain_text(HOSTILE)
 
 
 def test_the_sbatch_lines_can_be_copied(site, visit):
