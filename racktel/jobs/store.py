@@ -24,6 +24,7 @@ from racktel.jobs.model import (
     Rights,
     Timeline,
 )
+from racktel.jobs.nodes.model import NodeHealth, NodeVerdict
 from racktel.jobs.records import Capacity, Record, same_cluster
 from racktel.jobs.storage import (
     accounting,
@@ -41,6 +42,7 @@ from racktel.jobs.storage import (
 )
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.kept_rules import KeptRules
+from racktel.jobs.storage.node_ranking import NodeRanking
 from racktel.jobs.totals import Report
 from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
@@ -64,6 +66,7 @@ class JobStore:
         self.database = Database(url, create)
         self._given_rules = rules
         self.kept_rules = KeptRules(self.database)
+        self._ranking = NodeRanking(self.database)
         self._extracting = threading.Lock()
 
     @property
@@ -164,6 +167,21 @@ class JobStore:
                 if same_cluster(row.cluster, cluster)
             ]
         return max(times, default=None)
+
+    def nodes(
+        self,
+        filter: JobFilter = _ALL,
+        *,
+        hosts: Sequence[str] = (),
+        verdicts: Sequence[NodeVerdict] = (),
+        now: float | None = None,
+    ) -> list[NodeHealth]:
+        """The worst first, judged by the last 30 days unless the filter has dates.
+
+        The filter may also have a cluster, a host and rights. With rights, only the nodes of the
+        jobs that they cover are listed, and only those jobs are named.
+        """
+        return self._ranking.nodes(filter, hosts, verdicts, self.rules.site.nodes, now)
 
     def guidance(self, job: Job) -> Guidance:
         """What to ask for next time, by its owner's runs; and its application's usual figures."""

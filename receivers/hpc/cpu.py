@@ -3,9 +3,9 @@
 import os
 import re
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 
-from racktel.system.kernel_files import names, number, numbered, text
+from racktel.system.kernel_files import decoded, names, number, numbered, read_start, text
 
 from . import metrics
 from .part import Block, Column, HpcPart, Numbers, block_of
@@ -32,6 +32,23 @@ class Frequency(HpcPart):
             for file, metric in metrics.CPU_FREQUENCY_LIMITS.items()
             for labels, folder in folders.items()
         )
+
+
+class Model(HpcPart):
+    name = "cpuinfo"
+
+    def discover(self) -> None:
+        if self._model:
+            self.add_constants([(Column(metrics.CPU_INFO, (("model", self._model),)), 1)])
+
+    @cached_property
+    def _model(self) -> str:
+        """Read once, since older kernels interrupt every CPU for this file."""
+        first = decoded(read_start(f"{self.root}/proc/cpuinfo", 4096)).partition("\n\n")[0]
+        said = dict(re.findall(r"^(\w[\w ]*?)\s*: *(.+)$", first, re.MULTILINE))
+        # Arm has numbers in place of a name, and POWER calls it `cpu`.
+        keys = ["CPU implementer", "CPU part"] if "CPU part" in said else ["model name", "cpu"]
+        return " ".join(word for key in keys for word in said.get(key, "").split())
 
 
 class Throttling(HpcPart):

@@ -253,6 +253,7 @@ CPU_FREQUENCY_LIMITS = {
         ("cpuinfo_max_freq", "frequency_max", "Highest frequency of the hardware"),
     )
 }
+CPU_INFO = Metric.gauge("system.cpu.info", "", "Always 1", labels="model", integer=True)
 CORE_THROTTLES = node_metric(
     "node_cpu_core_throttles_total", "", "Times a core was slowed by heat", "package, core"
 )
@@ -303,5 +304,6 @@ ALL = (
     *map(rapl_energy, ("package", "core", "uncore", "dram", "psys")),
     *(hwmon("temp_celsius", "Cel"), hwmon("power_average_watt", "W"), HWMON_CHIP, HWMON_LABEL),
     *(CPU_FREQUENCY, *CPU_FREQUENCY_LIMITS.values(), CORE_THROTTLES, PACKAGE_THROTTLES),
+    CPU_INFO,
     *(SYSV_OBJECTS, SYSV_SIZE, SYSV_USAGE, SYSV_UNATTACHED, TMPFS_USAGE, TMPFS_LIMIT, TMPFS_FILES),
 )

@@ -7,7 +7,7 @@ from racktel.api import Duration, SourceSettings, setting
 
 PartName: TypeAlias = Literal[
     "infiniband", "lustre", "lnet", "nfs", "numa", "vmstat", "cpufreq", "rapl", "hwmon", "sysv",
-    "tmpfs", "throttle", "edac",
+    "tmpfs", "throttle", "edac", "cpuinfo",
 ]  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from racktel.api import (
 
 from ..events.witness import WitnessedSource
 from . import metrics
-from .cpu import Frequency, Rapl, Throttling
+from .cpu import Frequency, Model, Rapl, Throttling
 from .edac import Edac
 from .fabric import Fabric
 from .hwmon import Hwmon
@@ -34,6 +34,7 @@ PARTS = (
     Rapl,
     Frequency,
     Throttling,
+    Model,
     Numa,
     Vmstat,
     Edac,

@@ -11,8 +11,10 @@ from racktel.jobs.analysis.applications import busiest_first
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.demand import demand_of, sampled_demand
+from racktel.jobs.analysis.findings.evidence import Evidence
 from racktel.jobs.analysis.findings.rule import Rules, unadjusted
 from racktel.jobs.analysis.host import HostCurves
+from racktel.jobs.analysis.peers import Comparison, compare
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.served import add_served
 from racktel.jobs.analysis.usage import Usage
@@ -33,6 +35,7 @@ class Analysis(NamedTuple):
     job: Job
     timelines: dict[str, Timeline]
     tenancies: dict[str, list[Tenancy]]  # by host
+    comparison: Comparison | None
 
 
 def analyse_run(
@@ -64,9 +67,9 @@ def analyse_run(
         job = replace(job, demand=demand, executables=busiest_first(usage.executables))
         is_silent = job.end is None and run.last < now - SILENT_SECONDS
         findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus)
-    return Analysis(
-        rules.finished(replace(job, findings=findings)), timelines | usage.each_gpu(), tenancies
-    )
+        comparison = compare(Evidence(job, usage, timelines, rules.activity))
+    job = rules.finished(replace(job, findings=findings))
+    return Analysis(job, timelines | usage.each_gpu(), tenancies, comparison)
 
 
 def analyse_record(record: Record, rules: Rules) -> Job:

@@ -15,10 +15,11 @@ from racktel.jobs.analysis.conditions import FigureCondition, parse_conditions
 from racktel.jobs.analysis.findings.evidence import ActivitySettings
 from racktel.jobs.analysis.findings.rule import Rules, installed_rules
 from racktel.jobs.analysis.site import FindingSettings, SiteRules
+from racktel.jobs.nodes.model import NodeSettings
 from racktel.system.textfile import read_text
 
 RULES_VARIABLE = "RACKTEL_JOB_RULES"
-SECTIONS = ("findings", "activity", "applications", "launchers", "advice")
+SECTIONS = ("findings", "activity", "applications", "launchers", "advice", "nodes")
 MAX_FILE_BYTES = 2**18
 MAX_OWN_FINDINGS = 200
 MAX_PATTERNS = 5000
@@ -63,6 +64,7 @@ class _Reader:
             "applications": self._read_applications,
             "launchers": self._read_launchers,
             "advice": self._read_advice,
+            "nodes": self._read_nodes,
         }
         kinds = installed_rules()
         self._rule_of = {code: n for n, kind in kinds.items() for code in kind.codes or [n]}
@@ -74,6 +76,7 @@ class _Reader:
         self._applications: dict[str, ApplicationSettings] = {}
         self._launchers: list[str] = []
         self._advice = AdviceSettings()
+        self._nodes = NodeSettings()
 
     def rules(self) -> Rules:
         settings: dict[str, Settings] = {}
@@ -84,7 +87,7 @@ class _Reader:
         self.mistakes.raise_any()
         activity = settings.pop(_ACTIVITY, None)
         applications = Applications(self._applications, self._launchers)
-        site = SiteRules(self._findings, self._conditions, applications, self._advice)
+        site = SiteRules(self._findings, self._conditions, applications, self._advice, self._nodes)
         return Rules(settings, activity if isinstance(activity, ActivitySettings) else None, site)
 
     def _read_findings(self, node: Node) -> None:
@@ -165,6 +168,9 @@ class _Reader:
 
     def _read_advice(self, node: Node) -> None:
         self._advice = bind(node, AdviceSettings, "advice")
+
+    def _read_nodes(self, node: Node) -> None:
+        self._nodes = bind(node, NodeSettings, "nodes")
 
 
 def _limit_patterns(node: Node, count: int) -> None:

@@ -11,6 +11,7 @@ from racktel.jobs.advice.settings import AdviceSettings
 from racktel.jobs.analysis.applications import Applications
 from racktel.jobs.analysis.conditions import FigureCondition
 from racktel.jobs.model import Finding, Job, Severity
+from racktel.jobs.nodes.model import NodeSettings
 
 _LONGEST_TEXT = 2000
 _LINK = re.compile(r"https?://[^\s<>\"']+")
@@ -83,6 +84,7 @@ class SiteRules:
     )  # of its own codes
     applications: Applications = field(default_factory=Applications)
     advice: AdviceSettings = field(default_factory=AdviceSettings)
+    nodes: NodeSettings = field(default_factory=NodeSettings)
 
     def adjusted(self, job: Job, is_brief: bool, blaming: Container[str]) -> Iterator[Finding]:
         """Its findings as the site wants them. A brief job is blamed in notes at most."""

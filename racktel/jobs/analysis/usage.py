@@ -13,6 +13,7 @@ from racktel.jobs.model import IoSize, Timeline
 from racktel.jobs.signals.compute import LIFE
 from racktel.jobs.signals.declaration import REPORTS, UNIT_SIZES, Sampling
 from racktel.jobs.signals.io import DAOS_SIZES
+from racktel.jobs.signals.pace import hardware_of
 from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
 from racktel.jobs.tracks import BUCKETS, RECENT_STEP, RECENT_STEPS
 
@@ -65,6 +66,7 @@ class Usage:
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.cpus: dict[str, float] = {}
+        self.hardware: dict[str, str] = {}  # equal for hosts of one kind
         self.memory_limits: dict[str, float] = {}
         self.gpus: dict[tuple[str, str], float] = {}  # mean utilisation of each host's GPUs
         self._edges: Floats = np.empty(0)
@@ -80,6 +82,7 @@ class Usage:
             self._edges = _edges(curves.get("cpu"), stay.skew, self.start, self.last)
         edges = self._edges + stay.skew
         self.hosts[host] = _presence(found)
+        self.hardware[host] = hardware_of(found)
         self.facts = found.facts | self.facts
         self.executables.update(found.highest_of_each("job_executable"))
         self.sampled[REPORTS] += length(outside(found.heard, found.paused))

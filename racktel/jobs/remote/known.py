@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from racktel.jobs.remote import ending, events, opting_out, reading, totals
+from racktel.jobs.remote import ending, events, nodes, opting_out, reading, totals
 from racktel.jobs.remote.question import Question
 
 _ALL: tuple[type[Question[Any]], ...] = (
     ending.WhichJobEnded,
     events.WhichEvents,
+    nodes.WhichNodes,
     opting_out.OptOut,
     totals.TotalsOf,
     reading.JobsByKey,

@@ -15,6 +15,8 @@ from racktel.jobs.units import counted
 def thresholds(rules: Rules) -> Iterator[str]:
     yield "activity:"
     yield from _settings(rules.activity, "  ")
+    yield "nodes:"
+    yield from _settings(rules.site.nodes, "  ")
     yield "findings:"
     for name, rule in rules.by_name.items():
         first, *others = rule.codes or [name]

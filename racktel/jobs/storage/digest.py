@@ -15,12 +15,13 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary, with_share
 from racktel.jobs.analysis.findings.rule import Rules
+from racktel.jobs.analysis.peers import Comparison
 from racktel.jobs.analysis.runs import Run, runs_of
 from racktel.jobs.analysis.served import served_curves
 from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
-from racktel.jobs.storage import rows, writing
+from racktel.jobs.storage import comparisons, rows, writing
 from racktel.jobs.storage.absorbing import JobTracks
 from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
@@ -40,6 +41,7 @@ class Summary(NamedTuple):
     record: Record | None
     old: Job | None
     timelines: dict[str, bytes] | None  # None leaves them as they are
+    comparison: Comparison | None = None  # of its nodes with each other
 
 
 def waiting(database: Database) -> dict[str, bool]:
@@ -81,6 +83,7 @@ class Draft:
         self._lodgers: list[Lodger] = []
         self._neighbourhood: Neighbourhood | None = None
         self._runtime = 0.0
+        self._plotted: set[int] = set()
         with np.errstate(all="ignore"):
             with database.reading() as connection:
                 self._rows = self._job_rows(connection)
@@ -113,13 +116,16 @@ class Draft:
     def save(self, connection: sa.Connection) -> Digested:
         began = time.monotonic()
         self._tracks.save(self._database, connection)
-        for job, record, old, plots in self.summaries:
+        for job, record, old, plots, comparison in self.summaries:
             key = writing.save(connection, job, record, old)
             if plots is not None:
                 connection.execute(timelines.delete().where(timelines.c.job == key))
             if plots:
                 values = [{"job": key, "signal": name, "data": one} for name, one in plots.items()]
                 connection.execute(timelines.insert(), values)
+            # One that has outlived its samples is kept.
+            if comparison or (plots is not None and key in self._plotted):
+                comparisons.save(connection, key, job, comparison)
         if self._obsolete:
             writing.delete(connection, self._obsolete)
         if self._neighbourhood:
@@ -150,7 +156,7 @@ class Draft:
         for index, run in enumerate(runs):
             record = None if run.record is None else records[run.record]
             keys = sorted(filter(None, (run.record, *homes[index])))
-            job, plots, tenancies = analyse_run(
+            job, plots, tenancies, comparison = analyse_run(
                 record or Record(self.raw_id, self.raw_id),
                 run,
                 partial(self._tracks.track, run.cluster),
@@ -160,7 +166,7 @@ class Draft:
                 served=served_curves(self._tracks.of_servers(run.cluster), run, runs),
             )
             packed = {name: rows.pack_timeline(plot) for name, plot in plots.items()}
-            self._add(job, record, [stored.pop(key) for key in keys], packed)
+            self._add(job, record, [stored.pop(key) for key in keys], packed, comparison)
             self._lodgers += [
                 Lodger(self.raw_id, run.cluster, host, *tenancy)
                 for host, own in tenancies.items()
@@ -173,16 +179,23 @@ class Draft:
                 self.summaries.append(Summary(alone, records[key], stored.pop(key), {}))
 
     def _add(
-        self, job: Job, record: Record | None, olds: list[Job], plots: dict[str, bytes]
+        self,
+        job: Job,
+        record: Record | None,
+        olds: list[Job],
+        plots: dict[str, bytes],
+        comparison: Comparison | None,
     ) -> None:
         """The oldest of the run's rows stays, and the others' addresses lead to it."""
         old, merged = next(iter(olds), None), olds[1:]
         self._obsolete |= {one.key: one.nodelist for one in merged}
         expired = (one for one in olds if one.last_seen and one.key not in self._plotted)
         if fuller := next((one for one in expired if _saw_more(one, job)), None):
-            job, plots = analyse_summary(record, fuller, self._rules), {}
+            job, plots, comparison = analyse_summary(record, fuller, self._rules), {}, None
         former = (*(key for one in olds for key in one.former_keys), *(one.key for one in merged))
-        self.summaries.append(Summary(replace(job, former_keys=former), record, old, plots))
+        self.summaries.append(
+            Summary(replace(job, former_keys=former), record, old, plots, comparison)
+        )
 
 
 def renewed(old: Job, record: Record | None, rules: Rules) -> Job:

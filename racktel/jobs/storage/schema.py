@@ -98,6 +98,17 @@ timelines = Table(
     Column("signal", sa.Text, primary_key=True),
     Column("data", sa.LargeBinary, nullable=False),
 )
+# How a run's nodes compared with each other. `time` is its end, and `cluster` in lower case.
+comparisons = Table(
+    "comparisons",
+    metadata,
+    Column("job", _KEY, primary_key=True, autoincrement=False),
+    Column("format", sa.Integer, nullable=False),
+    Column("time", sa.Double, nullable=False, index=True),
+    *_columns(sa.Text, "cluster user application hosts", nullable=False),
+    Column("simulated", sa.Boolean, nullable=False),
+    Column("ratios", sa.LargeBinary, nullable=False),
+)
 # The thinned samples of one job id on one host.
 tracks = Table(
     "tracks",

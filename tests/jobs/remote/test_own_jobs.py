@@ -265,6 +265,8 @@ def test_a_challenge_expires():
         "show 1 --run 1",
         "show 1 --run 3",
         "export 7001 7002",
+        "nodes",
+        "nodes --json --verdict unknown,ok --since 2020-01-01",
         "report --state completed",
         "report --by account,finding --json --user bin",
         "report --by day --compare --csv --timezone Asia/Tokyo --user bin",

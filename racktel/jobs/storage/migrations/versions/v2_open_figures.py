@@ -41,6 +41,7 @@ def upgrade() -> None:
     op.create_index("tenancies_raw_id", "tenancies", ["raw_id"])
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
     _add_events()
+    _add_comparisons()
     _add_mailings_and_uids()
     _add_application()
     _add_for_reports()
@@ -90,6 +91,20 @@ def _add_totals_indexes() -> None:
         block = "CAST(began / 131072 AS INTEGER)"
         for name, keys in orders.items():
             op.create_index(name, "jobs", [sa.text(block), *keys.split(), *values])
+
+
+def _add_comparisons() -> None:
+    key = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.create_table(
+        "comparisons",
+        sa.Column("job", key, primary_key=True, autoincrement=False),
+        *_required(sa.Integer(), "format"),
+        *_required(sa.Double(), "time"),
+        *_required(sa.Text(), "cluster user application hosts"),
+        *_required(sa.Boolean(), "simulated"),
+        *_required(sa.LargeBinary(), "ratios"),
+    )
+    op.create_index("ix_comparisons_time", "comparisons", ["time"])
 
 
 def _add_capacities() -> None:
