@@ -15,6 +15,7 @@ from racktel.cli.job_nodes import nodes
 from racktel.cli.job_report import report as report_command
 from racktel.cli.job_rules import open_with_rules, rules_option, show_rules
 from racktel.cli.job_source import db_option, open_source, source_options
+from racktel.cli.job_storage import storage
 from racktel.errors import ConfigError, RacktelError
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ jobs.add_command(digest)
 jobs.add_command(opt_out)
 jobs.add_command(report_command)
 jobs.add_command(show_rules)
+jobs.add_command(storage)
 
 
 @jobs.command("list")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from racktel.errors import ConfigError
 from racktel.jobs.model import Measure
-from racktel.jobs.signals import compute, hardware_counters, io, network, pace, power
+from racktel.jobs.signals import compute, file_systems, hardware_counters, io, network, pace, power
 from racktel.jobs.signals.declaration import Feed, JobSignal, OfCurve, Quantity, Sampling
 from racktel.system import registry
 
@@ -32,6 +32,7 @@ def _refuse_repeats(what: str, names: Iterable[str]) -> None:
 DECLARED: list[JobSignal] = [
     *(one for group in (compute, hardware_counters, network, io, power) for one in group.SIGNALS),
     *pace.SIGNALS,
+    *file_systems.SIGNALS,
     *(registry.load("signals", name) for name in registry.names("signals")),
 ]
 _figures = [figure for signal in DECLARED for figure in signal.figures]

@@ -13,6 +13,7 @@ from racktel.jobs.advice.model import Guidance
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS, TIMELINES
 from racktel.jobs.events.model import Event, EventFilter
+from racktel.jobs.file_systems import StorageReport
 from racktel.jobs.model import (
     RUNNING,
     Histogram,
@@ -38,6 +39,8 @@ from racktel.jobs.storage import (
     retention,
     rows,
     schema,
+    storage_report,
+    surveying,
     writing,
 )
 from racktel.jobs.storage.database import Database
@@ -52,7 +55,7 @@ if TYPE_CHECKING:
 
 _ALL = JobFilter()
 _ALL_EVENTS = EventFilter()
-_SETTLING_ROUNDS = 4  # a job's summary can change its neighbours'
+_SETTLING_ROUNDS = 5  # a job's summary can change its neighbours', and a file system's survey
 
 
 class JobStore:
@@ -218,6 +221,23 @@ class JobStore:
         now = time.time() if now is None else now
         return reporting.report(self.database, filter, by, order, zone, compare, now)
 
+    def storage(
+        self,
+        filter: JobFilter = _ALL,
+        file_system: str = "",
+        *,
+        limit: int = 10,
+        now: float | None = None,
+    ) -> StorageReport:
+        """Who loaded the file systems between the filter's dates, and what made them slow.
+
+        Without dates, loads are of the last 15 minutes and slowdowns of the last day. The filter's
+        other conditions choose the jobs to list, `limit` in each list.
+        """
+        now = time.time() if now is None else now
+        with self.database.reading() as connection:
+            return storage_report.report(connection, filter, file_system, limit, now)
+
     def add_batch(self, batch: Batch) -> None:
         """Take metrics as the `job_store` exporter does. They show after `settle`."""
         with self._extracting:
@@ -255,6 +275,8 @@ class JobStore:
                 done += len(some)
                 if progress:
                     progress(done, total)
+            if not surveying.survey_due(self.database, self.rules) and not waiting:
+                break
 
     def keys(
         self,

@@ -17,6 +17,7 @@ BUCKETS = 128  # a channel keeps about this many samples of a run at most
 RECENT_STEP, RECENT_STEPS = 1024, 14
 # In a member's name, between what is summed and the devices that there were at the time.
 INSTEAD = "~"
+PART_END = "\t"  # in a member's name, after what `Feed.part` calls it
 EARLIEST, LATEST = 1e6, 2.0**33  # times outside these are no dates
 END_SLACK = 5.0  # the closing sample is taken a moment after the end
 # What belongs to no one job is kept under ids that begin like this, one for each host and period.

@@ -10,12 +10,14 @@ from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.portal import render
 from racktel.jobs.portal.nodes_form import nodes_for
 from racktel.jobs.portal.report_form import report_for
+from racktel.jobs.portal.storage_form import storage_for
 
 # Those that are no page's data, by path. Each returns what msgspec can write.
 _ROUTES: dict[tuple[str, ...], Callable[[Visit], object]] = {
     ("events",): events_for,
     ("nodes",): lambda visit: nodes_for(visit.store, visit.visitor.rights, visit.query),
     ("report",): lambda visit: report_for(visit.store, visit.visitor.rights, visit.query),
+    ("storage",): lambda visit: storage_for(visit.store, visit.visitor.rights, visit.query),
 }
 
 

@@ -1,6 +1,6 @@
 """A run's figures, timelines and findings, as a pure function of what is known about it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,23 +9,24 @@ import numpy as np
 from racktel.jobs.analysis.accounting import facts_of, given_on_a_host, job_of, with_best_figures
 from racktel.jobs.analysis.applications import busiest_first
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
-from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.analysis.contention.use import FileSystemUse
 from racktel.jobs.analysis.demand import demand_of, sampled_demand
-from racktel.jobs.analysis.findings.evidence import Evidence
+from racktel.jobs.analysis.findings.evidence import UNEVENTFUL, Circumstances, Evidence
 from racktel.jobs.analysis.findings.rule import Rules, unadjusted
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.analysis.peers import Comparison, compare
 from racktel.jobs.analysis.runs import Run
-from racktel.jobs.analysis.served import add_served
+from racktel.jobs.analysis.served import ServedCurve, add_served
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.catalog import COVERED_BY
+from racktel.jobs.events.model import Event
 from racktel.jobs.identity import nodelist_of
 from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Basis, Coverage, Job, Timeline
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 3
+VERSION = 4
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -36,6 +37,7 @@ class Analysis(NamedTuple):
     timelines: dict[str, Timeline]
     tenancies: dict[str, list[Tenancy]]  # by host
     comparison: Comparison | None
+    uses: list[FileSystemUse]
 
 
 def analyse_run(
@@ -45,7 +47,8 @@ def analyse_run(
     surroundings_of: Callable[[str], Surroundings],
     rules: Rules,
     now: float,
-    served: Mapping[str, Curve] | None = None,
+    served: Sequence[ServedCurve] = (),
+    circumstances: Circumstances = UNEVENTFUL,
 ) -> Analysis:
     """`track_of` is asked for one host at a time, since a large job's tracks would fill memory."""
     usage, tenancies = Usage(*run.span), {}
@@ -56,7 +59,7 @@ def analyse_run(
             found = HostCurves(track_of(host), stay, surroundings_of(host), given)
             usage.add(host, found)
             tenancies[host] = found.tenancies()
-        add_served(usage, served or {})
+        add_served(usage, served)
         timelines = usage.timelines()
         job = facts_of(record, _seen(record.raw_id, run, usage, now))
         job = replace(job, coverage=_coverage(job, usage))
@@ -66,17 +69,20 @@ def analyse_run(
         demand = demand_of(job, record, sampled_demand(job, usage))
         job = replace(job, demand=demand, executables=busiest_first(usage.executables))
         is_silent = job.end is None and run.last < now - SILENT_SECONDS
-        findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus)
+        uses = usage.file_system_uses()
+        around = circumstances._replace(uses=uses)
+        findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus, around)
         comparison = compare(Evidence(job, usage, timelines, rules.activity))
     job = rules.finished(replace(job, findings=findings))
-    return Analysis(job, timelines | usage.each_gpu(), tenancies, comparison)
+    return Analysis(job, timelines | usage.each_gpu(), tenancies, comparison, uses)
 
 
-def analyse_record(record: Record, rules: Rules) -> Job:
+def analyse_record(record: Record, rules: Rules, events: Sequence[Event] = ()) -> Job:
     """For a run with no samples."""
     job = job_of(record)
     job.__dict__["demand"] = demand_of(job, record)  # quicker than `replace`
-    found = rules.findings(job, requested_cpus=record.requested_cpus)
+    around = Circumstances(events) if events else UNEVENTFUL
+    found = rules.findings(job, requested_cpus=record.requested_cpus, circumstances=around)
     return rules.finished(replace(job, findings=found) if found else job)
 
 

@@ -25,7 +25,17 @@ from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
 from racktel.jobs.thinning import HANDOVER, joined
-from racktel.jobs.tracks import COMPANY, END, INSTEAD, START, SUSPENDED, Channel, Stay, Track
+from racktel.jobs.tracks import (
+    COMPANY,
+    END,
+    INSTEAD,
+    PART_END,
+    START,
+    SUSPENDED,
+    Channel,
+    Stay,
+    Track,
+)
 
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
@@ -108,6 +118,15 @@ class HostCurves:
             by_height = SAMPLING[quantity] is Sampling.PEAK and len(curves) > 1
             self._combined[quantity] = highest(curves) if by_height else summed(*curves)
         return self._combined[quantity]
+
+    def parts(self, quantity: str) -> dict[str, Curve]:
+        """By the names that its feeds' `part` gave."""
+        groups: dict[str, dict[str, Curve]] = {}
+        for member, curve in self.members(quantity).items():
+            name, _, rest = member.rpartition(PART_END)
+            groups.setdefault(name, {})[rest] = curve
+        sums = {name: summed(*_without_overlaps(own)) for name, own in groups.items()}
+        return {name: whole for name, whole in sums.items() if whole}
 
     def first(self, *quantities: str) -> Curve | None:
         """The first that the host has."""
@@ -229,7 +248,11 @@ class HostCurves:
         since, until = self.stay.start - _REACH, self.stay.finish + _REACH
         for channel, points in points_of(whole, since, until).items():
             quantity = QUANTITIES.get(channel.quantity)
-            if quantity and (quantity.whose is Whose.APPORTIONED or quantity.name == "node_cpus"):
+            if quantity and (
+                quantity.whose is Whose.APPORTIONED
+                or quantity.is_kept_when_shared
+                or quantity.name == "node_cpus"
+            ):
                 self._points.setdefault(quantity.name, {})[channel] = points
 
     @cached_property

@@ -15,7 +15,7 @@ def hours_of(job: Job) -> dict[str, float | None]:
 
 def _lost(job: Job, given: float | None) -> float | None:
     """To faults of hardware. They overlap the used, wasted and unmeasured hours."""
-    return None if given is None else 0.0
+    return given and min(sum(finding.lost_core_hours for finding in job.findings), given)
 
 
 def _divided(job: Job, count: int | None, figure: str) -> tuple[float | None, ...]:

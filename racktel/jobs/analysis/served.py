@@ -1,13 +1,16 @@
 """A run's I/O as storage servers counted it, which is its own whoever shared its nodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from racktel.jobs.analysis.contention.use import Row
 from racktel.jobs.analysis.curves import Curve, summed
 from racktel.jobs.analysis.points import counter_curve, points_of
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.usage import Usage
+from racktel.jobs.file_systems import LUSTRE
 from racktel.jobs.tracks import Stay, Track
 
 # Servers are polled seldom, have their own clocks, and get a job's last writes after its end.
@@ -15,20 +18,30 @@ _REACH = 3900.0
 _IN_PLACE_OF = {"lustre_served_read": "lustre_read", "lustre_served_write": "lustre_write"}
 
 
-def served_curves(tracks: Iterable[Track], run: Run, runs: Sequence[Run]) -> dict[str, Curve]:
-    """By quantity, over all servers. `runs` are all of that id: servers know only the id."""
+class ServedCurve(NamedTuple):
+    quantity: str
+    file_system: str
+    server: str
+    curve: Curve
+
+
+def served_curves(
+    tracks: Iterable[tuple[str, Track]], run: Run, runs: Sequence[Run]
+) -> list[ServedCurve]:
+    """`runs` are all of that id: servers know only the id."""
     start, end = run.span
     starts = [other.span[0] for other in runs if other.cluster == run.cluster]
     since = start if min(starts) < start else start - _REACH
     until = min([end + _REACH, *(later for later in starts if later > start)])
-    found: dict[str, list[Curve]] = {}
-    for track in tracks:
+    found = []
+    for server, track in tracks:
         for channel, points in points_of(track, -np.inf, np.inf).items():
             first, last = float(points.times[0]), float(points.times[-1])
             whole = counter_curve(channel, points, Stay(first, None, last, np.inf), [])
             if whole and (own := _within(whole, since, until, start, end)):
-                found.setdefault(channel.quantity, []).append(own)
-    return {name: curve for name, curves in found.items() if (curve := summed(*curves))}
+                file_system = f"{LUSTRE}:{channel.member.partition('/')[0]}"
+                found.append(ServedCurve(channel.quantity, file_system, server, own))
+    return found
 
 
 def _within(curve: Curve, since: float, until: float, start: float, end: float) -> Curve | None:
@@ -43,8 +56,14 @@ def _within(curve: Curve, since: float, until: float, start: float, end: float) 
     return Curve(times, totals, totals, True)
 
 
-def add_served(usage: Usage, curves: Mapping[str, Curve]) -> None:
+def add_served(usage: Usage, served: Sequence[ServedCurve]) -> None:
     """On a shared node a client's counts are not the job's, so the servers' take their place."""
+    parts: dict[str, list[Curve]] = {}
+    for quantity, file_system, server, part in served:
+        parts.setdefault(quantity, []).append(part)
+        row = Row.OWN_BYTES if quantity in _IN_PLACE_OF else Row.OWN_METADATA
+        usage.file_systems.add_served(file_system, server, row, part)
+    curves = {name: whole for name, own in parts.items() if (whole := summed(*own))}
     for name, curve in curves.items():
         usage.add_whole(name, curve)
         if usage.shared and name in _IN_PLACE_OF:

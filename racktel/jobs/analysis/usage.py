@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from racktel.jobs.analysis.contention.use import FileSystemUsage, FileSystemUse
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.catalog import COVERED_BY, DECLARED, EACH_GPU, FIGURES, QUANTITIES, SIGNALS
@@ -12,6 +13,7 @@ from racktel.jobs.identity import host_order
 from racktel.jobs.model import IoSize, Timeline
 from racktel.jobs.signals.compute import LIFE
 from racktel.jobs.signals.declaration import REPORTS, UNIT_SIZES, Sampling
+from racktel.jobs.signals.file_systems import FILE_SYSTEMS
 from racktel.jobs.signals.io import DAOS_SIZES
 from racktel.jobs.signals.pace import hardware_of
 from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
@@ -22,7 +24,7 @@ MIB, GIB = 2**20, 2**30
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
-    *(quantity.name for quantity in LIFE.quantities),
+    *(quantity.name for quantity in (*LIFE.quantities, *FILE_SYSTEMS.quantities)),
 }
 _HIGH_WATER = {
     signal.name
@@ -75,6 +77,11 @@ class Usage:
         self.gpu_sums: list[float] = []  # for each host, over its GPUs
         self.slowdowns: list[float] = []  # for each host, its later CPU use over its earlier
         self.nominal_ghz: float | None = None
+        self.skews: dict[str, float] = {}  # how far each host's clock is ahead
+        self.gpu_names: dict[
+            str, set[str]
+        ] = {}  # its GPUs' numbers and UUIDs, where they are known
+        self.file_systems = FileSystemUsage(start, last)
 
     def add(self, host: str, found: HostCurves) -> None:
         curves, stay = _curves(found), found.stay
@@ -115,6 +122,16 @@ class Usage:
             self.estimated.add("cpu")
         self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
+        self.skews[host] = stay.skew
+        if found.gpus or "job_gpus" in found.quantities:
+            self.gpu_names[host] = {
+                n.lower() for n in (*found.labels("job_gpu_names"), *found.gpus)
+            }
+        self.file_systems.add(host, found, curves)
+
+    def file_system_uses(self) -> list[FileSystemUse]:
+        steps = np.diff(self._edges)
+        return self.file_systems.uses(float(np.percentile(steps, 75)) if len(steps) else 0.0)
 
     def add_whole(self, name: str, curve: Curve) -> None:
         """A counter of the whole run, which no host has. Add it after the hosts."""

@@ -27,6 +27,7 @@ from racktel.jobs.tracks import (
     INSTEAD,
     LATEST,
     NODE_PREFIX,
+    PART_END,
     START,
     Channel,
     Samples,
@@ -47,10 +48,11 @@ _SIMULATED = info_channel({"simulated": "true"})
 # Series with these labels appear one by one, each from zero, so their sum does not jump.
 _GROWING_LABELS = ("operation", "direction", "pool", "container", "size")
 _LARGEST_VALUE = 1e30
-# What is kept of a node that has several jobs: enough to divide its energy among them.
+# What is kept of a node that has several jobs: its energy, and its file systems' latency.
 _OF_A_SHARED_NODE = {
     "node_cpus",
     *(name for name, quantity in QUANTITIES.items() if quantity.whose is Whose.APPORTIONED),
+    *(name for name, quantity in QUANTITIES.items() if quantity.is_kept_when_shared),
 }
 # A quantity; the label that names a device; the metric that says which are stacked; a guess.
 _DEVICES = (
@@ -112,6 +114,7 @@ class _Plan:
                         feed = feed._replace(scale=scale, by="")
                     if feed.where(labels):
                         member = labels.get(feed.by, feed.by)
+                        member = feed.part(labels) + PART_END if feed.part else member
                         groups.setdefault(Channel(quantity, member), []).append((index, feed))
         read = [i for c, own in groups.items() if c.quantity in only for i, _ in own]
         _drop_stacked(groups, layout)
@@ -164,7 +167,8 @@ def _drop_stacked(groups: dict[Channel, list[tuple[int, Feed]]], layout: Layout)
 
 def _identified(channel: Channel, layout: Layout, terms: list[tuple[int, Feed]]) -> Channel:
     """A sum over other devices is another counter: the step between the two is no traffic."""
-    if channel.member or SAMPLING[channel.quantity] is not Sampling.COUNTER:
+    is_named = channel.member and not channel.member.endswith(PART_END)
+    if is_named or SAMPLING[channel.quantity] is not Sampling.COUNTER:
         return channel
     parts = {
         repr(sorted((k, _text(v)) for k, v in series.attributes if k not in _GROWING_LABELS))
@@ -172,7 +176,7 @@ def _identified(channel: Channel, layout: Layout, terms: list[tuple[int, Feed]])
     }
     names = {layout.series[index].metric.name for index, _ in terms}
     digests = (f"{zlib.crc32(repr(sorted(texts)).encode()):x}" for texts in (names, parts))
-    return channel._replace(member=INSTEAD.join(digests))
+    return channel._replace(member=channel.member + INSTEAD.join(digests))
 
 
 def _sensors(live: list[tuple[int, Series]]) -> list[tuple[int, int]]:
@@ -278,7 +282,9 @@ def _take(plan: _Plan, frame: Frame, who: _Who, samples: Samples) -> int:
             # A rollup counts for the job alone; a process may be older than the job.
             began = float(frame.starts.max()) / 1e9 if who.is_process else 0.0
             channels = [
-                Channel(c.quantity, who.source, zero_at=began) if c.quantity[:5] == "daos_" else c
+                Channel(c.quantity, c.member + who.source, zero_at=began)
+                if c.quantity[:5] == "daos_"
+                else c
                 for c in channels
             ]
         samples.channels += channels

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from racktel.jobs.remote import ending, events, nodes, opting_out, reading, totals
+from racktel.jobs.remote import ending, events, nodes, opting_out, reading, storage, totals
 from racktel.jobs.remote.question import Question
 
 _ALL: tuple[type[Question[Any]], ...] = (
@@ -15,5 +15,6 @@ _ALL: tuple[type[Question[Any]], ...] = (
     reading.ShowJob,
     reading.TimelinesOf,
     reading.WhichJobs,
+    storage.WhoLoadsStorage,
 )
 QUESTIONS = {kind.name: kind for kind in _ALL}

@@ -162,6 +162,7 @@ LIFE = JobSignal(
         last_word("job_exit_status", Feed("job.exit.status")),
         last_word("job_exit_signal", Feed("job.exit.signal")),
         last_word("job_executable", Feed("job.executable.seen_time", by="executable")),
+        last_word("job_gpu_names", Feed("job.gpu.info", by="gpu"), Feed("job.gpu.info", by="uuid")),
         last_word("job_oom_kills", Feed("job.memory.oom_kills")),
     ],
     plotted=False,

@@ -58,6 +58,8 @@ class Feed(NamedTuple):
     by: str = ""  # a label whose values stay apart
     offset: float = 0.0  # added to each series; with a scale of 0 it counts them
     mean: bool = False  # of the series, instead of their sum
+    # Like `by`, for counters: it names what a series is about, such as a file system.
+    part: Callable[[SeriesLabels], str] | None = None
 
 
 def label_is(label: str, *values: str) -> Callable[[SeriesLabels], bool]:
@@ -76,6 +78,7 @@ class Quantity:
     rivals: bool = False  # its series may contain each other, so the largest counts
     whose: Whose = Whose.NODE
     is_final: bool = False  # only its last value matters, however late that is read
+    is_kept_when_shared: bool = False  # also while the node has several jobs, for all of them
 
 
 def counter(name: str, *feeds: Feed, **tacc: str) -> Quantity:

@@ -23,8 +23,8 @@ DAOS_SIZES = (
     *("1MB", "2MB", "4MB", "GT4MB"),
 )
 
-_DAOS_MICROSECOND = 1.024e-6
-_DAOS_METADATA_CALLS = """chmod chown create getsize getxattr lsxattr mkdir open opendir readdir
+DAOS_MICROSECOND = 1.024e-6
+DAOS_METADATA_CALLS = """chmod chown create getsize getxattr lsxattr mkdir open opendir readdir
     readlink rename rmxattr setattr setxattr stat symlink sync truncate unlink""".split()
 _LUSTRE_METADATA_CALLS = sorted(
     """open close mmap fsync setattr truncate flock getattr statfs alloc_inode setxattr listxattr
@@ -39,7 +39,7 @@ def _daos(operation: str, call: str, title: str, figure_title: str) -> JobSignal
             f"daos_{what}/{operation}/{size}",
             Feed(f"client_io_latency_{call}_{field}", scale, label_is("size", size)),
         )
-        for field, what, scale in (("samples", "count", 1.0), ("sum", "time", _DAOS_MICROSECOND))
+        for field, what, scale in (("samples", "count", 1.0), ("sum", "time", DAOS_MICROSECOND))
         for size in DAOS_SIZES
     ]
     return JobSignal(
@@ -96,7 +96,7 @@ METADATA = JobSignal(
     "1/s",
     quantities=[
         own_counter(
-            "daos_metadata", *(Feed(f"client_dfs_ops_{call}") for call in _DAOS_METADATA_CALLS)
+            "daos_metadata", *(Feed(f"client_dfs_ops_{call}") for call in DAOS_METADATA_CALLS)
         ),
         counter("lustre_opens", _lustre_calls("open", "close"), llite="open close"),
         counter(

@@ -8,16 +8,17 @@ import sqlalchemy as sa
 from racktel.jobs.analysis.analyse import VERSION, analyse_record
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import COLUMN_FIGURES
+from racktel.jobs.events.model import Event
 from racktel.jobs.identity import hosts_of
 from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, merged, same_cluster, same_run
-from racktel.jobs.storage import rows
+from racktel.jobs.storage import circumstances, rows
 from racktel.jobs.storage.accounted_energy import note_tenancies
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.digest import renewed
 from racktel.jobs.storage.schema import inbox, job_hosts, jobs, tracks
-from racktel.jobs.storage.writing import chunks, save
+from racktel.jobs.storage.writing import ask_for_summaries, chunks, save
 
 _LINKS_AT_ONCE = 50_000
 _SAME_START = 60.0
@@ -48,9 +49,15 @@ def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> i
         new, changed = _news(stored, records)
         changed |= (adopted := _adoptions(stored, new))
         taken = set(map(id, adopted.values()))
-        added = [(analyse_record(one, rules), one) for one in new if id(one) not in taken]
+        news = *new, *changed.values()
+        with database.reading() as connection:
+            known = circumstances.of_records(connection, news)
+        events = dict(zip(map(id, news), known, strict=True))
+        added = [(analyse_record(r, rules, events[id(r)]), r) for r in new if id(r) not in taken]
         changes = [
-            _change(row, changed[row["key"]], rules) for row in stored if row["key"] in changed
+            _change(row, one, rules, events[id(one)])
+            for row in stored
+            if (one := changed.get(row["key"]))
         ]
         if not (added or changes):
             return 0
@@ -60,7 +67,9 @@ def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> i
                 _insert(connection, added)
                 for change in changes:
                     save(connection, *change)
-                news = *new, *changed.values()
+                now_known = circumstances.of_records(connection, news)
+                late = (r.raw_id for r, a, b in zip(news, known, now_known, strict=True) if a != b)
+                ask_for_summaries(connection, set(late) - {""})
                 sampled = _ask_for_new_summaries(connection, {one.raw_id for one in news})
                 note_tenancies(connection, (one for one in news if one.raw_id not in sampled))
                 return len(new)
@@ -117,11 +126,11 @@ def _adoptions(stored: list[dict[str, Any]], new: list[Record]) -> dict[int, Rec
     return found
 
 
-def _change(row: dict[str, Any], record: Record, rules: Rules) -> _Change:
+def _change(row: dict[str, Any], record: Record, rules: Rules, events: list[Event]) -> _Change:
     """What was made of its samples stands until its next summary."""
     old = rows.job_in(row)
     version = VERSION if old.last_seen is None else row["analysis_version"]
-    return _Change(renewed(old, record, rules), record, old, version)
+    return _Change(renewed(old, record, rules, events), record, old, version)
 
 
 def _ask_for_new_summaries(connection: sa.Connection, raw_ids: set[str]) -> set[str]:

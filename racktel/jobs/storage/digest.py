@@ -5,29 +5,34 @@ samples stay in the inbox for the next turn.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary, with_share
+from racktel.jobs.analysis.contention.use import FileSystemUse
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.peers import Comparison
 from racktel.jobs.analysis.runs import Run, runs_of
 from racktel.jobs.analysis.served import served_curves
+from racktel.jobs.events.model import Event
 from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
-from racktel.jobs.storage import comparisons, rows, writing
+from racktel.jobs.storage import circumstances, comparisons, rows, writing
 from racktel.jobs.storage.absorbing import JobTracks
 from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
+from racktel.jobs.storage.file_system_uses import replace_uses
 from racktel.jobs.storage.neighbours import Lodger, Neighbourhood, tell_tenants
 from racktel.jobs.storage.schema import inbox, jobs, timelines
 from racktel.jobs.tracks import NODE_PREFIX
+
+T = TypeVar("T")
 
 
 class Digested(NamedTuple):
@@ -42,6 +47,7 @@ class Summary(NamedTuple):
     old: Job | None
     timelines: dict[str, bytes] | None  # None leaves them as they are
     comparison: Comparison | None = None  # of its nodes with each other
+    uses: Sequence[FileSystemUse] = ()  # they go with the timelines
 
 
 def waiting(database: Database) -> dict[str, bool]:
@@ -84,6 +90,8 @@ class Draft:
         self._neighbourhood: Neighbourhood | None = None
         self._runtime = 0.0
         self._plotted: set[int] = set()
+        # How it read what went on around its runs, and what it found.
+        self._consulted: list[tuple[Callable[[sa.Connection], Any], Any]] = []
         with np.errstate(all="ignore"):
             with database.reading() as connection:
                 self._rows = self._job_rows(connection)
@@ -106,7 +114,7 @@ class Draft:
                 self._summarise(runs_of(stays, self._records), self._neighbourhood, now)
         if always:
             for key, old in self._stored.items():
-                job = renewed(old, self._records.get(key), rules)
+                job = renewed(old, self._records.get(key), rules, self._events_of(key))
                 self.summaries.append(Summary(job, self._records.get(key), old, None))
         self._seconds = time.monotonic() - began
 
@@ -116,16 +124,20 @@ class Draft:
     def save(self, connection: sa.Connection) -> Digested:
         began = time.monotonic()
         self._tracks.save(self._database, connection)
-        for job, record, old, plots, comparison in self.summaries:
+        for job, record, old, plots, comparison, uses in self.summaries:
             key = writing.save(connection, job, record, old)
             if plots is not None:
                 connection.execute(timelines.delete().where(timelines.c.job == key))
+                replace_uses(connection, key, uses)
             if plots:
                 values = [{"job": key, "signal": name, "data": one} for name, one in plots.items()]
                 connection.execute(timelines.insert(), values)
             # One that has outlived its samples is kept.
             if comparison or (plots is not None and key in self._plotted):
                 comparisons.save(connection, key, job, comparison)
+        # Whoever brought news meanwhile may not yet have found the run's row.
+        if any(read(connection) != found for read, found in self._consulted):
+            writing.ask_for_summaries(connection, [self.raw_id])
         if self._obsolete:
             writing.delete(connection, self._obsolete)
         if self._neighbourhood:
@@ -133,6 +145,16 @@ class Draft:
         elif self._tracks.arrived:
             tell_tenants(connection, self._tracks.arrived)
         return Digested(self._runtime, self._seconds + time.monotonic() - began, self._tracks.lost)
+
+    def _consult(self, read: Callable[[sa.Connection], T]) -> T:
+        with self._database.reading() as connection:
+            self._consulted.append((read, found := read(connection)))
+        return found
+
+    def _events_of(self, key: int) -> list[Event]:
+        """For a run that has no samples."""
+        records = [self._records[key]] if key in self._records else []
+        return next(iter(self._consult(partial(circumstances.of_records, records=records))), [])
 
     def _job_rows(self, connection: sa.Connection) -> list[dict[str, Any]]:
         query = jobs.select().where(jobs.c.raw_id == self.raw_id).order_by(jobs.c.key)
@@ -142,7 +164,8 @@ class Draft:
         for key, record in self._records.items():
             if self._stored[key].last_seen is None:
                 old = self._stored.pop(key)
-                job = replace(analyse_record(record, self._rules), former_keys=old.former_keys)
+                job = analyse_record(record, self._rules, self._events_of(key))
+                job = replace(job, former_keys=old.former_keys)
                 job = self._rules.finished(with_share(job, record, share_of(connection, record)))
                 self.summaries.append(Summary(job, record, old, None))
 
@@ -156,17 +179,18 @@ class Draft:
         for index, run in enumerate(runs):
             record = None if run.record is None else records[run.record]
             keys = sorted(filter(None, (run.record, *homes[index])))
-            job, plots, tenancies, comparison = analyse_run(
+            job, plots, tenancies, comparison, uses = analyse_run(
                 record or Record(self.raw_id, self.raw_id),
                 run,
                 partial(self._tracks.track, run.cluster),
                 partial(neighbourhood.around, run.cluster, run.stays),
                 self._rules,
                 now,
-                served=served_curves(self._tracks.of_servers(run.cluster), run, runs),
+                served_curves(self._tracks.of_servers(run.cluster), run, runs),
+                self._consult(partial(circumstances.of_run, run=run, record=record, keys=keys)),
             )
             packed = {name: rows.pack_timeline(plot) for name, plot in plots.items()}
-            self._add(job, record, [stored.pop(key) for key in keys], packed, comparison)
+            self._add(job, record, [stored.pop(key) for key in keys], packed, comparison, uses)
             self._lodgers += [
                 Lodger(self.raw_id, run.cluster, host, *tenancy)
                 for host, own in tenancies.items()
@@ -175,8 +199,12 @@ class Draft:
             self._runtime = run.last - run.start
         for key, job in [*stored.items()]:  # made from samples that now belong to another row
             if key in self._plotted and _sources(job, runs):
-                alone = analyse_record(records[key], self._rules)
+                alone = analyse_record(records[key], self._rules, self._events_of(key))
                 self.summaries.append(Summary(alone, records[key], stored.pop(key), {}))
+            elif job.last_seen is None and key in records:  # a run that no node reported
+                again = renewed(job, records[key], self._rules, self._events_of(key))
+                if again.findings != job.findings:
+                    self.summaries.append(Summary(again, records[key], stored.pop(key), None))
 
     def _add(
         self,
@@ -185,23 +213,24 @@ class Draft:
         olds: list[Job],
         plots: dict[str, bytes],
         comparison: Comparison | None,
+        uses: list[FileSystemUse],
     ) -> None:
         """The oldest of the run's rows stays, and the others' addresses lead to it."""
         old, merged = next(iter(olds), None), olds[1:]
         self._obsolete |= {one.key: one.nodelist for one in merged}
         expired = (one for one in olds if one.last_seen and one.key not in self._plotted)
         if fuller := next((one for one in expired if _saw_more(one, job)), None):
-            job, plots, comparison = analyse_summary(record, fuller, self._rules), {}, None
+            job = analyse_summary(record, fuller, self._rules)
+            plots, comparison, uses = {}, None, []
         former = (*(key for one in olds for key in one.former_keys), *(one.key for one in merged))
-        self.summaries.append(
-            Summary(replace(job, former_keys=former), record, old, plots, comparison)
-        )
+        job = replace(job, former_keys=former)
+        self.summaries.append(Summary(job, record, old, plots, comparison, uses))
 
 
-def renewed(old: Job, record: Record | None, rules: Rules) -> Job:
+def renewed(old: Job, record: Record | None, rules: Rules, events: Sequence[Event] = ()) -> Job:
     """A stored run by today's rules, where the store has none of its samples."""
     if record and old.last_seen is None:
-        job = replace(analyse_record(record, rules), former_keys=old.former_keys)
+        job = replace(analyse_record(record, rules, events), former_keys=old.former_keys)
         if old.shared and (own := old.metrics.get("energy_kwh")):  # it was divided already
             metrics = {**job.metrics, "energy_kwh": own}
             job = replace(

@@ -12,6 +12,7 @@ from racktel.jobs.events.model import Event, EventFilter, Nature
 from racktel.jobs.events.records import id_of
 from racktel.jobs.identity import short_host, storable
 from racktel.jobs.model import RUNNING, Job, Rights, Severity
+from racktel.jobs.storage import late_events
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.queries import covered
 from racktel.jobs.storage.schema import events, job_hosts, jobs
@@ -39,11 +40,31 @@ def add(database: Database, new: Sequence[Event]) -> int:
             database.lock_jobs(connection, [f"events of {host}" for host in hosts])
             for host in hosts:
                 own = [*by_host[host].values()]
+                before = _snapshot(connection, host, own)
                 _upsert(database, connection, own)
                 if any(event.lasting or event.ends or event.kind in REBOOTS for event in own):
                     _note_ends(connection, host, min(event.time for event in own))
+                changes = _changes(before, _snapshot(connection, host, own))
+                late_events.follow(connection, host, [*changes])
                 evicted += _make_room(connection, host)
     return evicted
+
+
+def _snapshot(connection: sa.Connection, host: str, new: list[Event]) -> dict[int, sa.RowMapping]:
+    """By key, the rows that those events can make or change."""
+    since, until = min(event.time for event in new), max(event.time for event in new)
+    query = events.select().where(_c.host == host, _c.latest >= since)
+    query = query.where(_c.lasting | (_c.time <= until))
+    return {row["key"]: row for row in connection.execute(query).mappings()}
+
+
+def _changes(
+    before: dict[int, sa.RowMapping], after: dict[int, sa.RowMapping]
+) -> Iterator[late_events.Change]:
+    for key, row in after.items():
+        was = before[key]["latest"] if key in before else row["time"]
+        if key not in before or was != row["latest"]:
+            yield _event(row), min(was, row["latest"]), max(was, row["latest"])
 
 
 def _upsert(database: Database, connection: sa.Connection, own: list[Event]) -> None:
@@ -118,7 +139,9 @@ def end_unconfirmed(database: Database, now: float) -> None:
     lapsed = _c.source.in_(POLLED_SOURCES), _c.until < now - UNCONFIRMED_SECONDS, ~_c.simulated
     with database.writing() as connection:
         update = events.update().where(_c.latest >= _STANDS, *lapsed)
-        connection.execute(update.values(ended=_c.until, latest=_c.until))
+        ended = connection.execute(update.values(ended=_c.until, latest=_c.until).returning(events))
+        for event in map(_event, ended.mappings().all()):
+            late_events.follow(connection, event.host, [(event, event.until, _STANDS)])
 
 
 def expire(database: Database, before: float) -> None:
@@ -147,6 +170,13 @@ def search(connection: sa.Connection, filter: EventFilter, limit: int | None) ->
     rows = [row for one in queries for row in connection.execute(one.limit(limit)).mappings()]
     rows.sort(key=lambda row: (row["time"], row["key"]), reverse=True)
     return [_event(r) if r["is_own"] else _event(r).for_others() for r in reversed(rows[:limit])]
+
+
+def hosts_with(connection: sa.Connection, filter: EventFilter) -> set[str]:
+    """The hosts that have such an event. It heeds no rights."""
+    query = sa.select(_c.host).distinct().where(*_conditions(filter))
+    queries = [query.where(_c.host.in_(some)) for some in chunks(filter.hosts)] or [query]
+    return {host for one in queries for host in connection.scalars(one)}
 
 
 def during(job: Job, rights: Rights | None) -> EventFilter | None:

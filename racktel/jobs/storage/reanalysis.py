@@ -12,7 +12,7 @@ from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record
-from racktel.jobs.storage import digest, rows, writing
+from racktel.jobs.storage import circumstances, digest, rows, writing
 from racktel.jobs.storage.accounted_energy import note_tenancies
 from racktel.jobs.storage.database import Database, StoreError
 from racktel.jobs.storage.schema import jobs, tracks
@@ -76,13 +76,21 @@ def _unsampled(database: Database, keys: list[int], rules: Rules, dry_run: bool)
     step, query = Reanalysed(), jobs.select().where(jobs.c.key.in_(keys))
     with database.reading() as connection:
         before = {row["key"]: dict(row) for row in connection.execute(query).mappings()}
-    results = {}
+    stored, results = {}, {}
     for key, row in before.items():
         try:
-            old, record = rows.job_in(row), row["record"] and unpack(row["record"], Record)
-            results[key] = old, record, digest.renewed(old, record, rules)
+            stored[key] = rows.job_in(row), row["record"] and unpack(row["record"], Record)
         except Exception as error:
             step.problems.append(_problem(row["id"], error))
+    records = {key: record for key, (_, record) in stored.items() if record}
+    with database.reading() as connection:
+        known = circumstances.of_records(connection, [*records.values()])
+    events = dict(zip(records, known, strict=True))
+    for key, (old, record) in stored.items():
+        try:
+            results[key] = old, record, digest.renewed(old, record, rules, events.get(key, ()))
+        except Exception as error:
+            step.problems.append(_problem(old.id, error))
     if dry_run:
         for old, _, job in results.values():
             step.note(old, job)

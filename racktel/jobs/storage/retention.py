@@ -9,7 +9,16 @@ from racktel.jobs.model import RUNNING, UNKNOWN, Job
 from racktel.jobs.storage import capacity
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.rows import job_in
-from racktel.jobs.storage.schema import dropped_samples, hosts, jobs, tenancies, timelines, tracks
+from racktel.jobs.storage.schema import (
+    dropped_samples,
+    file_system_uses,
+    hosts,
+    jobs,
+    slowdowns,
+    tenancies,
+    timelines,
+    tracks,
+)
 from racktel.jobs.storage.writing import ask_for_summaries, chunks, delete
 from racktel.jobs.tracks import NODE_PERIOD, NODE_PREFIX
 
@@ -34,6 +43,7 @@ def expire(database: Database, jobs_before: float, timelines_before: float) -> i
         database.lock_all_jobs(connection)
         _expire_samples(connection, timelines_before)
         capacity.expire(connection, jobs_before)
+        connection.execute(slowdowns.delete().where(slowdowns.c.until < jobs_before))
     return deleted
 
 
@@ -43,6 +53,7 @@ def _expire_samples(connection: sa.Connection, before: float) -> None:
     ids = _older_tracks(before).where(~of_a_node)
     plotted = sa.select(jobs.c.key).where(jobs.c.raw_id.in_(ids), jobs.c.latest < before)
     connection.execute(timelines.delete().where(timelines.c.job.in_(plotted)))
+    connection.execute(file_system_uses.delete().where(file_system_uses.c.job.in_(plotted)))
     connection.execute(dropped_samples.delete().where(dropped_samples.c.raw_id.in_(ids)))
     connection.execute(tracks.delete().where(tracks.c.raw_id.in_(ids)))
 

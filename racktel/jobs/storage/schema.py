@@ -198,6 +198,46 @@ heartbeats = Table(
     Column("silent_since", sa.Double),  # set while an event says that it is silent
 )
 
+# Each run's use of each shared file system. It is kept as long as the run's timelines.
+file_system_uses = Table(
+    "file_system_uses",
+    metadata,
+    Column("job", sa.BigInteger, primary_key=True),
+    Column("file_system", sa.Text, primary_key=True),
+    *_columns(sa.Double, "since until", nullable=False),
+    Column("data", sa.LargeBinary, nullable=False),
+    Index("file_system_uses_until", "until", "since", "file_system"),
+)
+# The blocks of time in which a file system is to be surveyed again. Writers only append.
+surveys_due = Table(
+    "surveys_due",
+    metadata,
+    Column("key", _KEY, primary_key=True),
+    Column("file_system", sa.Text, nullable=False),
+    Column("block", sa.BigInteger, nullable=False),
+    Index("surveys_due_block", "file_system", "block"),
+)
+# What the surveys found. `block` is the one in which a slowdown began.
+slowdowns = Table(
+    "slowdowns",
+    metadata,
+    Column("file_system", sa.Text, nullable=False),
+    Column("block", sa.BigInteger, nullable=False),
+    *_columns(sa.Double, "since until", nullable=False),
+    Column("data", sa.LargeBinary, nullable=False),
+    Index("slowdowns_block", "file_system", "block"),
+    Index("slowdowns_until", "until"),
+)
+involvements = Table(
+    "involvements",
+    metadata,
+    Column("file_system", sa.Text, nullable=False),
+    *_columns(sa.BigInteger, "block job", nullable=False),
+    Column("data", sa.LargeBinary, nullable=False),
+    Index("involvements_block", "file_system", "block"),
+    Index("involvements_job", "job"),
+)
+
 
 def stored_version(connection: sa.Connection) -> int:
     """0 for a database with no job store in it."""

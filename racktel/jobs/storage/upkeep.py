@@ -8,12 +8,13 @@ from typing import NamedTuple
 from racktel.caching import BoundedCache
 from racktel.errors import describe
 from racktel.jobs.analysis.findings.rule import Rules
-from racktel.jobs.storage import digest, writing
+from racktel.jobs.storage import digest, surveying, writing
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.retention import expire, forget_dropped_samples, note_silence
 
 _LONGEST_WAIT = 300.0
 _SWEEP_SECONDS = 600.0
+_SURVEY_SECONDS = 5.0
 _REST_FACTOR = 4  # no job takes more than a fifth of the time
 _AFTER_FAILURE = 30.0
 _TOGETHER = 20  # jobs in a transaction
@@ -43,7 +44,7 @@ class Upkeep:
         self._database, self._rules = database, rules
         self._retentions = retention, timeline_retention
         self._due: BoundedCache[str, _Due] = BoundedCache(200_000)
-        self._next_sweep = 0.0
+        self._next_sweep = self._next_survey = 0.0
 
     def run(self, seconds: float, everything: bool = False) -> UpkeepResult:
         """Work for about that long at most, on the jobs that have waited longest."""
@@ -57,6 +58,10 @@ class Upkeep:
             if time.monotonic() - began > seconds:
                 break
             self._digest([*together], report)
+        if (now := time.monotonic()) >= self._next_survey and not everything:
+            if surveying.survey_due(self._database, self._rules(), seconds, report.problems):
+                rest = _REST_FACTOR * (time.monotonic() - now)
+                self._next_survey = time.monotonic() + max(rest, _SURVEY_SECONDS)
         if began >= self._next_sweep and not everything:
             self._sweep(time.time())
             self._next_sweep = began + _SWEEP_SECONDS

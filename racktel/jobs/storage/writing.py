@@ -12,7 +12,16 @@ from racktel.jobs.packing import pack
 from racktel.jobs.records import Record
 from racktel.jobs.storage import rows
 from racktel.jobs.storage.database import Database
-from racktel.jobs.storage.schema import comparisons, hosts, inbox, job_hosts, jobs, timelines
+from racktel.jobs.storage.schema import (
+    comparisons,
+    file_system_uses,
+    hosts,
+    inbox,
+    involvements,
+    job_hosts,
+    jobs,
+    timelines,
+)
 from racktel.jobs.tracks import END, Samples
 
 T = TypeVar("T")
@@ -94,6 +103,6 @@ def delete(connection: sa.Connection, nodelists: Mapping[int, str]) -> None:
     for key, nodelist in nodelists.items():
         if nodelist:
             connection.execute(_UNLINK, [{"name": h, "key": key} for h in hosts_of(nodelist)])
-    connection.execute(timelines.delete().where(timelines.c.job.in_(nodelists)))
-    connection.execute(comparisons.delete().where(comparisons.c.job.in_(nodelists)))
+    for table in timelines, comparisons, file_system_uses, involvements:
+        connection.execute(table.delete().where(table.c.job.in_(nodelists)))
     connection.execute(jobs.delete().where(jobs.c.key.in_(nodelists)))

@@ -1,19 +1,22 @@
 """What every rule is given to judge a run by."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from racktel.config.settings import ByteSize, Duration, Settings, setting
+from racktel.jobs.analysis.contention.model import Involvement
+from racktel.jobs.events.model import Event
 from racktel.jobs.identity import host_order, nodelist_of
 from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
-from racktel.jobs.stretches import common, length
+from racktel.jobs.stretches import Stretches, common, length, overlaps
 
 # Importing it loads plugins' signals, and a plugin may have a rule in the same module.
 if TYPE_CHECKING:
+    from racktel.jobs.analysis.contention.use import FileSystemUse
     from racktel.jobs.analysis.usage import Usage
 
 MIB = 2**20
@@ -52,6 +55,17 @@ class ActivitySettings(Settings):
     busy_metadata: float = setting("So is one with this many metadata calls a second.", default=100)
 
 
+class Circumstances(NamedTuple):
+    """What went on around a run."""
+
+    events: Sequence[Event] = ()  # of its hosts, by their clocks; some lie just outside its time
+    involvements: Sequence[Involvement] = ()  # in slowdowns of file systems
+    uses: "Sequence[FileSystemUse]" = ()  # its own, of those
+
+
+UNEVENTFUL = Circumstances()
+
+
 class Evidence:
     """Unless `sampled`, there is only `job` to go by. `usage` holds none of a neighbour's doing."""
 
@@ -63,7 +77,9 @@ class Evidence:
         activity: ActivitySettings,
         is_silent: bool = False,
         requested_cpus: int | None = None,
+        circumstances: Circumstances = UNEVENTFUL,
     ) -> None:
+        self.circumstances = circumstances
         self.job, self.timelines, self.activity = job, timelines, activity
         self._usage = usage
         self.sampled = usage is not None
@@ -174,6 +190,15 @@ class Evidence:
                 widths = np.diff(timeline.times, prepend=timeline.start)
                 share += widths[rates >= busy / 2].sum() / (widths[np.isfinite(rates)].sum() or 1)
         return share >= _MUCH_OF_A_RUN and self.does_io(host)
+
+    def worked_outside(self, stretches: Stretches) -> bool:
+        """Whether it kept at least half of its cores busy at other times."""
+        if not (timeline := self.timelines.get("cpu")) or not self.usage.cpus:
+            return False
+        is_outside = overlaps(stretches, np.append(timeline.start, timeline.times)) == 0
+        cores = timeline.values[:, is_outside]
+        known, given = cores[np.isfinite(cores)], statistics.mean(self.usage.cpus.values())
+        return bool(len(known) and known.mean() >= given / 2)
 
     def may_hide_io(self, hosts: Iterable[str], since: float, until: float) -> bool:
         """Whether all those nodes had other jobs for most of that time, whose I/O is mixed in."""

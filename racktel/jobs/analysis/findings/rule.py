@@ -1,13 +1,18 @@
 """What a rule is, and the set of them that a site applies."""
 
 import logging
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from racktel.config.settings import Configurable, Settings
 from racktel.errors import describe
-from racktel.jobs.analysis.findings.evidence import ActivitySettings, Evidence
+from racktel.jobs.analysis.findings.evidence import (
+    UNEVENTFUL,
+    ActivitySettings,
+    Circumstances,
+    Evidence,
+)
 from racktel.jobs.model import Finding, Job, Severity, Timeline
 from racktel.system import registry
 
@@ -86,9 +91,12 @@ class Rules:
         timelines: Mapping[str, Timeline] | None = None,
         is_silent: bool = False,
         requested_cpus: int | None = None,
+        circumstances: Circumstances = UNEVENTFUL,
     ) -> tuple[Finding, ...]:
         """The gravest first."""
-        run = Evidence(job, usage, timelines or {}, self.activity, is_silent, requested_cpus)
+        run = Evidence(
+            job, usage, timelines or {}, self.activity, is_silent, requested_cpus, circumstances
+        )
         for rule in self.by_name.values() if usage else self._without_samples:
             if any(finding.code in rule.superseded_by for finding in run.found):
                 continue
@@ -96,7 +104,7 @@ class Rules:
                 run.found += self._apply(rule, run)
             elif not run.is_too_young:
                 run.found += [_softened(one, run) for one in self._apply(rule, run)]
-        return _gravest_first(_timed(finding, job) for finding in run.found)
+        return _gravest_first(_timed(finding, job) for finding in _unexplained(run.found))
 
     def renewed(self, job: Job, doubted: Container[str] = ()) -> tuple[Finding, ...]:
         """For a run whose samples are gone: its findings, and what its record adds to them.
@@ -112,7 +120,7 @@ class Rules:
         for rule in self._without_samples:
             if not rule.blames:
                 run.found += [one for one in self._apply(rule, run) if one.code not in known]
-        return _gravest_first((*run.found, *job.findings))
+        return _gravest_first(_unexplained((*run.found, *job.findings)))
 
     def finished(self, job: Job) -> Job:
         """The last step: with its application, and its findings as the site wants them."""
@@ -133,6 +141,12 @@ def unadjusted(job: Job) -> Job:
     if job.standard_findings is None:
         return job
     return replace(job, findings=job.standard_findings, standard_findings=None)
+
+
+def _unexplained(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """Without those whose place another takes."""
+    explained = {code for finding in findings for code in finding.explains}
+    return (finding for finding in findings if finding.code not in explained)
 
 
 def _softened(finding: Finding, run: Evidence) -> Finding:

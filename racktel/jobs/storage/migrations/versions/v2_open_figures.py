@@ -42,6 +42,7 @@ def upgrade() -> None:
     op.create_index("tenancies_host", "tenancies", ["host", "reported_until"])
     _add_events()
     _add_comparisons()
+    _add_file_systems()
     _add_mailings_and_uids()
     _add_application()
     _add_for_reports()
@@ -105,6 +106,29 @@ def _add_comparisons() -> None:
         *_required(sa.LargeBinary(), "ratios"),
     )
     op.create_index("ix_comparisons_time", "comparisons", ["time"])
+
+
+def _add_file_systems() -> None:
+    op.create_table(
+        "file_system_uses",
+        sa.Column("job", sa.BigInteger, primary_key=True),
+        sa.Column("file_system", sa.Text, primary_key=True),
+        *_required(sa.Double(), "since until"),
+        *_required(sa.LargeBinary(), "data"),
+    )
+    op.create_index("file_system_uses_until", "file_system_uses", ["until", "since", "file_system"])
+    key = sa.Column("key", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True)
+    further = {
+        "surveys_due": [key],
+        "slowdowns": _required(sa.Double(), "since until") + _required(sa.LargeBinary(), "data"),
+        "involvements": _required(sa.BigInteger(), "job") + _required(sa.LargeBinary(), "data"),
+    }
+    for table, columns in further.items():
+        place = *_required(sa.Text(), "file_system"), *_required(sa.BigInteger(), "block")
+        op.create_table(table, *place, *columns)
+        op.create_index(f"{table}_block", table, ["file_system", "block"])
+    op.create_index("slowdowns_until", "slowdowns", ["until"])
+    op.create_index("involvements_job", "involvements", ["job"])
 
 
 def _add_capacities() -> None:
