@@ -185,13 +185,13 @@ class EventsReceiver(LogFollower[EventsSettings], Witness):
 
     async def follow(self) -> None:
         while not self.stopping:
-            await self._send()
+            await self.send_news()
             await self.rest(_UPDATE_SECONDS)
             if not self.stopping:
                 await asyncio.sleep(_GATHER_SECONDS)
-        await self._send()
+        await self.send_news()
 
-    async def _send(self) -> None:
+    async def send_news(self) -> None:
         folder = self._folder
         if lost := folder.lost:
             folder.lost = 0

@@ -1,11 +1,12 @@
 """A node tier's real receivers and `job_labels`, polled by hand on a simulated node's files."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from racktel.api import Batch, Metric, Readings, Resource, Source, SourceSettings
+from racktel.demo.cluster.trouble_sources import EventWatch
 from racktel.jobs.node.facts import facts_from
 from racktel.jobs.node.machine import boot_id, node_cpu_seconds
 from racktel.jobs.node.notes import Note, write_note
@@ -50,6 +51,8 @@ class NodeCollector(Recorder):
         has_gpus: bool,
         watts: Callable[[], float] | None,
         send: Callable[[Batch], None],
+        more: Iterable[Source[Any]] = (),
+        has_events: bool = False,
     ) -> None:
         super().__init__()
         self._send = send
@@ -59,7 +62,7 @@ class NodeCollector(Recorder):
         common = {"root_path": root, "collection_interval": f"{interval}s"}
         state = {"hook_directory": f"{root}/state/notes", "state_file": f"{root}/state/jobs.json"}
         host = {"parts": ["cpu", "mem", "net", "diskio", "load"], "slow_interval": "24h"}
-        hpc = {"parts": ["rapl", "lustre", "infiniband"], "discovery_interval": "24h"}
+        hpc = {"parts": ["rapl", "lustre", "nfs", "infiniband"], "discovery_interval": "24h"}
         self.jobs: JobsSource = _receiver("jobs", common | state)
         self.jobs.is_running = True
         self._sources: list[Source[Any]] = [
@@ -73,6 +76,8 @@ class NodeCollector(Recorder):
         if watts:
             self._sources.append(bmc := build(SimulatedBmc, None, "redfish"))
             bmc.watts = watts
+        self._sources += more
+        self.events = EventWatch(root, self) if has_events else None
         self._labels = build(JobLabelsProcessor)
         for component in self._labels, *self._sources:
             component.context.components, component.context.outlet = self._sources, self
@@ -90,10 +95,14 @@ class NodeCollector(Recorder):
     async def poll(self, everything: bool) -> None:
         """Only the `jobs` receiver is woken by a hook or a cgroup."""
         for source in self._sources if everything else [self.jobs]:
-            self.offer(await source.poll_now())
+            self.offer(batch := await source.poll_now())
+            if self.events:
+                self.events.see_poll(source, batch)
             if errors := [poller.error for poller in source.pollers.values() if poller.error]:
                 raise RuntimeError(f"{source.id} failed on a simulated node: {errors[0]}")
         await self.jobs.follow_change()
+        if self.events:
+            await self.events.receiver.send_news()
 
     async def end(self, in_order: bool) -> None:
         """Unless `in_order`, it has no time to save its state."""

@@ -7,6 +7,8 @@ from racktel.api import Batch, Signal
 from racktel.demo.cluster.clock import wall_clock
 from racktel.demo.cluster.playing import Delivery
 from racktel.demo.cluster.world.model import CPU, SLOT, SimulatedRun, Site
+from racktel.jobs.events.model import Event
+from racktel.jobs.events.records import events_in
 from racktel.jobs.records import Record
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Part
@@ -54,16 +56,21 @@ def feed(store: JobStore, site: Site, deliveries: list[Delivery]) -> None:
     chance = Random(site.seed)
     parts: dict[int, list[Part]] = defaultdict(list)
     records: dict[int, list[Record]] = defaultdict(list)
+    events: dict[int, list[Event]] = defaultdict(list)
     for moment, batch in deliveries:
-        parts[int(moment // _WRITE_SECONDS)] += batch.parts
+        if batch.signal is Signal.LOGS:
+            events[int(moment // _WRITE_SECONDS)] += events_in(batch, moment)[0]
+        else:
+            parts[int(moment // _WRITE_SECONDS)] += batch.parts
     for run in site.runs if site.has_accounting else ():
         arrival = run.end + chance.choice([1, 300, 3600])
         records[int(arrival // _WRITE_SECONDS)].append(record_of(site, run))
     with wall_clock() as clock:
         settled = 0.0
-        for turn in sorted(parts.keys() | records.keys()):
+        for turn in sorted(parts.keys() | records.keys() | events.keys()):
             clock.now = (turn + 1) * _WRITE_SECONDS
             store.add_records(records[turn])
+            store.add_events(events[turn])
             store.add_batch(Batch(Signal.METRICS, parts[turn]))
             if clock.now >= settled + _SETTLE_SECONDS:
                 store.settle()

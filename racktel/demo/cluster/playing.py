@@ -12,9 +12,10 @@ from random import Random
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from racktel.api import Batch
+from racktel.api import Batch, Signal
 from racktel.demo.cluster.clock import SimulatedClock, node_clock
 from racktel.demo.cluster.collector import NodeCollector, run_hook
+from racktel.demo.cluster.trouble_sources import more_sources, play_server
 from racktel.demo.cluster.world import books
 from racktel.demo.cluster.world.files import Files
 from racktel.demo.cluster.world.kernel import SimulatedKernel
@@ -43,6 +44,7 @@ class _Event(IntEnum):
     PROLOG = auto()
     STEP_STARTS = auto()
     FREEZER = auto()
+    KERNEL_LINE = auto()
     UP = auto()
     TICK = auto()
 
@@ -63,6 +65,9 @@ def play(site: Site) -> list[Delivery]:
             finally:
                 del sys.modules["pynvml"]
                 sys.modules.update({"pynvml": real} if real else {})
+    if site.storage:  # some of what the server says comes much later than the nodes' word
+        late = Random(site.seed).choice([1, 1, 2400])
+        play_server(site, lambda sent, batch: deliveries.append(Delivery(sent + late, batch)))
     return sorted(deliveries, key=lambda delivery: delivery.time)
 
 
@@ -88,6 +93,8 @@ def _events(site: Site, node: SimulatedNode) -> dict[float, list[tuple[_Event, A
             events[run.at(last)].append((_Event.STEP_ENDS, work))
         for slot in run.suspended or ():
             events[run.at(slot) + _WAKING_SECONDS].append((_Event.FREEZER, work))
+    for moment, text in node.kernel_lines:
+        events[moment].append((_Event.KERNEL_LINE, text))
     for outage in node.outages:
         if outage.kind != "loss":
             events[outage.start].append((_Event.DOWN, outage))
@@ -131,6 +138,9 @@ class _Player:
                     await self._go_down(subject)
                 elif kind is _Event.UP:
                     self._come_up(subject)
+                elif kind is _Event.KERNEL_LINE:
+                    if self._collector and self._collector.events:
+                        self._collector.events.see_line(subject)
                 elif kind is not _Event.TICK and self._is_up:
                     self._schedule(kind, *subject)
             self._clock.now += _WAKING_SECONDS
@@ -190,6 +200,8 @@ class _Player:
             bool(node.gpu_minors),
             watts if site.has_bmcs else None,
             self._send,
+            more_sources(site, node),
+            site.has_events,
         )
 
     def _send(self, batch: Batch) -> None:
@@ -197,6 +209,9 @@ class _Player:
         if any(one.kind == "loss" and one.start <= now < one.end for one in node.outages):
             return
         sent = max([now, *(end for start, end in node.delays if start <= now < end)])
+        if batch.signal is Signal.LOGS:  # they have a queue of their own
+            self._deliveries.append(Delivery(sent + 9000, batch))
+            sent += chance.choice([0, 0, 7200])
         self._deliveries.append(Delivery(sent + chance.uniform(0, 5), batch))
         if chance.random() < _REPEATED:
             self._deliveries.append(Delivery(sent + chance.uniform(5, 600), batch))

@@ -9,8 +9,10 @@ from racktel.api import Batch, Signal, write_atomically
 from racktel.demo.cluster.feeding import feed
 from racktel.demo.cluster.playing import Delivery, play
 from racktel.demo.cluster.score import Score, score_site
+from racktel.demo.cluster.score_causes import cause_cases
 from racktel.demo.cluster.world.model import Site
 from racktel.demo.cluster.world.scheduler import make_site
+from racktel.demo.cluster.world.troubled import make_troubled_site
 from racktel.jobs.store import JobStore
 
 JOBS_A_SITE = 40
@@ -35,6 +37,19 @@ def try_site(
         return score_site(store, site)
 
 
+def try_troubled_site(folder: Path, seed: int, number: int, replay: bool = False) -> Score:
+    """Leaves its job store in `folder`."""
+    troubled, score = make_troubled_site(seed, number, _START), Score()
+    path, site = folder / f"troubled-{seed}-{number}.db", troubled.site
+    path.unlink(missing_ok=True)
+    recording = folder / f"sent-troubled-{seed}-{number}-{_edition()}.msgpack"
+    with JobStore(str(path)) as store:
+        feed(store, site, _replayed(site, recording) if replay else play(site))
+        for case in cause_cases(store, troubled):
+            score.note(*case)
+    return score
+
+
 def _edition() -> str:
     """Changes with the simulated world, whose older recordings would not fit the books."""
     sources = sorted(Path(__file__).parent.glob("world/*.py"))
@@ -43,7 +58,7 @@ def _edition() -> str:
 
 def _replayed(site: Site, recording: Path) -> list[Delivery]:
     if not recording.exists():
-        sent = [(moment, batch.encode()) for moment, batch in play(site)]
+        sent = [(moment, batch.signal, batch.encode()) for moment, batch in play(site)]
         write_atomically(recording, msgspec.msgpack.encode(sent))
-    sent = msgspec.msgpack.decode(recording.read_bytes(), type=list[tuple[float, bytes]])
-    return [Delivery(moment, Batch.decode(Signal.METRICS, body)) for moment, body in sent]
+    sent = msgspec.msgpack.decode(recording.read_bytes(), type=list[tuple[float, Signal, bytes]])
+    return [Delivery(moment, Batch.decode(signal, body)) for moment, signal, body in sent]

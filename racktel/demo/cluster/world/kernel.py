@@ -1,6 +1,6 @@
 """A node's /proc and /sys, as its loads make them."""
 
-from racktel.demo.cluster.world import books
+from racktel.demo.cluster.world import books, file_servers
 from racktel.demo.cluster.world.files import Files
 from racktel.demo.cluster.world.model import (
     CPU,
@@ -35,6 +35,7 @@ class SimulatedKernel:
 
     def __init__(self, site: Site, node: SimulatedNode, files: Files, booted: float) -> None:
         self._node, self._files, self.booted = node, files, booted
+        self._storage = site.storage
         for folder in "proc", "sys", "dev", "run":
             files.remove(folder)
         files.write("proc/sys/kernel/random/boot_id", f"{node.name}-{booted:.0f}")
@@ -78,6 +79,8 @@ class SimulatedKernel:
         write("proc/meminfo", "\n".join(f"{k}: {max(v, 0) // 1024} kB" for k, v in sizes.items()))
         write(f"{_RAPL}/energy_uj", int(books.cpu_joules(totals, seconds) * 1e6) % _RAPL_RANGE)
         self._show_traffic(totals.tolist())
+        if self._storage:
+            file_servers.show_client(self._storage, self._node, self._files, now)
 
     def _show_traffic(self, totals: list[float]) -> None:
         write = self._files.write

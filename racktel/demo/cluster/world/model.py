@@ -114,6 +114,22 @@ class SimulatedNode:
     work: list[tuple[SimulatedRun, Task]] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)
     delays: list[tuple[float, float]] = field(default_factory=list)  # held back until the end
+    kernel_lines: list[tuple[float, str]] = field(default_factory=list)
+    failed_parts: dict[str, float] = field(default_factory=dict)  # as its BMC says, from when
+
+
+@dataclass
+class SimulatedStorage:
+    """A shared file system whose latency follows its load."""
+
+    kind: str  # lustre, nfs or daos
+    server: str
+    start: float
+    has_job_stats: bool = False
+    troubles: list[tuple[float, float, float]] = field(default_factory=list)  # so many times slower
+    rebuild: tuple[float, float] | None = None
+    kernel_lines: list[tuple[float, str]] = field(default_factory=list)  # of its server
+    sums: dict[Task, Numbers] = field(default_factory=dict)  # what each has asked, by slot
 
 
 @dataclass
@@ -132,3 +148,5 @@ class Site:
     has_accounting: bool
     nodes: list[SimulatedNode] = field(default_factory=list)
     runs: list[SimulatedRun] = field(default_factory=list)
+    has_events: bool = False
+    storage: SimulatedStorage | None = None
