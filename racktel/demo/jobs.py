@@ -9,12 +9,15 @@ import math
 import random
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
+from racktel.demo.causes import TROUBLED_JOBS, gpu_failure, report_lustre
+from racktel.demo.demo_job import DemoJob
 from racktel.engine.polling.readings import Arrangement, Poll, Readings
 from racktel.errors import TryAgain
+from racktel.jobs.events.records import as_batch
+from racktel.logs.marks import CHECKED
 from racktel.model import resource as keys
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame
@@ -26,25 +29,6 @@ from racktel.net.tls import ClientTls
 
 _CORES, _MEMORY = 64, 256 * 2**30
 _HISTORY_SECONDS, _PAST_STEP, _LIVE_STEP = 2700, 60, 15
-
-Curve = Callable[[int, float], float]  # of the node's number, and minutes since the job began
-
-
-@dataclass
-class DemoJob:
-    name: str
-    nodes: int
-    began: float  # minutes before the demo
-    minutes: float = math.inf
-    cores: Curve = lambda node, minute: 61
-    memory: Curve = lambda node, minute: 0.55  # share of the limit
-    gpus: tuple[float, ...] = ()
-    writes: Curve = lambda node, minute: 300 if minute % 10 > 8 else 5  # a second
-    write_size: tuple[str, int] = "1MB", 2**20
-    exit_status: int = 0
-    rack: str = ""  # in its hosts' names; by default its id's last digit
-    totals: Counter[tuple[int, str]] = field(default_factory=Counter, init=False)
-
 
 JOBS = {
     "7001": DemoJob("weather-model", 4, 44),
@@ -136,15 +120,16 @@ _REPORTS = {
     "racktel.jobs": _report_job,
     "racktel.daos": _report_daos,
     "racktel.redfish": _report_bmc,
+    "racktel.hpc": report_lustre,
 }
 
 
 class Cluster:
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, jobs: Mapping[str, DemoJob] = JOBS) -> None:
         self._now = now
         self._layouts: dict[str, dict[tuple[Resource, int], Arrangement]] = {}
         self._sampled_at: dict[str, float] = {}
-        self._jobs = {id: replace(job) for id, job in JOBS.items()}
+        self._jobs = {id: replace(job) for id, job in jobs.items()}
         self._short_jobs = 0
 
     def _start_short_jobs(self, moment: float) -> None:
@@ -181,19 +166,25 @@ class Cluster:
         return Batch(Signal.METRICS, parts)
 
 
-async def main(endpoint: str) -> None:
-    now = float(int(time.time()))
-    client, cluster, moment = HttpClient(ClientTls()), Cluster(now), now - _HISTORY_SECONDS
-    url, headers = f"{endpoint.rstrip('/')}/v1/metrics", {"Content-Type": "application/x-protobuf"}
+async def _post(client: HttpClient, url: str, batch: Batch) -> None:
+    """It stands in for nodes' tiers, which vouch for their events in a header."""
+    headers, body = dict([("Content-Type", "application/x-protobuf"), CHECKED]), batch.encode()
     while True:
-        body = cluster.sample(moment).encode()
-        while True:
-            try:
-                if (await client.request("POST", url, headers, body)).status < 500:
-                    break
-            except TryAgain as error:
-                print(error, file=sys.stderr, flush=True)
-            await asyncio.sleep(1)
+        try:
+            if (await client.request("POST", url, headers, body)).status < 500:
+                return
+        except TryAgain as error:
+            print(error, file=sys.stderr, flush=True)
+        await asyncio.sleep(1)
+
+
+async def main(endpoint: str) -> None:
+    now, base = float(int(time.time())), endpoint.rstrip("/")
+    client, moment = HttpClient(ClientTls()), now - _HISTORY_SECONDS
+    cluster = Cluster(now, JOBS | TROUBLED_JOBS)
+    await _post(client, f"{base}/v1/logs", as_batch([gpu_failure(now)], time.time_ns()))
+    while True:
+        await _post(client, f"{base}/v1/metrics", cluster.sample(moment))
         moment += _PAST_STEP if moment < now else _LIVE_STEP
         await asyncio.sleep(moment - time.time())
 

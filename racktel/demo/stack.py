@@ -123,6 +123,7 @@ def _watch(children: Children, ports: dict[str, int], folder: str, seconds: floa
         f"  Each process's log          {folder}\n"
         f"In another terminal: {command} status\n"
         f"                     {command} jobs show 7005 --db {folder}/jobs.db\n"
+        f"                     {command} jobs storage --db {folder}/jobs.db\n"
         "Press Ctrl-C to stop.\n",
         markup=False,
     )

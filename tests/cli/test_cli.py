@@ -118,6 +118,9 @@ def test_the_demo_shows_every_source_and_leaves_nothing_behind(processes):
     eventually(last_summary_is_whole, 120)
     [offered] = re.findall(r"-m racktel (jobs show .*)", demo.log.read_text())
     eventually(lambda: "stalled" in racktel(*offered.split()).stdout)
+    lost_gpu, storage = (offered.replace("show 7005", w).split() for w in ("show 7021", "storage"))
+    eventually(lambda: "fault of the hardware" in racktel(*lost_gpu).stdout)
+    eventually(lambda: re.search(r"7024 .* aggressor", racktel(*storage).stdout))
     children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children").read_text().split()
     keys = [int(line.split()[0]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
     assert len(children) >= 9 and keys and min(keys) >= 0x4000_0000

@@ -9,6 +9,8 @@ from racktel.demo.cluster.feeding import feed
 from racktel.demo.cluster.history import add_history
 from racktel.demo.cluster.playing import play
 from racktel.demo.cluster.score import CHECKS, score_site
+from racktel.demo.cluster.score_causes import CAUSE_CHECKS
+from racktel.demo.cluster.trial import try_troubled_site
 from racktel.demo.cluster.world.books import keep_books
 from racktel.demo.cluster.world.model import NODE_CPUS
 from racktel.demo.cluster.world.scheduler import make_site
@@ -43,6 +45,12 @@ def test_a_sample_of_jobs_agrees_with_the_books(tmp_path, number, cgroups):
         inflated, accused = (score_site(altered(store, one), site) for one in (inflate, accuse))
         assert inflated.count("totals")[0] == 0 and not inflated.passes("conservation")
         assert accused.count("healthy")[0] == accused.count("faults")[0] == 0
+
+
+@pytest.mark.parametrize("number", [1, 6], ids=["a rebuild", "a storm on a shared node"])
+def test_planted_causes_are_found_and_nobody_else_is_named(tmp_path, number):
+    score = try_troubled_site(tmp_path, 1, number)
+    assert not score.misses and all(score.count(check)[1] for check in CAUSE_CHECKS)
 
 
 def test_the_demos_history_is_over_before_it_starts(tmp_path):

@@ -1,5 +1,6 @@
 """The demo's simulated jobs."""
 
+from racktel.demo.causes import TROUBLED_JOBS, gpu_failure
 from racktel.demo.jobs import Cluster
 from racktel.jobs.store import JobStore
 from tests.job_data import START
@@ -22,3 +23,18 @@ def test_jobs_start_and_end_while_one_watches(tmp_path):
         assert [finding.code for finding in store.job("7103").findings] == ["failed"]
         assert store.job("7105").hosts == store.job("7101").hosts
         assert not any(job.shared for job in store.each())
+
+
+def test_there_is_an_example_of_each_cause(tmp_path):
+    cluster = Cluster(START, TROUBLED_JOBS)
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        for minute in range(-45, 1):
+            store.add_batch(cluster.sample(START + 60 * minute))
+        store.add_events([gpu_failure(START)])
+        store.settle()
+        assert {job.id: [one.code for one in job.findings] for job in store.each()} == {
+            "7021": ["hardware_fault"],
+            "7022": ["storage_contention"],
+            "7023": ["storage_contention"],
+            "7024": ["storage_overload"],
+        }

@@ -271,6 +271,7 @@ def test_a_challenge_expires():
         "report --by account,finding --json --user bin",
         "report --by day --compare --csv --timezone Asia/Tokyo --user bin",
         "report --sort nonsense",
+        "storage --since 2020-01-01 --until 2020-01-02",
     ],
 )
 def test_remote_output_is_local_output(site, here, monkeypatch, words):

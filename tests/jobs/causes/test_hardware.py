@@ -1,0 +1,131 @@
+"""`hardware_fault`: when it is given, what it lifts, and what it counts as lost."""
+
+import pytest
+
+from racktel.jobs.analysis.rules_file import read_rules
+from racktel.jobs.events.kinds import event_of
+from racktel.jobs.model import Severity
+from racktel.jobs.store import JobStore
+from tests.job_data import START, job_batches, stored
+from tests.jobs.test_job_store import new_postgres, new_url, record, store  # noqa: F401
+
+WHOLE_RUN = 32 * 1200 / 3600
+
+
+@pytest.fixture
+def quick(tmp_path):
+    with JobStore(str(tmp_path / "quick.db")) as opened:
+        yield opened
+
+
+def at(seconds, kind, part="host", host="n2", **fields):
+    return event_of(kind, START + seconds, host, part, **fields)
+
+
+def failed(**fields):
+    return record(**{"state": "FAILED", "exit_code": "1:0", "cpus": 32} | fields)
+
+
+def verdict(store):  # noqa: F811
+    store.settle()
+    codes = [finding.code for finding in store.job("7").findings]
+    return codes, store.report(by=()).total["lost_core_hours"]
+
+
+def with_gpu(host, elapsed):
+    return {
+        "job.gpu.count": 1,
+        ("job.gpu.info", ("gpu", "1"), ("uuid", f"GPU-{host}")): 1,
+        ("job.gpu.utilization", ("gpu", "1")): 0.9,
+    }
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+def test_a_late_or_repeated_event_lifts_the_blame_once(store, sampled):  # noqa: F811
+    stored(store, job_batches() if sampled else [])
+    store.add_records([failed()])
+    assert verdict(store) == (["failed"], 0)
+    for _ in range(2):
+        store.add_events([at(1170, "memory_error", "memory:mc0", text="killing secret-app")])
+        assert verdict(store) == (["hardware_fault"], pytest.approx(WHOLE_RUN))
+    [finding] = store.job("7").findings
+    assert (finding.hosts, finding.part, finding.since) == (("n2",), "memory:mc0", START + 1170)
+    assert finding.explains == ("failed",) and "secret" not in repr(finding)
+    assert not any(step.changes for step in store.reanalyse(store.keys()))
+    store.expire(0, START + 10**6)
+    assert not any(step.changes for step in store.reanalyse(store.keys()))
+
+
+def test_accounting_that_comes_after_the_event_finds_it(quick):
+    quick.add_events([at(1170, "machine_check", "cpu:3")])
+    quick.add_records([failed(state="NODE_FAIL", failed_node="n2")])
+    assert verdict(quick) == (["node_failed", "hardware_fault"], pytest.approx(WHOLE_RUN))
+
+
+@pytest.mark.parametrize(
+    ("events", "codes"),
+    [
+        ([at(1230, "memory_error", "memory")], ["failed"]),
+        ([at(1170, "memory_error", "memory", "n3")], ["failed"]),
+        ([at(1170, "memory_error", "memory", cluster="other")], ["failed"]),
+        ([at(1170, "memory_error", "memory", job="8")], ["failed"]),
+        (
+            [at(1170, "memory_error_corrected", "memory"), at(1170, "link_down", "port:ib0")],
+            ["failed"],
+        ),
+        ([at(1170, "gpu_program_error", "gpu:GPU-n2", job="7")], ["failed"]),
+        ([at(1170, "gpu_lost", "gpu:GPU-other", aliases=("gpu:1",))], ["failed"]),
+        ([at(1170, "raid_member_failed", "disk:sdb")], ["failed"]),
+        ([at(100, "memory_error", "memory")], ["failed", "hardware_fault"]),
+        ([at(1170, "part_failed", "power:1")], ["failed", "hardware_fault"]),
+        (
+            [at(1100, "gpu_program_error", "gpu", job="7"), at(1170, "gpu_fault", "gpu:GPU-n2")],
+            ["failed", "hardware_fault"],
+        ),
+    ],
+)
+def test_a_programs_own_failure_stays_its_own(quick, events, codes):
+    quick.add_records([failed(gpus=2, cluster="ours")])
+    quick.add_events(events)
+    stored(quick, job_batches(more=with_gpu))
+    assert verdict(quick) == (codes, 0)
+    assert all(one.severity is Severity.NOTE for one in quick.job("7").findings[1:])
+
+
+def test_a_hosts_wrong_clock_is_corrected(quick):
+    quick.add_records([failed()])
+    stored(quick, job_batches(hosts=["n1"]) + job_batches(hosts=["n2"], start=START + 2000))
+    quick.add_events([at(3170, "memory_error", "memory")])
+    assert verdict(quick) == (["hardware_fault"], pytest.approx(WHOLE_RUN))
+
+
+def test_a_late_recovery_takes_the_note_back(quick):
+    stored(quick, job_batches())
+    quick.add_events([at(-900, "part_failed", "fan:1")])
+    assert verdict(quick) == (["hardware_fault"], 0)
+    quick.add_events([at(-300, "part_recovered", "fan:1")])
+    assert verdict(quick) == ([], 0)
+
+
+def test_a_slowed_node_costs_all_cores_its_lag(quick):
+    def cores(host, share):
+        return 15.5 * (0.4 if host == "n2" and share > 0.4 else 1)
+
+    stored(quick, job_batches(cores=cores))
+    assert verdict(quick) == (["imbalance"], 0)
+    quick.add_events([at(480, "part_failed", "fan:1")])
+    assert verdict(quick) == (["hardware_fault"], pytest.approx(WHOLE_RUN * 0.6 * 0.6))
+
+
+def test_a_stall_that_passed_costs_only_its_time(quick):
+    stored(quick, job_batches(cores=lambda host, share: 0 if 0.3 < share < 0.7 else 15.5))
+    quick.add_events([at(355, "adapter_error", "pci:0000:3b:00")])
+    assert verdict(quick) == (["hardware_fault"], pytest.approx(WHOLE_RUN * 0.4))
+
+
+def test_the_site_sets_the_window(tmp_path):
+    (tmp_path / "rules.yaml").write_text("findings: {hardware_fault: {thresholds: {window: 20m}}}")
+    with JobStore(str(tmp_path / "jobs.db"), rules=read_rules(str(tmp_path / "rules.yaml"))) as own:
+        own.add_events([at(100, "memory_error", "memory")])
+        own.add_records([failed()])
+        assert verdict(own) == (["hardware_fault"], pytest.approx(WHOLE_RUN))
