@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.jobs.analysis.contention.use import Row
+from racktel.jobs.analysis.contention.use import UseRow
 from racktel.jobs.analysis.curves import Curve, summed
 from racktel.jobs.analysis.points import counter_curve, points_of
 from racktel.jobs.analysis.runs import Run
@@ -61,7 +61,7 @@ def add_served(usage: Usage, served: Sequence[ServedCurve]) -> None:
     parts: dict[str, list[Curve]] = {}
     for quantity, file_system, server, part in served:
         parts.setdefault(quantity, []).append(part)
-        row = Row.OWN_BYTES if quantity in _IN_PLACE_OF else Row.OWN_METADATA
+        row = UseRow.OWN_BYTES if quantity in _IN_PLACE_OF else UseRow.OWN_METADATA
         usage.file_systems.add_served(file_system, server, row, part)
     curves = {name: whole for name, own in parts.items() if (whole := summed(*own))}
     for name, curve in curves.items():

@@ -23,6 +23,7 @@ def of_run(
     connection: sa.Connection, run: Run, record: Record | None, keys: Iterable[int]
 ) -> Circumstances:
     """`keys` are those of its rows."""
+    cluster = (record and record.cluster) or run.cluster
     hosts = sorted(run.stays.keys() | hosts_of(record.nodelist if record else ""))
     times = [
         run.start,
@@ -30,7 +31,7 @@ def of_run(
         *run.span,
         *filter(None, (record.start, record.end) if record else ()),
     ]
-    wanted = EventFilter(hosts, run.cluster, min(times) - events.LEEWAY, max(times) + events.LEEWAY)
+    wanted = EventFilter(hosts, cluster, min(times) - events.LEEWAY, max(times) + events.LEEWAY)
     query = sa.select(involvements.c.data).where(involvements.c.job.in_([*keys]))
     involved = [unpack(data, Involvement) for data in sorted(connection.scalars(query))]
     return Circumstances(_bearing(connection, wanted), involved)

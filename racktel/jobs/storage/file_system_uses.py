@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from racktel.jobs.analysis.contention.use import FileSystemUse, Row
+from racktel.jobs.analysis.contention.use import FileSystemUse, UseRow
 from racktel.jobs.packing import pack, unpack
 from racktel.jobs.storage.schema import file_system_uses, surveys_due
 
@@ -34,7 +34,7 @@ def _packed(use: FileSystemUse) -> bytes:
 
 def use_in(file_system: str, data: bytes) -> FileSystemUse:
     host, edges, values, *rest = unpack(data, _Packed)
-    table = np.frombuffer(values, "<f4").reshape(len(Row), -1)
+    table = np.frombuffer(values, "<f4").reshape(len(UseRow), -1)
     return FileSystemUse(file_system, host, np.frombuffer(edges, "<f8"), table, *rest)  # type: ignore[arg-type]
 
 

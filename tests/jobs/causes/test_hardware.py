@@ -42,7 +42,8 @@ def with_gpu(host, elapsed):
 
 @pytest.mark.parametrize("sampled", [True, False])
 def test_a_late_or_repeated_event_lifts_the_blame_once(store, sampled):  # noqa: F811
-    stored(store, job_batches() if sampled else [])
+    if sampled:
+        stored(store, job_batches())
     store.add_records([failed()])
     assert verdict(store) == (["failed"], 0)
     for _ in range(2):

@@ -50,7 +50,8 @@ HOG = run("31337", "eve", (10, 9000))
 
 
 def take(store, *batches):  # noqa: F811
-    store.add_batch(Batch.join([one for own in batches for one in own]))
+    for own in batches:
+        store.add_batch(Batch.join(own))
     store.settle()
     return {job.id: [one.code for one in job.findings] for job in store.each() if job.findings}
 

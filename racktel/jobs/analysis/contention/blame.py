@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.analysis.contention.model import ContentionSettings
-from racktel.jobs.analysis.contention.use import STEP, FileSystemUse, Row, mean_of
+from racktel.jobs.analysis.contention.use import STEP, FileSystemUse, UseRow, mean_of
 from racktel.jobs.events.model import Event, Nature
 from racktel.jobs.file_systems import DAOS, LUSTRE, NFS, SlowdownCause
 from racktel.jobs.identity import short_host
@@ -24,7 +24,7 @@ _PEER = 0.2  # of the heaviest's load: a user's lighter jobs are not part of it
 _THROUGHOUT = 0.8
 _HARMLESS_STEPS = 3  # as many calm steps under the same load acquit it
 # A load, and the services that it can slow on Lustre, where they have servers of their own.
-_MEASURES = (Row.OWN_METADATA, 0), (Row.OWN_BYTES, 1), (Row.OWN_REQUESTS, 1)
+_MEASURES = (UseRow.OWN_METADATA, 0), (UseRow.OWN_BYTES, 1), (UseRow.OWN_REQUESTS, 1)
 
 
 class User(NamedTuple):
@@ -158,14 +158,14 @@ def _near(is_calm: NDArray[np.bool_], group: Sequence[User], spell: Spell) -> ND
     return found
 
 
-def _total(users: Sequence[User], row: Row, count: int) -> Floats:
+def _total(users: Sequence[User], row: UseRow, count: int) -> Floats:
     total = np.zeros(count)
     for user in users:
         total[user.steps] += np.nan_to_num(user.values[row])
     return total
 
 
-def _unowned_rise(users: Sequence[User], row: Row, before: slice, core: slice) -> float:
+def _unowned_rise(users: Sequence[User], row: UseRow, before: slice, core: slice) -> float:
     """The largest, of the load from a shared node that is not known to be any job's."""
 
     def rise(user: User, load: NDArray[np.float32]) -> float:
@@ -177,13 +177,13 @@ def _unowned_rise(users: Sequence[User], row: Row, before: slice, core: slice) -
     for user in users:
         host, is_unknown = user.use.host, np.isnan(user.values[row])
         if is_unknown.any():
-            of_the_node = np.where(is_unknown, user.values[row + Row.METADATA], np.nan)
+            of_the_node = np.where(is_unknown, user.values[row + UseRow.METADATA], np.nan)
             seen[host] = max(seen.get(host, 0), rise(user, of_the_node))
         owned[host] = owned.get(host, 0) + max(rise(user, user.values[row]), 0)
     return max((seen[host] - owned[host] for host in seen), default=0.0)
 
 
-def _suspects(users: Sequence[User], row: Row, before: slice, core: slice) -> list[list[User]]:
+def _suspects(users: Sequence[User], row: UseRow, before: slice, core: slice) -> list[list[User]]:
     """The jobs whose load rose, by owner: an array's tasks can do together what none does alone."""
     risen: dict[str, list[tuple[float, User]]] = {}
     for user in users:
@@ -201,7 +201,7 @@ def _suspects(users: Sequence[User], row: Row, before: slice, core: slice) -> li
     return groups
 
 
-def _in_words(row: Row, rate: float, total: float) -> str:
-    what = "metadata requests" if row is Row.OWN_METADATA else "reads and writes"
-    amount = size(rate) if row is Row.OWN_BYTES else f"{number(rate)} {what}"
+def _in_words(row: UseRow, rate: float, total: float) -> str:
+    what = "metadata requests" if row is UseRow.OWN_METADATA else "reads and writes"
+    amount = size(rate) if row is UseRow.OWN_BYTES else f"{number(rate)} {what}"
     return f"{amount} a second, {min(rate / total, 1):.0%} of all jobs' known load"

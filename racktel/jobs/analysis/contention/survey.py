@@ -19,7 +19,7 @@ from racktel.jobs.analysis.contention.use import (
     SERVICES,
     STEP,
     FileSystemUse,
-    Row,
+    UseRow,
     latencies,
     mean_of,
 )
@@ -161,7 +161,7 @@ def _harm(user: User, spell: Spell, usual: Floats, settings: ContentionSettings)
     is_compared = outside.sum() >= _LEAST_OUTSIDE
     reference = np.array(user.use.usual_latency) if is_compared else usual
     rise = np.nan_to_num(latencies(during) / reference)
-    if rise.max() < settings.rise or not during[Row.MOST_WAIT] >= settings.least_waiting:
+    if rise.max() < settings.rise or not during[UseRow.MOST_WAIT] >= settings.least_waiting:
         return None
     service = int(rise.argmax())
     harm = _Harm(float(latencies(during)[service]), float(reference[service]), None)
@@ -169,12 +169,12 @@ def _harm(user: User, spell: Spell, usual: Floats, settings: ContentionSettings)
         np.nan_to_num(during[OWN]), np.nan_to_num(during[CLIENT]), rtol=0.3
     )
     if not is_compared:
-        return harm if is_alone and during[Row.MOST_WAIT] >= _MOSTLY_WAITING else None
+        return harm if is_alone and during[UseRow.MOST_WAIT] >= _MOSTLY_WAITING else None
     sides = [outside & user.within(0, spell.first), outside & ~user.within(0, spell.first)]
     others = np.array([_typical(user, side) for side in sides if side.any()])
     # A job that hung by itself does not take up its work when the file system recovers.
     level = np.fmax.reduce(others) if is_alone else np.fmin.reduce(others)
-    work = during[Row.WORK] / level[Row.WORK]
+    work = during[UseRow.WORK] / level[UseRow.WORK]
     if work <= (_SLOWED_WORK if is_alone else _SLOWED_BESIDE_OTHERS):
         return harm._replace(speed=float(work))
     # A rank that waits in MPI keeps its core busy, so the CPUs need not show it.

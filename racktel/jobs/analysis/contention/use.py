@@ -22,7 +22,7 @@ _MAIN_POOL = 0.9
 _USED_GPU = 0.05
 
 
-class Row(IntEnum):
+class UseRow(IntEnum):
     """Rates, summed over the run's hosts. NaN is not known."""
 
     OWN_METADATA = 0
@@ -38,10 +38,10 @@ class Row(IntEnum):
     WORK = 9  # the mean use of its GPUs, or else of its CPUs
 
 
-OWN = slice(Row.OWN_METADATA, Row.OWN_BYTES + 1)
-CLIENT = slice(Row.METADATA, Row.BYTES + 1)
-COUNTED = slice(Row.METADATA, Row.REQUESTS + 1)  # for each of SERVICES
-WAITED = slice(Row.METADATA_WAIT, Row.DATA_WAIT + 1)
+OWN = slice(UseRow.OWN_METADATA, UseRow.OWN_BYTES + 1)
+CLIENT = slice(UseRow.METADATA, UseRow.BYTES + 1)
+COUNTED = slice(UseRow.METADATA, UseRow.REQUESTS + 1)  # for each of SERVICES
+WAITED = slice(UseRow.METADATA_WAIT, UseRow.DATA_WAIT + 1)
 SERVICES = "metadata", "data"
 _OF_CLIENTS = "fs_metadata", "fs_requests", "fs_bytes", "fs_metadata_wait", "fs_data_wait"
 
@@ -51,7 +51,7 @@ class FileSystemUse:
     file_system: str
     host: str  # its first
     edges: Floats
-    values: NDArray[np.float32]  # by Row, then step
+    values: NDArray[np.float32]  # by UseRow, then step
     resolution: float  # seconds; a long run's samples are further apart than its steps
     usual_latency: tuple[float, ...]  # for each of SERVICES; NaN if never seen
     usual_load: tuple[float, ...]  # the rows of CLIENT, while latency was usual
@@ -96,19 +96,19 @@ class FileSystemUsage:
         tables = [*_of_clients(found, edges), *_of_daos(found, edges)]
         for name, table in tables:
             table[:, is_paused] = np.nan
-            table[Row.MOST_WAIT] = _sum(*table[WAITED])
+            table[UseRow.MOST_WAIT] = _sum(*table[WAITED])
             if (before := self._values.get(name)) is not None:
-                most = np.fmax(before[Row.MOST_WAIT], table[Row.MOST_WAIT])
+                most = np.fmax(before[UseRow.MOST_WAIT], table[UseRow.MOST_WAIT])
                 table = _sum(before, table)
-                table[Row.MOST_WAIT] = most
+                table[UseRow.MOST_WAIT] = most
             self._values[name], self._hosts[name] = table, min(self._hosts.get(name, host), host)
         for name, rows in self._work.items() if tables else ():
             if (curve := curves.get(name)) and (name == "cpu" or curve.mean >= _USED_GPU):
                 rows.append(curve.on(edges))
 
-    def add_served(self, name: str, server: str, row: Row, curve: Curve) -> None:
+    def add_served(self, name: str, server: str, row: UseRow, curve: Curve) -> None:
         """What a server counted for the job, which is its own even on a shared node."""
-        table = self._served.setdefault(name, np.full((len(Row), len(self.edges) - 1), np.nan))
+        table = self._served.setdefault(name, np.full((len(UseRow), len(self.edges) - 1), np.nan))
         table[row] = _sum(table[row], curve.on(self.edges))
         self._servers.setdefault(name, set()).add(server)
 
@@ -121,7 +121,7 @@ class FileSystemUsage:
             table = self._values[name] if name in self._values else self._served[name]
             if name in self._served:  # a client's count is better, since it misses no server
                 table[OWN] = np.where(np.isnan(table[OWN]), self._served[name][OWN], table[OWN])
-            table[Row.WORK] = work
+            table[UseRow.WORK] = work
             peaks = np.nan_to_num(np.fmax(table[OWN], table[CLIENT])).max(axis=1)
             if (peaks >= (_LEAST_RATE, _LEAST_RATE, _LEAST_BYTES)).any():
                 values = table.clip(max=1e30).astype(np.float32)
@@ -137,18 +137,18 @@ def _sum(one: Floats, other: Floats) -> Floats:
 
 
 def _empty(edges: Floats) -> Floats:
-    return np.full((len(Row), len(edges) - 1), np.nan)
+    return np.full((len(UseRow), len(edges) - 1), np.nan)
 
 
 def _of_clients(found: HostCurves, edges: Floats) -> Iterator[tuple[str, Floats]]:
     tables: dict[str, Floats] = {}
-    for row, quantity in enumerate(_OF_CLIENTS, Row.METADATA):
+    for row, quantity in enumerate(_OF_CLIENTS, UseRow.METADATA):
         for name, curve in found.parts(quantity).items():
             table = tables.setdefault(name, _empty(edges))
             table[row] = curve.on(edges)
-            if row <= Row.BYTES:
+            if row <= UseRow.BYTES:
                 is_shared = overlaps(touched(curve, found.company), edges) > 0
-                table[row - Row.METADATA] = np.where(is_shared, np.nan, table[row])
+                table[row - UseRow.METADATA] = np.where(is_shared, np.nan, table[row])
     yield from tables.items()
 
 
@@ -157,10 +157,10 @@ def _of_daos(found: HostCurves, edges: Floats) -> Iterator[tuple[str, Floats]]:
     every = sum(curve.total for curve in moved.values())
     for name in moved.keys() | called.keys():
         table = _empty(edges)
-        curves = {Row.METADATA: called.get(name), Row.BYTES: moved.get(name)}
+        curves = {UseRow.METADATA: called.get(name), UseRow.BYTES: moved.get(name)}
         if name in moved and moved[name].total >= _MAIN_POOL * every > 0:
-            curves |= {Row.REQUESTS: found.get("daos_requests")}
-            curves |= {Row.DATA_WAIT: found.get("daos_wait")}
+            curves |= {UseRow.REQUESTS: found.get("daos_requests")}
+            curves |= {UseRow.DATA_WAIT: found.get("daos_wait")}
         for row, curve in curves.items():
             table[row] = curve.on(edges) if curve else np.nan
         table[OWN] = table[CLIENT]
