@@ -118,6 +118,15 @@ def test_a_slowed_node_costs_all_cores_its_lag(quick):
     assert verdict(quick) == (["hardware_fault"], pytest.approx(WHOLE_RUN * 0.6 * 0.6))
 
 
+def test_a_node_that_gets_less_work_long_after_a_fault_is_not_slowed_by_it(quick):
+    def cores(host, share):
+        return 15.5 if host == "n1" else 15.4 if share < 0.15 else 15.3 if share < 0.5 else 3
+
+    stored(quick, job_batches(cores=cores))
+    quick.add_events([at(240, "part_failed", "power:1")])
+    assert verdict(quick)[1] == 0 and quick.job("7").findings[-1].severity is Severity.NOTE
+
+
 def test_a_stall_that_passed_costs_only_its_time(quick):
     stored(quick, job_batches(cores=lambda host, share: 0 if 0.3 < share < 0.7 else 15.5))
     quick.add_events([at(355, "adapter_error", "pci:0000:3b:00")])

@@ -121,7 +121,8 @@ class HardwareFault(FindingRule[HardwareSettings]):
             went = min(lost_node.since or job.end, job.end)
             went -= self.settings.window * (went == job.end)
             is_there = event.host in (hosts_of(job.failed_node) or lost_node.hosts)
-            is_cause = is_there and went - self.settings.window <= fault.since
+            stood = event.part_type in _OF_EVERY_JOB and fault.until >= went
+            is_cause = is_there and (stood or went - self.settings.window <= fault.since)
         elif "failed" in found and event.part_type not in _SUPPLIES:
             hung = found.get("stall")
             hung_before = hung and not stall and _is_final(run, hung)
@@ -161,10 +162,11 @@ class HardwareFault(FindingRule[HardwareSettings]):
             is_during = (starts >= since - 1) & (timeline.times <= until + 1)
             during = _median(pace[is_during])
             before = _median(pace[timeline.times <= since - self.settings.window / 2][-20:])
-            if math.isnan(before) and has_peers and (behind or is_throttled):
+            if math.isnan(before) and has_peers and ("straggler" in behind or is_throttled):
                 before = 1.0
             speed, first = during / before, _median(pace[is_during][: 2 * _LEAST_STEPS]) / before
-            if speed < self.settings.slow_share and (first < 1 or is_throttled):
+            came_with_it = first < (1 + self.settings.slow_share) / 2
+            if speed < self.settings.slow_share and (came_with_it or is_throttled):
                 against = "the other nodes'" if has_peers else "what it was before"
                 evidence = (
                     f"For {duration(until - since)} its {_PACES[name]} was "
