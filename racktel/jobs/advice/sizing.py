@@ -55,7 +55,8 @@ class PastRun(NamedTuple):
         return min(mean, self.demand.cores or mean)
 
     def has(self, code: str) -> bool:
-        return any(one.code == code for one in self.job.standard_findings or self.job.findings)
+        findings = self.job.standard_findings or self.job.findings
+        return any(code in (one.code, *one.explains) for one in findings)
 
 
 def advise(
