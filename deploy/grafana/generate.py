@@ -106,6 +106,10 @@ def fleet():
     def top(expression: str) -> dict[str, str]:
         return {"{{host}}": f"topk(10, {expression})"}
 
+    def memory_errors(kind: str) -> dict[str, str]:
+        counts = level("cluster, host, controller", f"node_edac_{kind}_errors_total")
+        return {"{{host}} controller {{controller}}": f"topk(10, {counts})"}
+
     busy = f'100 - avg by (cluster, host) (cpu_usage_idle{{{HOST}, cpu="cpu-total"}})'
     failing = f"sum(1 - racktel_source_up{{{HOST}}})"
     jobs = f"count(count by (jobid) (client_started_at{{{HOST}}}))"
@@ -136,6 +140,10 @@ def fleet():
                 "Hottest sensors",
                 "celsius",
                 top(level("cluster, host", "redfish_thermal_temperatures_reading_celsius")),
+            ),
+            graph("Corrected memory errors since the boot", "short", memory_errors("correctable")),
+            graph(
+                "Uncorrected memory errors since the boot", "short", memory_errors("uncorrectable")
             ),
         ],
     )
@@ -413,6 +421,11 @@ def file_systems():
     def nfs(metric: str) -> str:
         return total("export", f"node_mountstats_nfs_{metric}_total")
 
+    def busiest_jobs(metric: str, component: str) -> dict[str, str]:
+        """Servers are read once a minute, too seldom for Grafana's own interval."""
+        rates = f'rate(lustre_job_{metric}_total{{{HOST}, component="{component}"}}[5m])'
+        return {"{{filesystem}} {{jobid}}": f"topk(10, sum by (filesystem, jobid) ({rates}))"}
+
     waits, requests = (
         total("filesystem, service", f"lustre_rpc_{one}_total")
         for one in ("wait_time_seconds", "requests")
@@ -435,6 +448,10 @@ def file_systems():
                 "ops",
                 {"{{host}}": f"topk(10, {total('host', 'lustre_client_operations_total')})"},
             ),
+            graph("Jobs that read most from the servers", "Bps", busiest_jobs("read_bytes", "ost")),
+            graph("Jobs that write most to the servers", "Bps", busiest_jobs("write_bytes", "ost")),
+            graph("Jobs with most metadata requests", "ops", busiest_jobs("stats", "mdt")),
+            graph("Jobs with most write requests", "ops", busiest_jobs("write_samples", "ost")),
             graph("NFS traffic", "Bps", traffic),
             graph("NFS calls", "ops", {"{{export}}": nfs("operations_requests")}),
             graph("NFS latency, mean", "s", {"{{export}}": latency}),
@@ -447,14 +464,28 @@ def gpus():
     def each(metric: str, matchers: str = HOST) -> str:
         return level("cluster, host, gpu", f"gpu_{metric}", matchers)
 
-    def top(expression: str) -> dict[str, str]:
-        return {"{{host}} GPU {{gpu}}": f"topk(16, {expression})"}
+    def top(expression: str, text: str = "") -> dict[str, str]:
+        return {f"{{{{host}}}} GPU {{{{gpu}}}} {text}".strip(): f"topk(16, {expression})"}
 
+    def nvidia(name: str) -> str:
+        return level("cluster, host, gpu", f"DCGM_FI_DEV_{name}")
+
+    def rise(name: str) -> str:
+        return total("cluster, host, gpu", f"DCGM_FI_DEV_{name}")
+
+    def replaced(rows: str, pages: str) -> str:
+        """GPUs before Ampere retire pages instead."""
+        return f"{nvidia(f'{rows}_REMAPPED_ROWS')} or {nvidia(f'RETIRED_{pages}')}"
+
+    def errors(kind: str) -> dict[str, str]:
+        return top(each("ecc_errors_total", f'{HOST}, type="{kind}"'))
+
+    waiting = f"{nvidia('ROW_REMAP_PENDING')} or {nvidia('RETIRED_PENDING')}"
     return board(
         "GPUs",
-        hosts_with("gpu_up"),
+        hosts_with("gpu_info"),
         [
-            number("GPUs", "none", f"count({each('up')})"),
+            number("GPUs", "none", f"count({each('info')} or {each('up')})"),
             number("Lost", "none", f"sum(1 - {each('up')})", bad=True),
             number("Mean use", "percentunit", f"avg({each('utilization_ratio')})"),
             number("Power", "watt", f"sum({each('power_watts')})"),
@@ -468,9 +499,23 @@ def gpus():
             graph("Temperature", "celsius", top(each("temperature_celsius"))),
             graph("Clock", "hertz", top(each("clock_hertz", f'{HOST}, domain="sm"'))),
             graph(
-                "Uncorrected memory errors",
+                "Time throttled (NVIDIA)",
+                "percentunit",
+                top(f"{rise('THERMAL_VIOLATION')} / 1e9", "by heat")
+                | top(f"{rise('POWER_VIOLATION')} / 1e9", "by its power limit"),
+            ),
+            graph("Uncorrected memory errors", "short", errors("uncorrected")),
+            graph("Corrected memory errors", "short", errors("corrected")),
+            graph(
+                "Rows or pages of memory replaced (NVIDIA)",
                 "short",
-                top(each("ecc_errors_total", f'{HOST}, type="uncorrected"')),
+                top(replaced("UNCORRECTABLE", "DBE"), "for uncorrected errors")
+                | top(replaced("CORRECTABLE", "SBE"), "for corrected errors"),
+            ),
+            graph(
+                "Bad memory still in use (NVIDIA)",
+                "bool",
+                top(waiting, "needs a reset") | top(nvidia("ROW_REMAP_FAILURE"), "not replaced"),
             ),
         ],
     )

@@ -54,11 +54,53 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} has had {{ $value }} uncorrected memory errors; reset it"
       - alert: GpuHot
-        expr: max without (jobid) (gpu_temperature_celsius) >= 85
+        # AMD's GPUs, whose gpu_info alone has a bus id, report their hottest spot.
+        expr: >-
+          max without (jobid) (gpu_temperature_celsius) >= 85
+          unless on (cluster, host, uuid) (
+            gpu_temperature_celsius < 95 and on (cluster, host, uuid) gpu_info{pci_bus_id!=""}
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} is at {{ $value }} °C"
+      - alert: GpuRemapFailed
+        expr: max without (jobid) (DCGM_FI_DEV_ROW_REMAP_FAILURE) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} could not replace a bad row of its memory; have it checked"
+      - alert: GpuNeedsReset
+        expr: >-
+          max without (jobid) (DCGM_FI_DEV_ROW_REMAP_PENDING) > 0
+          or max without (jobid) (DCGM_FI_DEV_RETIRED_PENDING) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} uses bad memory until it is reset"
+      - alert: GpuThrottled
+        # NVML's bits 8 (hardware slowdown), 32 and 64 (heat) and 128 (power brake). A sound GPU
+        # has the others: it is idle, at its power limit, or at a clock that somebody chose.
+        expr: >-
+          max without (jobid) (
+            floor(DCGM_FI_DEV_CLOCK_THROTTLE_REASONS / 8) % 2 + floor(DCGM_FI_DEV_CLOCK_THROTTLE_REASONS / 32) % 8
+          ) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} is slowed down; check its cooling and power supply"
+      - alert: MemoryErrors
+        expr: max without (jobid) (node_edac_uncorrectable_errors_total) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Memory controller {{ $labels.controller }} on {{ $labels.host }} has had {{ $value }} uncorrected errors"
+      - alert: MemoryWearing
+        expr: >-
+          max without (jobid) (node_edac_correctable_errors_total)
+          - max without (jobid) (node_edac_correctable_errors_total offset 1h) > 100
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Memory controller {{ $labels.controller }} on {{ $labels.host }} corrected {{ $value }} errors in an hour"
 
   - name: racktel-fabric
     rules:
@@ -101,6 +143,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests to the {{ $labels.service }} servers of {{ $labels.filesystem }} take {{ $value | humanizeDuration }}"
+      - alert: LustreMetadataStorm
+        # Here `jobid` is the client's job. "other" is many jobs together.
+        expr: >-
+          sum by (cluster, filesystem, jobid) (rate(lustre_job_stats_total{component="mdt", jobid!="other"}[5m])) > 10000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests in the name of job {{ $labels.jobid }} reach the metadata servers of {{ $labels.filesystem }} at {{ $value | humanize }} a second"
       - alert: NfsTimeouts
         expr: sum by (cluster, export) (increase(node_mountstats_nfs_operations_major_timeouts_total[10m])) > 0
         for: 2m

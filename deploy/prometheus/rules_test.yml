@@ -141,6 +141,88 @@ tests:
           - exp_labels: {severity: critical, host: n1, gpu: "0", type: uncorrected}
             exp_annotations: {summary: "GPU 0 on n1 has had 2 uncorrected memory errors; reset it"}
 
+  - name: GPUs' health
+    interval: 1m
+    input_series:
+      - {series: 'gpu_info{host="n1",uuid="a",gpu="0",pci_bus_id="0000:c1:00.0"}', values: 1x20}
+      - {series: 'gpu_info{host="n1",uuid="b",gpu="1",pci_bus_id="0000:c6:00.0"}', values: 1x20}
+      - {series: 'gpu_temperature_celsius{host="n1",uuid="a",gpu="0"}', values: 90x20}
+      - {series: 'gpu_temperature_celsius{host="n1",uuid="b",gpu="1"}', values: 97x20}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_FAILURE{host="n2",gpu="0"}', values: 1x20}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_FAILURE{host="n2",gpu="1"}', values: 0x20}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_PENDING{host="n2",gpu="0"}', values: 0x20}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_PENDING{host="n2",gpu="1"}', values: 1x20}
+      - {series: 'DCGM_FI_DEV_RETIRED_PENDING{host="n3",gpu="0"}', values: 1x20}
+      - {series: 'DCGM_FI_DEV_RETIRED_PENDING{host="n3",gpu="1"}', values: 0x20}
+      - {series: 'DCGM_FI_DEV_CLOCK_THROTTLE_REASONS{host="n2",gpu="0"}', values: 8x20}
+      - {series: 'DCGM_FI_DEV_CLOCK_THROTTLE_REASONS{host="n2",gpu="1"}', values: 36x20}
+      - {series: 'DCGM_FI_DEV_CLOCK_THROTTLE_REASONS{host="n2",gpu="2"}', values: 128x20}
+      - {series: 'DCGM_FI_DEV_CLOCK_THROTTLE_REASONS{host="n2",gpu="3"}', values: 279x20} # all harmless bits
+      - {series: 'DCGM_FI_DEV_CLOCK_THROTTLE_REASONS{host="n2",gpu="4"}', values: 4x10 32x10}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: GpuHot
+        exp_alerts:
+          - exp_labels: {severity: warning, host: n1, uuid: b, gpu: "1"}
+            exp_annotations: {summary: "GPU 1 on n1 is at 97 °C"}
+      - eval_time: 15m
+        alertname: GpuRemapFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, host: n2, gpu: "0"}
+            exp_annotations: {summary: "GPU 0 on n2 could not replace a bad row of its memory; have it checked"}
+      - eval_time: 15m
+        alertname: GpuNeedsReset
+        exp_alerts:
+          - exp_labels: {severity: warning, host: n2, gpu: "1"}
+            exp_annotations: {summary: "GPU 1 on n2 uses bad memory until it is reset"}
+          - exp_labels: {severity: warning, host: n3, gpu: "0"}
+            exp_annotations: {summary: "GPU 0 on n3 uses bad memory until it is reset"}
+      - eval_time: 15m
+        alertname: GpuThrottled
+        exp_alerts:
+          - exp_labels: {severity: warning, host: n2, gpu: "0"}
+            exp_annotations: {summary: "GPU 0 on n2 is slowed down; check its cooling and power supply"}
+          - exp_labels: {severity: warning, host: n2, gpu: "1"}
+            exp_annotations: {summary: "GPU 1 on n2 is slowed down; check its cooling and power supply"}
+          - exp_labels: {severity: warning, host: n2, gpu: "2"}
+            exp_annotations: {summary: "GPU 2 on n2 is slowed down; check its cooling and power supply"}
+
+  - name: memory
+    interval: 1m
+    input_series:
+      - {series: 'node_edac_uncorrectable_errors_total{host="n1",controller="0"}', values: 2x80}
+      - {series: 'node_edac_uncorrectable_errors_total{host="n1",controller="1"}', values: 0x80}
+      - {series: 'node_edac_correctable_errors_total{host="n1",controller="0"}', values: 0+5x80}
+      - {series: 'node_edac_correctable_errors_total{host="n1",controller="1"}', values: 9000+1x80}
+      - {series: 'node_edac_correctable_errors_total{host="rebooted",controller="0"}', values: 9000x40 0x40}
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: MemoryErrors
+        exp_alerts:
+          - exp_labels: {severity: critical, host: n1, controller: "0"}
+            exp_annotations: {summary: "Memory controller 0 on n1 has had 2 uncorrected errors"}
+      - eval_time: 70m
+        alertname: MemoryWearing
+        exp_alerts:
+          - exp_labels: {severity: warning, host: n1, controller: "0"}
+            exp_annotations: {summary: "Memory controller 0 on n1 corrected 300 errors in an hour"}
+
+  - name: jobs on Lustre's servers
+    interval: 1m
+    input_series:
+      - {series: 'lustre_job_stats_total{host="m1",filesystem="s",component="mdt",jobid="7",operation="open"}', values: 0+360000x20}
+      - {series: 'lustre_job_stats_total{host="m2",filesystem="s",component="mdt",jobid="7",operation="close"}', values: 0+360000x20}
+      - {series: 'lustre_job_stats_total{host="m1",filesystem="s",component="mdt",jobid="8",operation="open"}', values: 0+360000x20}
+      - {series: 'lustre_job_stats_total{host="o1",filesystem="s",component="ost",jobid="8",operation="punch"}', values: 0+900000x20}
+      - {series: 'lustre_job_stats_total{host="m1",filesystem="s",component="mdt",jobid="other",operation="open"}', values: 0+900000x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: LustreMetadataStorm}
+      - eval_time: 18m
+        alertname: LustreMetadataStorm
+        exp_alerts:
+          - exp_labels: {severity: warning, filesystem: s, jobid: "7"}
+            exp_annotations: {summary: "Requests in the name of job 7 reach the metadata servers of s at 12k a second"}
+
   - name: a fault outlives its source, but not its cure
     interval: 1m
     input_series:

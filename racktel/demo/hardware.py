@@ -22,6 +22,8 @@ _SCRATCH = {"filesystem": "scratch"}
 _HOME = {"export": "files:/home", "protocol": "tcp"}
 _READS = _HOME | {"operation": "READ"}
 _GPU = {"gpu": "0", "uuid": "GPU-simulated"}
+_DCGM = {"gpu": "0", "UUID": "GPU-simulated"}
+_SERVED = _SCRATCH | {"component": "ost", "jobid": "simulated-reader"}
 
 # A gauge's usual value, or a counter's rise in a second. The sources' own declarations apply.
 _READINGS: list[tuple[str, float, dict[str, str]]] = [
@@ -37,6 +39,10 @@ _READINGS: list[tuple[str, float, dict[str, str]]] = [
     ("lustre.client.operations", 120, _SCRATCH | {"operation": "open"}),
     ("lustre.rpc.requests", 900, _SCRATCH | {"service": "ost"}),
     ("lustre.rpc.wait_time", 1.8, _SCRATCH | {"service": "ost"}),
+    ("lustre_job_read_bytes_total", 8e8, _SERVED),
+    ("lustre_job_write_bytes_total", 3e8, _SERVED),
+    ("lustre_job_write_samples_total", 75, _SERVED),
+    ("lustre_job_stats_total", 120, _SERVED | {"component": "mdt", "operation": "open"}),
     ("lnet.io", 8e8, {"direction": "receive"}),
     ("lnet.errors", 0, {}),
     ("node_mountstats_nfs_total_read_bytes_total", 2e6, _HOME),
@@ -44,6 +50,9 @@ _READINGS: list[tuple[str, float, dict[str, str]]] = [
     ("node_mountstats_nfs_operations_requests_total", 60, _READS),
     ("node_mountstats_nfs_operations_request_time_seconds_total", 0.1, _READS),
     ("node_mountstats_nfs_operations_major_timeouts_total", 0, _READS),
+    ("node_edac_correctable_errors_total", 0, {"controller": "0"}),
+    ("node_edac_uncorrectable_errors_total", 0, {"controller": "0"}),
+    ("gpu.info", 1, _GPU | {"model": "Simulated GPU"}),
     ("gpu.up", 1, _GPU),
     ("gpu.utilization", 0.8, _GPU),
     ("gpu.memory.usage", 52 * 2**30, _GPU),
@@ -52,6 +61,13 @@ _READINGS: list[tuple[str, float, dict[str, str]]] = [
     ("gpu.temperature", 61, _GPU),
     ("gpu.clock", 1.7e9, _GPU | {"domain": "sm"}),
     ("gpu.ecc.errors", 0, _GPU | {"type": "uncorrected"}),
+    ("gpu.ecc.errors", 0, _GPU | {"type": "corrected"}),
+    ("DCGM_FI_DEV_POWER_VIOLATION", 5e7, _DCGM),
+    ("DCGM_FI_DEV_THERMAL_VIOLATION", 0, _DCGM),
+    ("DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", 0, _DCGM),
+    ("DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS", 0, _DCGM),
+    ("DCGM_FI_DEV_ROW_REMAP_PENDING", 0, _DCGM),
+    ("DCGM_FI_DEV_ROW_REMAP_FAILURE", 0, _DCGM),
 ]
 
 
@@ -64,7 +80,7 @@ class SimulatedHardware:
     }
 
     def __init__(self) -> None:
-        sources = [registry.load("receivers", name) for name in ("hpc", "nvidia")]
+        sources = [registry.load("receivers", name) for name in ("hpc", "nvidia", "lustre_jobs")]
         self._metrics = {metric.name: metric for one in sources for metric in one.metrics}
         self._began = time.monotonic()
 

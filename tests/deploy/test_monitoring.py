@@ -63,7 +63,7 @@ def test_no_alert_fires_for_an_empty_site_and_the_manual_names_each(tmp_path):
 def test_rules_and_panels_name_only_series_that_are_reported():
     text = (RULES / "alerts.yml").read_text() + (RULES / "recording.yml").read_text()
     text += " ".join(t["expr"] for b in BOARDS.values() for p in b["panels"] for t in p["targets"])
-    sources = "cpu|mem|net|disk|diskio|system|gpu|spdk|redfish|node|lustre|lnet|infiniband"
+    sources = "cpu|mem|net|disk|diskio|system|gpu|spdk|redfish|node|lustre|lnet|infiniband|DCGM"
     used = set(re.findall(rf"(?<![:\w])((?:{sources})_\w+)(?![:\w])", text))
     reported = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/reference.md").read_text(), re.M))
     assert len(used) > 60 and used - reported == set()
@@ -103,6 +103,17 @@ def counted(metric, label, names):
                 'system_disk_stacked{cluster="a",host="n",name="drbd0"} 1x10',
             ],
             2,
+        ),
+        (
+            "gpus",
+            "GPUs",
+            [
+                'gpu_info{cluster="a",host="amd",gpu="0",pci_bus_id="0000:c1:00.0"} 1x10',
+                'gpu_info{cluster="a",host="nvidia",gpu="0"} 1x10',
+                'gpu_up{cluster="a",host="nvidia",gpu="0"} 1x10',
+                'gpu_up{cluster="a",host="nvidia",gpu="1"} 0x10',
+            ],
+            3,
         ),
         (
             "spdk",
