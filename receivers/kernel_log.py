@@ -74,7 +74,8 @@ class KernelLogReceiver(LogFollower[KernelLogSettings]):
         except OSError as error:
             is_denied = isinstance(error, PermissionError)
             hint = "; it needs CAP_SYSLOG (systemd: the drop-in kernel-log.conf)" * is_denied
-            self.log.info("skipped: cannot read %s: %s%s", root / "dev/kmsg", error.strerror, hint)
+            self.stats.skipped = f"cannot read {root / 'dev/kmsg'}: {error.strerror}{hint}"
+            self.log.info("skipped: %s", self.stats.skipped)
             return
         self._boot, saved = boot_id(root), None
         try:

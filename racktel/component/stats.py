@@ -27,6 +27,7 @@ class Stats:
         self.last_error = ""
         self.last_error_at = 0.0
         self.failing = ""  # why it cannot work now, for a component that is not polled
+        self.skipped = ""  # likewise, why it has nothing to read on this host
         self._recent: dict[tuple[str, str], tuple[float, str]] = {}  # by reason and sender
         self.losses = SenderLosses()
         self.rates = SenderRates()

@@ -61,6 +61,7 @@ def _component(place: Place, member: Member) -> dict[str, Any]:
         "last_error": stats.last_error,
         "last_error_at": stats.last_error_at or None,
         "failing": stats.failing,
+        "skipped": stats.skipped,
         "losing": stats.recent_losses(),
         "busiest": stats.rates.busiest(_SENDERS_NAMED),
         "losses": stats.losses.worst(_SENDERS_NAMED),

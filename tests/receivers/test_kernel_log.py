@@ -78,3 +78,4 @@ async def test_it_starts_without_the_device_or_a_place_for_its_position(tmp_path
     await until(lambda: len(records(receiver)) == 2 * has_device)
     await receiver.stop()
     assert not receiver.stats.errors
+    assert ("cannot read" in receiver.stats.skipped) != has_device

@@ -158,7 +158,7 @@ def _cells(component: dict[str, Any]) -> tuple[Any, ...]:
         state = f"{targets['failing']} of {polled} failing" if polled > 1 else "failing"
     elif kinds := {one.kind for one in problems_of(component)}:
         state = "dropping" if kinds == {"dropping"} else "failing"
-    elif targets and not targets["up"]:
+    elif component.get("skipped") or (targets and not targets["up"]):
         state = "skipped"
     counts = (
         sum(component["items"].get("refused", {}).values()),
@@ -194,6 +194,8 @@ def _notes(component: dict[str, Any], now: float) -> Iterator[str]:
         yield f"{one['endpoint']} is {one['state']}{since or ''}"
     for reason, counts in component["dropped"].items():
         yield f"dropped {sum(counts.values()):,} ({reason})"
+    if why := component.get("skipped"):
+        yield f"skipped: {why}"
     targets = component.get("targets", {})
     for word, key in ("failing", "why_failing"), ("skipped", "why_absent"):
         for target, why in targets.get(key, {}).items():

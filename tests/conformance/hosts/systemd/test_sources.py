@@ -1,6 +1,7 @@
 """Every source inside the unit's sandbox: the same as outside it, or denied with its remedy."""
 
 import json
+import re
 
 import pytest
 
@@ -101,6 +102,21 @@ def test_energy_counters_are_denied_with_their_remedy_and_read_with_it(service):
     assert not [name for name, _ in service.metrics() if "joules" in name]
     service.start(site, ["root-only-files"])
     patiently(lambda: sample(service.metrics(), "node_rapl_package_joules_total") == 5)
+
+
+@pytest.mark.thorough
+def test_the_kernels_log_is_denied_with_its_remedy_and_makes_events_once_it_can_be_read(service):
+    """A file stands in for the device, which the test host may not open."""
+    service.sh("install -D -m 600 /dev/null /opt/simulated/dev/kmsg")
+    site = "receivers: {kernel_log: {root_path: /opt/simulated}}"
+    service.start(site)
+    printed = service.sh("racktel status")
+    assert re.search(r"kernel_log .* skipped\n", printed) and "kernel-log.conf" in printed
+    service.sh("chmod 644 /opt/simulated/dev/kmsg")
+    service.start(site, ["kernel-log"])
+    line = "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus."
+    service.sh(f"echo '4,7,1,-;{line}' >>/opt/simulated/dev/kmsg")
+    patiently(lambda: "gpu_lost" in service.sh("racktel logs --json"))
 
 
 @pytest.mark.thorough
