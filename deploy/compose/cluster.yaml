@@ -2,9 +2,10 @@
 receivers:
   otlp:
     protocols:
-      http: {endpoint: "0.0.0.0:4338"}
+      http: {endpoint: "0.0.0.0:4338", include_metadata: true} # for log_labels
 
 processors:
+  log_labels: {behind_nodes: true}
   resourcedetection: {detectors: [cluster], cluster_name: demo}
 
 exporters:
@@ -31,7 +32,7 @@ exporters:
     headers:
       Authorization: ${env:RACKTEL_BACKEND_AUTHORIZATION:-}
     sending_queue: {storage: file_storage}
-  # The stack has no store for logs: without a backend, each batch is one line in this log.
+  # Of logs, the stack keeps only events: without a backend, each batch is one line in this log.
   debug:
     sampling_initial: 1
     sampling_thereafter: 0
@@ -53,5 +54,8 @@ service:
       receivers: [otlp]
       processors: [resourcedetection]
       exporters: [prometheus_remote_write, influxdb, job_store, otlp_http/backend]
-    logs: {receivers: [otlp], exporters: [debug, otlp_http/backend]}
+    logs:
+      receivers: [otlp]
+      processors: [resourcedetection, log_labels]
+      exporters: [debug, job_store, otlp_http/backend]
     traces: {receivers: [otlp], exporters: [debug, otlp_http/jaeger, otlp_http/backend]}

@@ -27,8 +27,10 @@ receivers:
     tls:
       ca_file: ${env:RACKTEL_BMC_CA_FILE:-}
       insecure_skip_verify: ${env:RACKTEL_BMC_SKIP_VERIFY:-false}
+  events: {storage: file_storage}
 
 processors:
+  log_labels: {} # only `events` may make events
   rollup: {}
   resource/simulated-spdk:
     unless: ${env:RACKTEL_REAL_SPDK:-}
@@ -63,5 +65,9 @@ service:
       receivers: [redfish]
       processors: [resource/simulated-bmc]
       exporters: [otlp_http/cluster]
-    logs: {receivers: [otlp], exporters: [otlp_http/cluster]}
+    logs: {receivers: [otlp, events], processors: [log_labels], exporters: [otlp_http/cluster]}
+    logs/bmc:
+      receivers: [redfish]
+      processors: [resource/simulated-bmc, log_labels]
+      exporters: [otlp_http/cluster]
     traces: {receivers: [otlp], exporters: [otlp_http/cluster]}

@@ -4,8 +4,10 @@ receivers:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
   daos:
     collection_interval: ${env:RACKTEL_INTERVAL:-10s}
+  events: {storage: file_storage}
 
 processors:
+  log_labels: {} # the cluster tier takes events only from a node that has it
   rollup: {}
   resource/simulated:
     attributes: [{key: racktel.simulated, value: true, action: upsert}]
@@ -29,3 +31,4 @@ service:
       receivers: [daos]
       processors: [resource/simulated, rollup]
       exporters: [otlp_http/cluster]
+    logs: {receivers: [events], processors: [log_labels], exporters: [otlp_http/cluster]}

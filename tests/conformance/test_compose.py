@@ -222,4 +222,4 @@ def test_the_override_file_calls_only_the_mockup_simulated(stack, bmc, simulated
     files = "-f", "deploy/docker-compose.yml", "-f", "deploy/docker-compose.real.yml"
     command = "run", "--rm", "--no-deps", "node1", "validate", "/etc/racktel/node1.yaml"
     printed = stack.compose(*files, *command, RACKTEL_BMC=bmc)
-    assert re.findall(r"-> resource/simulated-(\w+)", printed) == simulated
+    assert set(re.findall(r"-> resource/simulated-(\w+)", printed)) == set(simulated)

@@ -1,5 +1,11 @@
 # Merged over the cluster tier. While the database is away, jobs' data waits on the replica's disk,
 # and metrics go on.
+receivers:
+  otlp:
+    protocols:
+      http: {include_metadata: true}  # for log_labels
+processors:
+  log_labels: {behind_nodes: true}
 exporters:
   job_store:
     url: ${env:RACKTEL_JOBS_DB}
@@ -20,4 +26,8 @@ service:
     metrics/jobs:
       receivers: [otlp]
       processors: [memory_limiter, job_labels]
+      exporters: [job_store]
+    logs/events:
+      receivers: [otlp]
+      processors: [memory_limiter, log_labels]
       exporters: [job_store]
