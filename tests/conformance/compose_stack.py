@@ -34,6 +34,8 @@ class Stack:
 
     def up(self):
         self.down()  # whatever an interrupted run left
+        self.docker("image", "rm", "--force", "racktel:local")
+        self.docker("image", "prune", "--force")
         for service, steps in _STAND_INS.items():
             image = self.services[service]["image"]
             self.docker("build", "-t", image, "-", input=f"FROM stand-in:debian\n{steps}\n")
@@ -42,6 +44,5 @@ class Stack:
         self.compose("up", "--wait", "--wait-timeout", "240", "--no-build", *wanted)
 
     def down(self):
+        """The image's layers stay, so the Kubernetes tests need not build them again."""
         self.compose("down", "--volumes", "--remove-orphans", "--timeout", "1")
-        self.docker("image", "rm", "--force", "racktel:local")
-        self.docker("image", "prune", "--force")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
@@ -24,14 +25,26 @@ def copy_project(folder):
     files = "pyproject.toml constraints.txt README.md LICENSE compose.yaml .dockerignore"
     for name in files.split():
         shutil.copy(ROOT / name, folder)
+    shutil.copytree(_wheels(), folder / "deploy/wheels", dirs_exist_ok=True)
+
+
+def _wheels():
+    """They are downloaded once for each list of dependencies."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = project["dependencies"] + project["optional-dependencies"]["postgres"]
     # The stand-in is this machine's Debian, whose Python may not be the one that runs the tests.
-    run(
-        *(sys.executable, "-m", "pip", "--python", "/usr/bin/python3", "download", "-q"),
-        *("--only-binary=:all:", "-c", ROOT / "constraints.txt"),
-        *("-d", folder / "deploy/wheels", "setuptools", *needed),
-    )
+    python, constraints = "/usr/bin/python3", ROOT / "constraints.txt"
+    inputs = repr((needed, constraints.read_text(), run(python, "-V")))
+    kept = ROOT / "build/test-wheels" / hashlib.sha256(inputs.encode()).hexdigest()[:16]
+    if not kept.exists():
+        shutil.rmtree(kept.parent, ignore_errors=True)
+        run(
+            *(sys.executable, "-m", "pip", "--python", python, "download", "-q"),
+            *("--only-binary=:all:", "-c", constraints),
+            *("-d", kept.with_suffix(".part"), "setuptools", *needed),
+        )
+        kept.with_suffix(".part").rename(kept)
+    return kept
 
 
 def run(*command, **options):

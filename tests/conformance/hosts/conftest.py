@@ -5,6 +5,7 @@ RACKTEL_TEST_HOSTS chooses them: `core`, or `all` to add those marked `thorough`
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,9 +25,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def project(tmp_path_factory):
+def hosts_prepared():
+    """A future. These downloads run beside those of the project's wheels."""
+    test_host = shared("docker", "test-host")
+    if os.geteuid():
+        unavailable("root, for a private Docker engine")
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit(run, test_host, "prepare")
+
+
+@pytest.fixture(scope="session")
+def project(hosts_prepared, tmp_path_factory):
     """This tree with its wheels, and the release's in the folder `release`."""
-    shared()
     folder = tmp_path_factory.mktemp("project")
     copy_project(folder)
     archive = folder / "release.tar"
@@ -40,9 +50,17 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def engine(project):  # downloads come first: the engine's network has no way out
-    if os.geteuid():
-        unavailable("root, for a private Docker engine")
-    run(shared("docker", "test-host"), "prepare")
+def engine(project, hosts_prepared):  # downloads come first: the engine's network has no way out
+    hosts_prepared.result()
     with private_engine() as environment:
         yield environment
+
+
+@pytest.fixture(scope="session")
+def chores(engine):
+    """Calls a function in the background, to clean up while the next tests run."""
+    started = []
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda *call, **options: started.append(pool.submit(*call, **options))
+    for chore in started:
+        chore.result()

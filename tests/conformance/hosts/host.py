@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import os
 import re
 import subprocess
@@ -24,7 +25,8 @@ def manual(page, heading, number=0):
 
 def patiently(check, seconds=180):
     """As `eventually`, with rests between the tries: each starts programs."""
-    return eventually(lambda: time.sleep(1) or check(), seconds)
+    rests = itertools.chain([0], itertools.repeat(1))
+    return eventually(lambda: time.sleep(next(rests)) or check(), seconds)
 
 
 class Host:
@@ -67,7 +69,7 @@ class Host:
 
 
 @contextlib.contextmanager
-def booted(kind, engine, project, *arguments, **variables):
+def booted(kind, engine, chores, project, *arguments, **variables):
     """With RACKTEL_TEST_KEEP set it is left running, to be looked into."""
     host = Host(f"{kind}-{os.getpid()}", engine)
     try:
@@ -77,4 +79,4 @@ def booted(kind, engine, project, *arguments, **variables):
         yield host
     finally:
         if not os.environ.get("RACKTEL_TEST_KEEP"):
-            host.docker("rm", "--force", "--volumes", host.name)
+            chores(host.docker, "rm", "--force", "--volumes", host.name)

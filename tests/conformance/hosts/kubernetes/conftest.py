@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -51,12 +52,13 @@ def build_postgres(folder, engine):
 
 
 @pytest.fixture(scope="package")
-def kubernetes(engine, project, tmp_path_factory):
+def kubernetes(engine, chores, project, tmp_path_factory):
     """An empty cluster that has the images `racktel:local` and PostgreSQL's."""
     build = "docker build -q -f deploy/Dockerfile -t racktel:local ."
-    run(*build.split(), "--build-arg=BASE_IMAGE=stand-in:debian", cwd=project, env=engine)
-    postgres = build_postgres(tmp_path_factory.mktemp("postgres"), engine)
-    with booted("kubernetes", engine, project, "racktel:local", postgres) as host:
+    with ThreadPoolExecutor() as pool:
+        postgres = pool.submit(build_postgres, tmp_path_factory.mktemp("postgres"), engine)
+        run(*build.split(), "--build-arg=BASE_IMAGE=stand-in:debian", cwd=project, env=engine)
+    with booted("kubernetes", engine, chores, project, "racktel:local", postgres.result()) as host:
         yield host
         print(host.attempt("kubectl get pods -A; kubectl get events -A | tail -40").stdout)
-    run("docker", "image", "prune", "--force", env=engine)
+    chores(run, "docker", "image", "prune", "--force", env=engine)

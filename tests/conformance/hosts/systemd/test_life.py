@@ -133,7 +133,7 @@ def released(service):
     service.sh("""
         systemctl stop racktel
         if [ ! -e /opt/release ]; then
-            cp -a /opt/racktel /opt/release
+            cp -al /opt/racktel /opt/release
             /opt/release/bin/python -m pip install -q --force-reinstall --no-deps ./release
         fi
         mv /opt/racktel /opt/this-tree && cp -al /opt/release /opt/racktel
@@ -150,7 +150,8 @@ def released(service):
 
 
 def upgrade(host):
-    host.sh(manual("upgrading.md", "Upgrade", 0) + manual("upgrading.md", "Upgrade", 1))
+    commands = manual("upgrading.md", "Upgrade", 0) + manual("upgrading.md", "Upgrade", 1)
+    host.sh(f"export PIP_COMPILE=0\n{commands}")  # compiling unused modules is most of an install
     assert "reloaded" in host.sh("racktel reload")  # which the release cannot
 
 
