@@ -174,6 +174,16 @@ services:
       RACKTEL_BACKEND_AUTHORIZATION: ${RACKTEL_BACKEND_AUTHORIZATION:-}
       RACKTEL_PORTAL_PASSWORD: ${RACKTEL_PORTAL_PASSWORD:-racktel}
       RACKTEL_JAEGER: ${RACKTEL_JAEGER-http://jaeger:4318}
+      # For mail; each is passed on only if it is set.
+      RACKTEL_MAIL_FROM:
+      RACKTEL_MAIL_DOMAIN:
+      RACKTEL_SMTP:
+      RACKTEL_SMTP_USERNAME:
+      RACKTEL_SMTP_PASSWORD:
+      RACKTEL_SMTP_CA_FILE:
+      RACKTEL_MAIL_DIGEST:
+      RACKTEL_MAIL_ALERTS:
+      RACKTEL_ALERT_WEBHOOK:
     dns: [] # RACKTEL_BACKEND is outside
     depends_on:
       <<: *built

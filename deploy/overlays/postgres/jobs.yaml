@@ -20,8 +20,22 @@ extensions:
     tls: {cert_file: "${env:RACKTEL_TLS_CERT}", key_file: "${env:RACKTEL_TLS_KEY}"}
     auth: {authenticator: basicauth}
     administrators: [admin]
+  job_mail:  # silent until its variables are set; see docs/mail.md
+    url: ${env:RACKTEL_JOBS_DB}
+    sender: ${env:RACKTEL_MAIL_FROM:-}
+    domain: ${env:RACKTEL_MAIL_DOMAIN:-}
+    smtp:
+      url: ${env:RACKTEL_SMTP:-smtp://localhost}
+      username: ${env:RACKTEL_SMTP_USERNAME:-}
+      password: ${env:RACKTEL_SMTP_PASSWORD:-}
+      tls: {ca_file: "${env:RACKTEL_SMTP_CA_FILE:-}"}
+    digest:
+      enabled: ${env:RACKTEL_MAIL_DIGEST:-false}
+    alerts:
+      owner: ${env:RACKTEL_MAIL_ALERTS:-false}
+      webhook: ${env:RACKTEL_ALERT_WEBHOOK:-}
 service:
-  extensions: [file_storage, health_check, basicauth, portal]
+  extensions: [file_storage, health_check, basicauth, portal, job_mail]
   pipelines:
     metrics/jobs:
       receivers: [otlp]
