@@ -41,7 +41,11 @@ def _nfs(metric: str, where: Callable[[SeriesLabels], bool] = lambda labels: Tru
 
 
 def _daos(metric: str) -> Feed:
-    return Feed(metric, part=lambda labels: f"{DAOS}:{labels.get('pool')}")
+    return Feed(
+        metric,
+        where=lambda labels: "pool" in labels,
+        part=lambda labels: f"{DAOS}:{labels['pool']}",
+    )
 
 
 def _daos_latency(field: str, scale: float) -> list[Feed]:

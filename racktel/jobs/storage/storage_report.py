@@ -20,7 +20,7 @@ from racktel.jobs.file_systems import (
     StorageReport,
 )
 from racktel.jobs.identity import storable
-from racktel.jobs.model import JobFilter
+from racktel.jobs.model import RUNNING, JobFilter
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import same_cluster
 from racktel.jobs.storage.file_system_uses import BLOCK, use_in
@@ -83,7 +83,7 @@ def _named(column: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:
 
 
 def _ranked(asked: _Asked, name: str, cluster: str, since: float, until: float) -> _Ranked:
-    columns = _c.data, *jobs.c[*_FACTS, "simulated"], asked.listed.label("is_listed")
+    columns = _c.data, *jobs.c[*_FACTS, "simulated", "state"], asked.listed.label("is_listed")
     query = sa.select(*columns).join(jobs, jobs.c.key == _c.job)
     query = query.where(_c.file_system == name, _c.until > since, _c.since < until)
     rows: list[tuple[Any, bool, bool]] = []
@@ -94,8 +94,8 @@ def _ranked(asked: _Asked, name: str, cluster: str, since: float, until: float) 
             raise ConfigError(f"over {MAX_USES:,} jobs used {name} then; ask for a shorter time")
         use = use_in(name, row.data)
         means = use.mean(since, until)
-        rows.append((row[1:-2], row.simulated, row.is_listed))
-        rates.append(means[OWN] * _presence(use, since, until))
+        rows.append((row[1:-3], row.simulated, row.is_listed))
+        rates.append(means[OWN] * _presence(use, row.state == RUNNING, since, until))
         waits.append(latencies(means))
     table = np.array(rates).reshape(-1, 3)
     totals = np.nansum(table, axis=0)
@@ -112,9 +112,10 @@ def _ranked(asked: _Asked, name: str, cluster: str, since: float, until: float) 
     return _Ranked(whole, listed)
 
 
-def _presence(use: FileSystemUse, since: float, until: float) -> float:
-    """The share of that time in which it ran, so that jobs' rates add up."""
-    return float(min(use.edges[-1], until) - max(use.edges[0], since)) / (until - since)
+def _presence(use: FileSystemUse, is_running: bool, since: float, until: float) -> float:
+    """The share of that time in which it ran, so that jobs' rates add up. A summary lags behind."""
+    last = until if is_running else min(use.edges[-1], until)
+    return float(last - max(use.edges[0], since)) / (until - since)
 
 
 def _known(values: Iterable[Any]) -> list[float | None]:

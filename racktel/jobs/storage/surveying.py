@@ -36,13 +36,15 @@ def survey_due(
 
     With `problems`, a survey that fails is noted there and given up, and the others go on.
     """
+    rule = rules.by_name.get("storage_contention")
+    settings = rule.settings if rule else ContentionSettings()
     due, began, done = surveys_due.c, time.monotonic(), 0
     query = sa.select(due.file_system, due.block).group_by(due.file_system, due.block)
     with database.reading() as connection:
         waiting = connection.execute(query.order_by(sa.func.min(due.key))).all()
     for name, block in waiting:
         try:
-            _survey_block(database, name, block, rules.by_name["storage_contention"].settings)
+            _survey_block(database, name, block, settings)
         except Exception as error:
             if problems is None or isinstance(error, StoreError):
                 raise

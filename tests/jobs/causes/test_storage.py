@@ -26,18 +26,27 @@ WHOLE = JobFilter(since=SINCE, until=SINCE + 2400)
 MDC = ("filesystem", "scratch"), ("service", "mdc")
 
 
-def run(id, user, calls, cores=(16, 16), latency=(0.001, 0.02), busy=STORM, slow=STORM):
-    """Forty minutes on a node of its own. Each pair is for calm minutes, and for the others."""
+def run(
+    id,
+    user,
+    calls,
+    cores=(16, 16),
+    latency=(0.001, 0.02),
+    busy=STORM,
+    slow=STORM,
+    minutes=range(41),
+):
+    """On a node of its own. Each pair is for calm minutes, and for the others."""
     batches, used, asked, waited = [], 0.0, 0.0, 0.0
-    for minute in range(41):
+    for minute in minutes:
         values = {
             ("job.info", ("user", user), ("name", f"{user}-job"), ("shared", "false")): 1,
-            "job.start_time": SINCE,
+            "job.start_time": SINCE + 60 * minutes[0],
             "job.cpu.time": used,
             "job.cpu.count": 16,
             ("lustre.rpc.requests", *MDC): asked,
             ("lustre.rpc.wait_time", *MDC): waited,
-        } | ({"job.end_time": SINCE + 2400} if minute == 40 else {})
+        } | ({"job.end_time": SINCE + 60 * minute} if minute == minutes[-1] else {})
         batches.append(batch({"host.name": f"n{id}", "job.id": id}, SINCE + 60 * minute, values))
         used += 60 * cores[minute in busy]
         asked += 60 * calls[minute in busy]
@@ -107,6 +116,21 @@ def test_a_job_that_slows_only_itself_or_harms_nobody_is_not_named(quick):
     assert take(quick, calm, run("8", "eve", (10, 900))) == {} and causes(quick) == []
     light = [*run("3", "cy", (2, 2)), *run("4", "di", (2, 2))]
     assert take(quick, light) == {} and causes(quick) == [("unknown", [])]
+
+
+def test_a_short_job_is_found_by_its_victims_thinned_samples(quick):
+    times = {"busy": range(-600, -560), "slow": range(-600, -560)}
+    days = [run(id, id, (300, 45), (16, 1), minutes=range(-1200, 1), **times) for id in "12"]
+    found = take(quick, *days, run("9", "eve", (10, 9000), minutes=range(-603, -558), **times))
+    suffered = ["storage_contention"]
+    assert found == {"1": suffered, "2": suffered, "9": ["storage_overload"]}
+
+
+def test_a_storm_is_told_while_it_lasts(quick):
+    found = take(quick, VICTIMS[:23], VICTIMS[41:64], HOG[:22])
+    assert found["1"] == ["storage_contention"] and found["31337"] == ["storage_overload"]
+    [load] = quick.storage(JobFilter(since=SINCE + 960), now=SINCE + 1500).file_systems
+    assert load.jobs[0].metadata_rate == pytest.approx(9000)
 
 
 def test_a_servers_late_event_clears_the_job(tmp_path):
