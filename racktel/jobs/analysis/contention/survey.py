@@ -50,6 +50,7 @@ class Surveyed(NamedTuple):
 
 
 class _Harm(NamedTuple):
+    service: str
     latency: float
     usual: float
     speed: float | None
@@ -164,7 +165,8 @@ def _harm(user: User, spell: Spell, usual: Floats, settings: ContentionSettings)
     if rise.max() < settings.rise or not during[UseRow.MOST_WAIT] >= settings.least_waiting:
         return None
     service = int(rise.argmax())
-    harm = _Harm(float(latencies(during)[service]), float(reference[service]), None)
+    seen = float(latencies(during)[service]), float(reference[service])
+    harm = _Harm(SERVICES[service], *seen, None)
     is_alone = bool(np.isfinite(during[CLIENT]).any()) and np.allclose(
         np.nan_to_num(during[OWN]), np.nan_to_num(during[CLIENT]), rtol=0.3
     )
@@ -211,15 +213,15 @@ def _surveyed(
     latency, usual_latency = np.nan_to_num(np.nanmedian(pairs, axis=0)).tolist()
     if found.loads and not harms:  # a job that harmed nobody is not named
         found = Blame(evidence="No job is known to have been slowed by it.")
-    when = name, spell.since, spell.until, spell.blur, SERVICES[service]
+    when = name, spell.since, spell.until, spell.blur
     why = found.cause, found.evidence
     involved = {
-        key: Involvement(*when, harm.latency, harm.usual, *why, speed=harm.speed)
+        key: Involvement(*when, harm.service, harm.latency, harm.usual, *why, speed=harm.speed)
         for key, harm in harms.items()
     }
     for key, load in found.loads.items():
         involved[key] = Involvement(
-            *when, latency, usual_latency, *why, True, None, load, len(harms)
+            *when, SERVICES[service], latency, usual_latency, *why, True, None, load, len(harms)
         )
     host, part = (found.event.host, found.event.part) if found.event else ("", "")
     about = spell.since, spell.until, SERVICES[service], latency, usual_latency, *why, len(harms)
