@@ -16,7 +16,7 @@ class ContentionSettings(Settings):
     )
     shortest: Duration = setting("No slowdown is shorter than this.", default=Duration(180))
     least_waiting: float = setting(
-        "A job suffers only if one of its nodes waits this many seconds a second.", default=0.2
+        "A job suffers only if one of its nodes waits this many seconds a second.", default=0.1
     )
     servers: dict[str, str] = setting(
         "The hosts that serve a file system, as in `{'lustre:scratch': 'oss[1-8],mds1'}`.",

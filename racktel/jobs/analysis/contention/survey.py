@@ -180,7 +180,7 @@ def _harm(user: User, spell: Spell, usual: Floats, settings: ContentionSettings)
     if work <= (_SLOWED_WORK if is_alone else _SLOWED_BESIDE_OTHERS):
         return harm._replace(speed=float(work))
     # A rank that waits in MPI keeps its core busy, so the CPUs need not show it.
-    requests = (during[COUNTED] / level[COUNTED])[service]
+    requests = (during[COUNTED] / np.fmin.reduce(others)[COUNTED])[service]
     is_held_up = is_alone and requests <= _SLOWED_REQUESTS
     return harm._replace(speed=float(requests)) if is_held_up else None
 
