@@ -9,7 +9,7 @@ from collections.abc import Callable
 from racktel.component.stats import Stats
 from racktel.errors import RacktelError
 from racktel.model.signal import Signal
-from racktel.net.address import split_address
+from racktel.net.address import LOW_PORT_REMEDY, split_address
 
 LARGEST_PACKET = 65_535
 
@@ -51,6 +51,8 @@ class DatagramListener:
                     failures.append(error)
         if failures or not self._sockets:
             cause = failures[0].strerror if failures else "no such address"
+            if failures and isinstance(failures[0], PermissionError):
+                cause = f"{cause}; {LOW_PORT_REMEDY}"
             raise RacktelError(f"cannot listen on {endpoint}: {cause}")
 
     def bind(self, family: int, address: str | tuple[str, int]) -> socket.socket:

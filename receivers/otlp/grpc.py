@@ -14,7 +14,7 @@ from racktel.component.budget import COPIES, Claim, Pool
 from racktel.model.decoding import decoding
 from racktel.model.schema import grpc_service
 from racktel.net.acceptor import descriptors_set_aside
-from racktel.net.address import join_address, split_address
+from racktel.net.address import LOW_PORT_REMEDY, join_address, split_address
 from racktel.net.auth import authenticator, make_origin
 from racktel.net.grpc_connections import keep_room
 from racktel.net.grpc_reads import WINDOW_OPTIONS, MessageReader
@@ -89,6 +89,8 @@ class OtlpGrpcServer:
             self.port = self._bind(server, join_address(host, port))
         except RuntimeError:
             cause = "the address is in use, or not one of this machine's"
+            if 0 < port < 1024:  # gRPC does not say why
+                cause += f"; or {LOW_PORT_REMEDY}"
             raise RacktelError(f"cannot listen on {settings.endpoint}: {cause}") from None
         self._server = server
         await server.start()

@@ -144,7 +144,8 @@ def released(service):
     yield
     service.sh("""
         systemctl stop racktel
-        rm -rf /opt/racktel /opt/racktel.previous /opt/racktel-2*; mv /opt/this-tree /opt/racktel
+        spent=$(mktemp -d /opt/spent.XXXX); mv /opt/racktel* $spent; mv /opt/this-tree /opt/racktel
+        systemd-run rm -rf $spent  # which is slow, so the next test does not wait for it
         cp deploy/systemd/racktel.service /etc/systemd/system/; cat /root/hosts >/etc/hosts
     """)
 

@@ -120,13 +120,17 @@ def test_the_kernels_log_is_denied_with_its_remedy_and_makes_events_once_it_can_
 
 
 @pytest.mark.thorough
-def test_a_low_port_is_refused_with_its_remedy_and_opened_with_it(service):
-    variables = {"RACKTEL_SYSLOG": "localhost:514", "RACKTEL_CLUSTER": "http://127.0.0.1:5000"}
+@pytest.mark.parametrize(
+    "protocol, variable",
+    [("UDP", "RACKTEL_SYSLOG"), ("HTTP", "RACKTEL_OTLP_HTTP"), ("gRPC", "RACKTEL_OTLP_GRPC")],
+)
+def test_a_low_port_is_refused_with_its_remedy_and_opened_with_it(service, protocol, variable):
+    variables = {variable: "localhost:514", "RACKTEL_CLUSTER": "http://127.0.0.1:5000"}
     service.configure(**variables)
     assert service.host.attempt("systemctl start racktel").returncode == 1
-    patiently(lambda: "low-ports.conf" in service.sh("journalctl -u racktel"))
+    service.says("low-ports.conf")
     service.start(drop_ins=["low-ports"], **variables)
-    service.says("listening for UDP on localhost:514")
+    service.says(f"listening for {protocol} on localhost:514")
 
 
 @pytest.mark.thorough
