@@ -16,6 +16,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from racktel.errors import BadData, ConfigError, RacktelError
 from racktel.jobs.storage import migrations, older_schema, schema
+from racktel.system.paths import create_for_the_service, state_directory, why_not_writable
 from racktel.system.state_files import require_device
 
 URL_VARIABLE = "RACKTEL_JOBS_DB"
@@ -33,6 +34,7 @@ _CONNECTION = {
 # Compiling a query takes PostgreSQL longer than it saves. And it expects far more groups than
 # there are, so it would sort the jobs instead of hashing them.
 _FOR_TOTALS = ("jit", "off"), ("enable_sort", "off"), ("work_mem", "64MB")
+_DENIED = "SQLITE_CANTOPEN", "SQLITE_READONLY"
 _ABOUT_THE_DATA = ("22", "54")  # classes of SQLSTATE: a bad value, and one past a limit
 
 
@@ -48,8 +50,6 @@ def resolve_url(text: str) -> sa.URL:
     """From a URL, a file name, or nothing."""
     text = text or os.environ.get(URL_VARIABLE, "")
     if not text:
-        from racktel.system.paths import state_directory
-
         text = os.path.join(state_directory(), "jobs.db")
     if "://" not in text:
         return sa.URL.create("sqlite", database=os.path.expanduser(text))
@@ -202,6 +202,7 @@ class Database:
             if not self._create:
                 raise self._missing()
             Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+            create_for_the_service(Path(self.name))
         with self._connection() as connection:
             found = schema.stored_version(connection)
             if not found and not self._create:
@@ -238,6 +239,8 @@ class Database:
             raise StoreError(f"job store {self.name}: all connections are busy") from None
         except sa.exc.DBAPIError as error:  # its own text would quote the statement's values
             cause = " ".join(str(error.orig).split())[:300]
+            if getattr(error.orig, "sqlite_errorname", "").startswith(_DENIED):
+                cause += why_not_writable(Path(self.name))
             kind = Unstorable if _is_about_the_data(error) else StoreError
             raise kind(f"job store {self.name}: {cause}") from error
 

@@ -1,4 +1,4 @@
-"""Sign-in, the site's rules and mail, inside the cluster tier's sandbox."""
+"""Sign-in, the site's rules, mail and the job store's place, inside the cluster tier's sandbox."""
 
 import json
 
@@ -15,6 +15,9 @@ EAGER_DIGEST = """
 extensions:
   job_mail:
     digest: {interval: 1s, wasted_core_hours: 0.01, wasted_percent: 1}
+"""
+SACCT = """JobID|User|State|Start|End|NodeList|AllocCPUS
+5|user1|COMPLETED|2026-01-05T10:00:00|2026-01-05T11:00:00|n1|4
 """
 SETTINGS = {
     "RACKTEL_TIER": "cluster",
@@ -61,3 +64,22 @@ def test_a_user_signs_in_and_is_mailed_a_finding_of_the_sites(service, munged_an
     assert host.attempt("systemctl reload racktel").returncode == 1
     assert "rules.yaml: Permission denied" in service.show("StatusText")
     host.sh("rm /etc/racktel/rules.yaml")
+
+
+def test_the_tier_writes_to_a_store_that_root_began_with_an_import(service):
+    service.start(drop_ins=["cluster-tier"], RACKTEL_TIER="cluster")
+    service.configure(drop_ins=["cluster-tier"], RACKTEL_TIER="cluster")
+    service.host.write("/root/sacct.txt", SACCT)
+    service.sh("racktel jobs import /root/sacct.txt; systemctl start racktel")
+    service.host.send_job("101", "http://127.0.0.1:4338/v1/metrics")
+    patiently(lambda: len(json.loads(service.sh("racktel jobs list --json"))) == 2)
+
+
+def test_a_store_in_another_folder_is_refused_with_its_remedy_and_opened_with_it(service):
+    service.sh("install -d -o racktel /srv/jobs")
+    service.configure(RACKTEL_TIER="cluster", RACKTEL_JOBS_DB="/srv/jobs/jobs.db")
+    assert service.host.attempt("systemctl start racktel").returncode == 1
+    service.says("ReadWritePaths=/srv/jobs")
+    drop_in = "/etc/systemd/system/racktel.service.d/jobs.conf"
+    service.host.write(drop_in, "[Service]\nReadWritePaths=/srv/jobs\n")
+    service.sh("systemctl daemon-reload; systemctl restart racktel; test -s /srv/jobs/jobs.db")
