@@ -46,6 +46,7 @@ END = Channel("end")  # its value is the time of the report that said so, or els
 COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
 SUSPENDED = Channel("job_suspended")  # likewise
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
+_RESTARTS = Channel("job_restarts")
 
 
 def info_channel(facts: dict[str, str]) -> Channel:
@@ -84,6 +85,7 @@ class Stay(NamedTuple):
     began: bool = False  # `start` is a start, and not merely the first sample
     skew: float = 0.0  # how far the host's clock is ahead
     overdue: bool = False  # the node went on reporting it after `end`, which is known otherwise
+    restarts: float = 0.0  # how often the job had been requeued, if a hook said so
 
     @property
     def finish(self) -> float:
@@ -184,11 +186,15 @@ class Track:
             end = max(own, default=None)
             if end is not None and self._goes_on(end, until):
                 end = None
-            vanished, counts = self._vanished(first, end or last), self.points(_OWN_CPUS)
-            cpus = self.values[counts][(self.times[counts] >= first) & (self.times[counts] < until)]
-            said = float(cpus[-1]) if len(cpus) else None
-            stays.append(Stay(first, end, last, until, vanished, said, start > -np.inf))
+            vanished, cpus = self._vanished(first, end or last), self._last(_OWN_CPUS, first, until)
+            stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
+            stays.append(stay._replace(restarts=self._last(_RESTARTS, first, until) or 0.0))
         return stays
+
+    def _last(self, channel: Channel, since: float, until: float) -> float | None:
+        own = self.points(channel)
+        values = self.values[own][(self.times[own] >= since) & (self.times[own] < until)]
+        return float(values[-1]) if len(values) else None
 
     def late_reports(self) -> list[tuple[float, float]]:
         """Ends that were reported only after the id's next start, and the times of the reports."""

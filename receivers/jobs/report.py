@@ -23,6 +23,7 @@ LATEST_END = Metric.gauge(
     "job.latest_end_time", "s", "If its end was not seen: it lies between `job.end_time` and this"
 )
 ENDED = _whole("job.ended", "", f"1 in its last report: {', '.join(EndReason)}", "reason")
+RESTARTS = _whole("job.restarts", "", "How often it has been requeued, if a hook was told of any")
 EXIT_STATUS = _whole("job.exit.status", "", "Its exit status, as the epilog was told")
 EXIT_SIGNAL = _whole("job.exit.signal", "", "The signal that ended it, or 0")
 NODE_SHARE = Metric.gauge(presence.NODE_SHARE, "1", "Its part of all active jobs' CPUs here")
@@ -53,7 +54,7 @@ EXECUTABLE = Metric.gauge(
 )
 
 METRICS = (
-    *(INFO, START, END, LATEST_END, ENDED, EXIT_STATUS, EXIT_SIGNAL),
+    *(INFO, START, END, LATEST_END, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
     *(MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
     *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),
@@ -64,6 +65,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
     labels = dict(sorted(job.facts.labels.items()))
     readings.add(INFO, 1, **labels | {"shared": "true" if job.shared else "false"})
     readings.add(START, job.start)
+    readings.add(RESTARTS, job.facts.restarts or None)
     readings.add(CPU_TIME, job.cpu)
     readings.add(ESTIMATED_CPU, job.estimated_cpu or None)
     readings.add(CPU_COUNT, job.cpus)

@@ -24,7 +24,11 @@ def report_cases(store: JobStore, site: Site, books: Books, tolerance: float) ->
     for user in sorted({run.user for run in site.runs}):
         runs = [run for run in site.runs if run.user == user]
         was_watched = all(books.runs[run].was_watched for run in runs)
-        if not (site.has_accounting or was_watched):
+        # Without accounting, only a hook tells whose job it is.
+        is_named = site.has_hooks and not any(
+            all(task.loses_prolog for task in run.tasks) for run in runs
+        )
+        if not (site.has_accounting or (was_watched and is_named)):
             continue
         bounds = _bounds(site, books, runs, tolerance, was_watched)
         found = _with_sums(rows.get(user, {}))

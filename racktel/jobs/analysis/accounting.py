@@ -166,6 +166,8 @@ def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool) -> b
     is_whole = job.state == "COMPLETED" and accounted["cpu_seconds"] > 0
     # Of a job that ended while its collector was away, the node can only estimate the rest.
     coverage = job.coverage.get("cpu_seconds")
+    if is_whole and coverage and coverage.source is Basis.ESTIMATE:
+        return True
     unseen = (1 - coverage.sampled) * (job.runtime or 0) if coverage else 0.0
     return is_whole and job.shared and more <= (_LAST_MOMENTS + unseen) * (job.cpus or 1)
 

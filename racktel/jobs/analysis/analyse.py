@@ -26,7 +26,7 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 4
+VERSION = 5
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -62,7 +62,7 @@ def analyse_run(
         add_served(usage, served)
         timelines = usage.timelines()
         job = facts_of(record, _seen(record.raw_id, run, usage, now))
-        job = replace(job, coverage=_coverage(job, usage))
+        job = replace(job, coverage=_coverage(job, usage, record))
         shares = [presence.share for presence in usage.hosts.values() if presence.share]
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
         job = with_best_figures(job, record, min(shares, default=None), with_cache)
@@ -102,12 +102,13 @@ def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
     return rules.finished(replace(job, findings=rules.renewed(job, doubted)))
 
 
-def _coverage(job: Job, usage: Usage) -> dict[str, Coverage]:
+def _coverage(job: Job, usage: Usage, record: Record) -> dict[str, Coverage]:
+    longest = (job.runtime or 0) + (usage.unseen_end if record.end is None else 0)
     nodes = max(job.nodes or 0, len(usage.hosts))
     coverage = {}
     for name in job.metrics:
         seconds = usage.seconds_sampled(name) / nodes
-        missed = (job.runtime or 0) - seconds
+        missed = longest - seconds
         sampled = 1.0 if seconds and missed <= _ROUNDING else seconds / (seconds + missed or 1)
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
         coverage[name] = Coverage(round(sampled, 4), source)

@@ -75,9 +75,7 @@ class HostCurves:
         self._members: dict[str, dict[str, Curve]] = {}
         self._combined: dict[str, Curve | None] = {}
         facts = []
-        next_job = min(
-            (n.since for n in around.neighbours if n.until > stay.finish), default=np.inf
-        )
+        next_job = min([stay.until, *(n.since for n in around.neighbours if n.until > stay.finish)])
         for channel, points in points_of(track, stay.start, stay.until).items():
             kind = SAMPLING.get(channel.quantity, Sampling.MARK)
             if kind is Sampling.FACT:

@@ -56,9 +56,9 @@ class Run:
         if self.start - slack <= stay.finish and stay.start <= ended + slack:
             return True
         first = next(iter(self.stays.values()))
-        return abs(stay.start - first.start) <= _UNACCOUNTED_SKEW and _as_long(
-            stay, first.finish - first.start
-        )
+        may_be_skewed = abs(stay.start - first.start) <= _UNACCOUNTED_SKEW
+        is_alike = stay.restarts == first.restarts and _as_long(stay, first.finish - first.start)
+        return may_be_skewed and is_alike
 
 
 def _as_long(stay: Stay, seconds: float) -> bool:

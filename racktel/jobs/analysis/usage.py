@@ -67,6 +67,7 @@ class Usage:
         self.sampled: dict[str, float] = defaultdict(float)  # seconds, over all hosts
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
+        self.unseen_end = np.inf  # for how long the run may have gone on, by the surest host
         self.cpus: dict[str, float] = {}
         self.hardware: dict[str, str] = {}  # equal for hosts of one kind
         self.memory_limits: dict[str, float] = {}
@@ -110,6 +111,8 @@ class Usage:
             self.said[name][host] = found.last(name) or 0.0
         if peak := max(found.last("job_memory_peak") or 0, self.peaks["memory"].get(host, 0)):
             self.peaks["memory_peak"][host] = peak
+        latest_end = found.last("job_latest_end") or stay.finish
+        self.unseen_end = min(self.unseen_end, max(latest_end - stay.finish, 0.0))
         if found.memory_limit:
             self.memory_limits[host] = found.memory_limit
         if found.cpus:

@@ -66,6 +66,24 @@ def test_cpu_time_that_was_divided_among_jobs_is_called_an_estimate(store, doubt
     assert job.coverage["cpu_seconds"].source == source
 
 
+def test_a_requeued_run_as_long_as_the_first_is_no_wrong_clock(store):
+    again = working(4, 4, more=lambda _: {"job.restarts": 1})
+    stored(store, reports("7", "n1", range(0, 601, 60), working(4, 4), end=600))
+    stored(store, reports("7", "n2", range(900, 1501, 60), again, end=1500))
+    assert sorted(job.nodelist for job in store.runs("7")) == ["n1", "n2"]
+
+
+def test_a_gap_shows_among_few_samples(store):
+    job = stored(store, reports("7", "n1", [*range(0, 301, 60), 800], working(4, 4), end=800))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(300 / 800)
+
+
+def test_coverage_allows_for_an_end_that_was_not_seen(store):
+    values = working(4, 4, more=lambda _: {"job.latest_end_time": START + 1200})
+    job = stored(store, reports("7", "n1", range(0, 601, 60), values, end=600))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(0.5)
+
+
 def test_most_nodes_epilogs_end_the_run_on_the_one_that_missed_it(store):
     batches = job_batches(hosts=["n1", "n2"], steps=20)
     batches += job_batches(hosts=["n3"], cores=lambda _, share: 15.5 * (share < 0.5), ended=False)
