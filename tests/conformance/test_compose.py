@@ -135,7 +135,8 @@ def test_the_rules_see_the_stacks_jobs_and_hosts(stack):
         return {series["metric"].get(label) for series in prometheus(expression)}
 
     jobs = {"simulated-solver", "simulated-ior"}
-    eventually(lambda: named("jobid", "jobid:client_pool_xferred_update:rate1m > 0") >= jobs)
+    writing = "jobid:client_pool_xferred_update:rate1m > 0"
+    eventually(lambda: named("jobid", writing) >= jobs, 180)  # a minute's rate needs no backlog
     eventually(lambda: named("host", "host:racktel_last_seen:timestamp") >= {"node1", "node2"})
     assert named("kind", "redfish_health") >= {"fan", "power_supply"}
     assert not prometheus('ALERTS{alertstate="firing"}')

@@ -54,10 +54,11 @@ def build_postgres(folder, engine):
 @pytest.fixture(scope="package")
 def kubernetes(engine, chores, project, tmp_path_factory):
     """An empty cluster that has the images `racktel:local` and PostgreSQL's."""
-    build = "docker build -q -f deploy/Dockerfile -t racktel:local ."
+    # `docker build` would not reuse the layers that the Compose tests left.
+    build, base = "docker compose build image", {"RACKTEL_BASE_IMAGE": "stand-in:debian"}
     with ThreadPoolExecutor() as pool:
         postgres = pool.submit(build_postgres, tmp_path_factory.mktemp("postgres"), engine)
-        run(*build.split(), "--build-arg=BASE_IMAGE=stand-in:debian", cwd=project, env=engine)
+        run(*build.split(), cwd=project, env=engine | base)
     with booted("kubernetes", engine, chores, project, "racktel:local", postgres.result()) as host:
         yield host
         print(host.attempt("kubectl get pods -A; kubectl get events -A | tail -40").stdout)
