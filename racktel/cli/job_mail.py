@@ -41,8 +41,19 @@ def _own_name() -> str:
     metavar="SECONDS",
     help="For the job's last samples and accounting. Default: $RACKTEL_MAIL_WAIT, or 70.",
 )
+@click.option("--waited", default=0, metavar="SECONDS", help="How much of that has passed.")
+@click.option("--plain", is_flag=True, help="Add no report.")
 @click.option("--preview", is_flag=True, help="Print the mail instead of sending it.")
-def mail(addresses: list[str], subject: str, db: str, url: str, wait: float, preview: bool) -> None:
+def mail(
+    addresses: list[str],
+    subject: str,
+    db: str,
+    url: str,
+    wait: float,
+    waited: int,
+    plain: bool,
+    preview: bool,
+) -> None:
     """Send Slurm's mail, with the job's report if it has ended.
 
     This is Slurm's MailProg, by way of deploy/slurm/mail.sh. Without a report the mail goes all
@@ -54,7 +65,8 @@ def mail(addresses: list[str], subject: str, db: str, url: str, wait: float, pre
     """
     from racktel.net.smtp import Letter
 
-    letter = Letter(_recipients(addresses), subject, _report(subject, db, url, wait))
+    recipients = _recipients(addresses)
+    letter = Letter(recipients, subject, "" if plain else _report(subject, db, url, wait - waited))
     if preview:
         _print(letter)
     else:

@@ -6,6 +6,8 @@ import os
 import ssl
 import subprocess
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from aiosmtpd.smtp import AuthResult
@@ -13,12 +15,13 @@ from click.testing import CliRunner
 
 from racktel.cli.main import main
 from racktel.jobs.mail import slurm_notice
+from racktel.jobs.remote import ending
 from racktel.jobs.store import JobStore
 from racktel.net import smtp as sending
 from tests.brokers.servers import certificates
 from tests.job_data import START, job_batches, record, stored
 from tests.jobs.mail.conftest import MailServer
-from tests.support import ROOT, free_port, unavailable
+from tests.support import ROOT, eventually, free_port, unavailable
 
 ENDED = "Slurm Job_id=7 Name=md Ended, Run time 00:20:00, COMPLETED, ExitCode 0"
 OWN = {"user": "user1", "name": "md", "nodelist": "n[1-2]", "cpus": 32, "time_limit": 86400}
@@ -33,10 +36,10 @@ def store(tmp_path):
 
 @pytest.fixture
 def call(store, smtp):
-    def call(subject=ENDED, address="user1@example.org", **variables):
+    def call(subject=ENDED, address="user1@example.org", more=(), **variables):
         usual = {"RACKTEL_JOBS_DB": store.database.name, "RACKTEL_SMTP": smtp.url}
         usual |= {"RACKTEL_MAIL_WAIT": "0", "SLURM_JOB_USER": "user1"}
-        words = ["jobs", "mail", "-s", subject, "--", address]
+        words = ["jobs", "mail", *more, "-s", subject, "--", address]
         return CliRunner().invoke(main, words, env=usual | variables)
 
     return call
@@ -57,10 +60,21 @@ def test_it_waits_for_the_sources_that_the_cluster_has_and_no_others(
     store, smtp, call, monkeypatch
 ):
     store.add_records([record("6", start=-9000, end=-8000, **OWN)])
+    monkeypatch.setattr(ending, "time", SimpleNamespace(time=lambda: START + 1205))
     arrivals = [lambda: stored(store, job_batches()), lambda: store.add_records([record(**OWN)])]
     monkeypatch.setattr(slurm_notice.time, "sleep", lambda _: arrivals.pop(0)())
     assert call(RACKTEL_MAIL_WAIT="80").stderr == "" and not arrivals
     assert "of 1 d 0 h" in smtp.mails[0].text  # the limit, which only accounting knows
+
+
+def test_time_in_a_queue_of_mails_counts_as_waiting(store, smtp, call, monkeypatch):
+    monkeypatch.setattr(slurm_notice.time, "sleep", lambda _: pytest.fail("it waited"))
+    assert "not in" in call(more=["--waited=80"], RACKTEL_MAIL_WAIT="80").stderr
+    store.add_records([record("6", start=-9000, end=-8000, **OWN)])
+    stored(store, job_batches())  # it ended long ago, and accounting is down
+    call(RACKTEL_MAIL_WAIT="80")
+    call(more=["--plain"])
+    assert [mail.text[:5] for mail in smtp.mails] == ["", "Job 7", ""]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +184,36 @@ def test_by_default_it_goes_through_sendmail(call, tmp_path, monkeypatch):
     assert email.message_from_bytes(given, policy=email.policy.default)["Subject"] == ENDED
 
 
+def hook_variables(folder):
+    return {"RACKTEL_HOOK_SETTINGS": folder / "hooks.env", "TMPDIR": folder}
+
+
+def test_a_burst_of_mails_runs_few_at_once_and_holds_up_no_other_kind(tmp_path):
+    (tmp_path / "hooks.env").write_text(f"RACKTEL={tmp_path}/racktel")
+    (tmp_path / "racktel").write_text(
+        f"#!/bin/sh\ncd {tmp_path}; echo $3 >> calls\n"
+        '[ "$3" = --plain ] || until [ -e arrived ]; do sleep 0.1; done'
+    )
+    (tmp_path / "racktel").chmod(0o755)
+
+    def hook(subject):
+        command = [ROOT / "deploy/slurm/mail.sh", "-s", subject, "user1"]
+        return subprocess.Popen(command, env=hook_variables(tmp_path))
+
+    def calls():
+        return Counter((tmp_path / "calls").read_text().split())
+
+    ends = [hook(ENDED) for _ in range(20)]
+    try:
+        assert hook("Slurm Job_id=8 Name=md Began, Queued time 00:00:01").wait() == 0
+        eventually(lambda: calls()["--waited"])
+        assert calls()["--waited"] <= 3
+    finally:
+        (tmp_path / "arrived").touch()
+    assert [end.wait() for end in ends] == [0] * 20
+    assert calls() == {"--waited": 20, "--plain": 1}
+
+
 @pytest.mark.parametrize("settings", ["RACKTEL=/nonexistent", "RACKTEL=true; (", "RACKTEL=true"])
 def test_if_racktel_cannot_run_the_hook_calls_mail(tmp_path, settings):
     if os.geteuid():
@@ -179,6 +223,6 @@ def test_if_racktel_cannot_run_the_hook_calls_mail(tmp_path, settings):
     script = f'mount --bind {tmp_path} /usr/local/bin && exec {ROOT}/deploy/slurm/mail.sh "$@"'
     for address in "user1@example.org", "|id", "-t":
         command = ["unshare", "--mount", "sh", "-c", script, "sh", "-s", "a\nb", address]
-        subprocess.run(command, env={"RACKTEL_HOOK_SETTINGS": tmp_path / "hooks.env"})
+        subprocess.run(command, env=hook_variables(tmp_path))
     sent = words.read_text() if words.exists() else ""
     assert sent == "-s\na b\nuser1@example.org\n" * (settings != "RACKTEL=true")
