@@ -44,7 +44,7 @@ def logs(
 ) -> None:
     """Show the logs that the tiers on this machine have kept, the oldest first.
 
-    Root and the tier's own user see all. Other users see what their own jobs wrote.
+    Administrators see all. Others see what their jobs wrote, and those of accounts that they lead.
 
     \b
     Examples:
@@ -79,7 +79,7 @@ def logs(
         )
     searches = [LogSearch(store, selection, matches) for store in stores]
     if any(search.is_limited for search in searches):
-        click.echo("Only what your own jobs wrote is shown.", err=True)
+        click.echo("Only the logs of jobs that you may see are shown.", err=True)
     if lines is None and follow and not since:
         lines = _LINES_BEFORE_FOLLOWING
     found: Iterable[FoundRecord]

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from racktel.api import (
@@ -23,20 +24,22 @@ from racktel.api import (
     setting,
     state_directory,
 )
+from racktel.jobs.access import AccessRule, RuleKeeper
+from racktel.jobs.model import JobFilter, Rights
 from racktel.logs.store.access import PURPOSE, LogDesk
 from racktel.logs.store.blocks import sent_in, with_peer
-from racktel.logs.store.database import JobOwner
+from racktel.logs.store.database import LogRights, ReadableRun
 from racktel.logs.store.keeper import Keeper
 from racktel.system.local_sockets import LocalServer
 
 if TYPE_CHECKING:
     from racktel.jobs.store import JobStore
 
-_MOST_RUNS = 10_000  # of one user, the newest first
+_MOST_RUNS = 10_000  # of one user, and of the accounts that they lead; the newest first
 _MARGIN_SECONDS = 300  # for clocks, and for a job's prolog and epilog
 _RUNS_SECONDS = 10
 
-_Runs = list[tuple[str, str, int, int]]
+_Runs = list[ReadableRun]
 
 
 class LogStoreSettings(PushSettings):
@@ -49,7 +52,9 @@ class LogStoreSettings(PushSettings):
     job_owners_read: bool = setting(
         "Let each user of this machine read what their own jobs wrote.", default=True
     )
-    administrators: list[str] = setting("Users who read all, as root does.", default=[])
+    administrators: list[str] = setting(
+        "Users who read all, as root and the portal's administrators do.", default=[]
+    )
 
     def check(self) -> None:
         super().check()
@@ -71,7 +76,7 @@ class LogStoreExporter(Exporter[LogStoreSettings]):
         self._thread = ThreadPoolExecutor(1, f"racktel-{self.id}")
         self._desk = LogDesk(folder, self._rights_of)
         self._server = LocalServer(PURPOSE, settings.name, self._desk.answer)
-        self._runs: BoundedCache[str, tuple[float, _Runs]] = BoundedCache(4 * _MOST_RUNS)
+        self._runs: BoundedCache[Rights, tuple[float, _Runs]] = BoundedCache(8 * _MOST_RUNS)
         self._tidying: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -109,32 +114,35 @@ class LogStoreExporter(Exporter[LogStoreSettings]):
     async def _in_thread(self, work: Callable[..., None], *arguments: Any) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _rights_of(self, user: str) -> JobOwner | None:
-        if user in self.settings.administrators:
+    def _rights_of(self, uid: int, user: str) -> LogRights | None:
+        keepers = (one for one in self.context.components if isinstance(one, RuleKeeper))
+        rule = next((keeper.access_rule for keeper in keepers), AccessRule())
+        rights = rule.unix_visitor(uid, user).rights
+        if rights is None or user in self.settings.administrators:
             return None
         if not self.settings.job_owners_read:
             raise RacktelError("this tier's logs are only for its administrators")
-        return JobOwner(user, self._runs_of(user))
+        return LogRights(user, self._runs_of(rights))
 
-    def _runs_of(self, user: str) -> _Runs:
-        """As this tier's job store has them, for logs whose node did not name the user."""
-        cached = self._runs.get(user)
+    def _runs_of(self, rights: Rights) -> _Runs:
+        """As this tier's job store has them: a log names no account, and not always a user."""
+        cached = self._runs.get(rights)
         if cached and time.monotonic() - cached[0] < _RUNS_SECONDS:
             return cached[1]
         runs: _Runs = []
         for other in self.context.components:
             if other.context.section == "exporters" and other.id.partition("/")[0] == "job_store":
-                runs += self._runs_in(other.store, user)  # type: ignore[attr-defined]
-        return self._runs.put(user, (time.monotonic(), runs), 1 + len(runs))[1]
+                for some in {replace(rights, accounts=()), rights}:
+                    runs += self._runs_in(other.store, some)  # type: ignore[attr-defined]
+        return self._runs.put(rights, (time.monotonic(), runs), 1 + len(runs))[1]
 
-    def _runs_in(self, store: "JobStore", user: str) -> _Runs:
-        from racktel.jobs.model import JobFilter
-
+    def _runs_in(self, store: "JobStore", rights: Rights) -> _Runs:
         now, runs = time.time(), []
-        wanted = JobFilter(user=user, since=now - self.settings.max_age - _MARGIN_SECONDS)
+        wanted = JobFilter(rights=rights, since=now - self.settings.max_age - _MARGIN_SECONDS)
         for job in store.each(wanted, limit=_MOST_RUNS):
-            if job.start is not None and job.user == user:
+            if job.start is not None:
                 end = job.end or (now if job.running else job.last_seen or job.start)
                 span = int((job.start - _MARGIN_SECONDS) * 1e9), int((end + _MARGIN_SECONDS) * 1e9)
-                runs += [(id, job.cluster, *span) for id in {job.id, job.raw_id} if id]
+                ids = {job.id, job.raw_id} - {""}
+                runs += [ReadableRun(id, job.cluster, job.user, *span) for id in ids]
         return runs

@@ -1,9 +1,9 @@
-"""Who a visitor is, and whose jobs they may see. Whatever shows jobs over a network asks here."""
+"""Who a visitor is, and whose jobs they may see. Whatever shows jobs or their logs asks here."""
 
 import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from racktel.errors import BadData
 from racktel.jobs.model import Job, Rights
@@ -37,7 +37,7 @@ class AccessRule:
     proxy_logins: Sequence[str] = ()
     administrators: Sequence[str] = ()
     takes_munge: bool = False
-    unix_administrators: Sequence[str] = ()  # only where MUNGE vouches for them
+    unix_administrators: Sequence[str] = ()  # only as Unix users, and if it takes MUNGE
     leaders: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by account
     coordinators: Mapping[str, Sequence[str]] = field(default_factory=dict)  # accounts, by user
 
@@ -88,3 +88,11 @@ class AccessRule:
             return False
         peer = getattr(peer, "ipv4_mapped", None) or peer
         return any(peer in ipaddress.ip_network(one, strict=False) for one in self.trusted_proxies)
+
+
+@runtime_checkable
+class RuleKeeper(Protocol):
+    """The component that has a tier's rule, which changes with Slurm's coordinators."""
+
+    @property
+    def access_rule(self) -> AccessRule: ...

@@ -186,11 +186,11 @@ class JobStore:
         """
         return self._ranking.nodes(filter, hosts, verdicts, self.rules.site.nodes, now)
 
-    def guidance(self, job: Job) -> Guidance:
+    def guidance(self, job: Job, rights: Rights | None = None) -> Guidance:
         """What to ask for next time, by its owner's runs; and its application's usual figures."""
         rules = self.rules
         with self.database.reading() as connection:
-            return history.guidance(connection, job, rules)
+            return history.guidance(connection, job, rules, rights)
 
     def overview(self) -> Overview:
         jobs, hosts = schema.jobs, schema.hosts

@@ -17,6 +17,7 @@ from racktel.cli.main import main
 from racktel.errors import RacktelError
 from racktel.exporters.job_store import JobStoreExporter
 from racktel.exporters.log_store import LogStoreExporter
+from racktel.extensions.portal import Portal
 from racktel.jobs.node.presence import LocalRun
 from racktel.jobs.records import Record
 from racktel.logs import marks
@@ -210,7 +211,7 @@ async def test_a_user_reads_only_what_their_own_jobs_wrote():
     await jobs.stop()
     seen = [json.loads(line)["message"] for line in done.stdout.splitlines()]
     assert seen == ["theirs, by accounting", "theirs, by the node"], done.stderr
-    assert "Only what your own jobs wrote" in done.stderr
+    assert "Only the logs of jobs that you may see" in done.stderr
     assert [path.stat().st_mode & 0o077 for path in (folder(), folder() / "logs.db")] == [0, 0]
     assert len(messages()) == 7
     async with keeping(job_owners_read=False, administrators=[user]):
@@ -218,6 +219,36 @@ async def test_a_user_reads_only_what_their_own_jobs_wrote():
     async with keeping(job_owners_read=False):
         done = await asyncio.to_thread(as_nobody, "logs")
     assert (done.returncode, "only for its administrators" in done.stderr) == (1, True)
+
+
+async def test_the_portals_leaders_and_administrators_read_logs_too():
+    user, jobs = pwd.getpwuid(65534).pw_name, build(JobStoreExporter, name="job_store")
+    jobs.context.section = "exporters"
+    runs = ("5", "physics", 9000), ("5", "art", 3000), ("6", "art", 9000)
+    jobs.store.add_records(
+        [
+            Record(id, user="other", account=a, submit=NOW - t, start=NOW - t, end=NOW - t + 600)
+            for id, a, t in runs
+        ]
+    )
+    async with keeping() as store:
+        for resource, text, age in [
+            ({"job.id": "5", marks.USER: "other"}, "their account's", 8900),
+            ({"job.id": "5", marks.USER: "other"}, "the id was used again", 2900),
+            ({"job.id": "5", marks.USER: "third"}, "another's run", 8900),
+            ({"job.id": "6"}, "another account's", 8900),
+        ]:
+            await store.keep(batch(resource, LogRecord(text, ago(age))))
+
+        async def seen_with(**settings):
+            portal = build(Portal, {"munge": {"enabled": True}} | settings)
+            store.context.components = [jobs, portal]
+            done = await asyncio.to_thread(as_nobody, "logs", "--json")
+            return [json.loads(line)["message"] for line in done.stdout.splitlines()]
+
+        assert await seen_with(leaders={"physics": [user]}) == ["their account's"]
+        assert len(await seen_with(administrators=["uid:65534"])) == 4
+    await jobs.stop()
 
 
 class Jobs:

@@ -22,6 +22,7 @@ from racktel.extensions.portal.settings import PortalSettings
 from racktel.extensions.portal.sign_in import SignIn
 from racktel.extensions.portal.turns import VisitorTurns
 from racktel.extensions.portal.visit import RouteReply, Visit
+from racktel.jobs.access import AccessRule
 from racktel.jobs.portal.views import NotFound
 from racktel.jobs.remote.question import CONTENT_TYPE, MAX_QUESTION_BYTES
 from racktel.jobs.store import JobStore
@@ -48,6 +49,10 @@ class Portal(Extension[PortalSettings]):
         self._store = JobStore(settings.url.reveal())
         self._workers = DaemonThreads(2, "portal")  # few, so that pages cannot starve intake
         self._turns = VisitorTurns()
+
+    @property
+    def access_rule(self) -> AccessRule:
+        return self._sign_in.rule
 
     async def start(self) -> None:
         await self._sign_in.start()

@@ -25,14 +25,14 @@ class SignIn:
         self._settings, self._stats = settings, stats
         self._munge = MungeSignIn(settings.munge.socket) if settings.munge.enabled else None
         self._following: asyncio.Task[None] | None = None
-        self._rule = AccessRule(
+        self.rule = AccessRule(
             bool(settings.auth.authenticator),
             bool(settings.user_header),
             settings.trusted_proxies,
             settings.proxy_logins,
             settings.administrators,
             takes_munge=settings.munge.enabled,
-            unix_administrators=settings.munge.administrator_names,
+            unix_administrators=settings.munge.administrator_names if self._munge else (),
             leaders=settings.leaders,
         )
 
@@ -55,13 +55,13 @@ class SignIn:
         settings = self._settings
         if self._munge and (self.is_by_munge(request) or not settings.has_web_login):
             user = await self._munge.user(request, body)
-            return self._rule.unix_visitor(user.uid, user.name)
+            return self.rule.unix_visitor(user.uid, user.name)
         # Or a hostile page could point a name of its own at loopback and read the jobs.
         if not (settings.has_login or _names_loopback(request.host)):
             raise BadData("with no login set, the portal answers only as localhost")
         login = origin_of(request).get("auth.username", "")
         claimed = request.headers.getall(settings.user_header, [])
-        return self._rule.visitor(request.remote or "", login, claimed)
+        return self.rule.visitor(request.remote or "", login, claimed)
 
     async def _look_around(self) -> None:
         try:
@@ -77,11 +77,11 @@ class SignIn:
         while True:
             try:
                 found = await coordinators(sacctmgr)
-                self._rule, read_at = replace(self._rule, coordinators=found), time.monotonic()
+                self.rule, read_at = replace(self.rule, coordinators=found), time.monotonic()
             except (RacktelError, OSError) as error:
                 self._stats.error("coordinators", f"cannot read Slurm's: {describe(error)}")
                 if time.monotonic() - read_at > _STALE_COORDINATORS_SECONDS:
-                    self._rule = replace(self._rule, coordinators={})
+                    self.rule = replace(self.rule, coordinators={})
             await asyncio.sleep(_COORDINATORS_SECONDS)
 
 

@@ -66,7 +66,7 @@ def job_page(
     return JobPage(
         headline=verdict.headline(job, timelines, has_newer, now),
         seen=[*verdict.what_was_seen(job, timelines, has_newer, now)],
-        guidance=store.guidance(job),
+        guidance=store.guidance(job, rights),
         plots=plots_of(job, {**timelines, **each_gpu}, events, now),
         why_no_plots=""
         if timelines

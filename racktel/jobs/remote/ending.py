@@ -23,6 +23,7 @@ _UNACCOUNTED = (RUNNING, ENDED, UNKNOWN)
 _QUEUED_SECONDS = 4 * 3600  # how long after an end slurmctld may get round to its mail
 _SLACK_SECONDS = 120  # between the run times that Slurm and the nodes see
 _LAST_SAMPLE_SECONDS = 30  # by then it has come, if it ever will
+_ACCOUNTING_SECONDS = 180  # likewise; or each mail of a long queue would wait out an outage
 _SETTLED_SECONDS = 600
 
 
@@ -56,7 +57,7 @@ class WhichJobEnded(Question[EndedJob]):
             return EndedJob(sees_all=self.filter.rights is None)
         sources = self._usual_sources(store, last, now)
         is_complete = all(_has_all(run, now, *sources) for run in newest)
-        shown = shown_job(store, last if is_array else self._with_state(last))
+        shown = shown_job(store, last if is_array else self._with_state(last), self.filter.rights)
         if last.state in _UNACCOUNTED and self.state != "COMPLETED":
             shown = replace(shown, guidance=None)  # it would be advised as if it had finished
         if not is_array:
@@ -111,6 +112,8 @@ class WhichJobEnded(Question[EndedJob]):
 
 
 def _has_all(run: Job, now: float, has_accounting: bool, has_samples: bool) -> bool:
+    if run.end is not None and now - run.end > _ACCOUNTING_SECONDS:
+        return True
     if run.end is None or (has_accounting and run.state in _UNACCOUNTED):
         return False
     if not has_samples or run.start is None:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from racktel.errors import ConfigError
 from racktel.jobs.advice.model import Guidance
-from racktel.jobs.model import Job, JobFilter, Timeline
+from racktel.jobs.model import Job, JobFilter, Rights, Timeline
 from racktel.jobs.remote.question import JobSource, Question
 from racktel.jobs.reports.text import condensed, description
 
@@ -65,9 +65,11 @@ class ShownJob:
         return description(self.job, self.timelines, self.guidance)
 
 
-def shown_job(store: "JobStore", job: Job, run: int = 1, runs: int = 1) -> ShownJob:
+def shown_job(
+    store: "JobStore", job: Job, rights: Rights | None, run: int = 1, runs: int = 1
+) -> ShownJob:
     timelines = {name: condensed(one) for name, one in store.timelines(job).items()}
-    return ShownJob(job, timelines, run, runs, store.guidance(job))
+    return ShownJob(job, timelines, run, runs, store.guidance(job, rights))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +87,7 @@ class ShowJob(Question[ShownJob | None]):
         chosen = self.run or len(runs)
         if chosen > len(runs):
             raise ConfigError(f"job {id} has no run {chosen}; its last is {len(runs)}")
-        return shown_job(store, runs[chosen - 1], chosen, len(runs))
+        return shown_job(store, runs[chosen - 1], self.filter.rights, chosen, len(runs))
 
 
 def each_job(

@@ -161,7 +161,7 @@ def search(connection: sa.Connection, filter: EventFilter, limit: int | None) ->
     if filter.rights is None:
         query = query.add_columns(sa.true().label("is_own"))
     else:
-        is_own = _ran_there(filter.rights, LEEWAY).where(jobs.c.raw_id == _c.job)
+        is_own = _ran_there(filter.rights, LEEWAY).where(jobs.c.raw_id == _c.job, _c.job != "")
         # A kind that programs cause tells of somebody's work even if no job is known.
         is_public = (_c.nature != Nature.PROGRAM.value) & _ran_there(filter.rights, 0)
         query = query.add_columns(is_own.label("is_own")).where(is_own | is_public)

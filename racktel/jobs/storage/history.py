@@ -14,9 +14,10 @@ from racktel.jobs.advice.sizing import PastRun, advise
 from racktel.jobs.analysis.conditions import figure_of
 from racktel.jobs.analysis.demand import demand_of, has_finished, is_whole_node
 from racktel.jobs.analysis.findings.rule import Rules
-from racktel.jobs.model import ENDED, WELL_COVERED, Job
+from racktel.jobs.model import ENDED, WELL_COVERED, Job, Rights
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record
+from racktel.jobs.storage.queries import covered
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import jobs
 
@@ -35,13 +36,18 @@ _MEASURES = (
 )
 
 
-def guidance(connection: sa.Connection, job: Job, rules: Rules) -> Guidance:
+def guidance(
+    connection: sa.Connection, job: Job, rules: Rules, rights: Rights | None = None
+) -> Guidance:
     if job.start is None:
         return Guidance()
+    owners = _of_the_owner(job)
+    if rights and not rights.owns(job):  # a leader may not see their runs in other accounts
+        owners &= covered(rights, lambda column: column)
     is_advised = job.end is not None and rules.site.advice.enabled
     return Guidance(
-        _advice(connection, job, rules) if is_advised else None,
-        _usual(connection, job, rules.site.advice.least_users) if job.application else None,
+        _advice(connection, job, owners, rules) if is_advised else None,
+        _usual(connection, job, owners, rules.site.advice.least_users) if job.application else None,
     )
 
 
@@ -55,13 +61,15 @@ def _in_its_cluster(job: Job) -> sa.ColumnElement[bool]:
     return sa.func.lower(_c.cluster).in_(("", job.cluster.lower())) if job.cluster else sa.true()
 
 
-def _advice(connection: sa.Connection, job: Job, rules: Rules) -> Advice:
+def _advice(
+    connection: sa.Connection, job: Job, owners: sa.ColumnElement[bool], rules: Rules
+) -> Advice:
     settings = rules.site.advice
     start = job.start or 0.0
     same_request = (_c.cpus == job.cpus) & (_c.memory == job.memory)
     same_request &= _c.time_limit == job.time_limit
     query = sa.select(_c.key, _c.name, _c.application, same_request, *_MEASURES).where(
-        _of_the_owner(job),
+        owners,
         _c.began.between(start - settings.history, start + settings.history),
         _in_its_cluster(job),
         _c.nodes + 0 == job.nodes,  # a sum has no index, and the owner's is the one to use
@@ -97,7 +105,9 @@ def _telling(rows: Sequence[Sequence[Any]]) -> set[int]:
     return keys
 
 
-def _usual(connection: sa.Connection, job: Job, least_users: int) -> Usual | None:
+def _usual(
+    connection: sa.Connection, job: Job, owners: sa.ColumnElement[bool], least_users: int
+) -> Usual | None:
     """Each user counts once. The span moves by weeks, so no run can be told by its leaving it."""
     week = (job.start or 0.0) // _WEEK
     is_cpu_seen = _c.unmeasured_core_hours <= (1 - WELL_COVERED) * _c.core_hours
@@ -119,7 +129,7 @@ def _usual(connection: sa.Connection, job: Job, least_users: int) -> Usual | Non
     rows = [tuple(row) for row in connection.execute(means)]
     users, least = len(rows) // least_users * least_users, least_users
     if not users:
-        rows = [row[1:] for row in connection.execute(finished.where(_of_the_owner(job)))]
+        rows = [row[1:] for row in connection.execute(finished.where(owners))]
         users, least = 1, usual.LEAST_OWN_RUNS
     figures = []
     for place, name in enumerate(columns):

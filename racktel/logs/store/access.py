@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from racktel.errors import RacktelError, describe
-from racktel.logs.store.database import FILE_NAME, JobOwner, LogDatabase
+from racktel.logs.store.database import FILE_NAME, LogDatabase, LogRights
 from racktel.logs.store.selection import BlockPage, BlockSelection, BlockSource
 from racktel.system import local_sockets
 from racktel.system.paths import state_directory
@@ -25,9 +25,12 @@ _SYSTEM_STATE = Path("/var/lib/racktel")
 
 
 class LogDesk:
-    """Answers one request a connection, and one at a time. `rights_of` gives None for all."""
+    """Answers one request a connection, and one at a time.
 
-    def __init__(self, folder: Path, rights_of: Callable[[str], JobOwner | None]) -> None:
+    `rights_of` takes a uid and its name, which may be empty, and gives None for all.
+    """
+
+    def __init__(self, folder: Path, rights_of: Callable[[int, str], LogRights | None]) -> None:
         self._folder, self._rights_of = folder, rights_of
         self._thread = ThreadPoolExecutor(1, "racktel-log-readers")
         self._turn = asyncio.Lock()
@@ -51,19 +54,19 @@ class LogDesk:
             selection = msgspec.json.decode(request, type=BlockSelection)
             if (self._folder / FILE_NAME).exists():
                 with contextlib.closing(LogDatabase(self._folder)) as database:
-                    reply = database.page(selection, self._owner(uid))
+                    reply = database.page(selection, self._rights(uid))
         except (RacktelError, OSError, ValueError, RecursionError) as error:
             reply = describe(error)
         return msgspec.msgpack.encode(reply)
 
-    def _owner(self, uid: int) -> JobOwner | None:
+    def _rights(self, uid: int) -> LogRights | None:
         if local_sockets.is_own_or_root(uid):
             return None
         try:
             user = pwd.getpwuid(uid).pw_name
         except KeyError:
-            raise RacktelError(f"the user {uid} has no name here, and so no jobs") from None
-        return self._rights_of(user)
+            user = ""
+        return self._rights_of(uid, user)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -44,9 +44,8 @@ _SCHEMA = f"""
 """
 _ORDERS = {"oldest": ("first_ns", ">", ""), "newest": ("last_ns", "<", "DESC")}
 _ORDERS["arrival"] = "id", ">", ""
-# Each of the user's runs is [job id, cluster, start, end]: ids are used again, by other users.
-_IS_THEIRS = """NOT inferred AND job != '' AND (user = ? OR user = '' AND EXISTS (
-    SELECT 1 FROM temp.runs WHERE runs.job = blocks.job
+_IS_THEIRS = """NOT inferred AND job != '' AND (user != '' AND user = ? OR EXISTS (
+    SELECT 1 FROM temp.runs WHERE runs.job = blocks.job AND blocks.user IN ('', runs.user)
     AND (runs.cluster = '' OR blocks.cluster IN ('', runs.cluster))
     AND first_ns >= start_ns AND last_ns <= end_ns))"""
 
@@ -55,11 +54,21 @@ class DamagedLogStore(RacktelError):
     pass
 
 
-class JobOwner(NamedTuple):
-    """A reader who may see only what their own jobs wrote."""
+class ReadableRun(NamedTuple):
+    """More than an id, since ids are used again, by other users."""
+
+    job: str
+    cluster: str
+    user: str
+    start_ns: int
+    end_ns: int
+
+
+class LogRights(NamedTuple):
+    """Of a reader who may see only what their own jobs wrote, and these runs."""
 
     user: str
-    runs: list[tuple[str, str, int, int]]
+    runs: list[ReadableRun]
 
 
 class LogDatabase:
@@ -143,7 +152,7 @@ class LogDatabase:
         add = "INSERT INTO shares VALUES (NULL, ?, ?, ?, ?, 0)"
         return self.connection.execute(add, share).lastrowid or 0
 
-    def page(self, selection: BlockSelection, owner: JobOwner | None = None) -> BlockPage:
+    def page(self, selection: BlockSelection, rights: LogRights | None = None) -> BlockPage:
         """One short transaction, so that a reader at a pager does not hold up the writer."""
         column, beyond, direction = _ORDERS[selection.order]
         # The plus keeps SQLite to the index that gives the order.
@@ -157,9 +166,9 @@ class LogDatabase:
         if selection.after:
             conditions.append(f"{column} {beyond}= ? AND ({column}, id) {beyond} (?, ?)")
             values += selection.after[0], *selection.after
-        if owner:
+        if rights:
             conditions.append(_IS_THEIRS)
-            values.append(owner.user)
+            values.append(rights.user)
         query = f"""SELECT {column}, id, host, job, source, received_ns, data FROM blocks
             WHERE {" AND ".join(conditions)} ORDER BY {column} {direction}, id {direction}"""
         blocks: list[KeptBlock] = []
@@ -167,20 +176,20 @@ class LogDatabase:
         with self.transaction("DEFERRED") as connection:
             if not self.number("PRAGMA user_version"):  # its writer is only just making it
                 return BlockPage([], 0)
-            if owner:
-                self._note_runs(owner)
+            if rights:
+                self._note_runs(rights)
             with contextlib.closing(connection.execute(query, values)) as rows:
                 for key, id, *rest in rows:
                     blocks.append(KeptBlock((key, id), *rest))
                     if (room := room - len(rest[-1])) < 0 or len(blocks) == _PAGE_BLOCKS:
                         break
             return BlockPage(
-                blocks, self.number("SELECT max(seq) FROM sqlite_sequence"), bool(owner)
+                blocks, self.number("SELECT max(seq) FROM sqlite_sequence"), bool(rights)
             )
 
-    def _note_runs(self, owner: JobOwner) -> None:
+    def _note_runs(self, rights: LogRights) -> None:
         run = self.connection.execute
-        run("CREATE TEMP TABLE IF NOT EXISTS runs (job TEXT, cluster TEXT, start_ns, end_ns)")
+        run("CREATE TEMP TABLE IF NOT EXISTS runs (job TEXT, cluster, user, start_ns, end_ns)")
         run("CREATE INDEX IF NOT EXISTS temp.by_job ON runs (job)")
         run("DELETE FROM temp.runs")
-        self.connection.executemany("INSERT INTO temp.runs VALUES (?, ?, ?, ?)", owner.runs)
+        self.connection.executemany("INSERT INTO temp.runs VALUES (?, ?, ?, ?, ?)", rights.runs)

@@ -33,7 +33,7 @@ class KeptBlock(msgspec.Struct, frozen=True):
 class BlockPage(msgspec.Struct, frozen=True):
     blocks: list[KeptBlock]  # none at the end
     newest_id: int
-    is_limited: bool = False  # to the jobs of the user who asked
+    is_limited: bool = False  # to the jobs that the asker may see
 
 
 class BlockSource(Protocol):

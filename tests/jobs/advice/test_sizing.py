@@ -8,6 +8,7 @@ import pytest
 from racktel.demo.cluster.following import follow_advice
 from racktel.jobs.advice.model import Guidance
 from racktel.jobs.analysis.rules_file import parse_rules
+from racktel.jobs.model import Rights
 from racktel.jobs.store import JobStore
 from tests.job_data import GIB, codes, job_batches, postgres, stored
 from tests.jobs.advice.runs import DAY, HOUR, advice_for, command, next_script, ran
@@ -23,6 +24,16 @@ def test_accounting_alone_gives_both_findings_and_a_report_that_ends_with_the_li
     assert tuple(command(*show).stdout.splitlines()[-2:]) == advice_for(store).lines
     document = json.loads(command(*show, "--json").stdout)
     assert msgspec.convert(document, Guidance) == store.guidance(store.job("7"))
+
+
+def test_a_leader_learns_nothing_of_the_owners_runs_in_other_accounts(store):
+    leader, own = Rights("pi", accounts=("lab",)), {"name": "lammps"}
+    store.add_records([ran(account="lab", **own)])
+    alone = store.guidance(store.job("7"), leader)
+    store.add_records([ran(n, gib=20, day=-n, account="other", **own) for n in range(10, 20)])
+    assert store.guidance(store.job("7"), leader) == alone
+    whole = store.guidance(store.job("7"), Rights("user1"))
+    assert whole == store.guidance(store.job("7")) and whole.usual and whole.advice.runs == 11
 
 
 def test_a_fitting_request_is_left_alone(store):

@@ -110,6 +110,12 @@ def test_a_user_learns_nothing_of_a_neighbours_process_or_job(store):
     assert not store.events(EventFilter(rights=Rights()))
 
 
+def test_an_event_of_no_job_is_not_that_of_a_job_with_no_raw_id(store):
+    store.add_records([record("7", raw_id="", user="user1")])
+    store.add_events([at(1, "out_of_memory", text="task=x"), at(2, "gpu_fault", text="name=x")])
+    assert [e.text for e in store.events(EventFilter(rights=Rights("user1")))] == ["A GPU failed"]
+
+
 def test_a_flood_costs_only_its_own_kind_on_its_own_host(store, monkeypatch):
     monkeypatch.setattr(stored_events, "MAX_OF_A_HOST", 10)
     store.add_events([at(0, "gpu_fault"), at(0, "out_of_memory", host="n2")])
