@@ -32,6 +32,7 @@ receivers:
   host: {collection_interval: 1s}
   hpc: {collection_interval: 1s}
   nvidia: {collection_interval: 1s}
+  amdgpu: {collection_interval: 1s}
   spdk: {only_if: ""}
   daos: {only_if: ""}
 """
@@ -44,7 +45,9 @@ class Sink(http.server.BaseHTTPRequestHandler):
     bodies: list[bytes] = []
 
     def do_POST(self) -> None:
-        self.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith("/metrics"):  # the kernel's lines and events come here too
+            self.bodies.append(body)
         self.send_response(200)
         self.send_header("Content-Length", "0")
         self.end_headers()

@@ -18,19 +18,29 @@ from racktel.api import (
     SourceSettings,
     setting,
 )
+from racktel.jobs.tracks import ANY_UID
 from racktel.model.patterns import pattern
-from racktel.system.kernel_files import names
+from racktel.system.kernel_files import names, text
 
 from .hpc.metrics import node_metric
 
-OTHER = "other"  # the job id of all that have no series of their own
+
+class _Author(NamedTuple):
+    jobid: str
+    uid: str = ""  # not known
+
+
+OTHER = _Author("other")  # of all that have no series of their own
 MAX_ENTRIES = 50_000  # of one target
 _IDLE_SECONDS = 600
+_LONGEST_ID = 31  # a client cuts an id there, and the real uid may go with it
 _FADING = 0.8  # of a job's load, from one poll to the next
 
 _PLACES = "proc/fs/lustre", "sys/kernel/debug/lustre"
 _COMPONENTS = {"obdfilter": "ost", "mdt": "mdt"}
 _TARGET = re.compile(r"(.+)-(?:OST|MDT)[0-9a-f]{4}")
+# A metadata server has a link to every other target of its file system.
+_LINK = re.compile(r"((.+?)-(?:OST|MDT)[0-9a-f]{4})-(?:osc|osp)-MDT[0-9a-f]{4}")
 _COUNT = re.compile(
     rb"  (\w{1,40}): *\{ samples: *([1-9]\d{0,19})(?:, unit: *bytes,.*? sum: *(\d+))?"
 )
@@ -39,15 +49,23 @@ _REPEATS = {"read", "write", "samedir_rename", "crossdir_rename", "rename_tryloc
 _REPEATS |= {"parallel_rename_file", "parallel_rename_dir"}
 
 # As lustre_exporter names them. The keys are those of an entry's counts.
-_LABELS = "component, filesystem, target, jobid"
+_LABELS = "component, filesystem, target, jobid, uid"
 _TRANSFERS = {
     f"{way} {what}": node_metric(f"lustre_job_{way}_{what}_total", unit, f"{words} {past}", _LABELS)
     for way, past in (("read", "read"), ("write", "written"))
     for what, unit, words in (("bytes", "By", "Bytes"), ("samples", "", "Requests that have"))
 }
 OPERATIONS = node_metric("lustre_job_stats_total", "", "Other requests", f"{_LABELS}, operation")
+WATCHED = Metric.gauge(
+    "lustre.target.watched",
+    "",
+    "1 if its jobs are counted here, 0 if this server only knows of it",
+    labels="filesystem, target",
+    integer=True,
+)
 
 _Counts = dict[str, int]
+_Rises = dict[_Author, Counter[str]]
 
 
 class LustreJobsSettings(SourceSettings):
@@ -56,9 +74,12 @@ class LustreJobsSettings(SourceSettings):
     )
     root_path: str = setting("Where the host's /proc and /sys are.", default="/")
     job_id: str = setting(
-        "An RE2 expression whose first group is the scheduler's id in Lustre's. An id that it does "
-        "not match stays whole.",
-        default=r"^(\d+)(?:[.:@]|$)",
+        "An RE2 expression whose first group is the scheduler's id in Lustre's, and whose group "
+        "`uid` is the user's. An id that it does not match stays whole.",
+        default=r"^(\d+)(?:[.:@](?P<uid>\d+)(?:[.:@][A-Za-z][\w-]*)?$|[.:@]|$)",
+    )
+    trust_ids: bool = setting(
+        "Count I/O for a job whoever did it. For clients whose ids users cannot set.", default=False
     )
     max_jobs: int = setting(
         "Of a file system's OSTs, and of its MDTs. The least busy are summed as `other`.",
@@ -125,13 +146,13 @@ class LustreJobsSource(Source[LustreJobsSettings]):
     The counts are those since racktel began to watch, and only rise.
     """
 
-    metrics = (*_TRANSFERS.values(), OPERATIONS)
+    metrics = (*_TRANSFERS.values(), OPERATIONS, WATCHED)
 
     def __init__(self, settings: LustreJobsSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._calls = BlockingCalls(self.id)
         self._entries: dict[str, dict[str, _Entry]] = {}  # by target and Lustre's id
-        self._jobs: dict[_Group, dict[str, _JobTotals]] = defaultdict(dict)
+        self._jobs: dict[_Group, dict[_Author, _JobTotals]] = defaultdict(dict)
 
     async def collect(self, readings: Readings) -> None:
         if not (targets := self._targets()):
@@ -159,7 +180,7 @@ class LustreJobsSource(Source[LustreJobsSettings]):
         self, targets: dict[str, tuple[_Group, str]]
     ) -> tuple[list[tuple[Metric, int, dict[str, str]]], list[tuple[str, str]]]:
         problems = []
-        rises: dict[_Group, dict[str, Counter[str]]] = {g: {} for g, _ in targets.values()}
+        rises: dict[_Group, _Rises] = {g: {} for g, _ in targets.values()}
         self._entries = {name: own for name, own in self._entries.items() if name in targets}
         for name, (group, path) in targets.items():
             try:
@@ -168,9 +189,20 @@ class LustreJobsSource(Source[LustreJobsSettings]):
             except OSError as error:
                 problems.append(("unreadable", f"{path}: {error.strerror}"))
         self._jobs = {group: self._added(group, own) for group, own in rises.items()}
-        return [*self._values()], problems
+        return [*self._values(), *self._watched(targets)], problems
 
-    def _read(self, target: str, path: str, rises: dict[str, Counter[str]]) -> int:
+    def _watched(
+        self, targets: dict[str, tuple[_Group, str]]
+    ) -> Iterator[tuple[Metric, int, dict[str, str]]]:
+        known = {name: group.filesystem for name, (group, _) in targets.items()}
+        for place in "sys/fs/lustre", "proc/fs/lustre":
+            for name in names(top := f"{self.settings.root_path}/{place}/osp"):
+                if (link := _LINK.fullmatch(name)) and text(f"{top}/{name}/active") == "1":
+                    known[link[1]] = link[2]
+        for name, filesystem in sorted(known.items()):
+            yield WATCHED, int(name in self._entries), {"filesystem": filesystem, "target": name}
+
+    def _read(self, target: str, path: str, rises: _Rises) -> int:
         """What a target had counted when it was first read is of no known time, and is left out."""
         before, now, left_out = self._entries.get(target), {}, 0
         room = MAX_ENTRIES - len(before or ())
@@ -184,11 +216,17 @@ class LustreJobsSource(Source[LustreJobsSettings]):
         self._entries[target] = now
         for id, entry in now.items() if before is not None else ():
             if rise := _rise((before or {}).get(id), entry):
-                found = pattern(self.settings.job_id).search(id)
-                rises.setdefault(found and found[1] or id or OTHER, Counter()).update(rise)
+                rises.setdefault(self._author(id), Counter()).update(rise)
         return left_out
 
-    def _added(self, group: _Group, rises: dict[str, Counter[str]]) -> dict[str, _JobTotals]:
+    def _author(self, id: str) -> _Author:
+        if not (found := pattern(self.settings.job_id).search(id)) or not found[1]:
+            return _Author(id) if id else OTHER
+        if self.settings.trust_ids:
+            return _Author(found[1], ANY_UID)
+        return _Author(found[1], len(id) < _LONGEST_ID and found.groupdict().get("uid") or "")
+
+    def _added(self, group: _Group, rises: _Rises) -> dict[_Author, _JobTotals]:
         now, jobs = time.monotonic(), dict(self._jobs.get(group, {}))
         other = jobs.pop(OTHER, _JobTotals())
         other.totals.update(rises.pop(OTHER, ()))
@@ -209,7 +247,7 @@ class LustreJobsSource(Source[LustreJobsSettings]):
         """A series is 0 in its first poll. Else no reader could tell that it has begun anew."""
         for group, jobs in self._jobs.items():
             for id, job in jobs.items():
-                labels = {**group._asdict(), "jobid": id}
+                labels = group._asdict() | id._asdict()
                 for name, total in sorted(job.totals.items()):
                     value = total if name in job.shown else 0
                     if name in _TRANSFERS:

@@ -144,9 +144,9 @@ groups:
         annotations:
           summary: "Requests to the {{ $labels.service }} servers of {{ $labels.filesystem }} take {{ $value | humanizeDuration }}"
       - alert: LustreMetadataStorm
-        # Here `jobid` is the client's job. "other" is many jobs together.
+        # Here `jobid` is the job that a process claims, and `uid` its user. "other" is many jobs together.
         expr: >-
-          sum by (cluster, filesystem, jobid) (rate(lustre_job_stats_total{component="mdt", jobid!="other"}[5m])) > 10000
+          sum by (cluster, filesystem, jobid, uid) (rate(lustre_job_stats_total{component="mdt", jobid!="other"}[5m])) > 10000
         for: 10m
         labels: {severity: warning}
         annotations:

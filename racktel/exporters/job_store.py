@@ -178,9 +178,10 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             found.samples += step.samples
             found.records += step.records
             found.capacities += step.capacities
+            found.targets += step.targets
             found.unusable += step.unusable
             self._note_hosts(step.hosts)
-        if found.samples or found.records or found.capacities:
+        if found.samples or found.records or found.capacities or found.targets:
             await self._writing.run(self._write, found)
         if found.unusable:
             detail = "a job's time or value is not a usable number"
@@ -207,6 +208,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         with _blaming_the_data():
             self.store.add_records(found.records)
             self.store.add_capacities(found.capacities)
+            self.store.add_lustre_targets(found.targets)
             self.store.add_samples(found.samples)
 
     def _write_hosts(self, hosts: _Hosts) -> list[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 LUSTRE, NFS, DAOS = "lustre", "nfs", "daos"
 
@@ -81,3 +82,12 @@ def title_of(file_system: str) -> str:
     kind, _, name = file_system.partition(":")
     nouns = {LUSTRE: "Lustre file system", NFS: "NFS server", DAOS: "DAOS pool"}
     return f"{nouns.get(kind, kind)} {name}"
+
+
+class TargetHour(NamedTuple):
+    """A server knew of a Lustre target in that hour, counted from 1970."""
+
+    file_system: str
+    hour: int
+    target: str  # such as OST0003
+    is_watched: bool  # it read the target's `job_stats`

@@ -13,7 +13,7 @@ from racktel.jobs.advice.model import Guidance
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS, TIMELINES
 from racktel.jobs.events.model import Event, EventFilter
-from racktel.jobs.file_systems import StorageReport
+from racktel.jobs.file_systems import StorageReport, TargetHour
 from racktel.jobs.model import (
     RUNNING,
     Histogram,
@@ -33,6 +33,7 @@ from racktel.jobs.storage import (
     digest,
     events,
     history,
+    lustre_targets,
     queries,
     reanalysis,
     reporting,
@@ -244,6 +245,7 @@ class JobStore:
             found = self._extractor.extract(batch)
         self.add_records(found.records)
         self.add_capacities(found.capacities)
+        self.add_lustre_targets(found.targets)
         self.add_samples(found.samples, found.hosts)
 
     def add_records(self, records: Sequence[Record]) -> int:
@@ -253,6 +255,10 @@ class JobStore:
     def add_capacities(self, readings: Sequence[Capacity]) -> None:
         """Take what the scheduler has in service, from which reports give utilisation."""
         capacity.add(self.database, readings)
+
+    def add_lustre_targets(self, seen: Sequence[TargetHour]) -> None:
+        """Take which targets are watched, from which the servers' figures get their coverage."""
+        lustre_targets.add(self.database, seen)
 
     def add_samples(
         self, samples: Sequence[Samples], hosts: Mapping[tuple[str, str], float] | None = None

@@ -24,7 +24,9 @@ END_SLACK = 5.0  # the closing sample is taken a moment after the end
 NODE_PREFIX = "\tnode "
 NODE_PERIOD = 8192
 # What a storage server counted for a job is a track too, on a host whose name begins like this.
+# After the server's name and a tab it has the uid that did the I/O, or ANY_UID.
 SERVER_PREFIX = "\tserver "
+ANY_UID = "any"
 
 _REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
 _STRAY_SECONDS = 86400

@@ -16,7 +16,7 @@ from racktel.jobs.analysis.findings.rule import Rules, unadjusted
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.analysis.peers import Comparison, compare
 from racktel.jobs.analysis.runs import Run
-from racktel.jobs.analysis.served import ServedCurve, add_served
+from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, add_served
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.catalog import COVERED_BY
 from racktel.jobs.events.model import Event
@@ -49,6 +49,7 @@ def analyse_run(
     now: float,
     served: Sequence[ServedCurve] = (),
     circumstances: Circumstances = UNEVENTFUL,
+    watched: WatchedTargets | None = None,
 ) -> Analysis:
     """`track_of` is asked for one host at a time, since a large job's tracks would fill memory."""
     usage, tenancies = Usage(*run.span), {}
@@ -59,7 +60,7 @@ def analyse_run(
             found = HostCurves(track_of(host), stay, surroundings_of(host), given)
             usage.add(host, found)
             tenancies[host] = found.tenancies()
-        add_served(usage, served)
+        add_served(usage, served, watched or WatchedTargets(), record.uid)
         timelines = usage.timelines()
         job = facts_of(record, _seen(record.raw_id, run, usage, now))
         job = replace(job, coverage=_coverage(job, usage, record))

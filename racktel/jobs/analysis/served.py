@@ -11,7 +11,7 @@ from racktel.jobs.analysis.points import counter_curve, points_of
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.file_systems import LUSTRE
-from racktel.jobs.tracks import Stay, Track
+from racktel.jobs.tracks import ANY_UID, Stay, Track
 
 # Servers are polled seldom, have their own clocks, and get a job's last writes after its end.
 _REACH = 3900.0
@@ -22,11 +22,20 @@ class ServedCurve(NamedTuple):
     quantity: str
     file_system: str
     server: str
+    uid: str
     curve: Curve
 
 
+class WatchedTargets(NamedTuple):
+    """The shares of a file system's targets whose counts were read."""
+
+    data: float = 1.0
+    metadata: float = 1.0
+    are_all_known: bool = True  # only a metadata server lists them
+
+
 def served_curves(
-    tracks: Iterable[tuple[str, Track]], run: Run, runs: Sequence[Run]
+    tracks: Iterable[tuple[str, str, Track]], run: Run, runs: Sequence[Run]
 ) -> list[ServedCurve]:
     """`runs` are all of that id: servers know only the id."""
     start, end = run.span
@@ -34,13 +43,13 @@ def served_curves(
     since = start if min(starts) < start else start - _REACH
     until = min([end + _REACH, *(later for later in starts if later > start)])
     found = []
-    for server, track in tracks:
+    for server, uid, track in tracks:
         for channel, points in points_of(track, -np.inf, np.inf).items():
             first, last = float(points.times[0]), float(points.times[-1])
             whole = counter_curve(channel, points, Stay(first, None, last, np.inf), [])
             if whole and (own := _within(whole, since, until, start, end)):
                 file_system = f"{LUSTRE}:{channel.member.partition('/')[0]}"
-                found.append(ServedCurve(channel.quantity, file_system, server, own))
+                found.append(ServedCurve(channel.quantity, file_system, server, uid, own))
     return found
 
 
@@ -56,17 +65,24 @@ def _within(curve: Curve, since: float, until: float, start: float, end: float) 
     return Curve(times, totals, totals, True)
 
 
-def add_served(usage: Usage, served: Sequence[ServedCurve]) -> None:
-    """On a shared node a client's counts are not the job's, so the servers' take their place."""
+def add_served(
+    usage: Usage, served: Sequence[ServedCurve], watched: WatchedTargets, owner: int | None
+) -> None:
+    """Only the owner's I/O counts, since any process can call itself by a job's id."""
+    believed = ANY_UID, usage.facts.get("uid") if owner is None else str(owner)
     parts: dict[str, list[Curve]] = {}
-    for quantity, file_system, server, part in served:
-        parts.setdefault(quantity, []).append(part)
-        row = UseRow.OWN_BYTES if quantity in _IN_PLACE_OF else UseRow.OWN_METADATA
-        usage.file_systems.add_served(file_system, server, row, part)
+    for quantity, file_system, server, uid, part in served:
+        if uid in believed:
+            parts.setdefault(quantity, []).append(part)
+            row = UseRow.OWN_BYTES if quantity in _IN_PLACE_OF else UseRow.OWN_METADATA
+            usage.file_systems.add_served(file_system, server, row, part)
     curves = {name: whole for name, own in parts.items() if (whole := summed(*own))}
-    for name, curve in curves.items():
-        usage.add_whole(name, curve)
-        if usage.shared and name in _IN_PLACE_OF:
-            usage.add_whole(_IN_PLACE_OF[name], curve)
     if both := summed(*(curves.get(name) for name in _IN_PLACE_OF)):
-        usage.add_whole("lustre_served", both)
+        curves["lustre_served"] = both
+    if usage.shared:  # a client's counts are not the job's, so the servers' take their place
+        curves |= {new: curves[old] for old, new in _IN_PLACE_OF.items() if old in curves}
+    for name, curve in curves.items():
+        is_metadata = name == "lustre_served_metadata"
+        usage.add_whole(name, curve, watched.metadata if is_metadata else watched.data)
+    if not watched.are_all_known:
+        usage.estimated.update(curves)

@@ -136,9 +136,9 @@ class Usage:
         steps = np.diff(self._edges)
         return self.file_systems.uses(float(np.percentile(steps, 75)) if len(steps) else 0.0)
 
-    def add_whole(self, name: str, curve: Curve) -> None:
-        """A counter of the whole run, which no host has. Add it after the hosts."""
-        self.totals[name], self.sampled[name] = curve.total, curve.span * len(self.hosts)
+    def add_whole(self, name: str, curve: Curve, share: float) -> None:
+        """A counter of that share of the whole run, which no host has. Add it after the hosts."""
+        self.totals[name], self.sampled[name] = curve.total, share * curve.span * len(self.hosts)
         if name in SIGNALS:
             self._rows[name] = {"servers": curve.on(self._edges)}
 

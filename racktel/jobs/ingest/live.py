@@ -12,6 +12,7 @@ import numpy as np
 from racktel.caching import BoundedCache
 from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
+from racktel.jobs.file_systems import TargetHour
 from racktel.jobs.identity import SHARED, Origin, origin_of, short_host, storable
 from racktel.jobs.ingest import lustre_servers, scheduler_metrics, scheduler_state
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
@@ -66,6 +67,7 @@ class Extracted:
     samples: list[Samples] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     capacities: list[Capacity] = field(default_factory=list)
+    targets: list[TargetHour] = field(default_factory=list)
     hosts: dict[tuple[str, str], float] = field(default_factory=dict)
     unusable: int = 0  # points about a job whose time or value cannot be right
 
@@ -243,6 +245,7 @@ class Extractor:
                 with np.errstate(all="ignore"):
                     found.unusable += _take(plan, frame, who, samples)
         found.samples = [*by_place.values(), *lustre_servers.samples_in(batch)]
+        found.targets = [*lustre_servers.targets_in(batch)]
         return found
 
 

@@ -60,11 +60,12 @@ class JobTracks:
     def _on_nodes(self) -> list[_Place]:
         return [place for place in self._packed if not place[1].startswith(SERVER_PREFIX)]
 
-    def of_servers(self, cluster: str) -> Iterator[tuple[str, Track]]:
-        """With each server's name."""
+    def of_servers(self, cluster: str) -> Iterator[tuple[str, str, Track]]:
+        """With each server's name, and the uid."""
         for (name, host), data in sorted(self._packed.items()):
             if host.startswith(SERVER_PREFIX) and same_cluster(name, cluster):
-                yield host.removeprefix(SERVER_PREFIX), Track.unpack(data)
+                server, _, uid = host.removeprefix(SERVER_PREFIX).rpartition("\t")
+                yield server, uid, Track.unpack(data)
 
     def track(self, cluster: str, host: str) -> Track:
         return Track.unpack(self._packed[self._named[cluster, host]])

@@ -18,12 +18,12 @@ from racktel.jobs.analysis.contention.use import FileSystemUse
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.peers import Comparison
 from racktel.jobs.analysis.runs import Run, runs_of
-from racktel.jobs.analysis.served import served_curves
+from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, served_curves
 from racktel.jobs.events.model import Event
 from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
-from racktel.jobs.storage import circumstances, comparisons, rows, writing
+from racktel.jobs.storage import circumstances, comparisons, lustre_targets, rows, writing
 from racktel.jobs.storage.absorbing import JobTracks
 from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
@@ -151,6 +151,11 @@ class Draft:
             self._consulted.append((read, found := read(connection)))
         return found
 
+    def _watched(self, served: list[ServedCurve], run: Run) -> WatchedTargets | None:
+        if not (names := {one.file_system for one in served}):
+            return None
+        return self._consult(lambda reading: lustre_targets.watched(reading, names, *run.span))
+
     def _events_of(self, key: int) -> list[Event]:
         """For a run that has no samples."""
         records = [self._records[key]] if key in self._records else []
@@ -179,6 +184,7 @@ class Draft:
         for index, run in enumerate(runs):
             record = None if run.record is None else records[run.record]
             keys = sorted(filter(None, (run.record, *homes[index])))
+            served = served_curves(self._tracks.of_servers(run.cluster), run, runs)
             job, plots, tenancies, comparison, uses = analyse_run(
                 record or Record(self.raw_id, self.raw_id),
                 run,
@@ -186,8 +192,9 @@ class Draft:
                 partial(neighbourhood.around, run.cluster, run.stays),
                 self._rules,
                 now,
-                served_curves(self._tracks.of_servers(run.cluster), run, runs),
+                served,
                 self._consult(partial(circumstances.of_run, run=run, record=record, keys=keys)),
+                self._watched(served, run),
             )
             packed = {name: rows.pack_timeline(plot) for name, plot in plots.items()}
             self._add(job, record, [stored.pop(key) for key in keys], packed, comparison, uses)

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import SILENT_SECONDS
 from racktel.jobs.model import RUNNING, UNKNOWN, Job
-from racktel.jobs.storage import capacity
+from racktel.jobs.storage import capacity, lustre_targets
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import (
@@ -43,6 +43,7 @@ def expire(database: Database, jobs_before: float, timelines_before: float) -> i
         database.lock_all_jobs(connection)
         _expire_samples(connection, timelines_before)
         capacity.expire(connection, jobs_before)
+        lustre_targets.expire(connection, timelines_before)
         connection.execute(slowdowns.delete().where(slowdowns.c.until < jobs_before))
     return deleted
 

@@ -238,6 +238,15 @@ involvements = Table(
     Index("involvements_job", "job"),
 )
 
+lustre_targets = Table(
+    "lustre_targets",
+    metadata,
+    Column("file_system", sa.Text, primary_key=True),
+    Column("hour", sa.Integer, primary_key=True),
+    Column("target", sa.Text, primary_key=True),
+    Column("is_watched", sa.Boolean, nullable=False),
+)
+
 
 def stored_version(connection: sa.Connection) -> int:
     """0 for a database with no job store in it."""

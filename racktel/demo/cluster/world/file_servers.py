@@ -25,6 +25,7 @@ from racktel.demo.cluster.world.model import (
     Site,
     Task,
 )
+from racktel.demo.cluster.world.slurmd import uid_of
 
 # What a task asks of it: rates of requests and bytes, and seconds of waiting a second.
 CALLS, REQUESTS, BYTES, CALL_WAIT, REQUEST_WAIT = range(5)
@@ -131,7 +132,7 @@ def show_server(site: Site, files: Files, now: float) -> None:
     metadata, data = ["job_stats:"], ["job_stats:"]
     for run in (run for run in site.runs if run.start < now < run.end + 600):
         totals = np.sum([done(site.storage, run, task, now) for task in run.tasks], axis=0)
-        head = f"- job_id:          {run.id}\n  snapshot_time:   {now:.0f}\n"
+        head = f"- job_id:          {run.id}.{uid_of(run)}\n  snapshot_time:   {now:.0f}\n"
         metadata.append(f"{head}  getattr:  {{ samples: {totals[CALLS]:.0f}, unit:  reqs }}")
         data.append(
             f"{head}  write_bytes: {{ samples: {totals[REQUESTS]:.0f}, unit: bytes, min: 1, "

@@ -19,7 +19,7 @@ def variables(site: Site, run: SimulatedRun, task: Task, ended: bool = False) ->
     given = {
         "ID": run.id,
         "USER": run.user,
-        "UID": _uid(run),
+        "UID": uid_of(run),
         "ACCOUNT": "simulated",
         "PARTITION": "batch",
         "CPUS_PER_NODE": f"{run.cpus}{repeats}",
@@ -37,7 +37,7 @@ def pid_of(run: SimulatedRun) -> int:
     return 1000 + run.id % 100_000
 
 
-def _uid(run: SimulatedRun) -> int:
+def uid_of(run: SimulatedRun) -> int:
     return 61_000 + run.id % 7
 
 
@@ -78,7 +78,8 @@ class Slurmd:
             folders = dict.fromkeys(_V1, f"{_SCOPE}/job_{run.id}")
             write(f"{folders['cpuset']}/cpuset.cpus.effective", f"0-{NODE_CPUS - 1}")
         else:
-            folders = {k: f"{_TOP}/{v}/slurm/uid_{_uid(run)}/job_{run.id}" for k, v in _V1.items()}
+            own = f"slurm/uid_{uid_of(run)}/job_{run.id}"
+            folders = {k: f"{_TOP}/{v}/{own}" for k, v in _V1.items()}
         if site.constrains_cores:
             write(f"{folders['cpuset']}/cpuset.cpus", f"0-{run.cpus - 1}")
         else:
@@ -89,7 +90,7 @@ class Slurmd:
             write(f"{folders['freezer']}/step_extern/cgroup.procs", "")
         given = variables(site, run, task) | {"SLURM_JOB_NAME": run.name}
         write(f"proc/{pid}/environ", "".join(f"{k}={v}\0" for k, v in given.items()))
-        write(f"proc/{pid}/status", f"Uid:\t{_uid(run)}")
+        write(f"proc/{pid}/status", f"Uid:\t{uid_of(run)}")
         if program := run.program:
             command = ["python3"] * program.endswith(".py") + [f"/sim/{program}", "-i", "input"]
             write(f"proc/{pid}/cmdline", "\0".join(command))

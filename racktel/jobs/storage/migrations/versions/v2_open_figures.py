@@ -48,6 +48,7 @@ def upgrade() -> None:
     _add_for_reports()
     _add_totals_indexes()
     _add_capacities()
+    _add_lustre_targets()
 
 
 def _add_application() -> None:
@@ -139,6 +140,16 @@ def _add_capacities() -> None:
         sa.Column("since", sa.Double, primary_key=True),
         *_required(sa.Double(), "until cpus gpus"),
         sqlite_with_rowid=False,
+    )
+
+
+def _add_lustre_targets() -> None:
+    op.create_table(
+        "lustre_targets",
+        sa.Column("file_system", sa.Text, primary_key=True),
+        sa.Column("hour", sa.Integer, primary_key=True),
+        sa.Column("target", sa.Text, primary_key=True),
+        sa.Column("is_watched", sa.Boolean, nullable=False),
     )
 
 
