@@ -15,6 +15,9 @@ receivers:
         endpoint: ${env:RACKTEL_OTLP_HTTP:-localhost:4338}
         include_metadata: true
         tls: *tls
+  node_verdicts:
+    only_if: ${env:RACKTEL_NODE_VERDICTS:-on}
+    url: ${env:RACKTEL_JOBS_DB:-}
 
 processors:
   memory_limiter:
@@ -82,7 +85,7 @@ service:
   extensions: [file_storage, health_check, portal, job_mail]
   pipelines:
     metrics:
-      receivers: [otlp]
+      receivers: [otlp, node_verdicts]
       processors: [memory_limiter, job_labels]
       exporters: [prometheus, prometheus_remote_write, otlp_http/backend, job_store]
     logs:

@@ -33,6 +33,7 @@ def private_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RACKTEL_SEND_JITTER", "0")
     monkeypatch.setenv("RACKTEL_KERNEL_LOG", "off")
     monkeypatch.setenv("RACKTEL_EVENTS", "off")
+    monkeypatch.setenv("RACKTEL_NODE_VERDICTS", "off")
 
 
 @pytest.fixture

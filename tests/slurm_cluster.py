@@ -54,6 +54,13 @@ touch booted
 wait
 """
 
+_HEALTH_CHECK = """#!/bin/sh
+cd {folder} && [ -e check-$SLURMD_NODENAME ] && /bin/mkdir checking || exit 0
+SLURM_CONF={folder}/slurm.conf RACKTEL_HOOK_SETTINGS={folder}/hooks.env \\
+    {root}/deploy/slurm/healthcheck.sh
+/bin/rmdir checking
+"""
+
 
 class Slurm:
     def __init__(self, folder, process, namespaces=("net", "uts")):
@@ -131,8 +138,11 @@ def in_cgroup(scope, job, command):
 
 
 @contextlib.contextmanager
-def slurm_cluster(parent, hook_settings, nodes=("node001",), cpus=4):
-    """It runs the hooks of deploy/slurm. It makes no cgroups; see `in_cgroup`."""
+def slurm_cluster(parent, hook_settings, nodes=("node001",), cpus=4, health_check=False):
+    """It runs the hooks of deploy/slurm. It makes no cgroups; see `in_cgroup`.
+
+    With `health_check` it runs that too, on each node for which its folder has a file check-NODE.
+    """
     for name in "munged", "slurmctld", "slurmd", "sbatch", "ip", "nsenter":
         program(name)
     namespaces = ["unshare", "--net", "--uts", "--mount-proc", "--pid", "--kill-child"]
@@ -143,6 +153,10 @@ def slurm_cluster(parent, hook_settings, nodes=("node001",), cpus=4):
     config = _CONFIG.format(folder=folder)
     for port, node in enumerate(nodes, 17001):
         config = f"NodeName={node} NodeAddr=127.0.0.1 Port={port} CPUs={cpus}\n" + config
+    if health_check:
+        config += f"HealthCheckProgram={folder}/healthcheck.sh\nHealthCheckInterval=1\n"
+        (folder / "healthcheck.sh").write_text(_HEALTH_CHECK.format(folder=folder, root=ROOT))
+        (folder / "healthcheck.sh").chmod(0o755)
     (folder / "slurm.conf").write_text(config)
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2's would need systemd
     settings = {"RACKTEL": Path(sys.executable).with_name("racktel")} | hook_settings

@@ -102,6 +102,21 @@ groups:
         annotations:
           summary: "Memory controller {{ $labels.controller }} on {{ $labels.host }} corrected {{ $value }} errors in an hour"
 
+  - name: racktel-nodes
+    rules:
+      # Each replica of the cluster tier gives the verdicts.
+      - alert: NodeFaulty
+        expr: max by (cluster, host) (racktel_node_verdict{verdict="faulty"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} is faulty; racktel jobs nodes --host {{ $labels.host }} says why"
+      - alert: NodeSlow
+        expr: max by (cluster, host) (racktel_node_speed_ratio) and on (cluster, host) racktel_node_verdict{verdict="slow"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} runs at {{ $value | humanizePercentage }} of its peers' speed"
+
   - name: racktel-fabric
     rules:
       - alert: InfinibandPortDown

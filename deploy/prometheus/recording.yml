@@ -16,7 +16,7 @@ groups:
       # A BMC may be read from elsewhere, and answers while its host is dead.
       - record: host:racktel_last_seen:timestamp
         expr: >-
-          max by (cluster, host) (timestamp(racktel_source_up{receiver!~"redfish.*"}))
+          max by (cluster, host) (timestamp(racktel_source_up{receiver!~"redfish.*", host!=""}))
           or host:racktel_last_seen:timestamp > time() - 86400
 
   # When each fault was last seen. Silence is no cure: a fault stays for a day, unless its part is

@@ -423,6 +423,30 @@ tests:
           - exp_labels: {severity: warning, host: n1, receiver: hpc, reason: rapl_denied}
             exp_annotations: {summary: "hpc on n1 lacks a privilege; racktel status says which"}
 
+  - name: nodes' verdicts, from two replicas
+    interval: 1m
+    input_series:
+      - {series: 'racktel_node_verdict{cluster="a",host="n1",verdict="faulty",instance="r1"}', values: 1x20 stale}
+      - {series: 'racktel_node_verdict{cluster="a",host="n1",verdict="faulty",instance="r2"}', values: 1x20 stale}
+      - {series: 'racktel_node_verdict{cluster="a",host="n2",verdict="slow",instance="r1"}', values: 1x20 stale}
+      - {series: 'racktel_node_speed_ratio{cluster="a",host="n2",instance="r1"}', values: 0.9x20 stale}
+      - {series: 'racktel_node_verdict{cluster="b",host="n2",verdict="ok",instance="r1"}', values: 1x30}
+      - {series: 'racktel_node_verdict{cluster="a",host="n3",verdict="unknown",instance="r1"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: NodeFaulty
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, host: n1}
+            exp_annotations: {summary: "n1 is faulty; racktel jobs nodes --host n1 says why"}
+      - eval_time: 15m
+        alertname: NodeSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: a, host: n2}
+            exp_annotations: {summary: "n2 runs at 90% of its peers' speed"}
+      - {eval_time: 5m, alertname: NodeSlow}
+      - {eval_time: 25m, alertname: NodeFaulty}
+      - {eval_time: 25m, alertname: NodeSlow}
+
   - name: a job across hosts
     interval: 10s
     input_series:

@@ -11,6 +11,7 @@ from racktel.cli.job_filters import filter_of as _filter
 from racktel.cli.job_filters import filter_options as _filters
 from racktel.cli.job_hooks import begin, end
 from racktel.cli.job_mail import digest, mail, opt_out
+from racktel.cli.job_node_check import check_node
 from racktel.cli.job_nodes import nodes
 from racktel.cli.job_report import report as report_command
 from racktel.cli.job_rules import open_with_rules, rules_option, show_rules
@@ -55,6 +56,7 @@ jobs.add_command(begin)
 jobs.add_command(end)
 jobs.add_command(events)
 jobs.add_command(nodes)
+jobs.add_command(check_node)
 jobs.add_command(mail)
 jobs.add_command(digest)
 jobs.add_command(opt_out)

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from racktel.demo.causes import TROUBLED_JOBS, gpu_failure, report_lustre
 from racktel.demo.demo_job import DemoJob
+from racktel.demo.slow_node import JOBS_ON_A_SLOW_NODE, report_clock
 from racktel.engine.polling.readings import Arrangement, Poll, Readings
 from racktel.errors import TryAgain
 from racktel.jobs.events.records import as_batch
@@ -121,6 +122,7 @@ _REPORTS = {
     "racktel.daos": _report_daos,
     "racktel.redfish": _report_bmc,
     "racktel.hpc": report_lustre,
+    "racktel.hpc.cpufreq": report_clock,
 }
 
 
@@ -181,7 +183,7 @@ async def _post(client: HttpClient, url: str, batch: Batch) -> None:
 async def main(endpoint: str) -> None:
     now, base = float(int(time.time())), endpoint.rstrip("/")
     client, moment = HttpClient(ClientTls()), now - _HISTORY_SECONDS
-    cluster = Cluster(now, JOBS | TROUBLED_JOBS)
+    cluster = Cluster(now, JOBS | TROUBLED_JOBS | JOBS_ON_A_SLOW_NODE)
     await _post(client, f"{base}/v1/logs", as_batch([gpu_failure(now)], time.time_ns()))
     while True:
         await _post(client, f"{base}/v1/metrics", cluster.sample(moment))

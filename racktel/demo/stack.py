@@ -124,6 +124,7 @@ def _watch(children: Children, ports: dict[str, int], folder: str, seconds: floa
         f"In another terminal: {command} status\n"
         f"                     {command} jobs show 7005 --db {folder}/jobs.db\n"
         f"                     {command} jobs storage --db {folder}/jobs.db\n"
+        f"                     {command} jobs nodes -n 5 --db {folder}/jobs.db\n"
         "Press Ctrl-C to stop.\n",
         markup=False,
     )

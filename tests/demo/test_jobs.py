@@ -2,6 +2,7 @@
 
 from racktel.demo.causes import TROUBLED_JOBS, gpu_failure
 from racktel.demo.jobs import Cluster
+from racktel.demo.slow_node import JOBS_ON_A_SLOW_NODE
 from racktel.jobs.store import JobStore
 from tests.job_data import START
 
@@ -38,3 +39,15 @@ def test_there_is_an_example_of_each_cause(tmp_path):
             "7023": ["storage_contention"],
             "7024": ["storage_overload"],
         }
+
+
+def test_there_is_a_slow_node_that_no_single_job_shows(tmp_path):
+    cluster = Cluster(START, JOBS_ON_A_SLOW_NODE)
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        for minute in range(-45, 1):
+            store.add_batch(cluster.sample(START + 60 * minute))
+        store.settle()
+        worst, *others = store.nodes(now=START)
+        assert (worst.host, worst.verdict, worst.simulated) == ("sim9404", "slow", True)
+        assert {one.verdict for one in others} == {"ok"}
+        assert not any(job.findings for job in store.each())

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import click
 
+from racktel.demo.cluster.node_trial import NODE_CHECKS
 from racktel.demo.cluster.score import CHECKS, Score
 from racktel.demo.cluster.score_causes import CAUSE_CHECKS
-from racktel.demo.cluster.trial import JOBS_A_SITE, try_site, try_troubled_site
+from racktel.demo.cluster.trial import JOBS_A_SITE, try_fleet, try_site, try_troubled_site
 
 
 @click.command()
@@ -19,6 +20,8 @@ from racktel.demo.cluster.trial import JOBS_A_SITE, try_site, try_troubled_site
 @click.option(
     "--causes", type=click.IntRange(1), help="Instead, so many sites with planted causes."
 )
+@click.option("--fleets", type=click.IntRange(1), help="Instead, so many sites with slow nodes.")
+@click.option("--direct", is_flag=True, help="Feed those to the store without their receivers.")
 @click.option("--seed", type=int, default=1, help="The same seed gives the same cluster.")
 @click.option("--site", type=click.IntRange(0), help="Only this one of the seed's sites.")
 @click.option("--longest", type=click.IntRange(50), default=1440, help="Minutes that a job lasts.")
@@ -29,6 +32,8 @@ from racktel.demo.cluster.trial import JOBS_A_SITE, try_site, try_troubled_site
 def main(
     jobs: int,
     causes: int | None,
+    fleets: int | None,
+    direct: bool,
     seed: int,
     site: int | None,
     longest: int,
@@ -38,8 +43,8 @@ def main(
     misses: int,
 ) -> None:
     """Simulates small clusters of about 40 jobs each. Exits 1 if a check fails."""
-    sites = range(causes or math.ceil(jobs / JOBS_A_SITE)) if site is None else [site]
-    total, checks = Score(), CAUSE_CHECKS if causes else CHECKS
+    sites = range(causes or fleets or math.ceil(jobs / JOBS_A_SITE)) if site is None else [site]
+    total, checks = Score(), CAUSE_CHECKS if causes else NODE_CHECKS if fleets else CHECKS
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(processes) as pool:
         (folder := Path(keep or scratch)).mkdir(parents=True, exist_ok=True)
         one = partial(
@@ -47,6 +52,8 @@ def main(
         )
         if causes:
             one = partial(try_troubled_site, folder, seed, replay=replay)
+        elif fleets:
+            one = partial(try_fleet, folder, seed, replay=replay, direct=direct)
         for done, score in enumerate(pool.map(one, sites), 1):
             total.add(score)
             click.echo(f"{done} of {len(sites)} simulated sites", err=True)

@@ -62,7 +62,8 @@ class NodeCollector(Recorder):
         common = {"root_path": root, "collection_interval": f"{interval}s"}
         state = {"hook_directory": f"{root}/state/notes", "state_file": f"{root}/state/jobs.json"}
         host = {"parts": ["cpu", "mem", "net", "diskio", "load"], "slow_interval": "24h"}
-        hpc = {"parts": ["rapl", "lustre", "nfs", "infiniband"], "discovery_interval": "24h"}
+        parts = ["rapl", "lustre", "nfs", "infiniband", "cpufreq", "cpuinfo", "throttle"]
+        hpc = {"parts": parts, "discovery_interval": "24h"}
         self.jobs: JobsSource = _receiver("jobs", common | state)
         self.jobs.is_running = True
         self._sources: list[Source[Any]] = [

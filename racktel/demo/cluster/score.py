@@ -54,7 +54,7 @@ class Score:
 
     def passes(self, check: str) -> bool:
         right, cases = self.count(check)
-        return right >= cases * (LEAST_FOUND if check in ("faults", "causes") else 1)
+        return right >= cases * (LEAST_FOUND if check in ("faults", "causes", "nodes") else 1)
 
 
 def score_site(store: JobStore, site: Site) -> Score:

@@ -7,9 +7,11 @@ import msgspec
 
 from racktel.api import Batch, Signal, write_atomically
 from racktel.demo.cluster.feeding import feed
+from racktel.demo.cluster.node_trial import feed_directly, node_cases
 from racktel.demo.cluster.playing import Delivery, play
 from racktel.demo.cluster.score import Score, score_site
 from racktel.demo.cluster.score_causes import cause_cases
+from racktel.demo.cluster.world.fleet import make_fleet
 from racktel.demo.cluster.world.model import Site
 from racktel.demo.cluster.world.scheduler import make_site
 from racktel.demo.cluster.world.troubled import make_troubled_site
@@ -46,6 +48,24 @@ def try_troubled_site(folder: Path, seed: int, number: int, replay: bool = False
     with JobStore(str(path)) as store:
         feed(store, site, _replayed(site, recording) if replay else play(site))
         for case in cause_cases(store, troubled):
+            score.note(*case)
+    return score
+
+
+def try_fleet(
+    folder: Path, seed: int, number: int, replay: bool = False, direct: bool = False
+) -> Score:
+    """Leaves its job store in `folder`."""
+    fleet, score = make_fleet(seed, number, _START, has_events=not direct), Score()
+    path, site = folder / f"fleet-{seed}-{number}.db", fleet.site
+    path.unlink(missing_ok=True)
+    recording = folder / f"sent-fleet-{seed}-{number}-{_edition()}.msgpack"
+    with JobStore(str(path)) as store:
+        if direct:
+            feed_directly(store, site)
+        else:
+            feed(store, site, _replayed(site, recording) if replay else play(site))
+        for case in node_cases(store, fleet):
             score.note(*case)
     return score
 

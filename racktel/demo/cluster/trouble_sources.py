@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from racktel.api import Batch, Metric, Readings, Resource, Source, SourceSettings, Target
 from racktel.demo.cluster.clock import node_clock
-from racktel.demo.cluster.world import file_servers
+from racktel.demo.cluster.world import file_servers, processors
 from racktel.demo.cluster.world.file_servers import BYTES, CALLS, POOL, REQUEST_WAIT, REQUESTS
 from racktel.demo.cluster.world.files import Files
 from racktel.demo.cluster.world.model import SimulatedNode, Site
@@ -60,7 +60,22 @@ class SimulatedDaosClients(Source[SourceSettings]):
                     own.add(Metric.counter(f"client_{name}"), round(value), **labels)
 
 
+class SimulatedCounters(Source[SourceSettings]):
+    """Reports what the `perf` receiver would."""
+
+    node: SimulatedNode
+
+    async def collect(self, readings: Readings) -> None:
+        counted = processors.counted(self.node, time.time() - self.node.skew)
+        readings.add(Metric.counter("perf.cycles"), round(counted.cycles))
+        readings.add(Metric.counter("perf.instructions"), round(counted.instructions))
+
+
 def more_sources(site: Site, node: SimulatedNode) -> Iterator[Source[Any]]:
+    if node.processor and node.processor.has_counters:
+        counters = build(SimulatedCounters, None, "perf")
+        counters.node = node
+        yield counters
     if node.failed_parts:
         health = build(SimulatedHealth, None, "redfish/health")
         health.node = node

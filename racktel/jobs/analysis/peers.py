@@ -17,12 +17,13 @@ from racktel.jobs.stretches import Floats
 
 LEAST_PEERS = 3  # of two, either may be the odd one
 _SEEN = 0.9  # of the run; means over different parts of it differ by themselves
+_SEEN_IN_PART = 0.75  # will do for a count in a busy second, which pauses do not change
 _WORKING = 0.3  # of the CPUs or GPUs that it was given
-_SATURATED = 0.95  # then no node can be seen to be busier
-_ROOM_TO_WAIT = 0.93
+_SATURATED = 0.985  # as nodes are that spin while they wait
+_ROOM_TO_WAIT = 0.945  # above it, no node can be seen to be much busier
 _AGREEING = 0.03  # the median distance from the median, in a program that treats its nodes alike
 _ANOTHER_ROLE = 0.6  # of the others' CPU time
-_AS_BUSY, _FAR_BUSIER = 0.97, 1.15
+_AS_BUSY, _BUSIER, _FAR_BUSIER = 0.97, 1.03, 1.15
 _THROTTLED_GPU = 0.01  # of the time
 
 
@@ -59,59 +60,76 @@ class _Peers:
         self._is_last = np.array(places) == len(every) - 1
         self._has_role = self._is_first | [host in run.io_ranks for host in self._hosts]
         self._cores = self._means("cpu")
-        self._cpu = self._cores / run.usage.cpus[self._hosts[0]]
+        self._cpu = self._cores / (cpus := run.usage.cpus[self._hosts[0]])
+        self._cpu_level = self._level("cpu") / cpus
 
     def columns(self) -> dict[str, Floats]:
         gpu = self._means("gpu")
         is_on_gpus, is_on_cpus = _median(gpu) >= _WORKING, _median(self._cpu) >= _WORKING
-        busy = gpu if is_on_gpus else self._cpu
-        gpu_clock = self._clock(self._means("slowest_gpu_clock"), gpu)
+        busy, level = (
+            (gpu, self._level("gpu") / 100) if is_on_gpus else (self._cpu, self._cpu_level)
+        )
+        gpu_clock = self._clock(_against_peers(self._means("slowest_gpu_clock")), gpu)
         return {
             "cpu_clock": self._clock(self._cpu_clock(), self._cpu) if is_on_cpus else self._nothing,
             "gpu_clock": gpu_clock if is_on_gpus else self._nothing,
             "work": self._work() if is_on_cpus and not is_on_gpus else self._nothing,
-            "waited_for": self._waited_for(busy),
+            "waited_for": self._waited_for(busy, level),
             "cpu_time": self._cpu_time(),
             "throttling": self._throttling(),
         }
 
-    def _means(self, curve: str) -> Floats:
-        usage, least = self._run.usage, _SEEN * self._run.seconds
+    def _means(self, curve: str, seen: float = _SEEN) -> Floats:
+        usage, least = self._run.usage, seen * self._run.seconds
         means, spans = usage.means.get(curve, {}), usage.spans.get(curve, {})
         return np.array([means[h] if spans.get(h, 0) >= least else np.nan for h in self._hosts])
+
+    def _level(self, signal: str) -> float:
+        """Of a usual node at work. A mean would hide that it is saturated between its pauses."""
+        if not (timeline := self._run.timelines.get(signal)):
+            return np.nan
+        own = set(self._hosts)
+        rows = timeline.values[[host in own for host in timeline.hosts]]
+        rows = rows[np.isfinite(rows).any(axis=1)]
+        ordered, seen = np.sort(rows, axis=1), np.isfinite(rows).sum(axis=1)  # NaN sorts last
+        return _median(ordered[np.arange(len(rows)), seen * 3 // 4].astype(float))
 
     def _best(self, *sources: Floats) -> Floats:
         """The first that enough of the nodes have, since two sources cannot be compared."""
         return next((one for one in sources if _median(one) > 0), self._nothing)
 
     def _cpu_clock(self) -> Floats:
-        counted = self._means("cycles") / self._cores
-        return self._best(counted, self._means("clock"), self._means("cpu_clock"))
+        counted = self._means("busy_cycles", _SEEN_IN_PART)
+        if (clocks := self._best(counted, self._means("clock"))) is not self._nothing:
+            return _against_peers(clocks)
+        # cpufreq's mean takes in the cores that sleep, which hides the clock of a busier node.
+        is_busier = self._cpu > _BUSIER * _median(self._cpu)
+        return np.where(is_busier, np.nan, _against_peers(self._means("cpu_clock")))
 
-    def _clock(self, clocks: Floats, busy: Floats) -> Floats:
+    def _clock(self, ratios: Floats, busy: Floats) -> Floats:
         """An idle core's clock falls, and so does that of a node with more work than the rest."""
         load = busy / _median(busy)
         is_fair = (load >= _AS_BUSY) & ~(self._has_role & (load > _FAR_BUSIER))
-        return np.where(is_fair, _against_peers(clocks), np.nan)
+        return np.where(is_fair, ratios, np.nan)
 
     def _work(self) -> Floats:
         sources = [
-            self._means("instructions") / self._cores,
+            self._means("busy_instructions", _SEEN_IN_PART),
             self._means("clock") / self._means("cpi_level"),
         ]
-        if _median(self._cpu) < _SATURATED:  # nodes that spin all get the same arithmetic done
+        if self._cpu_level < _SATURATED:  # nodes that spin all get the same arithmetic done
             sources.append(self._means("flops") / self._cores)
         is_worker = ~self._has_role & (self._cpu > _ANOTHER_ROLE * _median(self._cpu))
         return np.where(is_worker, _against_peers(self._best(*sources)), np.nan)
 
-    def _waited_for(self, busy: Floats) -> Floats:
-        if not _WORKING <= _median(busy) < _ROOM_TO_WAIT:
+    def _waited_for(self, busy: Floats, level: float) -> Floats:
+        if not (_median(busy) >= _WORKING and level < _ROOM_TO_WAIT):
             return self._nothing
         return np.where(self._has_role, np.nan, _against_peers(1 / busy))
 
     def _cpu_time(self) -> Floats:
         """Where ranks never rest, one that gets less has lost its CPU to something else."""
-        if not _median(self._cpu) >= _SATURATED:
+        if not self._cpu_level >= _SATURATED:
             return self._nothing
         ratios = _against_peers(self._cpu)
         # The last node takes the ranks that are left over.

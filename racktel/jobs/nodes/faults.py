@@ -16,6 +16,7 @@ PROBATION_JOBS = 5  # that must go well after the last of repeated breakdowns
 LEAST_FAILING_USERS = 4
 _CHANCE = 1e-9  # of a row of failed jobs; every job that ends is another try
 _FAILURES_OF_A_USER = 3
+_LEAST_FAILURE_RATE = 0.03
 _MOST_NAMED = 3
 
 
@@ -51,25 +52,25 @@ class NodePast:
     simulated: bool = False
 
 
-class Fault(NamedTuple):
+class NodeFault(NamedTuple):
     said: str
     since: float
     examples: Sequence[int] = ()
 
 
-def faults(past: NodePast, until: float, settings: NodeSettings) -> list[Fault]:
-    """Those that hold at `until`, the oldest first."""
-    holding: dict[tuple[str, str], Fault] = {}
+def faults(past: NodePast, until: float, settings: NodeSettings) -> list[NodeFault]:
+    """Those that hold at `until`."""
+    holding: dict[tuple[str, str], NodeFault] = {}
     for event in sorted(past.events, key=lambda event: event.time):
         if event.nature is Nature.HARDWARE and _holds(event, past, until, settings):
             part = "" if event.part == WHOLE_HOST else f" ({event.part})"
             said = (
                 f"{event.summary}{part}, {'since' if event.lasting else 'at'} {moment(event.time)}."
             )
-            holding.setdefault((event.kind, event.part), Fault(said, event.time))
-    found = [*holding.values()][:_MOST_NAMED]
+            holding[event.kind, event.part] = NodeFault(said, event.time)
+    found = sorted(holding.values(), key=lambda fault: -fault.since)[:_MOST_NAMED]
     if more := len(holding) - len(found):
-        found.append(Fault(f"It has {counted(more, 'more fault')}.", found[-1].since))
+        found.append(NodeFault(f"It has {counted(more, 'more fault')}.", found[-1].since))
     return [*found, *_repeated(past), *_fails_every_job(past)]
 
 
@@ -116,12 +117,12 @@ def _holds(event: Event, past: NodePast, until: float, settings: NodeSettings) -
     )
 
 
-def _repeated(past: NodePast) -> Iterator[Fault]:
+def _repeated(past: NodePast) -> Iterator[NodeFault]:
     """A restart is no repair for a node that keeps breaking down."""
     if len(spans := breakdowns(past)) >= REPEATEDLY:
         since, until = spans[-1]
         if (good := sum(end > until for end in past.good_ends)) < PROBATION_JOBS:
-            yield Fault(
+            yield NodeFault(
                 f"It broke down {len(spans)} times, last at {moment(since)}, and has finished "
                 f"{counted(good, 'job')} since.",
                 since,
@@ -129,21 +130,36 @@ def _repeated(past: NodePast) -> Iterator[Fault]:
             )
 
 
-def odds_of_failing(here: int, meanwhile: Outcomes, usually: Outcomes) -> float:
-    """That a user's `here` jobs on one node all fail for reasons of their own."""
-    rate = (usually.failed - here + 1) / max(usually.ended - here + 2, 2)
-    if (went_well := meanwhile.ended - meanwhile.failed) <= 0:
-        # Those may be one mistake, repeated; or a file system may be down for all.
-        return max(rate, 0.5) if meanwhile.failed <= here else 1.0
-    rate = max(rate, (meanwhile.failed - here) / (meanwhile.ended - here), 0.01)
-    return rate ** min(here, went_well, _FAILURES_OF_A_USER)
+def odds_of_failing(
+    here: Mapping[str, int], meanwhile: Mapping[str, Outcomes], usually: Mapping[str, Outcomes]
+) -> dict[str, float]:
+    """By user: that their jobs on one node, which are `here`, all fail for reasons of their own."""
+    elsewhere = {
+        user: Outcomes(max(failed - here.get(user, 0), 0), ended - here.get(user, 0))
+        for user, (failed, ended) in meanwhile.items()
+        if ended > here.get(user, 0)
+    }
+    if not elsewhere:  # a file system may be down for all
+        return {}
+    common = sum(failed / ended for failed, ended in elsewhere.values()) / len(elsewhere)
+    odds = {}
+    for user in here.keys() & usually.keys():
+        failed, ended = (max(count - here[user], 0) for count in usually[user])
+        rate = max((failed + 0.5) / (ended + 3), _LEAST_FAILURE_RATE)
+        if own := elsewhere.get(user):
+            # Unless as many went well elsewhere, they may be one mistake, repeated.
+            tries = min(here[user], 1 + own.ended - own.failed, _FAILURES_OF_A_USER)
+            odds[user] = max(rate, own.failed / own.ended) ** tries
+        else:
+            odds[user] = max(rate, common)
+    return odds
 
 
-def _fails_every_job(past: NodePast) -> Iterator[Fault]:
+def _fails_every_job(past: NodePast) -> Iterator[NodeFault]:
     rates = past.odds
     if len(rates) >= LEAST_FAILING_USERS and math.prod(rates.values()) <= _CHANCE:
         newest_first = sorted(past.failures, key=lambda failure: -failure.time)
-        yield Fault(
+        yield NodeFault(
             f"{len(newest_first):,} jobs in a row failed on it, of {len(rates):,} users whose jobs "
             "seldom fail elsewhere.",
             newest_first[-1].time,

@@ -41,7 +41,7 @@ class NodeHealth:
     jobs: int  # in which it was compared with its peers
     evidence: str  # names no job and no user
     speed: float | None = None  # of a slow node, as a share of its peers'
-    since: float | None = None  # when its trouble was first seen
+    since: float | None = None  # when its newest trouble was first seen
     measures: tuple[Standing, ...] = ()
     examples: tuple[JobLink, ...] = ()  # the newest jobs that show the trouble
     simulated: bool = False

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,9 @@ _CHANCE = 3e-7  # for one node, measure and look; a site makes millions of those
 # The least share of jobs in which a healthy node is taken to be behind, by a clock or otherwise.
 _BY_CLOCK, _BY_PROGRAM = 0.01, 0.03
 _UNSEEN_PEERS = 10  # of which one is behind, so that a few peers who all kept up prove little
+# Programs are each uneven to their own degree, while a slow node lags by the same in all.
+_SAME_LAG, _SAME_BY_CHANCE = 0.04, 0.35
+_LAST = -1  # in a job of any size
 _OFTEN = 0.4
 _DOUBTFUL = 3
 _CLEARLY = 0.01  # below `behind_share`, or a node on the very edge would come and go
@@ -79,11 +83,11 @@ class _Tally:
 
     def paces(self) -> dict[int, Pace]:
         found, count = self._found, self._count
-        nodes = found.nodes[np.isfinite(found.ratios).any(axis=1)]
+        nodes = found.nodes[reduce(np.logical_or, np.isfinite(found.ratios).T)]
         is_simulated = np.array([job.simulated for job in found.jobs])[self._job_of]
-        simulated = set(found.nodes[is_simulated].tolist())
+        simulated = np.bincount(found.nodes[is_simulated], minlength=count).astype(bool).tolist()
         totals = enumerate(np.bincount(nodes, minlength=count).tolist())
-        result = {node: Pace(jobs, node in simulated) for node, jobs in totals if jobs}
+        result = {node: Pace(jobs, simulated[node]) for node, jobs in totals if jobs}
         # NumPy sorts 16 bits in one pass.
         by_node = np.argsort(found.nodes.astype(np.min_scalar_type(count)), kind="stable")
         suspects: set[int] = set()
@@ -116,7 +120,11 @@ class _Tally:
                 result[node].standings.append(
                     Standing(measure.name, measure.title, seen, late, mean)
                 )
-        return [*np.flatnonzero(behind >= _DOUBTFUL).tolist()]
+        # Nothing can be said of a node unless it was behind a few times in close succession.
+        places = np.flatnonzero(is_behind[rows])
+        first, last = places[: 1 - _DOUBTFUL], places[_DOUBTFUL - 1 :]
+        is_close = (last - first < _LOOKS[0]) & (nodes[first] == nodes[last])
+        return [*np.unique(nodes[first[is_close]]).tolist()]
 
     def _examine(self, node: int, pace: Pace) -> None:
         histories = [rows[starts[node] : starts[node + 1]] for rows, starts in self._rows]
@@ -167,27 +175,41 @@ class _Tally:
         """One user's program would repeat itself at the same rank, and so has one vote there."""
         is_behind, jobs = self._is_behind(column, rows), self._job_of[rows]
         votes: dict[tuple[str, str, int], int] = defaultdict(int)
-        places = (rows - self._firsts[jobs]).tolist()
+        ranks = rows - self._firsts[jobs]
+        places = np.where(ranks == self._found.sizes[jobs] - 1, _LAST, ranks).tolist()
         for index, place, vote in zip(jobs.tolist(), places, is_behind.tolist(), strict=True):
             job = self._found.jobs[index]
             votes[job.user, job.application, place] += 1 if vote else -1
         against = [witness for witness, balance in votes.items() if balance > 0]
-        users, applications, ranks = ({witness[n] for witness in against} for n in range(3))
-        is_clock = MEASURES[column].is_clock
+        users, applications, roles = ({witness[n] for witness in against} for n in range(3))
+        is_clock, programs = MEASURES[column].is_clock, len(applications - {""})
         if len(users) < self._settings.least_users - is_clock:
             return False
-        if not is_clock and len(ranks) < 2 and len(applications - {""}) < 2:
+        if not is_clock and len(roles) < 2 and programs < 2:
             return False  # many users may run one uneven program
         peers, lagging = (int(one[jobs].sum()) for one in self._crowds[column])
         usual = (lagging - is_behind.sum() + 1) / (peers - len(rows) + _UNSEEN_PEERS)
         usual = max(float(usual), _BY_CLOCK if is_clock else _BY_PROGRAM)
-        return _chance_of(len(against), len(votes), usual) <= _CHANCE
+        chance = _chance_of(len(against), len(votes), usual)
+        if programs > 1 and self._is_same_lag(column, rows[is_behind]):
+            chance *= _SAME_BY_CHANCE ** (programs - 1)
+        return chance <= _CHANCE
+
+    def _is_same_lag(self, column: int, rows: Indexes) -> bool:
+        applications = np.array(
+            [self._found.jobs[job].application for job in self._job_of[rows].tolist()]
+        )
+        lags = [self._speed(column, rows[applications == one]) for one in set(applications)]
+        return max(lags) - min(lags) <= _SAME_LAG
 
     def _doubt(self, column: int, rows: Indexes) -> str:
-        seen = rows[: _LOOKS[0]]
-        behind = seen[self._is_behind(column, seen)]
-        is_often = len(behind) >= max(_DOUBTFUL, len(seen) / 2)
-        return self._said(column, seen, behind) if is_often else ""
+        for seen in (
+            rows[:look] for look in _LOOKS if self._is_behind(column, rows[:LEAST_JOBS]).any()
+        ):
+            behind = seen[self._is_behind(column, seen)]
+            if len(behind) >= max(_DOUBTFUL, _OFTEN * len(seen)):
+                return self._said(column, seen, behind)
+        return ""
 
     def _speed(self, column: int, rows: Indexes) -> float:
         return float(np.median(self._found.ratios[rows, column].astype(np.float32)))

@@ -51,7 +51,7 @@ def judge(
         pace.jobs,
         " ".join([*said, *faults.remarks(past, bool(found))]),
         pace.speed,
-        min((fault.since for fault in found), default=pace.since),
+        max((fault.since for fault in found), default=pace.since),
         tuple(pace.standings),
         simulated=pace.simulated or past.simulated,
     )

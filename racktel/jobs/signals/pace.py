@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from racktel.jobs.signals.declaration import (
     Feed,
@@ -28,6 +31,20 @@ def _slowest_gpu_clock(host: HostCurves) -> Curve | None:
     return clocks[working - 1] if 0 < working <= len(clocks) else None
 
 
+def _in_a_busy_second(quantity: str) -> Callable[[HostCurves], Curve | None]:
+    """A curve whose mean is that. A job's ends fall between a node's samples, and are left out."""
+
+    def curve(host: HostCurves) -> Curve | None:
+        counted, cpu = host.get(quantity), host.get("job_cpu") or host.sum("cpu_user", "cpu_other")
+        if not counted or not cpu or counted.total <= 0:
+            return None
+        ends = counted.times[[1, -2] if len(counted.times) > 3 else [0, -1]]
+        events, busy = (np.ptp(np.interp(ends, one.times, one.totals)) for one in (counted, cpu))
+        return counted.scaled(events / busy / counted.mean) if busy > 0 else None
+
+    return curve
+
+
 def hardware_of(host: HostCurves) -> str:
     """Nodes are each other's peers only if this is the same."""
     # The highest clock stands in for the model, but falls if a node has lost its turbo.
@@ -49,7 +66,11 @@ PACE = JobSignal(
         ),
         last_word("gpu_model", Feed("gpu.info", by="model")),
     ],
-    more_curves={"slowest_gpu_clock": _slowest_gpu_clock},
+    more_curves={
+        "slowest_gpu_clock": _slowest_gpu_clock,
+        "busy_cycles": _in_a_busy_second("cycles"),
+        "busy_instructions": _in_a_busy_second("instructions"),
+    },
     plotted=False,
 )
 

@@ -1,6 +1,8 @@
 """Keeps how each run's nodes compared, in one row a run, so that a month is quick to read."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 import sqlalchemy as sa
@@ -40,9 +42,8 @@ def read(
     since: float,
     until: float,
     hosts: Sequence[str],
-    numbering: Callable[[str], Callable[[str], int]],
-) -> Comparisons:
-    """Of all jobs, or those on `hosts`. `numbering` gives a cluster's hosts their numbers."""
+) -> tuple[Comparisons, list[tuple[str, str]]]:
+    """Of all jobs, or those on `hosts`. Also the host and the cluster of each node's number."""
     query = sa.select(*_c["job", "time", "user", "application", "simulated"])
     query = query.add_columns(_c.cluster, _c.hosts, _c.ratios).where(_c.format == _FORMAT)
     query = query.where(_c.time.between(since, until)).order_by(_c.time.desc(), _c.job.desc())
@@ -52,13 +53,17 @@ def read(
         )
     jobs, sizes, ratios = [], [], bytearray()
     nodes: list[int] = []
+    counter = count()
+    numbers: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(counter.__next__))
     for row in connection.execute(query.execution_options(yield_per=5000)):
         key, time, user, application, simulated, cluster, listed, data = row
         names = listed.split(" ")
         if len(data) == 2 * len(MEASURES) * len(names):
             jobs.append(ComparedJob(key, time, user, application, simulated))
             sizes.append(len(names))
-            nodes += map(numbering(cluster), names)
+            nodes += map(numbers[cluster].__getitem__, names)
             ratios += data
     table = np.frombuffer(ratios, "<f2").reshape(-1, len(MEASURES))
-    return Comparisons(jobs, np.array(sizes, np.intp), np.array(nodes, np.int32), table)
+    places = {n: (host, cluster) for cluster, own in numbers.items() for host, n in own.items()}
+    found = Comparisons(jobs, np.array(sizes, np.intp), np.array(nodes, np.int32), table)
+    return found, [places[number] for number in range(len(places))]

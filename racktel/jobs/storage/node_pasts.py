@@ -75,15 +75,16 @@ class PastReader:
     def _read_symptoms(self) -> None:
         # Wear goes on for years, so only silence keeps a node from being called ok.
         stands = (_e.kind == "host_silent") & (_e.latest > self._until)
-        query = sa.select(_e.cluster, _e.host, sa.func.min(_e.summary), sa.func.sum(_e["count"]))
-        query = query.add_columns(sa.func.max(sa.case((stands, 1), else_=0)))
+        query = sa.select(_e.cluster, _e.host, sa.func.min(_e.summary).label("summary"))
+        query = query.add_columns(sa.func.sum(_e["count"]).label("times"))
+        query = query.add_columns(sa.func.max(sa.case((stands, 1), else_=0)).label("stands"))
         query = query.where(_e.latest >= self._since, _e.time <= self._until)
         query = query.where((_e.nature == Nature.WEAR.value) | _e.kind.in_(_OF_THE_HOST))
         if self._hosts:
             query = query.where(_e.host.in_(self._hosts))
         for row in self._connection.execute(query.group_by(_e.host, _e.cluster, _e.kind)):
-            cluster, host, summary, times, still = row[:]
-            self._past(cluster, host).symptoms.append(Symptom(summary, int(times), bool(still)))
+            symptom = Symptom(row.summary, int(row.times), bool(row.stands))
+            self._past(row.cluster, row.host).symptoms.append(symptom)
 
     def _read_crashes(self) -> None:
         """Nodes that fail together have lost their power, their switch or the controller."""
@@ -134,11 +135,7 @@ class PastReader:
             past = self._pasts[node]
             past.failures = [Failure(row.key, row.latest, row.user) for row in own]
             past.simulated |= any(row.simulated for row in own)
-            past.odds = {
-                user: faults.odds_of_failing(here, meanwhile[user], usually[user])
-                for user, here in Counter(row.user for row in own).items()
-                if user in meanwhile
-            }
+            past.odds = faults.odds_of_failing(Counter(row.user for row in own), meanwhile, usually)
 
     def _failed_lately(self) -> sa.Select[Any]:
         """Keys rise with time nearly always, so the index finds each host's last good job."""

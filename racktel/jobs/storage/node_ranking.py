@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import cache
 
+import numpy as np
 import sqlalchemy as sa
 
 from racktel.errors import ConfigError
@@ -99,29 +100,25 @@ def _check(filter: JobFilter) -> None:
 class _Numbers:
     """Gives each node a number. Data that names no cluster is of the only one that has the host."""
 
-    def __init__(self, named: set[tuple[str, str]]) -> None:
+    def __init__(self, seen: Iterable[tuple[str, str]]) -> None:
         self.places: list[tuple[str, str]] = []  # each number's host and cluster
         self._numbers: dict[tuple[str, str], int] = {}
-        self._clusters: dict[str, set[str]] = {}
-        for host, cluster in named:
+        self._clusters: dict[str, set[str]] = defaultdict(set)
+        for host, cluster in seen:
             if cluster:
-                self._clusters.setdefault(host, set()).add(cluster.lower())
-        self.of_cluster = cache(self._of_cluster)
+                self._clusters[host].add(cluster.lower())
 
     def of(self, cluster: str, host: str) -> int:
-        return self.of_cluster(cluster)(host)
-
-    def _of_cluster(self, cluster: str) -> Callable[[str], int]:
-        @cache
-        def number(host: str) -> int:
-            known = self._clusters.get(host, set())
-            place = host, cluster.lower() or (min(known) if len(known) == 1 else "")
-            if place not in self._numbers:
-                self._numbers[place] = len(self.places)
-                self.places.append(place)
-            return self._numbers[place]
-
-        return number
+        known, cluster = self._clusters[host], cluster.lower()
+        if cluster and not known:  # only accounting names it
+            known.add(cluster)
+            if (number := self._numbers.pop((host, ""), None)) is not None:
+                self._numbers[host, cluster], self.places[number] = number, (host, cluster)
+        place = host, cluster or (min(known) if len(known) == 1 else "")
+        if place not in self._numbers:
+            self._numbers[place] = len(self.places)
+            self.places.append(place)
+        return self._numbers[place]
 
 
 def _ranked(
@@ -138,11 +135,14 @@ def _ranked(
         reporting = reporting.where(hosts.c.name.in_(few))
         with_events = with_events.where(events.c.host.in_(few))
     heard = connection.execute(reporting).all()
-    numbers = _Numbers({(row[0], row[1]) for row in (*heard, *connection.execute(with_events))})
+    compared, places = comparisons.read(connection, since, latest, few)
+    named = ((row[0], row[1]) for row in (*heard, *connection.execute(with_events)))
+    numbers = _Numbers([*places, *named])
+    renumbered = np.array([numbers.of(cluster, host) for host, cluster in places], np.int32)
+    compared = compared._replace(nodes=renumbered[compared.nodes])
     for host, cluster, last_seen in heard:
         if last_seen >= since:
             numbers.of(cluster, host)
-    compared = comparisons.read(connection, since, latest, few, numbers.of_cluster)
     pasts = PastReader(connection, since, latest, few, numbers.of).read()
     speeds = paces(compared, len(numbers.places), settings)
     unseen, clean = Pace(0, False), NodePast()

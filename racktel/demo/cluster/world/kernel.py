@@ -1,6 +1,6 @@
 """A node's /proc and /sys, as its loads make them."""
 
-from racktel.demo.cluster.world import books, file_servers
+from racktel.demo.cluster.world import books, file_servers, processors
 from racktel.demo.cluster.world.files import Files
 from racktel.demo.cluster.world.model import (
     CPU,
@@ -79,6 +79,8 @@ class SimulatedKernel:
         write("proc/meminfo", "\n".join(f"{k}: {max(v, 0) // 1024} kB" for k, v in sizes.items()))
         write(f"{_RAPL}/energy_uj", int(books.cpu_joules(totals, seconds) * 1e6) % _RAPL_RANGE)
         self._show_traffic(totals.tolist())
+        if self._node.processor:
+            processors.show(self._node, self._files, now)
         if self._storage:
             file_servers.show_client(self._storage, self._node, self._files, now)
 

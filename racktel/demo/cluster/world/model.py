@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,20 @@ CPU, READ, WRITE, METADATA, ETHERNET, FABRIC, DISK, GPU = range(8)
 COLUMNS = GPU + NODE_GPUS
 
 
+class SimulatedProcessor(NamedTuple):
+    model: str
+    top_hertz: float
+    has_cpufreq: bool
+    has_counters: bool  # the site runs the `perf` receiver
+
+
+class TaskPace(NamedTuple):
+    hertz: float  # of a busy CPU
+    instructions: float  # in a second of it
+    gpu_hertz: tuple[float, ...]
+    throttles: float  # a second
+
+
 @dataclass(eq=False)
 class Task:
     """A run's part on one node, a row for each slot. Its figures are final once it is placed."""
@@ -28,6 +43,7 @@ class Task:
     loses_prolog: bool = False
     loses_epilog: bool = False
     pause: tuple[int, int] | None = None  # the slots between two steps, with no cgroup
+    pace: TaskPace | None = None
 
     @cached_property
     def _sums(self) -> Numbers:
@@ -110,6 +126,7 @@ class Outage:
 class SimulatedNode:
     name: str
     gpu_minors: tuple[int, ...] = ()  # of each GPU, in PCI order
+    processor: SimulatedProcessor | None = None  # without one, it shows nothing of its speed
     skew: float = 0.0  # how far its clock is ahead
     work: list[tuple[SimulatedRun, Task]] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)

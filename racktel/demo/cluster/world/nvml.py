@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from racktel.demo.cluster.world import books
+from racktel.demo.cluster.world import books, processors
 from racktel.demo.cluster.world.model import GIB, GPU, SimulatedNode
 from racktel.demo.cluster.world.slurmd import pid_of
 
@@ -25,6 +25,7 @@ class SimulatedNvml:
         self._busy: dict[int, float] = {}
         self._pids: dict[int, list[int]] = {}
         self._joules: list[float] = []
+        self._now = 0.0
         self._calls: dict[str, Callable[..., Any]] = {
             "Init": lambda: None,
             "Shutdown": lambda: None,
@@ -47,8 +48,13 @@ class SimulatedNvml:
                 for pid in self._pids.get(gpu, ())
             ],
         }
+        if node.processor:
+            self._calls["DeviceGetClockInfo"] = lambda gpu, _: round(
+                processors.gpu_hertz(node, gpu, self._now) / 1e6
+            )
 
     def show(self, booted: float, now: float) -> None:
+        self._now = now
         totals, gpus = books.node_totals(self._node, booted, now), self._node.gpu_minors
         self._joules = [books.gpu_joules(totals, now - booted, gpu) for gpu in range(len(gpus))]
         self._busy, self._pids = {}, {}
