@@ -13,20 +13,17 @@ from pathlib import Path
 
 from racktel.jobs.node.cgroups import CgroupReading
 from racktel.jobs.node.facts import label_text
+from racktel.jobs.node.scripts import COMM_LENGTH, script_of
 from racktel.jobs.node.tracked import TrackedJob
-from racktel.jobs.programs import is_launcher, is_script, language_of
+from racktel.jobs.programs import is_launcher, language_of
 from racktel.system import kernel_files
 
 _PROCESSES_A_LOOK, _JOBS_A_LOOK = 16, 16
 _SHORTEST_WAIT, _LONGEST_WAIT = 2.0, 300.0  # between two looks at a job; else a tenth of its age
 _KEPT_NAMES, _REPORTED_NAMES, _LONGEST_NAME = 32, 3, 64
 _LEAST_SHARE = 0.1  # so a job cannot make many series by running ever new programs
-_COMM_LENGTH = 15  # the kernel cuts a process's name to this
 _TICKS = os.sysconf("SC_CLK_TCK")
 _STAT = re.compile(rb"(?s)\d+ \((.*)\) (\S)(?: \S+){10} (\d+) (\d+)(?: \S+){6} (\d+)")
-_MODULE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_PYTHON_OPTIONS_WITH_A_VALUE = ("-W", "-X")
-_CODE_FOLLOWS = re.compile(r"-[A-Za-z]*[ceE].*|-|--eval.*|--args", re.DOTALL)
 
 
 @dataclass
@@ -112,31 +109,12 @@ class Executables:
         if not program or language_of(program):
             raw = kernel_files.read_start(f"{self._proc}/{pid}/cmdline", 4096)
             first, *rest = kernel_files.decoded(raw).split("\0")
+            first = os.path.basename(first)
             if not program:
-                first = os.path.basename(first)
-                is_its_name = language_of(first) or first[:_COMM_LENGTH] == comm
+                is_its_name = language_of(first) or first[:COMM_LENGTH] == comm
                 # A program can give itself a title, whose further words may be its arguments.
                 program = re.split(r"[\s:]", first if is_its_name else comm)[0]
-            if language := language_of(program):
-                program = _script(language, rest, comm) or program
+            # After a title come the remains of the command line that it overwrote.
+            if (language := language_of(program)) and language_of(first):
+                program = script_of(language, rest, comm) or program
         return label_text(program[:_LONGEST_NAME])
-
-
-def _script(language: str, arguments: list[str], comm: str) -> str:
-    """What the interpreter was told to run; empty if that is not plain."""
-    for before, word in zip(["", *arguments], arguments, strict=False):
-        name = os.path.basename(word)
-        if language == "python" and before == "-m":
-            return module[0] if (module := _MODULE.match(word)) else ""
-        if before in _PYTHON_OPTIONS_WITH_A_VALUE:
-            continue
-        if language == "r" and word.startswith("--file="):
-            return os.path.basename(word.removeprefix("--file="))
-        if _CODE_FOLLOWS.fullmatch(word) and language != "java":
-            return ""
-        if not word.startswith("-"):
-            if language == "java":  # else it is a class, or a path to look for one in
-                return name if before == "-jar" else ""
-            # A script that was started by its #! line has given the process its name.
-            return name if is_script(name, language) or name[:_COMM_LENGTH] == comm else ""
-    return ""
