@@ -16,13 +16,13 @@ rules_option = click.option(
     default="",
     envvar="RACKTEL_JOB_RULES",
     metavar="FILE",
-    help="The site's rules, which become the store's. Default: $RACKTEL_JOB_RULES, or else "
-    "those that the store has.",
+    help="The site's rules. They replace the store's, for all its users and all later jobs. "
+    "Default: $RACKTEL_JOB_RULES, or else those that the store has.",
 )
 
 
-def open_with_rules(url: str, path: str, create: bool = False, keep: bool = True) -> "JobStore":
-    """Unless `keep`, the file is only tried out, and the store's own rules stay."""
+def open_with_rules(url: str, path: str, create: bool = False) -> "JobStore":
+    """Only this command goes by the file, until `keep_rules`."""
     from racktel.jobs.analysis.rules_file import read_rules
     from racktel.jobs.store import JobStore
 
@@ -33,9 +33,17 @@ def open_with_rules(url: str, path: str, create: bool = False, keep: bool = True
         store.kept_rules.current()
         if problem := store.kept_rules.problem:
             raise ConfigError(f"{problem}\ninstall the site's plugins here, or give --rules")
-    elif keep and store.kept_rules.replace(rules):
-        click.echo(f"The store now goes by the rules in {path}.", err=True)
     return store
+
+
+def keep_rules(store: "JobStore", path: str) -> None:
+    """Call it once the arguments are checked, so that a refused command changes nothing."""
+    if path and store.kept_rules.replace(store.rules):
+        click.echo(
+            f"The store now goes by the rules in {path}, for all its users and all later jobs. "
+            "A cluster tier with `rules` puts its own back when it starts or reloads.",
+            err=True,
+        )
 
 
 def validate_rules(paths: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ from racktel.cli.job_mail import digest, mail, opt_out
 from racktel.cli.job_node_check import check_node
 from racktel.cli.job_nodes import nodes
 from racktel.cli.job_report import report as report_command
-from racktel.cli.job_rules import open_with_rules, rules_option, show_rules
+from racktel.cli.job_rules import keep_rules, open_with_rules, rules_option, show_rules
 from racktel.cli.job_source import db_option, open_source, source_options
 from racktel.cli.job_storage import storage
 from racktel.errors import ConfigError, RacktelError
@@ -251,6 +251,7 @@ def import_files(
     if missing := [path for path in files if path != "-" and not os.path.exists(path)]:
         raise ConfigError(f"there is no file {missing[0]}")
     store = open_with_rules(db, rules, create=True)
+    keep_rules(store, rules)
 
     def complain(message: str) -> None:
         if importer.totals.problems <= _SHOWN_PROBLEMS:
@@ -300,11 +301,13 @@ def reanalyse(
     from racktel.jobs.reports.text import printable
     from racktel.jobs.units import counted
 
-    wanted, store = _filter(**conditions), open_with_rules(db, rules, keep=not dry_run)
+    wanted, store = _filter(**conditions), open_with_rules(db, rules)
     keys = store.keys(wanted, outdated=outdated)
     if ids:
         named = {job.key for id in ids for job in _runs(LocalJobs(store), id, wanted.cluster)}
         keys = [key for key in keys if key in named]
+    if not dry_run:
+        keep_rules(store, rules)
     done = changed = problems = 0
     changes = Changes()
     try:

@@ -75,6 +75,17 @@ def test_a_dry_run_tells_what_the_real_one_does_and_changes_nothing(store, rules
     assert command("jobs", "rules", "--db", store.database.name).stdout == RULES
 
 
+def test_a_refused_reanalysis_keeps_the_stores_rules_and_a_real_one_says_whom_it_affects(
+    store, rules
+):
+    store.add_records([ran()])
+    where = "--db", store.database.name
+    command("jobs", "reanalyse", "99", "--rules", rules, *where, status=1)
+    assert command("jobs", "rules", *where).stdout == ""
+    assert "all its users" in command("jobs", "reanalyse", "7", "--rules", rules, *where).stderr
+    assert command("jobs", "rules", *where).stdout == RULES
+
+
 def test_rules_can_be_taken_back_after_the_samples_have_gone(store, rules):
     job = stored(store, job_batches(cores=lambda host, _: 15 * (host == "n1")))
     assert codes(job) == ["idle_nodes"]
