@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from racktel.jobs.signals.declaration import (
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from racktel.jobs.analysis.usage import Usage
 
 _ALL_CPUS = label_is("cpu", "cpu-total")
+_SMALL_LIMIT = 32 * 2**30
 
 
 def _cpu(host: HostCurves) -> Curve | None:
@@ -33,6 +35,15 @@ def _cpu(host: HostCurves) -> Curve | None:
         return counted
     cpus = host.last("node_cpus")
     return host.weighted({"busy_share": cpus}) if cpus else None
+
+
+def _memory(host: HostCurves) -> Curve | None:
+    """A node's reading holds the system's memory too, which would fill a small job's limit."""
+    own = host.get("job_memory")
+    if own or host.last("job_memory_peak"):
+        return own
+    small = min((host.last("node_memory_total") or math.inf) / 2, _SMALL_LIMIT)
+    return None if (host.memory_limit or small) < small else host.get("node_memory")
 
 
 def _memory_share(usage: Usage) -> float | None:
@@ -105,7 +116,7 @@ MEMORY = JobSignal(
         high_water("node_memory", Feed("mem_used")),
         last_word("node_memory_total", Feed("mem_total")),
     ],
-    curve=lambda host: host.first("job_memory", "node_memory"),
+    curve=_memory,
     figures=[
         Figure("memory_efficiency", "Memory efficiency", "%", _memory_share),
         Figure("max_rss", "Peak memory of the largest task", "GiB"),
