@@ -98,8 +98,8 @@ class _Maker:
         since, until = self._filter.since, self._filter.until
         first = _on_the_calendar(self._extent[0] if since is None else since)
         edges = self._edges(first, _on_the_calendar(self._extent[1] if until is None else until))
-        rows, total, sums = self._totals(edges)
-        self.notes += _doubts(dict(zip(tally.SUMS, sums.tolist(), strict=True)))
+        rows, total, found = self._totals(edges)
+        self.notes += _doubts(found)
         if self._clusters and any(row["utilisation"] is None for row in (total, *rows.values())):
             self.notes.append(
                 "Utilisation is given only where the scheduler's state was recorded "
@@ -148,8 +148,8 @@ class _Maker:
             if key[at] in following
         }
 
-    def _totals(self, edges: list[float]) -> tuple[dict[_Key, Row], Row, Floats]:
-        """The rows, the total, and the total's sums."""
+    def _totals(self, edges: list[float]) -> tuple[dict[_Key, Row], Row, tally.Tally]:
+        """The rows, the total, and what they are made of."""
         keys = [key for key in self._by if key not in PERIODS]
         keys += ["cluster"] if self._clusters and "cluster" not in keys else []
         columns = [_COLUMNS.get(key, key) for key in keys]
@@ -179,7 +179,7 @@ class _Maker:
             for key in self._keys_of(own):
                 rows.setdefault(key, _Sum()).places.add(place)
         figures = {key: self._figures(row, supply) for key, row in rows.items()}
-        return figures, self._figures(total, whole), found.total
+        return figures, self._figures(total, whole), found
 
     def _keys_of(self, texts: dict[str, str]) -> Iterable[_Key]:
         """Jobs with several findings are in the row of each."""
@@ -221,7 +221,9 @@ def _as_previous(row: Row) -> Row:
     return {PREVIOUS + name: value for name, value in row.items()}
 
 
-def _doubts(sums: dict[str, float]) -> Iterator[str]:
+def _doubts(found: tally.Tally) -> Iterator[str]:
+    sums = dict(zip(tally.SUMS, found.total.tolist(), strict=True), unbounded=found.unbounded)
+
     def some(name: str) -> str:
         return f"{sums[name]:,.0f} of {counted(round(sums['jobs']), 'job')}"
 
@@ -231,6 +233,11 @@ def _doubts(sums: dict[str, float]) -> Iterator[str]:
         yield f"Energy is known for {some('with_energy')}."
     if sums["without_cpus"]:
         yield f"The number of CPUs is unknown for {some('without_cpus')}, which add no core hours."
+    if sums["unbounded"]:
+        yield (
+            f"Counted up to now with no time limit and no recent sample: {some('unbounded')}. "
+            "If they have ended (`racktel jobs list --state running`), import newer accounting."
+        )
     if sums["outdated"]:
         yield (
             f"An earlier release stored {some('outdated')}. Their hours count as unmeasured "

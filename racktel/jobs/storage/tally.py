@@ -101,6 +101,7 @@ class Tally:
     ) -> None:
         self.cells: dict[Cell, Floats] = {}
         self.total = np.zeros(len(SUMS))
+        self.unbounded = 0  # running jobs with no time limit, and no sample for a day
         self._connection, self._keys, self._edges, self._now = connection, keys, edges, now
         self._columns = [self._hidden(_c[key]).label(key) for key in keys]
         if len(edges) < 2:
@@ -233,6 +234,9 @@ class Tally:
             due = began + limit + suspended
             is_overdue = (limit > 0) & (self._now > np.maximum(due, latest) + OVERDUE_SECONDS)
             finish = np.maximum(np.select([end > 0, is_overdue], [end, due], self._now), latest)
+            is_unbounded = (limit == 0) & (end == 0) & (self._now > latest + OVERDUE_SECONDS)
+            is_inside = (began < self._edges[-1]) & (finish > self._edges[0])
+            self.unbounded += int((is_unbounded & is_inside).sum())
             unseen = np.zeros_like(values)
             for unit, count in ("core", cpus), ("gpu", gpus):
                 given, unmeasured = (SUMS.index(f"{n}{unit}_hours") for n in ("", "unmeasured_"))

@@ -94,6 +94,9 @@ def test_a_job_whose_end_never_came_stops_at_its_time_limit(store):
     }
     days = figures(store, "day", "core_hours", now=at("2026-06-01"), user="user1")
     assert days == {"2026-03-01": 10, "2026-03-02": 10}
+    [note] = store.report(now=at("2026-06-01")).notes
+    assert "no time limit and no recent sample: 1 of 2 jobs" in note
+    assert not store.report(now=at("2026-03-02T03:00")).notes
 
 
 @pytest.mark.parametrize("has_codes", [True, False])
