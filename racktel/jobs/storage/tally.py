@@ -129,20 +129,20 @@ class Tally:
         end = sa.literal_column(self._end_of_period(), sa.Double)
         within = (began >= since) & (began < until) & (latest <= end)
         groups = [end.label("period_end"), *self._columns]
-        if len(self._edges) == 2:  # a constant cannot be grouped by
-            groups[0] = sa.func.min(end).label("period_end")
         query = sa.select(*groups, *_SUMMED).where(*where, within)
-        query = query.group_by(*groups[len(self._edges) == 2 :])
+        query = query.group_by(*groups[len(self._edges) == 2 :])  # never by a constant
         places = {edge: place for place, edge in enumerate(self._edges[1:])}
-        self._add_sums([(places.get(end), *rest) for end, *rest in self._rows(query)])
-        crosses = sa.case((began < since, latest > since), else_=latest > end)
-        near = (began >= self._earliest) & (began < until)
-        self._add_ended(self._rows(self._singly().where(*where, near, crosses)))
+        self._add_sums([(places.get(float(end)), *rest) for end, *rest in self._rows(query)])
+        # Apart, each can use an index.
+        before = (began >= self._earliest) & (began < since) & (latest > since)
+        beyond = (began >= since) & (began < until) & (latest > end)
+        for crosses in before, beyond:
+            self._add_ended(self._rows(self._singly().where(*where, crosses)))
 
     def _end_of_period(self) -> str:
         """SQL for the first edge after a job's start."""
         ends = [repr(float(edge)) for edge in self._edges[1:]]
-        if self._connection.dialect.name == "postgresql":
+        if len(ends) > 1 and self._connection.dialect.name == "postgresql":
             inner, every = (f"'{{{','.join(some)}}}'::float8[]" for some in (ends[:-1], ends))
             return f"({every})[width_bucket(jobs.began, {inner}) + 1]"
 
@@ -187,6 +187,7 @@ class Tally:
         """Their findings are where SQL cannot see them."""
         at = self._keys.index("finding_codes")
         query = self._singly(_c.report).where(finding_codes.LACKS_CODES, *where)
+        query = query.order_by(_c.finding_codes)  # or PostgreSQL scans the table, not the index
         self._add_ended(
             (*row[:at], finding_codes.in_report(row[-1]), *row[at + 1 : -1])
             for row in self._rows(query)
@@ -204,8 +205,8 @@ class Tally:
         width = 1 + len(self._keys)
         sums = _numbers(rows, width, len(SUMS))
         self.total += sums.sum(axis=0)
-        for row, own in zip(rows, sums, strict=True):
-            if own[SUMS.index("jobs")]:
+        for row, own, count in zip(rows, sums, sums[:, SUMS.index("jobs")].tolist(), strict=True):
+            if count:
                 self._add(row[:width], own)
 
     def _add(self, cell: Cell, sums: Floats) -> None:
