@@ -23,13 +23,13 @@ _TIGHT = 0.9  # a run that needed this much of a limit gets more
 _TIGHT_IF_UNEVEN = 2 / 3  # or this much, if its like differ enough to pass the limit one day
 _AFTER_A_LIMIT = 2.0  # nobody knows how much more it would have needed
 _UNSEEN_PEAKS = 1.25  # accounting reads memory only now and then
-_SPARE_MEMORY, _SPARE_SECONDS = 256 * MIB, 600.0
+_SPARE_MEMORY, _SPARE_SECONDS = 256 * MIB, 1800.0  # a stall of storage hits short runs hardest
 _SERIAL = 1.1  # busy cores, at most
 _OVER_PEAK_CORES, _OVER_MEAN_CORES = 1.2, 1.5
 # How much a user's runs are taken to differ until they show it themselves, as the standard
 # deviation of the logarithm; how many runs that belief counts for; and how far out a limit lies.
-_MEMORY_SPREAD, _TIME_SPREAD, _BELIEF_RUNS, _DEVIATIONS = 0.12, 0.2, 3, 4.0
-_WIDEST_MARGIN = 4.0
+_MEMORY_SPREAD, _TIME_SPREAD, _BELIEF_RUNS, _DEVIATIONS = 0.14, 0.2, 3, 5.0
+_WIDE_MARGIN, _WIDEST_MARGIN = 3.0, 8.0
 _ENOUGH_RUNS = 3
 _GPU_TYPE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -175,9 +175,9 @@ class _Sizing:
         if 2 * sum(one.is_memory_sampled for one in measured) <= len(measured):
             wanted *= _UNSEEN_PEAKS
             seen += ", by accounting, which can miss a brief peak"
-        if _round_up(wanted, _memory_step) > _WORTH_CUTTING * given:
-            return keep(f"{seen}.")
-        return ask(wanted, f"{seen}.")
+        seen += f".{_why_so_wide(needs, most, min(wanted, given))}"
+        is_cut = _round_up(wanted, _memory_step) <= _WORTH_CUTTING * given
+        return ask(wanted, seen) if is_cut else keep(seen)
 
     def time(self) -> ResourceAdvice:
         """After `cpus`, since fewer of them may take longer."""
@@ -194,7 +194,8 @@ class _Sizing:
             )
 
         if not given:
-            return keep("Its time limit is not known.")
+            warning = " With fewer CPUs it may take longer: leave room in --time."
+            return keep("Its time limit is not known." + warning * bool(self._cores))
         longest = max(self._times().values())
         can_rise = given < ceiling
         margin = self._settings.time_margin
@@ -219,12 +220,12 @@ class _Sizing:
         if doubt := self._doubt(self._run):
             return keep(doubt)
         wanted = _safe(needs, longest, margin, _TIME_SPREAD) * max(slowed / longest, 1)
-        wanted = max(wanted, longest * margin + _SPARE_SECONDS)
+        wanted += _SPARE_SECONDS
         if self._cores and slowed > longest and wanted > given and can_rise:
             return ask(wanted, f"{seen}, and with fewer CPUs it may take longer.")
-        if _round_up(wanted, _time_step) > _WORTH_CUTTING * given:
-            return keep(f"{seen}.")
-        return ask(wanted, f"{seen}.")
+        seen += f".{_why_so_wide(needs, longest, min(wanted, given) - _SPARE_SECONDS)}"
+        is_cut = _round_up(wanted, _time_step) <= _WORTH_CUTTING * given
+        return ask(wanted, seen) if is_cut else keep(seen)
 
     def _times(self) -> Counter[str]:
         """By id. A requeued job may have carried on from a checkpoint, so its runs add up."""
@@ -309,6 +310,14 @@ def _safe(needs: Sequence[float], most: float, margin: float, usual_spread: floa
     spread = math.sqrt(squares / (len(logs) - 1 + _BELIEF_RUNS) * (1 + 1 / len(logs)))
     bound = math.exp(statistics.fmean(logs) + _DEVIATIONS * spread)
     return max(most * margin, min(bound, most * _WIDEST_MARGIN))
+
+
+def _why_so_wide(needs: Sequence[float], most: float, limit: float) -> str:
+    if limit < _WIDE_MARGIN * most:
+        return ""
+    if len(needs) < _ENOUGH_RUNS:
+        return " Until there are more runs to go by, the margin is wide."
+    return " The runs differ, so the margin is wide." * (max(needs) > 1.25 * min(needs))
 
 
 def _is_tight(needs: Sequence[float], most: float, given: float) -> bool:

@@ -12,10 +12,10 @@ RESOURCE_TITLES = {"cpus": "CPUs", "memory": "Memory", "time": "Time", "gpus": "
 _WIDTH = 96
 # Slurm refuses a script that has both of a pair, or lets the old one win.
 _RIVALS = {
-    "--mem": "--mem-per-cpu",
-    "--ntasks": "--ntasks-per-node",
-    "--gres": "--gpus",
-    "--nodes": "--ntasks",
+    "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
+    "--ntasks": ("--ntasks-per-node",),
+    "--gres": ("--gpus", "--gpus-per-node", "--gpus-per-task"),
+    "--nodes": ("--ntasks",),
 }
 
 
@@ -23,8 +23,9 @@ def how_to_paste(advice: Advice) -> str:
     if not advice.lines:
         return "Nothing speaks for another request."
     names = [one.partition("=")[0] for request in advice.requests for one in request.options]
-    rivals = " or ".join(_RIVALS[name] for name in names if name in _RIVALS)
-    without = f", and take out any {rivals}" * bool(rivals)
+    rivals = [rival for name in names for rival in _RIVALS.get(name, ())]
+    listed = " or ".join(filter(None, (", ".join(rivals[:-1]), *rivals[-1:])))
+    without = f", and take out any {listed}" * bool(rivals)
     return f"For the same work, put these after the script's other #SBATCH lines{without}:"
 
 

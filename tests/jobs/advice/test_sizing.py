@@ -10,15 +10,17 @@ from racktel.jobs.advice.model import Guidance
 from racktel.jobs.analysis.rules_file import parse_rules
 from racktel.jobs.model import Rights
 from racktel.jobs.store import JobStore
-from tests.job_data import GIB, codes, job_batches, postgres, stored
+from tests.job_data import GIB, START, batch, codes, job_batches, postgres, stored
 from tests.jobs.advice.runs import DAY, HOUR, advice_for, command, next_script, ran
+
+MIB = 2**20
 
 
 def test_accounting_alone_gives_both_findings_and_a_report_that_ends_with_the_lines(store):
     store.add_records([ran()])
     assert codes(store.job("7")) == ["memory_overrequest", "time_overrequest"]
     script = next_script(store)
-    assert 5 * GIB <= script.memory <= 12 * GIB and 1.5 * HOUR <= script.seconds <= 4 * HOUR
+    assert 10 * GIB <= script.memory < 16 * GIB and 4 * HOUR <= script.seconds <= 5 * HOUR
     assert script.cpus == 4
     show = "jobs", "show", "7", "--db", store.database.name
     assert tuple(command(*show).stdout.splitlines()[-2:]) == advice_for(store).lines
@@ -39,6 +41,18 @@ def test_a_leader_learns_nothing_of_the_owners_runs_in_other_accounts(store):
 def test_a_fitting_request_is_left_alone(store):
     store.add_records([ran(hours=14, gib=40)])
     assert codes(store.job("7")) == [] and advice_for(store).lines == ()
+
+
+@pytest.mark.parametrize(
+    ("earlier", "is_cut"), [((), False), ((1,) * 6, True), ((0.4, 1) * 3, False)]
+)
+def test_a_modest_excess_is_cut_only_after_several_like_runs(store, earlier, is_cut):
+    sizes = enumerate((1, *earlier))
+    store.add_records([ran(7 + n, hours=5 * size, gib=16 * size, day=-n) for n, size in sizes])
+    script = next_script(store)
+    assert (script.seconds < DAY, script.memory < 64 * GIB) == (is_cut, is_cut)
+    for one in advice_for(store).requests[1:]:
+        assert ("the margin is wide" in one.reason) != is_cut
 
 
 def test_like_runs_narrow_the_margin_and_one_large_among_thousands_is_covered(store):
@@ -128,6 +142,18 @@ def test_samples_tell_a_whole_node(store, node_cpus, is_blamed):
     assert ("memory_overrequest" in codes(job)) == is_blamed == bool(advice_for(store).lines)
 
 
+@pytest.mark.parametrize(("limit", "peak"), [(400 * MIB, None), (60 * GIB, 2 * MIB)])
+def test_the_systems_memory_is_not_taken_for_a_jobs(store, limit, peak):
+    """Alone on its node, and too brief for a reading of its cgroup's memory."""
+    values = {"job.start_time": START, "job.cpu.time": 0, "mem_used": 695 * MIB}
+    values |= {"mem_total": 64 * GIB, **({"job.memory.peak": peak} if peak else {})}
+    about = {"host.name": "n1", "job.id": "7"}
+    store.add_records([ran(hours=2 / HOUR, gib=2 / 1024, memory=limit)])
+    job = stored(store, [batch(about, START + second, values) for second in (0, 1, 2)])
+    assert job.metrics.get("mem_hwm", 0) <= 2 / 1024 and "memory_limit" not in codes(job)
+    assert advice_for(store).lines == ()
+
+
 def test_thin_coverage_gives_no_advice(store):
     batches = job_batches(hosts=["n1"], cores=lambda *_: 1, memory=lambda *_: GIB)
     job = stored(store, batches[:10] + batches[-2:])
@@ -182,7 +208,7 @@ def test_steps_that_run_side_by_side_add_up(store, side_by_side):
     command("jobs", "import", "-", "--db", store.database.name, input="\n".join(lines) + "\n")
     [memory] = [one for one in advice_for(store).requests if one.resource == "memory"]
     assert next_script(store).cpus == (4 if side_by_side else 1)
-    assert (memory.advised > 20 * GIB) == side_by_side
+    assert ((memory.advised or memory.given) > 20 * GIB) == side_by_side
     assert ("memory_overrequest" in codes(store.job("7"))) != side_by_side
 
 
