@@ -29,15 +29,15 @@ def run_jobs(slurm, store):
         query = "squeue", "-h", "-t", "all", "-j", ",".join(jobs), "-o", "%T"
         eventually(lambda: {*slurm.run(*query).split()} == {state}, 100)
 
-    def has_in_service(cpus):
+    def has_in_service(cpus, queue=""):
         with store.database.reading() as connection:
-            return connection.execute(capacities.select().filter_by(queue="", cpus=cpus)).first()
+            return connection.execute(capacities.select().filter_by(queue=queue, cpus=cpus)).first()
 
     slurm.run("sacctmgr", "-i", "add", "account", "physics,biology")
     slurm.run("sacctmgr", "-i", "add", "user", "root,daemon", "account=physics,biology")
     slurm.run("scontrol", "create", "PartitionName=small", "Nodes=node1")
     eventually(lambda: "daemon" in slurm.run("scontrol", "show", "assoc_mgr", "flags=assoc"))
-    eventually(lambda: has_in_service(16), 60)
+    eventually(lambda: has_in_service(16) and has_in_service(8, "small"), 60)
     other = "--uid=daemon", "--chdir=/", "--output=/dev/null"
     busy = slurm.submit(_SPIN, "-Aphysics", "-c2", "-wnode1")
     failing = slurm.submit("sleep 2; exit 1", "-Abiology", "-psmall", "--array=1-2", *other)
