@@ -77,6 +77,8 @@ def parse_conditions(text: str) -> list[FigureCondition]:
 
 def _value(figure: Measure, text: str) -> float:
     unit = figure.unit
+    if unit == "%" and re.fullmatch(r"0?\.0*[1-9]\d{0,20}", text):  # thresholds are shares
+        raise ValueError(f"{figure.name} is in %: write {100 * float(text):g}%, or {text}%")
     with contextlib.suppress(ValueError):
         if math.isfinite(value := float(text.removesuffix(unit))):
             return value
@@ -84,7 +86,8 @@ def _value(figure: Measure, text: str) -> float:
         if unit in ("s", "h"):
             return parse_duration(text) / (3600 if unit == "h" else 1)
         if unit in ("B", "MiB", "GiB"):
-            return parse_byte_size(text) / UNIT_SIZES.get(unit, 1)
+            is_as_in_slurm = text[-1] in "kmgtKMGT"  # where 32G is 32 GiB
+            return parse_byte_size(text + "iB" * is_as_in_slurm) / UNIT_SIZES.get(unit, 1)
     raise ValueError(
         f"`{text[:60]}` is not a number; {figure.name} is in {unit or 'plain numbers'}"
     )

@@ -61,6 +61,13 @@ def test_what_the_rules_can_say(store):
     assert low.link in command("jobs", "show", 1, "--db", store.database.name).stdout
 
 
+@pytest.mark.parametrize(("size", "is_more"), [("64G", False), ("64GiB", False), ("64GB", True)])
+def test_a_size_may_be_written_as_for_sbatch(store, size, is_more):
+    store.kept_rules.replace(parse_rules(f"findings: {{big: {{when: memory > {size}}}}}", "rules"))
+    store.add_records([ran()])
+    assert ("big" in codes(store.job("7"))) == is_more
+
+
 def test_a_dry_run_tells_what_the_real_one_does_and_changes_nothing(store, rules):
     store.add_records([ran(1, cores=2, name="a")])
     stored(store, job_batches(cores=lambda *_: 8))
@@ -165,6 +172,7 @@ def test_validate_takes_the_file_alone_or_with_the_tier(rules):
         ("findings: {x: {when: node > 1}}", "did you mean `nodes`"),
         ("findings: {x: {when: nodes > 1 or cpus > 1}}", "not a condition"),
         ("findings: {x: {when: runtime > long}}", "is in s"),
+        ("findings: {x: {when: cpu_efficiency < 0.2}}", "write 20%, or 0.2%"),
         ("findings: {x: {when: []}}", "expected a condition"),
         ("findings: {'a,b': {when: nodes > 1}}", "small letters"),
         ("{activity: {idle_gpu: 0.1}, findings: {idle_gpus: {thresholds: {idle_gpu: 0}}}}", "also"),
