@@ -31,6 +31,7 @@ _OVER_PEAK_CORES, _OVER_MEAN_CORES = 1.2, 1.5
 _MEMORY_SPREAD, _TIME_SPREAD, _BELIEF_RUNS, _DEVIATIONS = 0.14, 0.2, 3, 5.0
 _WIDE_MARGIN, _WIDEST_MARGIN = 3.0, 8.0
 _ENOUGH_RUNS = 3
+_MAY_BE_REFUSED = " If the queue gives less, ask for the most that it gives."
 _GPU_TYPE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
@@ -112,8 +113,8 @@ class _Sizing:
                 "cpus", job.cpus, job.cpus // nodes * used, (f"--nodes={used}",), reason
             )
         needed = max(needed, *(_cores_needed(one) or one.mean_cores for one in self._every))
-        seen = f"It kept {number(self._run.mean_cores)} of {job.cpus / nodes:g} CPUs busy"
-        seen += " on a node" * (nodes > 1)
+        seen = f"It kept {number(self._run.mean_cores)} of {job.cpus / nodes:g} CPU"
+        seen += "s" * (job.cpus != nodes) + " busy" + " on a node" * (nodes > 1)
         if not tasks and nodes == 1:
             tasks = 1
         if not tasks or tasks % nodes or job.cpus % tasks:
@@ -162,7 +163,8 @@ class _Sizing:
             # Accounting's sum over tasks can pass the limit though the job never did.
             if run.demand.is_memory_sampled or most <= given:
                 margin = max(self._settings.memory_margin, 1 / _TIGHT_IF_UNEVEN)
-                return ask(most * margin, f"{seen}, which is close.")
+                caveat = "" if self._limits.memory else _MAY_BE_REFUSED
+                return ask(most * margin, f"{seen}, which is close.{caveat}")
         if doubt := self._doubt(run):
             return keep(doubt)
         if not run.demand.memory:
@@ -209,20 +211,21 @@ class _Sizing:
             )
             return ask(max(_AFTER_A_LIMIT * given, longest * margin), reason)
         seen = f"{self._among('longest')} took {duration(longest)} of {duration(given)}"
-        slowed = self._slowed()
+        slowed, caveat = self._slowed(), "" if self._limits.time else _MAY_BE_REFUSED
         ran_out = [one.job for one in self._every if one.job.state == "TIMEOUT"]
         if any((one.time_limit or given) >= given for one in ran_out) and not self._cores:
             return keep("A similar run ran out of time with as much.")
         needs = [one.job.runtime or 0 for one in self._sound]
         if _is_tight(needs, max(longest, slowed), given) and can_rise:
             why = "with fewer CPUs it may take longer" if slowed > longest else "that is close"
-            return ask(max(longest * margin, slowed / _TIGHT**2, given), f"{seen}, and {why}.")
+            wanted = max(longest * margin, slowed / _TIGHT**2, given)
+            return ask(wanted, f"{seen}, and {why}.{caveat}")
         if doubt := self._doubt(self._run):
             return keep(doubt)
         wanted = _safe(needs, longest, margin, _TIME_SPREAD) * max(slowed / longest, 1)
         wanted += _SPARE_SECONDS
         if self._cores and slowed > longest and wanted > given and can_rise:
-            return ask(wanted, f"{seen}, and with fewer CPUs it may take longer.")
+            return ask(wanted, f"{seen}, and with fewer CPUs it may take longer.{caveat}")
         seen += f".{_why_so_wide(needs, longest, min(wanted, given) - _SPARE_SECONDS)}"
         is_cut = _round_up(wanted, _time_step) <= _WORTH_CUTTING * given
         return ask(wanted, seen) if is_cut else keep(seen)

@@ -110,6 +110,8 @@ def test_a_limit_rises_before_uneven_runs_reach_it(store, earlier, is_raised):
     store.add_records([ran(hours=18, gib=48)])
     script = next_script(store)
     assert (script.seconds > DAY, script.memory > 64 * GIB) == (is_raised, is_raised)
+    for one in advice_for(store).requests[1:]:  # nobody has told it the queue's limits
+        assert ("If the queue gives less" in one.reason) == is_raised
 
 
 def test_a_requeued_job_may_need_all_of_its_runs_time(store):
