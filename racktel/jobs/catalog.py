@@ -47,6 +47,7 @@ _of_the_record = [
     Measure("nodes", "Nodes", ""),
     Measure("wait", "Queue wait", "s"),
     Measure("node_hours", "Node hours", "h"),
+    Measure("wasted_core_hours", "Wasted core hours", "h"),
 ]
 _refuse_repeats("name", (signal.name for signal in DECLARED))
 _refuse_repeats("quantity", (quantity.name for quantity in _quantities))

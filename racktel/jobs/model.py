@@ -227,6 +227,12 @@ class JobFilter:
     rights: Rights | None = None  # of whoever asks; None sees every job
     parts_of: str = ""  # the id of an array or a heterogeneous job: 7 finds 7_1 and 7+0
     finding: str = ""  # a code, such as idle_nodes
+    name_part: str = ""  # in any letter case
+    any_case: bool = False  # for a user, account or queue that no job spells exactly so
+    # Each is a job's or an array's id; or else, in any letter case, a user, account, queue,
+    # application or host, or part of a name.
+    words: tuple[str, ...] = ()
+    lacking: tuple[str, ...] = ()  # of user, account, queue, cluster, application and finding
 
 
 class Page(NamedTuple):
@@ -240,6 +246,13 @@ class Histogram(NamedTuple):
     edges: list[float]  # one more than `counts`
     counts: list[int]
     logarithmic: bool
+
+
+class Survey(NamedTuple):
+    """A page of jobs, with the count and the histograms of all that match."""
+
+    page: Page
+    histograms: list[Histogram]
 
 
 class Host(NamedTuple):

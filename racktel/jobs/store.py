@@ -14,6 +14,7 @@ from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import SIGNALS, TIMELINES
 from racktel.jobs.events.model import Event, EventFilter
 from racktel.jobs.file_systems import StorageReport, TargetHour
+from racktel.jobs.identity import short_host
 from racktel.jobs.model import (
     RUNNING,
     Histogram,
@@ -23,6 +24,7 @@ from racktel.jobs.model import (
     Overview,
     Page,
     Rights,
+    Survey,
     Timeline,
 )
 from racktel.jobs.nodes.model import NodeHealth, NodeVerdict
@@ -32,6 +34,7 @@ from racktel.jobs.storage import (
     capacity,
     digest,
     events,
+    histograms,
     history,
     lustre_targets,
     queries,
@@ -98,10 +101,14 @@ class JobStore:
     ) -> Page:
         """`order` is `start` or a name of catalog.NUMBERS; a leading `-` puts the largest first.
 
-        Ordering by a number leaves out the jobs that lack it.
+        Jobs that lack that number come last.
         """
         with self.database.reading() as connection:
             return queries.Search(connection, filter, order).page(limit, offset)
+
+    def count(self, filter: JobFilter = _ALL) -> int:
+        with self.database.reading() as connection:
+            return queries.Search(connection, filter, "-start").count()
 
     def each(
         self, filter: JobFilter = _ALL, order: str = "-start", limit: int | None = None
@@ -111,10 +118,19 @@ class JobStore:
             yield from queries.Search(connection, filter, order).each(limit)
 
     def histograms(self, filter: JobFilter = _ALL, names: Sequence[str] = ()) -> list[Histogram]:
-        """Of the newest 5,000 matches: run time, nodes, wait, the filter's ranges and `names`."""
-        wanted = dict.fromkeys(("runtime", "nodes", "wait", *filter.ranges, *names))
+        """Of all matches: run time, nodes, wait, the filter's ranges and `names`."""
         with self.database.reading() as connection:
-            return queries.Search(connection, filter, "-start").histograms(list(wanted))
+            search = queries.Search(connection, filter, "-start")
+            return histograms.count(connection, search, filter, names)[1]
+
+    def survey(
+        self, filter: JobFilter = _ALL, limit: int = 100, offset: int = 0, order: str = "-start"
+    ) -> Survey:
+        """`search` and `histograms` together, and the count has no limit."""
+        with self.database.snapshot() as connection:
+            search = queries.Search(connection, filter, order)
+            total, found = histograms.count(connection, search, filter)
+            return Survey(search.page(limit, offset, total), found)
 
     def runs(self, id: str, cluster: str | None = None, rights: Rights | None = None) -> list[Job]:
         """Every run with that id or raw id, the newest first."""
@@ -193,12 +209,17 @@ class JobStore:
         with self.database.reading() as connection:
             return history.guidance(connection, job, rules, rights)
 
+    def hosts(self) -> list[Host]:
+        """Those that have reported, each once, by their short names."""
+        with self.database.reading() as connection:
+            return _distinct([Host(*row) for row in connection.execute(schema.hosts.select())])
+
     def overview(self) -> Overview:
-        jobs, hosts = schema.jobs, schema.hosts
+        jobs, hosts = schema.jobs, self.hosts()
         count = sa.select(sa.func.count()).select_from(jobs)
         with self.database.reading() as connection:
             return Overview(
-                _distinct([Host(*row) for row in connection.execute(hosts.select())]),
+                hosts,
                 connection.scalar(count) or 0,
                 connection.scalar(count.where(jobs.c.state == RUNNING)) or 0,
                 connection.scalar(count.where(jobs.c.severity.is_not(None))) or 0,
@@ -315,14 +336,14 @@ class JobStore:
 
 
 def _distinct(hosts: list[Host]) -> list[Host]:
-    """A host may report under its cluster's name, in any case, and under none."""
+    """A host may report with or without its domain and its cluster's name, in any case."""
     found: dict[str, list[Host]] = {}
-    for host in sorted(hosts, reverse=True):
-        own = found.setdefault(host.name, [])
-        alike = [n for n, one in enumerate(own) if same_cluster(one.cluster, host.cluster)]
-        if len(alike) == 1:
-            known = own[alike[0]]
-            own[alike[0]] = known._replace(last_seen=max(known.last_seen, host.last_seen))
+    for host in sorted(hosts, key=lambda host: (not host.cluster, -host.last_seen)):
+        own = found.setdefault(name := short_host(host.name), [])
+        for place, known in enumerate(own):
+            if same_cluster(known.cluster, host.cluster):
+                own[place] = known._replace(last_seen=max(known.last_seen, host.last_seen))
+                break
         else:
-            own.append(host)
+            own.append(host._replace(name=name))
     return sorted(host for own in found.values() for host in own)

@@ -218,7 +218,7 @@ def test_search(store, monkeypatch, few):
     assert ids(host="N9.example.org", order="-nodes") == [10, 9]
     assert ids(since=START + 325, until=START + 550) == [3, 4, 5]
     assert ids(ranges={"runtime": (20, 60), "nodes": (None, 5)}) == [2, 3, 4, 5]
-    assert ids(order="avg_cpi") == []
+    assert ids(order="avg_cpi") == [*range(1, 11)]
     page = store.search(limit=3, offset=8)
     assert ([job.id for job in page.jobs], page.total, page.more) == (["2", "1"], 10, False)
     histograms = store.histograms(JobFilter(user="u'0%"))

@@ -78,6 +78,7 @@ class Portal(Extension[PortalSettings]):
             return web.Response(status=403, text=f"{refusal}\n")
         is_api = path[0] == "api"
         visit = Visit(self._store, visitor, path[is_api:], dict(request.query), body)
+        visit = visit._replace(sign_out=self._sign_in.way_out(request))
         return await response(request, await self._answer_in_time(visit, is_api))
 
     async def _answer_in_time(self, visit: Visit, is_api: bool) -> RouteReply:

@@ -2,15 +2,20 @@
 
 import re
 
+from racktel.api import BadData, ConfigError
 from racktel.extensions.portal.visit import RouteReply, Visit
-from racktel.jobs.portal import plots, render
+from racktel.jobs.portal import address, plots, render
+from racktel.jobs.portal.formats import segment
+from racktel.jobs.portal.report_page import report_page
+from racktel.jobs.portal.user_page import user_page
 from racktel.jobs.portal.views import NotFound, View, Views
 
 _HEADINGS = {400: "That cannot be done", 403: "Not for you to see", 404: "Not found"}
 
 
 def view(visit: Visit) -> View:
-    views = Views(visit.store, visit.visitor.rights)
+    store, rights = visit.store, visit.visitor.rights
+    views = Views(store, rights)
     match visit.route:
         case [] | ["jobs"]:
             return views.jobs(visit.query)
@@ -20,12 +25,35 @@ def view(visit: Visit) -> View:
             return views.host(name, visit.query)
         case ["overview"]:
             return views.overview()
+        case ["report"]:
+            return report_page(store, rights, visit.query)
+        case ["user", name]:
+            return user_page(store, rights, name, visit.query)
+        case ["me"] if visit.visitor.name:
+            return user_page(store, rights, visit.visitor.name, visit.query)
+        case ["sign-out"]:
+            return View("sign_out.html", {})
     raise NotFound("There is no such page.")
 
 
 def answer(visit: Visit) -> RouteReply:
-    shown = view(visit)
+    if (tidy := address.tidied(visit.query)) != visit.query:
+        here = segment(visit.path[-1])
+        return _see_other(f"./{here}{address.link(tidy).removesuffix('?')}")
+    try:
+        shown = view(visit)
+    except (BadData, ConfigError) as error:
+        if visit.route not in ([], ["jobs"]):
+            raise
+        # With the form, so that one slip does not cost the whole search.
+        return _page(visit, 400, View("jobs.html", {"error": str(error)}))
+    if shown.moved_to:
+        return _see_other(_root(visit) + shown.moved_to)
     return _csv(visit, shown) if "csv" in visit.query else _page(visit, 200, shown)
+
+
+def _see_other(link: str) -> RouteReply:
+    return RouteReply(303, "text/plain", b"", {"Location": link})
 
 
 def failure(visit: Visit, status: int, message: str) -> RouteReply:
@@ -35,16 +63,22 @@ def failure(visit: Visit, status: int, message: str) -> RouteReply:
 
 
 def _csv(visit: Visit, shown: View) -> RouteReply:
-    plot = next((plot for plot in shown.plots if plot.id == visit.query["csv"]), None)
-    if not plot:
+    wanted = visit.query["csv"]
+    if wanted in shown.tables:
+        body = shown.tables[wanted]().encode(errors="replace")
+    elif plot := next((plot for plot in shown.plots if plot.id == wanted), None):
+        body = plots.as_csv(plot)
+    else:
         raise NotFound("This page has no such plot.")
-    name = re.sub(r"[^\w.-]", "_", "-".join((*visit.route, plot.id)), flags=re.ASCII)
+    name = re.sub(r"[^\w.-]", "_", "-".join((*visit.route, wanted)), flags=re.ASCII)
     headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
-    return RouteReply(200, "text/csv", plots.as_csv(plot), headers)
+    return RouteReply(200, "text/csv", body, headers)
+
+
+def _root(visit: Visit) -> str:
+    return "../" * (len(visit.path) - 1) or "./"
 
 
 def _page(visit: Visit, status: int, shown: View) -> RouteReply:
-    root = "../" * (len(visit.path) - 1) or "./"
-    return RouteReply(
-        status, "text/html", render.html(shown, root, visit.query, visit.visitor.name)
-    )
+    body = render.html(shown, _root(visit), visit.query, visit.visitor.name, visit.sign_out)
+    return RouteReply(status, "text/html", body)

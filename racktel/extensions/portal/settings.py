@@ -46,6 +46,10 @@ class PortalSettings(ListenerSettings):
     proxy_logins: list[str] = setting(
         "The logins or certificate names that are the proxy's, not a visitor's own.", default=[]
     )
+    sign_out_url: str = setting(
+        "Where the proxy's single sign-on signs visitors out, such as `/oauth2/sign_out`.",
+        default="",
+    )
     administrators: list[str] = setting("Visitors who see every job, not just theirs.", default=[])
     leaders: dict[str, list[str]] = setting(
         "For each account, the visitors who see all its jobs.", default={}
@@ -73,6 +77,8 @@ class PortalSettings(ListenerSettings):
         super().check()
         if self.store_timeout <= 0:
             raise ValueError("`store_timeout` must be more than 0")
+        if self.sign_out_url and not self.sign_out_url.startswith(("/", "http://", "https://")):
+            raise ValueError("`sign_out_url` must begin with /, http:// or https://")
         for network in self.trusted_proxies:
             ipaddress.ip_network(network, strict=False)
         if not (self.has_login or is_loopback(split_address(self.endpoint)[0])):

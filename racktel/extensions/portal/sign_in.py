@@ -50,6 +50,11 @@ class SignIn:
         scheme = request.headers.get("Authorization", "").partition(" ")[0]
         return bool(self._munge) and scheme.upper() == handshake.SCHEME
 
+    def way_out(self, request: web.BaseRequest) -> str:
+        """The link that signs the visitor out. A certificate or a ticket has none."""
+        is_basic = request.headers.get("Authorization", "").lower().startswith("basic ")
+        return self._settings.sign_out_url or ("sign-out" if is_basic else "")
+
     async def visitor(self, request: web.BaseRequest, body: bytes) -> Visitor:
         """Raises BadData if the request names no one, TryAgain, or MUNGE's challenge."""
         settings = self._settings

@@ -13,6 +13,7 @@ class Visit(NamedTuple):
     path: list[str]  # its parts, decoded; without the `api` of a JSON route
     query: dict[str, str]
     body: bytes = b""  # only a question has one
+    sign_out: str = ""  # where this visitor can: a URL, or a path from the front page
 
     @property
     def route(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from racktel.config.bind import suggest
 from racktel.config.settings import parse_byte_size, parse_duration
+from racktel.jobs.analysis.hours import hours_of
 from racktel.jobs.catalog import NUMBERS
 from racktel.jobs.model import Job, Measure
 from racktel.jobs.signals.declaration import UNIT_SIZES
@@ -39,6 +40,8 @@ def figure_of(job: Job, name: str) -> float | None:
     """None unless it is known for nearly all of the run."""
     if name == "gpus" and job.cpus:
         return job.gpus or 0
+    if name == "wasted_core_hours":
+        return None if figure_of(job, "cpu_efficiency") is None else hours_of(job)[name]
     if name in _OF_THE_JOB:
         value: float | None = getattr(job, name)
         return value

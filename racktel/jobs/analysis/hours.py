@@ -8,7 +8,7 @@ COLUMNS = tuple(
 
 
 def hours_of(job: Job) -> dict[str, float | None]:
-    """By column. All are None for what the job was not given."""
+    """By column. All are None for what the job was not given, and waste where use is unknown."""
     found = *_divided(job, job.cpus, "cpu_efficiency"), *_divided(job, job.gpus, "gpu_efficiency")
     return dict(zip(COLUMNS, found, strict=True), lost_core_hours=_lost(job, found[0]))
 
@@ -23,7 +23,7 @@ def _divided(job: Job, count: int | None, figure: str) -> tuple[float | None, ..
         return None, None, None
     given, coverage = count * job.runtime / 3600, job.coverage.get(figure)
     if coverage is None:
-        return given, 0.0, given
+        return given, None, given
     measured = given if coverage.source is Basis.ACCOUNTING else given * coverage.sampled
     unused = min(max(1 - job.metrics[figure] / 100, 0.0), 1.0)
     return given, measured * unused, given - measured

@@ -14,6 +14,7 @@ TYPES = {
     "style.css": "text/css",
     "follow.js": "text/javascript",
     "plots.js": "text/javascript",
+    "sign-out.js": "text/javascript",
     LIBRARY: "text/javascript",
 }
 # plotly.js adds an empty <style>, and fills it through the CSS object model.

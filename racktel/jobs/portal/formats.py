@@ -39,6 +39,11 @@ def amount(value: float | None, unit: str = "") -> str:
     return f"{digits} {unit_words(unit)}".strip()
 
 
+def round_amount(value: float, unit: str = "") -> str:
+    """For a bound: `2 h`, not `2 h 00 min`."""
+    return re.sub(r"(?<=[a-z]) 0+ [a-z]+$", "", amount(value, unit))
+
+
 def unit_words(unit: str) -> str:
     return _UNIT_WORDS.get(unit, unit)
 
@@ -80,6 +85,13 @@ def state_words(state: str) -> str:
     return _STATE_WORDS.get(state, state.lower().replace("_", " "))
 
 
+def state_named(text: str) -> str:
+    """From the scheduler's name or from `state_words`, in any letter case."""
+    words = " ".join(text.lower().replace("-", " ").split())
+    named = (state for state, own in _STATE_WORDS.items() if own == words)
+    return next(named, words.upper().replace(" ", "_"))
+
+
 def state_tone(state: str) -> str:
     """A class of the style sheet. None is green, which only a verdict can earn."""
     return "critical" if state in FAILURES else "active" if state == RUNNING else "note"
@@ -117,3 +129,7 @@ def job_link(job: Job) -> str:
 
 def host_link(name: str) -> str:
     return f"host/{segment(name)}"
+
+
+def user_link(name: str) -> str:
+    return f"user/{segment(name)}"

@@ -1,64 +1,49 @@
 """What each page shows to one visitor. The HTML and the JSON API both come from these."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from racktel.errors import RacktelError
-from racktel.jobs.model import RUNNING, JobFilter, Page, Rights
+from racktel.jobs.identity import short_host
+from racktel.jobs.model import RUNNING, JobFilter, Rights
+from racktel.jobs.portal.formats import host_link
+from racktel.jobs.portal.host_page import SILENT_SECONDS, host_page
 from racktel.jobs.portal.job_page import in_order, job_page
-from racktel.jobs.portal.plots import Plot
-from racktel.jobs.portal.search import PAGE_SIZE, SearchForm, parse_search
+from racktel.jobs.portal.listing import listing
+from racktel.jobs.portal.search import parse_search
+from racktel.jobs.portal.view import NotFound as NotFound
+from racktel.jobs.portal.view import View as View
 from racktel.jobs.store import JobStore
-
-SILENT_SECONDS = 300
-
-
-class NotFound(RacktelError):
-    pass
-
-
-class View(NamedTuple):
-    template: str
-    data: dict[str, Any]  # for the template, and as JSON
-    extra: Mapping[str, Any] = {}  # for the template alone
-    plots: Sequence[Plot] = ()  # likewise; and each as CSV, at the page's address with `csv=ID`
 
 
 class Views:
-    """`rights` say whose jobs may be seen; None is everyone's. Searches go through `_own`."""
+    """`rights` say whose jobs may be seen; None is everyone's."""
 
     def __init__(self, store: JobStore, rights: Rights | None) -> None:
         self._store = store
         self._rights = rights
 
-    def _own(self, wanted: JobFilter) -> JobFilter:
-        return replace(wanted, rights=self._rights)
-
-    def _find(self, wanted: JobFilter, limit: int, offset: int = 0, order: str = "-start") -> Page:
-        return self._store.search(self._own(wanted), limit, offset, order)
-
-    def _listing(self, search: SearchForm) -> dict[str, Any]:
-        found = self._find(search.filter, PAGE_SIZE, (search.page - 1) * PAGE_SIZE, search.order)
-        histograms = self._store.histograms(self._own(search.filter)) if found.total else []
-        return found._asdict() | {"page": search.page, "histograms": histograms}
-
     def jobs(self, query: Mapping[str, str]) -> View:
         search = parse_search(query)
-        if word := parse_search({"id": query.get("q", "")}).filter.id:
-            # One box takes a job id, a user, a host, an account, a queue or a job's name.
-            for field in "id", "user", "host", "account", "queue", "name":
-                term: dict[str, Any] = {field: word}
-                narrowed = replace(search.filter, **term)
-                if self._find(narrowed, 1).jobs:
-                    break
-            search = search._replace(filter=narrowed)
-        return View("jobs.html", self._listing(search))
+        found = listing(self._store, self._rights, search)
+        data, extra = found.data, {"listing": found}
+        return View("jobs.html", data, extra, moved_to=self._host_meant(query, found.total))
+
+    def _host_meant(self, query: Mapping[str, str], total: int) -> str:
+        """The link to a host, if the search is for its name and finds nothing else."""
+        if set(query) != {"q"} or len(query["q"].split()) != 1:
+            return ""
+        name = short_host(query["q"].strip())
+        on_host = self._store.search(JobFilter(host=name, rights=self._rights), 0)
+        if not on_host.total and self._store.last_report([name]) is None:
+            return ""
+        return host_link(name) if on_host.more or on_host.total == total else ""
 
     def job(self, id: str, query: Mapping[str, str]) -> View:
         wanted = parse_search({"id": id, "cluster": query.get("cluster", "")}).filter
-        runs = in_order(self._find(wanted, 100).jobs if wanted.id else [], id)
+        own = replace(wanted, rights=self._rights)
+        runs = in_order(self._store.search(own, 100).jobs if wanted.id else [], id)
         addresses = {str(key): run for run in runs for key in run.former_keys}
         addresses |= {str(run.key): run for run in runs}
         chosen = addresses.get(query["run"]) if "run" in query else next(iter(runs), None)
@@ -71,19 +56,16 @@ class Views:
         return View("job.html", data, {"about": about}, about.plots)
 
     def host(self, name: str, query: Mapping[str, str]) -> View:
-        listing = self._listing(parse_search({**query, "host": name}))
-        seen = [host.last_seen for host in self._store.overview().hosts if host.name == name]
-        if not seen and not listing["total"]:
-            raise NotFound(f"Nothing is known of a host called {name}.")
-        last_seen = max(seen, default=None)
-        return View("host.html", {"host": name, "last_seen": last_seen} | listing)
+        return host_page(self._store, self._rights, name, query)
 
     def overview(self) -> View:
         everything, limit = self._store.overview(), time.time() - SILENT_SECONDS
+        names = Counter(host.name for host in everything.hosts)
         counts = everything.jobs, everything.running, everything.with_findings
         if self._rights is not None:
             filters = JobFilter(), JobFilter(state=RUNNING), JobFilter(with_findings=True)
-            counts = tuple(self._find(one, 1).total for one in filters)  # type: ignore[assignment]
+            own = (self._store.count(replace(one, rights=self._rights)) for one in filters)
+            counts = tuple(own)  # type: ignore[assignment]
         return View(
             "overview.html",
             {
@@ -91,4 +73,5 @@ class Views:
                 "reporting": [host for host in everything.hosts if host.last_seen >= limit],
                 "silent": [host for host in everything.hosts if host.last_seen < limit],
             },
+            {"namesakes": {name for name, count in names.items() if count > 1}},
         )

@@ -6,7 +6,7 @@ import re
 import time
 from datetime import tzinfo
 
-from racktel.config.settings import parse_duration
+from racktel.config.settings import parse_byte_size, parse_duration
 from racktel.errors import ConfigError
 from racktel.jobs.catalog import NUMBERS
 from racktel.jobs.periods import moment_named
@@ -15,6 +15,11 @@ from racktel.jobs.storage.queries import number_column
 Range = tuple[float | None, float | None]
 
 _COMPARISON = re.compile(r"\s*(\w+)\s*(<=|>=|<|>|=)\s*(.*?)\s*")
+_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
+_CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-9]{2}):([0-9]{2})")
+_TIME_WORD = re.compile(r"(sec(ond)?|min(ute)?|hour|hr|day)s?")
+_SECONDS = {"us": 1e-6, "s": 1.0, "h": 3600.0}
+_BYTES = {"B": 1, "MiB": 2**20, "GiB": 2**30}
 
 
 def parse_moment(text: str, end_of_day: bool = False, zone: tzinfo | None = None) -> float:
@@ -25,7 +30,7 @@ def parse_moment(text: str, end_of_day: bool = False, zone: tzinfo | None = None
     with contextlib.suppress(ValueError, OverflowError, OSError):
         return moment_named(text, zone, end_of_day)
     try:
-        return time.time() - parse_duration(text)
+        return time.time() - _seconds("".join(text.lower().split()))
     except ValueError:
         raise ConfigError(
             f"`{text[:80]}` is not a date such as 2026-03-01 or 2026-03-01T12:00, "
@@ -55,20 +60,36 @@ def _bounds(name: str, sign: str, text: str) -> Range:
     if sign == "=":
         low, dots, high = text.partition("..")
         if not dots:
-            return _value(name, text), _value(name, text)
-        return _value(name, low) if low else None, _value(name, high) if high else None
-    value = _value(name, text)
+            return parse_value(name, text), parse_value(name, text)
+        return parse_value(name, low) if low else None, parse_value(name, high) if high else None
+    value = parse_value(name, text)
     if sign in "<>":
         value = math.nextafter(value, math.inf if sign == ">" else -math.inf)
     return (value, None) if sign[0] == ">" else (None, value)
 
 
-def _value(name: str, text: str) -> float:
+def parse_value(name: str, text: str) -> float:
+    """In the figure's own unit, from such as `1,000`, `20%`, `2h`, `1-12:00:00` or `512 MiB`."""
     unit = NUMBERS[name].unit
+    plain = _THOUSANDS.sub("", "".join(text.lower().split()))
     with contextlib.suppress(ValueError):
-        if math.isfinite(value := float(text.removesuffix(unit))):
+        if math.isfinite(value := float(plain.removesuffix(unit.lower()))):
             return value
-    if unit == "s":
-        with contextlib.suppress(ValueError):
-            return parse_duration(text)
-    raise ConfigError(f"`{text[:80]}` is not a number; {name} is in {unit or 'plain numbers'}")
+    with contextlib.suppress(ValueError):
+        if unit in _SECONDS:
+            return _seconds(plain) / _SECONDS[unit]
+        if (size := unit.removesuffix("/s")) in _BYTES:
+            # Slurm's 4G is 4 GiB.
+            typed = re.sub(r"(?<=\d[kmgt])$", "i", plain.removesuffix(unit.removeprefix(size)))
+            return parse_byte_size(typed) / _BYTES[size]
+    such_as = "90s or 2h" if unit in _SECONDS else f"20 {unit}".strip()
+    raise ConfigError(
+        f"`{text[:80]}` is not a number such as {such_as}; {name} is in {unit or 'plain numbers'}"
+    )
+
+
+def _seconds(text: str) -> float:
+    if clock := _CLOCK.fullmatch(text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return parse_duration(_TIME_WORD.sub(lambda word: word[0][0], text))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from racktel.jobs.advice.model import Guidance
+from racktel.jobs.analysis.hours import hours_of
 from racktel.jobs.catalog import METRICS, NUMBERS
 from racktel.jobs.model import Job, Timeline, Verdict
 from racktel.jobs.reports.doubts import SHARING, caveat, short_caveat, without_findings
@@ -58,7 +59,7 @@ def listing(jobs: Iterable[Job], metrics: Sequence[str] = ()) -> Iterator[str]:
     head = "JOB USER ACCOUNT QUEUE STATE START RUNTIME NODES CPU".split()
     rows = [[*head, *extra, "FINDINGS", "NAME"]]
     for job in jobs:
-        known = {"wait": job.wait, "node_hours": job.node_hours, **job.metrics}
+        known = {"wait": job.wait, "node_hours": job.node_hours, **hours_of(job), **job.metrics}
         efficiency = job.metrics.get("cpu_efficiency")
         cells = [job.id, job.user, job.account, job.queue, job.state]
         cells += [when(job.start, "%Y-%m-%d %H:%M"), _runtime(job), str(job.nodes or "")]

@@ -142,7 +142,8 @@ class Database:
                 connection.rollback()
                 connection.execution_options(isolation_level="REPEATABLE READ")
                 connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in _FOR_TOTALS)))
-            yield connection
+            with self._bounded(connection):  # the rollback took PostgreSQL's time limit with it
+                yield connection
 
     @property
     def is_current(self) -> bool:

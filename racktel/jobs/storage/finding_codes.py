@@ -34,7 +34,8 @@ def in_report(report: bytes | None) -> str | None:
 def having(connection: sa.Connection, code: str) -> sa.ColumnElement[bool]:
     """Among the jobs with findings, those that have this one."""
     wanted = f",{code.lower()},"
-    coded = jobs.c.finding_codes.icontains(wanted, autoescape=True)
+    # The comparison leads SQLite to this column's index, which spares it the table.
+    coded = (jobs.c.finding_codes > "") & jobs.c.finding_codes.icontains(wanted, autoescape=True)
     older = connection.execute(sa.select(jobs.c.key, jobs.c.report).where(LACKS_CODES))
     keys = [key for key, report in older if wanted in (in_report(report) or "").lower()]
     if not keys:

@@ -2,35 +2,41 @@
 
 import difflib
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import sqlalchemy as sa
 from sqlalchemy.sql.operators import custom_op
 
 from racktel.errors import ConfigError
 from racktel.jobs.catalog import COLUMN_FIGURES, METRICS, NUMBERS
 from racktel.jobs.identity import short_host, storable
-from racktel.jobs.model import RUNNING, Histogram, Job, JobFilter, Page, Rights
-from racktel.jobs.storage import finding_codes
+from racktel.jobs.model import RUNNING, Job, JobFilter, Page, Rights
+from racktel.jobs.storage import finding_codes, names
 from racktel.jobs.storage.rows import job_in
 from racktel.jobs.storage.schema import job_hosts, jobs
 
 MAX_COUNT = 10_000
 MAX_PAGE = 10_000
-HISTOGRAM_JOBS = 5_000
 _FEW = 30_000  # rows that can be fetched through an index and sorted at once
-_BINS = 20
 _OWNED = ("cluster", "user", "account", "queue", "state", "name", "application")
 _IN_ANY_CASE = ("cluster", "application")
+_MAY_BE_NULL = ("application", "finding")
+_HAS_BEGUN_RUNNING = (jobs.c.state == RUNNING) & jobs.c.start.is_not(None)
+
+_Columns: TypeAlias = Sequence[sa.ColumnElement[Any]]
+_Query: TypeAlias = "sa.Select[Any] | sa.CompoundSelect[Any]"
 
 
 class _Condition(NamedTuple):
     indexed: sa.ColumnElement[bool]
     unindexed: sa.ColumnElement[bool]  # the same, spelt so that SQLite uses no index for it
     in_start_order: bool = False  # whether its index gives jobs by start
+
+
+_NOTHING = _Condition(sa.false(), sa.false())
 
 
 def number_column(name: str) -> sa.ColumnElement[Any]:
@@ -52,56 +58,128 @@ def unindexed(connection: sa.Connection, column: sa.ColumnElement[Any]) -> sa.Co
 
 
 class Search:
+    """Jobs that lack the figure of the order come last, whichever its direction."""
+
     def __init__(self, connection: sa.Connection, filter: JobFilter, order: str) -> None:
         self._connection = connection
         self._is_sqlite = connection.dialect.name == "sqlite"
-        self._filter = filter
+        self._filter, self._now = filter, time.time()
         name = self._ordered_by = order.removeprefix("-")
+        self._descends = order.startswith("-")
         column: sa.ColumnElement[Any] = jobs.c.began if name == "start" else number_column(name)
         conditions = [*self._conditions(filter)]
         self.is_narrow = False  # whether an index of SQLite's leaves few rows; `where` uses it
         self.unindexed = [c.unindexed for c in conditions]
         driver = self._driver(conditions, name == "start") if self._is_sqlite else None
         self.where = [c.indexed if c is driver else c.unindexed for c in conditions]
-        if driver and not (driver.in_start_order and name == "start"):
-            column = self._hidden(column)
-        if name != "start":
-            self.where.append(column.is_not(None))
-        self._order = [c.desc() if order.startswith("-") else c for c in (column, jobs.c.key)]
+        is_in_order = not driver or (driver.in_start_order and name == "start")
+        self._column = column if is_in_order else self._hidden(column)
 
-    def page(self, limit: int, offset: int) -> Page:
+    def figure(self, name: str) -> sa.ColumnElement[Any]:
+        """As of now, for any job. No index has it."""
+        column, growing = number_column(name), self._growing(name)
+        if self._is_sqlite:  # which would see through `unindexed`, and walk the whole of its index
+            column = sa.cast(column, sa.Double)
+        if growing is None:
+            return column
+        return sa.func.coalesce(column, sa.case((_HAS_BEGUN_RUNNING, growing)))
+
+    def _growing(self, name: str) -> sa.ColumnElement[Any] | None:
+        """Nothing is stored for a running job that only accounting knows."""
+        elapsed = sa.case((jobs.c.start < self._now, self._now - jobs.c.start), else_=0.0)
+        return {"runtime": elapsed, "node_hours": elapsed * jobs.c.nodes / 3600}.get(name)
+
+    def page(self, limit: int, offset: int, total: int | None = None) -> Page:
+        """Unless it is told the `total`, it counts only some way past the page."""
         if not (0 <= limit <= MAX_PAGE and 0 <= offset < 2**31):
             raise ConfigError(f"a page has at most {MAX_PAGE:,} jobs, from an offset of 0 or more")
-        most = max(MAX_COUNT, offset + limit)
-        if self._ordered_by == "start":  # one pass gives both the count and the page
-            keys = self.keys(most + 1)
-            wanted = keys[offset : offset + limit]
-        else:  # rows lie in the order of their starts, so counting in that order is far quicker
-            ranges = {self._ordered_by: (None, None), **self._filter.ranges}
-            counting = Search(self._connection, replace(self._filter, ranges=ranges), "-start")
-            keys = counting.keys(most + 1)
-            query = self._select(jobs.c.key)
-            if len(keys) <= MAX_COUNT:  # these are all, so do not search for them again
-                query = sa.select(jobs.c.key).where(jobs.c.key.in_(keys)).order_by(*self._order)
-            wanted = self._connection.scalars(query.limit(limit).offset(offset)).all()
-        return Page(by_key(self._connection, wanted), min(len(keys), most), len(keys) > most)
+        most = max(MAX_COUNT, offset + limit) if total is None else total
+        if total is None:
+            total = self.count(most + 1)
+        size = total if total <= most else None
+        wanted = self._keys(offset, limit, size) if offset < total else []
+        return Page(by_key(self._connection, wanted), min(total, most), total > most)
 
     def keys(self, limit: int | None = None) -> Sequence[int]:
-        return self._connection.scalars(self._select(jobs.c.key).limit(limit)).all()
+        if limit is not None:
+            return self._keys(0, limit, None)
+        return self._connection.scalars(self._sorted(jobs.c.key)).all()
 
     def each(self, limit: int | None) -> Iterator[Job]:
-        query = self._select(*jobs.c).limit(limit).execution_options(yield_per=1000)
+        if limit is not None and limit <= MAX_PAGE:
+            return iter(by_key(self._connection, self.keys(limit)))
+        query = self._sorted(*jobs.c).limit(limit).execution_options(yield_per=1000)
         return map(job_in, self._connection.execute(query).mappings())
 
-    def histograms(self, names: list[str]) -> list[Histogram]:
-        query = self._select(*map(number_column, names)).limit(HISTOGRAM_JOBS)
-        rows = [tuple(row) for row in self._connection.execute(query)]
-        table = np.array(rows, np.float64).reshape(-1, len(names))
-        columns = ((name, v[np.isfinite(v)]) for name, v in zip(names, table.T, strict=True))
-        return [_histogram(name, values) for name, values in columns if len(values)]
+    def count(self, most: int | None = None) -> int:
+        matches = sa.select(sa.literal(1)).select_from(jobs).where(*self.where).limit(most)
+        counting = sa.select(sa.func.count()).select_from(matches.subquery())
+        return self._connection.scalar(counting) or 0
 
-    def _select(self, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
-        return sa.select(*columns).where(*self.where).order_by(*self._order)
+    def _count_having(self, name: str) -> int:
+        having = replace(self._filter, ranges={name: (None, None), **self._filter.ranges})
+        return Search(self._connection, having, name).count()
+
+    def _sorted(self, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+        """All matches in one statement. By a figure, that reads and sorts them all."""
+        if self._ordered_by == "start":
+            order = _directed((self._column, jobs.c.key), self._descends)
+        else:
+            value, key = _directed((self.figure(self._ordered_by), jobs.c.key), self._descends)
+            order = [value.nulls_last(), key]
+        return sa.select(*columns).where(*self.where).order_by(*order)
+
+    def _keys(self, offset: int, limit: int, size: int | None) -> list[int]:
+        """`size` is the number of matches, if known."""
+        name, matches = self._ordered_by, sa.select(jobs.c.key).where(*self.where)
+        if name == "start":
+            return self._some(matches, (self._column, jobs.c.key), offset, limit, size)
+        figure = self.figure(name)
+        if self.is_narrow or (size is not None and size < _FEW):
+            query = self._sorted(jobs.c.key)
+            if not self.is_narrow:  # find them first, or the figure's whole index would be walked
+                found = sa.select(jobs.c.key, figure.label("value")).where(*self.where)
+                few = found.limit(_FEW).subquery()
+                value, key = _directed((few.c.value, few.c.key), self._descends)
+                query = sa.select(few.c.key).order_by(value.nulls_last(), key)
+            return [*self._connection.scalars(query.limit(limit).offset(offset))]
+        # The figure's index has only the jobs that have it, and the others follow.
+        having: _Query = matches.add_columns(self._column.label("value")).where(
+            self._column.is_not(None)
+        )
+        if (growing := self._growing(name)) is not None:
+            running = matches.add_columns(growing.label("value"))
+            running = running.where(self._is_untimed(name), growing.is_not(None))
+            having = sa.union_all(having, running)
+        known = self._count_having(name) if offset > MAX_COUNT else None
+        order: _Columns = sa.literal_column("value"), sa.literal_column("key")
+        keys = self._some(having, order, offset, limit, known)
+        if len(keys) == limit or (size is not None and offset + len(keys) >= size):
+            return keys
+        if known is None:
+            is_past = offset and not keys
+            known = self._count_having(name) if is_past else offset + len(keys)
+        others = None if size is None else size - known
+        lacking, skipped = matches.where(figure.is_(None)), max(offset - known, 0)
+        return keys + self._some(lacking, [jobs.c.key], skipped, limit - len(keys), others)
+
+    def _some(
+        self, query: _Query, order: _Columns, offset: int, limit: int, size: int | None
+    ) -> list[int]:
+        """The last pages are read from the far end."""
+        from_end = False
+        if size is not None:
+            limit = min(limit, size - offset)
+            if from_end := offset > size // 2:
+                offset = size - offset - limit
+        if limit <= 0:
+            return []
+        query = query.order_by(*_directed(order, self._descends != from_end))
+        keys = [*self._connection.scalars(query.limit(limit).offset(offset))]
+        return keys[::-1] if from_end else keys
+
+    def _is_untimed(self, name: str) -> sa.ColumnElement[bool]:
+        return _HAS_BEGUN_RUNNING & self._hidden(number_column(name)).is_(None)
 
     def _driver(self, conditions: list[_Condition], by_start: bool) -> _Condition | None:
         """SQLite keeps no statistics on values, so count what each condition leaves.
@@ -139,15 +217,52 @@ class Search:
         )
         return float(min(since - (longest or 0) - (pause or 0) - 1, oldest or since))
 
-    def _spellings(self, column: sa.ColumnElement[str], text: str) -> list[str]:
-        """Of a cluster's or an application's name. There are few, so it steps through the index."""
-        is_there = sa.select(sa.exists().where(column == text))
-        if column is jobs.c.application and self._connection.scalar(is_there):
-            return [text]  # with every user's own programs, these can be many after all
-        names, following = [""], sa.select(sa.func.min(column))
-        while name := self._connection.scalar(following.where(column > names[-1])):
-            names.append(name)
-        return [name for name in names if name.lower() == text.lower()] or [text]
+    def _word(self, word: str, rights: Rights | None) -> _Condition:
+        c = jobs.c
+        is_it = (c.id == word) | (c.raw_id == word) | _is_part_of(word)
+        visible = [covered(rights, self._hidden)] if rights else []
+        if self._connection.scalar(sa.select(sa.exists().where(is_it, *visible))):
+            return _Condition(is_it, is_it)  # or job 12 would drown in the names that hold 12
+        ways = [self._name_part(word), self._on_host(word)]
+        for name in "user", "account", "queue", "application":
+            ways.append(self._among(name, names.spellings(self._connection, c[name], word)))
+        ways = [way for way in ways if way is not _NOTHING] or [_NOTHING]
+        if len(ways) == 1:
+            return ways[0]
+        return _Condition(sa.or_(*(w.indexed for w in ways)), sa.or_(*(w.unindexed for w in ways)))
+
+    def _among(self, name: str, texts: Sequence[str]) -> _Condition:
+        column = jobs.c[name]
+        if not texts:
+            return _NOTHING
+        return _Condition(column.in_(texts), self._hidden(column).in_(texts), len(texts) == 1)
+
+    def _name_part(self, part: str) -> _Condition:
+        if (few := names.job_names(self._connection, part)) is not None:
+            return self._among("name", few)
+        holds = names.holds(self._connection, part)
+        return _Condition(holds, holds)
+
+    def _on_host(self, host: str) -> _Condition:
+        on_host = sa.select(job_hosts.c.job).where(job_hosts.c.host == short_host(host))
+        if self._connection.scalar(on_host.limit(1)) is None:
+            return _NOTHING
+        return _Condition(jobs.c.key.in_(on_host), self._hidden(jobs.c.key).in_(on_host))
+
+    def _lacks(self, name: str) -> _Condition:
+        if name not in (*_OWNED, "finding"):
+            raise ConfigError(f"a job cannot be without `{name[:100]}`")
+        column = self._hidden(jobs.c.severity if name == "finding" else jobs.c[name])
+        lacks = column.is_(None) if name == "finding" else column.is_(None) | (column == "")
+        return _Condition(lacks, lacks) if name in _MAY_BE_NULL else self._among(name, [""])
+
+    def _range(self, name: str, low: float | None, high: float | None) -> _Condition:
+        within = _between(number_column(name), low, high)
+        if (growing := self._growing(name)) is not None:
+            within |= self._is_untimed(name) & _between(growing, low, high)
+        if not self._is_sqlite:
+            return _Condition(within, within)
+        return _Condition(within, _between(self.figure(name), low, high))
 
     def _conditions(self, filter: JobFilter) -> Iterator[_Condition]:
         c, hidden = jobs.c, self._hidden
@@ -167,18 +282,22 @@ class Search:
         for name in _OWNED:
             if text := storable(getattr(filter, name)):
                 texts = [text.upper() if name == "state" else text]
-                texts = self._spellings(c[name], text) if name in _IN_ANY_CASE else texts
-                yield _Condition(c[name].in_(texts), hidden(c[name]).in_(texts), len(texts) == 1)
+                if name in _IN_ANY_CASE:
+                    texts = names.spellings(self._connection, c[name], text)
+                elif filter.any_case and name in ("user", "account", "queue"):
+                    texts = names.best_spellings(self._connection, c[name], text)
+                yield self._among(name, texts)
+        if text := storable(filter.name_part):
+            yield self._name_part(text)
+        yield from (self._word(storable(word), rights) for word in filter.words)
+        yield from map(self._lacks, filter.lacking)
         if text := storable(filter.id):
             either = (c.id == text) | (c.raw_id == text)
             yield _Condition(either, either)
         if text := storable(filter.parts_of):
-            parts = sa.or_(*(c.id.startswith(text + mark, autoescape=True) for mark in "_+"))
-            # LIKE uses no index. This range holds the parts in any collation.
-            yield _Condition(c.id.between(text, f"{text}z") & parts, parts)
+            yield _Condition(_is_part_of(text), _is_part_of(text))
         if filter.host:
-            on_host = sa.select(job_hosts.c.job).where(job_hosts.c.host == short_host(filter.host))
-            yield _Condition(c.key.in_(on_host), hidden(c.key).in_(on_host))
+            yield self._on_host(filter.host)
         if filter.since is not None:
             yield _Condition(
                 (c.latest >= filter.since) | (c.state == RUNNING),
@@ -193,8 +312,7 @@ class Search:
                 hidden(c.severity).is_not(None) & has,
             )
         for name, (low, high) in filter.ranges.items():
-            column = number_column(name)
-            yield _Condition(_between(column, low, high), _between(hidden(column), low, high))
+            yield self._range(name, low, high)
 
 
 def by_key(connection: sa.Connection, keys: Sequence[int]) -> list[Job]:
@@ -224,15 +342,11 @@ def _between(
     return sa.and_(*bounds) if bounds else column.is_not(None)
 
 
-def _histogram(name: str, values: np.ndarray[Any, Any]) -> Histogram:
-    low, high = float(values.min()), float(values.max())
-    logarithmic = name in ("runtime", "nodes", "wait", "node_hours") and high > 50 * max(low, 1)
-    if logarithmic:
-        edges = 2.0 ** np.arange(np.floor(np.log2(max(low, 1))), np.floor(np.log2(high)) + 2)
-    elif name == "nodes":
-        step = (high - low) // _BINS + 1
-        edges = np.arange(low, high + step + 0.5, step)
-    else:
-        edges = np.linspace(low, max(high, low + max(abs(low), 1) * 1e-3), _BINS + 1)
-    counts, _ = np.histogram(np.maximum(values, edges[0]), edges)
-    return Histogram(NUMBERS[name], edges.tolist(), counts.tolist(), logarithmic)
+def _is_part_of(whole: str) -> sa.ColumnElement[bool]:
+    parts = sa.or_(*(jobs.c.id.startswith(whole + mark, autoescape=True) for mark in "_+"))
+    # LIKE uses no index. This range holds the parts in any collation.
+    return jobs.c.id.between(whole, f"{whole}z") & parts
+
+
+def _directed(columns: _Columns, descends: bool) -> list[sa.UnaryExpression[Any]]:
+    return [column.desc() if descends else column.asc() for column in columns]

@@ -54,6 +54,8 @@ Index("jobs_uid", jobs.c.uid, jobs.c.began)  # for visitors whose name is not kn
 for _name in ("severity", "runtime", "nodes", "wait", "node_hours", "suspended", *COLUMN_FIGURES):
     _known = jobs.c[_name].is_not(None)
     Index(f"jobs_{_name}", jobs.c[_name], sqlite_where=_known, postgresql_where=_known)
+_known = jobs.c.wasted_core_hours.is_not(None)
+Index("jobs_wasted", jobs.c.wasted_core_hours, sqlite_where=_known, postgresql_where=_known)
 _known = jobs.c.severity.is_not(None)
 Index("jobs_finding_codes", jobs.c.finding_codes, sqlite_where=_known, postgresql_where=_known)
 
@@ -73,6 +75,14 @@ _TOTALS_VALUES = """
 """.split()
 for _name, _keys in TOTALS_ORDERS.items():
     Index(_name, TOTALS_BLOCK, *jobs.c[*_keys, *_TOTALS_VALUES]).ddl_if(dialect="sqlite")
+
+# What lists are mostly filtered by and drawn of. SQLite reads this five times as fast as the table.
+SURVEYED = """
+    nodes runtime wait state queue user account severity began latest cpu_efficiency cluster uid
+    application name finding_codes node_hours wasted_core_hours memory_efficiency gpu_efficiency
+    start
+""".split()
+Index("jobs_survey", *jobs.c[*SURVEYED]).ddl_if(dialect="sqlite")
 
 # The CPUs and GPUs in service, of a queue or (with none named) a cluster, which is in lower case.
 capacities = Table(

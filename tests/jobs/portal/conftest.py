@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.job_data import postgres
+from tests.jobs.portal.centre import RECORDS
 from tests.jobs.portal.site import PASSWORD, Site
 from tests.support import Processes, program
 
@@ -106,3 +107,11 @@ def visit(chromium):
     for context in contexts:
         context.close()
     assert not faults
+
+
+@pytest.fixture(scope="package", params=["sqlite", "postgres"])
+def centre(new_site, request):
+    """A site with the jobs of centre.py, to which tests add none."""
+    site = new_site(request.param)
+    site.store.add_records(RECORDS)
+    return site

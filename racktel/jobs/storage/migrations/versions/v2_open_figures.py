@@ -49,6 +49,7 @@ def upgrade() -> None:
     _add_totals_indexes()
     _add_capacities()
     _add_lustre_targets()
+    _add_list_indexes()
 
 
 def _add_application() -> None:
@@ -130,6 +131,20 @@ def _add_file_systems() -> None:
         op.create_index(f"{table}_block", table, ["file_system", "block"])
     op.create_index("slowdowns_until", "slowdowns", ["until"])
     op.create_index("involvements_job", "involvements", ["job"])
+
+
+def _add_list_indexes() -> None:
+    known = sa.column("wasted_core_hours").is_not(None)
+    op.create_index(
+        "jobs_wasted", "jobs", ["wasted_core_hours"], sqlite_where=known, postgresql_where=known
+    )
+    surveyed = """
+        nodes runtime wait state queue user account severity began latest cpu_efficiency cluster uid
+        application name finding_codes node_hours wasted_core_hours memory_efficiency gpu_efficiency
+        start
+    """.split()
+    if op.get_bind().dialect.name == "sqlite":
+        op.create_index("jobs_survey", "jobs", surveyed)
 
 
 def _add_capacities() -> None:
