@@ -145,8 +145,7 @@ def measure(what: str, ask: Callable[[], object]) -> None:
 
 def measure_pages(store: JobStore) -> None:
     def list_page(wanted: JobFilter, order: str = "-start", offset: int = 0) -> None:
-        store.search(wanted, offset=offset, order=order)
-        store.histograms(wanted)
+        store.survey(wanted, 50, offset, order)
 
     def job_page() -> None:
         job = store.job(LARGE_JOB)
@@ -157,6 +156,15 @@ def measure_pages(store: JobStore) -> None:
     for what, wanted, *rest in (
         ("all jobs", JobFilter()),
         ("all jobs, page 100", JobFilter(), "-start", 9900),
+        ("all jobs by run time, the last page", JobFilter(), "-runtime", store.count() - 50),
+        ("all jobs by waste", JobFilter(), "-wasted_core_hours"),
+        ("a user's name as a word", JobFilter(words=("USER1",))),
+        ("part of a name as a word", JobFilter(words=("groma",))),
+        ("a range that most jobs meet", JobFilter(ranges={"cpu_efficiency": (50, None)})),
+        (
+            "the same, of a figure that only the table has",
+            JobFilter(ranges={"cpu_seconds": (100, None)}),
+        ),
         ("all jobs by node hours", JobFilter(), "-node_hours"),
         ("the busiest user", JobFilter(user="user1")),
         ("the busiest user by run time", JobFilter(user="user1"), "-runtime"),

@@ -5,6 +5,7 @@ import re
 from racktel.api import BadData, ConfigError
 from racktel.extensions.portal.visit import RouteReply, Visit
 from racktel.jobs.portal import address, plots, render
+from racktel.jobs.portal.cause_pages import nodes_page, storage_page
 from racktel.jobs.portal.formats import segment
 from racktel.jobs.portal.report_page import report_page
 from racktel.jobs.portal.user_page import user_page
@@ -27,6 +28,10 @@ def view(visit: Visit) -> View:
             return views.overview()
         case ["report"]:
             return report_page(store, rights, visit.query)
+        case ["nodes"]:
+            return nodes_page(store, rights, visit.query)
+        case ["storage"]:
+            return storage_page(store, rights, visit.query)
         case ["user", name]:
             return user_page(store, rights, name, visit.query)
         case ["me"] if visit.visitor.name:

@@ -23,6 +23,8 @@ _TITLES = {
     "name": "Name has",
     **{name: name.capitalize() for name in ("user", "account", "queue", "host", "state")},
     **{name: name.capitalize() for name in ("cluster", "application", "finding")},
+    "verdict": "Verdict",
+    "file_system": "File system",
     "since": "From",
     "until": "To",
 }

@@ -12,6 +12,7 @@ from racktel.jobs.model import FAILURES, RUNNING, Job
 from racktel.jobs.signals.declaration import UNIT_SIZES, OfCurve
 
 UNKNOWN_VALUE = "–"
+VERDICT_TONES = {"faulty": "critical", "slow": "warning", "unknown": "note", "ok": "well"}  # nodes
 _BYTES = {"B": 1, "MiB": UNIT_SIZES["MiB"], "GiB": UNIT_SIZES["GiB"]}
 _UNIT_WORDS = {"1/s": "a second", "1": ""}
 _STATE_WORDS = {

@@ -43,13 +43,23 @@ def host_page(store: JobStore, rights: Rights | None, typed: str, query: Mapping
     events = store.events(replace(its_events, since=since, until=until), MOST_EVENTS + 1)
     jobs = store.search(replace(wanted, since=since, until=until), MOST_SPANS + 1).jobs
     last_seen = max(seen, default=None)
-    data = {"host": name, "last_seen": last_seen, "events": events[-MOST_EVENTS:]}
+    judged = JobFilter(cluster=cluster, since=wanted.since, until=wanted.until, rights=rights)
+    is_a_time = wanted.since is None or wanted.since < (
+        now if wanted.until is None else wanted.until
+    )
+    data = {
+        "verdicts": store.nodes(judged, hosts=[name]) if is_a_time else [],
+        "host": name,
+        "last_seen": last_seen,
+        "events": events[-MOST_EVENTS:],
+    }
     extra = {
         "listing": found,
         "is_silent": last_seen is not None and now - last_seen > SILENT_SECONDS,
         "window": (since, until),
         "event_tone": event_tone,
         "has_more_events": len(events) > MOST_EVENTS,
+        "tones": formats.VERDICT_TONES,
         "sees_all": rights is None,
     }
     plot = _time_axis(jobs, events, since, until, now, is_chosen=wanted.since is not None)

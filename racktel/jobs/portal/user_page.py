@@ -1,5 +1,6 @@
 """One user's hours and waste, and what they can change."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from racktel.jobs.totals import Report, Row
 MOST_FINDINGS = 6
 MOST_SCRIPTS = 3
 _CANDIDATES = 50  # of the most wasteful jobs, among which different scripts are looked for
-_MOST_TRIED = 8
+_TRIES, _TRIES_A_SCRIPT = 6, 2  # each reads the owner's history
 _BY_WASTE = "-wasted_core_hours"
 
 
@@ -80,15 +81,16 @@ def _habits(store: JobStore, wanted: JobFilter, by_finding: Report) -> Iterator[
 
 
 def _scripts(store: JobStore, wanted: JobFilter) -> list[ScriptAdvice]:
-    """The most wasteful run of each script, where there are lines to paste."""
-    worst: dict[str, Job] = {}
+    """Of each script, the most wasteful run for which there are lines to paste."""
+    found: dict[str, ScriptAdvice] = {}
+    tried: Counter[str] = Counter()
     for job in store.each(wanted, _BY_WASTE, _CANDIDATES):
-        if job.end is not None:
-            worst.setdefault(stem(job.name), job)
-    found = []
-    for job in [*worst.values()][:_MOST_TRIED]:
+        script = stem(job.name)
+        if job.end is None or script in found or tried[script] == _TRIES_A_SCRIPT:
+            continue
+        tried[script] += 1
         if (advice := store.guidance(job).advice) and advice.lines:
-            found.append(ScriptAdvice(job, hours_of(job)["wasted_core_hours"], advice))
-        if len(found) == MOST_SCRIPTS:
+            found[script] = ScriptAdvice(job, hours_of(job)["wasted_core_hours"], advice)
+        if len(found) == MOST_SCRIPTS or tried.total() == _TRIES:
             break
-    return found
+    return [*found.values()]

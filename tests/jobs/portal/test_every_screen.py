@@ -18,7 +18,7 @@ from tests.job_data import record
 from tests.jobs.portal.site import Site, assert_fits, drawn, followed, look
 
 PAGES = ["", "job/7003", "job/7005", "job/none", "host/sim302", "overview"]
-PAGES += ["report", "user/sim-user3", "?q=mesh&min_runtime=1m"]
+PAGES += ["report", "nodes", "storage", "user/sim-user3", "?q=mesh&min_runtime=1m"]
 # WCAG's ratio for each text, against the first background behind it.
 LEAST_CONTRAST = """() => {
   const parts = colour => colour.match(/[\\d.]+/g).map(Number);

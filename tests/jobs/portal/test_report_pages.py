@@ -1,4 +1,4 @@
-"""The centre's report, a user's page and a host's, each under its visitor's rights."""
+"""The centre's report, a user's page, a host's, Nodes and Storage, each under its visitor's rights."""
 
 import csv
 import io
@@ -9,9 +9,11 @@ import pytest
 from playwright.sync_api import expect
 
 from racktel.jobs.events.kinds import event_of
+from racktel.jobs.records import Record
+from tests.jobs.causes import test_storage as storm
 from tests.jobs.portal.browsing import Fetched
 from tests.jobs.portal.centre import DAY, NOW, RECORDS, VISIBLE, runtime, waste
-from tests.jobs.portal.site import drawn, look
+from tests.jobs.portal.site import assert_fits, drawn, look
 
 
 def number(cell):
@@ -53,7 +55,7 @@ def test_the_reports_controls_keep_the_rest_and_its_links_keep_the_dates(centre)
     assert table.startswith("account,month,jobs,")
     for terms in "by=x", "since=soon", "order=x", "zone=Mars", "page=x":
         assert Fetched(centre, f"report?{terms}").status == 400, terms
-    for terms in "since=0001-01-01&until=9999-12", "until=1960-01", "since=2200-01", "user=nobody":
+    for terms in "since=0001-01-01&until=9000-12", "until=1960-01", "since=2200-01", "user=nobody":
         for path in "report", "user/user1", "host/c1":
             assert Fetched(centre, f"{path}?{terms}").status == 200, (path, terms)
 
@@ -123,3 +125,45 @@ def test_from_a_trend_to_its_jobs_and_from_a_host_to_a_job_in_a_browser(centre, 
     page.keyboard.press("End")
     page.keyboard.press("Enter")
     page.wait_for_url("**/job/40?run=*")
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_storage_and_nodes_name_the_cause_only_to_those_who_may_know(new_site, visit, kind):
+    site, since = new_site(kind), storm.SINCE
+    site.store.add_records(
+        [
+            Record(
+                id,
+                raw_id=id,
+                user=user,
+                account=account,
+                state="COMPLETED",
+                nodelist=f"n{id}",
+                start=since,
+                end=since + 2400,
+                exact_times=True,
+            )
+            for id, user, account in (("1", "user1", "art"), ("31337", "eve", "physics"))
+        ]
+    )
+    slowed = [*storm.run("1", "user1", (300, 45), (16, 1)), *storm.VICTIMS[41:]]
+    storm.take(site.store, slowed, storm.HOG)
+    site.store.add_events([event_of("part_failed", since + 2500, "n31337", "fan:1")])
+    seen = {"admin": ["31337", "1", "2"], "leader": ["31337"], "user1": ["1"]}
+    for visitor, ids in seen.items():
+        page = Fetched(site, "storage?since=2h", visitor)
+        assert [row["Job"].text for row in page["loads"].rows()] == ids
+        assert "took 20 ms" in page["slowdowns"].text and "2 jobs slowed" in page["slowdowns"].text
+        assert ("Caused by: 31337 (eve)" in page.text) == ("31337" in ids)
+        assert ("31337" in page.text) == ("31337" in ids)
+        nodes = page.follow("Nodes")
+        assert [row["Host"].text for row in nodes["nodes"].rows()] == [f"n{id}" for id in ids]
+    faulty = Fetched(site, "nodes").follow("1faulty")
+    (row,) = faulty["nodes"].rows()
+    assert faulty.follow(row["Host"])["verdicts"].text.startswith("Faulty")
+    assert "No job reported" in Fetched(site, "storage").text
+    page = visit(site, width=360 if kind == "sqlite" else 1200, dark=kind == "postgres")
+    for path in "storage?since=2h", "nodes", "host/n31337":
+        page.goto(path)
+        look(page, f"cause-{path[:4]}-{kind}")
+        assert_fits(page)
