@@ -199,7 +199,8 @@ async def measure_portal(url: str) -> None:
     try:
         large = f"/job/{LARGE_JOB}"
         paths = large, f"{large}?csv=cpu", f"/api{large}"
-        for path in ("/jobs", "/jobs?user=user1", *paths, "/host/n0002"):
+        lists = "/jobs", "/jobs?user=user1", "/host/n0002", "/report", "/user/user9"
+        for path in (*lists, *paths):
             await asyncio.to_thread(measure, f"portal: {path}", partial(fetch, path))
     finally:
         await portal.stop()

@@ -87,7 +87,9 @@ def conditions(query: Mapping[str, str]) -> Iterator[ShownCondition]:
         yield shown(f"No {name}", without=",".join(other for other in lacking if other != name))
     for name in ranged(query):
         ends = {end: key for end in ENDS if (key := f"{end}_{name}") in query}
-        bounds = (f"{_END_WORDS[end]} {_bound(name, query[key])}" for end, key in ends.items())
+        bounds = [f"{_END_WORDS[end]} {_bound(name, query[key])}" for end, key in ends.items()]
+        if [*ends] == ["min", "max"] and query[ends["min"]] == query[ends["max"]]:
+            bounds = [_bound(name, query[ends["min"]])]
         title = formats.label(name) if name in NUMBERS else name
         yield shown(f"{title}: {', '.join(bounds)}", *ends.values())
 

@@ -1,4 +1,4 @@
-"""The centre's report, a user's page, a host's, Nodes and Storage, each under its visitor's rights."""
+"""The report, a user's page, a host's, Nodes and Storage, each under its visitor's rights."""
 
 import csv
 import io
