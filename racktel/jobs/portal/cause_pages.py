@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from racktel.jobs.file_systems import title_of
+from racktel.jobs.file_systems import FileSystemLoad, title_of
 from racktel.jobs.model import Rights
 from racktel.jobs.portal.address import Pager
 from racktel.jobs.portal.formats import VERDICT_TONES
@@ -29,6 +29,13 @@ def storage_page(store: JobStore, rights: Rights | None, query: Mapping[str, str
     extra = {
         "pager": Pager(page_in(query), len(report.slowdowns), 20),
         "title_of": title_of,
+        "rate": _rate,
         "sees_all": rights is None,
     }
     return View("storage.html", {"report": report}, extra)
+
+
+def _rate(load: FileSystemLoad, name: str) -> float | None:
+    """A sum of 0 is shown only if some job is known to have had that reading."""
+    total: float | None = getattr(load, name)
+    return total if total or any(getattr(job, name) is not None for job in load.jobs) else None

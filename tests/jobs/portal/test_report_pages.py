@@ -151,7 +151,7 @@ def test_storage_and_nodes_name_the_cause_only_to_those_who_may_know(new_site, v
     site.store.add_events([event_of("part_failed", since + 2500, "n31337", "fan:1")])
     seen = {"admin": ["31337", "1", "2"], "leader": ["31337"], "user1": ["1"]}
     for visitor, ids in seen.items():
-        page = Fetched(site, "storage?since=2h", visitor)
+        page = Fetched(site, "storage?since=6h", visitor)
         assert [row["Job"].text for row in page["loads"].rows()] == ids
         assert "took 20 ms" in page["slowdowns"].text and "2 jobs slowed" in page["slowdowns"].text
         assert ("Caused by: 31337 (eve)" in page.text) == ("31337" in ids)
@@ -163,7 +163,7 @@ def test_storage_and_nodes_name_the_cause_only_to_those_who_may_know(new_site, v
     assert faulty.follow(row["Host"])["verdicts"].text.startswith("Faulty")
     assert "No job reported" in Fetched(site, "storage").text
     page = visit(site, width=360 if kind == "sqlite" else 1200, dark=kind == "postgres")
-    for path in "storage?since=2h", "nodes", "host/n31337":
+    for path in "storage?since=6h", "nodes", "host/n31337":
         page.goto(path)
         look(page, f"cause-{path[:4]}-{kind}")
         assert_fits(page)
