@@ -132,17 +132,18 @@ class Search:
     def _keys(self, offset: int, limit: int, size: int | None) -> list[int]:
         """`size` is the number of matches, if known."""
         name, matches = self._ordered_by, sa.select(jobs.c.key).where(*self.where)
+        figure = jobs.c.began if name == "start" else self.figure(name)
+        is_planned = self.is_narrow or (self._is_sqlite and name == "start")  # by `_driver`
+        if size is not None and size < _FEW and not is_planned:
+            # Find them first, or the whole index of the order might be walked for a few.
+            few = matches.add_columns(figure.label("value")).limit(_FEW).subquery()
+            value, key = _directed((few.c.value, few.c.key), self._descends)
+            query = sa.select(few.c.key).order_by(value.nulls_last(), key)
+            return [*self._connection.scalars(query.limit(limit).offset(offset))]
         if name == "start":
             return self._some(matches, (self._column, jobs.c.key), offset, limit, size)
-        figure = self.figure(name)
-        if self.is_narrow or (size is not None and size < _FEW):
-            query = self._sorted(jobs.c.key)
-            if not self.is_narrow:  # find them first, or the figure's whole index would be walked
-                found = sa.select(jobs.c.key, figure.label("value")).where(*self.where)
-                few = found.limit(_FEW).subquery()
-                value, key = _directed((few.c.value, few.c.key), self._descends)
-                query = sa.select(few.c.key).order_by(value.nulls_last(), key)
-            return [*self._connection.scalars(query.limit(limit).offset(offset))]
+        if self.is_narrow:
+            return [*self._connection.scalars(self._sorted(jobs.c.key).limit(limit).offset(offset))]
         # The figure's index has only the jobs that have it, and the others follow.
         having: _Query = matches.add_columns(self._column.label("value")).where(
             self._column.is_not(None)
