@@ -89,7 +89,7 @@ def _scripts(store: JobStore, wanted: JobFilter) -> list[ScriptAdvice]:
         if job.end is None or script in found or tried[script] == _TRIES_A_SCRIPT:
             continue
         tried[script] += 1
-        if (advice := store.guidance(job).advice) and advice.lines:
+        if (advice := store.guidance(job, wanted.rights).advice) and advice.lines:
             found[script] = ScriptAdvice(job, hours_of(job)["wasted_core_hours"], advice)
         if len(found) == MOST_SCRIPTS or tried.total() == _TRIES:
             break
