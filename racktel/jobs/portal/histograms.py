@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from racktel.jobs.bins import bins_of
 from racktel.jobs.model import Histogram
 from racktel.jobs.portal.formats import amount, label, round_amount
 from racktel.jobs.reports.filters import Range
+from racktel.jobs.storage.bins import bins_of
 from racktel.jobs.units import counted
 
 

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 from sqlalchemy.sql import visitors
 
-from racktel.jobs.bins import Bins, bins_of
 from racktel.jobs.catalog import NUMBERS
 from racktel.jobs.model import Histogram, JobFilter
+from racktel.jobs.storage.bins import Bins, bins_of
 from racktel.jobs.storage.queries import Search
 from racktel.jobs.storage.schema import SURVEYED, jobs
 

@@ -15,7 +15,7 @@ from racktel.jobs.storage.schema import hosts
 from tests.jobs.portal.browsing import Fetched
 from tests.jobs.portal.centre import DAY, NOW, ODD_NAME, RECORDS, VISIBLE, runtime, waste
 from tests.jobs.portal.site import PASSWORD, look
-from tests.support import eventually, racktel
+from tests.support import racktel
 
 FIGURES = {
     "start": lambda one: one.start,
@@ -231,12 +231,18 @@ def test_signing_out_makes_the_browser_forget_the_password(site, chromium):
         assert page.goto(site.url + "overview").status == 200
         page.get_by_role("link", name="Sign out").click()
         expect(page.locator("h1")).to_have_text("You are signed out")
-        # The browser now asks for a password, so the script never gets the reply.
-        network, statuses = context.new_cdp_session(page), []
-        network.send("Network.enable")
-        network.on("Network.responseReceivedExtraInfo", lambda r: statuses.append(r["statusCode"]))
-        page.evaluate("void fetch('api/jobs')")
-        assert eventually(lambda: page.title() and statuses) == [401]
+        # The browser now asks for a password, and this presses Cancel.
+        devtools = context.new_cdp_session(page)
+
+        def answer(method, asked, **more):
+            devtools.send(f"Fetch.{method}", {"requestId": asked["requestId"], **more})
+
+        cancel = {"authChallengeResponse": {"response": "CancelAuth"}}
+        devtools.on("Fetch.requestPaused", lambda asked: answer("continueRequest", asked))
+        devtools.on("Fetch.authRequired", lambda asked: answer("continueWithAuth", asked, **cancel))
+        devtools.send("Fetch.enable", {"handleAuthRequests": True})
+        asking = "fetch('api/jobs', {signal: AbortSignal.timeout(30000)}).then(one => one.status)"
+        assert page.evaluate(asking) == 401
 
 
 def test_a_sites_own_way_out_is_linked(new_site):
