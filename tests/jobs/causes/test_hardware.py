@@ -6,7 +6,7 @@ from racktel.jobs.analysis.rules_file import read_rules
 from racktel.jobs.events.kinds import event_of
 from racktel.jobs.model import Severity
 from racktel.jobs.store import JobStore
-from tests.job_data import START, job_batches, stored
+from tests.job_data import START, job_batches, reports, stored, working
 from tests.jobs.test_job_store import new_postgres, new_url, record, store  # noqa: F401
 
 WHOLE_RUN = 32 * 1200 / 3600
@@ -139,3 +139,66 @@ def test_the_site_sets_the_window(tmp_path):
         own.add_events([at(100, "memory_error", "memory")])
         own.add_records([failed()])
         assert verdict(own) == (["hardware_fault"], pytest.approx(WHOLE_RUN))
+
+
+def test_a_job_that_worked_on_without_a_gpu_fails_by_itself(quick):
+    def two_gpus(host, elapsed):
+        own = with_gpu(host, elapsed) | {"job.gpu.count": 2}
+        own[("job.gpu.info", ("gpu", "2"), ("uuid", f"GPU-dead-{host}"))] = 1
+        return own | {("job.gpu.utilization", ("gpu", "2")): 0.9 * (elapsed < 120)}
+
+    quick.add_records([failed(gpus=2, nodelist="n2")])
+    quick.add_events([at(120, "gpu_lost", "gpu:GPU-dead-n2")])
+    stored(quick, job_batches(hosts=["n2"], more=two_gpus))
+    codes, lost = verdict(quick)
+    assert "failed" in codes and lost == pytest.approx(WHOLE_RUN * 0.9 / 2)
+
+
+@pytest.mark.parametrize(("job", "lost"), [("", 0), ("7", WHOLE_RUN)])
+def test_errors_that_the_job_kept_surviving_do_not_explain_its_failure(quick, job, lost):
+    quick.add_records([failed()])
+    quick.add_events([at(when, "disk_error", "disk:sdb") for when in range(50, 1000, 200)])
+    quick.add_events([at(1150, "disk_error", "disk:sdb", job=job)])
+    assert verdict(quick)[1] == pytest.approx(lost)
+
+
+@pytest.mark.parametrize(("exit_code", "lost"), [("1:0", 0), ("0:7", WHOLE_RUN)])
+def test_on_a_shared_node_bad_memory_explains_only_a_bus_error(quick, exit_code, lost):
+    quick.add_records([failed(exit_code=exit_code, nodelist="n2")])
+    quick.add_events([at(1150, "memory_error", "memory:mc0")])
+    shared = working(15.5, 16, shared=lambda elapsed: True)
+    stored(quick, reports("7", "n2", range(0, 1201, 60), shared, end=1200))
+    assert verdict(quick)[1] == pytest.approx(lost)
+
+
+def test_a_spare_power_supply_hangs_no_program(quick):
+    quick.add_records([failed(state="CANCELLED")])
+    stored(quick, job_batches(cores=lambda host, share: 0 if share > 0.5 else 15.5))
+    quick.add_events([at(550, "part_failed", "power:1")])
+    codes, lost = verdict(quick)
+    assert "stall" in codes and lost == 0
+
+
+@pytest.mark.parametrize(
+    ("part", "light", "clock", "lost"),
+    [
+        ("power:1", "n2", None, 0),
+        ("fan:1", "n1", None, 0),
+        ("fan:1", "n2", 3000, 0),
+        ("fan:1", "n2", None, 0.4),
+        ("power:1", "n1", 1800, 0.4),
+    ],
+)
+def test_an_uneven_program_on_a_node_with_an_old_fault(quick, part, light, clock, lost):
+    quick.add_records([record(nodelist="n[1-4]", cpus=32)])
+    quick.add_events([at(-900, "part_failed", part, light)])
+    batches = job_batches(
+        hosts=["n1", "n2", "n3", "n4"],
+        cores=lambda host, share: 15.5 * (0.6 if host == light else 1),
+        more=lambda host, _: (
+            {"likwid_clock_mhz": clock if host == light else 3000} if clock else {}
+        ),
+    )
+    stored(quick, batches)
+    codes, hours = verdict(quick)
+    assert ("straggler" in codes) == (not lost) and hours == pytest.approx(WHOLE_RUN * lost, 0.01)

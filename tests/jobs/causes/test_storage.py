@@ -35,12 +35,13 @@ def run(
     busy=STORM,
     slow=STORM,
     minutes=range(41),
+    shared="false",
 ):
     """On a node of its own. Each pair is for calm minutes, and for the others."""
     batches, used, asked, waited = [], 0.0, 0.0, 0.0
     for minute in minutes:
         values = {
-            ("job.info", ("user", user), ("name", f"{user}-job"), ("shared", "false")): 1,
+            ("job.info", ("user", user), ("name", f"{user}-job"), ("shared", shared)): 1,
             "job.start_time": SINCE + 60 * minutes[0],
             "job.cpu.time": used,
             "job.cpu.count": 16,
@@ -197,3 +198,33 @@ def test_the_command(quick):
     assert json.loads(command("--json", "-n1").stdout)["slowdowns"][0]["cause"] == "job"
     assert "None was seen" in command("home").stdout
     assert [command(one).exit_code for one in ("-n0", "--since=2999-01-01")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("busy", "named"), [(range(15, 75), ["9"]), (range(24, 75), []), (range(15, 65), [])]
+)
+def test_a_load_must_come_and_go_with_a_long_slowdown(quick, busy, named):
+    times = {"slow": range(15, 75), "minutes": range(-60, 100)}
+    victims = [run(id, id, (300, 45), (16, 1), busy=times["slow"], **times) for id in "12"]
+    take(quick, *victims, run("9", "eve", (10, 9000), busy=busy, **times))
+    assert causes(quick) == [("job" if named else "unknown", named)]
+
+
+def test_a_load_that_no_server_would_notice_is_not_named(quick):
+    victims = [run(id, id, (20, 6), (16, 1), (0.001, 0.1)) for id in "12"]
+    found = take(quick, *victims, run("9", "eve", (1, 80)))
+    assert found == {"1": ["storage_contention"], "2": ["storage_contention"]}
+
+
+@pytest.mark.parametrize(("calls", "named"), [((10, 10), []), ((10, 9000), ["9"])])
+def test_servers_count_against_a_job_only_what_its_nodes_sent(quick, calls, named):
+    """Lustre takes the id from a process's environment, where anybody can put another's."""
+    server = {"host.name": "mds1", "service.instance.id": "mds1/lustre_jobs"}
+    series = "lustre_job_stats_total", ("component", "mdt"), ("filesystem", "scratch")
+    series += ("jobid", "9"), ("operation", "open"), ("target", "MDT0000")
+    served = [
+        batch(server, SINCE + 60 * minute, {series: 540_000 * min(max(minute - 15, 0), 15)})
+        for minute in range(41)
+    ]
+    take(quick, VICTIMS, run("9", "eve", calls, shared="true"), served)
+    assert causes(quick) == [("job" if named else "unknown", named)]

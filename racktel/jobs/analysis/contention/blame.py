@@ -22,9 +22,12 @@ _RISEN = 3.0  # a suspect's load, against its own before
 _GROWN = 1.5  # all jobs' load, likewise
 _PEER = 0.2  # of the heaviest's load: a user's lighter jobs are not part of it
 _THROUGHOUT = 0.8
+_EDGE_STEPS = 3  # a cause is there as the slowdown begins, and still near its end
 _HARMLESS_STEPS = 3  # as many calm steps under the same load acquit it
 # A load, and the services that it can slow on Lustre, where they have servers of their own.
 _MEASURES = (UseRow.OWN_METADATA, 0), (UseRow.OWN_BYTES, 1), (UseRow.OWN_REQUESTS, 1)
+# Where little load is known, a trifle is half of it. No sound server is slowed by less than these.
+_LEAST_LOAD = {UseRow.OWN_METADATA: 200, UseRow.OWN_BYTES: 20 * 2**20, UseRow.OWN_REQUESTS: 100}
 
 
 class User(NamedTuple):
@@ -138,7 +141,8 @@ def _aggressors(users: Sequence[User], spell: Spell) -> Iterator[dict[int, str]]
             load = _total(group, row, len(is_calm))
             own = float(np.median(load[core]))
             if (
-                own >= max(level / 2, 2 * unowned)
+                own >= max(level / 2, 2 * unowned, _LEAST_LOAD[row])
+                and _spans(load >= own / 10, spell)
                 and (load[core] >= own / 3).mean() >= _THROUGHOUT
                 and (load[_near(is_calm, group, spell)] >= own / 2).sum() < _HARMLESS_STEPS
             ):
@@ -148,6 +152,12 @@ def _aggressors(users: Sequence[User], spell: Spell) -> Iterator[dict[int, str]]
                     )
                     for user in group
                 }
+
+
+def _spans(is_loaded: NDArray[np.bool_], spell: Spell) -> bool:
+    reach = spell.margin + _EDGE_STEPS
+    during = is_loaded[spell.first : spell.end]
+    return bool(during[:reach].any() and during[-reach:].any())
 
 
 def _near(is_calm: NDArray[np.bool_], group: Sequence[User], spell: Spell) -> NDArray[np.bool_]:

@@ -20,6 +20,7 @@ _LEAST_RATE = 0.2  # requests a second; fewer tell no latency
 _LEAST_BYTES = 2**16  # a second
 _MAIN_POOL = 0.9
 _USED_GPU = 0.05
+_MOST_SERVED = 2  # times its clients' count, since the two count differently and at other times
 
 
 class UseRow(IntEnum):
@@ -119,8 +120,12 @@ class FileSystemUsage:
         found = []
         for name in sorted(self._values.keys() | self._served.keys()):
             table = self._values[name] if name in self._values else self._served[name]
-            if name in self._served:  # a client's count is better, since it misses no server
-                table[OWN] = np.where(np.isnan(table[OWN]), self._served[name][OWN], table[OWN])
+            if name in self._served:
+                # Servers take the id from a process's environment, so a stranger can use the job's.
+                served = self._served[name][OWN]
+                served = np.minimum(served, np.nan_to_num(_MOST_SERVED * table[CLIENT], nan=np.inf))
+                # A client's count is better, since it misses no server.
+                table[OWN] = np.where(np.isnan(table[OWN]), served, table[OWN])
             table[UseRow.WORK] = work
             peaks = np.nan_to_num(np.fmax(table[OWN], table[CLIENT])).max(axis=1)
             if (peaks >= (_LEAST_RATE, _LEAST_RATE, _LEAST_BYTES)).any():

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from bisect import bisect
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,18 +13,21 @@ from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs.analysis.findings.evidence import Evidence, first_hosts, named_hosts
 from racktel.jobs.analysis.findings.rule import FindingRule
 from racktel.jobs.events.model import Event, Nature
-from racktel.jobs.identity import hosts_of
+from racktel.jobs.identity import host_order, hosts_of
 from racktel.jobs.model import Finding, Severity, Timeline
 from racktel.jobs.stretches import Floats
 from racktel.jobs.units import counted, duration, moment, number
 
-# These slow a node or stop it altogether, but make no program fail on a node that goes on.
+# These slow a node or stop it altogether, but make no program fail or hang on a node that goes on.
 _SUPPLIES = "fan", "power", "temperature"
 _OF_EVERY_JOB = "host", "cpu", "memory", *_SUPPLIES
 _SURVIVED = ("raid_member_failed",)  # the array goes on
 _CLOCK_SLACK = 5.0
 _LEAST_DISK_RATE = 4096  # bytes a second; less is the system's own logging
 _LEAST_STEPS = 3
+_HABIT, _HABIT_SECONDS = 3, 3600  # a job that outlived so many like faults lately is used to them
+_BUS_ERRORS = "0:7", "135:0"  # SIGBUS, and a shell's word for it
+_SOUND_CLOCK = 0.97  # of the peers'
 _OF_WASTE = "idle_nodes", "idle_gpus", "low_cpu", "one_core", "imbalance", "straggler"
 _OF_AN_EARLY_END = "time_overrequest", "memory_overrequest"
 _PACES = {"frequency": "clock", "flops": "floating-point rate", "gpu": "GPU use", "cpu": "CPU use"}
@@ -51,6 +55,7 @@ class _Fault(NamedTuple):
     since: float
     until: float
     use: _Use
+    is_habitual: bool = False
 
 
 class _Harm(NamedTuple):
@@ -73,6 +78,7 @@ class HardwareFault(FindingRule[HardwareSettings]):
         if not run.circumstances.events or run.job.start is None:
             return
         faults = [fault for fault in _faults(run) if fault.use is not _Use.NO]
+        faults = [*_with_habits(run, faults, self.settings.window)]
         found = {finding.code: finding for finding in run.found}
         harms = [harm for fault in faults if (harm := self._harm(run, found, fault, faults))]
         if harms:
@@ -97,10 +103,15 @@ class HardwareFault(FindingRule[HardwareSettings]):
 
     def _comes_before(self, fault: _Fault, when: float, blur: float = 0.0) -> bool:
         """A fault that has long stood, or repeated, with the job at work explains nothing now."""
-        return -blur - _CLOCK_SLACK <= when - fault.since <= self.settings.window + blur
+        is_near = -blur - _CLOCK_SLACK <= when - fault.since <= self.settings.window + blur
+        return is_near and not fault.is_habitual
 
     def _explains_stall(self, run: Evidence, stall: Finding, fault: _Fault) -> bool:
-        if stall.since is None or fault.event.kind in _SURVIVED:
+        if (
+            stall.since is None
+            or fault.event.kind in _SURVIVED
+            or fault.event.part_type in _SUPPLIES
+        ):
             return False
         is_partial = len(stall.hosts) < min(len(run.usage.hosts), 20)
         if is_partial and fault.event.host not in stall.hosts:
@@ -126,10 +137,10 @@ class HardwareFault(FindingRule[HardwareSettings]):
         elif "failed" in found and event.part_type not in _SUPPLIES:
             hung = found.get("stall")
             hung_before = hung and not stall and _is_final(run, hung)
-            is_cause = not hung_before and (
+            is_cause = not (hung_before or _may_be_a_neighbours(run, event)) and (
                 self._comes_before(fault, job.end)
                 or bool(stall and _is_final(run, stall))
-                or (_is_dead_gpu(fault) and fault.until >= job.end)
+                or (_is_dead_gpu(fault) and fault.until >= job.end and not _went_on(run, fault))
             )
         else:
             return None
@@ -162,8 +173,9 @@ class HardwareFault(FindingRule[HardwareSettings]):
             is_during = (starts >= since - 1) & (timeline.times <= until + 1)
             during = _median(pace[is_during])
             before = _median(pace[timeline.times <= since - self.settings.window / 2][-20:])
-            if math.isnan(before) and has_peers and ("straggler" in behind or is_throttled):
-                before = 1.0
+            if math.isnan(before) and has_peers:
+                lags = "straggler" in behind and not _may_be_uneven(run, fault, faulty)
+                before = 1.0 if lags or is_throttled else before
             speed, first = during / before, _median(pace[is_during][: 2 * _LEAST_STEPS]) / before
             came_with_it = first < (1 + self.settings.slow_share) / 2
             if speed < self.settings.slow_share and (came_with_it or is_throttled):
@@ -186,12 +198,54 @@ def _faults(run: Evidence) -> Iterator[_Fault]:
         skew = run.usage.skews.get(event.host, 0.0)
         since = event.time - skew
         until = math.inf if event.stands else (event.ended or event.until) - skew
-        is_its_own = bool(event.job) and event.job == job.raw_id
+        is_its_own = _names_the_job(run, event)
         if event.nature is Nature.HARDWARE and since <= end + _CLOCK_SLACK and until >= start:
             # One that names another job's process and is over did its harm there.
             is_foreign = bool(event.job) and not is_its_own and event.part_type in ("cpu", "memory")
             use = _Use.YES if is_its_own else _Use.NO if is_foreign else _use_of(run, event)
             yield _Fault(event, since, until, use)
+
+
+def _with_habits(run: Evidence, faults: list[_Fault], window: float) -> Iterator[_Fault]:
+    """Beside a part that errs every few minutes, any failure follows one of its errors."""
+    earlier: dict[tuple[str, str, str], list[float]] = {}
+    for fault in sorted(faults, key=lambda fault: fault.since):
+        event = fault.event
+        times = earlier.setdefault((event.host, event.part, event.kind), [])
+        lately = bisect(times, fault.since - window) - bisect(times, fault.since - _HABIT_SECONDS)
+        yield fault._replace(is_habitual=lately >= _HABIT and not _names_the_job(run, event))
+        times.append(fault.since)
+
+
+def _names_the_job(run: Evidence, event: Event) -> bool:
+    return bool(event.job) and event.job == run.job.raw_id
+
+
+def _may_be_a_neighbours(run: Evidence, event: Event) -> bool:
+    """Bad memory kills only the processes that touch it, and with SIGBUS."""
+    is_unplaced = event.kind == "memory_error" and not _names_the_job(run, event)
+    return is_unplaced and bool(run.usage.shared) and run.job.exit_code not in _BUS_ERRORS
+
+
+def _went_on(run: Evidence, fault: _Fault) -> bool:
+    """Whether its other GPUs on that host worked on after the fault."""
+    host, timeline = fault.event.host, run.timelines.get("gpu")
+    others = {gpu for gpu in run.usage.gpus if gpu[0] == host} - _faulty_gpus(run, [fault])
+    if not (others and timeline and host in timeline.hosts):
+        return False
+    later = timeline.values[timeline.hosts.index(host)][timeline.times > fault.since]
+    return _median(later.astype(np.float64)) >= 100 * run.activity.idle_gpu
+
+
+def _may_be_uneven(run: Evidence, fault: _Fault, faulty: set[str]) -> bool:
+    """For a node that lagged from the start: the program may just have given it less to do."""
+    host, clocks = fault.event.host, run.timelines.get("frequency")
+    if clocks and host in clocks.hosts and not run.gpu_hosts:
+        pace, has_peers = _pace(clocks, host, faulty)
+        if has_peers and not math.isnan(clock := _median(pace)):
+            return clock >= _SOUND_CLOCK
+    # Most nodes have a spare power supply, and a job's first node often has another role.
+    return fault.event.part_type == "power" or host == min(run.usage.hosts, key=host_order)
 
 
 def _use_of(run: Evidence, event: Event) -> _Use:
@@ -236,7 +290,7 @@ def _program_erred_first(run: Evidence, fault: _Fault, window: float) -> bool:
     """An error of the hardware also brings the program's in its wake, but not before it."""
     return any(
         event.nature is Nature.PROGRAM
-        and event.job == run.job.raw_id != ""
+        and _names_the_job(run, event)
         and _CLOCK_SLACK < fault.since - (event.time - run.usage.skews.get(event.host, 0)) <= window
         for event in run.circumstances.events
     )
