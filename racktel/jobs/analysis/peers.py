@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from racktel.jobs.analysis.findings.evidence import Evidence
 from racktel.jobs.identity import host_order
@@ -125,15 +126,18 @@ class _Peers:
     def _waited_for(self, busy: Floats, level: float) -> Floats:
         if not (_median(busy) >= _WORKING and level < _ROOM_TO_WAIT):
             return self._nothing
-        return np.where(self._has_role, np.nan, _against_peers(1 / busy))
+        ratios = _against_peers(1 / busy)
+        # Ranks that do not divide evenly go to the first nodes.
+        return np.where(self._has_role | _lagging_like_the_first(ratios), np.nan, ratios)
 
     def _cpu_time(self) -> Floats:
         """Where ranks never rest, one that gets less has lost its CPU to something else."""
         if not self._cpu_level >= _SATURATED:
             return self._nothing
         ratios = _against_peers(self._cpu)
-        # The last node takes the ranks that are left over.
-        return np.where(self._has_role | self._is_last | (ratios < _ANOTHER_ROLE), np.nan, ratios)
+        # The last nodes take the ranks that are left over.
+        has_fewer = self._is_last | _lagging_like_the_first(ratios[::-1])[::-1]
+        return np.where(self._has_role | has_fewer | (ratios < _ANOTHER_ROLE), np.nan, ratios)
 
     def _throttling(self) -> Floats:
         cpu, gpu = self._means("throttles"), self._means("gpu_throttled")
@@ -145,6 +149,12 @@ class _Peers:
 def _median(values: Floats) -> float:
     known = values[np.isfinite(values)]
     return float(np.median(known)) if len(known) >= LEAST_PEERS else np.nan
+
+
+def _lagging_like_the_first(ratios: Floats) -> NDArray[np.bool_]:
+    """The unbroken row of nodes, from the first on, that lag as much as it does."""
+    is_alike = (np.abs(ratios - ratios[0]) <= _AGREEING) & (ratios[0] < 1 - _AGREEING)
+    return np.logical_and.accumulate(is_alike)
 
 
 def _against_peers(values: Floats) -> Floats:

@@ -18,6 +18,7 @@ _CHANCE = 1e-9  # of a row of failed jobs; every job that ends is another try
 _FAILURES_OF_A_USER = 3
 _LEAST_FAILURE_RATE = 0.03
 _MOST_NAMED = 3
+_OF_THE_ROOM = "power", "temperature"  # work on a feed or the cooling fails them on every node
 
 
 class Failure(NamedTuple):
@@ -88,7 +89,8 @@ def remarks(past: NodePast, is_faulty: bool) -> Iterator[str]:
 
 def breakdowns(past: NodePast) -> list[tuple[float, float]]:
     """From when to when each lasted."""
-    spans = [(one.time, _end_of(one)) for one in past.events if one.nature is Nature.HARDWARE]
+    own = (one for one in past.events if one.part_type not in _OF_THE_ROOM)
+    spans = [(one.time, _end_of(one)) for one in own if one.nature is Nature.HARDWARE]
     if len({crash.user for crash in past.crashes}) > 1:  # or it may be that user's program
         spans += [(crash.time, crash.time) for crash in past.crashes]
     found: list[tuple[float, float]] = []

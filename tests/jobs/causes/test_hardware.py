@@ -196,7 +196,7 @@ def test_an_uneven_program_on_a_node_with_an_old_fault(quick, part, light, clock
         hosts=["n1", "n2", "n3", "n4"],
         cores=lambda host, share: 15.5 * (0.6 if host == light else 1),
         more=lambda host, _: (
-            {"likwid_clock_mhz": clock if host == light else 3000} if clock else {}
+            {("clock", ("type", "node")): clock if host == light else 3000} if clock else {}
         ),
     )
     stored(quick, batches)

@@ -88,3 +88,11 @@ def test_a_faulty_node_comes_before_a_slow_one_and_a_silent_one_is_not_ok(store)
         ("n2", "ok"),
         ("n3", "ok"),
     ]
+
+
+@pytest.mark.parametrize("part, expected", [("power:1", []), ("fan:1", ["n1"])])
+def test_work_on_the_rooms_power_is_no_breakdown_of_a_node(store, part, expected):  # noqa: F811
+    for day in 1, 2, 3:
+        store.add_events([at(day * DAY, "part_failed", "n1", part)])
+        store.add_events([at(day * DAY + HOUR, "part_recovered", "n1", part)])
+    assert faulty(store, 4 * DAY) == expected

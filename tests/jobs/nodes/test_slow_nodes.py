@@ -63,6 +63,11 @@ def heavier(on):
         pytest.param(sleeping, {"user": "one"}, id="one user's uneven program"),
         pytest.param(sleeping, {"hosts": EVERY}, id="many users of one uneven program"),
         pytest.param(heavier("n1"), {"hosts": EVERY}, id="a first node with more to do"),
+        pytest.param(
+            lambda host, _: (15 if host in ("n5", "n6") else 16, {}),
+            {},
+            id="the last nodes have a rank fewer",
+        ),
         pytest.param(heavier("n6"), {}, id="a last node with more to do"),
         pytest.param(lambda host, _: (12 if host == "n4" else 13.5, {}), {}, id="a faster node"),
         pytest.param(
@@ -83,6 +88,19 @@ def heavier(on):
 def test_what_only_looks_slow(store, shows, more):
     for number in range(9):
         run(store, number, shows, **more)
+    assert accused(store) == {}
+
+
+def test_the_first_nodes_have_a_rank_more_in_many_applications(store):
+    def shows(number):
+        seen = (
+            "job.executable.seen_time",
+            ("executable", ("lmp", "wrf.exe", "vasp_std")[number % 3]),
+        )
+        return lambda host, elapsed: (14 if host in ("n1", "n2") else 13, {seen: elapsed})
+
+    for number in range(9):
+        run(store, number, shows(number), hosts=EVERY)
     assert accused(store) == {}
 
 

@@ -224,7 +224,10 @@ def _names_the_job(run: Evidence, event: Event) -> bool:
 def _may_be_a_neighbours(run: Evidence, event: Event) -> bool:
     """Bad memory kills only the processes that touch it, and with SIGBUS."""
     is_unplaced = event.kind == "memory_error" and not _names_the_job(run, event)
-    return is_unplaced and bool(run.usage.shared) and run.job.exit_code not in _BUS_ERRORS
+    presence = run.usage.hosts.get(event.host)
+    return (
+        is_unplaced and bool(presence and presence.shared) and run.job.exit_code not in _BUS_ERRORS
+    )
 
 
 def _went_on(run: Evidence, fault: _Fault) -> bool:
