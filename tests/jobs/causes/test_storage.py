@@ -41,7 +41,13 @@ def run(
     batches, used, asked, waited = [], 0.0, 0.0, 0.0
     for minute in minutes:
         values = {
-            ("job.info", ("user", user), ("name", f"{user}-job"), ("shared", shared)): 1,
+            (
+                "job.info",
+                ("user", user),
+                ("name", f"{user}-job"),
+                ("uid", 1000),
+                ("shared", shared),
+            ): 1,
             "job.start_time": SINCE + 60 * minutes[0],
             "job.cpu.time": used,
             "job.cpu.count": 16,
@@ -218,10 +224,10 @@ def test_a_load_that_no_server_would_notice_is_not_named(quick):
 
 @pytest.mark.parametrize(("calls", "named"), [((10, 10), []), ((10, 9000), ["9"])])
 def test_servers_count_against_a_job_only_what_its_nodes_sent(quick, calls, named):
-    """Lustre takes the id from a process's environment, where anybody can put another's."""
+    """Lustre takes the id from a process's environment, which a shell on a login node may have."""
     server = {"host.name": "mds1", "service.instance.id": "mds1/lustre_jobs"}
     series = "lustre_job_stats_total", ("component", "mdt"), ("filesystem", "scratch")
-    series += ("jobid", "9"), ("operation", "open"), ("target", "MDT0000")
+    series += ("jobid", "9"), ("operation", "open"), ("target", "MDT0000"), ("uid", "1000")
     served = [
         batch(server, SINCE + 60 * minute, {series: 540_000 * min(max(minute - 15, 0), 15)})
         for minute in range(41)

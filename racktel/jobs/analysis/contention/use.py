@@ -121,7 +121,7 @@ class FileSystemUsage:
         for name in sorted(self._values.keys() | self._served.keys()):
             table = self._values[name] if name in self._values else self._served[name]
             if name in self._served:
-                # Servers take the id from a process's environment, so a stranger can use the job's.
+                # Servers take the id from a process's environment, on whatever host that runs.
                 served = self._served[name][OWN]
                 served = np.minimum(served, np.nan_to_num(_MOST_SERVED * table[CLIENT], nan=np.inf))
                 # A client's count is better, since it misses no server.
