@@ -144,4 +144,9 @@ def _table(columns: Row, rows: list[Row]) -> list[str]:
     if not rows:
         return []
     cells = [columns, ("---",) * len(columns), *((f"`{row[0]}`", *row[1:]) for row in rows)]
-    return [*("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in cells), ""]
+    return [*("| " + " | ".join(map(_cell, row)) + " |" for row in cells), ""]
+
+
+def _cell(text: str) -> str:
+    """A regular expression can look like the end of a cell, or like a link."""
+    return text.replace("|", "\\|").replace("](?", "]\\(?")

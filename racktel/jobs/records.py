@@ -85,6 +85,7 @@ def _rank(record: Record) -> tuple[bool, ...]:
         record.start is not None,
         record.exact_times,
         record.cpus is not None,
+        record.id != record.raw_id,
     )
 
 

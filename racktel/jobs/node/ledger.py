@@ -116,6 +116,8 @@ class Ledger:
         elif job := job or self._revive(note.job, note.facts):
             job.finish(EndReason.EPILOG, note.time)
             job.node_cpu_end = note.node_cpu
+            if job.hooked:  # the epilog of a requeue already counts it
+                note.facts.restarts = job.facts.restarts
         if job:  # an epilog also comes for a job that never started a step here
             note.facts.complete_from(job.facts)
             job.facts = note.facts

@@ -42,7 +42,9 @@ def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> i
     """What to analyse depends on what is stored, but no analysis may hold the write lock."""
     # A run that only its nodes know of goes by its raw id.
     ids = {name for record in records for name in (record.id, record.raw_id) if name}
-    query = jobs.select().where(jobs.c.id.in_(ids)).order_by(jobs.c.key)
+    raw_ids = {record.raw_id for record in records if record.raw_id}
+    query = jobs.select().where(jobs.c.id.in_(ids) | jobs.c.raw_id.in_(raw_ids))
+    query = query.order_by(jobs.c.key)
     while True:
         with database.reading() as connection:
             stored = [dict(row) for row in connection.execute(query).mappings()]
@@ -93,8 +95,9 @@ def _news(
         if row["record"]:
             known.setdefault(row["id"], []).append((row["key"], unpack(row["record"], Record)))
     before = {key: record for runs in known.values() for key, record in runs}
+    names = {_identity(run): run.id for runs in known.values() for _, run in runs}
     for record in records:
-        runs = known.setdefault(record.id, [])
+        runs = known.setdefault(names.setdefault(_identity(record), record.id), [])
         alike = [place for place, (_, run) in enumerate(runs) if same_run(run, record)]
         if alike:
             place = max(alike, key=lambda place: runs[place][1].start == record.start)
@@ -105,6 +108,13 @@ def _news(
     new = [record for key, record in every if key is None]
     changed = {key: record for key, record in every if key is not None and record != before[key]}
     return new, changed
+
+
+def _identity(record: Record) -> tuple[object, ...]:
+    """For a moment slurmdbd can show an array's task under its raw id, before it learns better."""
+    if record.raw_id and record.start is not None:
+        return record.raw_id, record.cluster.lower(), record.start
+    return (record.id,)
 
 
 def _adoptions(stored: list[dict[str, Any]], new: list[Record]) -> dict[int, Record]:

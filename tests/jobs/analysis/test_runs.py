@@ -73,6 +73,15 @@ def test_a_requeued_run_as_long_as_the_first_is_no_wrong_clock(store):
     assert sorted(job.nodelist for job in store.runs("7")) == ["n1", "n2"]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_arrays_task_that_accounting_first_shows_by_its_raw_id_is_one_run(store, order):
+    early = Record("7", "7", name="allocation", start=START, end=START + 600, cpus=4)
+    known = Record("5_2", "7", name="solver", start=START, end=START + 600, cpus=4)
+    for one in [early, known][::order]:
+        store.add_records([one])
+    assert [(job.id, job.name) for job in store.each()] == [("5_2", "solver")]
+
+
 def test_a_gap_shows_among_few_samples(store):
     job = stored(store, reports("7", "n1", [*range(0, 301, 60), 800], working(4, 4), end=800))
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(300 / 800)

@@ -90,7 +90,9 @@ def site(tmp_path_factory):
 
         def is_stored():
             ran = [job for job in store.each() if job.runtime]
-            return len(ran) == 6 and all(job.end and job.state != "ENDED" for job in ran)
+            found = [(job.id, job.state, job.start, job.end, job.nodelist) for job in ran]
+            assert len(ran) == 6 and all(job.end and job.state != "ENDED" for job in ran), found
+            return True
 
         eventually(is_stored, 60)
         yield SimpleNamespace(store=store, polled=polled, runs=runs, used=used)
