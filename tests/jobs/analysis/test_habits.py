@@ -107,3 +107,17 @@ def test_a_finding_admits_that_a_shared_node_hides_the_jobs_io(store, worked, co
     (finding,) = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200)).findings
     assert finding.code == code and ("shared node" in finding.evidence) == is_shared
     assert finding.severity == (Severity.WARNING if is_shared else Severity.CRITICAL)
+
+
+def test_an_io_rank_is_known_in_a_job_that_was_mostly_suspended(store):
+    def node(cores, mib):
+        def values(elapsed):
+            ran = elapsed - min(max(elapsed - 360, 0), 3600)
+            more = {"job.suspended": float(360 <= elapsed < 3960), WRITES: mib * MIB * ran}
+            return working(cores, 32)(ran) | more
+
+        return values
+
+    nodes = {"n1": node(10, 135), **dict.fromkeys(["n2", "n3", "n4"], node(29, 80))}
+    sent = (reports("7", n, range(0, 4201, 60), values, end=4200) for n, values in nodes.items())
+    assert codes(stored(store, sum(sent, []))) == []

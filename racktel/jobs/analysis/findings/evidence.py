@@ -158,8 +158,9 @@ class Evidence:
         for timeline in filter(None, map(self.timelines.get, IO_SIGNALS)):
             # One node often reads the input for all, and then works like the others.
             widths = np.diff(timeline.times, prepend=timeline.start)
-            widths[timeline.times < timeline.start + _MUCH_OF_A_RUN * widths.sum()] = 0
-            rates = MIB * np.nansum(timeline.values * widths, axis=1) / widths.sum()
+            seen = np.isfinite(timeline.values) * widths  # not while suspended, say
+            seen[seen.cumsum(axis=1) < _MUCH_OF_A_RUN * seen.sum(axis=1, keepdims=True)] = 0
+            rates = MIB * np.nansum(timeline.values * seen, axis=1) / seen.sum(axis=1).clip(1e-3)
             for host, rate in zip(timeline.hosts, rates.tolist(), strict=True):
                 moved[host] += rate
         if not moved:
