@@ -3,6 +3,8 @@ receivers:
   otlp:
     protocols:
       http: {endpoint: "0.0.0.0:4338", include_metadata: true} # for log_labels
+  node_verdicts: # for the alerts NodeFaulty and NodeSlow
+    only_if: ${env:RACKTEL_NODE_VERDICTS:-on}
 
 processors:
   log_labels: {behind_nodes: true}
@@ -64,7 +66,7 @@ service:
   extensions: [file_storage, health_check, basicauth, portal, job_mail]
   pipelines:
     metrics:
-      receivers: [otlp]
+      receivers: [otlp, node_verdicts]
       processors: [resourcedetection]
       exporters: [prometheus_remote_write, influxdb, job_store, otlp_http/backend]
     logs:

@@ -61,4 +61,4 @@ def nodes(
         click.echo("No node matches.", err=True)
     if len(shown) < len(found):
         totals = ", ".join(f"{n:,} {name}" for name, n in report.counts(found).items() if n)
-        click.echo(f"These are {len(shown):,} of {totals}; see --limit.", err=True)
+        click.echo(f"These are {len(shown):,} of {len(found):,} ({totals}); see --limit.", err=True)

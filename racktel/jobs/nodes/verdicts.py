@@ -62,4 +62,4 @@ def judge(
 def _too_little(jobs: int) -> str:
     if jobs:
         return f"Too little is known: it was compared with its peers in {counted(jobs, 'job')}."
-    return "It has been in no job with two more nodes of its kind that could be compared."
+    return "No job could compare it with two more nodes of its kind."

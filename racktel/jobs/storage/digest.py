@@ -51,7 +51,7 @@ class Summary(NamedTuple):
 
 
 def waiting(database: Database) -> dict[str, bool]:
-    """The raw ids that have something in the inbox, and whether that is an end or accounting."""
+    """The raw ids that have something in the inbox, and whether that should not wait its turn."""
     query = sa.select(inbox.c.raw_id, sa.func.max(inbox.c.urgent)).group_by(inbox.c.raw_id)
     with database.reading() as connection:
         return {raw_id: bool(urgent) for raw_id, urgent in connection.execute(query)}

@@ -136,6 +136,9 @@ def _save(connection: sa.Connection, name: str, block: int, found: list[Surveyed
     if new:
         rows = [place | {"job": key, "data": data} for key, data in sorted(new)]
         connection.execute(involvements.insert(), rows)
-    for keys in chunks(sorted({key for key, _ in old ^ new})):
-        changed = connection.scalars(sa.select(jobs.c.raw_id).where(jobs.c.key.in_(keys)))
-        ask_for_summaries(connection, set(changed))
+    # A job that is newly in or out is blamed wrongly until its turn; the others' figures can wait.
+    turned = {key for key, _ in old} ^ {key for key, _ in new}
+    for every, urgent in (turned, True), ({key for key, _ in old ^ new} - turned, False):
+        for keys in chunks(sorted(every)):
+            changed = connection.scalars(sa.select(jobs.c.raw_id).where(jobs.c.key.in_(keys)))
+            ask_for_summaries(connection, set(changed), urgent)

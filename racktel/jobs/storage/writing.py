@@ -66,9 +66,11 @@ def add_samples(
             )
 
 
-def ask_for_summaries(connection: sa.Connection, raw_ids: Iterable[str]) -> None:
-    """Have those jobs worked out again in their turn, though they have no new samples."""
-    if asked := [{"raw_id": raw_id, "urgent": 0} for raw_id in sorted(raw_ids)]:
+def ask_for_summaries(
+    connection: sa.Connection, raw_ids: Iterable[str], urgent: bool = False
+) -> None:
+    """Have those jobs worked out again, though they have no new samples."""
+    if asked := [{"raw_id": raw_id, "urgent": int(urgent)} for raw_id in sorted(raw_ids)]:
         connection.execute(inbox.insert(), asked)
 
 

@@ -15,6 +15,7 @@ from racktel.jobs.events.kinds import event_of
 from racktel.jobs.model import JobFilter, Rights
 from racktel.jobs.remote.question import decode_answer, decode_question, encode
 from racktel.jobs.remote.storage import WhoLoadsStorage
+from racktel.jobs.storage import digest, surveying
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
 from tests.job_data import START, batch
@@ -234,3 +235,16 @@ def test_servers_count_against_a_job_only_what_its_nodes_sent(quick, calls, name
     ]
     take(quick, VICTIMS, run("9", "eve", calls, shared="true"), served)
     assert causes(quick) == [("job" if named else "unknown", named)]
+
+
+def test_a_new_victim_does_not_wait_its_turn_to_be_cleared(quick):
+    rules = quick.rules
+    quick.add_batch(Batch.join(VICTIMS))
+    digest.digest(quick.database, ["1", "2"], rules, SINCE + 2400)
+    surveying.survey_due(quick.database, rules)
+    assert digest.waiting(quick.database) == {"1": True, "2": True}
+
+
+def test_a_victim_on_a_shared_node(quick):
+    found = take(quick, VICTIMS, run("3", "cy", (300, 45), (16, 9), shared="true"))
+    assert found["3"] == ["storage_contention"]

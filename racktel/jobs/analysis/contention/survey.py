@@ -33,7 +33,7 @@ _LEAST_OUTSIDE = 3  # steps of a run, to compare a slowdown with
 _AROUND = 60  # steps on each side that are compared
 # A victim's work or its requests fell to these shares. On a shared node it may not be the one that
 # waits, so more is asked.
-_SLOWED_WORK, _SLOWED_REQUESTS, _SLOWED_BESIDE_OTHERS = 0.8, 0.5, 0.5
+_SLOWED_WORK, _SLOWED_REQUESTS, _SLOWED_BESIDE_OTHERS = 0.8, 0.5, 0.7
 _MOSTLY_WAITING = 0.5
 
 
