@@ -42,7 +42,7 @@ def test_the_command(store):
     ]
     assert "CPU clock was 90%" in rows[2]["evidence"] and len(rows) == 7
     shown = nodes("--host=n[4-6]", "--verdict=Slow, faulty", "-n1")
-    assert r"(gpu:\x1b[2J)" in shown.stdout and "1 of 1 faulty, 1 slow" in shown.stderr
+    assert r"(gpu:\x1b[2J)" in shown.stdout and "1 of 2 (1 faulty, 1 slow)" in shown.stderr
     wrong = "--verdict=bad", "--host=n[1", "--since=never", "--since=2020-02-01 --until=2020-01-01"
     assert [nodes(*words.split()).exit_code for words in wrong] == [2] * 4
     with pytest.raises(ConfigError, match="not by `user`"):
