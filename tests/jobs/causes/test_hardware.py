@@ -202,3 +202,12 @@ def test_an_uneven_program_on_a_node_with_an_old_fault(quick, part, light, clock
     stored(quick, batches)
     codes, hours = verdict(quick)
     assert ("straggler" in codes) == (not lost) and hours == pytest.approx(WHOLE_RUN * lost, 0.01)
+
+
+def test_a_first_node_that_kept_up_until_an_early_fault(quick):
+    def cores(host, share):
+        return 15.5 * (0.6 if host == "n1" and share > 0.15 else 1)
+
+    quick.add_events([at(180, "part_failed", "fan:1", "n1")])
+    stored(quick, job_batches(hosts=["n1", "n2", "n3", "n4"], cores=cores))
+    assert verdict(quick) == (["hardware_fault"], pytest.approx(2 * WHOLE_RUN * 0.85 * 0.4))

@@ -173,6 +173,8 @@ class HardwareFault(FindingRule[HardwareSettings]):
             is_during = (starts >= since - 1) & (timeline.times <= until + 1)
             during = _median(pace[is_during])
             before = _median(pace[timeline.times <= since - self.settings.window / 2][-20:])
+            if math.isnan(before) and has_peers:  # it came early in the run
+                before = _median(pace[timeline.times <= since])
             if math.isnan(before) and has_peers:
                 lags = "straggler" in behind and not _may_be_uneven(run, fault, faulty)
                 before = 1.0 if lags or is_throttled else before
