@@ -36,7 +36,7 @@ _COLUMNS = (
     TotalsColumn("core_hours", "Core hours"),
     TotalsColumn("wasted_core_hours", "Wasted core hours"),
     TotalsColumn("unmeasured_core_hours", "Unmeasured core hours"),
-    TotalsColumn("lost_core_hours", "Lost to hardware", "lost_core_hours"),
+    TotalsColumn("lost_core_hours", "Core hours lost to hardware", "lost_core_hours"),
     TotalsColumn("utilisation", "Utilisation", "available_core_hours", "%", 100),
     TotalsColumn("gpu_hours", "GPU hours", "gpu_hours"),
     TotalsColumn("wasted_gpu_hours", "Wasted GPU hours", "gpu_hours"),

@@ -23,6 +23,10 @@ MOST_SCRIPTS = 3
 _CANDIDATES = 50  # of the most wasteful jobs, among which different scripts are looked for
 _TRIES, _TRIES_A_SCRIPT = 6, 2  # each reads the owner's history
 _BY_WASTE = "-wasted_core_hours"
+# Findings that no change to a job would mend.
+_OF_THE_MACHINE = frozenset(
+    {"node_failed", "hardware_fault", "storage_contention", "hot_node", "throttled", "silent"}
+)
 
 
 class Habit(NamedTuple):
@@ -55,7 +59,8 @@ def user_page(store: JobStore, rights: Rights | None, typed: str, given: Mapping
         "user": name,
         "report": report,
         "running": store.count(replace(theirs, state=RUNNING)),
-        "habits": [*_habits(store, wanted, by_finding)],
+        "habits": [*_habits(store, wanted, by_finding, of_the_machine=False)],
+        "machine_troubles": [*_habits(store, wanted, by_finding, of_the_machine=True)],
         "scripts": _scripts(store, wanted),
     }
     extra = {
@@ -70,8 +75,14 @@ def user_page(store: JobStore, rights: Rights | None, typed: str, given: Mapping
     return View("user.html", data, extra, plots)
 
 
-def _habits(store: JobStore, wanted: JobFilter, by_finding: Report) -> Iterator[Habit]:
-    rows = [row for row in by_finding.rows if row["finding"]]
+def _habits(
+    store: JobStore, wanted: JobFilter, by_finding: Report, of_the_machine: bool
+) -> Iterator[Habit]:
+    rows = [
+        row
+        for row in by_finding.rows
+        if row["finding"] and (row["finding"] in _OF_THE_MACHINE) == of_the_machine
+    ]
     rows.sort(key=lambda row: (-row["wasted_core_hours"], -row["core_hours"]))
     for row in rows[:MOST_FINDINGS]:
         code = row["finding"]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from racktel.jobs.events.kinds import event_of
 from racktel.jobs.records import Record
 from tests.jobs.causes import test_storage as storm
+from tests.job_data import record
 from tests.jobs.portal.browsing import Fetched
 from tests.jobs.portal.centre import DAY, NOW, RECORDS, VISIBLE, runtime, waste
 from tests.jobs.portal.site import assert_fits, drawn, look
@@ -74,6 +75,16 @@ def test_a_users_page_says_what_they_waste_and_what_to_change(centre):
     assert sorted(killed.ids) == sorted(one.id for one in own if one.state == "OUT_OF_MEMORY")
     assert "#SBATCH" in page["sbatch-1"].text and page.follow("1 running").ids == ["40"]
     assert page.follow("The most wasteful").ids[0] == max(own, key=lambda j: waste(j) or 0).id
+
+
+def test_a_user_is_not_told_to_change_what_the_machine_did(site):
+    states = {"8901": "NODE_FAIL", "8902": "TIMEOUT"}
+    given = {"user": "unlucky", "cpus": 4, "cpu_seconds": 4000.0}
+    site.store.add_records([record(id, state=state, **given) for id, state in states.items()])
+    page = Fetched(site, "user/unlucky")
+    assert [one.text for one in page["habits"].all("h3")] == ["The job ran out of time"]
+    troubles = page["machine-troubles"]
+    assert "A node failed" in troubles.text and "unused" not in troubles.text
 
 
 def test_a_users_page_is_for_them_their_leaders_and_administrators(centre):
