@@ -10,6 +10,8 @@ from racktel.jobs.reports.filters import Range
 from racktel.jobs.storage.bins import bins_of
 from racktel.jobs.units import counted
 
+_BARS_FOR_A_MIDDLE = 4
+
 
 class Bar(NamedTuple):
     height: float  # from 0 to 1
@@ -23,6 +25,8 @@ class Bars:
     title: str
     bars: list[Bar]
     low: str
+    middle: str  # an edge, which shows that the steps need not be even
+    middle_place: float  # from 0 to 1
     high: str
     unknown: int  # jobs that lack the figure
 
@@ -45,8 +49,17 @@ def bars(histogram: Histogram, within: Range, total: int) -> Bars:
             if terms.get("under_nodes"):
                 terms |= {"max_nodes": _typed(high - 1), "under_nodes": None}
         drawn.append(Bar(count / tallest, f"{span}: {counted(count, 'job')}", terms))
-    ends = round_amount(edges[0], unit), round_amount(edges[-1] - (name == "nodes"), unit)
-    return Bars(name, label(name), drawn, *ends, total - sum(histogram.counts))
+    half = len(drawn) // 2
+    return Bars(
+        name,
+        label(name),
+        drawn,
+        low=round_amount(edges[0], unit),
+        middle=round_amount(edges[half], unit) if len(drawn) >= _BARS_FOR_A_MIDDLE else "",
+        middle_place=half / len(drawn),
+        high=round_amount(edges[-1] - (name == "nodes"), unit),
+        unknown=total - sum(histogram.counts),
+    )
 
 
 def _typed(edge: float) -> str:

@@ -168,6 +168,9 @@ def test_histograms_cover_the_selection_and_each_bar_leads_to_its_jobs(centre, v
     hours = sum(3600 <= runtime(one) < 7200 for one in records)
     assert f"1 h to under 2 h: {hours} jobs" in first["histogram-runtime"].text
     assert f"3 to 4 nodes: {sum(one.nodes in (3, 4) for one in records)} jobs" in first.text
+    # Of the bars for 1, 2, 3 to 4, 5 to 8 and 9 to 16 nodes, the third begins at 40%.
+    (middle,) = first["histogram-nodes"].all("text")
+    assert (middle.text, middle.attributes["x"]) == ("3", "40.0%")
 
 
 def test_paging_has_both_ends_and_a_position(centre):
