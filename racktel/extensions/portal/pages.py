@@ -9,6 +9,7 @@ from racktel.jobs.portal.cause_pages import nodes_page, storage_page
 from racktel.jobs.portal.formats import segment
 from racktel.jobs.portal.report_page import report_page
 from racktel.jobs.portal.user_page import user_page
+from racktel.jobs.portal.view import FoundElsewhere
 from racktel.jobs.portal.views import NotFound, View, Views
 
 _HEADINGS = {400: "That cannot be done", 403: "Not for you to see", 404: "Not found"}
@@ -47,6 +48,8 @@ def answer(visit: Visit) -> RouteReply:
         return _see_other(f"./{here}{address.link(tidy).removesuffix('?')}")
     try:
         shown = view(visit)
+    except FoundElsewhere as found:
+        return _see_other(_root(visit) + found.link)
     except (BadData, ConfigError) as error:
         if visit.route not in ([], ["jobs"]):
             raise

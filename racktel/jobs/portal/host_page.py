@@ -9,7 +9,7 @@ from racktel.jobs.identity import short_host
 from racktel.jobs.model import Job, JobFilter, Rights
 from racktel.jobs.periods import LAST_MOMENT
 from racktel.jobs.portal import formats
-from racktel.jobs.portal.job_plots import event_mark, event_tone
+from racktel.jobs.portal.job_plots import event_mark, event_tone, gravest_first
 from racktel.jobs.portal.listing import listing
 from racktel.jobs.portal.plots import MOST_MARKS, Plot, PlotMark
 from racktel.jobs.portal.search import parse_search
@@ -100,8 +100,7 @@ def _time_axis(
         for job in jobs[:MOST_SPANS]
         if job.start is not None
     ]
-    marks = [event_mark(event) for event in events]
-    marks = [m._replace(until=until) if e.stands else m for m, e in zip(marks, events, strict=True)]
+    marks = [event_mark(event, until) for event in gravest_first(events)]
     notes = [f"Only the newest {MOST_SPANS} jobs are drawn."] * (len(jobs) > MOST_SPANS)
     notes += [f"Only the {MOST_MARKS} gravest events are drawn."] * (len(marks) > MOST_MARKS)
     first = min((mark.since for mark in (*spans, *marks)), default=since)

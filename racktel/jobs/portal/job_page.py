@@ -10,13 +10,15 @@ from racktel.jobs.events.model import Event
 from racktel.jobs.identity import host_order, hosts_of
 from racktel.jobs.model import ENDED, UNKNOWN, Job, JobFilter, Page, Rights, Timeline
 from racktel.jobs.portal import verdict
-from racktel.jobs.portal.job_plots import event_tone, plots_of
+from racktel.jobs.portal.job_plots import event_tone, gravest_first, plots_of
 from racktel.jobs.portal.plots import Plot
 from racktel.jobs.records import same_cluster
 from racktel.jobs.store import JobStore
 
+MOST_RUNS = 100
 MOST_PARTS = 200
 MOST_EVENTS = 200
+_EVENTS_READ = 1000  # the newest, among which the gravest are chosen
 _PART = re.compile(r"(\d+)([_+]).+")
 _LIVE_SECONDS, _SETTLED_SECONDS = 5, 60
 _REQUEUED_WITHIN = 7 * 86400
@@ -31,9 +33,11 @@ class JobPage:
     plots: list[Plot]
     why_no_plots: str
     events: list[tuple[Event, str]]  # with its tone
+    has_more_events: bool
     hosts: list[str]
     runtime: float | None
     runs: list[Job]  # of this job, the oldest first
+    has_more_runs: bool
     namesakes: list[Job]  # other jobs that had its id
     next_run: Job | None  # the newest, unless this is it
     whole: str  # the id of its array or heterogeneous job
@@ -56,7 +60,8 @@ def job_page(
     now: float,
 ) -> JobPage:
     hosts = sorted(hosts_of(job.nodelist), key=host_order)
-    events = store.events_of(job, rights, MOST_EVENTS)
+    every_event = store.events_of(job, rights, _EVENTS_READ)
+    events = sorted(gravest_first(every_event)[:MOST_EVENTS], key=lambda event: event.time)
     each_gpu = store.timelines(job, [EACH_GPU.name]) if "gpu" in timelines else {}
     runs = [run for run in with_its_id if _is_same_job(run, job)]
     has_newer = store.has_newer_samples(job)
@@ -72,9 +77,11 @@ def job_page(
         if timelines
         else verdict.why_no_plots(job, has_newer, store.last_report(hosts, job.cluster), now),
         events=[(event, event_tone(event)) for event in events],
+        has_more_events=len(every_event) > MOST_EVENTS,
         hosts=hosts,
         runtime=max(round(now - (job.start or now)), 0) if is_untimed else job.runtime,
         runs=runs[::-1],
+        has_more_runs=len(with_its_id) >= MOST_RUNS,
         namesakes=[run for run in with_its_id if not _is_same_job(run, job)],
         next_run=None if runs[0] is job else runs[0],
         whole=part[1] if part else "",
@@ -97,6 +104,7 @@ def _parts(store: JobStore, rights: Rights | None, job: Job, whole: str) -> Page
     """The newest run of each, in the order of their numbers."""
     wanted = JobFilter(parts_of=whole, cluster=job.cluster, user=job.user, rights=rights)
     found = store.search(wanted, MOST_PARTS)
-    newest = {part.id: part for part in (*reversed(found.jobs), job)}
+    oldest_first = sorted(reversed(found.jobs), key=verdict.is_waiting)
+    newest = {part.id: part for part in (*oldest_first, job)}
     parts = sorted(newest.values(), key=lambda part: host_order(part.id))
     return Page(parts, found.total, found.total > MOST_PARTS)

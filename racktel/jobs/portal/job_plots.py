@@ -22,17 +22,24 @@ def plots_of(
     if "gpu" in shown and EACH_GPU.name in timelines:
         shown["gpu"] = timelines[EACH_GPU.name]
     axis = _axis(job, [*shown.values()], now)
-    everywhere = [event_mark(event) for event in events]
+    everywhere = []
     if job.start and job.time_limit:
         limit = job.start + job.time_limit + (job.suspended or 0)
         everywhere.append(PlotMark(limit, limit, "Time limit"))
+    everywhere += [event_mark(event, axis[1]) for event in gravest_first(events)]
     order = dict.fromkeys([*(one.signal for one in job.findings if one.signal in shown), *shown])
     return [_plot(job, name, shown[name], axis, everywhere) for name in order]
 
 
-def event_mark(event: Event) -> PlotMark:
+def gravest_first(events: Sequence[Event]) -> list[Event]:
+    """Among equals, the newest."""
+    return sorted(events, key=lambda event: (-event.severity, -event.time))
+
+
+def event_mark(event: Event, axis_end: float) -> PlotMark:
+    until = max(axis_end, event.time) if event.stands else event.ended or event.until
     label = f"{event.host}: {event.summary or event.kind}"
-    return PlotMark(event.time, event.ended or event.until, label, event_tone(event))
+    return PlotMark(event.time, until, label, event_tone(event))
 
 
 def event_tone(event: Event) -> str:

@@ -17,7 +17,6 @@ from racktel.jobs.reports.export import spreadsheet_safe
 MOST_LINES = 16  # more are drawn as bands and a heat map
 MOST_MARKS = 60
 _DIGITS = 6
-_GRAVITY = {"critical": 0, "warning": 1}
 
 Numbers = NDArray[np.floating[Any]]
 
@@ -58,7 +57,7 @@ class Plot:
     noun: str = "node"  # for one of `names`
     suspects: Sequence[str] = ()  # among very many names, these are always shown
     limit: Limit | None = None
-    marks: Sequence[PlotMark] = ()  # drawn across the plot
+    marks: Sequence[PlotMark] = ()  # the first MOST_MARKS are drawn across the plot
     spans: Sequence[PlotMark] = ()  # drawn as labelled bars in lanes, in a plot with no values
     axis: tuple[float, float] | None = None  # plots with equal ones share their cursor and zoom
     note: str = ""
@@ -92,7 +91,6 @@ def drawing(plot: Plot) -> Drawing:
         for place, index in enumerate(crowd.named if crowd else range(len(plot.names)))
     ]
     top = float(np.fmax.reduce(values, axis=None, initial=0))
-    marks = sorted(plot.marks, key=lambda mark: _GRAVITY.get(mark.tone, 2))[:MOST_MARKS]
     edges = _edges(plot)
     described: dict[str, Any] = {
         "unit": plot.unit,
@@ -105,7 +103,7 @@ def drawing(plot: Plot) -> Drawing:
             {"name": line.name, "tone": line.tone, "values": _rounded(line.row)} for line in lines
         ],
         "limit": plot.limit and plot.limit._asdict(),
-        "marks": [mark._asdict() for mark in marks],
+        "marks": [mark._asdict() for mark in plot.marks[:MOST_MARKS]],
         "spans": _in_lanes(plot.spans),
         "crowd": crowd
         and {

@@ -11,6 +11,14 @@ class NotFound(RacktelError):
     pass
 
 
+class FoundElsewhere(NotFound):
+    """A browser is sent to `link`, which is from the front page."""
+
+    def __init__(self, message: str, link: str) -> None:
+        super().__init__(message)
+        self.link = link
+
+
 class View(NamedTuple):
     template: str
     data: dict[str, Any]  # for the template, and as JSON

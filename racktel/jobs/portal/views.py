@@ -1,5 +1,6 @@
 """What each page shows to one visitor. The HTML and the JSON API both come from these."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -7,14 +8,18 @@ from dataclasses import replace
 
 from racktel.jobs.identity import short_host
 from racktel.jobs.model import RUNNING, JobFilter, Rights
+from racktel.jobs.portal import address
 from racktel.jobs.portal.formats import host_link
 from racktel.jobs.portal.host_page import SILENT_SECONDS, host_page
-from racktel.jobs.portal.job_page import in_order, job_page
+from racktel.jobs.portal.job_page import MOST_RUNS, in_order, job_page
 from racktel.jobs.portal.listing import listing
 from racktel.jobs.portal.search import parse_search
+from racktel.jobs.portal.view import FoundElsewhere
 from racktel.jobs.portal.view import NotFound as NotFound
 from racktel.jobs.portal.view import View as View
 from racktel.jobs.store import JobStore
+
+_KEY = re.compile(r"[0-9]{1,18}")
 
 
 class Views:
@@ -43,10 +48,19 @@ class Views:
     def job(self, id: str, query: Mapping[str, str]) -> View:
         wanted = parse_search({"id": id, "cluster": query.get("cluster", "")}).filter
         own = replace(wanted, rights=self._rights)
-        runs = in_order(self._store.search(own, 100).jobs if wanted.id else [], id)
+        runs = in_order(self._store.search(own, MOST_RUNS).jobs if wanted.id else [], id)
         addresses = {str(key): run for run in runs for key in run.former_keys}
         addresses |= {str(run.key): run for run in runs}
         chosen = addresses.get(query["run"]) if "run" in query else next(iter(runs), None)
+        if chosen is None and len(runs) == MOST_RUNS and _KEY.fullmatch(query["run"]):
+            older = self._store.by_key([int(query["run"])], self._rights)
+            chosen = next((run for run in older if id in (run.id, run.raw_id)), None)
+            runs += [chosen] if chosen else []
+        if chosen is None and wanted.id and "run" not in query:
+            # sbatch prints an array's id, which none of its tasks need have.
+            if self._store.search(replace(own, id="", parts_of=wanted.id), 1).jobs:
+                link = address.link({"q": wanted.id, "cluster": wanted.cluster})
+                raise FoundElsewhere(f"Job {id} has parts, each with an id of its own.", link)
         if chosen is None:  # the same answer whether it is missing or someone else's
             raise NotFound(f"There is no job {id} that you may see.")
         others = [run for run in runs if run is not chosen]

@@ -1,11 +1,19 @@
 """A job's page in Chromium, behind nginx."""
 
+import json
 import time
+from dataclasses import replace
 
 from playwright.sync_api import expect
 
+from racktel.jobs.events.kinds import event_of
+from racktel.jobs.model import Severity
+from racktel.jobs.portal.formats import exact_moment
+from racktel.jobs.portal.job_page import MOST_RUNS
 from racktel.jobs.records import Record
-from tests.job_data import GIB, job_batches, record, stored
+from tests.job_data import GIB, START, job_batches, record, stored
+from tests.jobs.advice.runs import ran
+from tests.jobs.portal.browsing import Fetched
 from tests.jobs.portal.site import assert_fits, drawn, followed, look
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp; {{7*7}}'
@@ -118,11 +126,10 @@ def test_a_user_a_leader_and_an_administrator_see_what_is_theirs(either_site, vi
         ]
     )
     for visitor, theirs in ("user1", 1), ("leader", 2), ("admin", 3):
-        page = visit(either_site, "job/8201", visitor)
-        for number in 1, 2, 3:
-            page.goto(f"job/820{number}")
-            shown = f"Job 820{number}" if number <= theirs else "Not found"
-            expect(page.locator("h1")).to_contain_text(shown)
+        page = visit(either_site, f"job/820{theirs}", visitor)
+        expect(page.locator("h1")).to_contain_text(f"Job 820{theirs}")
+        statuses = [page.request.get(f"job/820{number}").status for number in (1, 2, 3)]
+        assert statuses == [200] * theirs + [404] * (3 - theirs)
         is_refused = page.request.get("job/7003?csv=cpu").status == 404
         assert is_refused == (visitor == "user1")
 
@@ -160,3 +167,61 @@ def test_the_sbatch_lines_can_be_copied(site, visit):
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert lines and page.evaluate("navigator.clipboard.readText()") == "\n".join(lines) + "\n"
     look(page, "advice")
+
+
+def test_an_arrays_own_id_leads_to_all_its_tasks(either_site):
+    tasks = [
+        record(f"8500_{n}", 10 * n, raw_id=f"850{n}", user="user1", state=state)
+        for n, state in enumerate(["COMPLETED", "REQUEUED", "FAILED"], 1)
+    ]
+    waiting = Record("8500_2", "8502", state="PENDING", user="user1", submit=START + 1201)
+    either_site.store.add_records(tasks)
+    either_site.store.add_records([waiting])
+    ids = sorted(Fetched(either_site, "job/8500", "user1").ids)
+    assert ids == ["8500_1", "8500_2", "8500_2", "8500_3"]
+    task = Fetched(either_site, "job/8500_1")
+    assert "8500_2 pending" in task["parts"].text and sorted(task.follow("As a list").ids) == ids
+    assert Fetched(either_site, "job/8500", "user2").status == 404
+    assert Fetched(either_site, "api/job/8500").status == 404
+
+
+def test_the_oldest_run_of_a_job_that_was_often_requeued_has_a_page(site):
+    own = {"user": "user1", "state": "REQUEUED"}
+    runs = [record("8600", 900 * n, 900 * n + 600, **own) for n in range(MOST_RUNS + 2)]
+    site.store.add_records([*runs, record("8601", user="user1")])
+    first = min(site.store.runs("8600"), key=lambda run: run.start)
+    page = Fetched(site, f"job/8600?run={first.key}", "user1")
+    assert page["fact-started"].text.endswith(exact_moment(START))
+    assert "Run 1" not in page["runs"].text and "All of them" in page["runs"].text
+    assert Fetched(site, f"job/8600?run={first.key}", "user2").status == 404
+    for wrong in site.store.job("8601").key, "x", "9" * 30:
+        assert Fetched(site, f"job/8600?run={wrong}").status == 404
+
+
+def test_a_flood_of_events_hides_neither_a_grave_one_nor_the_limit_nor_one_that_holds(site):
+    noise = [event_of("disk_timeout", START + 100 + n, "e1", f"disk:d{n}") for n in range(210)]
+    noise = [replace(event, severity=Severity.WARNING) for event in noise]
+    site.store.add_events([event_of("gpu_lost", START - 500, "e1", "gpu:0"), *noise])
+    site.store.add_records([record("8700", nodelist="e1", time_limit=1200)])
+    stored(site.store, job_batches("8700", ["e1"]), "8700")
+    page = Fetched(site, "job/8700")
+    assert "A GPU no longer answers still holds" in page["events"].rows()[0]["What"].text
+    assert "These are the 200 gravest" in page["events"].text
+    drawn_marks = json.loads(page["cpu"].attributes["data-plot"])["marks"]
+    ends = {mark["label"]: mark["until"] - START for mark in drawn_marks}
+    assert ends["Time limit"] == ends["e1: A GPU no longer answers"] == 1200
+
+
+def test_it_sets_the_job_beside_what_is_usual_for_its_application(site, visit):
+    others = [ran(8801 + n, name="wrf", user=f"other{n}", hours=2, cores=3.6) for n in range(5)]
+    site.store.add_records([ran(8800, name="wrf", cores=1), *others])
+    page = visit(site, "job/8800", "user1", width=360)
+    expect(page.locator("#usual h2")).to_have_text("Usual for WRF, among 5 or more other users")
+    figures = page.locator("#usual tr")
+    expect(figures.filter(has_text="CPU").locator(".number")).to_have_text(["25%", "90%"])
+    expect(figures.filter(has_text="Run time").locator(".number")).to_have_text(
+        ["1 h 00 min", "2 h 00 min"]
+    )
+    assert "other0" not in page.content()
+    assert_fits(page)
+    look(page, "usual")

@@ -166,7 +166,9 @@ def test_trends_lanes_and_numbers(site, visit):
         PlotMark(START, START + 2000, hostile, "active"),
         PlotMark(START + 1000, START + 3000, "second", "critical", "job/none"),
     ]
-    lanes = Plot("time", "Time", spans=spans, marks=[PlotMark(START + 500, START + 500, "Fan")])
+    marks = [PlotMark(START + 500, START + 500, "Fan")]
+    marks += [PlotMark(START + 600, START + 900, f"n{n}: lost", "warning") for n in range(50)]
+    lanes = Plot("time", "Time", spans=spans, marks=marks)
     template = render._environment.from_string(
         "{% extends 'base.html' %}{% import 'parts.html' as parts with context %}"
         "{% block main %}{{ parts.figures(plots) }}{% endblock %}"
@@ -179,6 +181,8 @@ def test_trends_lanes_and_numbers(site, visit):
     drawn(page, "use"), drawn(page, "time")
     look(page, "trend-and-lanes")
     expect(page.locator("#time .bartext")).to_have_text([hostile, "second"])
+    fills = graph(page, "time", "graph.layout.shapes.flatMap(one => one.fillcolor ?? [])")
+    assert len(fills) == 50 and sum(float(fill[:-1].split(",")[3]) for fill in fills) < 0.3
     assert_fits(page)
     page.mouse.move(*place(page, "use", 0.15, 0.9))
     expect(page.locator("#use .readout")).to_contain_text("Used1,200 h")

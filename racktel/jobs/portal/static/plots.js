@@ -195,10 +195,14 @@ class Plot {
       tickvals: this.labelled.map((row) => (row.from + row.to) / 2), ticktext: this.labelled.map((row) => plain(cut(row.name))),
       ticks: "outside", ticklen: 3, tickcolor: colour("quiet"), ticklabeloverflow: "allow",
     };
+    const isWide = ({ since, until }) => until - since > (this.range[1] - this.range[0]) / 200;
+    // Shades add up: one outage on sixty nodes must not paint the plot solid.
+    const shade = (since, until) =>
+      Math.min(0.1, 0.2 / marks.filter((one) => isWide(one) && one.since < until && since < one.until).length);
     const shapes = marks.map(({ since, until, tone }) => ({
       name: "mark", xref: "x", x0: moment(since), x1: moment(until), yref: "paper", y0: 1 - share, y1: 1,
-      ...(until - since > (this.range[1] - this.range[0]) / 200
-        ? { type: "rect", layer: "below", fillcolor: faint(tone, 0.1), line: { width: 0 } }
+      ...(isWide({ since, until })
+        ? { type: "rect", layer: "below", fillcolor: faint(tone, shade(since, until)), line: { width: 0 } }
         : { type: "line", line: { color: colour(tone), width: 1.5, dash: "2px,2px" } }),
     }));
     const across = (yref, y, line) => ({ type: "line", xref: "paper", x0: 0, x1: 1, yref, y0: y, y1: y, line });
