@@ -60,7 +60,9 @@ def test_replicas_migrate_once_to_exactly_the_tables_of_a_new_store(url, engine)
     with ThreadPoolExecutor(6) as replicas:
         assert list(replicas.map(write, range(6))) == [1] * 6
     with engine.connect() as connection:
-        others = {"include_object": lambda _, name, *rest: name not in schema.TOTALS_ORDERS}
+        # Alembic does not heed that an index is declared for SQLite alone.
+        apart = {*schema.TOTALS_ORDERS, *["jobs_survey"] * (connection.dialect.name != "sqlite")}
+        others = {"include_object": lambda _, name, *rest: name not in apart}
         context = MigrationContext.configure(connection, opts=others)
         assert compare_metadata(context, schema.metadata) == []
         if connection.dialect.name == "sqlite":  # Alembic cannot compare an expression's index
