@@ -104,7 +104,7 @@ def _parts(store: JobStore, rights: Rights | None, job: Job, whole: str) -> Page
     """The newest run of each, in the order of their numbers."""
     wanted = JobFilter(parts_of=whole, cluster=job.cluster, user=job.user, rights=rights)
     found = store.search(wanted, MOST_PARTS)
-    oldest_first = sorted(reversed(found.jobs), key=verdict.is_waiting)
-    newest = {part.id: part for part in (*oldest_first, job)}
+    waiting = filter(verdict.is_waiting, found.jobs)  # newer than any run that has started
+    newest = {part.id: part for part in (*reversed(found.jobs), *waiting, job)}
     parts = sorted(newest.values(), key=lambda part: host_order(part.id))
     return Page(parts, found.total, found.total > MOST_PARTS)

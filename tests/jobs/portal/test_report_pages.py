@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 
 from racktel.jobs.events.kinds import event_of
 from racktel.jobs.records import Record
-from tests.jobs.causes import test_storage as storm
 from tests.job_data import record
+from tests.jobs.causes import test_storage as storm
 from tests.jobs.portal.browsing import Fetched
 from tests.jobs.portal.centre import DAY, NOW, RECORDS, VISIBLE, runtime, waste
 from tests.jobs.portal.site import assert_fits, drawn, look
