@@ -29,11 +29,15 @@ def row(result):
         return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
     peer = (shown(result.peer), f"{result.figure:.2f}") if result.peer else ("", "")
-    target = verdict = ""
+    spread = target = verdict = ""
+    if len(result.rounds) > 1:
+        ends = min(result.rounds), max(result.rounds)
+        spread = " to ".join(f"{end:.2f}" if result.peer else shown(end) for end in ends)
     if result.goal is not None:
         target = shown(result.goal) + (" x" if result.peer else "")
-        verdict = "met" if result.figure <= result.goal else "**missed**"
-    cells = result.work, result.unit, shown(result.ours), *peer, target, verdict
+        target += " in every round" if result.in_every_round else ""
+        verdict = "**missed**" if result.is_missed else "met"
+    cells = result.work, result.unit, shown(result.ours), *peer, spread, target, verdict
     return "| " + " | ".join(cells) + " |"
 
 
@@ -44,8 +48,8 @@ def draw(results, path):
     figure = Figure((9, 0.32 * len(compared) + 1.2), layout="constrained")
     axes = figure.add_subplot()
     names, ratios = [result.work for result in compared], [result.figure for result in compared]
-    missed = [result.goal is not None and result.figure > result.goal for result in compared]
-    bars = axes.barh(names, ratios, color=["#c4572e" if miss else "#2b7a78" for miss in missed])
+    colours = ["#c4572e" if result.is_missed else "#2b7a78" for result in compared]
+    bars = axes.barh(names, ratios, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     goals = [(result.goal, result.work) for result in compared if result.goal]
     axes.scatter(*zip(*goals, strict=True), marker="|", s=200, color="black", label="target")
@@ -62,7 +66,8 @@ async def run(options):
     kept = options.out / "results.json"
     earlier = json.loads(kept.read_text()) if kept.exists() and options.only else []
     results = {fields["work"]: Result(**fields) for fields in earlier}
-    print("| Work | Unit | racktel | Peer | Ratio | Target | |\n|---|---|--:|--:|--:|--:|---|")
+    print("| Work | Unit | racktel | Peer | Ratio | Spread | Target | |")
+    print("|---|---|--:|--:|--:|--:|--:|---|")
     for suite in SUITES:
         async for result in suite(options.rounds, lambda work: re.search(options.only, work)):
             print(row(result), flush=True)

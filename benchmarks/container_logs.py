@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -89,7 +88,7 @@ async def _microseconds(command, text, operators, rounds):
                 await subject.until(lambda done=done: sink.items >= done * _LINES_A_ROUND)
                 costs.append((subject.cpu() - before) / _LINES_A_ROUND * 1e6)
             assert sink.items == (rounds + 1) * _LINES_A_ROUND
-    return statistics.median(costs[1:])
+    return costs[1:]
 
 
 async def tail(rounds, wanted):
@@ -99,4 +98,4 @@ async def tail(rounds, wanted):
             text = "".join(_lines(form, _LINES_A_ROUND // _FILES))
             ours = await _microseconds(RACKTEL, text, operators, rounds)
             peer = await _microseconds(go_collector(), text, operators, rounds)
-            yield Result(work, "µs of CPU a line", ours, peer, goal)
+            yield Result.of_rounds(work, "µs of CPU a line", ours, peer, goal)

@@ -1,7 +1,6 @@
 """The time to drain a backlog into a backend 200 ms away, beside the Go Collector."""
 
 import asyncio
-import statistics
 import time
 
 from benchmarks import load as loads
@@ -53,4 +52,4 @@ async def drain(rounds, wanted):
     for name, *case in _CASES:
         if wanted(work := f"Backend 200 ms away, {name}"):
             pairs = [[await _drain(peer, *case) for peer in (False, True)] for _ in range(rounds)]
-            yield Result(work, "s", *map(statistics.median, zip(*pairs, strict=True)), 1.2)
+            yield Result.of_rounds(work, "s", *zip(*pairs, strict=True), 1.2)

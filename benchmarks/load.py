@@ -4,10 +4,16 @@ import asyncio
 import contextlib
 import random
 import time
+from functools import cached_property
 
 import aiohttp
 import grpc
 import numpy as np
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.metrics import Observation
+from opentelemetry.sdk import resources as sdk_resources
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from racktel.model import schema
 from racktel.model.batch import Batch
@@ -18,6 +24,7 @@ from racktel.model.signal import Signal
 from racktel.net.compression import compress
 
 _SERIES_PER_METRIC = 50
+_COLLECTIONS = 4
 _MARK = "########"
 
 
@@ -68,6 +75,40 @@ class NeverRepeating(Repeating):
 
     def request(self, number):
         return super().request(number).replace(_MARK.encode(), b"%08d" % number)
+
+
+class SdkGauges:
+    """What OpenTelemetry's Python SDK exports for gauges: a few collections, from each host."""
+
+    signal = Signal.METRICS
+
+    def __init__(self, items, hosts=10):
+        self.items, self.hosts = items, hosts
+
+    @cached_property
+    def requests(self):
+        reader, rng = InMemoryMetricReader(), random.Random(0)
+        about = sdk_resources.Resource.create(dict(host(0).attributes))
+        provider = MeterProvider([reader], about, shutdown_on_exit=False)
+
+        def observe(_options):
+            for member in range(_SERIES_PER_METRIC):
+                labels = {"device": f"dev{member // 2}", "direction": ("in", "out")[member % 2]}
+                yield Observation(rng.random() * 10**6, labels)
+
+        meter = provider.get_meter("bench")
+        for family in range(self.items // _SERIES_PER_METRIC):
+            name = f"simulated.metric.{family}"
+            meter.create_observable_gauge(name, [observe], "By", "A simulated reading")
+        exports = [encode_metrics(reader.get_metrics_data()) for _ in range(_COLLECTIONS)]
+        return [
+            export.SerializeToString().replace(b"node00000", b"node%05d" % number)
+            for export in exports
+            for number in range(self.hosts)
+        ]
+
+    def request(self, number):
+        return self.requests[number % len(self.requests)]
 
 
 class Records:

@@ -6,10 +6,12 @@ import ctypes
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -36,6 +38,20 @@ class Result:
     ours: float
     peer: float | None = None
     goal: float | None = None
+    rounds: Sequence[float] = ()  # the figure of each
+    in_every_round: bool = False  # the goal is for the worst round, not the median
+
+    @classmethod
+    def of_rounds(cls, work, unit, ours, peer=None, goal=None, in_every_round=False):
+        """`ours` and `peer` have one measurement for each round."""
+        figures = [one / other for one, other in zip(ours, peer, strict=True)] if peer else ours
+        medians = statistics.median(ours), statistics.median(peer) if peer else None
+        return cls(work, unit, *medians, goal, list(figures), in_every_round)
+
+    @property
+    def is_missed(self):
+        judged = max(self.rounds) if self.in_every_round else self.figure
+        return self.goal is not None and judged > self.goal
 
     @property
     def figure(self):

@@ -1,6 +1,6 @@
 """CPU an item, beside the Go Collector: same requests, same compression, same durability."""
 
-import statistics
+import contextlib
 from dataclasses import dataclass
 
 import aiohttp
@@ -22,15 +22,19 @@ class Case:
     protocol: str = "http"
     compression: str = "zstd"
     exporter: str = "otlp"  # or disk, remote_write
+    senders: int = 16
+    in_every_round: bool = False
 
 
 def cases():
-    for points, goal in (8000, 0.5), (1000, 1), (100, 2):
-        repeating = loads.Repeating(points)
-        yield Case(f"Relay, {points:,} points a request, HTTP", goal, repeating)
-        yield Case(f"Relay, {points:,} points a request, gRPC", goal, repeating, "grpc", "none")
+    for points, goals in (8000, (0.17, None)), (1000, (0.35, None)), (100, (0.6, 1.5)):
+        gauges = loads.SdkGauges(points)
+        for protocol, goal in zip(("HTTP", "gRPC"), goals, strict=True):
+            work = f"Relay, {points:,} points a request, {protocol}"
+            options = {"senders": 10, "in_every_round": points == 1000 and goal is not None}
+            yield Case(work, goal, gauges, protocol.lower(), "none", **options)
     yield Case("Relay, 8,000 points, gRPC with gzip", 0.5, loads.Repeating(8000), "grpc", "gzip")
-    yield Case("Relay, 80,000 points a request, HTTP", None, loads.Repeating(80_000))
+    yield Case("Relay, 80,000 points a request, HTTP", None, loads.Repeating(80_000), senders=4)
     yield Case("Synced disk queue, 1,000 points", 1, loads.Repeating(1000), exporter="disk")
     yield Case("Logs, 1,000 a request", 1, loads.Records(Signal.LOGS, 1000))
     yield Case("Spans, 1,000 a request", 1, loads.Records(Signal.TRACES, 1000))
@@ -70,26 +74,40 @@ def _config(signal, protocol, address, exporter, is_peer):
     return config
 
 
-async def _relay(case, is_peer, rounds):
-    """Median nanoseconds of CPU an item, and peak megabytes. The first round only warms up."""
-    load, address, costs = case.load, local_address(), []
+@contextlib.asynccontextmanager
+async def relaying(case, command, is_peer):
+    """Yields the process, and a function that runs a round and gives its ns of CPU an item."""
+    load, address, sent = case.load, local_address(), 0
     requests = max(16, min(_ITEMS_PER_ROUND // load.items, _MAX_REQUESTS_PER_ROUND))
+
+    async def one_round():
+        nonlocal sent
+        before, sent = subject.cpu(), sent + requests
+        await loads.send_all(send, load, range(sent - requests, sent), case.senders)
+        await subject.until(lambda: sink.items >= sent * load.items)
+        return (subject.cpu() - before) / (requests * load.items) * 1e9
+
     async with Sink() as sink:
         config = _config(
             load.signal, case.protocol, address, _exporter(case, sink, is_peer), is_peer
         )
-        async with started(go_collector() if is_peer else RACKTEL, config) as subject:
+        async with started(command, config) as subject:
             await subject.ready()
             async with loads.client(case.protocol, address, load.signal, case.compression) as send:
-                for turn in range(rounds + 1):
-                    before, sent = subject.cpu(), (turn + 1) * requests
-                    senders = 16 if load.items < 50_000 else 4
-                    await loads.send_all(send, load, range(sent - requests, sent), senders)
-                    await subject.until(lambda sent=sent: sink.items >= sent * load.items)
-                    costs.append((subject.cpu() - before) / (requests * load.items) * 1e9)
+                await one_round()  # only to warm up
+                yield subject, one_round
             if sink.items != sent * load.items:
                 raise RuntimeError(f"{case.work}: sent {sent * load.items}, got {sink.items}")
-            return statistics.median(costs[1:]), subject.megabytes("VmHWM")
+
+
+async def _side_by_side(case, rounds):
+    """Each side's costs, and its peak megabytes. They take turns, so both meet the same noise."""
+    async with (
+        relaying(case, RACKTEL, False) as (ours, our_round),
+        relaying(case, go_collector(), True) as (peer, peer_round),
+    ):
+        pairs = [(await our_round(), await peer_round()) for _ in range(rounds)]
+        return list(zip(*pairs, strict=True)), [one.megabytes("VmHWM") for one in (ours, peer)]
 
 
 async def _scrape(is_peer, rounds, hosts=500, points=1000):
@@ -116,21 +134,21 @@ async def _scrape(is_peer, rounds, hosts=500, points=1000):
                 if lines != hosts * points:
                     raise RuntimeError(f"scraped {lines} series of {hosts * points}")
                 costs.append((subject.cpu() - before) / lines * 1e9)
-        return statistics.median(costs[1:]), subject.megabytes("VmHWM")
+        return costs[1:], subject.megabytes("VmHWM")
 
 
 async def relay(rounds, wanted):
     for case in cases():
         if wanted(case.work):
-            ours, peer = [await _relay(case, is_peer, rounds) for is_peer in (False, True)]
-            yield Result(case.work, "ns an item", ours[0], peer[0], case.goal)
+            costs, peaks = await _side_by_side(case, rounds)
+            yield Result.of_rounds(case.work, "ns an item", *costs, case.goal, case.in_every_round)
             if case.exporter == "remote_write":
-                yield Result(f"{case.work}: memory", "MB", ours[1], peer[1], 1)
+                yield Result(f"{case.work}: memory", "MB", *peaks, 1)
 
 
 async def scrape(rounds, wanted):
     work = "OTLP in, 500,000 series scraped"
     if wanted(work):
         ours, peer = [await _scrape(is_peer, rounds) for is_peer in (False, True)]
-        yield Result(work, "ns an item", ours[0], peer[0], 0.5)
+        yield Result.of_rounds(work, "ns an item", ours[0], peer[0], 0.5)
         yield Result(f"{work}: memory", "MB", ours[1], peer[1], 1)
