@@ -88,6 +88,34 @@ processors:
   log_labels:
     root_path: ${env:RACKTEL_ROOT:-/}
   rollup:
+  # Of `host` and `hpc`, keeps what job figures, findings and the shipped rules and dashboards read.
+  filter/lean:
+    only_if: ${env:RACKTEL_LEAN:-}
+    metric_conditions:
+      - >-
+        scope.name == "racktel.host" and not (
+          IsMatch(metric.name, "^(racktel|system)[._]")
+          or IsMatch(metric.name, "^cpu_usage_") and datapoint.attributes["cpu"] == "cpu-total"
+          or IsMatch(metric.name, "^mem_(total|used|used_percent|cached|buffered|free)$")
+          or IsMatch(metric.name, "^net_(bytes_recv|bytes_sent|err_in|drop_in)$")
+          or IsMatch(metric.name, "^netstat_tcp_(established|listen|time_wait)$")
+          or IsMatch(metric.name, "^(diskio_(read|write)_bytes|disk_used_percent|kernel_boot_time)$")
+        )
+      - >-
+        scope.name == "racktel.hpc" and not (
+          IsMatch(metric.name, "^(racktel|system|lnet|infiniband)[.]")
+          or IsMatch(metric.name, "^lustre[.](rpc[.]|client[.](io|operations)$)")
+          or IsMatch(metric.name, "^node_infiniband_(state_id|link_downed|symbol_error)")
+          or IsMatch(metric.name, "^node_infiniband_port_(errors_received|transmit_wait)")
+          or IsMatch(metric.name, "^node_mountstats_nfs_total_")
+          or IsMatch(metric.name, "^node_mountstats_nfs_operations_(request|response|major)")
+          or IsMatch(metric.name, "^node_(rapl_|edac_(un)?correctable_|hwmon_temp_(crit_)?celsius)")
+          or IsMatch(metric.name, "^node_cpu_(scaling_frequency_hertz|(core|package)_throttles)")
+          or metric.name == "node_cpu_frequency_max_hertz" and datapoint.attributes["cpu"] == "0"
+        )
+      - >-
+        scope.name == "racktel.daos"
+        and IsMatch(metric.name, "^client_.*_(min|max|mean|stddev|sumsquares)$")
   cardinality: {max_series: 500000}
 
 exporters:
@@ -124,12 +152,12 @@ service:
       receivers: &sources
         [otlp, host, hpc, nvidia, amdgpu, lustre_jobs, daos, jobs, health,
          spdk, redfish, influxdb, prometheus]
-      processors: [memory_limiter, resourcedetection, job_labels, cardinality]
+      processors: [memory_limiter, resourcedetection, job_labels, filter/lean, cardinality]
       exporters: [prometheus]
     # ...and one set of series for each job goes on.
     metrics:
       receivers: *sources
-      processors: [memory_limiter, resourcedetection, job_labels, rollup, cardinality]
+      processors: [memory_limiter, resourcedetection, job_labels, rollup, filter/lean, cardinality]
       exporters: [otlp_http/cluster]
     logs:
       receivers: [otlp, redfish, syslog, kernel_log, events, journald/system, filelog/files]
