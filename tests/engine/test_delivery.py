@@ -217,3 +217,23 @@ async def test_jitter_holds_polled_data_but_never_a_waiting_sender(connect, monk
 def test_retries_are_spread_out_even_when_all_got_the_same_hint():
     waits = [Backoff(RetrySettings()).next_wait(hint=10) for _ in range(1000)]
     assert 10 <= min(waits) < 11 and 14 < max(waits) <= 15
+
+
+async def test_senders_that_were_answered_together_share_the_next_request(connect, monkeypatch):
+    monkeypatch.setattr("racktel.engine.delivery.sender._COMPANY_SECONDS", 600)
+    monkeypatch.setattr("racktel.engine.delivery.sender._MOST_COMPANY_SECONDS", 600)
+    router, destination = connect({})
+    for text in "alone", "again":  # one sender waits for nobody
+        await router.deliver(logs(text), 30)
+    await asyncio.gather(*(router.deliver(logs(text), 30) for text in "ab"))
+    early = asyncio.create_task(router.deliver(logs("c"), 30))
+    await settle()
+    await asyncio.gather(early, router.deliver(logs("d"), 30))
+    assert destination.requests == [["alone"], ["again"], ["a", "b"], ["c", "d"]]
+
+
+async def test_a_sender_whose_company_stays_away_goes_alone(connect):
+    router, destination = connect({})
+    await asyncio.gather(*(router.deliver(logs(text), 30) for text in "ab"))
+    await router.deliver(logs("c"), 30)
+    assert destination.requests == [["a", "b"], ["c"]]

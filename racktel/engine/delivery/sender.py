@@ -2,7 +2,6 @@
 parallel when the destination is slow."""
 
 import asyncio
-import contextlib
 import random
 import time
 from typing import Any
@@ -27,6 +26,10 @@ _DURABLE_SPACING = 0.1
 _SLOW_SECONDS = 0.02
 # Without a backlog, only one that takes this long gets a second request beside the first.
 _DISTANT_SECONDS = 0.1
+# Senders that were answered together tend to return together. A request to the destination costs
+# as much as several of theirs, so it waits this long for each, unless it is large already.
+_COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
+_COMPANY_BYTES = 2**20
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -53,6 +56,8 @@ class Sender:
         self._round_trip = 0.0
         self._has_backlog, self._is_idle = False, True
         self._gathering_since: float | None = None
+        self._company = 0  # senders that were waiting when the last request landed
+        self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
@@ -135,7 +140,10 @@ class Sender:
                 receipt.set_result(Rejected(batch.items, f"{error}; the other exporters have them"))
                 return receipt
         self._awaited.set()
-        return self.queue.submit(self.exporter.before_queue(batch))
+        receipt = self.queue.submit(self.exporter.before_queue(batch))
+        if self._company and not self._expects_company():
+            self._has_company.set()
+        return receipt
 
     def start(self) -> None:
         self.queue.open()
@@ -199,6 +207,9 @@ class Sender:
             is_all = len(entries) == len(self.queue)
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
+            if self._company and is_all and not self._flights and self._expects_company():
+                await self._wait_for_company()
+                continue
             if delay and self._is_idle and all(entry.polled for entry in entries):
                 await _wait(self._awaited, delay)
                 self._is_idle = False
@@ -220,12 +231,15 @@ class Sender:
             await self._landed.wait()
             return
         is_urgent = self._has_backlog or self._round_trip > _DISTANT_SECONDS
-        patience = _SLOW_SECONDS if is_urgent else _DISTANT_SECONDS
-        timer = asyncio.get_running_loop().call_later(patience, self._landed.set)
-        try:
-            await self._landed.wait()
-        finally:
-            timer.cancel()
+        await _wait(self._landed, _SLOW_SECONDS if is_urgent else _DISTANT_SECONDS)
+
+    def _expects_company(self) -> bool:
+        return len(self.queue) < self._company and self.queue.bytes < _COMPANY_BYTES
+
+    async def _wait_for_company(self) -> None:
+        self._has_company.clear()
+        await _wait(self._has_company, min(self._company * _COMPANY_SECONDS, _MOST_COMPANY_SECONDS))
+        self._company = 0
 
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one at a time."""
@@ -282,6 +296,8 @@ class Sender:
                 await self._back_off([entry for entry in landed if entry in self.queue], failure)
                 return
             self._round_trip = time.monotonic() - began
+            if answered := sum(entry.receipt is not None for entry in landed):
+                self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
                 self.exporter.log.info("sending %s again", self.signal)
                 self.failing_since = None
@@ -310,6 +326,9 @@ class Sender:
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):  # Python 3.11's wait_for can swallow a cancellation
-            await event.wait()
+    """Until the event is set, which it also is once the time is up."""
+    timer = asyncio.get_running_loop().call_later(max(seconds, 0), event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
