@@ -8,14 +8,16 @@ from aiohttp import web
 
 from racktel.component.stats import Stats
 from racktel.net.acceptor import Accepted, Phase
+from racktel.net.repeats import Repeats
 
 _SWEEPS_PER_TIMEOUT = 4
+_LAST_SECONDS = 0.1  # to aiohttp, 0 would mean no limit
 _MAX_STREAMS = 16  # replies written piece by piece; each holds a snapshot of what it shows
 _LEAST_BYTES_PER_SECOND = 1024  # of a reply that waits to be read
 
 
 class GuardedServer(web.Server):
-    """aiohttp closes idle connections itself; this adds the other limits."""
+    """aiohttp closes the idle connections that it served last; this adds the other limits."""
 
     def __init__(
         self,
@@ -23,10 +25,16 @@ class GuardedServer(web.Server):
         *,
         header_timeout: float,
         write_timeout: float,
+        idle_timeout: float,
         stats: Stats,
+        takes_repeats: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(handler, **options)
+        self._idle_timeout = idle_timeout or 86400
+        super().__init__(handler, keepalive_timeout=self._idle_timeout, **options)
+        self._takes_repeats = takes_repeats
+        self.repeats: dict[web.RequestHandler, Repeats] = {}  # by aiohttp's protocol
+        self._answering: set[asyncio.Task[None]] = set()
         self._header_timeout = header_timeout or float("inf")
         self._write_timeout = write_timeout or float("inf")
         self._stats = stats
@@ -42,17 +50,33 @@ class GuardedServer(web.Server):
         handler = self()
         connection.transport, connection.since = transport, time.monotonic()
         self._open[handler] = connection
-        transport.set_protocol(handler)
+        if self._takes_repeats:
+            self.repeats[handler] = Repeats(handler, connection, transport, self._answering)
+        transport.set_protocol(self.repeats.get(handler, handler))
         handler.connection_made(transport)
         self._sweep_later()
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
+        self.repeats.pop(handler, None)
         if connection := self._open.pop(handler, None):
             connection.forget()
             self._streams.pop(connection, None)
 
+    async def finish(self, seconds: float) -> None:
+        """Takes no more requests. Those in progress get twice so long, as in aiohttp."""
+        began, self._takes_repeats = time.monotonic(), False
+        self.pre_shutdown()
+        while self.repeats:
+            self.repeats.popitem()[1].stand_aside()
+        if self._answering:
+            for late in (await asyncio.wait(self._answering, timeout=2 * seconds))[1]:
+                late.cancel()
+        await self.shutdown(max(seconds - (time.monotonic() - began) / 2, _LAST_SECONDS))
+
     def begin(self, request: web.BaseRequest) -> None:
+        if repeats := self.repeats.get(request.protocol):
+            repeats.idle_since = 0.0
         if connection := self._open.get(request.protocol):
             connection.enter(Phase.BUSY if request.content.is_eof() else Phase.RECEIVING)
             if connection.phase is Phase.RECEIVING:
@@ -82,7 +106,8 @@ class GuardedServer(web.Server):
 
     def _sweep_later(self) -> None:
         if self._open and self._sweeping is None:  # with no connections, no wake-ups
-            pause = min(self._header_timeout, self._write_timeout, 60) / _SWEEPS_PER_TIMEOUT
+            shortest = min(self._header_timeout, self._write_timeout, self._idle_timeout, 60)
+            pause = shortest / _SWEEPS_PER_TIMEOUT
             self._sweeping = asyncio.get_running_loop().call_later(pause, self._sweep)
 
     def _sweep(self) -> None:
@@ -98,6 +123,9 @@ class GuardedServer(web.Server):
                 self._unread[connection] = before, since
                 if now - since > self._write_timeout:
                     self._close_slow(connection)
+        for handler, repeats in list(self.repeats.items()):
+            if 0 < repeats.idle_since < now - self._idle_timeout:
+                handler.force_close()
         self._sweep_later()
 
 

@@ -9,17 +9,18 @@ from functools import partial
 from aiohttp import web
 
 from racktel.component import Context
-from racktel.component.budget import COPIES, Claim, Pool
+from racktel.component.budget import COPIES, TRIFLE, Claim, Pool
 from racktel.component.stats import Stats
 from racktel.config.settings import ByteSize, Duration, Secret, Settings, setting
 from racktel.errors import BadData, ConfigError, TooLarge, TryAgain
 from racktel.net.acceptor import Acceptor
 from racktel.net.address import split_address
-from racktel.net.auth import ListenerAuth, authenticator, make_origin
+from racktel.net.auth import Authenticator, ListenerAuth, authenticator, make_origin
 from racktel.net.compression import decompress_in_turn
 from racktel.net.connections import GuardedServer
 from racktel.net.cors import CorsSettings
 from racktel.net.http_client import header_values
+from racktel.net.repeats import Answer
 from racktel.net.tls import ServerTls, certificate_name, server_context
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -92,8 +93,9 @@ class IntakeSettings(ListenerSettings):
 
 
 class _Request(web.BaseRequest):
-    ATTRS = web.BaseRequest.ATTRS | {"origin", "reply_headers", "server"}
+    ATTRS = web.BaseRequest.ATTRS | {"login", "origin", "reply_headers", "server"}
     server: GuardedServer
+    login: str
     origin: dict[str, str]
     reply_headers: Mapping[str, str] = {}
 
@@ -101,6 +103,10 @@ class _Request(web.BaseRequest):
 def origin_of(request: web.BaseRequest) -> dict[str, str]:
     """What is known of the sender: `client.address`, `auth.*` and `metadata.*`."""
     return request.origin if isinstance(request, _Request) else make_origin(request.remote or "")
+
+
+def encoding_of(request: web.BaseRequest) -> str:
+    return request.headers.get("Content-Encoding", "").strip().lower()
 
 
 async def begin_stream(request: web.BaseRequest, response: web.StreamResponse) -> None:
@@ -123,6 +129,8 @@ class HttpListener:
     It does TLS and authentication itself; the latter needs the component's `context`. Requests
     for which `checked_by_handler` is true bypass `auth`.
     """
+
+    takes_repeats = False  # True if its handlers call `expect_repeats`
 
     def __init__(
         self,
@@ -161,12 +169,13 @@ class HttpListener:
             self._handle,
             header_timeout=settings.read_header_timeout,
             write_timeout=settings.write_timeout,
+            idle_timeout=settings.idle_timeout,
             stats=self._stats,
+            takes_repeats=self.takes_repeats and settings.keep_alives_enabled,
             request_factory=partial(_Request, loop=loop),
             access_log=None,
             logger=_quiet_log,
             auto_decompress=False,
-            keepalive_timeout=settings.idle_timeout or 86400,
         )
         limits = settings.max_connections, settings.max_connections_per_peer
         self._acceptor = Acceptor(server.protocol_for, self._stats, self._tls, *limits)
@@ -180,8 +189,43 @@ class HttpListener:
             self._acceptor.close()
             self._acceptor = None
             await asyncio.sleep(0)  # lets requests that were just accepted begin
-            self._server.pre_shutdown()
-            await self._server.shutdown(_SHUTDOWN_SECONDS)
+            await self._server.finish(_SHUTDOWN_SECONDS)
+
+    def expect_repeats(
+        self,
+        request: web.BaseRequest,
+        take: Callable[[bytes], Awaitable[Answer]],
+        largest_body: int,
+    ) -> None:
+        """Call as a handler returns. Bodies that follow with the same head may go to `take`."""
+        assert isinstance(request, _Request)
+        if request.reply_headers or not (repeats := request.server.repeats.get(request.protocol)):
+            return
+        checker, login = self._checker(), request.login
+        credentials = request.headers.get(checker.header, "") if checker else ""
+
+        async def answer(body: bytes) -> Answer | None:
+            try:
+                if checker and not await self._is_still(login, credentials):
+                    return None
+                return await take(body)
+            except Exception:
+                self._log.exception("a request failed")
+                return Answer(503, "text/plain", b"internal error\n")
+
+        repeats.expect(request, answer, largest_body)
+
+    def _checker(self) -> Authenticator[Settings] | None:
+        context = self._context
+        return authenticator(context, self._settings.auth, server=True) if context else None
+
+    async def _is_still(self, login: str, credentials: str) -> bool:
+        """A token or password can be withdrawn while its connection lasts."""
+        try:
+            checker = self._checker()
+            return checker is not None and await checker.authenticate(credentials) == login
+        except TryAgain:
+            return False
 
     async def _handle(self, request: _Request) -> web.StreamResponse:
         try:
@@ -215,7 +259,7 @@ class HttpListener:
         """Notes who the sender is, or gives the refusal."""
         login, address = "", request.remote or ""
         certificate = certificate_name(request.get_extra_info("peercert")) if self._tls else ""
-        checker = self._context and authenticator(self._context, self._settings.auth, server=True)
+        checker = self._checker()
         if checker and not self._checked_by_handler(request):
             credentials = request.headers.get(checker.header, "")
             try:
@@ -230,6 +274,7 @@ class HttpListener:
             login = found
         headers = request.headers.items() if self._include_metadata else ()
         secret = checker.header if checker else ""
+        request.login = login
         request.origin = make_origin(address, login, certificate, headers, secret)
         return None
 
@@ -278,7 +323,7 @@ class BodyReader:
         limit = self._settings.max_request_body_size
         if (length := request.content_length or 0) > limit:
             raise _too_large(limit)
-        encoding = request.headers.get("Content-Encoding", "").strip().lower()
+        encoding = encoding_of(request)
         allowed = self._settings.compression_algorithms
         if allowed and encoding and encoding not in allowed:
             raise BadData(f"Content-Encoding `{encoding[:30]}` is not in `compression_algorithms`")
@@ -287,7 +332,16 @@ class BodyReader:
         else:
             sent = await self._receive(request, claim, limit)
             held = len(sent)
-        body = await decompress_in_turn(encoding, sent, limit, claim, self._cost_per_byte)
+        return await self.unpack(encoding, sent, claim, held)
+
+    async def unpack(self, encoding: str, sent: bytes, claim: Claim, held: int = 0) -> bytes:
+        """For a body that has arrived, of which `held` bytes already count as in flight."""
+        if encoding or (cost := len(sent) * self._cost_per_byte) > TRIFLE:
+            limit = self._settings.max_request_body_size
+            body = await decompress_in_turn(encoding, sent, limit, claim, self._cost_per_byte)
+        else:
+            body = sent
+            claim.raise_to(cost)
         claim.hold(self._in_flight, max(len(body) - held, 0))
         return body
 
