@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +12,7 @@ from functools import cached_property
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from racktel.component.deadlines import Deadline
 from racktel.component.headroom import MIB, Headroom, OverShare
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
@@ -205,8 +207,8 @@ class Claim:
     async def receiving(self, seconds: float) -> AsyncIterator[None]:
         """Around the wait for its bytes. Raises TryAgain if they are slow; 0 is no limit."""
         try:
-            async with asyncio.timeout(seconds or None) as limit:
-                self.give_up = lambda: None if limit.expired() else limit.reschedule(0)
+            with Deadline(seconds or math.inf) as limit:
+                self.give_up = lambda: limit.move(0)
                 yield
         except TimeoutError:
             raise TryAgain("the body arrived too slowly") from None

@@ -12,6 +12,7 @@ from typing import Any
 
 from racktel.config.document import variables
 from racktel.engine.configuration import Config
+from racktel.engine.delivery.exporter import MAX_REQUEST_BYTES
 from racktel.engine.loading import load_config, read_configs
 from racktel.engine.polling.source import Source
 from racktel.engine.service import Broken, Service
@@ -49,6 +50,9 @@ class Daemon:
         # Layouts are many long-lived tuples, which would otherwise be scanned again and again.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
+        # glibc keeps twice the largest block freed so far. With less, it would return the memory
+        # of each merged request to the system, and fault it in again for the next.
+        bytes(MAX_REQUEST_BYTES)
         await self._listen_for_reloads()
         taps = TapServer(self._configs, lambda: service.members)
         await taps.start()

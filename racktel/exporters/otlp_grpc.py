@@ -107,6 +107,7 @@ class OtlpGrpcExporter(Exporter[OtlpGrpcSettings]):
         options: list[tuple[str, Any]] = [
             ("grpc.primary_user_agent", USER_AGENT),
             ("grpc.enable_retries", 0),
+            ("grpc.enable_channelz", 0),
             ("grpc.enable_http_proxy", 0),
             # The engine decides when to retry; grpcio's own pauses would grow to two minutes.
             ("grpc.initial_reconnect_backoff_ms", 200),

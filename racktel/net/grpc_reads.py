@@ -5,12 +5,14 @@ a stream, whose sender flow control holds back, and is read when a place for the
 """
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 from racktel.component.budget import BUDGET, Claim
+from racktel.component.deadlines import Deadline
 from racktel.errors import BadData, TryAgain
 
 # What a sender can push before its call is read. Probing would raise it to many megabytes.
@@ -34,7 +36,7 @@ _CONNECTIONS_KEPT = 2**15
 class _Read:
     connection: str
     is_stranger: bool
-    limit: asyncio.Timeout
+    limit: Deadline
     place: asyncio.Future[None] | None = None
     began: float = 0.0
 
@@ -49,9 +51,9 @@ class MessageReader:
 
     async def read(self, call: Any, connection: str, claim: Claim, seconds: float) -> bytes:
         """The call's message. It waits for a place for at most `seconds`."""
-        read = _Read(connection, connection not in self._proven, asyncio.timeout(None))
+        read = _Read(connection, connection not in self._proven, Deadline())
         try:
-            async with read.limit:
+            with read.limit:
                 self._check_later()
                 if self._has_place(read):
                     read.began = time.monotonic()
@@ -75,17 +77,15 @@ class MessageReader:
         return message
 
     async def _wait_for_place(self, read: _Read, claim: Claim, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
         claim.charge(_WINDOW_BYTES)
-        read.place = loop.create_future()
+        read.place = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(read.connection, {})[read] = None
         if read.is_stranger and len(self._waiting[read.connection]) == 1:
             # Stalled strangers pile up, so the newest is the likeliest to be sound.
             self._waiting.move_to_end(read.connection, last=False)
-        read.limit.reschedule(loop.time() + seconds)
+        read.limit.move(seconds)
         await read.place
-        if not read.limit.expired():
-            read.limit.reschedule(None)
+        read.limit.move(math.inf)
 
     def _has_place(self, read: _Read) -> bool:
         """The last place is for a connection that has shown that it sends, and holds no other."""
@@ -123,8 +123,7 @@ class MessageReader:
         self._checking, now = None, time.monotonic()
         for read in self._reading:
             patience = _STRANGER_PATIENCE_SECONDS if read.is_stranger else _PATIENCE_SECONDS
-            is_late = now - read.began > (patience if self._waiting else _READ_SECONDS)
-            if is_late and not read.limit.expired():
-                read.limit.reschedule(0)
+            if now - read.began > (patience if self._waiting else _READ_SECONDS):
+                read.limit.move(0)
         if self._reading or self._waiting:
             self._check_later()

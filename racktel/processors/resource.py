@@ -16,10 +16,14 @@ class ResourceProcessor(Processor[ResourceSettings]):
     def __init__(self, settings: ResourceSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._changed: BoundedCache[tuple[Resource, Known], Resource] = BoundedCache(64 * 2**20)
+        self._reads_origin = any(step.from_context for step in settings.attributes)
+        self._no_origin = from_origin(settings.attributes, {})
 
     def process(self, batch: Batch) -> Batch:
-        known = from_origin(self.settings.attributes, batch.origin)
-        return batch.with_parts((self._change(one, known), chunk) for one, chunk in batch.parts)
+        known = self._no_origin
+        if self._reads_origin:
+            known = from_origin(self.settings.attributes, batch.origin)
+        return batch.with_parts([(self._change(one, known), chunk) for one, chunk in batch.parts])
 
     def _change(self, resource: Resource, known: Known) -> Resource:
         if changed := self._changed.get((resource, known)):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -73,6 +74,7 @@ class OtlpGrpcServer:
             options=[
                 ("grpc.max_receive_message_length", settings.max_recv_msg_size_mib * 2**20),
                 ("grpc.max_concurrent_streams", settings.max_concurrent_streams),
+                ("grpc.enable_channelz", 0),  # statistics of each call, which nothing serves
                 ("grpc.so_reuseport", 0),  # or a second collector would silently take half
                 ("grpc.max_allowed_incoming_connections", connections),
                 ("grpc.server_handshake_timeout_ms", handshake * 1000),
@@ -150,7 +152,7 @@ class OtlpGrpcServer:
         if (remaining := call.time_remaining()) is not None:
             timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
         connection = call.peer()
-        address = unquote(connection).partition(":")[2].rpartition(":")[0].strip("[]")
+        address = _address_in(connection)
         try:
             with Claim(address, self._receiver.stats) as claim:
                 if (origin := await self._admit(call, address)) is None:
@@ -172,3 +174,9 @@ class OtlpGrpcServer:
             return b""
         reply: bytes = response_for(signal, rejected).SerializeToString() if rejected else b""
         return reply
+
+
+@lru_cache(maxsize=1024)
+def _address_in(peer: str) -> str:
+    """grpcio names a peer like `ipv6:%5B::1%5D:4317`."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")

@@ -73,6 +73,7 @@ class MemoryQueue:
         self._stats = exporter.stats
         self.capacity_bytes = self._settings.max_bytes or DEFAULT_MAX_BYTES
         self._entries: OrderedDict[Entry, None] = OrderedDict()
+        self._awaited: dict[Receipt, Entry] = {}
         self._arrived = asyncio.Event()
         self.bytes = 0
         self.items = 0
@@ -101,21 +102,25 @@ class MemoryQueue:
         if not self._entries:
             return True
         settings = self._settings
-        after = {"requests": len(self._entries), "items": self.items, "bytes": self.bytes}
+        requests, items, size = len(self._entries) + len(batches), self.items, self.bytes
         for batch in batches:
-            after["requests"] += 1
-            after["items"] += batch.items
-            after["bytes"] += batch.size
-        if settings.queue_size and after[settings.sizer] > settings.queue_size:
-            return False
-        return after["bytes"] + after["requests"] * ENTRY_OVERHEAD <= self.capacity_bytes
+            items += batch.items
+            size += batch.size
+        if most := settings.queue_size:
+            if {"requests": requests, "items": items, "bytes": size}[settings.sizer] > most:
+                return False
+        return size + requests * ENTRY_OVERHEAD <= self.capacity_bytes
 
     def submit(self, batch: Batch) -> Receipt:
         """Queue for a waiting sender. Cancelling the receipt takes the batch back."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
-        entry = self._append(batch, receipt)
-        receipt.add_done_callback(lambda _: self.remove(entry))
+        self._awaited[receipt] = self._append(batch, receipt)
+        receipt.add_done_callback(self._take_back)
         return receipt
+
+    def _take_back(self, receipt: Receipt) -> None:
+        if entry := self._awaited.get(receipt):
+            self.remove(entry)
 
     def offer(self, batch: Batch) -> None:
         while not self.has_room([batch]):
@@ -149,6 +154,9 @@ class MemoryQueue:
             del self._entries[entry]
             self.bytes -= entry.batch.size
             self.items -= entry.batch.items
+            if receipt := entry.receipt:
+                del self._awaited[receipt]
+                receipt.remove_done_callback(self._take_back)  # it would cost a step of the loop
 
     def entries(self) -> list[Entry]:
         return list(self._entries)

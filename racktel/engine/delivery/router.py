@@ -4,10 +4,12 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 from racktel.component import Component, Processor, Rejected, Sink
-from racktel.component.budget import Claim, current_claim
+from racktel.component.budget import TRIFLE, Claim, current_claim
+from racktel.component.deadlines import Deadline
 from racktel.component.senders import peer_of, sender_of
 from racktel.component.slicing import Needs, Slices, sliced
 from racktel.component.stats import Stats
@@ -21,6 +23,7 @@ from racktel.model.signal import Signal
 
 _ROOM_POLL_SECONDS = 0.02
 _FEW_ITEMS = 32
+_has_stopped = attrgetter("has_stopped")
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Route:
     def __post_init__(self) -> None:
         self._exporters: list[Component[Any]] = [*(s.exporter for s in self.senders), *self.sinks]
         self.needs = Needs.of(self.processors, self._exporters)
+        self.required = [sender for sender in self.senders if sender.required]
+        self.best_effort = [sender for sender in self.senders if not sender.required]
         for sender in self.senders:
             has_company = len(self.senders) + len(self.sinks) > 1
             sender.gives_way = has_company and sender.exporter.gives_way and sender.queue.durable
@@ -63,9 +68,11 @@ class Route:
                 return None
             batch = result
             processor.stats.count("outgoing", batch.signal, batch.items)
-            processor.stats.show_taps(batch)
+            if processor.stats.taps:
+                processor.stats.show_taps(batch)
         for exporter in self._exporters:
-            exporter.stats.show_taps(batch)
+            if exporter.stats.taps:
+                exporter.stats.show_taps(batch)
         return batch
 
     def show_sinks(self, batch: Batch) -> Rejected | None:
@@ -129,7 +136,10 @@ class Router:
             slices.mark_compiled()
 
     def _needs(self, signal: Signal) -> Needs:
-        return reduce(Needs.joined, [route.needs for route in self.routes[signal]])
+        routes = self.routes[signal]
+        if len(routes) == 1:
+            return routes[0].needs
+        return reduce(Needs.joined, [route.needs for route in routes])
 
     async def deliver(self, batch: Batch, timeout: float) -> Rejected | None:
         if not batch.items:
@@ -141,18 +151,23 @@ class Router:
         parts = batch.parts
         largest = parts[0] if len(parts) == 1 else max(parts, key=lambda part: part[1].items)
         claim.sender = sender_of(largest[0], batch.origin)
-        self.stats.show_taps(batch)
+        if self.stats.taps:
+            self.stats.show_taps(batch)
         mistimed, timely = None, []
         try:
-            if not self.accepts(batch.signal):
+            if batch.signal not in self.routes:
                 raise BadData(f"no pipeline here takes {batch.signal}")
             slices = await sliced(batch, self._needs(batch.signal), claim)
             for one in slices.batches:
-                await claim.turn()
+                if claim.cost > TRIFLE:
+                    await claim.turn()
                 kept, refused = self.clocks.judge(one, self.stats)
-                mistimed = add_rejected(mistimed, refused)
-                timely += [kept] if kept.items else []
-            slices = Slices(timely, slices.growth, slices.new)
+                if refused:
+                    mistimed = add_rejected(mistimed, refused)
+                if kept.items:
+                    timely.append(kept)
+            if timely != slices.batches:
+                slices = slices._replace(batches=timely)
             rejected = await self._hand_over(slices, claim, timeout) if timely else None
         except (BadData, TryAgain):
             self.stats.count("refused", batch.signal, batch.items)
@@ -162,7 +177,7 @@ class Router:
             self.stats.rates.add_batch(one)
         if mistimed and mistimed.items:  # only now, or a request that is sent again counts twice
             count_rejected(self.stats, batch, mistimed)
-        return add_rejected(mistimed, rejected)
+        return add_rejected(mistimed, rejected) if mistimed else rejected
 
     async def _hand_over(self, slices: Slices, claim: Claim, timeout: float) -> Rejected | None:
         """Processors and sinks get a slice at a time. Queues get all or nothing."""
@@ -172,22 +187,22 @@ class Router:
         for route in table.get(slices.batches[0].signal, ()):
             told: list[Rejected] = []
             passed: list[Batch] = []
-            selected: dict[Sender, list[Batch]] = {s: [] for s in route.senders if s.required}
+            selected: dict[Sender, list[Batch]] = {}
             for one in slices.batches:
-                await slices.turn(claim)
+                if claim.cost > TRIFLE or slices.growth:
+                    await slices.turn(claim)
                 if result := route.process(one, told):
                     passed.append(result)
-                    for sender, own in selected.items():
+                    for sender in route.required:
                         if (chosen := sender.select(result)).size:  # which lays out templates
-                            own.append(chosen)
+                            selected.setdefault(sender, []).append(chosen)
             results.append((route, passed, told))
             for sender, own in selected.items():
-                if own:
-                    required.setdefault(sender, []).append(_joined(own))
+                required.setdefault(sender, []).append(own[0] if len(own) == 1 else _joined(own))
         deadline = time.monotonic() + timeout
         while not _has_room(required, deadline):
             await asyncio.sleep(_ROOM_POLL_SECONDS)
-        if not results or self.routes is not table or any(s.has_stopped for s in required):
+        if not results or self.routes is not table or any(map(_has_stopped, required)):
             raise TryAgain("the collector is reloading", 1)
         # Nothing awaits between the check and this, so the room is still there.
         receipts = [sender.submit(one) for sender, batches in required.items() for one in batches]
@@ -198,22 +213,24 @@ class Router:
                 for result in passed:
                     if route.sinks or len(passed) > 1:
                         await slices.turn(claim)
-                    for sender in route.senders:
-                        if not sender.required:
-                            sender.offer(result)
-                    refused = add_rejected(refused, route.show_sinks(result))
-                worst = worse(worst, reduce(add_rejected, told, refused))
-            slices.mark_compiled()
-            return worse(worst, await _outcome(receipts, max(deadline - time.monotonic(), 0.01)))
-        finally:
+                    for sender in route.best_effort:
+                        sender.offer(result)
+                    if route.sinks:
+                        refused = add_rejected(refused, route.show_sinks(result))
+                if told or refused:
+                    worst = worse(worst, reduce(add_rejected, told, refused))
+            if slices.new:
+                slices.mark_compiled()
+            outcome = await _outcome(receipts, max(deadline - time.monotonic(), 0.01))
+            return worse(worst, outcome) if worst else outcome
+        except BaseException:
             for receipt in receipts:
                 if not receipt.cancel() and not receipt.cancelled():
                     receipt.exception()  # marks it as seen, or asyncio logs it
+            raise
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
     return batches[0].with_parts(part for batch in batches for part in batch.parts)
 
 
@@ -234,14 +251,15 @@ async def _outcome(receipts: list[Receipt], timeout: float) -> Rejected | None:
     rejected: Rejected | None = None
     bad: BadData | None = None
     try:
-        async with asyncio.timeout(timeout):
+        with Deadline(timeout):
             for receipt in receipts:
                 try:
                     result = await receipt
                 except BadData as error:
                     bad = error
                     continue
-                rejected = worse(rejected, result)
+                if result:
+                    rejected = worse(rejected, result)
     except TimeoutError:
         raise TryAgain("the data could not be made safe in time", 1) from None
     if bad:
