@@ -20,7 +20,7 @@ from racktel.net.compression import decompress_in_turn
 from racktel.net.connections import GuardedServer
 from racktel.net.cors import CorsSettings
 from racktel.net.http_client import header_values
-from racktel.net.repeats import Answer
+from racktel.net.repeats import PlainReply
 from racktel.net.tls import ServerTls, certificate_name, server_context
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -194,7 +194,7 @@ class HttpListener:
     def expect_repeats(
         self,
         request: web.BaseRequest,
-        take: Callable[[bytes], Awaitable[Answer]],
+        take: Callable[[bytes], Awaitable[PlainReply]],
         largest_body: int,
     ) -> None:
         """Call as a handler returns. Bodies that follow with the same head may go to `take`."""
@@ -204,14 +204,14 @@ class HttpListener:
         checker, login = self._checker(), request.login
         credentials = request.headers.get(checker.header, "") if checker else ""
 
-        async def answer(body: bytes) -> Answer | None:
+        async def answer(body: bytes) -> PlainReply | None:
             try:
                 if checker and not await self._is_still(login, credentials):
                     return None
                 return await take(body)
             except Exception:
                 self._log.exception("a request failed")
-                return Answer(503, "text/plain", b"internal error\n")
+                return PlainReply(503, "text/plain", b"internal error\n")
 
         repeats.expect(request, answer, largest_body)
 

@@ -23,7 +23,7 @@ _BODY_SECONDS = 0.02
 _NOT_PLAIN = "Transfer-Encoding", "Expect", "Upgrade"
 
 
-class Answer(NamedTuple):
+class PlainReply(NamedTuple):
     status: int
     content_type: str
     body: bytes = b""
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
 
 # Given a body as it was sent. It must not raise, and None leaves the request to aiohttp.
-Answerer = Callable[[bytes], Awaitable[Answer | None]]
+Answerer = Callable[[bytes], Awaitable[PlainReply | None]]
 
 
 class _Pattern(NamedTuple):
@@ -177,7 +177,7 @@ class Repeats(asyncio.Protocol):
 
 
 @lru_cache(maxsize=8)
-def _encoded(answer: Answer, second: int) -> bytes:
+def _encoded(answer: PlainReply, second: int) -> bytes:
     retry = f"Retry-After: {answer.retry_after}\r\n" if answer.retry_after else ""
     return (
         f"HTTP/1.1 {answer.status} {HTTPStatus(answer.status).phrase}\r\n"

@@ -23,12 +23,12 @@ from racktel.model.otlp_json import to_json
 from racktel.model.schema import request_class
 from racktel.net.http_server import encoding_of
 from racktel.net.otlp_status import response_for, status_for
-from racktel.net.repeats import Answer
+from racktel.net.repeats import PlainReply
 
 from .settings import HttpSettings
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
-_ALL_TAKEN = Answer(200, _PROTOBUF)
+_ALL_TAKEN = PlainReply(200, _PROTOBUF)
 
 
 class OtlpHttpServer(HttpListener):
@@ -67,7 +67,7 @@ class OtlpHttpServer(HttpListener):
         content_type: str,
         origin: dict[str, str],
         read: Callable[[Claim], Awaitable[bytes]],
-    ) -> Answer:
+    ) -> PlainReply:
         if not self._outlet.accepts(signal):
             return _answer(404, status_for(BadData(f"no pipeline takes {signal}"))[1], content_type)
         try:
@@ -87,6 +87,6 @@ class OtlpHttpServer(HttpListener):
         return _answer(200, response_for(signal, rejected), content_type)
 
 
-def _answer(status: int, message: Any, content_type: str, retry_after: int = 0) -> Answer:
+def _answer(status: int, message: Any, content_type: str, retry_after: int = 0) -> PlainReply:
     body = to_json(message) if content_type == _JSON else message.SerializeToString()
-    return Answer(status, content_type, body, retry_after)
+    return PlainReply(status, content_type, body, retry_after)
