@@ -115,7 +115,8 @@ def test_every_query_of_every_panel_returns_data(stack, path):
         if variable["type"] == "query":
             asked = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"]))
             found = eventually(lambda asked=asked: prometheus(asked[1]))
-            first = min(series["metric"][asked[2]] for series in found)
+            # As in Grafana, a series without the label offers no value.
+            first = min(filter(None, (series["metric"].get(asked[2]) for series in found)))
             values[variable["name"]] = variable["allValue"] if variable.get("includeAll") else first
     for panel in board["panels"]:
         for target in panel["targets"]:
