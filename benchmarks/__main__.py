@@ -8,11 +8,19 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import container_logs, distant_backend, on_the_node, scale, versus_collector
+from benchmarks import (
+    container_logs,
+    distant_backend,
+    on_the_node,
+    scale,
+    sdk_histograms,
+    versus_collector,
+)
 from benchmarks.rig import Result
 
 SUITES = (
     versus_collector.relay,
+    sdk_histograms.write,
     versus_collector.scrape,
     container_logs.tail,
     distant_backend.drain,

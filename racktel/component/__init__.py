@@ -78,6 +78,8 @@ class Component(Configurable[S]):
     takes_any_keys: ClassVar[bool] = False  # its keys are neither checked nor read
     metrics: ClassVar[Sequence[Metric]] = ()  # what it reports, for the reference
     reads_items = True  # False if it passes scopes on unread, which spares decoding them
+    reads_steadily = False  # True if it reads metrics through `model.varying`, whose layouts last
+    folds_exponentials = True  # False if such a histogram stays one series in what it exports
 
     def __init__(self, settings: S, context: Context) -> None:
         self.settings = settings

@@ -12,6 +12,7 @@ from racktel.model.signal import Signal
 from racktel.model.workload import (
     SCOPE_WORK,
     STEP_WORK,
+    Grain,
     Workload,
     cut_frame,
     cutting_records,
@@ -33,12 +34,22 @@ class Needs(NamedTuple):
     reads_items: bool
     exports_series: bool
     whole_metrics: bool
+    rests_in_layouts: bool = False  # so a scope with exemplars has a new layout each time
+    exporters: frozenset[Component[Any]] = frozenset()  # those that read items
+
+    @property
+    def grain(self) -> Grain:
+        """Asked each time, since a store may turn out to take no native histograms."""
+        folds = not self.exporters or any(one.folds_exponentials for one in self.exporters)
+        return Grain(self.whole_metrics, folds)
 
     @staticmethod
     def of(processors: Sequence[Processor[Any]], exporters: Sequence[Component[Any]]) -> "Needs":
-        exports = any(one.reads_items for one in exporters)
+        readers = frozenset(one for one in exporters if one.reads_items)
+        exports = bool(readers)
         reads = exports or any(one.reads_items for one in processors)
-        return Needs(reads, exports, any(one.merges_series for one in processors))
+        rests = any(one.reads_items and not one.reads_steadily for one in (*processors, *exporters))
+        return Needs(reads, exports, any(one.merges_series for one in processors), rests, readers)
 
     def joined(self, other: "Needs") -> "Needs":
         return Needs(*map(operator.or_, self, other))
@@ -94,17 +105,21 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         claim.charge(sum(learning_cost(c.size, c.items + SCOPE_WORK) for c in unknown), True)
     weighed: list[tuple[Part, int]] = []
     new: dict[int, Workload] = {}
-    growth = uncharged = 0
+    growth, uncharged, grain = 0, 0, needs.grain
     for resource, chunk in batch.parts:
-        frame = chunk
-        if isinstance(frame, Encoded):
-            claim.expect_growth(learning_cost(frame.size, frame.items))
-            frame = yield from frame.framing()
-        workload = known_workload(frame.layout, needs.whole_metrics)
+        if isinstance(chunk, Encoded):
+            from racktel.model.varying import steady_frame, steadying  # it loads NumPy
+
+            claim.expect_growth(learning_cost(chunk.size, chunk.items))
+            whole = yield from (chunk.framing() if needs.rests_in_layouts else steadying(chunk))
+            frame = steady_frame(whole)
+        else:
+            whole = frame = chunk
+        workload = known_workload(frame.layout, grain)
         if workload is None:
             if frame.items > STEP_WORK:  # a scrape has cost nothing yet, so it would take no turns
                 claim.charge(_BYTES_PER_CUT_SERIES * frame.items, True)
-            workload = yield from weighing(frame.layout, needs.whole_metrics)
+            workload = yield from weighing(frame.layout, grain)
         is_new = workload.is_new and id(workload) not in new
         if is_new:
             new[id(workload)] = workload
@@ -113,7 +128,7 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         if uncharged > 2**20:  # so that a refusal comes before all the rest is learnt
             claim.charge(uncharged, bool(new))
             growth, uncharged = growth + uncharged, 0
-        cuts: list[tuple[Chunk, int]] = cut_frame(frame, workload)
+        cuts: list[tuple[Chunk, int]] = cut_frame(whole, workload)
         weighed += [((resource, cut), own) for cut, own in cuts]
         yield
     claim.charge(uncharged, bool(new))

@@ -16,7 +16,6 @@ from racktel.api import (
     Signal,
     Sink,
     setting,
-    unhonoured,
 )
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.store import SeriesStore
@@ -24,6 +23,7 @@ from racktel.net.http_server import begin_stream
 from racktel.system.turns import in_turns
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_OPEN_METRICS = "application/openmetrics-text"
 
 
 class PrometheusSettings(ListenerSettings, MappingSettings):
@@ -33,8 +33,8 @@ class PrometheusSettings(ListenerSettings, MappingSettings):
         "A series with no update for this long is no longer served.", default=Duration(300)
     )
     without_scope_info: bool = setting("Leave out the `otel_scope_*` labels.", default=False)
-    enable_open_metrics: bool = unhonoured(
-        "the text format is served, without exemplars", default=False, unless=[False]
+    enable_open_metrics: bool = setting(
+        "Serve OpenMetrics, with exemplars, to a scraper that asks for it.", default=False
     )
     max_series: int = setting(
         "The most series. When they are used up, each sender keeps a fair share.", default=5_000_000
@@ -50,12 +50,17 @@ class PrometheusExporter(Sink[PrometheusSettings]):
     """Serves the latest value of every series at `/metrics`. Deltas are added up."""
 
     signals = frozenset({Signal.METRICS})
+    reads_steadily = True
 
     def __init__(self, settings: PrometheusSettings, context: Context) -> None:
         super().__init__(settings, context)
         labeller = Labeller(settings, settings.const_labels, not settings.without_scope_info)
         self.store = SeriesStore(
-            labeller, self.stats, settings.metric_expiration, settings.max_series
+            labeller,
+            self.stats,
+            settings.metric_expiration,
+            settings.max_series,
+            settings.enable_open_metrics,
         )
         self._expiring: asyncio.Task[None] | None = None
         self.listener = HttpListener(
@@ -80,7 +85,12 @@ class PrometheusExporter(Sink[PrometheusSettings]):
             await in_turns(self.store.expire(time.monotonic()))
 
     async def _scrape(self, request: web.BaseRequest) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})
+        settings = self.settings
+        is_open = settings.enable_open_metrics and _OPEN_METRICS in request.headers.get(
+            "Accept", ""
+        )
+        kind = f"{_OPEN_METRICS}; version=1.0.0; charset=utf-8" if is_open else _CONTENT_TYPE
+        response = web.StreamResponse(headers={"Content-Type": kind})
         gzip = None
         if "gzip" in request.headers.get("Accept-Encoding", ""):
             response.headers["Content-Encoding"] = "gzip"
@@ -88,7 +98,7 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         await begin_stream(request, response)
         if request.method == "HEAD":
             return response
-        steps = self.store.render_in_steps(time.monotonic(), self.settings.send_timestamps)
+        steps = self.store.render_in_steps(time.monotonic(), settings.send_timestamps, is_open)
         for chunk in await in_turns(steps):
             await response.write(gzip.compress(chunk) if gzip else chunk)
             await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements

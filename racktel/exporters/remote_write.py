@@ -28,7 +28,6 @@ from racktel.api import (
     Settings,
     Signal,
     TryAgain,
-    frame_of,
     setting,
     unhonoured,
 )
@@ -38,13 +37,14 @@ from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, fail
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
 from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
 from racktel.formats.prometheus.request import Request, Row
+from racktel.formats.prometheus.write_plan import EncodedLabels
 from racktel.formats.prometheus.writer import (
     MAX_RESOURCE_LABEL_BYTES,
-    EncodedLabels,
     Writer,
 )
 from racktel.model.batch import Part
-from racktel.model.subsets import subset
+from racktel.model.subsets import subset_with_rests
+from racktel.model.varying import Varying, steadied, steady_frame
 from racktel.system.turns import take_turn
 
 _PROTOCOL_HEADERS = {
@@ -159,7 +159,7 @@ class _Parcel:
     """A frame, or the piece of one that lies in a period, and what has become of it."""
 
     target: EncodedLabels
-    frame: Frame
+    frame: Frame | Varying
     newest_ns: int
     is_done: bool = False
     was_refused: bool = False
@@ -177,6 +177,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
 
     signals = frozenset({Signal.METRICS})
     default_consumers = 5
+    reads_steadily = True
 
     def __init__(self, settings: RemoteWriteSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -187,6 +188,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             native_histograms=settings.native_histograms,
             metadata=settings.send_metadata,
         )
+        self.folds_exponentials = not settings.native_histograms
         # Of batches that failed half way. What the store took would be out of order if sent again.
         self._begun: BoundedCache[Part, list[_Parcel]] = BoundedCache(64 * 2**20)
         self._was_taken: BoundedCache[int, bool] = BoundedCache(100_000)  # each sender's last data
@@ -215,6 +217,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             except _NoNativeHistograms:
                 self.log.warning("the store takes no native histograms, so it gets classic ones")
                 self._writer.fold_histograms()
+                self.folds_exponentials = True
                 await self._write_all(parcels, edges, batch.size)
         except BaseException:
             for part, own in parts:
@@ -243,15 +246,17 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         self, part: Part, edges: list[int], limits: tuple[int, int], now: int
     ) -> list[_Parcel]:
         """None spans an edge. A point without a time is of now."""
-        target, frame = self._writer.target(part[0]), frame_of(part[1])
-        times = frame.times
+        target, frame = self._writer.target(part[0]), steadied(part[1])
+        times = steady_frame(frame).times
         oldest, newest = times.item(times.argmin()), times.item(times.argmax()) or now
         if oldest and bisect(edges, oldest) == bisect(edges, newest):
             parcels = [_Parcel(target, frame, newest)]
         else:
             periods = np.array([bisect(edges, time_ns or now) for time_ns in times.tolist()])
-            pieces = (subset(frame, periods == period) for period in np.unique(periods))
-            parcels = [_Parcel(target, piece, int(piece.times.max()) or now) for piece in pieces]
+            parcels = [
+                _Parcel(target, subset_with_rests(frame, keep), int(times[keep].max()) or now)
+                for keep in (periods == period for period in np.unique(periods))
+            ]
         for parcel in parcels:
             if target.size > MAX_RESOURCE_LABEL_BYTES:
                 why = f"a resource's labels are over {MAX_RESOURCE_LABEL_BYTES:,} bytes"
@@ -270,7 +275,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
                 is_suspect = self._was_taken.get(parcel.target.lane) is False
                 groups.setdefault((is_suspect, bisect(edges, parcel.newest_ns)), []).append(parcel)
         for _, group in sorted(groups.items()):
-            group.sort(key=lambda parcel: parcel.frame.row.item(parcel.frame.items))
+            group.sort(key=lambda parcel: steady_frame(parcel.frame).row.item(parcel.frame.items))
             await self._write_period(group, otlp_bytes)
 
     async def _write_period(self, parcels: list[_Parcel], otlp_bytes: int) -> None:
@@ -307,6 +312,19 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             parcels[number].lost |= dict.fromkeys(map(int, points), (reason, _WHY_LEFT_OUT[reason]))
         for number in request.finished:
             parcels[number].is_done = True
+        if request.exemplars and self._writer.exemplars:
+            await self._write_exemplars(b"".join(request.exemplars))
+
+    async def _write_exemplars(self, plain: bytes) -> None:
+        """After their samples, apart and once, so that no store refuses a sample over them."""
+        try:
+            async with asyncio.timeout(self.settings.timeout / 4):
+                refusal = await self._post(plain)
+            why = refusal.message if refusal else ""
+        except (RacktelError, TimeoutError) as error:
+            why = str(error) or "no answer"
+        if why:
+            self.stats.error("exemplars", f"the store did not take some exemplars: {why}")
 
     async def _search(self, request: Request, refusal: Refusal) -> dict[Row, str]:
         if refusal.is_mistimed:
@@ -351,6 +369,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         reply = await self.post(self.settings.endpoint, _PROTOCOL_HEADERS, body)
         if 200 <= reply.status < 300:
             self._is_victoria = _VICTORIA_HEADER in reply.headers
+            self._writer.exemplars = not self._is_victoria  # it would throw them away
             return None
         error = failure(reply)
         if _NO_NATIVE_HISTOGRAMS in reply.body and self._writer.native_histograms:

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from racktel.model.template import Indices
 
 # Classic buckets must not change between points, so exponential ones fold into a fixed set.
 _FOLDED_POWERS = np.arange(-20, 41)
+FOLDED_BOUNDS = 0.0, *(2.0**_FOLDED_POWERS).tolist()
 # Names and scope labels stand once in OTLP but in every sample here, so a small request can swell.
 MAX_LAYOUT_TEXT = 128 * 2**20
 _LABEL_OVERHEAD = 16
@@ -38,13 +39,12 @@ class Sample(NamedTuple):
 
 
 class _Recipe(NamedTuple):
-    """A sample is one cell, or the sum of the cells from `cell` up to `end`, plus a constant."""
+    """A sample is one cell, or the sum of the cells from `cell` up to `end`."""
 
     suffix: str
     cell: int
     label: tuple[str, str] | None = None
     end: int = -1
-    constant: float = 0.0
 
 
 class Values:
@@ -55,20 +55,23 @@ class Values:
         first = layout.first_cell[self.series]
         self._cells = first + np.array([recipe.cell for recipe in recipes], np.intp)
         self._summed = np.flatnonzero([recipe.end >= 0 for recipe in recipes])
-        summed = [recipes[i] for i in self._summed]
-        self._ends = first[self._summed] + np.array([r.end for r in summed], np.intp)
-        self._constants = np.array([recipe.constant for recipe in summed])
+        self._ends = first[self._summed] + np.array([recipes[i].end for i in self._summed], np.intp)
+        self._folded = [row for row, one in enumerate(recipes) if one.label is _FOLDED_LABELS[0]]
         self.delta = np.array([layout.series[i].metric.delta for i in series], np.bool_)
         self.ended = np.array([layout.series[i].ended for i in series], np.bool_)
 
-    def of(self, frame: Frame) -> NDArray[np.float64]:
+    def of(self, frame: Frame, rests: Sequence[bytes] = ()) -> NDArray[np.float64]:
+        """`rests` are needed for a steady frame."""
         values = frame.numbers()[self._cells]
         if len(self._summed):
             # Wrapping integer sums: a difference is exact whatever the other cells hold.
             running = np.zeros(frame.layout.cells + 1, np.uint64)
             np.cumsum(frame.values, out=running[1:])
             totals = running[self._ends] - running[self._cells[self._summed]]
-            values[self._summed] = totals + self._constants
+            values[self._summed] = totals
+        if self._folded and (rests := rests or frame.layout.rests):
+            for row in self._folded:
+                values[row : row + len(_FOLDED_LABELS)] += _folded_counts(rests[self.series[row]])
         return values
 
 
@@ -135,8 +138,8 @@ def _recipes(series: Series) -> Iterator[_Recipe]:
         for index, quantile in enumerate(series.bounds):
             yield _Recipe("", FIRST_BUCKET + index, ("quantile", format_bound(quantile)))
     elif kind is Kind.EXPONENTIAL_HISTOGRAM:
-        for label, below in zip(_FOLDED_LABELS, _folded_counts(series), strict=True):
-            yield _Recipe("_bucket", FIRST_BUCKET, label, FIRST_BUCKET + 1, below)
+        for label in _FOLDED_LABELS:
+            yield _Recipe("_bucket", FIRST_BUCKET, label, FIRST_BUCKET + 1)
     elif series.buckets == len(series.bounds) + 1 and _ascending(series.bounds):
         for index, bound in enumerate(filter(lambda bound: bound != math.inf, series.bounds)):
             label = "le", format_bound(bound)
@@ -154,9 +157,9 @@ def _ascending(bounds: tuple[float, ...]) -> bool:
     return all(low < high for low, high in zip(bounds, bounds[1:], strict=False))
 
 
-def _folded_counts(series: Series) -> list[float]:
+def _folded_counts(rest: bytes) -> list[float]:
     """For each folded bound, how many observations outside the zero bucket are at or below it."""
-    point = ExponentialHistogramDataPoint.FromString(series.rest)
+    point = ExponentialHistogramDataPoint.FromString(rest)
     negative = float(sum(point.negative.bucket_counts))
     running = np.cumsum([0.0, *point.positive.bucket_counts]) + negative
     # Bucket i ends at 2 ** ((i + 1) / 2 ** scale).
@@ -176,7 +179,7 @@ def format_bound(bound: float) -> str:
     return f"{mantissa}e{int(exponent):+03d}"
 
 
-_FOLDED_LABELS = [("le", format_bound(bound)) for bound in (0.0, *(2.0**_FOLDED_POWERS).tolist())]
+_FOLDED_LABELS = [("le", format_bound(bound)) for bound in FOLDED_BOUNDS]
 
 
 def partition(samples: list[Sample], names: frozenset[str]) -> list[tuple[Labels, Indices]]:

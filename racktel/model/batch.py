@@ -19,6 +19,7 @@ from racktel.system.turns import Steps
 
 if TYPE_CHECKING:  # it loads NumPy, which relaying does not need
     from racktel.model.layout import Frame
+    from racktel.model.varying import Varying
 
 MAX_SCOPES = 100_000  # in one request
 _FRAMING = 12  # most bytes of tags and lengths around one scope
@@ -28,14 +29,20 @@ _NO_ORIGIN: Mapping[str, str] = MappingProxyType({})
 class Encoded:
     """A valid ScopeMetrics, ScopeLogs or ScopeSpans message that nobody has looked into."""
 
-    __slots__ = ("_frame", "data", "items", "size")
+    __slots__ = ("_frame", "data", "items", "size", "steadied")
     is_encoded = True
+    steady: Frame | None = None  # see `varying.Varying`
 
     def __init__(self, data: bytes, items: int) -> None:
         self.data = data
         self.items = items
         self.size = len(data)
         self._frame: Frame | None = None
+        self.steadied: Varying | None = None  # kept for `varying.steadying`
+
+    @property
+    def is_framed(self) -> bool:
+        return self._frame is not None
 
     def encode(self) -> bytes:
         return self.data
@@ -113,9 +120,10 @@ class Batch:
             pieces += b"", resource.fields
             length = len(resource.fields)
             for _, chunk in run:
-                head = wire.header(2, chunk.size)
-                pieces += head, chunk.encode()
-                length += len(head) + chunk.size
+                scope = chunk.encode()
+                head = wire.header(2, len(scope))
+                pieces += head, scope
+                length += len(head) + len(scope)
             pieces[place] = wire.header(1, length)
         return b"".join(pieces)
 

@@ -36,8 +36,17 @@ class Layout:
 
     @cached_property
     def can_recur(self) -> bool:
-        """Exemplars and exponential buckets are part of a series, and change in every message."""
-        return not any(one.rest for one in self.series)
+        """Not with exemplars or exponential buckets in it; see `varying` for a way round."""
+        return not self.rests
+
+    @cached_property
+    def rests(self) -> Sequence[bytes]:
+        """Each series' rest, or nothing if none has any."""
+        return [one.rest for one in self.series] if any(one.rest for one in self.series) else ()
+
+    @cached_property
+    def has_exponentials(self) -> bool:
+        return any(one.metric.kind is Kind.EXPONENTIAL_HISTOGRAM for one in self.series)
 
     @cached_property
     def float_cells(self) -> NDArray[np.bool_]:
@@ -160,6 +169,7 @@ class Selection:
         indices = np.asarray(chosen, np.intp)
         cells = source.cells_of(chosen) + 2 * source.count
         self._words = np.concatenate((indices, indices + source.count, cells))
+        self.chosen = self._words[: len(indices)]
 
     def apply(self, frame: Frame) -> Frame:
         return Frame(self.layout, frame.row[self._words])

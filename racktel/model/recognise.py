@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from racktel.caching import BoundedCache
-from racktel.model import schema
+from racktel.model import rests, schema
 from racktel.model.signal import Signal
 from racktel.model.wire import Irregular
 from racktel.system.turns import Steps, finish
@@ -66,6 +66,8 @@ class Recogniser:
         # At the 2nd, 4th, 8th... miss, so series that never repeat cost next to nothing.
         if misses < 2 or misses & (misses - 1) or items > MOST_POINTS_UNASKED:
             return False
+        if rests.can_take_out(encoded):
+            return False  # the next will differ all the same
         now = time.monotonic()
         earned = (now - self._budget_at) * _LEARNING_SHARE
         self._budget = min(self._budget + earned, _LEARNING_BURST_SECONDS)

@@ -5,8 +5,9 @@ A unit of work is what one new series with a few labels costs in a whole tier, t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 from racktel.errors import TooLarge
@@ -19,12 +20,14 @@ from racktel.system.turns import Steps
 
 if TYPE_CHECKING:  # it loads NumPy, which logs and traces do not need
     from racktel.model.layout import Frame, Layout, Selection
+    from racktel.model.varying import Varying
 
 STEP_WORK = 1500
 SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, however small
 
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
+_NATIVE_WORK = 4
 _FOLDED_KEPT = 0.4  # what is compiled for those lives for one step; only their rows stay
 _TEXT_PER_UNIT = 250
 _RECORD_BYTES_PER_UNIT = 32
@@ -42,18 +45,20 @@ class Workload:
     cuts: list[tuple[Selection, int]] = field(default_factory=list)
 
 
-_workloads: tuple[WeakKeyDictionary[Layout, Workload], ...] = (
-    WeakKeyDictionary(),
-    WeakKeyDictionary(),
-)
+class Grain(NamedTuple):
+    whole_metrics: bool  # no cut may go through a metric
+    folds: bool  # an exponential histogram becomes a classic one
 
 
-def known_workload(layout: Layout, whole_metrics: bool) -> Workload | None:
-    return _workloads[whole_metrics].get(layout)
+_workloads: defaultdict[Grain, WeakKeyDictionary[Layout, Workload]] = defaultdict(WeakKeyDictionary)
 
 
-def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
-    """With `whole_metrics`, no cut goes through a metric. Raises TooLarge."""
+def known_workload(layout: Layout, grain: Grain) -> Workload | None:
+    return _workloads[grain].get(layout)
+
+
+def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
+    """Raises TooLarge."""
     from racktel.model.layout import Selection
 
     passing = 0.0
@@ -63,9 +68,11 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
         metric = one.metric
         text = scope_text + len(metric.name) + len(str(one.attributes))
         work = point = 0.5 + text / _TEXT_PER_UNIT
-        if metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
+        if metric.kind is Kind.EXPONENTIAL_HISTOGRAM and not grain.folds:
+            work *= _NATIVE_WORK
+        elif metric.kind is Kind.EXPONENTIAL_HISTOGRAM:
             work *= _FOLDED_SAMPLES
-            passing += work * (1 - _FOLDED_KEPT) if one.rest else 0
+            passing += work * (1 - _FOLDED_KEPT)
         elif metric.kind > Kind.SUM:
             work *= one.buckets + 2
         if one.rest:
@@ -73,7 +80,7 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
         if work > _MAX_SERIES_WORK:
             raise TooLarge(f"a point of `{metric.name[:80]}` has too many buckets and labels")
         if since_cut + work > STEP_WORK and index > first:
-            if not (whole_metrics and metric == series[index - 1].metric):
+            if not (grain.whole_metrics and metric == series[index - 1].metric):
                 spans.append((first, index, since_cut))
                 first, since_cut = index, 0.0
             yield
@@ -82,12 +89,16 @@ def weighing(layout: Layout, whole_metrics: bool) -> Steps[Workload]:
     for start, end, work in [*spans, (first, len(series), since_cut)] if spans else ():
         workload.cuts.append((Selection(layout, range(start, end)), round(work)))
         yield
-    return _workloads[whole_metrics].setdefault(layout, workload)
+    return _workloads[grain].setdefault(layout, workload)
 
 
-def cut_frame(frame: Frame, workload: Workload) -> list[tuple[Chunk, int]]:
+def cut_frame(frame: Frame | Varying, workload: Workload) -> list[tuple[Chunk, int]]:
     """Frames, each with its work."""
-    return [(cut.apply(frame), work) for cut, work in workload.cuts] or [(frame, workload.work)]
+    if not workload.cuts:
+        return [(frame, workload.work)]
+    from racktel.model.varying import selected
+
+    return [(selected(frame, cut), work) for cut, work in workload.cuts]
 
 
 def cutting_records(signal: Signal, chunk: Chunk) -> Steps[list[tuple[Chunk, int]]]:

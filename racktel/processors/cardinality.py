@@ -25,7 +25,8 @@ from racktel.api import (
 from racktel.component.budget import current_claim
 from racktel.model import resource as keys
 from racktel.model.attributes import as_text
-from racktel.model.subsets import subset
+from racktel.model.subsets import subset_with_rests
+from racktel.model.varying import steadied, steady_frame
 from racktel.processors.holdings import Author, Holdings
 
 Hashes = NDArray[np.int64]
@@ -100,6 +101,7 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
     """
 
     signals = frozenset({Signal.METRICS})
+    reads_steadily = True
 
     def __init__(self, settings: CardinalitySettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -120,14 +122,15 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             self.sweep(now)
         parts, is_polled = [], current_claim() is None
         dropped: Counter[str] = Counter()
-        for resource, frame in batch.frames():
+        for resource, chunk in batch.parts:
+            frame = steady_frame(whole := steadied(chunk))
             identities = self._identities(frame.layout)
             host, part = resource.author
             is_own = is_polled and not part
             author = None if is_own else (host or peer_of(batch.origin), part)
             keep = self._admit(resource, author, identities, now)
             if keep.any():
-                parts.append((resource, subset(frame, keep)))
+                parts.append((resource, subset_with_rests(whole, keep)))
             # A marker for a series that never got through ends nothing.
             refused = np.flatnonzero(~keep & ~identities.ended).tolist()
             if refused:

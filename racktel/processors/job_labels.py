@@ -28,6 +28,7 @@ from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, s
 from racktel.jobs.node import presence
 from racktel.model.batch import Chunk, Part
 from racktel.model.resource import CLUSTER, DAOS_JOB, HOST, INSTANCE, JOB, PID, local_host_name
+from racktel.model.varying import Varying, steady_frame
 
 _MAX_HOSTS = 200_000
 _MAX_JOBS_A_HOST = 1024
@@ -119,7 +120,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             if markers:
                 ends += markers
                 renamed.add(resource)
-            if resource in renamed and _has_ended(frame_of(chunk).layout):
+            if resource in renamed and _has_ended(steady_frame(chunk).layout):
                 continue  # these series never had the new label
             parts.append((labelled, chunk))
         return batch.with_parts(ends + parts)
@@ -148,10 +149,10 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         """Its new name and, if that has changed, the markers that end all series of the old."""
         local = self._local if subject.is_local else None
         runs = None if local else self._runs.get(subject.short_host)
-        if not (local or runs or subject.jobs or isinstance(chunk, Frame)):
+        if not (local or runs or subject.jobs or isinstance(chunk, Frame | Varying)):
             subject.labelled = subject.labelled or _labelled(resource, _NO_JOBS)
             return subject.labelled, []  # a host that runs no jobs is not worth decoding
-        frame = frame_of(chunk)
+        frame = steady_frame(chunk)
         time_ns = int(frame.times[0]) if frame.items else subject.time_ns
         if local:
             jobs = local.local_jobs
@@ -222,8 +223,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
 
 
 def _is_job_report(chunk: Chunk) -> bool:
-    if isinstance(chunk, Frame):
-        return chunk.layout.scope.name == presence.SCOPE
+    if isinstance(chunk, Frame | Varying):
+        return steady_frame(chunk).layout.scope.name == presence.SCOPE
     return _SCOPE in chunk.data[:64]  # the scope's name comes first, and decoding is costly
 
 

@@ -16,6 +16,8 @@ def scope_name(chunk: Chunk) -> str:
     """The name of a scope of metrics, without decoding its points."""
     if isinstance(chunk, Frame):
         return chunk.layout.scope.name
+    if chunk.steady:
+        return chunk.steady.layout.scope.name
     try:
         for key, start, end in wire.fields(chunk.data):
             if key == wire.tag(1):

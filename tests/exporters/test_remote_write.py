@@ -38,15 +38,24 @@ def _write_request_class():
     messages = {
         "Label": [(1, "name", "string"), (2, "value", "string")],
         "Sample": [(1, "value", "double"), (2, "timestamp", "int64")],
+        "Exemplar": [(1, "labels", "*Label"), (2, "value", "double"), (3, "timestamp", "int64")],
         "Span": [(1, "offset", "sint32"), (2, "length", "uint32")],
         "Histogram": [
             (1, "count", "uint64"),
             (3, "sum", "double"),
             (4, "schema", "sint32"),
+            (6, "zeros", "uint64"),
+            (8, "negative_spans", "*Span"),
+            (9, "negative_deltas", "*sint64"),
             (11, "spans", "*Span"),
             (12, "deltas", "*sint64"),
         ],
-        "Series": [(1, "labels", "*Label"), (2, "samples", "*Sample"), (4, "native", "*Histogram")],
+        "Series": [
+            (1, "labels", "*Label"),
+            (2, "samples", "*Sample"),
+            (3, "exemplars", "*Exemplar"),
+            (4, "native", "*Histogram"),
+        ],
         "Metadata": [(1, "type", "int32"), (2, "name", "string")],
         "WriteRequest": [(1, "series", "*Series"), (3, "metadata", "*Metadata")],
     }

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from racktel.errors import BadData, TooLarge
 from racktel.model import wire
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Encoded
 from racktel.model.layout import Frame, Layout, Selection
 from racktel.model.points import points
 from racktel.model.recognise import Recogniser
@@ -16,6 +16,7 @@ from racktel.model.schema import request_class, scope_class
 from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
 from racktel.model.split import split
+from racktel.model.varying import selected, steadied, steady_frame
 from tests import otlp_data as data
 
 words = st.text('abcé\n"', max_size=4)
@@ -40,7 +41,10 @@ def point_of(required, optional=None):
     return st.fixed_dictionaries(required, optional=common | (optional or {}))
 
 
-exemplars = {"exemplars": st.just([{"asInt": 3, "timeUnixNano": 9}])}
+exemplar = st.fixed_dictionaries(
+    {"asInt": st.integers(0, 9)}, optional={"timeUnixNano": unsigned, "filteredAttributes": pairs}
+)
+exemplars = {"exemplars": st.lists(exemplar, max_size=3)}
 numbers = point_of({"asInt": st.integers(-(2**63), 2**63 - 1)}, exemplars) | point_of(
     {"asDouble": finite}
 )
@@ -58,7 +62,7 @@ histograms = st.integers(0, 3).flatmap(
 buckets = st.fixed_dictionaries({"offset": st.integers(-9, 9), "bucketCounts": st.lists(unsigned)})
 exponentials = point_of(
     {"count": unsigned, "zeroCount": unsigned, "scale": st.integers(-4, 8), "positive": buckets},
-    extremes,
+    extremes | exemplars | {"negative": buckets, "zeroThreshold": finite},
 )
 quantile = st.fixed_dictionaries({"quantile": st.floats(0, 1), "value": finite})
 summaries = point_of({"count": unsigned, "sum": finite, "quantileValues": st.lists(quantile)})
@@ -99,6 +103,27 @@ def test_a_frame_laid_out_afresh_equals_the_message_it_was_learnt_from(metrics):
 
 
 @given(scopes, st.data())
+def test_any_selection_of_a_steady_frame_has_its_exemplars_and_buckets_back(metrics, draw):
+    encoded = scope_bytes(metrics)
+    frame = Recogniser().decode(encoded)
+    chunk = steadied(Encoded(encoded, frame.items))
+    assert steady_frame(chunk).layout.can_recur
+    assert chunk.encode() is encoded
+    keep = draw.draw(st.lists(st.booleans(), min_size=frame.items, max_size=frame.items))
+    layout = steady_frame(chunk).layout
+    part = selected(chunk, Selection(layout, np.flatnonzero(keep).tolist()))
+    wanted, each = parsed(encoded), iter(keep)
+    for metric in list(wanted.metrics):
+        own = getattr(metric, metric.WhichOneof("data")).data_points
+        for at in reversed([at for at in range(len(own)) if not next(each)]):
+            del own[at]
+        if not own:
+            wanted.metrics.remove(metric)
+    assert parsed(part.encode()) == wanted
+    assert part.size >= len(part.encode())
+
+
+@given(scopes, st.data())
 def test_a_changed_byte_is_refused_or_read_as_protobuf_reads_it(metrics, draw):
     request = data.request(Signal.METRICS, metrics).SerializeToString()
     list(Batch.decode(Signal.METRICS, request).frames())
@@ -110,7 +135,12 @@ def test_a_changed_byte_is_refused_or_read_as_protobuf_reads_it(metrics, draw):
         with pytest.raises(Exception, match="Error parsing"):
             request_class(Signal.METRICS).FromString(bytes(changed))
         return
-    for _, frame in batch.frames():
+    for (_, chunk), (_, frame) in zip(batch.parts, batch.frames(), strict=True):
+        steady = steady_frame(Encoded(bytes(chunk.encode()), chunk.items))
+        assert steady.row.tolist() == frame.row.tolist()
+        assert repr([s[:-1] for s in steady.layout.series]) == repr(
+            [s[:-1] for s in frame.layout.series]
+        )
         fresh = Recogniser().decode(bytes(frame.encode()))
         assert repr(frame.layout.series) == repr(fresh.layout.series)
         assert frame.row.tolist() == fresh.row.tolist()

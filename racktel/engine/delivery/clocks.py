@@ -96,6 +96,8 @@ class Clocks:
 
 def _newest_time(chunk: Chunk) -> int:
     """0 if no point has a time."""
+    if isinstance(chunk, Encoded) and chunk.steady:
+        chunk = chunk.steady
     if isinstance(chunk, Encoded):
         found = _times_in(chunk)
         packed = bytes(found)

@@ -19,7 +19,13 @@ _LINES_PER_STEP = 100_000
 class Exposition:
     """It holds until a series comes or goes. `tables` are columns, and the resource's labels."""
 
-    def __init__(self, tables: Sequence[tuple[Mapping[str, NDArray[Any]], bytes]], longest: int):
+    def __init__(
+        self,
+        tables: Sequence[tuple[Mapping[str, NDArray[Any]], bytes]],
+        longest: int,
+        open_metrics: bool,
+    ):
+        self._open_metrics = open_metrics
         self._tables = tables
         self._step = max(1, min(_LINES_PER_CHUNK, _BYTES_PER_CHUNK // longest))
 
@@ -31,7 +37,8 @@ class Exposition:
         for span in spans:
             yield
             families |= dict.fromkeys(column[by_age[span]].tolist())
-        ranks, headers = _rank_families(families, stats)
+        ranks, ordered = _rank_families(families, stats)
+        headers = [text.family_header(family, self._open_metrics) for family in ordered]
         rank = np.empty(len(born), np.int64)
         for span in spans:
             yield
@@ -55,22 +62,37 @@ class Exposition:
     def chunks(self, timestamps: bool) -> Iterator[bytes]:
         values = self._column("value")[self._rows]
         times = self._column("time")[self._rows] // 10**6 if timestamps else None
-        starts = range(0, len(values), self._step)
-        return (self._chunk(slice(at, at + self._step), values, times) for at in starts)
+        exemplars = self._column("exemplar")[self._rows] if self._open_metrics else None
+        spans = (slice(at, at + self._step) for at in range(0, len(values), self._step))
+        return (self._chunk(span, values, times, exemplars) for span in spans)
 
-    def _chunk(self, span: slice, values: NDArray[np.float64], times: NDArray[Any] | None) -> bytes:
+    def _chunk(
+        self,
+        span: slice,
+        values: NDArray[np.float64],
+        times: NDArray[Any] | None,
+        exemplars: NDArray[Any] | None,
+    ) -> bytes:
         pieces = [b"\n"] * (4 * len(values[span]))
         pieces[0::4] = self._heads[span].tolist()
         pieces[1::4] = self._middles[span].tolist()
         pieces[2::4] = text.value_texts(values[span])
-        if times is not None:
+        if exemplars is not None:
+            ends = exemplars[span].tolist()
+            if times is not None:  # OpenMetrics has seconds
+                pairs = zip(times[span].tolist(), ends, strict=True)
+                ends = [
+                    b" %d.%03d%b" % (*divmod(ms, 1000), end) if ms else end for ms, end in pairs
+                ]
+            pieces[3::4] = ends
+        elif times is not None:
             pieces[3::4] = [b" %d\n" % ms if ms else b"\n" for ms in times[span].tolist()]
         return b"".join(pieces)
 
 
 def _rank_families(
     families: dict[Family, None], stats: Stats
-) -> tuple[dict[Family, int], list[bytes]]:
+) -> tuple[dict[Family, int], list[Family]]:
     """A name has one type in a scrape. The first to claim it wins; the others rank -1."""
     owners: dict[str, Family] = {}
     winners: dict[Family, Family] = {}
@@ -87,4 +109,4 @@ def _rank_families(
     ordered = sorted(set(winners.values()))
     place = {family: index for index, family in enumerate(ordered)}
     ranks = {family: place[winners[family]] if family in winners else -1 for family in families}
-    return ranks, [text.family_header(family) for family in ordered]
+    return ranks, ordered

@@ -2,24 +2,32 @@
 
 import struct
 from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from opentelemetry.proto.metrics.v1.metrics_pb2 import ExponentialHistogramDataPoint
 
-from racktel.formats.prometheus.write_format import STALE_MARKER
+from racktel.formats import varints
 from racktel.model import wire
 from racktel.model.layout import Frame
-from racktel.model.series import COUNT, FIRST_BUCKET, HAS_SUM, SUM
+from racktel.model.series import COUNT, FIRST_BUCKET, SUM
+from racktel.model.template import Indices, Words
 
 _FINEST_SCALE, _COARSEST_SCALE = 8, -4
 _DEFAULT_ZERO_THRESHOLD = 1e-128
 _MAX_ADDED_BUCKETS = 1024  # a sum of deltas loses resolution rather than grow without end
 _MAX_INDEX = 2**30
+_SPANS_FIELD = 8, 11  # of negative and of positive buckets; their deltas are the next field
+_DOUBLES = struct.Struct("<BQBd")  # the sum's bits and the zero threshold, each after its tag
+_SUM_TAG, _THRESHOLD_TAG = wire.tag(3, wire.FIXED64), wire.tag(5, wire.FIXED64)
+_VARINT_TAGS = [wire.tag(field, wire.VARINT) for field in (1, 4, 6, 15)]
 
 
 class Native(NamedTuple):
-    """Buckets are counts by OTLP's index."""
+    """One histogram, for adding up deltas. Buckets are counts by OTLP's index."""
 
     observations: int = 0
     total: float = 0.0
@@ -28,28 +36,6 @@ class Native(NamedTuple):
     zeros: int = 0
     negative: dict[int, int] = {}
     positive: dict[int, int] = {}
-
-    @staticmethod
-    def of(frame: Frame, index: int) -> "Native | None":
-        """None if Prometheus cannot hold the point."""
-        series = frame.layout.series[index]
-        point = ExponentialHistogramDataPoint.FromString(series.rest)
-        if point.scale < _COARSEST_SCALE or not series.optional & HAS_SUM:
-            return None
-        cells = frame.values[frame.layout.first_cell[index] :]
-        negative, positive = (
-            {side.offset + at: count for at, count in enumerate(side.bucket_counts) if count}
-            for side in (point.negative, point.positive)
-        )
-        observations, zeros = int(cells[COUNT]), int(cells[FIRST_BUCKET])
-        counted = zeros + sum(negative.values()) + sum(positive.values())
-        if counted != observations or any(abs(at) >= _MAX_INDEX for at in (*negative, *positive)):
-            return None  # the store would refuse the whole request
-        total = float(cells.view(np.float64)[SUM])
-        native = Native(
-            observations, total, point.scale, point.zero_threshold, zeros, negative, positive
-        )
-        return native._at_scale(min(point.scale, _FINEST_SCALE))
 
     def _at_scale(self, scale: int) -> "Native":
         if scale == self.scale:
@@ -81,41 +67,163 @@ class Native(NamedTuple):
     def buckets(self) -> int:
         return len(self.negative) + len(self.positive)
 
-    def encode(self, labels: bytes, time_ns: int, ended: bool) -> bytes:
-        """A TimeSeries, as a field of the request."""
-        total = struct.pack("<Q", STALE_MARKER) if ended else struct.pack("<d", self.total)
-        fields = (
-            _number(1, self.observations),
-            bytes([wire.tag(3, wire.FIXED64)]) + total,
-            _number(4, _zigzag(self.scale)),
-            bytes([wire.tag(5, wire.FIXED64)]),
-            struct.pack("<d", self.zero_threshold or _DEFAULT_ZERO_THRESHOLD),
-            _number(6, self.zeros),
-            _spans_and_deltas(8, self.negative),
-            _spans_and_deltas(11, self.positive),
-            _number(15, time_ns // 10**6),
+
+class _Buckets(NamedTuple):
+    """The filled ones, in order. Side 2n is histogram n's negative, 2n + 1 its positive."""
+
+    sides: Indices
+    places: NDArray[np.int64]  # OTLP's index
+    counts: Words
+
+    @staticmethod
+    def of(points: Sequence[ExponentialHistogramDataPoint]) -> "_Buckets":
+        pieces, rows, end = [], [], 0
+        for number, point in enumerate(points):
+            for side, found in enumerate((point.negative, point.positive), 2 * number):
+                if count := len(found.bucket_counts):
+                    # Encoded, all of it is varints: tags, an offset unless 0, a length, counts.
+                    found.DiscardUnknownFields()
+                    pieces.append(found.SerializeToString())
+                    offset = found.offset
+                    end += count + (4 if offset else 2)
+                    rows.append((side, offset, end - count, end))
+        sides, offsets, firsts, ends = np.array(rows, np.intp).reshape(-1, 4).T
+        numbers = varints.decode(b"".join(pieces))
+        filled = np.flatnonzero(numbers)
+        owners = np.searchsorted(ends, filled, "right")
+        within = filled - firsts[owners]
+        is_count = within >= 0
+        owners = owners[is_count]
+        return _Buckets(
+            sides[owners], within[is_count] + offsets[owners], numbers[filled[is_count]]
         )
-        return wire.delimited(1, labels + wire.delimited(4, b"".join(fields)))
+
+    def coarser(self, steps: NDArray[np.int64]) -> "_Buckets":
+        """`steps` has, for each histogram, how many times to halve its resolution."""
+        if not (len(self.sides) and steps.any()):
+            return self
+        places = self.places >> np.minimum(steps, 63)[self.sides >> 1]
+        firsts = np.flatnonzero(_differs(places) | _differs(self.sides))
+        return _Buckets(self.sides[firsts], places[firsts], np.add.reduceat(self.counts, firsts))
+
+    def encode(self, histograms: int) -> list[bytes]:
+        """Each histogram's spans and deltas."""
+        found = [b""] * histograms
+        if not len(self.sides):
+            return found
+        begins_side = _differs(self.sides)
+        places = self.places + 1  # Prometheus numbers a bucket by its top, OTLP by its bottom
+        gaps = places - np.where(begins_side, 0, _before(places) + 1)
+        counts = self.counts.view(np.int64)
+        deltas = varints.zigzag(counts - np.where(begins_side, 0, _before(counts)))
+        firsts = np.flatnonzero(begins_side | (gaps != 0))
+        table = np.empty((len(firsts), 6), np.uint64)  # a span, as the varints that it is made of
+        table[:, 0] = np.where(self.sides[firsts] & 1, *map(wire.tag, _SPANS_FIELD[::-1]))
+        table[:, 2], table[:, 3] = wire.tag(1, wire.VARINT), varints.zigzag(gaps[firsts])
+        table[:, 4] = wire.tag(2, wire.VARINT)
+        table[:-1, 5], table[-1, 5] = firsts[1:] - firsts[:-1], len(counts) - firsts[-1]
+        table[:, 1] = 2 + varints.sizes(table[:, 3]) + varints.sizes(table[:, 5])
+        text, edges = varints.encode(np.concatenate((table.ravel(), deltas)))
+        starts = np.flatnonzero(np.append(begins_side, True))
+        span_edges = edges[6 * np.searchsorted(firsts, starts)].tolist()
+        delta_edges = edges[table.size + starts].tolist()
+        sides = self.sides[starts[:-1]].tolist()
+        for side, (a, b), (c, d) in zip(
+            sides, pairwise(span_edges), pairwise(delta_edges), strict=True
+        ):
+            found[side >> 1] += text[a:b] + wire.delimited(_SPANS_FIELD[side & 1] + 1, text[c:d])
+        return found
 
 
-def _number(field: int, number: int) -> bytes:
-    return bytes([wire.tag(field, wire.VARINT)]) + wire.varint(number % 2**64)
+def _before(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate((numbers[:1], numbers[:-1]))
 
 
-def _zigzag(number: int) -> int:
-    return (2 * number if number >= 0 else -2 * number - 1) % 2**64
+def _differs(numbers: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """From the one before it; the first always does."""
+    found: NDArray[np.bool_] = numbers != _before(numbers)
+    found[0] = True
+    return found
 
 
-def _spans_and_deltas(field: int, buckets: dict[int, int]) -> bytes:
-    spans: list[list[int]] = []
-    deltas = bytearray()
-    expected = before = 0
-    for index, count in sorted(buckets.items()):
-        index += 1  # Prometheus numbers a bucket by its upper bound, OTLP by its lower
-        if not spans or index != expected:
-            spans.append([index - expected, 0])
-        spans[-1][1] += 1
-        deltas += wire.varint(_zigzag(count - before))
-        expected, before = index + 1, count
-    encoded = (wire.delimited(field, _number(1, _zigzag(at)) + _number(2, n)) for at, n in spans)
-    return b"".join(encoded) + (wire.delimited(field + 1, bytes(deltas)) if deltas else b"")
+class Natives(NamedTuple):
+    """Several histograms, as columns."""
+
+    observations: Words
+    totals: NDArray[np.float64]
+    scales: NDArray[np.int64]
+    zero_thresholds: list[float]
+    zeros: Words
+    buckets: _Buckets
+
+    @staticmethod
+    def of(
+        frame: Frame, indices: Indices, points: Sequence[ExponentialHistogramDataPoint]
+    ) -> tuple["Natives", NDArray[np.bool_]]:
+        """`points` are their rests. Also gives those for which a store would refuse the request."""
+        cells, values = frame.layout.first_cell[indices], frame.values
+        observations, zeros = values[cells + COUNT], values[cells + FIRST_BUCKET]
+        scales = np.array([point.scale for point in points], np.int64)
+        buckets = _Buckets.of(points)
+        owners, counted = buckets.sides >> 1, zeros.copy()
+        np.add.at(counted, owners, buckets.counts)
+        would_wrap = np.bincount(owners, buckets.counts, len(points)) + zeros >= 2**63
+        unfit = (counted != observations) | would_wrap | (scales < _COARSEST_SCALE)
+        unfit[owners[np.abs(buckets.places) >= _MAX_INDEX]] = True
+        kept = np.minimum(scales, _FINEST_SCALE)
+        totals = values[cells + SUM].view(np.float64)
+        thresholds = [point.zero_threshold for point in points]
+        buckets = buckets.coarser(scales - kept)
+        return Natives(observations, totals, kept, thresholds, zeros, buckets), unfit
+
+    @staticmethod
+    def joined(each: Sequence[Native]) -> "Natives":
+        observations, totals, scales, thresholds, zeros, _, _ = zip(*each, strict=True)
+        rows = [
+            (side, place, count % 2**63)
+            for number, one in enumerate(each)
+            for side, counts in enumerate((one.negative, one.positive), 2 * number)
+            for place, count in sorted(counts.items())
+        ]
+        sides, places, counts = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+        return Natives(
+            np.array([count % 2**63 for count in observations], np.uint64),
+            np.array(totals),
+            np.array(scales),
+            list(thresholds),
+            np.array([count % 2**63 for count in zeros], np.uint64),
+            _Buckets(sides, places, counts.view(np.uint64)),
+        )
+
+    def each(self) -> list[Native]:
+        sides: list[dict[int, int]] = [{} for _ in range(2 * len(self.totals))]
+        for side, place, count in zip(*(column.tolist() for column in self.buckets), strict=True):
+            sides[side][place] = count
+        columns = self.observations.tolist(), self.totals.tolist(), self.scales.tolist()
+        others = self.zero_thresholds, self.zeros.tolist(), sides[::2], sides[1::2]
+        return list(map(Native, *columns, *others))
+
+    def encode(self, times_ns: Words) -> list[bytes]:
+        """Each as a TimeSeries's field."""
+        count = len(self.totals)
+        table = np.empty((count, 8), np.uint64)
+        table[:, ::2] = _VARINT_TAGS
+        table[:, 1], table[:, 3] = self.observations, varints.zigzag(self.scales)
+        table[:, 5], table[:, 7] = self.zeros, times_ns // np.uint64(10**6)
+        text, edges = varints.encode(table.ravel())
+        pack, totals = _DOUBLES.pack, self.totals.view(np.uint64).tolist()
+        return [
+            wire.delimited(
+                4,
+                text[start:end]
+                + pack(_SUM_TAG, total, _THRESHOLD_TAG, threshold or _DEFAULT_ZERO_THRESHOLD)
+                + buckets,
+            )
+            for (start, end), total, threshold, buckets in zip(
+                pairwise(edges[::8].tolist()),
+                totals,
+                self.zero_thresholds,
+                self.buckets.encode(count),
+                strict=True,
+            )
+        ]

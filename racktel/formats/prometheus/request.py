@@ -33,7 +33,7 @@ class SampleRun(NamedTuple):
     points: Indices | Sequence[int | None]
     times_ns: Words | Sequence[int]
     written: Written | None
-    series: bytes = b""  # of a sample that no template covers
+    series: Sequence[bytes] = ()  # of each sample, if they are not numbers from a template
 
 
 class Request(WriteRequest):
@@ -46,10 +46,15 @@ class Request(WriteRequest):
         self.left_out: list[tuple[int, Iterable[int], str]] = []  # frame, its points, reason
         self.families: set[bytes] = set()
         self.runs: list[SampleRun] = []
-        self.others: list[SampleRun | None] = []  # for each encoded field; None for metadata
+        self.others: list[SampleRun | None] = []  # for the encoded fields; None for metadata
+        self.exemplars: list[
+            bytes | bytearray
+        ] = []  # TimeSeries that follow in a request of their own
+        self.exemplar_bytes = 0
 
-    def add_other(self, field: bytes, run: SampleRun | None) -> None:
-        self.add_encoded(field)
+    def add_other(self, fields: Iterable[bytes], run: SampleRun | None) -> None:
+        for field in fields:
+            self.add_encoded(field)
         self.others.append(run)
 
     def rows(self) -> list[Row]:
@@ -60,8 +65,8 @@ class Request(WriteRequest):
                 next(fields)
                 continue
             points, times = np.asarray(run.points).tolist(), np.asarray(run.times_ns).tolist()
-            for point, time_ns, field in zip(points, times, fields, strict=False):
-                series = run.series or field[:-SAMPLE_BYTES]
+            for at, (point, time_ns, field) in enumerate(zip(points, times, fields, strict=False)):
+                series = run.series[at] if run.series else field[:-SAMPLE_BYTES]
                 place = run.frame, point, run.sender, number
                 rows.append(Row(field, series, time_ns // 10**6, *place, run.written))
         return rows

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels, beside
 from racktel.formats.prometheus import text
 from racktel.formats.prometheus.deltas import Deltas, SeenDeltas
+from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars
 from racktel.formats.prometheus.exposition import Exposition
 from racktel.formats.prometheus.shares import Author, Shares
 from racktel.formats.samples import Compiled, compile_samples, info_layout
@@ -25,6 +27,7 @@ from racktel.model.layout import Frame, Layout, PerLayout
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.model.template import Indices, Words
+from racktel.model.varying import Varying, rests_of, steadied, steady_frame
 from racktel.system.turns import Steps, finish
 
 # Labels can be of any length, so a limit on series alone would not bound memory or a scrape.
@@ -70,8 +73,16 @@ class _Group(NamedTuple):
 class _Plan:
     def __init__(self, layout: Layout, labeller: Labeller) -> None:
         self.compiled = compile_samples(layout, labeller)
+        self._labeller = labeller
+        self._exemplars: ExemplarPlan | None = None
         self._shared: BoundedCache[frozenset[str], set[tuple[str, str]]] = BoundedCache(16)
         self._groups: BoundedCache[tuple[frozenset[str], Labels], list[_Group]] = BoundedCache(32)
+
+    def exemplars(self, layout: Layout, rests: Sequence[bytes]) -> list[Exemplars]:
+        if self._exemplars is None:
+            owners = self.compiled.values.series
+            self._exemplars = ExemplarPlan(layout, owners, self._labeller, folded=True)
+        return list(self._exemplars.read(rests))
 
     def groups(self, resource: ResourceLabels) -> Iterator[tuple[Labels, _Lines]]:
         names = resource.names
@@ -113,12 +124,14 @@ class _Plan:
 class _Table:
     """The series that share one set of resource labels."""
 
-    def __init__(self, labels: Labels, author: Author) -> None:
+    def __init__(self, labels: Labels, author: Author, with_exemplars: bool) -> None:
         self.author = author
         self.deltas = SeenDeltas()
         self._behind = 0, 0.0  # the time of the last data that was not the newest, and when it came
         self.middle = text.line_middle(labels)
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
+        if with_exemplars:
+            self.columns["exemplar"] = np.empty(0, object)  # the end of its line
         self.rows: WeakKeyDictionary[_Lines, Indices] = WeakKeyDictionary()
         self.longest_line = 0
 
@@ -144,12 +157,22 @@ class _Table:
             "id": lines.ids[new],
             "born": births + order,
             "seen": -np.inf,
+            "exemplar": b"\n",
         }
         added |= {"head": lines.heads[new], "family": lines.families[new], "value": 0, "time": 0}
         self.columns = {n: np.insert(c, places, added[n]) for n, c in self.columns.items()}
         longest = max(map(len, added["head"].tolist())) + len(self.middle)
         self.longest_line = max(self.longest_line, longest)
         self.rows.clear()
+
+    def note_exemplars(self, rows: Indices, found: Exemplars) -> None:
+        """A line shows one, the last to come. `rows` has the row of each sample, or -1."""
+        newest = {row: at for at, row in enumerate(rows[found.samples].tolist()) if row >= 0}
+        values, times = found.values.tolist(), found.times.tolist()
+        for row, at in newest.items():
+            if text.takes_exemplars(self.columns["family"][row]):
+                ending = text.exemplar_text(found.pairs(at), values[at], times[at])
+                self.columns["exemplar"][row] = ending
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         self.columns = {name: column[wanted] for name, column in self.columns.items()}
@@ -191,7 +214,15 @@ class _Arrival(NamedTuple):
 
 
 class SeriesStore:
-    def __init__(self, labeller: Labeller, stats: Stats, expiry: float, max_series: int) -> None:
+    def __init__(
+        self,
+        labeller: Labeller,
+        stats: Stats,
+        expiry: float,
+        max_series: int,
+        exemplars: bool = False,
+    ) -> None:
+        self._with_exemplars = exemplars
         self._labeller = labeller
         self._stats = stats
         self._expiry = expiry
@@ -201,7 +232,7 @@ class SeriesStore:
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
-        self._exposition: Exposition | None = None
+        self._expositions: dict[bool, Exposition] = {}  # by whether it is OpenMetrics
         self._changes = 0
         self._expired_at = 0.0
         self._births = 0
@@ -215,16 +246,16 @@ class SeriesStore:
         if now - self._expired_at > self._expiry:  # the owner normally does it sooner, in steps
             finish(self.expire(now))
         refused: list[Rejected] = []
-        for resource, frame in batch.frames():
+        for resource, chunk in batch.parts:
             host, part = resource.author
             author = host or peer_of(batch.origin), part
             arrival = _Arrival(author, sender_of(resource, batch.origin), now, refused)
-            self._update(resource, frame, arrival)
+            self._update(resource, steadied(chunk), arrival)
         return Rejected(sum(r.items for r in refused), refused[-1].message) if refused else None
 
-    def _update(self, resource: Resource, frame: Frame, arrival: _Arrival) -> None:
-        labels = self._labeller.of_resource(resource)
-        lost = self._record(labels, frame, arrival)
+    def _update(self, resource: Resource, chunk: Frame | Varying, arrival: _Arrival) -> None:
+        labels, frame = self._labeller.of_resource(resource), steady_frame(chunk)
+        lost = self._record(labels, frame, rests_of(chunk), arrival)
         for (reason, why), points in lost.items():
             self._stats.drop(reason, Signal.METRICS, points, why, arrival.sender)
             arrival.refused.append(Rejected(points, f"not served at /metrics: {why}"))
@@ -234,23 +265,25 @@ class SeriesStore:
                 weight = 4000 + 4 * len(resource.fields)
                 layout = self._info.put(labels.info, info_layout(labels.info), weight)
             info = layout.frame(np.ones(1, np.uint64), int(frame.times[0]))
-            self._record(labels, info, arrival)
+            self._record(labels, info, (), arrival)
 
     def _record(
-        self, resource: ResourceLabels, frame: Frame, arrival: _Arrival
+        self, resource: ResourceLabels, frame: Frame, rests: Sequence[bytes], arrival: _Arrival
     ) -> dict[tuple[str, str], int]:
         """Returns the number of points lost, by reason and explanation."""
         layout, lost = frame.layout, Counter[tuple[str, str]]()
-        # A kept plan would live as long as the request, and is several times the size of its rows.
-        plan = self._plans(layout) if layout.can_recur else _Plan(layout, self._labeller)
+        # A plan is several times the size of its rows, which are many for a folded histogram.
+        is_worth_keeping = layout.can_recur and not layout.has_exponentials
+        plan = self._plans(layout) if is_worth_keeping else _Plan(layout, self._labeller)
         if unusable := plan.compiled.unusable:
             why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
             lost["untranslatable", why] = unusable
-        values = plan.compiled.values.of(frame)
+        values = plan.compiled.values.of(frame, rests)
+        exemplars = plan.exemplars(layout, rests) if rests and self._with_exemplars else []
         for labels, lines in plan.groups(resource):
             table = self._tables.get(labels)
             if table is None:
-                table = _Table(labels, arrival.author)
+                table = _Table(labels, arrival.author, self._with_exemplars)
             rows = table.rows.get(lines)
             usable: Any = slice(None)
             if rows is None:
@@ -263,6 +296,8 @@ class SeriesStore:
             if late := self._write(table, rows[usable], lines, usable, chosen, frame, arrival):
                 why = "a newer delta of the series came first, so these may be repeats"
                 lost["late_delta", why] += late
+            for found in exemplars:
+                table.note_exemplars(rows, found.among(lines.chosen))
         return lost
 
     def _write(
@@ -335,7 +370,7 @@ class SeriesStore:
     def _account(self, author: Author, series: int, text_bytes: int) -> None:
         self._series.add(author, series)
         self._text.add(author, text_bytes)
-        self._exposition = None
+        self._expositions = {}
         self._changes += 1
 
     def _make_room(self, shares: Shares, author: Author, wanted: int, now: float) -> bool:
@@ -378,17 +413,22 @@ class SeriesStore:
         """The text in chunks. It is a snapshot: updates between chunks do not disturb it."""
         return finish(self.render_in_steps(now, timestamps))
 
-    def render_in_steps(self, now: float, timestamps: bool) -> Steps[Iterator[bytes]]:
+    def render_in_steps(
+        self, now: float, timestamps: bool, open_metrics: bool = False
+    ) -> Steps[Iterator[bytes]]:
+        """`open_metrics` is for a store with `exemplars`."""
         yield from self.expire(now)
+        ending = [b"# EOF\n"] if open_metrics else []
         if not (tables := self._tables.values()):
-            return iter(())
-        if (exposition := self._exposition) is None:
+            return iter(ending)
+        if (exposition := self._expositions.get(open_metrics)) is None:
             changes, longest = self._changes, max(table.longest_line for table in tables)
-            exposition = Exposition([(table.columns, table.middle) for table in tables], longest)
+            columns = [(table.columns, table.middle) for table in tables]
+            exposition = Exposition(columns, longest, open_metrics)
             yield from exposition.arrange(self._stats)
             if changes == self._changes:
-                self._exposition = exposition
-        return exposition.chunks(timestamps)
+                self._expositions[open_metrics] = exposition
+        return chain(exposition.chunks(timestamps), ending)
 
 
 def render_batch(batch: Batch) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from racktel.formats.labels import Labels
 from racktel.formats.names import LEGACY_METRIC_NAME
 from racktel.formats.samples import Family, Sample, format_bound
 
+_TOTAL = "_total"
 _LEGACY_LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 
 
@@ -27,9 +28,26 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def family_header(family: Family) -> bytes:
-    name = family.name if LEGACY_METRIC_NAME.fullmatch(family.name) else _quoted(family.name)
-    return _encoded(f"# HELP {name} {_escaped(family.help)}\n# TYPE {name} {family.type}\n")
+def family_header(family: Family, open_metrics: bool = False) -> bytes:
+    name, kind, help = family.name, family.type, _escaped(family.help)
+    if open_metrics:
+        help = help.replace('"', '\\"')
+        if kind == "counter":
+            name, kind = (
+                (name[: -len(_TOTAL)], kind) if takes_exemplars(family) else (name, "unknown")
+            )
+    name = name if LEGACY_METRIC_NAME.fullmatch(name) else _quoted(name)
+    return _encoded(f"# HELP {name} {help}\n# TYPE {name} {kind}\n")
+
+
+def takes_exemplars(family: Family) -> bool:
+    """OpenMetrics knows a counter by its suffix, and an exemplar on another fails the scrape."""
+    return family.type == "histogram" or family.name[1:].endswith(_TOTAL)
+
+
+def exemplar_text(labels: Labels, value: float, time_ns: int) -> bytes:
+    """The end of a sample's line."""
+    return _encoded(f" # {{{','.join(map(_pair_text, labels))}}} {value!r} {time_ns / 1e9:.3f}\n")
 
 
 def _pair_text(pair: tuple[str, str]) -> str:

@@ -8,8 +8,8 @@ Lengths and times are varints padded to a fixed width, so arrays fill them in fo
 import struct
 import sys
 from bisect import bisect
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
 from racktel.formats.labels import Labels
+from racktel.formats.prometheus.exemplars import SPAN_BYTES, TRACE_BYTES, Exemplars
 from racktel.formats.samples import Family, Sample
 from racktel.model import wire
-from racktel.model.template import Words, words_at_every_byte
+from racktel.model.template import Indices, Words, words_at_every_byte
 
 STALE_MARKER = 0x7FF0_0000_0000_0002  # the bits of the NaN that ends a series
 
@@ -34,6 +35,17 @@ _pieces: BoundedCache[bytes, bytes] = BoundedCache(16 * 2**20)
 
 def encode_label(name: str, value: str) -> bytes:
     return wire.delimited(1, wire.text(1, name) + wire.text(2, value))
+
+
+_SPAN_DIGITS, _TRACE_DIGITS = 2 * SPAN_BYTES, 2 * TRACE_BYTES
+_ID_LABELS = np.frombuffer(
+    encode_label("span_id", "#" * _SPAN_DIGITS) + encode_label("trace_id", "#" * _TRACE_DIGITS),
+    np.uint8,
+)
+_DIGITS_AT = np.flatnonzero(_ID_LABELS == ord("#"))
+# An Exemplar with those labels begins with as many bytes as a Sample has, so it can take its place.
+_EXEMPLAR_START = int.from_bytes([0x1A, len(_TAIL) - 2 + len(_ID_LABELS), 0x11], "little")
+MAX_EXEMPLAR_BYTES = 1000
 
 
 def encode_labels(labels: Labels) -> bytes:
@@ -61,6 +73,28 @@ def _padded_varints(numbers: Words, width: int) -> Words:
     for place in range(width):
         spread |= (numbers & np.uint64(127 << 7 * place)) << np.uint64(place)
     return spread
+
+
+def _fill_lengths(body: bytearray, lengths: Indices) -> Indices:
+    """Of the TimeSeries with which `body` begins. Returns where each ends."""
+    ends = np.cumsum(lengths)
+    quads: NDArray[Any] = np.ndarray((len(body) - 3,), "<u4", body, 0, (1,))
+    quads[ends - lengths + 1] = _padded_varints((lengths - len(_HEAD)).view(np.uint64), 4)
+    return ends
+
+
+def _fill_numbers(
+    body: bytearray, ends: Indices, values: NDArray[np.float64], times_ns: Words, time_field: int
+) -> None:
+    words, tag = words_at_every_byte(body), np.uint64(wire.tag(time_field, wire.VARINT))
+    words[ends - 16] = values.view(np.uint64)
+    words[ends - 8] = _padded_varints(times_ns // np.uint64(10**6), 7) << np.uint64(8) | tag
+
+
+def _encode_exemplar(found: Exemplars, row: int) -> bytes:
+    numbers = struct.pack("<cdc", b"\x11", found.values[row], b"\x18")
+    time_ms = wire.varint(int(found.times[row]) // 10**6)
+    return wire.delimited(3, encode_labels(found.pairs(row)) + numbers + time_ms)
 
 
 class SeriesTemplate:
@@ -95,6 +129,37 @@ class SeriesTemplate:
         for gap, span in enumerate(self._spans):
             pieces[2 * gap + 1 :: self._stride] = [b"".join(labels[span])] * (end - start)
         return pieces
+
+    def labels(self, labels: Sequence[bytes], rows: Sequence[int]) -> list[bytes]:
+        """All the labels of some samples, for a TimeSeries that holds something else."""
+        inner, columns = slice(len(_HEAD), -len(_TAIL)), self._columns(labels, rows)
+        return [b"".join(pieces)[inner] for pieces in zip(*columns, strict=False)]
+
+    def exemplars(self, labels: Sequence[bytes], found: Exemplars) -> bytes | bytearray:
+        """A TimeSeries for each, with the labels of its sample."""
+        rows = found.samples.tolist()
+        if not found.have_only_ids:
+            return b"".join(
+                wire.delimited(1, own + _encode_exemplar(found, row))
+                for row, own in enumerate(self.labels(labels, rows))
+            )
+        ids = np.tile(_ID_LABELS, (len(rows), 1))
+        digits = np.frombuffer(found.labels.tobytes().hex().encode(), np.uint8)
+        ids[:, _DIGITS_AT] = digits.reshape(len(rows), -1)
+        columns = *self._columns(labels, rows), ids.view(f"V{len(_ID_LABELS)}").ravel().tolist()
+        body = bytearray().join(chain.from_iterable(zip(*columns, strict=False)))
+        lengths = self.lengths[found.samples] + np.int64(sum(map(len, labels)) + len(_ID_LABELS))
+        tails = _fill_lengths(body, lengths) - len(_ID_LABELS)
+        words_at_every_byte(body)[tails - len(_TAIL)] = _EXEMPLAR_START
+        _fill_numbers(body, tails, found.values, found.times, time_field=3)
+        return body
+
+    def _columns(self, labels: Sequence[bytes], rows: Sequence[int]) -> list[Iterable[bytes]]:
+        own, stride = self._pieces, self._stride
+        columns: list[Iterable[bytes]] = [[own[row * stride] for row in rows]]
+        for gap, span in enumerate(self._spans, 1):
+            columns += repeat(b"".join(labels[span])), [own[row * stride + 2 * gap] for row in rows]
+        return columns
 
 
 class WriteRequest:
@@ -158,11 +223,6 @@ class WriteRequest:
             return body
         counts = list(map(len, self._lengths))
         lengths = np.repeat(self._resource_bytes, counts) + np.concatenate(self._lengths)
-        ends = np.cumsum(lengths)
-        quads: NDArray[Any] = np.ndarray((len(body) - 3,), "<u4", body, 0, (1,))
-        quads[ends - lengths + 1] = _padded_varints((lengths - len(_HEAD)).view(np.uint64), 4)
-        words = words_at_every_byte(body)
-        words[ends - 16] = np.concatenate(self._values).view(np.uint64)
-        milliseconds = np.concatenate(self._times) // np.uint64(10**6)
-        words[ends - 8] = _padded_varints(milliseconds, 7) << np.uint64(8) | np.uint64(0x10)
+        values, times = np.concatenate(self._values), np.concatenate(self._times)
+        _fill_numbers(body, _fill_lengths(body, lengths), values, times, time_field=2)
         return body

@@ -2,114 +2,40 @@
 
 import time
 import zlib
-from collections.abc import Generator, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from bisect import bisect
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from opentelemetry.proto.metrics.v1.metrics_pb2 import ExponentialHistogramDataPoint
 
 from racktel.caching import BoundedCache
-from racktel.formats.labels import Labeller, Labels, beside
+from racktel.formats.labels import Labeller
 from racktel.formats.prometheus import write_format
 from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
-from racktel.formats.prometheus.history import SampleHistory, SeriesSet, Written
-from racktel.formats.prometheus.native import Native
+from racktel.formats.prometheus.exemplars import Exemplars
+from racktel.formats.prometheus.history import SampleHistory, Written
+from racktel.formats.prometheus.native import Natives
 from racktel.formats.prometheus.request import Request, SampleRun
 from racktel.formats.prometheus.totals import Totals
 from racktel.formats.prometheus.write_format import (
+    MAX_EXEMPLAR_BYTES,
     STALE_MARKER,
-    SeriesTemplate,
     encode_label,
 )
-from racktel.formats.samples import Compiled, compile_samples, partition
-from racktel.model.layout import Frame, Layout, PerLayout, Selection
+from racktel.formats.prometheus.write_plan import EncodedLabels, Group, Plan
+from racktel.model import wire
+from racktel.model.layout import Frame, PerLayout, Selection
 from racktel.model.resource import Resource
-from racktel.model.series import Kind
-from racktel.model.template import Indices, Words
+from racktel.model.template import Words
+from racktel.model.varying import Varying, rests_of, selected, steady_frame
 
 MAX_RESOURCE_LABEL_BYTES = 16 * 2**10  # they are repeated in each series
 _INFO_EVERY_NS = 60 * 10**9
+_NATIVE_OWNER = hash("native")  # their history is kept apart from that of numbers
 _TOTALS_IDLE_SECONDS = 2 * 86400  # a daily job's deltas must still add up
-_ONE_SERIES = SeriesSet(np.zeros(1, np.int64))
-
-
-class EncodedLabels(NamedTuple):
-    """A resource's labels."""
-
-    labels: Labels
-    names: tuple[str, ...]
-    encoded: tuple[bytes, ...]
-    info: bytes  # all labels of its target_info, if it has one
-    size: int
-    lane: int  # equal for resources that could share a series
-
-
-class _Group:
-    """Samples of one layout that take the same resource labels; no series is in it twice."""
-
-    def __init__(
-        self, compiled: Compiled, chosen: Indices, clashing: Labels, names: tuple[str, ...]
-    ) -> None:
-        samples = [compiled.samples[i] for i in chosen.tolist()]
-        self.clashing = clashing
-        if clashing:
-            own = {name for sample in samples for name, _ in sample.labels}
-            renamed = {f"resource_{name}" for name, _ in clashing}
-            names = tuple(sorted((renamed | set(names)) - own))
-        self.names = names
-        self.template = SeriesTemplate(samples, names)
-        whole = len(samples) == len(compiled.samples)
-        self.chosen: Indices | slice = slice(None) if whole else chosen
-        self.series = compiled.values.series[self.chosen]
-        self.ended = np.flatnonzero(compiled.values.ended[chosen])
-        self.delta = np.flatnonzero(compiled.values.delta[chosen] & ~compiled.values.ended[chosen])
-        self.ids = SeriesSet(np.array([hash(sample[1:]) for sample in samples], np.int64))
-        self.delta_ids = self.ids.ids[self.delta]
-        self.clash_hash = hash(clashing)
-        self.is_new = True
-
-    def labels(self, target: EncodedLabels) -> tuple[bytes, ...]:
-        if not self.clashing:
-            return target.encoded
-        left = dict(beside(target.labels, self.clashing))
-        return tuple(encode_label(n, left[n]) if n in left else b"" for n in self.names)
-
-
-class _Plan:
-    """What is kept of a layout: arrays and shared pieces, but no object for each sample."""
-
-    def __init__(self, layout: Layout, names: tuple[str, ...], writer: "Writer") -> None:
-        compiled = compile_samples(layout, writer.labeller, fold=not writer.native_histograms)
-        self.values = compiled.values
-        self.unusable = compiled.unusable
-        groups = partition(compiled.samples, frozenset(names))
-        self.groups = [_Group(compiled, chosen, clashing, names) for clashing, chosen in groups]
-        self.native = [
-            index
-            for index, series in enumerate(layout.series)
-            if writer.native_histograms and series.metric.kind is Kind.EXPONENTIAL_HISTOGRAM
-        ]
-        families = {sample.family for sample in compiled.samples} if writer.metadata else ()
-        self.metadata = tuple(map(write_format.encode_metadata, families))
-        self.alive = next((i for i, one in enumerate(layout.series) if not one.ended), None)
-        self._repeats = _repeats(layout) if len(groups) > 1 or self.native else None
-
-    def is_ordered(self, frame: Frame) -> bool:
-        if self._repeats is None:
-            return True
-        earlier, later = frame.times[self._repeats]
-        return bool((earlier <= later).all())
-
-
-def _repeats(layout: Layout) -> Indices | None:
-    """Two rows: points that are followed by another of their series, and those others."""
-    last: dict[Hashable, int] = {}
-    pairs = []
-    for index, series in enumerate(layout.series):
-        if series[:2] in last:
-            pairs.append((last[series[:2]], index))
-        last[series[:2]] = index
-    return np.array(pairs, np.intp).T if pairs else None
 
 
 class _Draft:
@@ -144,9 +70,10 @@ class Writer:
         self.labeller = labeller
         self.native_histograms = native_histograms
         self.metadata = metadata
+        self.exemplars = True
         self._max_bytes = max_bytes
         self._target_info = target_info
-        self._plans: PerLayout[BoundedCache[tuple[str, ...], _Plan]]
+        self._plans: PerLayout[BoundedCache[tuple[str, ...], Plan]]
         self._plans = PerLayout(lambda _: BoundedCache(16))
         self._targets: BoundedCache[Resource, EncodedLabels] = BoundedCache(128 * 2**20)
         self._kept: BoundedCache[Hashable, Any]
@@ -175,7 +102,7 @@ class Writer:
         return self._targets.put(resource, target, 1200 + 6 * size + len(described))
 
     def requests(
-        self, frames: Iterable[tuple[EncodedLabels, Frame]], pauses: bool = False
+        self, frames: Iterable[tuple[EncodedLabels, Frame | Varying]], pauses: bool = False
     ) -> Generator[Request | None, None, None]:
         """Ask for the next request only when the store has answered the last; otherwise close.
 
@@ -193,25 +120,30 @@ class Writer:
             draft.request.forget()
             raise
 
-    def _add_frame(self, draft: _Draft, frame: Frame) -> Iterator[Request]:
-        plan, frame = self._prepare(draft.target, frame)
-        values = plan.values.of(frame)
-        share = (frame.items - plan.unusable - len(plan.native)) / max(len(values), 1)
-        for group in plan.groups:
-            yield from self._add_group(draft, group, frame, values[group.chosen], share)
-        for index in plan.native:
-            if draft.request.size >= self._max_bytes:
-                yield from draft.hand_over()
-            if reason := self._add_native(draft, frame, index):
-                draft.leave_out([index], reason)
+    def _add_frame(self, draft: _Draft, chunk: Frame | Varying) -> Iterator[Request]:
+        plan, frame, rests = self._prepare(draft.target, chunk)
+        has_exemplars = rests and self.exemplars
+        if plan.groups:
+            values = plan.values.of(frame, rests)
+            share = plan.classic_points / len(values)
+            exemplars = plan.exemplars(frame.layout, rests, False) if has_exemplars else []
+            for group in plan.groups:
+                if (yield from self._add_group(draft, group, frame, values[group.chosen], share)):
+                    yield from self._add_exemplars(draft, group, exemplars)
+        if plan.natives:
+            exemplars = plan.exemplars(frame.layout, rests, True) if has_exemplars else []
+            for group in plan.natives:
+                if (yield from self._add_natives(draft, group, frame, rests)):
+                    yield from self._add_exemplars(draft, group, exemplars)
         self._describe(draft, plan, frame)
         if plan.unusable:  # which they are is not kept, so they get numbers of their own
             draft.leave_out(range(-plan.unusable, 0), "untranslatable")
         draft.request.finished.append(draft.frame)
 
     def _add_group(
-        self, draft: _Draft, group: _Group, frame: Frame, values: NDArray[np.float64], share: float
-    ) -> Iterator[Request]:
+        self, draft: _Draft, group: Group, frame: Frame, values: NDArray[np.float64], share: float
+    ) -> Generator[Request, None, bool]:
+        """Returns whether any of its samples is new to the store."""
         target, times = draft.target, frame.times[group.series]
         labels, owner = group.labels(target), target.lane ^ group.clash_hash
         if len(rows := group.delta):
@@ -240,9 +172,24 @@ class Writer:
         if written and spans:
             self._history.add(owner, written, group.is_new)
             group.is_new = False
+        return bool(written and spans)
+
+    def _add_exemplars(
+        self, draft: _Draft, group: Group, exemplars: list[Exemplars]
+    ) -> Iterator[Request]:
+        for of_frame in exemplars:
+            found, labels = of_frame.among(group.chosen), group.labels(draft.target)
+            longest = int(group.template.lengths.max()) + sum(map(len, labels)) + MAX_EXEMPLAR_BYTES
+            step = max(self._max_bytes // longest, 1)
+            for first in range(0, len(found.samples), step):
+                fields = group.template.exemplars(labels, found.take(slice(first, first + step)))
+                if draft.request.exemplar_bytes + len(fields) > self._max_bytes:
+                    yield from draft.hand_over()
+                draft.request.exemplars.append(fields)
+                draft.request.exemplar_bytes += len(fields)
 
     def _compare(
-        self, owner: int, group: _Group, values: NDArray[np.float64], times: Words
+        self, owner: int, group: Group, values: NDArray[np.float64], times: Words
     ) -> tuple[Written | None, Mask | None]:
         """None for samples that the store has, and those that would be a time's second value."""
         written = Written.of(group.ids, values, times)
@@ -258,69 +205,105 @@ class Writer:
         taken[group.delta] = False  # a total has a time of its own, so this one is the same again
         return written, taken if taken.any() else None
 
-    def _prepare(self, target: EncodedLabels, frame: Frame) -> tuple[_Plan, Frame]:
-        """The frame with a time for each point and each series in order, and its plan."""
+    def _prepare(
+        self, target: EncodedLabels, chunk: Frame | Varying
+    ) -> tuple[Plan, Frame, Sequence[bytes]]:
+        """A plan, the frame with a time for each point and each series in order, and its rests."""
+        frame = steady_frame(chunk)
         if not frame.times.all():
             times = np.where(frame.times, frame.times, np.uint64(time.time_ns()))
             frame = frame.layout.frame(frame.values, times, frame.starts)
+            chunk = Varying(frame, chunk.rests) if isinstance(chunk, Varying) else frame
         plans = self._plans(frame.layout)
         plan = plans.get(target.names)
         if plan is None:
-            plan = plans.put(target.names, _Plan(frame.layout, target.names, self))
+            wanted = self.labeller, self.native_histograms, self.metadata
+            plan = plans.put(target.names, Plan(frame.layout, target.names, *wanted))
         if plan.is_ordered(frame):
-            return plan, frame
+            return plan, frame, rests_of(chunk)
         order = np.argsort(frame.times, kind="stable").tolist()
-        return self._prepare(target, Selection(frame.layout, order).apply(frame))
+        return self._prepare(target, selected(chunk, Selection(frame.layout, order)))
 
-    def _describe(self, draft: _Draft, plan: _Plan, frame: Frame) -> None:
+    def _describe(self, draft: _Draft, plan: Plan, frame: Frame) -> None:
         request, target = draft.request, draft.target
         if target.info and plan.alive is not None:
             time_ns = int(frame.times[plan.alive])
             if draft.totals.is_due(target.info, time_ns, _INFO_EVERY_NS):
-                run = SampleRun(draft.frame, target.lane, [None], [time_ns], None, target.info)
-                request.add_other(write_format.encode_series(target.info, 1, time_ns), run)
+                run = SampleRun(draft.frame, target.lane, [None], [time_ns], None, [target.info])
+                request.add_other([write_format.encode_series(target.info, 1, time_ns)], run)
         for family in plan.metadata:
             if family not in request.families:
                 request.families.add(family)
-                request.add_other(family, None)
+                request.add_other([family], None)
 
-    def _add_native(self, draft: _Draft, frame: Frame, index: int) -> str:
-        """Returns the reason if it is left out."""
-        request, target = draft.request, draft.target
-        series, time_ns = frame.layout.series[index], int(frame.times[index])
-        name = self.labeller.naming.metric(series.metric)
-        native = Native() if series.ended else Native.of(frame, index)
-        if native is None or not name:
-            return "untranslatable"
-        own = self.labeller.of_attributes(series.attributes)
-        own |= self.labeller.of_scope(frame.layout.scope) | {"__name__": name}
-        clashing = tuple(pair for pair in own.items() if pair[0] in target.names)
-        labels = write_format.encode_labels(
-            tuple((dict(beside(target.labels, clashing)) | own).items())
-        )
-        if series.metric.delta and not series.ended:
-            start = int(frame.starts[index])
-            mark = hash(native.encode(b"%d %d" % (start, time_ns), 0, False)) % 2**64
-            delta = Deltas(np.array([mark], np.uint64), frame.times[[index]], np.array([start > 0]))
-            native, time_ns, is_late = draft.totals.add_native(labels, native, delta)
-            if is_late:
-                return "late_delta"
-        while True:
-            field, time_ms = native.encode(labels, time_ns, series.ended), time_ns // 10**6
-            written = Written(_ONE_SERIES, time_ms, time_ms, None, zlib.crc32(field))
-            if not (earlier := self._history.overlapping(hash(labels), written)):
-                break
-            if self._history.is_repeat(written, earlier):
-                return ""
-            if not series.ended:
-                return "duplicate"
-            time_ns += 10**6
-        self._history.add(hash(labels), written, False)
-        request.add_other(
-            field, SampleRun(draft.frame, target.lane, [index], [time_ns], written, labels)
-        )
-        request.points += 1
-        return ""
+    def _add_natives(
+        self, draft: _Draft, group: Group, frame: Frame, rests: Sequence[bytes]
+    ) -> Generator[Request, None, bool]:
+        """As `_add_group`."""
+        target, indices, times = draft.target, group.series, frame.times[group.series]
+        parse = ExponentialHistogramDataPoint.FromString
+        points = [parse(rests[index] if rests else b"") for index in indices.tolist()]
+        for row in group.ended.tolist():
+            points[row].Clear()
+        natives, left_out = Natives.of(frame, indices, points)
+        if len(ended := group.ended):
+            left_out[ended], natives.observations[ended], natives.zeros[ended] = False, 0, 0
+        if left_out.any():
+            draft.leave_out(indices[left_out], "untranslatable")
+        labels = group.template.labels(group.labels(target), range(len(points)))
+        if len(group.delta):
+            natives = _added_up(draft, group, frame, natives, labels, times, left_out)
+        natives.totals.view(np.uint64)[ended] = STALE_MARKER
+        fields = natives.encode(times)
+        owner = target.lane ^ group.clash_hash ^ _NATIVE_OWNER
+        marks = np.array([*map(zlib.crc32, fields)], np.float64)
+        written, taken = self._compare(owner, group, marks, times)
+        if written is None:
+            return False
+        if len(ended):  # whose times may have moved
+            fields = natives.encode(times)
+        if taken is not None:
+            draft.leave_out(indices[taken & ~left_out], "duplicate")
+            left_out |= taken
+        rows = np.flatnonzero(~left_out).tolist()
+        series = [wire.delimited(1, labels[row] + fields[row]) for row in rows]
+        while rows:
+            request = draft.request
+            room = self._max_bytes - request.size
+            count = max(bisect([*accumulate(map(len, series))], room), 0 if request.size else 1)
+            now, names = rows[:count], [labels[row] for row in rows[:count]]
+            run = SampleRun(draft.frame, target.lane, indices[now], times[now], written, names)
+            request.add_other(series[:count], run)
+            request.points += count
+            if rows := rows[count:]:
+                series = series[count:]
+                yield from draft.hand_over()
+        self._history.add(owner, written, group.is_new)
+        group.is_new = False
+        return True
+
+
+def _added_up(
+    draft: _Draft,
+    group: Group,
+    frame: Frame,
+    natives: Natives,
+    labels: list[bytes],
+    times: Words,
+    left_out: Mask,
+) -> Natives:
+    """With totals in place of deltas. It gives those their `times`, and marks the late ones."""
+    each, fields = natives.each(), natives.encode(times)
+    for row in group.delta[~left_out[group.delta]].tolist():
+        index = int(group.series[row])
+        start = int(frame.starts[index])
+        mark = hash((fields[row], start, int(times[row]))) % 2**64
+        delta = Deltas(np.array([mark], np.uint64), times[[row]], np.array([start > 0]))
+        each[row], times[row], is_late = draft.totals.add_native(labels[row], each[row], delta)
+        if is_late:
+            left_out[row] = True
+            draft.leave_out([index], "late_delta")
+    return Natives.joined(each)
 
 
 def _spans(wanted: Mask) -> list[tuple[int, int]]:

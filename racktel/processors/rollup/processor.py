@@ -123,6 +123,7 @@ class RollupProcessor(Processor[RollupSettings]):
 
     def __init__(self, settings: RollupSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.reads_steadily = "*" not in settings.scopes  # the others pass unread
         self._rules = PerLayout(lambda layout: RollupRules(layout, settings.gauges))
         self._shared: BoundedCache[Resource, tuple[Resource | None]] = BoundedCache(16 * 2**20)
         self._groups: dict[tuple[Resource, Scope], Group] = {}
