@@ -17,6 +17,7 @@ from racktel.jobs.catalog import FEEDS
 from racktel.jobs.identity import SHARED
 from racktel.jobs.ingest.live import Extractor
 from racktel.jobs.signals.power import HEAT_THRESHOLDS
+from racktel.jobs.storage import digest
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -48,6 +49,38 @@ def test_what_is_queued_gives_the_store_the_same_as_the_whole(about):
         assert (found.samples, found.unusable) == (expected.samples, expected.unusable)
         assert hosts.keys() == expected.hosts.keys() and b"other." not in relevant.encode()
         assert about or not relevant.items
+
+
+def test_hosts_that_share_a_layout_keep_their_own_points():
+    def report(host, at, cpu, memory):
+        values = {"job.start_time": at - 5, "job.cpu.time": cpu, "job.memory.usage": memory}
+        return batch({"host.name": host, "job.id": "7"}, at, values)
+
+    reports = [report("n1", START, 1, 2), report("n2", START + 1, float("nan"), 4)]
+    found = Extractor().extract(Batch.join([*reports, report("n3", START + 2, 5, 6)]))
+    points = {
+        (one.host, channel.quantity): (at - START, value)
+        for one in found.samples
+        for channel, at, value in zip(one.channels, one.times, one.values, strict=True)
+    }
+    assert found.unusable == 1
+    assert points == {
+        ("n1", "start"): (-5, 1),
+        ("n1", "job_cpu"): (0, 1),
+        ("n1", "job_memory"): (0, 2),
+        ("n2", "start"): (-4, 1),
+        ("n2", "job_memory"): (1, 4),
+        ("n3", "start"): (-3, 1),
+        ("n3", "job_cpu"): (2, 5),
+        ("n3", "job_memory"): (2, 6),
+    }
+
+
+def test_summaries_that_find_no_time_stay_in_the_inbox(tmp_path):
+    with JobStore(str(tmp_path / "jobs.db")) as store:
+        store.add_batch(Batch.join([*job_batches("1"), *job_batches("2", ("n3",))]))
+        saved = digest.digest(store.database, ["1", "2"], store.rules, START, until=0)
+        assert ([*saved], [*digest.waiting(store.database)]) == (["1"], ["2"])
 
 
 def config(folder, url, port, queue=""):

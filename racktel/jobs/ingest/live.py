@@ -3,8 +3,9 @@
 import math
 import time
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -37,14 +38,14 @@ from racktel.jobs.tracks import (
 )
 from racktel.model import resource as keys
 from racktel.model.batch import Batch, frame_of
-from racktel.model.layout import Frame, Layout, PerLayout
+from racktel.model.layout import Frame, Layout, PerLayout, Selection
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Series
-from racktel.model.subsets import subset
 from racktel.model.template import Words
 
 _MARKS = {"job.start_time": START, "job.end_time": END}
 _FACTS = ("user", "uid", "account", "queue", "name", "shared")
+_HEAT = Channel("heat")
 _SIMULATED = info_channel({"simulated": "true"})
 # Series with these labels appear one by one, each from zero, so their sum does not jump.
 _GROWING_LABELS = ("operation", "direction", "pool", "container", "size")
@@ -83,6 +84,12 @@ class _Who(NamedTuple):
     is_scheduler: bool  # it has a cluster's state
 
 
+class _Report(NamedTuple):
+    frame: Frame
+    who: _Who
+    samples: Samples  # to which its points are added
+
+
 class _Plan:
     """Channel i is the sum, or the largest, of the terms `firsts[i]:firsts[i + 1]`."""
 
@@ -93,12 +100,14 @@ class _Plan:
         self.marks: list[tuple[Channel, int]] = []  # with the series whose value is the time
         groups: dict[Channel, list[tuple[int, Feed]]] = {}
         scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
+        deciding: list[int] = []  # they may give no term, but bear on which others do
         live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
         for index, series in live:
             name = series.metric.name
             if name in _MARKS:
                 self.marks.append((_MARKS[name], index))
             elif name == "job.info":
+                deciding.append(index)
                 facts = {k: _text(v) for k, v in series.attributes if k in _FACTS}
                 groups[info_channel(facts)] = [(index, Feed(name))]
                 if "shared" in facts and layout.scope.name != TACC_SCOPE.name:
@@ -109,6 +118,7 @@ class _Plan:
                 labels = {key: _text(value) for key, value in series.attributes}
                 for quantity, feed in FEEDS[name]:
                     if feed.by == SCOPE_LABEL:
+                        deciding.append(index)
                         scope = name, labels.get(SCOPE_LABEL)
                         if not scope[1] or scopes.setdefault(quantity, scope) != scope:
                             continue
@@ -133,19 +143,29 @@ class _Plan:
         self.largest = np.array([QUANTITIES[c.quantity].rivals for c in self.channels], np.bool_)
         # Most of a process's size classes are never used.
         self.sparse = np.array(["/" in c.quantity for c in self.channels], np.bool_)
+        self.has_largest = bool(self.largest.any())
         self.has_daos = any(c.quantity.startswith("daos_") for c in self.channels)
         sensors = np.array(_sensors(live), np.intp).reshape(-1, 2)
         if "heat" not in only:
             self.marks, sensors = [], sensors[:0]
         self.sensors, self.sensor_cells = sensors[:, 0], layout.first_cell[sensors]
         read += [*sensors.ravel().tolist(), *(index for _, index in self.marks)]
-        names = {layout.series[index].metric.name for index in read}
-        names |= {metric for _, _, metric, _ in _DEVICES} if names else set()
+        whole = {metric for _, _, metric, _ in _DEVICES} if read else set()
+        whole |= scheduler_state.NAMES
+        used = {*read, *deciding} if read else set()
         # The series that the plan depends on. No others are queued for the store.
-        names |= scheduler_state.NAMES
-        self.used = np.array(
-            [self.is_accounting or one.metric.name in names for one in layout.series], np.bool_
-        )
+        self.used = [
+            index
+            for index, one in enumerate(layout.series)
+            if self.is_accounting or index in used or one.metric.name in whole
+        ]
+        self._selection: Selection | None = None
+
+    def used_part(self, frame: Frame) -> Frame:
+        if len(self.used) == frame.items:
+            return frame
+        self._selection = self._selection or Selection(frame.layout, self.used)
+        return self._selection.apply(frame)
 
 
 def _has_value(series: Series) -> bool:
@@ -218,15 +238,16 @@ class Extractor:
         """The series that `extract` reads, and the hosts that it would find."""
         hosts: dict[tuple[str, str], float] = {}
         parts = [
-            (resource, subset(frame, plan.used))
+            (resource, plan.used_part(frame))
             for resource, _, frame, plan in self._about_jobs(batch, hosts)
-            if plan.used.any()
+            if plan.used
         ]
         return batch.with_parts([*parts, *lustre_servers.relevant(batch)]), hosts
 
     def extract(self, batch: Batch) -> Extracted:
         found = Extracted()
         by_place: dict[tuple[str, str, str], Samples] = {}
+        alike: dict[_Plan, list[_Report]] = {}
         for _, who, frame, plan in self._about_jobs(batch, found.hosts):
             if who.is_scheduler:
                 try:
@@ -242,8 +263,9 @@ class Extractor:
                 raw_id = who.job or node_id(who.host, _seconds(frame.times[plan.timed_by])[0])
                 place = raw_id, who.cluster, who.host
                 samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
-                with np.errstate(all="ignore"):
-                    found.unusable += _take(plan, frame, who, samples)
+                alike.setdefault(plan, []).append(_Report(frame, who, samples))
+        with np.errstate(all="ignore"):
+            found.unusable += sum(_take(plan, reports) for plan, reports in alike.items())
         found.samples = [*by_place.values(), *lustre_servers.samples_in(batch)]
         found.targets = [*lustre_servers.targets_in(batch)]
         return found
@@ -267,20 +289,60 @@ def _who(resource: Resource) -> _Who:
     )
 
 
-def _take(plan: _Plan, frame: Frame, who: _Who, samples: Samples) -> int:
-    """Returns the number of points that were unusable."""
-    numbers, before = frame.numbers(), len(samples.times)
-    unusable = 0
-    if plan.channels:
-        terms = numbers[plan.cells] * plan.scales + plan.offsets
-        values = np.add.reduceat(terms, plan.firsts)
-        if plan.largest.any():
-            values = np.where(plan.largest, np.fmax.reduceat(terms, plan.firsts), values)
-        times = _seconds(frame.times[plan.timed_by])
-        usable = (np.abs(values) < _LARGEST_VALUE) & (times > EARLIEST) & (times < LATEST)
-        unusable = len(usable) - int(usable.sum())
-        chosen = np.flatnonzero(usable & ~(plan.sparse & (values == 0)))
-        channels = [plan.channels[index] for index in chosen.tolist()]
+def _take(plan: _Plan, reports: Sequence[_Report]) -> int:
+    """Frames of one layout are worked on as one table. Returns the number of unusable points."""
+    layout = reports[0].frame.layout
+    rows = np.array([report.frame.row for report in reports])
+    times, cells = rows[:, layout.count : 2 * layout.count], rows[:, 2 * layout.count :]
+    numbers = np.where(layout.float_cells, cells.view(np.float64), cells.view(np.int64))
+    first_times: dict[int, float] = {}  # of each report that gave a point
+
+    def add(place: int, channel: Channel, at: float, value: float) -> None:
+        reports[place].samples.add(channel, at, value)
+        first_times.setdefault(place, at)
+
+    unusable = _take_channels(plan, reports, times, numbers, first_times) if plan.channels else 0
+    if len(plan.sensors):
+        readings, thresholds = (numbers[:, column] for column in plan.sensor_cells.T)
+        overs = np.fmax.reduce(np.where(thresholds > 0, readings - thresholds, np.nan), axis=1)
+        moments = _seconds(times[:, plan.sensors[0]]).tolist()
+        for place, (at, over) in enumerate(zip(moments, overs.tolist(), strict=True)):
+            if math.isfinite(over) and EARLIEST < at < LATEST:
+                add(place, _HEAT, at, over)
+    for channel, index in plan.marks:
+        reported = _seconds(times[:, index]).tolist() if channel == END else [1.0] * len(reports)
+        for place, marked in enumerate(numbers[:, layout.first_cell[index]].tolist()):
+            if EARLIEST < marked < LATEST:
+                add(place, channel, round(marked * 1e6) / 1e6, reported[place])
+            else:
+                unusable += 1
+    for place, at in first_times.items():
+        if (who := reports[place].who).simulated and who.job:
+            reports[place].samples.add(_SIMULATED, at)
+    return unusable
+
+
+def _take_channels(
+    plan: _Plan,
+    reports: Sequence[_Report],
+    times_ns: Words,
+    numbers: Floats,
+    first_times: dict[int, float],
+) -> int:
+    terms = numbers.take(plan.cells, axis=1) * plan.scales + plan.offsets
+    values = np.add.reduceat(terms, plan.firsts, axis=1)
+    if plan.has_largest:
+        values = np.where(plan.largest, np.fmax.reduceat(terms, plan.firsts, axis=1), values)
+    times = _seconds(times_ns[:, plan.timed_by])
+    usable = (np.abs(values) < _LARGEST_VALUE) & (times > EARLIEST) & (times < LATEST)
+    chosen = usable & ~(plan.sparse & (values == 0))
+    table = zip(reports, chosen.all(axis=1).tolist(), times.tolist(), values.tolist(), strict=True)
+    for place, ((frame, who, samples), is_whole, own_times, own_values) in enumerate(table):
+        channels = plan.channels
+        if not is_whole:
+            kept = chosen[place].tolist()
+            channels = [*compress(channels, kept)]
+            own_times, own_values = [*compress(own_times, kept)], [*compress(own_values, kept)]
         if plan.has_daos:
             # A rollup counts for the job alone; a process may be older than the job.
             began = float(frame.starts.max()) / 1e9 if who.is_process else 0.0
@@ -291,23 +353,11 @@ def _take(plan: _Plan, frame: Frame, who: _Who, samples: Samples) -> int:
                 for c in channels
             ]
         samples.channels += channels
-        samples.times += times[chosen].tolist()
-        samples.values += values[chosen].tolist()
-    if len(plan.sensors):
-        readings, thresholds = numbers[plan.sensor_cells].T
-        over = float(np.fmax.reduce(np.where(thresholds > 0, readings - thresholds, np.nan)))
-        at = float(_seconds(frame.times[plan.sensors[:1]])[0])
-        if math.isfinite(over) and EARLIEST < at < LATEST:
-            samples.add(Channel("heat"), at, over)
-    for channel, index in plan.marks:
-        if EARLIEST < (marked := float(numbers[frame.layout.first_cell[index]])) < LATEST:
-            reported = float(_seconds(frame.times[index : index + 1])[0]) if channel == END else 1.0
-            samples.add(channel, round(marked * 1e6) / 1e6, reported)
-        else:
-            unusable += 1
-    if who.simulated and who.job and len(samples.times) > before:
-        samples.add(_SIMULATED, samples.times[before])
-    return unusable
+        samples.times += own_times
+        samples.values += own_values
+        if own_times:
+            first_times[place] = own_times[0]
+    return usable.size - int(usable.sum())
 
 
 def _seconds(times_ns: Words) -> Floats:

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
@@ -147,14 +148,14 @@ class JobTracks:
         return {row.key: row.data or b"" for row in found if row.raw_id == self.raw_id}
 
     def _absorb(self, connection: sa.Connection, rows: dict[int, bytes]) -> None:
-        arrived: dict[_Place, Arrivals] = {}
+        arrived: dict[_Place, Arrivals] = defaultdict(Arrivals)
         homes = self._homes()
         for data in filter(None, rows.values()):
             for samples in unpack(data, list[Samples]):
                 place = samples.cluster, samples.host
                 if place not in self._packed:
                     place = homes.get((samples.cluster.lower(), samples.host), place)
-                arrived.setdefault(place, Arrivals()).add(samples)
+                arrived[place].add(samples)
         for place, points in arrived.items():
             new = points.track()
             since, until = self.arrived.get(place[1], (new.times[0], new.times[0]))
