@@ -1,142 +1,81 @@
 """One process against many simulated nodes, and against many simulated BMCs."""
 
 import asyncio
-import itertools
 import json
 import os
-import re
 import resource
 import statistics
 import time
 from collections import Counter
 
 import aiohttp
-import numpy as np
 from aiohttp import web
 
-from benchmarks import load as loads
+from benchmarks.fleet import INTERVAL, Fleet, Uplink, record, report
 from benchmarks.on_the_node import tier_variables
-from benchmarks.rig import RACKTEL, Result, Sink, local_address, started
+from benchmarks.rig import RACKTEL, Result, Sink, started
 from racktel.demo import bmc_tree
 from racktel.demo.children import free_port
-from racktel.model.batch import Batch
-from racktel.model.layout import Layout
-from racktel.model.series import Metric, Scope, Series
-from racktel.model.signal import Signal
-from racktel.net.compression import compress
+from racktel.jobs.storage import digest
+from racktel.jobs.store import JobStore
 
-_INTERVAL = 10
-_SERIES = 500
-_DEVICE_SETS = 500
-_JOB_INTERVALS = 30  # each node changes its job this often, at a time of its own
-_REQUEST_HEAD = (
-    b"POST /v1/metrics HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/x-protobuf\r\n"
-    b"Content-Encoding: zstd\r\nContent-Length: %d\r\n\r\n"
-)
-_JOB_LEVELS = {"job.cpu.count": 64, "job.memory.limit": 2**38, "job.memory.usage": 2**36}
-_JOB_RATES = {"job.cpu.time": 60, "job.io": 1e6, "infiniband.io": 1e9, "net_bytes_recv": 1e5}
-_JOB_RATES |= {"client_pool_xferred_fetch": 1e8, "client_pool_xferred_update": 1e8}
-_JOB_LAYOUT = Layout(
-    Scope("bench.job"),
-    [Series.number(Metric.gauge(name), (), True) for name in (*_JOB_LEVELS, *_JOB_RATES)],
-)
+_NODES = int(os.environ.get("BENCH_NODES", 2000))
+_WARM_UP_ROUNDS = 2
+_NODES_WANTED = 5000
 
 
-def _job_request(about, turn, first_ns):
-    """The few of a node's series that the job store keeps."""
-    totals = [rate * turn * _INTERVAL for rate in _JOB_RATES.values()]
-    values = np.array([*_JOB_LEVELS.values(), *totals], np.float64).view(np.uint64)
-    frame = _JOB_LAYOUT.frame(values, first_ns + turn * _INTERVAL * 10**9)
-    return Batch(Signal.METRICS, [(about, frame)]).encode()
+async def _nodes(recording, count, rounds):
+    """CPU seconds of each round, and peak megabytes. Each node has a connection of its own.
 
+    A round waits for the one before, so a machine that is too slow only takes longer.
+    """
+    fleet, points, costs, walls = Fleet(recording, int(time.time())), 0, [], []
 
-async def _post(reader, writer, body):
-    """Whether it was acknowledged."""
-    writer.write(_REQUEST_HEAD % len(body) + body)
-    head = await reader.readuntil(b"\r\n\r\n")
-    await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
-    return head.startswith(b"HTTP/1.1 200")
-
-
-async def _nodes(count, rounds, whole_tier):
-    """Share of its one core, and peak megabytes. Each node has a connection of its own."""
-    load, address = loads.Repeating(_SERIES - _JOB_LAYOUT.count), local_address()
-    layouts = [loads.layout(load.items, f"d{n:x}-") for n in range(_DEVICE_SETS)]
-    first_ns = time.time_ns()
-
-    def body(node, turn):
-        job = f"{node // 16}-{(turn + node // 16) // _JOB_INTERVALS}"
-        about = loads.host(node, **{"job.id": job})
-        request = load.encode(about, layouts[node % _DEVICE_SETS], turn)
-        return compress("zstd", request + _job_request(about, turn, first_ns))
-
-    # Made beforehand, and sent by a bare client, or the simulation would be the bottleneck.
-    bodies = [[body(node, turn) for node in range(count)] for turn in range(rounds + 2)]
-    connections, slots, refusals = {}, asyncio.Semaphore(256), 0
-
-    async def report(node, turn):
-        nonlocal refusals
-        if node not in connections:
-            connections[node] = await asyncio.open_connection(*address.split(":"))
-        while not await _post(*connections[node], bodies[turn][node]):
-            refusals += 1
-            await asyncio.sleep(1)
-        slots.release()
+    def note(batch):
+        nonlocal points
+        points += batch.items
 
     async with Sink() as sink:
-        config = {
-            "receivers": {"otlp": {"protocols": {"http": {"endpoint": address}}}},
-            "exporters": {
-                "prometheus_remote_write": {
-                    "endpoint": f"http://{sink.http}/write",
-                    "sending_queue": {"storage": "file_storage"},
-                }
-            },
-            "extensions": {"file_storage": {"directory": "."}},
-            "service": {
-                "extensions": ["file_storage"],
-                "pipelines": {
-                    "metrics": {"receivers": ["otlp"], "exporters": ["prometheus_remote_write"]}
-                },
-            },
-        }
-        store = f"http://{sink.http}/write"
-        variables = tier_variables(OTLP_HTTP=address, PROMETHEUS="", REMOTE_WRITE=store)
+        variables = tier_variables(PROMETHEUS="", REMOTE_WRITE=f"http://{sink.http}/write")
+        uplinks = [Uplink([variables["RACKTEL_OTLP_HTTP"]]) for _ in range(count)]
         pinned = ["taskset", "-c", str(max(os.sched_getaffinity(0))), *RACKTEL]
-        launch = ([*pinned, "cluster"], None, variables) if whole_tier else (pinned, config)
-        async with started(*launch) as subject:
+        async with started([*pinned, "cluster"], None, variables) as subject:
             await subject.ready()
-            costs, walls = [], []
-            for turn in range(rounds + 2):
+            turns = range(_WARM_UP_ROUNDS + rounds)
+            for turn in turns:
                 before, began = subject.cpu(), time.monotonic()
-                async with asyncio.TaskGroup() as reports:
-                    for node in range(count):
-                        if (early := began + _INTERVAL * node / count - time.monotonic()) > 0:
-                            await asyncio.sleep(early)
-                        await slots.acquire()
-                        reports.create_task(report(node, turn))
-                total = (turn + 1) * count * _SERIES
-                await subject.until(lambda total=total: sink.items >= total)
-                costs.append((subject.cpu() - before) / _INTERVAL * 100)
+                await report(fleet, uplinks, turn, acknowledged=note)
+                await subject.until(lambda: sink.items >= points)
+                costs.append(subject.cpu() - before)
                 walls.append(time.monotonic() - began)
-            if sink.items != total:
-                raise RuntimeError(f"sent {total} points, got {sink.items}")
             peak = subject.megabytes("VmHWM")
-        for _, writer in connections.values():
-            writer.close()
-    print(f"  {count} nodes: {refusals} refusals; rounds took {[round(w, 1) for w in walls]} s")
-    return statistics.median(costs[2:]), peak
+            sent = {fleet.job(node, turn).id for node in range(count) for turn in turns}
+            with JobStore(str(subject.log.with_name("jobs.db")), create=False) as store:
+                summarised = store.count()
+                # A summary and its removal from the inbox are one step, so this order misses none.
+                await subject.until(
+                    lambda: sent <= {*digest.waiting(store.database), *(j.id for j in store.each())}
+                )
+        for uplink in uplinks:
+            uplink.close()
+    retries, took = sum(uplink.retries for uplink in uplinks), [round(w, 1) for w in walls]
+    print(f"  {summarised} of {len(sent)} jobs summarised; {retries} refusals; rounds of {took} s")
+    return costs[_WARM_UP_ROUNDS:], peak
 
 
 async def nodes(rounds, wanted):
+    """The built-in cluster tier, with its job store in SQLite and remote write."""
+    work = f"Real nodes for one core, calculated from the CPU time of {_NODES:,}"
+    if not wanted(work):
+        return
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    for whole_tier, count in itertools.product((False, True), (1000, 10_000)):
-        work = f"{count:,} nodes, " + ("with the job store too" if whole_tier else "remote write")
-        goals = (100, 2**30 / 1e6) if count == 10_000 and not whole_tier else (None, None)
-        if wanted(work):
-            share, peak = await _nodes(count, rounds, whole_tier)
-            yield Result(work, "% of a core", share, goal=goals[0])
-            yield Result(f"{work}: memory", "MB", peak, goal=goals[1])
+    costs, peak = await _nodes(await record(), _NODES, rounds)
+    each = [cost / _NODES * 1e3 for cost in costs]
+    mean = statistics.mean(each)  # not the median, since summaries are worked out in bursts
+    yield Result(work, "nodes", INTERVAL * 1e3 / mean, rounds=[INTERVAL * 1e3 / ms for ms in each])
+    goal = INTERVAL * 1e3 / _NODES_WANTED
+    yield Result("Real nodes: CPU for a report", "ms", mean, None, goal, each)
+    yield Result(f"Real nodes: memory for {_NODES:,}", "MB", peak)
 
 
 async def bmcs(rounds, wanted, count=1000, interval=60):

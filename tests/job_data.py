@@ -77,7 +77,7 @@ def stored(store, batches, id="7"):
 
 
 @contextlib.contextmanager
-def postgres():
+def postgres(syncs=False):
     """A real server on a socket of its own. Yields a function that gives a new database's URL."""
     import psycopg
 
@@ -89,8 +89,8 @@ def postgres():
         options["user"] = "nobody"
     initdb = [found[-1], "-D", "data", "-U", "racktel", "-A", "trust", "-E", "UTF8", "--no-sync"]
     subprocess.run([*initdb, "--no-locale"], check=True, **options)
-    command = [found[-1].with_name("postgres"), "-D", "data", "-k", folder, "-h", "", "-F"]
-    server = subprocess.Popen(command, **options)
+    command = [found[-1].with_name("postgres"), "-D", "data", "-k", folder, "-h", ""]
+    server = subprocess.Popen(command if syncs else [*command, "-F"], **options)
     names = (f"jobs{number}" for number in range(10**6))
 
     def connect():
@@ -103,6 +103,7 @@ def postgres():
             connection.execute(f"CREATE DATABASE {name}")
         return f"postgresql://racktel@/{name}?host={folder}"
 
+    new_database.server = server
     try:
         yield new_database
     finally:
