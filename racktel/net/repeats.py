@@ -161,7 +161,8 @@ class Repeats(asyncio.Protocol):
         if self._passed < _LONGEST_HEAD:
             self._passed_first += data[: _LONGEST_HEAD - self._passed]
         self._passed += len(data)
-        self._handler.data_received(data)
+        if not self._transport.is_closing():  # aiohttp would fail on a request of a lost connection
+            self._handler.data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._patience:

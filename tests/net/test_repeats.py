@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import http.client
 import io
+import socket
 import ssl
+import time
 
 import pytest
 
@@ -195,3 +198,20 @@ async def test_a_withdrawn_token_stops_working_on_an_open_tls_connection(parsed,
         await asyncio.sleep(1.1)
         assert await one.status(post("c", "Authorization: Bearer one")) == 401
         assert one.texts == ["a", "b"]
+
+
+async def test_a_sender_that_leaves_in_mid_body_raises_no_error():
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, about: errors.append(about))
+    async with connected() as one:
+        await one.status(post("a"))
+        (server_side,) = one.receiver.servers["http"]._server.repeats.values()
+        one.writer.write(post("b")[:-1])
+        while not server_side._passed and not server_side._held:
+            await asyncio.sleep(0)
+        with one.writer.get_extra_info("socket").dup() as own:
+            own.shutdown(socket.SHUT_WR)
+        time.sleep(2 * repeats._BODY_SECONDS)  # a busy loop then finds both ends in one step
+        await one.reader.read()
+    gc.collect()
+    assert not errors and one.texts == ["a"]
