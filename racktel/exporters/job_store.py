@@ -81,6 +81,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
 
     signals = frozenset({Signal.METRICS, Signal.LOGS})
     gives_way = True
+    reads_steadily = True
     parting_seconds = 2
 
     def __init__(self, settings: JobStoreSettings, context: Context) -> None:

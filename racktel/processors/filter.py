@@ -10,12 +10,12 @@ from racktel.api import (
     Resource,
     Settings,
     Signal,
-    frame_of,
     setting,
     unhonoured,
 )
 from racktel.model.batch import Chunk
-from racktel.model.subsets import subset
+from racktel.model.subsets import subset_with_rests
+from racktel.model.varying import steadied, steady_frame
 from racktel.processors.conditions import AnyOf, Condition, Item, Not, mask_of
 from racktel.processors.matching import Match, chosen
 from racktel.processors.ottl import parse
@@ -125,6 +125,8 @@ class FilterSettings(Settings):
 class FilterProcessor(Processor[FilterSettings]):
     """Drops the points, log records and spans that match any of its conditions."""
 
+    reads_steadily = True
+
     def __init__(self, settings: FilterSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._unwanted = {signal: settings.unwanted(signal) for signal in Signal}
@@ -142,8 +144,8 @@ class FilterProcessor(Processor[FilterSettings]):
     def _filtered(self, signal: Signal, resource: Resource, chunk: Chunk) -> Chunk:
         items, events = self._unwanted[signal]
         if signal is Signal.METRICS:
-            frame = frame_of(chunk)
-            return subset(frame, ~mask_of(items, resource, frame))
+            whole = steadied(chunk)
+            return subset_with_rests(whole, ~mask_of(items, resource, steady_frame(whole)))
         records = Records(signal, chunk)
         about = resource.attributes, records.scope
         removed = remove_items(records.items, lambda one: items.holds(Item(*about, one, one)))

@@ -21,14 +21,18 @@ from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation
 from opentelemetry.sdk.trace import TracerProvider
 
 from benchmarks.sdk_histograms import exports
+from racktel.api import Context, Signal
+from racktel.component.slicing import Needs
+from racktel.engine.loading import load_config, read_configs
 from racktel.exporters.prometheus import PrometheusExporter
 from racktel.formats import varints
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.writer import Writer
 from racktel.model import wire
 from racktel.model.varying import steadied, steady_frame
+from racktel.processors.filter import FilterProcessor
 from racktel.system.turns import finish
-from racktel.testing import build
+from racktel.testing import Recorder, build
 from tests.destinations import add_histogram, add_number, batch_of, scope_of
 from tests.exporters.test_remote_write import NOW, WriteRequest, exporters, labels_of, store
 from tests.support import eventually, fetch, free_port
@@ -69,6 +73,35 @@ def test_an_sdks_exports_share_one_layout_although_their_lengths_differ(is_expon
     requests = list(exports(is_exponential, count=4, series=50))
     assert len({request.ByteSize() for request in requests}) > 1
     assert len({steady_frame(batch_of(one).parts[0][1]).layout for one in requests}) == 1
+
+
+@pytest.mark.parametrize("tier", ["node", "cluster"])
+def test_no_component_of_a_built_in_tier_needs_exemplars_in_layouts(tier, monkeypatch, tmp_path):
+    monkeypatch.setenv("RACKTEL_STATE_DIR", str(tmp_path))
+    for name in "LEAN", "CLUSTER", "REMOTE_WRITE", "BACKEND":
+        monkeypatch.setenv(f"RACKTEL_{name}", "on" if name == "LEAN" else "http://127.0.0.1:1")
+    for pipeline in load_config(read_configs([tier])).pipelines:
+        if pipeline.signal is Signal.METRICS:
+            processors, outlets = (
+                [one.kind(one.settings, Context(one.section, one.id, Recorder())) for one in each]
+                for each in (pipeline.processors, pipeline.exporters)
+            )
+            assert not Needs.of(processors, outlets).rests_in_layouts
+
+
+@pytest.mark.parametrize("is_exponential", [False, True])
+def test_a_filter_keeps_the_exemplars_and_the_layout_of_what_it_lets_pass(is_exponential):
+    unwanted = 'datapoint.attributes["http.route"] == "/api/part1"'
+    processor, layouts = build(FilterProcessor, {"metric_conditions": [unwanted]}), set()
+    for request in exports(is_exponential, count=2, series=12):
+        kept = processor.process(batch_of(request))
+        layouts.add(steady_frame(kept.parts[0][1]).layout)
+        (metric,) = request.resource_metrics[0].scope_metrics[0].metrics
+        points = getattr(metric, metric.WhichOneof("data")).data_points
+        del points[4:8]
+        assert all(point.exemplars for point in points)
+        assert ExportMetricsServiceRequest.FromString(kept.encode()) == request
+    assert len(layouts) == 1
 
 
 _exemplar = st.tuples(st.integers(-1, 4) | st.floats(-1, 4), st.binary(min_size=16, max_size=16))

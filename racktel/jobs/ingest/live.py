@@ -37,11 +37,12 @@ from racktel.jobs.tracks import (
     node_id,
 )
 from racktel.model import resource as keys
-from racktel.model.batch import Batch, frame_of
+from racktel.model.batch import Batch
 from racktel.model.layout import Frame, Layout, PerLayout, Selection
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Series
 from racktel.model.template import Words
+from racktel.model.varying import steady_frame
 
 _MARKS = {"job.start_time": START, "job.end_time": END}
 _FACTS = ("user", "uid", "account", "queue", "name", "shared")
@@ -230,7 +231,7 @@ class Extractor:
             if who.host:
                 hosts[who.host, who.cluster] = now
             if who.job or who.is_shared or who.is_scheduler:
-                frame = frame_of(chunk)
+                frame = steady_frame(chunk)
                 plan = (self._plan if who.job else self._shared_plan)(frame.layout)
                 yield resource, who, frame, plan
 
