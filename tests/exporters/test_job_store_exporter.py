@@ -17,7 +17,6 @@ from racktel.jobs.catalog import FEEDS
 from racktel.jobs.identity import SHARED
 from racktel.jobs.ingest.live import Extractor
 from racktel.jobs.signals.power import HEAT_THRESHOLDS
-from racktel.jobs.storage import digest
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -74,13 +73,6 @@ def test_hosts_that_share_a_layout_keep_their_own_points():
         ("n3", "job_cpu"): (2, 5),
         ("n3", "job_memory"): (2, 6),
     }
-
-
-def test_summaries_that_find_no_time_stay_in_the_inbox(tmp_path):
-    with JobStore(str(tmp_path / "jobs.db")) as store:
-        store.add_batch(Batch.join([*job_batches("1"), *job_batches("2", ("n3",))]))
-        saved = digest.digest(store.database, ["1", "2"], store.rules, START, until=0)
-        assert ([*saved], [*digest.waiting(store.database)]) == (["1"], ["2"])
 
 
 def config(folder, url, port, queue=""):

@@ -4,7 +4,6 @@ The analysis holds no lock. Its result is saved only if what it read is unchange
 samples stay in the inbox for the next turn.
 """
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -59,19 +58,11 @@ def waiting(database: Database) -> dict[str, bool]:
 
 
 def digest(
-    database: Database, raw_ids: Sequence[str], rules: Rules, now: float, until: float = math.inf
+    database: Database, raw_ids: Sequence[str], rules: Rules, now: float
 ) -> dict[str, Digested]:
-    """Saves them in one transaction. An id that another writer got to first is left out.
-
-    So are those not yet begun when the monotonic clock passes `until`; the first never is.
-    """
+    """Saves them in one transaction. An id that another writer got to first is left out."""
     database.prepare()
-    drafts = []
-    for raw_id in raw_ids:
-        drafts.append(Draft(database, raw_id, rules, now))
-        if time.monotonic() > until:
-            break
-    return save(database, drafts)
+    return save(database, [Draft(database, raw_id, rules, now) for raw_id in raw_ids])
 
 
 def save(database: Database, drafts: Sequence["Draft"]) -> dict[str, Digested]:

@@ -57,7 +57,7 @@ class Upkeep:
         for together in writing.chunks(ready, _TOGETHER):
             if time.monotonic() - began > seconds:
                 break
-            self._digest([*together], report, began + seconds)
+            self._digest([*together], report)
         if (now := time.monotonic()) >= self._next_survey and not everything:
             if surveying.survey_due(self._database, self._rules(), seconds, report.problems):
                 rest = _REST_FACTOR * (time.monotonic() - now)
@@ -67,14 +67,14 @@ class Upkeep:
             self._next_sweep = began + _SWEEP_SECONDS
         return report
 
-    def _digest(self, raw_ids: list[str], report: UpkeepResult, until: float) -> None:
+    def _digest(self, raw_ids: list[str], report: UpkeepResult) -> None:
         try:
-            outcomes = digest.digest(self._database, raw_ids, self._rules(), time.time(), until)
+            outcomes = digest.digest(self._database, raw_ids, self._rules(), time.time())
         except Exception as error:
             if len(raw_ids) > 1:  # one bad job must not hold up the others
                 digest.waiting(self._database)  # raises if it is the database that failed
                 for raw_id in raw_ids:
-                    self._digest([raw_id], report, until)
+                    self._digest([raw_id], report)
                 return
             report.problems.append(f"cannot summarise job {raw_ids[0]}: {describe(error)}")
             retry = time.monotonic() + _AFTER_FAILURE
