@@ -65,8 +65,11 @@ class FrameMaker:
                 rows.setdefault(group.plan, []).append((resource, start_ns, words[group.words]))
         for plan, members in rows.items():
             filled = plan.fill(np.stack([words for _, _, words in members]))
+            layout = plan.layout
+            has_too_big = (filled.max(axis=0)[layout.signed_cells] >> np.uint64(63)).any()
+            make = layout.unsigned_frame if has_too_big else layout.frame
             for (resource, start_ns, _), cells in zip(members, filled, strict=True):
-                yield resource, plan.layout.unsigned_frame(cells, time_ns, start_ns)
+                yield resource, make(cells, time_ns, start_ns)
 
     def _bind(self, shape: Shape, is_engine: bool, problem: Problem) -> _Binding:
         threads: dict[str, tuple[list[ExportedLeaf], list[int]]] = {}
