@@ -17,6 +17,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.daos_to_otlp import KEY_OFFSET
+from benchmarks.job_churn import churn
 from benchmarks.on_the_node import tier_variables
 from benchmarks.rig import RACKTEL, started
 
@@ -83,4 +84,6 @@ async def main(minutes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=60)
-    asyncio.run(main(parser.parse_args().minutes))
+    parser.add_argument("--jobs", type=int, help="instead, this many at speed, on the node tier")
+    options = parser.parse_args()
+    asyncio.run(churn(options.jobs, footprint) if options.jobs else main(options.minutes))
