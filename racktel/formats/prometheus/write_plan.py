@@ -69,7 +69,7 @@ class Group:
         return tuple(encode_label(n, left[n]) if n in left else b"" for n in self.names)
 
 
-class Plan:
+class WritePlan:
     """What is kept of a layout: arrays and shared pieces, but no object for each sample."""
 
     def __init__(

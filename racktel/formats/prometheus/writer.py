@@ -25,7 +25,7 @@ from racktel.formats.prometheus.write_format import (
     STALE_MARKER,
     encode_label,
 )
-from racktel.formats.prometheus.write_plan import EncodedLabels, Group, Plan
+from racktel.formats.prometheus.write_plan import EncodedLabels, Group, WritePlan
 from racktel.model import wire
 from racktel.model.layout import Frame, PerLayout, Selection
 from racktel.model.resource import Resource
@@ -73,7 +73,7 @@ class Writer:
         self.exemplars = True
         self._max_bytes = max_bytes
         self._target_info = target_info
-        self._plans: PerLayout[BoundedCache[tuple[str, ...], Plan]]
+        self._plans: PerLayout[BoundedCache[tuple[str, ...], WritePlan]]
         self._plans = PerLayout(lambda _: BoundedCache(16))
         self._targets: BoundedCache[Resource, EncodedLabels] = BoundedCache(128 * 2**20)
         self._kept: BoundedCache[Hashable, Any]
@@ -207,7 +207,7 @@ class Writer:
 
     def _prepare(
         self, target: EncodedLabels, chunk: Frame | Varying
-    ) -> tuple[Plan, Frame, Sequence[bytes]]:
+    ) -> tuple[WritePlan, Frame, Sequence[bytes]]:
         """A plan, the frame with a time for each point and each series in order, and its rests."""
         frame = steady_frame(chunk)
         if not frame.times.all():
@@ -218,13 +218,13 @@ class Writer:
         plan = plans.get(target.names)
         if plan is None:
             wanted = self.labeller, self.native_histograms, self.metadata
-            plan = plans.put(target.names, Plan(frame.layout, target.names, *wanted))
+            plan = plans.put(target.names, WritePlan(frame.layout, target.names, *wanted))
         if plan.is_ordered(frame):
             return plan, frame, rests_of(chunk)
         order = np.argsort(frame.times, kind="stable").tolist()
         return self._prepare(target, selected(chunk, Selection(frame.layout, order)))
 
-    def _describe(self, draft: _Draft, plan: Plan, frame: Frame) -> None:
+    def _describe(self, draft: _Draft, plan: WritePlan, frame: Frame) -> None:
         request, target = draft.request, draft.target
         if target.info and plan.alive is not None:
             time_ns = int(frame.times[plan.alive])
