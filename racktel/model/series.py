@@ -33,6 +33,11 @@ class Scope(NamedTuple):
     attributes: Attributes = ()
     schema_url: str = ""
 
+    @property
+    def is_own(self) -> bool:
+        """The job store adds up a host's devices within a frame, so such scopes stay whole."""
+        return self.name.startswith("racktel.")
+
 
 @dataclass(frozen=True, slots=True)
 class Metric:

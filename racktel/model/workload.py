@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # it loads NumPy, which logs and traces do not need
 STEP_WORK = 1500
 SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, however small
 
+_OWN_STEP_WORK = 9000  # a host of about 900 CPUs. Anyone can use the name, so it has a limit too
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
 _NATIVE_WORK = 4
@@ -61,7 +62,8 @@ def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
     """Raises TooLarge."""
     from racktel.model.layout import Selection
 
-    passing = 0.0
+    passing, paused_at = 0.0, 0.0
+    step = _OWN_STEP_WORK if layout.scope.is_own else STEP_WORK
     scope_text, series = len(str(tuple(layout.scope))), layout.series
     spans, first, since_cut, total, as_points = [], 0, 0.0, 0.0, 0.0
     for index, one in enumerate(series):
@@ -79,10 +81,12 @@ def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
             work += len(one.rest) / _TEXT_PER_UNIT
         if work > _MAX_SERIES_WORK:
             raise TooLarge(f"a point of `{metric.name[:80]}` has too many buckets and labels")
-        if since_cut + work > STEP_WORK and index > first:
+        if since_cut + work > step and index > first:
             if not (grain.whole_metrics and metric == series[index - 1].metric):
                 spans.append((first, index, since_cut))
                 first, since_cut = index, 0.0
+        if total - paused_at > STEP_WORK:
+            paused_at = total
             yield
         since_cut, total, as_points = since_cut + work, total + work, as_points + point
     workload = Workload(round(total), round(total - passing), round(as_points))

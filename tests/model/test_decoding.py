@@ -4,6 +4,7 @@ import json
 import logging
 import tracemalloc
 
+import numpy as np
 import pytest
 from google.protobuf import json_format
 from hypothesis import given
@@ -19,8 +20,10 @@ from racktel.formats.prometheus.store import SeriesStore
 from racktel.model.batch import Batch
 from racktel.model.decoding import decoding
 from racktel.model.large_json import json_to_protobuf
+from racktel.model.layout import Layout
 from racktel.model.pieces import scope_pieces
 from racktel.model.schema import request_class, scope_class
+from racktel.model.series import Scope
 from racktel.model.signal import Signal
 from racktel.system.turns import finish
 from tests import otlp_data
@@ -53,6 +56,19 @@ def test_slices_hold_the_same_items_in_the_same_order(shape):
         slices = finish(slicing(decoded(signal, body), Needs(True, True, False), claim)).batches
     assert len(slices) > 3
     assert items(signal, *(one.encode() for one in slices)) == items(signal, body)
+
+
+@pytest.mark.parametrize(
+    "scope, points, is_cut",
+    [("racktel.hpc", 6000, False), ("racktel.hpc", 30_000, True), ("app", 6000, True)],
+)
+def test_a_large_hosts_own_scope_reaches_the_job_store_whole(scope, points, is_cut):
+    layout = Layout(Scope(scope), load.layout(points).series)
+    frame = layout.frame(np.zeros(points, np.uint64), 1)
+    batch = Batch(Signal.METRICS, [(load.host(1), frame)])
+    with Claim("peer") as claim:
+        slices = finish(slicing(batch, Needs(True, True, False), claim)).batches
+    assert (sum(len(one.parts) for one in slices) > 1) == is_cut
 
 
 def test_exponential_histograms_take_no_more_memory_than_they_are_charged():

@@ -5,9 +5,6 @@ from functools import partial
 
 from racktel.model.layout import Frame, Layout, PerLayout, Selection
 
-# The job store adds up a host's devices within a frame, so racktel's own scopes stay whole.
-_OWN_SCOPES = "racktel."
-
 
 class SeriesCuts:
     """Even slices suit one layout. Only those by a series' own name agree between layouts."""
@@ -27,7 +24,7 @@ class SeriesCuts:
 
 
 def _selections(layout: Layout, count: int, evenly: bool) -> list[tuple[int, Selection]]:
-    if layout.scope.name.startswith(_OWN_SCOPES):
+    if layout.scope.is_own:
         return []
     names = [(one.metric.name, *sorted(map(repr, one.attributes))) for one in layout.series]
     distinct = dict.fromkeys(names)
