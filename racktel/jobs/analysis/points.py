@@ -146,7 +146,7 @@ def gaps_in(points: Points) -> tuple[Stretches, float]:
         limit = np.inf if is_steady else _SLOWEST
         if len(regular) > 3:  # if most are alike, that is the interval
             middle = regular[len(regular) // 2]
-            if 2 * np.isclose(regular, middle, rtol=0.05).sum() > len(regular):
+            if 2 * np.count_nonzero(abs(regular - middle) <= 0.05 * middle) > len(regular):
                 limit = min(limit, max(_MISSED * middle, 2 * HANDOVER))
         usual = float(regular[regular <= limit].max(initial=60.0))
     missing = lengths > limit
