@@ -18,8 +18,9 @@ endif
 demo: $(VENV)/.installed
 	@$(BIN)/racktel demo
 
+# Tests wait about as long as they compute, so four workers suit two cores.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 4 --dist loadfile
 
 # On real systemd and real Kubernetes, in containers. They need root and ../shared/docker.
 test-hosts: $(VENV)/.installed-dev
