@@ -32,7 +32,7 @@ class EncodedLabels(NamedTuple):
     lane: int  # equal for resources that could share a series
 
 
-class Group:
+class SampleGroup:
     """Samples of one layout that take the same resource labels; no series is in it twice."""
 
     def __init__(
@@ -125,9 +125,11 @@ class WritePlan:
 
 def _groups(
     layout: Layout, samples: list[Sample], points: Indices, names: tuple[str, ...]
-) -> list[Group]:
+) -> list[SampleGroup]:
     found = partition(samples, frozenset(names))
-    return [Group(layout, samples, points, chosen, clashing, names) for clashing, chosen in found]
+    return [
+        SampleGroup(layout, samples, points, chosen, clashing, names) for clashing, chosen in found
+    ]
 
 
 def _repeats(layout: Layout) -> Indices | None:

@@ -25,7 +25,7 @@ from racktel.formats.prometheus.write_format import (
     STALE_MARKER,
     encode_label,
 )
-from racktel.formats.prometheus.write_plan import EncodedLabels, Group, WritePlan
+from racktel.formats.prometheus.write_plan import EncodedLabels, SampleGroup, WritePlan
 from racktel.model import wire
 from racktel.model.layout import Frame, PerLayout, Selection
 from racktel.model.resource import Resource
@@ -141,7 +141,12 @@ class Writer:
         draft.request.finished.append(draft.frame)
 
     def _add_group(
-        self, draft: _Draft, group: Group, frame: Frame, values: NDArray[np.float64], share: float
+        self,
+        draft: _Draft,
+        group: SampleGroup,
+        frame: Frame,
+        values: NDArray[np.float64],
+        share: float,
     ) -> Generator[Request, None, bool]:
         """Returns whether any of its samples is new to the store."""
         target, times = draft.target, frame.times[group.series]
@@ -175,7 +180,7 @@ class Writer:
         return bool(written and spans)
 
     def _add_exemplars(
-        self, draft: _Draft, group: Group, exemplars: list[Exemplars]
+        self, draft: _Draft, group: SampleGroup, exemplars: list[Exemplars]
     ) -> Iterator[Request]:
         for of_frame in exemplars:
             found, labels = of_frame.among(group.chosen), group.labels(draft.target)
@@ -189,7 +194,7 @@ class Writer:
                 draft.request.exemplar_bytes += len(fields)
 
     def _compare(
-        self, owner: int, group: Group, values: NDArray[np.float64], times: Words
+        self, owner: int, group: SampleGroup, values: NDArray[np.float64], times: Words
     ) -> tuple[Written | None, Mask | None]:
         """None for samples that the store has, and those that would be a time's second value."""
         written = Written.of(group.ids, values, times)
@@ -237,7 +242,7 @@ class Writer:
                 request.add_other([family], None)
 
     def _add_natives(
-        self, draft: _Draft, group: Group, frame: Frame, rests: Sequence[bytes]
+        self, draft: _Draft, group: SampleGroup, frame: Frame, rests: Sequence[bytes]
     ) -> Generator[Request, None, bool]:
         """As `_add_group`."""
         target, indices, times = draft.target, group.series, frame.times[group.series]
@@ -285,7 +290,7 @@ class Writer:
 
 def _added_up(
     draft: _Draft,
-    group: Group,
+    group: SampleGroup,
     frame: Frame,
     natives: Natives,
     labels: list[bytes],
