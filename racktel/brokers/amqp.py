@@ -19,6 +19,7 @@ from racktel.net.tls import explain
 from .settings import AmqpSettings
 
 ANSWER_SECONDS = 15
+_CLOSING_SECONDS = 2
 # A message's `type` property says that it is ours, and which signal it holds.
 MESSAGE_TYPES = {signal: f"otlp.v1.{signal}" for signal in Signal}
 
@@ -86,5 +87,12 @@ async def close(connection: AbstractConnection) -> None:
     """A broker that hangs must not hold us up."""
     closing = asyncio.ensure_future(connection.close())
     closing.add_done_callback(lambda done: done.cancelled() or done.exception())
-    await asyncio.wait([closing], timeout=2)
-    closing.cancel()
+    loop = asyncio.get_running_loop()
+
+    def give_up() -> None:
+        # Cancelled once, the library waits on without a limit, and the process could not exit.
+        if closing.cancel():
+            loop.call_later(0.05, give_up)
+
+    loop.call_later(_CLOSING_SECONDS, give_up)
+    await asyncio.wait([closing], timeout=2 * _CLOSING_SECONDS)

@@ -1,7 +1,9 @@
 """The AMQP exporter and receiver, with a real RabbitMQ."""
 
+import asyncio
 import contextlib
 import signal
+import threading
 
 import aio_pika
 import pytest
@@ -71,6 +73,20 @@ async def test_what_the_broker_does_not_keep_is_not_called_sent(broker, change, 
 def test_a_name_that_could_never_be_sent_stops_the_start(names):
     with pytest.raises(ConfigError, match=f"`{next(iter(names))}`"):
         build(AmqpExporter, names)
+
+
+@pytest.mark.parametrize("patience", [0.0003, 0.001, 0.003])
+def test_the_loop_can_end_when_closing_is_given_up_half_way(broker, monkeypatch, patience):
+    monkeypatch.setattr("racktel.brokers.amqp._CLOSING_SECONDS", patience)
+
+    async def consume_and_stop():
+        async with started(AmqpReceiver, broker.tls_settings(queue="slow", queue_type="quorum")):
+            pass
+
+    running = threading.Thread(target=asyncio.run, args=[consume_and_stop()], daemon=True)
+    running.start()
+    running.join(60)
+    assert not running.is_alive()
 
 
 async def test_a_full_queue_is_tried_again(broker):
