@@ -22,4 +22,4 @@ def test_a_line_written_to_the_journal_comes_back_even_across_a_kill(service):
     assert "marmot" in service.sh("racktel logs --host $(hostname) -n 1 --text marmot")
     assert "receivers.journald/system" in service.sh("racktel tap")
     as_a_user = service.sh("runuser -u nobody -- /opt/racktel/bin/racktel logs 2>&1")
-    assert as_a_user.strip() == "Only what your own jobs wrote is shown."
+    assert as_a_user.strip() == "Only the logs of jobs that you may see are shown."
