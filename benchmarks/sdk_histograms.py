@@ -1,7 +1,6 @@
 """Histograms with exemplars, as the Python SDK exports them, on their way to remote write."""
 
 import random
-import statistics
 
 import cramjam
 from aiohttp import web
@@ -114,4 +113,4 @@ async def write(rounds, wanted):
         if wanted(work):
             requests = list(exports(bool(kind)))
             ours, peer = [await _costs(requests, is_peer, rounds) for is_peer in (False, True)]
-            yield Result(work, "µs a point", statistics.median(ours), statistics.median(peer), 0.5)
+            yield Result.of_rounds(work, "µs a point", ours, peer, 0.5)
