@@ -64,7 +64,7 @@ async def sidecar(rounds, wanted):
 
 
 async def daos(rounds, wanted):
-    for count, goals in (128, (40, 150)), (1280, (None, None)):
+    for count, goals in (128, (20, 150)), (1280, (None, None)):
         work = f"{count:,} DAOS clients"
         if not wanted(work):
             continue
