@@ -19,11 +19,11 @@ from pathlib import Path
 import cramjam
 import grpc
 from aiohttp import web
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from racktel.demo.children import free_port
 from racktel.model import schema
 from racktel.model.signal import Signal
+from racktel.model.views import view
 from racktel.net.compression import decompress
 
 RACKTEL = (sys.executable, "-m", "racktel", "run")
@@ -125,17 +125,7 @@ def local_address():
 @cache
 def _write_request_class():
     """A WriteRequest whose series merge into one, so that its samples are one list."""
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="write.proto", syntax="proto3")
-    file.message_type.add(name="Series").field.add(
-        name="samples", number=2, type=field.TYPE_BYTES, label=field.LABEL_REPEATED
-    )
-    file.message_type.add(name="Write").field.add(
-        name="series", number=1, type=field.TYPE_MESSAGE, type_name=".Series"
-    )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Write"))
+    return view("Write", Write={1: "series Series"}, Series={2: "samples *bytes"})
 
 
 class Sink:

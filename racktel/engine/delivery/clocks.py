@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.component.senders import sender_of
@@ -15,20 +13,20 @@ from racktel.engine.delivery.losses import Itemised, Loss
 from racktel.model.batch import Batch, Chunk, Encoded, Part, frame_of
 from racktel.model.series import Kind
 from racktel.model.signal import Signal
+from racktel.model.views import view
 
 DEFAULT_MAX_AHEAD = 600.0  # Prometheus 3 and Mimir take no more either
 _SET_CLOCK_NS = 1_735_689_600 * 10**9  # 2025. A board with no battery starts earlier than this
 _FAR_BEHIND_NS = 3600 * 10**9
 _WRONG_UNIT_NS = 10**17  # 1973. Today's microseconds, read as nanoseconds, are earlier
 _WATCH_SECONDS = 10
-_Field = descriptor_pb2.FieldDescriptorProto
 # A point's commonest other fields. The parser is slow to keep those that it does not know.
 _SKIPPED = {
-    "start": (2, _Field.TYPE_FIXED64),
-    "as_double": (4, _Field.TYPE_FIXED64),
-    "as_int": (6, _Field.TYPE_FIXED64),
-    "attribute": (7, _Field.TYPE_BYTES),
-    "histogram_attribute": (9, _Field.TYPE_BYTES),
+    "start": (2, "fixed64"),
+    "as_double": (4, "fixed64"),
+    "as_int": (6, "fixed64"),
+    "attribute": (7, "bytes"),
+    "histogram_attribute": (9, "bytes"),
 }
 
 
@@ -140,19 +138,11 @@ def _times_in(chunk: Encoded) -> Sequence[int]:
 @cache
 def _times_class() -> Any:
     """ScopeMetrics with only the time repeated, so the parser merges all points into one list."""
-    file = descriptor_pb2.FileDescriptorProto(name="times.proto", syntax="proto3")
-    point = file.message_type.add(name="Point")
-    point.field.add(name="times", number=3, type=_Field.TYPE_FIXED64, label=_Field.LABEL_REPEATED)
-    for name, (number, kind) in _SKIPPED.items():
-        point.field.add(name=name, number=number, type=kind)
-    for name, inner, fields in (
-        ("Body", ".Point", {"points": 1}),
-        ("Metric", ".Body", {kind.name.lower(): int(kind) for kind in Kind}),
-        ("Scope", ".Metric", {"metrics": 2}),
-    ):
-        message = file.message_type.add(name=name)
-        for key, number in fields.items():
-            message.field.add(name=key, number=number, type=_Field.TYPE_MESSAGE, type_name=inner)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Scope"))
+    return view(
+        "Scope",
+        Scope={2: "metrics Metric"},
+        Metric={int(kind): f"{kind.name.lower()} Body" for kind in Kind},
+        Body={1: "points Point"},
+        Point={3: "times *fixed64"}
+        | {at: f"{name} {kind}" for name, (at, kind) in _SKIPPED.items()},
+    )
