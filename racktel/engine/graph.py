@@ -30,6 +30,10 @@ class Gate(Router):
         self._held: list[Batch] = []
         self._held_bytes = 0
 
+    @property
+    def is_open(self) -> bool:
+        return self._reopened is None
+
     def close(self) -> None:
         self._reopened = self._reopened or asyncio.Event()
 

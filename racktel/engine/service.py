@@ -166,6 +166,8 @@ async def _retire(
     await asyncio.gather(*(_stop(m) for m in leaving if m.config.section == "receivers"))
     for member in kept.values():
         member.gate.close()
+    while any(member.gate.offers_under_way for member in kept.values()):
+        await asyncio.sleep(0.01)
     for member in leaving:
         if member.config.section == "processors":
             await _stop(member)

@@ -25,12 +25,13 @@ from racktel.api import (
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.rules_file import RULES_VARIABLE, read_rules
 from racktel.jobs.events.records import events_in, only_events
+from racktel.jobs.ingest.cut_scopes import Rejoiner
 from racktel.jobs.ingest.heartbeats import Heartbeats
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.event_upkeep import EventUpkeep
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
-from racktel.system.turns import take_turn
+from racktel.system.turns import Steps, take_turn
 
 _Hosts = Mapping[tuple[str, str], float]  # when each name and cluster last reported
 
@@ -81,6 +82,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
 
     signals = frozenset({Signal.METRICS, Signal.LOGS})
     gives_way = True
+    needs_whole_scopes = True
     reads_steadily = True
     parting_seconds = 2
 
@@ -94,6 +96,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             )
         self._unsaved_rules = self._rules = self._read_rules()
         self._extractor = Extractor()
+        self._rejoiner = Rejoiner(self._extractor, self.stats)
         self._upkeep = Upkeep(
             self.store.database,
             lambda: self.store.rules,
@@ -149,12 +152,18 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._writing_events.close()
         self.store.close()
 
+    def rejoining(self, slices: list[Batch]) -> Steps[list[Batch]]:
+        if slices[0].signal is Signal.LOGS:
+            return slices
+        return (yield from self._rejoiner.rejoining(slices))
+
     def select(self, batch: Batch) -> Batch:
         if batch.signal is Signal.LOGS:
             return only_events(batch)
         self._heartbeats.note(batch)
         relevant, hosts = self._extractor.relevant(batch)
         self._note_hosts(hosts)
+        self._rejoiner.watch(relevant)
         return relevant
 
     def _note_hosts(self, hosts: _Hosts) -> None:

@@ -25,7 +25,9 @@ if TYPE_CHECKING:  # it loads NumPy, which logs and traces do not need
 STEP_WORK = 1500
 SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, however small
 
-_OWN_STEP_WORK = 5200  # anyone can use the name, so such a step too must stay under 250 ms
+# racktel's own scopes recur, so each cut would cost at every report. Anyone can use their name,
+# so such a step too must stay under 250 ms.
+_OWN_STEP_WORK = 5200
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
 _NATIVE_WORK = 4

@@ -62,7 +62,7 @@ def test_slices_hold_the_same_items_in_the_same_order(shape):
     "scope, points, is_cut",
     [("racktel.hpc", 6000, False), ("racktel.hpc", 30_000, True), ("app", 6000, True)],
 )
-def test_a_large_hosts_own_scope_reaches_the_job_store_whole(scope, points, is_cut):
+def test_a_large_hosts_own_scope_is_not_cut(scope, points, is_cut):
     layout = Layout(Scope(scope), load.layout(points).series)
     frame = layout.frame(np.zeros(points, np.uint64), 1)
     batch = Batch(Signal.METRICS, [(load.host(1), frame)])

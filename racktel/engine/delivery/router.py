@@ -18,8 +18,9 @@ from racktel.engine.delivery.losses import add_rejected, count_rejected, worse
 from racktel.engine.delivery.queue import QueueFull, Receipt
 from racktel.engine.delivery.sender import Sender
 from racktel.errors import BadData, TryAgain, describe
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Part
 from racktel.model.signal import Signal
+from racktel.system.turns import Steps
 
 _ROOM_POLL_SECONDS = 0.02
 _FEW_ITEMS = 32
@@ -45,7 +46,8 @@ class Route:
         for processor in self.processors:
             if processor.max_batch_items:
                 for sender in self.senders:
-                    sender.limit_items(processor.max_batch_items, processor.id)
+                    if not sender.exporter.needs_whole_scopes:
+                        sender.limit_items(processor.max_batch_items, processor.id)
 
     def process(self, batch: Batch, told: list[Rejected] | None = None) -> Batch | None:
         """What processors want the sender to know is added to `told`."""
@@ -97,14 +99,27 @@ class Router:
     routes: dict[Signal, list[Route]] = field(default_factory=dict)
     stats: Stats = field(init=False)
     clocks: Clocks = field(default_factory=Clocks)
+    offers_under_way: int = field(default=0, init=False)  # a reload waits for them
 
     def accepts(self, signal: Signal) -> bool:
         return signal in self.routes
 
+    @property
+    def is_open(self) -> bool:
+        """If not, what lies behind it is being replaced, and `offer` holds data back."""
+        return True
+
     def offer(self, batch: Batch) -> None:
+        for route, result in self._processed(batch):
+            for sender in route.senders:
+                sender.offer(result)
+
+    def _processed(self, batch: Batch) -> list[tuple[Route, Batch]]:
+        """What is left for each route's queues of a batch that has no sender to refuse."""
         self.stats.count("accepted", batch.signal, batch.items)
         self.stats.rates.add_batch(batch)
         self.stats.show_taps(batch)
+        results = []
         for route in self.routes.get(batch.signal, ()) if batch.items else ():
             try:
                 result = route.process(batch)
@@ -112,9 +127,9 @@ class Router:
                 self.stats.drop("refused", batch.signal, batch.items, describe(error))
                 continue
             if result:
-                for sender in route.senders:
-                    sender.offer(result)
                 route.show_sinks(result)
+                results.append((route, result))
+        return results
 
     async def offer_foreign(self, batch: Batch, sender: str) -> None:
         if not (batch.items and self.accepts(batch.signal)):
@@ -130,10 +145,24 @@ class Router:
                     "memory", batch.signal, batch.items - small.items, str(error), sender
                 )
                 slices = Slices([small])  # such as whether the target is up
-            for one in slices.batches:
-                await slices.turn(claim)
+            self.offers_under_way += 1
+            try:
+                await self._offer_slices(slices, claim)
+            finally:
+                self.offers_under_way -= 1
+
+    async def _offer_slices(self, slices: Slices, claim: Claim) -> None:
+        passed: dict[Sender, list[Batch]] = {}
+        for one in slices.batches:
+            await slices.turn(claim)
+            if not self.is_open:
                 self.offer(one)
-            slices.mark_compiled()
+                continue
+            for route, result in self._processed(one):
+                for sender in route.senders:
+                    passed.setdefault(sender, []).append(result)
+        await _offer_together(passed, claim)
+        slices.mark_compiled()
 
     def _needs(self, signal: Signal) -> Needs:
         routes = self.routes[signal]
@@ -187,18 +216,19 @@ class Router:
         for route in table.get(slices.batches[0].signal, ()):
             told: list[Rejected] = []
             passed: list[Batch] = []
-            selected: dict[Sender, list[Batch]] = {}
             for one in slices.batches:
                 if claim.cost > TRIFLE or slices.growth:
                     await slices.turn(claim)
                 if result := route.process(one, told):
                     passed.append(result)
-                    for sender in route.required:
-                        if (chosen := sender.select(result)).size:  # which lays out templates
-                            selected.setdefault(sender, []).append(chosen)
             results.append((route, passed, told))
-            for sender, own in selected.items():
-                required.setdefault(sender, []).append(own[0] if len(own) == 1 else _joined(own))
+            for sender in route.required if passed else ():
+                if len(passed) == 1:
+                    chosen = sender.select(passed[0])
+                else:
+                    chosen = await claim.run(_selecting(sender, passed))
+                if chosen.size:  # which lays out templates
+                    required.setdefault(sender, []).append(chosen)
         deadline = time.monotonic() + timeout
         while not _has_room(required, deadline):
             await asyncio.sleep(_ROOM_POLL_SECONDS)
@@ -210,13 +240,11 @@ class Router:
         try:
             for route, passed, told in results:
                 refused = None
-                for result in passed:
-                    if route.sinks or len(passed) > 1:
-                        await slices.turn(claim)
-                    for sender in route.best_effort:
-                        sender.offer(result)
-                    if route.sinks:
-                        refused = add_rejected(refused, route.show_sinks(result))
+                if route.best_effort and passed:
+                    await _offer_together(dict.fromkeys(route.best_effort, passed), claim)
+                for result in passed if route.sinks else ():
+                    await slices.turn(claim)
+                    refused = add_rejected(refused, route.show_sinks(result))
                 if told or refused:
                     worst = worse(worst, reduce(add_rejected, told, refused))
             if slices.new:
@@ -230,8 +258,22 @@ class Router:
             raise
 
 
-def _joined(batches: list[Batch]) -> Batch:
-    return batches[0].with_parts(part for batch in batches for part in batch.parts)
+def _selecting(sender: Sender, slices: list[Batch]) -> Steps[Batch]:
+    """A queue gets one batch for all slices, so that the pieces of a scope travel together."""
+    parts: list[Part] = []
+    for one in (yield from sender.exporter.rejoining(slices)):
+        yield
+        if one.items and (chosen := sender.select(one)).size:  # which lays out templates
+            parts += chosen.parts
+    return slices[0].with_parts(parts)
+
+
+async def _offer_together(passed: dict[Sender, list[Batch]], claim: Claim) -> None:
+    for sender, slices in passed.items():
+        if len(slices) == 1:
+            sender.offer_selected(sender.select(slices[0]))
+        else:
+            sender.offer_selected(await claim.run(_selecting(sender, slices)))
 
 
 def _has_room(required: dict[Sender, list[Batch]], deadline: float) -> bool:

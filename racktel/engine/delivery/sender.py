@@ -126,8 +126,11 @@ class Sender:
             return batch
 
     def offer(self, batch: Batch) -> None:
-        if (selected := self.select(batch)).items:
-            self.queue.offer(self.exporter.before_queue(selected))
+        self.offer_selected(self.select(batch))
+
+    def offer_selected(self, batch: Batch) -> None:
+        if batch.items:
+            self.queue.offer(self.exporter.before_queue(batch))
 
     def submit(self, batch: Batch) -> Receipt:
         """For a batch that was selected, and whose room was checked."""

@@ -62,6 +62,14 @@ _DEVICES = (
     ("ethernet", "interface", "system.network.stacked", devices.stacked_interfaces),
     ("disk", "name", "system.disk.stacked", devices.stacked_disks),
 )
+# Alone, these may give nothing. They count beside other series of their scope.
+_COMPANIONS = {
+    "job.info",
+    *HEAT_THRESHOLDS,
+    *(name for names in HEAT_THRESHOLDS.values() for name in names),
+    *(metric for _, _, metric, _ in _DEVICES),
+    *(name for name, own in FEEDS.items() if any(feed.by == SCOPE_LABEL for _, feed in own)),
+}
 
 
 @dataclass
@@ -83,6 +91,7 @@ class _Who(NamedTuple):
     simulated: bool
     is_shared: bool  # it is the node's own, and the node has several jobs
     is_scheduler: bool  # it has a cluster's state
+    is_server: bool  # it has what a Lustre server counted
 
 
 class _Report(NamedTuple):
@@ -169,6 +178,16 @@ class _Plan:
         return self._selection.apply(frame)
 
 
+def _useful_with_others(layout: Layout) -> Selection:
+    used = set(_Plan(layout).used)
+    chosen = [
+        index
+        for index, one in enumerate(layout.series)
+        if _has_value(one) and (index in used or one.metric.name in _COMPANIONS)
+    ]
+    return Selection(layout, chosen)
+
+
 def _has_value(series: Series) -> bool:
     return series.metric.kind <= Kind.SUM and not series.ended and not series.metric.delta
 
@@ -217,7 +236,25 @@ class Extractor:
     def __init__(self) -> None:
         self._plan = PerLayout(_Plan)
         self._shared_plan = PerLayout(lambda layout: _Plan(layout, _OF_A_SHARED_NODE))
+        self._useful = PerLayout(_useful_with_others)
         self._known: BoundedCache[Resource, _Who] = BoundedCache(32 * 2**20)
+
+    def _who_is(self, resource: Resource) -> _Who:
+        return self._known.get(resource) or self._known.put(
+            resource, _who(resource), 500 + 8 * len(resource.encoded)
+        )
+
+    def adds_up(self, resource: Resource) -> bool:
+        """Whether its series are read together. A Lustre server's are read one by one."""
+        who = self._who_is(resource)
+        return bool(who.host and (who.job or who.is_shared)) and not who.is_server
+
+    def useful_with_others(self, piece: Frame) -> Frame:
+        """What `extract` may read of this piece of a scope, whatever the other pieces hold."""
+        return self._useful(piece.layout).apply(piece)
+
+    def channels_of(self, layout: Layout) -> list[Channel]:
+        return self._plan(layout).channels
 
     def _about_jobs(
         self, batch: Batch, hosts: dict[tuple[str, str], float]
@@ -225,9 +262,7 @@ class Extractor:
         """Also notes in `hosts` each one that reports, whatever about."""
         now = time.time()
         for resource, chunk in batch.parts:
-            who = self._known.get(resource) or self._known.put(
-                resource, _who(resource), 500 + 8 * len(resource.encoded)
-            )
+            who = self._who_is(resource)
             if who.host:
                 hosts[who.host, who.cluster] = now
             if who.job or who.is_shared or who.is_scheduler:
@@ -287,6 +322,7 @@ def _who(resource: Resource) -> _Who:
         given.get(keys.SIMULATED) in (True, "true"),
         given.get(SHARED) in (True, "true") and keys.PID not in given,
         scheduler_state.SCHEDULER in given,
+        lustre_servers.is_a_servers(resource),
     )
 
 

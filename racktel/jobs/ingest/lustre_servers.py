@@ -52,13 +52,13 @@ def _targets(layout: Layout) -> dict[int, tuple[str, str]]:
 _plan, _target_plan = PerLayout(_compile), PerLayout(_targets)
 
 
-def _is_a_servers(resource: Resource) -> bool:
+def is_a_servers(resource: Resource) -> bool:
     return "/lustre_jobs" in str(resource.attributes.get(INSTANCE))
 
 
 def relevant(batch: Batch) -> Iterator[Part]:
     for resource, chunk in batch.parts:
-        if not _is_a_servers(resource):
+        if not is_a_servers(resource):
             continue
         frame = frame_of(chunk)
         if places := [*_plan(frame.layout), *_target_plan(frame.layout)]:
@@ -69,7 +69,7 @@ def relevant(batch: Batch) -> Iterator[Part]:
 
 def samples_in(batch: Batch) -> Iterator[Samples]:
     for resource, chunk in batch.parts:
-        if not _is_a_servers(resource):
+        if not is_a_servers(resource):
             continue
         frame, by_job = frame_of(chunk), dict[tuple[str, str], Samples]()
         server = SERVER_PREFIX + short_host(resource.attributes.get(HOST, ""))
@@ -86,7 +86,7 @@ def samples_in(batch: Batch) -> Iterator[Samples]:
 
 def targets_in(batch: Batch) -> Iterator[TargetHour]:
     for resource, chunk in batch.parts:
-        if _is_a_servers(resource) and (plan := _target_plan((frame := frame_of(chunk)).layout)):
+        if is_a_servers(resource) and (plan := _target_plan((frame := frame_of(chunk)).layout)):
             values, times = frame.numbers()[frame.layout.first_cell[[*plan]]], frame.times / 1e9
             for (index, (name, target)), value in zip(plan.items(), values, strict=True):
                 yield TargetHour(name, int(times[index] // 3600), target, bool(value))
