@@ -168,6 +168,15 @@ def test_a_clock_that_is_set_back_is_followed_but_a_backlog_is_not():
     assert stepped.stats.errors == {"clock_step": 1}
 
 
+def test_stragglers_are_no_step_of_the_clock():
+    store, began = Store(), time_ns() - 3600 * 10**9
+    for second in 0, 60, 120:
+        store.put(gauge("g", point(second + 2, began + (second + 2) * 10**9)), now=second + 2)
+        store.put(gauge("g", point(second, began + second * 10**9)), now=second + 3)
+    assert not store.stats.errors
+    assert sample(store.scrape(), "g") == 122
+
+
 @pytest.mark.parametrize("varied", ["process.pid", "service.name"])
 @pytest.mark.parametrize("host", ["n1", "n2"])
 def test_a_greedy_sender_makes_way_and_is_told(varied, host):

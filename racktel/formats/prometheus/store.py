@@ -127,7 +127,8 @@ class _Table:
     def __init__(self, labels: Labels, author: Author, with_exemplars: bool) -> None:
         self.author = author
         self.deltas = SeenDeltas()
-        self._behind = 0, 0.0  # the time of the last data that was not the newest, and when it came
+        # Of the last data that was not the newest: its time, when it came, and the newest time.
+        self._behind = 0, 0.0, 0
         self.middle = text.line_middle(labels)
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
         if with_exemplars:
@@ -191,16 +192,18 @@ class _Table:
         """For data older than what is served: whether its sender's clock has been set back.
 
         It has if what is served is from the future, or if old data keeps coming at the pace of a
-        clock. A backlog comes faster, and a repeat does not advance.
+        clock. A backlog comes faster, a repeat does not advance, and between two stragglers their
+        series have moved on.
         """
         newest = int(times.max())
-        (before, came_at), self._behind = self._behind, (newest, now)
-        advance = (newest - before) / 1e9
+        before, came_at, served = self._behind
+        self._behind = newest, now, int(self.columns["time"].max())
+        advance = (newest - before) / 1e9 if int(known.max()) <= served else 0
         was_ahead = int(known.max()) > time.time_ns() + _CLOCK_SLACK_NS >= newest
         if not (was_ahead or (before and 0 < advance <= 2 * (now - came_at))):
             return False
         self.columns["time"][self.columns["time"] > times.min()] = 0
-        self._behind = 0, 0.0
+        self._behind = 0, 0.0, 0
         return True
 
 
