@@ -1,61 +1,21 @@
-"""One merged set of series, and what each of its members last reported."""
+"""One merged set of series."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from racktel.api import Frame, Resource, Scope
 from racktel.model.template import Indices, Words
+from racktel.processors.rollup.members import GroupMember, MemberTable
 from racktel.processors.rollup.rules import Mask, Numbers, Role, RollupRules
 from racktel.processors.rollup.table import SlotTable, extended
 
 _SECOND = 10**9
 _MILLISECOND = 10**6
 _MAX_ALIASES = 8
-
-
-class GroupMember:
-    """The latest reading of each slot that one resource has ever reported."""
-
-    def __init__(self, horizon_ns: int) -> None:
-        # What it counted before this may have been reported already, so it is left out.
-        self.horizon_ns = horizon_ns
-        self.slots: Indices = np.zeros(0, np.intp)
-        self.values: Numbers = np.zeros(0, np.longdouble)
-        self.times: Words = np.zeros(0, np.uint64)  # 0 until its first reading
-        self.starts: Words = np.zeros(0, np.uint64)
-        self.valid: Mask = np.zeros(0, np.bool_)
-        self.alive: Mask = np.zeros(0, np.bool_)
-        # The same process under other job labels, itself included, by the set that each is in.
-        self.aliases: dict[Group, GroupMember] = {}
-        self.seen = 0.0  # when it last had news, on the monotonic clock
-        self.seen_ns = 0  # and on the wall clock
-        # Its latest frame's numbers, while all of them were taken and are still in force.
-        self.row: Words | None = None
-        self._placed: tuple[Indices, Indices | slice] = self.slots, slice(None)
-
-    def is_placed(self, slots: Indices) -> bool:
-        return slots is self._placed[0]
-
-    def missing(self, slots: Indices) -> int:
-        return 0 if self.is_placed(slots) else int((~np.isin(slots, self.slots)).sum())
-
-    def find(self, slots: Indices) -> Indices:
-        """Where these slots, all of which it has, stand in its arrays."""
-        order = np.argsort(self.slots)
-        found: Indices = order[np.searchsorted(self.slots, slots, sorter=order)]
-        return found
-
-    def place(self, slots: Indices) -> Indices | slice:
-        """As `find`, making room for new slots."""
-        if not self.is_placed(slots):
-            self.row, is_new = None, not len(self.slots)
-            added = slots if is_new else slots[~np.isin(slots, self.slots)]
-            self.slots = slots if is_new else np.concatenate((self.slots, added))
-            for name in ("values", "times", "starts", "valid", "alive"):
-                setattr(self, name, extended(getattr(self, name), len(added)))
-            self._placed = slots, slice(None) if is_new else self.find(slots)
-        return self._placed[1]
+_MERGERS: dict[Role, np.ufunc] = {Role.SUM: np.add, Role.MIN: np.minimum, Role.MAX: np.maximum}
+_MERGERS |= {Role.LOWEST: np.minimum, Role.HIGHEST: np.maximum}
 
 
 class Group:
@@ -70,6 +30,7 @@ class Group:
         self.sent = -math.inf
         self.seen = 0.0
         self._start_ns = start_ns
+        self._together: MemberTable | None = None  # as of the last snapshot
         self._reading_ns = self._sent_ns = 0
         # By role: the total, the last sample, or the extreme of members that have gone.
         self._kept: Numbers = np.zeros(0, np.longdouble)
@@ -137,14 +98,14 @@ class Group:
         self._reading_ns = max(self._reading_ns, int(times.max()))
         return True
 
-    def is_steady(self, member: GroupMember, rules: RollupRules) -> bool:
+    def is_steady(self, member: GroupMember, slots: Indices | None) -> bool:
         """Whether `advance` may be tried: the same series as last time, and only in this set."""
-        slots = self.table.bound(rules)
         return (
             member.row is not None
-            and slots is not None
-            and member.is_placed(slots)
-            and member.aliases.keys() == {self}
+            and member.placed is slots
+            and member.offset is not None
+            and len(member.aliases) == 1
+            and self in member.aliases
         )
 
     def advance(self, members: list[GroupMember], rules: RollupRules, rows: list[Words]) -> bool:
@@ -152,49 +113,50 @@ class Group:
 
         It returns False, having changed nothing, at a repeat, a reset or an unusable value.
         """
-        slots, count = self.slots(rules), len(rules.entries)
-        new, old = np.array(rows), np.array([member.row for member in members])
-        times = new[:, count : 2 * count]
-        if (new[:, :count] != old[:, :count]).any() or (times <= old[:, count : 2 * count]).any():
+        slots, count, together = self.slots(rules), len(rules.entries), self._together
+        assert together is not None
+        new, old = _as_table(rows), _as_table([member.row for member in members])
+        differs, times = new != old, new[:, count : 2 * count]
+        if differs[:, :count].any() or (times <= old[:, count : 2 * count]).any():
             return False
-        new, old = new[:, 2 * count :], old[:, 2 * count :]
-        who, cells = np.divmod(np.flatnonzero(new != old), len(slots))
-        values, usable = rules.read(new[who, cells], cells)
-        before, _ = rules.read(old[who, cells], cells)
+        cells = np.flatnonzero(differs[:, 2 * count :])
+        who = cells // len(slots)
+        words = new.take(cells + (who + 1) * (2 * count))
+        cells -= who * len(slots)
+        places = np.array([member.offset for member in members])[who] + cells
+        (values, usable), before = rules.read(words, cells), together.values[places]
         if usable is not None or (rules.rising[cells] & (values < before)).any():
             return False
 
         totals = rules.is_total[cells].nonzero()[0]
         np.add.at(self._kept, slots[cells[totals]], values[totals] - before[totals])
+        together.values[places] = values
         is_set = values != 0
         self._has_moved[slots[cells[is_set]]] = True
-        times = times if count == len(slots) else times[:, rules.time_words - count]
         if len(rules.last):
-            has_moved = np.zeros(new.shape, np.bool_)
+            has_moved = np.zeros((len(members), len(slots)), np.bool_)
             has_moved[who, cells] = values != before
-            self._take_newest(slots, rules, new, times, has_moved)
-        crossed_zero = set(who[is_set != (before != 0)].tolist())
-        ends = np.searchsorted(who, np.arange(len(members) + 1)).tolist()
-        for index, member in enumerate(members):
-            at, own = member.place(slots), slice(ends[index], ends[index + 1])
-            member.values[cells[own] if isinstance(at, slice) else at[cells[own]]] = values[own]
-            member.row, member.times[at] = rows[index], times[index]
-            if index in crossed_zero:
-                member.valid[at] = rules.always_valid | (member.values[at] != 0)[rules.leader]
+            self._take_newest(slots, rules, new, has_moved)
+        crossed_zero = rules.decides_validity[cells] & (is_set != (before != 0))
+        for index in set(who[crossed_zero].tolist()):
+            has_samples = (members[index].values != 0)[rules.leader]
+            members[index].valid[: len(slots)] = rules.always_valid | has_samples
+        for member, row in zip(members, rows, strict=True):
+            member.row, member.time_words = row, rules.time_words
         self._reading_ns = max(self._reading_ns, int(times.max()))
         return True
 
     def _take_newest(
-        self, slots: Indices, rules: RollupRules, words: Words, times: Words, has_moved: Mask
+        self, slots: Indices, rules: RollupRules, rows: Words, has_moved: Mask
     ) -> None:
         """Keep each gauge's newest sample. There is a row a member; of ties, the last wins."""
         last = rules.last
         sampled = has_moved[:, rules.leader[last]] | ~rules.led[last]
-        when = np.where(sampled, times[:, last], 0)
+        when = np.where(sampled, rows[:, rules.time_words[last]], 0)
         who, newest = len(when) - 1 - when[::-1].argmax(axis=0), when.max(axis=0)
         taken = (newest > 0) & (newest >= self._kept_ns[slots[last]])
         last = last[taken]
-        self._kept[slots[last]] = rules.read(words[who[taken], last], last)[0]
+        self._kept[slots[last]] = rules.read(rows[who[taken], rules.value_words[last]], last)[0]
         self._kept_ns[slots[last]] = newest[taken]
 
     def follow(self, member: GroupMember, rules: RollupRules) -> None:
@@ -212,7 +174,7 @@ class Group:
     ) -> None:
         """Go on from the readings that the same process gave another set, where they are newer."""
         slots = self.slots(rules)
-        if former.seen < member.seen and member.is_placed(slots):
+        if former.seen < member.seen and member.placed is slots:
             return
         member.place(slots)
         theirs = other.table.find(rules)
@@ -224,7 +186,8 @@ class Group:
         member.values[to], member.valid[to] = former.values[source], False
         member.times[to], member.starts[to] = former.times[source], former.starts[source]
         former.alive[source] = False
-        member.row = former.row = None
+        member.drop_row()
+        former.drop_row()
         other.changed |= other.is_open and bool(len(source))
 
     def end(self, member: GroupMember, rules: RollupRules, frame: Frame) -> bool:
@@ -235,7 +198,7 @@ class Group:
         ending = at[(times >= member.times[at]) & member.alive[at]]
         member.alive[ending] = False
         if len(ending):
-            member.row = None
+            member.drop_row()
             self._reading_ns = max(self._reading_ns, int(times.max()))
         return bool(len(ending))
 
@@ -284,26 +247,26 @@ class Group:
         self._sent_ns = max(time_ns, self._start_ns, self._sent_ns + _MILLISECOND)
         return self._sent_ns
 
+    def tabulate(self) -> None:
+        """Take new members into the table, and free the room of those that have gone."""
+        members = self.members.values()
+        if not (self._together and self._together.holds(members)):
+            self._together = MemberTable(members, self.table.roles) if members else None
+
     def _merged(self) -> Numbers:
-        merged, members = self._kept.copy(), list(self.members.values())
-        if not members:
-            return merged
-        slots = np.concatenate([member.slots for member in members])
-        values = np.concatenate([member.values for member in members])
-        valid = np.concatenate([member.valid for member in members])
-        alive = np.concatenate([member.alive for member in members])
-        roles = self.table.roles[slots]
-        chosen = np.flatnonzero(alive & (roles == Role.SUM))
-        np.add.at(merged, slots[chosen], values[chosen])
-        for living, lasting, pick in (
-            (Role.MIN, Role.LOWEST, np.minimum),
-            (Role.MAX, Role.HIGHEST, np.maximum),
-        ):
-            chosen = np.flatnonzero((alive & (roles == living)) | (valid & (roles == lasting)))
-            unset = chosen[self._kept_ns[slots[chosen]] == 0]
-            merged[slots[unset]] = values[unset]
-            pick.at(merged, slots[chosen], values[chosen])
+        self.tabulate()
+        merged = self._kept.copy()
+        for role, slots, values in self._together.levels() if self._together else ():
+            if role is not Role.SUM:
+                unset = self._kept_ns[slots] == 0
+                merged[slots[unset]] = values[unset]
+            _MERGERS[role].at(merged, slots, values)
         return merged
+
+
+def _as_table(rows: list[Any]) -> Words:
+    table: Words = np.concatenate(rows).reshape(len(rows), -1)  # faster than `np.stack`
+    return table
 
 
 def _began_before(starts: Words, horizon_ns: int) -> Mask:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
@@ -29,7 +28,10 @@ from racktel.api import (
 from racktel.model import resource as keys
 from racktel.model.batch import Part
 from racktel.model.patterns import pattern
-from racktel.processors.rollup.group import Group, GroupMember, latest_start
+from racktel.model.template import Indices
+from racktel.processors.rollup.forgotten import ForgottenMembers
+from racktel.processors.rollup.group import Group, latest_start
+from racktel.processors.rollup.members import GroupMember
 from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, RollupRules
 from racktel.processors.rollup.table import Conflict
 from racktel.processors.scopes import scope_name
@@ -38,7 +40,7 @@ COLLECTOR = "racktel.collector"
 # What each costs, in units of one value of one member (about 60 bytes).
 _GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 80, 16
 _MAX_FORGOTTEN = 10_000
-_AT_ONCE = 32  # members in one array step, so that its arrays stay in the CPU's cache
+_CELLS_AT_ONCE = 40_000  # in one array step, so that its arrays stay in the CPU's cache
 
 
 class RollupSettings(Settings):
@@ -132,8 +134,8 @@ class RollupProcessor(Processor[RollupSettings]):
         self._started_ns = time.time_ns()  # the start time of new sets
         # A member that began before this may have been counted before a restart.
         self._horizon_ns = self._started_ns if settings.earlier_members == "increments" else 0
-        # The same for each forgotten member, by its hash. The oldest pass into `_horizon_ns`.
-        self._forgotten: OrderedDict[int, int] = OrderedDict()
+        # The same for each forgotten member. The oldest pass into `_horizon_ns`.
+        self._forgotten = ForgottenMembers(_MAX_FORGOTTEN)
         self._in_use = asyncio.Event()
         self._timer: asyncio.Task[None] | None = None
 
@@ -201,12 +203,17 @@ class RollupProcessor(Processor[RollupSettings]):
             _note_news(group, own, now)
             return ()
 
+        at_once = _CELLS_AT_ONCE // max(len(rules.leader), 1)
+        known: dict[Resource, tuple[Group, Indices | None]] = {}
         for reading in run:
-            group = self._groups.get((reading.shared, reading.frame.layout.scope))
+            group, slots = known.get(reading.shared) or (None, None)
+            if slots is None:
+                if group := self._groups.get((reading.shared, reading.frame.layout.scope)):
+                    group, slots = known[reading.shared] = group, group.table.bound(rules)
             member = group.members.get(reading.resource) if group else None
-            if group in waiting and (member in waiting[group] or len(waiting[group]) >= _AT_ONCE):
+            if group in waiting and (member in waiting[group] or len(waiting[group]) >= at_once):
                 yield from settle(group)
-            if group and member and group.is_steady(member, rules):
+            if group and member and group.is_steady(member, slots):
                 waiting.setdefault(group, {})[member] = reading
                 continue
             for group in list(waiting):
@@ -264,7 +271,7 @@ class RollupProcessor(Processor[RollupSettings]):
         slots = group.slots(rules)
         if member is None:
             key = _process(resource), scope
-            horizon_ns = max(self._horizon_ns, self._forgotten.get(hash(key), 0))
+            horizon_ns = max(self._horizon_ns, self._forgotten.horizon_ns(hash(key)))
             member = group.members[resource] = GroupMember(horizon_ns)
             member.aliases = self._aliases.setdefault(key, {})
             self._in_use.set()
@@ -336,16 +343,17 @@ class RollupProcessor(Processor[RollupSettings]):
 
     def _forget_silent(self, group: Group, now: float) -> None:
         limit = now - self.settings.member_timeout
-        for resource in [key for key, member in group.members.items() if member.seen < limit]:
+        silent = [key for key, member in group.members.items() if member.seen < limit]
+        for resource in silent:
             member = group.forget(resource)
             member.aliases.pop(group, None)
             key = _process(resource), group.table.scope
             if not self._aliases.get(key):
                 self._aliases.pop(key, None)
-            earlier = self._forgotten.pop(hash(key), 0)
-            self._forgotten[hash(key)] = max(earlier, latest_start(member))
-            if len(self._forgotten) > _MAX_FORGOTTEN:
-                self._horizon_ns = max(self._horizon_ns, self._forgotten.popitem(last=False)[1])
+            displaced_ns = self._forgotten.add(hash(key), latest_start(member))
+            self._horizon_ns = max(self._horizon_ns, displaced_ns)
             # A set that was forgotten counts from 0 again, so it needs a later start.
             self._started_ns = max(self._started_ns, member.seen_ns)
             self._weight -= len(member.slots) + _MEMBER_WEIGHT + len(resource.fields) // 10
+        if silent:
+            group.tabulate()

@@ -118,6 +118,9 @@ class RollupRules:
         # These mean nothing while their leader is 0: no samples, or a time never recorded.
         self.always_valid: Mask = (roles != Role.LOWEST) & (roles != Role.HIGHEST)
         self.always_valid &= (roles != Role.LAST) | ~self.led
+        self.decides_validity: Mask = np.isin(
+            np.arange(len(roles)), self.leader[~self.always_valid]
+        )
         self.is_daos = layout.scope.name == DAOS_SCOPE
         # A DAOS gauge is a double only once it has wrapped below 0; it then adds nothing.
         self._may_wrap: Mask = (roles == Role.SUM) & self.is_daos
