@@ -25,7 +25,7 @@ class _Group(NamedTuple):
 
     thread: str
     plan: ExportPlan
-    words: Indices  # into the process's words
+    words: Indices | slice  # into the process's words
 
 
 @dataclass
@@ -64,7 +64,9 @@ class FrameMaker:
             for group, resource in zip(binding.groups, resources, strict=True):
                 rows.setdefault(group.plan, []).append((resource, start_ns, words[group.words]))
         for plan, members in rows.items():
-            filled = plan.fill(np.stack([words for _, _, words in members]))
+            filled = plan.fill(
+                np.concatenate([one[2] for one in members]).reshape(len(members), -1)
+            )
             layout = plan.layout
             has_too_big = (filled.max(axis=0)[layout.signed_cells] >> np.uint64(63)).any()
             make = layout.unsigned_frame if has_too_big else layout.frame
@@ -90,7 +92,9 @@ class FrameMaker:
                 plan = self._plans[key] = ExportPlan(key, self._version)
             if plan.clashes:
                 problem("duplicate", f"{plan.clashes} series have the name and labels of another")
-            groups.append(_Group(thread, plan, np.array(words, np.intp)))
+            is_run = words[-1] - words[0] + 1 == len(words)  # a slice needs no copy
+            own = slice(words[0], words[-1] + 1) if is_run else np.array(words, np.intp)
+            groups.append(_Group(thread, plan, own))
         return _Binding(shape, groups)
 
     def _resources(self, process: Process, binding: _Binding, rank: int | None) -> list[Resource]:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from racktel.api import Absent, BadData
-from racktel.model.template import Words
+from racktel.model.template import Indices, Words
 from racktel.shm import format as layout
 from racktel.shm import sysv
 from racktel.shm.sysv import Listed
@@ -39,9 +39,15 @@ class Leaves:
 class SharedLeaves:
     def __init__(self) -> None:
         self._known: WeakValueDictionary[tuple[Leaf, ...], Leaves] = WeakValueDictionary()
+        self._places: WeakValueDictionary[bytes, Indices] = WeakValueDictionary()
 
     def of(self, items: tuple[Leaf, ...]) -> Leaves:
         return self._known.get(items) or self._known.setdefault(items, Leaves(items))
+
+    def places(self, words: list[int]) -> Indices:
+        """Alike segments share one index, which then stays in the CPU's cache."""
+        encoded = np.array(words, np.intp).tobytes()
+        return self._places.setdefault(encoded, np.frombuffer(encoded, np.intp))
 
 
 class Segment:
@@ -70,11 +76,11 @@ class Segment:
         return bool(self._memory[layout.FLAGS_AT] & layout.DELETED)
 
     def is_current(self) -> bool:
-        return self._words[self._structure_words].tobytes() == self._structure
+        return self._words.take(self._structure_words).tobytes() == self._structure
 
     def values(self) -> Words:
         """Each leaf's words. One aligned load each, so no single value is torn."""
-        return self._words[self._value_words]
+        return self._words.take(self._value_words)
 
     def parse(self, max_nodes: int, shared: SharedLeaves) -> None:
         """If it cannot be read, `fault` says why."""
@@ -100,8 +106,8 @@ class Segment:
         self.leaves = shared.of(tuple(tree.leaves))
         self.root_name, self.job, self.links = tree.root_name, tree.job, tree.links
         self.unfinished, self.fault = tree.unfinished, ""
-        self._value_words = np.array(tree.value_words, np.intp)
-        self._structure_words = np.array(tree.structure_words, np.intp)
+        self._value_words = shared.places(tree.value_words)
+        self._structure_words = shared.places(tree.structure_words)
         if not tree.unfinished:  # or a watched word may not be the one that is set last
             self._structure = np.frombuffer(data, np.uint64)[self._structure_words].tobytes()
 
@@ -122,6 +128,7 @@ class Segments:
         self._shared = SharedLeaves()
         self._problem: Problem = lambda reason, detail: None
         self._parsing_left = 0.0
+        self._is_settled = False  # the last pass tried to attach, parse and release nothing
 
     def _relist(self) -> None:
         try:
@@ -137,8 +144,17 @@ class Segments:
     def begin(self, problem: Problem, parsing_seconds: float) -> None:
         """Start a pass."""
         self._relist()
+        self._is_settled = True
         self.denied, self.deferred, self._problem = [], 0, problem
         self._used, self._opened, self._parsing_left = {}, {}, parsing_seconds
+
+    def are_unchanged(self) -> bool:
+        """Whether another pass would find just what the last one did."""
+        return (
+            self._is_settled
+            and sysv.read_listing() == self.listing
+            and all(segment.is_current() for segment in self._attached.values())
+        )
 
     def end(self) -> None:
         self._attached = {one: segment for one, segment in self._used.items() if segment}
@@ -146,7 +162,8 @@ class Segments:
 
     def release(self, identity: Identity) -> None:
         """Detach when the pass ends, unless a process that shares the segment still holds it."""
-        self._used.pop(identity, None)
+        if self._used.pop(identity, None):
+            self._is_settled = False
         self._opened.pop(identity, None)
 
     def close(self) -> None:
@@ -181,6 +198,7 @@ class Segments:
         now = time.monotonic()
         if now - self._foreign.get(listed.identity, now) > _HEADER_SECONDS:
             return None
+        self._is_settled = False
         try:
             segment = Segment(listed)
         except PermissionError:
@@ -195,6 +213,7 @@ class Segments:
         return None
 
     def _parse(self, segment: Segment, max_nodes: int) -> bool:
+        self._is_settled = False
         name = f"segment 0x{segment.key:08x} of pid {segment.listed.creator_pid}"
         if self._parsing_left <= 0:
             self.deferred += 1

@@ -64,6 +64,7 @@ class Tracker:
         self._finished: set[Identity] = set()  # still listed, but not to be read again
         self._not_before: dict[Identity, int] = {}
         self._instances: set[str] = set()
+        self._was_quiet = False  # the last sweep came to its end, and found no fault
 
     @property
     def has_agent(self) -> bool:
@@ -83,7 +84,17 @@ class Tracker:
 
     def sweep(self, problem: Problem) -> None:
         """Attach to what is new, and copy and let go of what has exited."""
+        now_ns = time.time_ns()
+        if self._was_quiet and self.segments.are_unchanged() and not self._find_exits():
+            self.listed_at_ns = now_ns
+        else:
+            self._look_again(problem)
+        if self.cleaner:
+            self.cleaner.run(problem)
+
+    def _look_again(self, problem: Problem) -> None:
         found: list[tuple[str, str]] = []
+        self._was_quiet = False
         self._pass(lambda *fault: found.append(fault), problem)
         # Those that were dead on arrival need a second pass; see `_pass`.
         if any(one.has_exited for one in self._watched.values()) and not self.segments.deferred:
@@ -91,8 +102,7 @@ class Tracker:
             self._pass(lambda *fault: found.append(fault), problem)
         for fault in found:
             problem(*fault)
-        if self.cleaner:
-            self.cleaner.run(problem)
+        self._was_quiet = not found
 
     def report(self) -> list[Process]:
         """Every process with its values as of now. One that has exited comes at least once."""
@@ -108,7 +118,7 @@ class Tracker:
         return [*map(_copied, running), *kept]
 
     def close(self) -> None:
-        self._watched = {}
+        self._watched, self._was_quiet = {}, False
         self.segments.close()
 
     def _pass(self, fault: Problem, loss: Problem) -> None:

@@ -98,6 +98,20 @@ async def test_jobs_come_from_the_agent_and_links_are_followed(source, architect
     assert not any(name == "client_pool_xferred_update" for name, _ in await scrape(source))
 
 
+async def test_changes_after_quiet_polls_are_in_the_next(source):
+    async def quiet_polls():
+        for _ in range(4):
+            await source.poll_now()
+
+    first = client(100)
+    await quiet_polls()
+    first.words[first.metric(("late",), NodeType.COUNTER).value] = 3
+    assert sample(await scrape(source), "client_late") == 3
+    await quiet_polls()
+    second = client(101, count=8)
+    assert sample(await scrape(source), "client_io_count", pid=str(second.key)) == 8
+
+
 async def test_an_engine_has_its_rank(source):
     engine = SegmentWriter(ENGINE_KEY + 1, "ID: 1")
     engine.words[engine.metric(("rank",), NodeType.GAUGE).value] = 7
