@@ -34,10 +34,16 @@ _FORGETTING_SECONDS = 11
 # No setting says how long caches keep what is unused, so their clock runs faster. A signal brings
 # forward the collection of garbage that the tier makes by itself every minute or so.
 _TIER = """
-import signal, sys, time, types, racktel.caching, racktel.system.heap
+import ctypes, signal, sys, time, types, racktel.caching, racktel.system.heap
+class Heap(ctypes.Structure):
+    _fields_ = [("mallinfo2", ctypes.c_size_t * 10)]
+heap = ctypes.CDLL(None).mallinfo2
+heap.restype = Heap
 def tidy(*_):
     racktel.system.heap.give_back()
-    print(f"tidied: {sys.getallocatedblocks()} blocks", flush=True)
+    sys._debugmallocstats()
+    *_, mapped, _, _, in_use, _, _ = heap().mallinfo2
+    print(f"tidied: {mapped + in_use}", flush=True)
 signal.signal(signal.SIGUSR1, tidy)
 racktel.caching.time = types.SimpleNamespace(monotonic=lambda: 60 * time.monotonic())
 import racktel.__main__
@@ -105,15 +111,17 @@ async def _run_wave(numbers, node, sink, notes):
 
 
 async def _tidied(node):
-    """How many blocks of memory Python holds afterwards."""
+    """Megabytes afterwards: in use from malloc, in small objects, and in the arenas of those."""
 
-    def answers():
-        return re.findall(r"tidied: (\d+) blocks", node.log.read_text())
+    def sizes(pattern):
+        return re.findall(pattern + r" +([\d,]+)\n", node.log.read_text())
 
-    before = len(answers())
+    before = len(sizes("tidied:"))
     node.process.send_signal(signal.SIGUSR1)
-    await node.until(lambda: len(answers()) > before)
-    return answers()[-1]
+    await node.until(lambda: len(sizes("tidied:")) > before)
+    # With PYTHONMALLOC=malloc there are no arenas.
+    found = (sizes(one) or ["0"] for one in ("tidied:", "in allocated blocks +=", "/arena +="))
+    return [f"{int(own[-1].replace(',', '')) / 1e6:.1f}" for own in found]
 
 
 async def churn(jobs, footprint):
@@ -132,9 +140,8 @@ async def _measure(jobs, footprint, notes):
         command = [sys.executable, "-c", _TIER, "run", "node"]
         async with started(command, config, variables) as node:
             await node.ready()
-            print(
-                "| Jobs | Seconds | Busy: MB | At rest: MB | files | segments | Python's blocks |"
-            )
+            print("| Jobs | Seconds | Busy: MB | At rest: MB | files | segments ", end="")
+            print("| From malloc: MB | Small objects: MB | Their arenas: MB |")
             numbers, began = itertools.count(1), time.monotonic()
             for row in range(1, _ROWS + 1):
                 busy = 0
@@ -147,6 +154,7 @@ async def _measure(jobs, footprint, notes):
                 await asyncio.sleep(_FORGETTING_SECONDS)
                 # Caches drop old entries only when they get new ones.
                 await _run_wave([next(numbers)], node, sink, notes)
-                blocks, seconds = await _tidied(node), time.monotonic() - began
-                cells = len(sink.ended), round(seconds), f"{busy:.1f}", footprint(node), blocks
+                sizes, seconds = await _tidied(node), time.monotonic() - began
+                cells = len(sink.ended), round(seconds), f"{busy:.1f}", footprint(node), *sizes
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
+            print(*re.findall(r".* (?:WARNING|ERROR) .*\n", node.log.read_text()), sep="", end="")
