@@ -35,6 +35,7 @@ from racktel.engine.delivery.losses import Itemised, Loss
 from racktel.exporters.fault_search import Allowance, FaultSearch, all_of
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
+from racktel.formats.prometheus.exemplars import count_left_out
 from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
 from racktel.formats.prometheus.request import Request, Row
 from racktel.formats.prometheus.write_plan import EncodedLabels
@@ -312,6 +313,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             parcels[number].lost |= dict.fromkeys(map(int, points), (reason, _WHY_LEFT_OUT[reason]))
         for number in request.finished:
             parcels[number].is_done = True
+        if request.exemplars_left_out:
+            count_left_out(self.stats, request.exemplars_left_out)
         if request.exemplars and self._writer.exemplars:
             await self._write_exemplars(b"".join(request.exemplars))
 

@@ -28,6 +28,8 @@ def tag(field: int, wire_type: int = DELIMITED) -> int:
 
 def header(field: int, length: int) -> bytes:
     """What precedes `length` bytes of a string or message field."""
+    if field < 16 and 128 <= length < 2**14:
+        return bytes((field << 3 | DELIMITED, length & 127 | 128, length >> 7))
     return varint(field << 3 | DELIMITED) + varint(length)
 
 

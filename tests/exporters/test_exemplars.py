@@ -1,6 +1,7 @@
 """Exemplars and exponential buckets, from the real SDK and from generated requests."""
 
 import json
+import logging
 import math
 import random
 import time
@@ -15,6 +16,7 @@ from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExp
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceRequest,
 )
+from opentelemetry.proto.metrics.v1.metrics_pb2 import ExponentialHistogramDataPoint
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
@@ -23,10 +25,13 @@ from opentelemetry.sdk.trace import TracerProvider
 from benchmarks.sdk_histograms import exports
 from racktel.api import Context, Signal
 from racktel.component.slicing import Needs
+from racktel.component.stats import Stats
 from racktel.engine.loading import load_config, read_configs
 from racktel.exporters.prometheus import PrometheusExporter
 from racktel.formats import varints
 from racktel.formats.labels import Labeller, MappingSettings
+from racktel.formats.prometheus import store as scraped
+from racktel.formats.prometheus.native import Natives
 from racktel.formats.prometheus.writer import Writer
 from racktel.model import wire
 from racktel.model.varying import steadied, steady_frame
@@ -156,6 +161,14 @@ def test_an_exemplar_that_a_store_would_refuse_is_cut_down_or_left_out():
     assert [(one.value, labels_of(one)) for one in series.exemplars] == [(2, IDS)]
 
 
+async def test_exemplars_that_are_left_out_are_counted(store):
+    exporter, ids = store.exporter(), {"trace_id": TRACE, "span_id": SPAN}
+    await exporter.send(batch_of(counter_with({"as_int": 1}, {"as_int": 2, **ids}, ids)))
+    assert exporter.stats.errors["exemplar_left_out"] == 2
+    await exporter.send(batch_of(counter_with(*[{"as_int": 1, **ids}] * 4100, second=NOW + 1)))
+    assert exporter.stats.errors["exemplar_left_out"] == 2 + 4
+
+
 def _counts(spans, deltas):
     """By OTLP's index, read as Prometheus's specification of native histograms says."""
     found, index, count, deltas = {}, 0, 0, iter(deltas)
@@ -203,6 +216,42 @@ def test_native_buckets_are_the_exponential_ones(points, temporality, max_bytes,
         sides = _counts(one.negative_spans, one.negative_deltas), _counts(one.spans, one.deltas)
         found[labels_of(series)["__name__"]] = one.schema, one.count, one.zeros, one.sum, *sides
     assert found == wanted
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        b"\x10\x01\x10\x00\x10\xac\x02",
+        b"\x12\x02\x01\x00\x12\x02\xac\x02",
+        b"\x12\x02\x01\x00\x10\xac\x02",
+    ],
+    ids=["unpacked", "in two runs", "mixed"],
+)
+def test_buckets_read_alike_however_protobuf_lets_them_be_written(counts):
+    rests = [wire.delimited(8, b"\x08\x03" + counts), b""]
+    reference = ExponentialHistogramDataPoint.FromString(rests[0]).positive
+    assert (reference.offset, reference.bucket_counts) == (-2, [1, 0, 300])
+    request = ExportMetricsServiceRequest()
+    body = scope_of(request, {}).metrics.add(name="e").exponential_histogram
+    body.data_points.add(count=301), body.data_points.add()
+    ((_, frame),) = batch_of(request).frames()
+    natives, unfit = Natives.of(frame, np.arange(2), rests)
+    assert [one.positive for one in natives.each()] == [{-2: 1, 0: 300}, {}] and not unfit.any()
+
+
+def test_a_scrape_of_exponential_histograms_is_compiled_once_they_come_again(monkeypatch):
+    compiled, compile_samples = [], scraped.compile_samples
+    monkeypatch.setattr(
+        scraped, "compile_samples", lambda *given: compiled.append(given) or compile_samples(*given)
+    )
+    settings = Labeller(MappingSettings(), {}), Stats(logging.getLogger()), 300, 10**6
+    store, requests = scraped.SeriesStore(*settings), list(exports(True, count=6, series=3))
+    for request in requests:
+        store.update(batch_of(request), 0)
+    assert sum(layout.has_exponentials for layout, _ in compiled) == 2
+    fresh = scraped.SeriesStore(*settings)
+    fresh.update(batch_of(requests[-1]), 0)
+    assert b"".join(store.render(0)) == b"".join(fresh.render(0))
 
 
 @pytest.mark.parametrize("status", [400, 500])

@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from opentelemetry.proto.metrics.v1.metrics_pb2 import Exemplar
 
+from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels
 from racktel.formats.samples import FOLDED_BOUNDS
 from racktel.model import wire
@@ -39,6 +40,14 @@ _TIME, _VALUE_TAG, _VALUE = slice(3, 11), 11, slice(12, 20)
 _IDS = np.r_[22:30, 32:48]
 _INT_VALUE_FIRST = np.r_[:11, 39:48, 11:39]  # `as_int` is numbered after the ids
 _AS_DOUBLE, _AS_INT = wire.tag(3, wire.FIXED64), wire.tag(6, wire.FIXED64)
+
+LeftOut = Callable[[int], None]  # is told how many
+
+
+def count_left_out(stats: Stats, count: int) -> None:
+    stats.errors["exemplar_left_out"] += count - 1
+    why = f"they have no label, time or finite value, or are past {MAX_EXEMPLARS:,} in a scope"
+    stats.error("exemplar_left_out", f"left out {count:,} exemplars: {why}")
 
 
 class Exemplars(NamedTuple):
@@ -103,13 +112,17 @@ class ExemplarPlan:
             for field, rows in found.items()
         }
 
-    def read(self, rests: Sequence[bytes]) -> Iterator[Exemplars]:
+    def read(self, rests: Sequence[bytes], left_out: LeftOut) -> Iterator[Exemplars]:
         """By sample and then by time, as a store takes only a series' newer ones."""
         room = MAX_EXEMPLARS
         for field, points in self._by_field.items() if rests else ():
             if any(own := [rests[index] for index in points.indices]):
-                found = _as_table(field, own) or _one_by_one(field, own, room, self._labeller)
+                found = _as_table(field, own)
+                sent = len(found.samples if found else _UNREAD[field].FromString(b"".join(own)).all)
+                found = found or _one_by_one(field, own, room, self._labeller)
                 found = found.take(np.flatnonzero(np.isfinite(found.values))[:room])
+                if sent > len(found.samples):
+                    left_out(sent - len(found.samples))
                 if count := len(at := found.samples):
                     room -= count
                     buckets = map(bisect_left, points.bounds[at].tolist(), found.values.tolist())

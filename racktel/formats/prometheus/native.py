@@ -4,7 +4,7 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from racktel.model import wire
 from racktel.model.layout import Frame
 from racktel.model.series import COUNT, FIRST_BUCKET, SUM
 from racktel.model.template import Indices, Words
+from racktel.model.views import view
 
 _FINEST_SCALE, _COARSEST_SCALE = 8, -4
 _DEFAULT_ZERO_THRESHOLD = 1e-128
@@ -24,6 +25,21 @@ _SPANS_FIELD = 8, 11  # of negative and of positive buckets; their deltas are th
 _DOUBLES = struct.Struct("<BQBd")  # the sum's bits and the zero threshold, each after its tag
 _SUM_TAG, _THRESHOLD_TAG = wire.tag(3, wire.FIXED64), wire.tag(5, wire.FIXED64)
 _VARINT_TAGS = [wire.tag(field, wire.VARINT) for field in (1, 4, 6, 15)]
+# Counts stay bytes, since most are 0 and protobuf's parser would make each a number.
+_SIDES = {8: "positive Side", 9: "negative Side"}
+_POINT = view(
+    "Point",
+    Point=_SIDES | {6: "scale sint32", 14: "zero_threshold double"},
+    Side={1: "offset sint32", 2: "counts *bytes"},
+)
+_UNPACKED = view("Point", Point=_SIDES, Side={2: "count uint64"})
+
+
+def _points(rests: Sequence[bytes]) -> list[Any]:
+    merged = _UNPACKED.FromString(b"".join(rests))
+    if merged.positive.HasField("count") or merged.negative.HasField("count"):
+        rests = [ExponentialHistogramDataPoint.FromString(one).SerializeToString() for one in rests]
+    return list(map(_POINT.FromString, rests))
 
 
 class Native(NamedTuple):
@@ -76,27 +92,18 @@ class _Buckets(NamedTuple):
     counts: Words
 
     @staticmethod
-    def of(points: Sequence[ExponentialHistogramDataPoint]) -> "_Buckets":
-        pieces, rows, end = [], [], 0
-        for number, point in enumerate(points):
-            for side, found in enumerate((point.negative, point.positive), 2 * number):
-                if count := len(found.bucket_counts):
-                    # Encoded, all of it is varints: tags, an offset unless 0, a length, counts.
-                    found.DiscardUnknownFields()
-                    pieces.append(found.SerializeToString())
-                    offset = found.offset
-                    end += count + (4 if offset else 2)
-                    rows.append((side, offset, end - count, end))
-        sides, offsets, firsts, ends = np.array(rows, np.intp).reshape(-1, 4).T
-        numbers = varints.decode(b"".join(pieces))
-        filled = np.flatnonzero(numbers)
-        owners = np.searchsorted(ends, filled, "right")
-        within = filled - firsts[owners]
-        is_count = within >= 0
-        owners = owners[is_count]
-        return _Buckets(
-            sides[owners], within[is_count] + offsets[owners], numbers[filled[is_count]]
-        )
+    def of(points: Sequence[Any]) -> "_Buckets":
+        each = [side for point in points for side in (point.negative, point.positive)]
+        packed = [b"".join(side.counts) for side in each]
+        text = b"".join(packed)
+        numbers = varints.decode(text)
+        edges = np.cumsum([0, *map(len, packed)])
+        # Bytes that end no number are few, so a side's first number is found by them.
+        firsts = edges - np.searchsorted(np.flatnonzero(np.frombuffer(text, np.uint8) > 127), edges)
+        filled = np.flatnonzero(numbers != 0)
+        sides = np.repeat(np.arange(len(each)), np.diff(np.searchsorted(filled, firsts)))
+        shifts = np.array([side.offset for side in each], np.int64) - firsts[:-1]
+        return _Buckets(sides, filled + shifts[sides], numbers[filled])
 
     def coarser(self, steps: NDArray[np.int64]) -> "_Buckets":
         """`steps` has, for each histogram, how many times to halve its resolution."""
@@ -158,9 +165,10 @@ class Natives(NamedTuple):
 
     @staticmethod
     def of(
-        frame: Frame, indices: Indices, points: Sequence[ExponentialHistogramDataPoint]
+        frame: Frame, indices: Indices, rests: Sequence[bytes]
     ) -> tuple["Natives", NDArray[np.bool_]]:
-        """`points` are their rests. Also gives those for which a store would refuse the request."""
+        """Also gives those for which a store would refuse the request."""
+        points = _points(rests)
         cells, values = frame.layout.first_cell[indices], frame.values
         observations, zeros = values[cells + COUNT], values[cells + FIRST_BUCKET]
         scales = np.array([point.scale for point in points], np.int64)

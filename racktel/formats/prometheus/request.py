@@ -51,6 +51,7 @@ class Request(WriteRequest):
             bytes | bytearray
         ] = []  # TimeSeries that follow in a request of their own
         self.exemplar_bytes = 0
+        self.exemplars_left_out = 0
 
     def add_other(self, fields: Iterable[bytes], run: SampleRun | None) -> None:
         for field in fields:

@@ -4,9 +4,10 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels, beside
 from racktel.formats.prometheus import text
 from racktel.formats.prometheus.deltas import Deltas, SeenDeltas
-from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars
+from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars, count_left_out
 from racktel.formats.prometheus.exposition import Exposition
 from racktel.formats.prometheus.shares import Author, Shares
 from racktel.formats.samples import Compiled, compile_samples, info_layout
@@ -34,6 +35,7 @@ from racktel.system.turns import Steps, finish
 _TEXT_PER_SERIES = 1024
 _LEAST_TEXT = 64 * 2**20
 _TABLES_PER_STEP = 200
+_FOLDING_PLAN_BYTES, _PLAN_BYTES_PER_SAMPLE = 64 * 2**20, 400
 _CLOCK_SLACK_NS = 10**9
 _COLUMNS: dict[str, Any] = {
     "id": np.int64,  # hash of the head and the type; rows are sorted by it
@@ -78,11 +80,19 @@ class _Plan:
         self._shared: BoundedCache[frozenset[str], set[tuple[str, str]]] = BoundedCache(16)
         self._groups: BoundedCache[tuple[frozenset[str], Labels], list[_Group]] = BoundedCache(32)
 
-    def exemplars(self, layout: Layout, rests: Sequence[bytes]) -> list[Exemplars]:
+    @property
+    def weight(self) -> int:
+        """About its bytes. One line of each point stands for that point's others."""
+        samples, owners = self.compiled.samples, self.compiled.values.series
+        _, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
+        sizes = [len(str(samples[first][1:])) for first in firsts.tolist()]
+        return int(counts @ np.array(sizes, np.intp)) + _PLAN_BYTES_PER_SAMPLE * len(samples)
+
+    def exemplars(self, layout: Layout, rests: Sequence[bytes], stats: Stats) -> list[Exemplars]:
         if self._exemplars is None:
             owners = self.compiled.values.series
             self._exemplars = ExemplarPlan(layout, owners, self._labeller, folded=True)
-        return list(self._exemplars.read(rests))
+        return list(self._exemplars.read(rests, partial(count_left_out, stats)))
 
     def groups(self, resource: ResourceLabels) -> Iterator[tuple[Labels, _Lines]]:
         names = resource.names
@@ -232,6 +242,10 @@ class SeriesStore:
         self._series = Shares(max_series)
         self._text = Shares(max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT))
         self._plans = PerLayout(lambda layout: _Plan(layout, labeller))
+        # A folded histogram has many rows, and its plan is several times their size. So such plans
+        # are kept only for layouts that come again, and within a bound.
+        self._folding_plans: BoundedCache[Layout, _Plan] = BoundedCache(_FOLDING_PLAN_BYTES)
+        self._folded_before: WeakSet[Layout] = WeakSet()
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
@@ -275,14 +289,13 @@ class SeriesStore:
     ) -> dict[tuple[str, str], int]:
         """Returns the number of points lost, by reason and explanation."""
         layout, lost = frame.layout, Counter[tuple[str, str]]()
-        # A plan is several times the size of its rows, which are many for a folded histogram.
-        is_worth_keeping = layout.can_recur and not layout.has_exponentials
-        plan = self._plans(layout) if is_worth_keeping else _Plan(layout, self._labeller)
+        plan = self._plan_for(layout)
         if unusable := plan.compiled.unusable:
             why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
             lost["untranslatable", why] = unusable
         values = plan.compiled.values.of(frame, rests)
-        exemplars = plan.exemplars(layout, rests) if rests and self._with_exemplars else []
+        has_exemplars = rests and self._with_exemplars
+        exemplars = plan.exemplars(layout, rests, self._stats) if has_exemplars else []
         for labels, lines in plan.groups(resource):
             table = self._tables.get(labels)
             if table is None:
@@ -302,6 +315,18 @@ class SeriesStore:
             for found in exemplars:
                 table.note_exemplars(rows, found.among(lines.chosen))
         return lost
+
+    def _plan_for(self, layout: Layout) -> _Plan:
+        if not layout.can_recur:
+            return _Plan(layout, self._labeller)
+        if not layout.has_exponentials:
+            return self._plans(layout)
+        if (plan := self._folding_plans.get(layout)) is None:
+            plan = _Plan(layout, self._labeller)
+            if layout in self._folded_before:
+                self._folding_plans.put(layout, plan, plan.weight)
+            self._folded_before.add(layout)
+        return plan
 
     def _write(
         self,

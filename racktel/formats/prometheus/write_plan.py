@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.formats.labels import Labeller, Labels, beside
-from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars
+from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars, LeftOut
 from racktel.formats.prometheus.history import SeriesSet
 from racktel.formats.prometheus.write_format import SeriesTemplate, encode_label, encode_metadata
 from racktel.formats.samples import (
@@ -109,12 +109,14 @@ class WritePlan:
                     self.unusable += 1
         return found
 
-    def exemplars(self, layout: Layout, rests: Sequence[bytes], native: bool) -> list[Exemplars]:
+    def exemplars(
+        self, layout: Layout, rests: Sequence[bytes], native: bool, left_out: LeftOut
+    ) -> list[Exemplars]:
         """Compiled when the first come, since most layouts never have any."""
         if native not in self._exemplars:
             owners = self._native_points if native else self.values.series
             self._exemplars[native] = ExemplarPlan(layout, owners, self._labeller, not native)
-        return list(self._exemplars[native].read(rests))
+        return list(self._exemplars[native].read(rests, left_out))
 
     def is_ordered(self, frame: Frame) -> bool:
         if self._repeats is None:

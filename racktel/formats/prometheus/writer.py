@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from opentelemetry.proto.metrics.v1.metrics_pb2 import ExponentialHistogramDataPoint
 
 from racktel.caching import BoundedCache
 from racktel.formats.labels import Labeller
@@ -50,6 +49,9 @@ class _Draft:
 
     def leave_out(self, points: Iterable[int], reason: str) -> None:
         self.request.left_out.append((self.frame, points, reason))
+
+    def leave_out_exemplars(self, count: int) -> None:
+        self.request.exemplars_left_out += count
 
     def hand_over(self) -> Iterator[Request]:
         yield self.request
@@ -122,16 +124,16 @@ class Writer:
 
     def _add_frame(self, draft: _Draft, chunk: Frame | Varying) -> Iterator[Request]:
         plan, frame, rests = self._prepare(draft.target, chunk)
-        has_exemplars = rests and self.exemplars
+        has_exemplars, note = rests and self.exemplars, draft.leave_out_exemplars
         if plan.groups:
             values = plan.values.of(frame, rests)
             share = plan.classic_points / len(values)
-            exemplars = plan.exemplars(frame.layout, rests, False) if has_exemplars else []
+            exemplars = plan.exemplars(frame.layout, rests, False, note) if has_exemplars else []
             for group in plan.groups:
                 if (yield from self._add_group(draft, group, frame, values[group.chosen], share)):
                     yield from self._add_exemplars(draft, group, exemplars)
         if plan.natives:
-            exemplars = plan.exemplars(frame.layout, rests, True) if has_exemplars else []
+            exemplars = plan.exemplars(frame.layout, rests, True, note) if has_exemplars else []
             for group in plan.natives:
                 if (yield from self._add_natives(draft, group, frame, rests)):
                     yield from self._add_exemplars(draft, group, exemplars)
@@ -246,16 +248,15 @@ class Writer:
     ) -> Generator[Request, None, bool]:
         """As `_add_group`."""
         target, indices, times = draft.target, group.series, frame.times[group.series]
-        parse = ExponentialHistogramDataPoint.FromString
-        points = [parse(rests[index] if rests else b"") for index in indices.tolist()]
+        own = [rests[index] if rests else b"" for index in indices.tolist()]
         for row in group.ended.tolist():
-            points[row].Clear()
-        natives, left_out = Natives.of(frame, indices, points)
+            own[row] = b""
+        natives, left_out = Natives.of(frame, indices, own)
         if len(ended := group.ended):
             left_out[ended], natives.observations[ended], natives.zeros[ended] = False, 0, 0
         if left_out.any():
             draft.leave_out(indices[left_out], "untranslatable")
-        labels = group.template.labels(group.labels(target), range(len(points)))
+        labels = group.template.labels(group.labels(target), range(len(own)))
         if len(group.delta):
             natives = _added_up(draft, group, frame, natives, labels, times, left_out)
         natives.totals.view(np.uint64)[ended] = STALE_MARKER
