@@ -10,6 +10,7 @@ from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 
 OTHERS = "(others)"
+TARGET = "racktel.target"  # in a batch's origin: the other party that was polled for it
 _LOCAL = "(local)"
 _NAME_LENGTH = 200
 _KEPT = 512  # senders in a table; it is cut back to this many when it has twice as many
@@ -26,6 +27,11 @@ def sender_of(resource: Resource, origin: Mapping[str, str] | None = None) -> st
 def peer_of(origin: Mapping[str, str]) -> str:
     """The other end of the connection, for data that is not yet decoded."""
     return origin.get("client.address") or _LOCAL
+
+
+def source_of_polled(origin: Mapping[str, str]) -> str:
+    """The peer or the target that data with no waiting sender is from. Empty for our own."""
+    return origin.get("client.address") or origin.get(TARGET, "")
 
 
 def printable(text: str, length: int = _NAME_LENGTH) -> str:

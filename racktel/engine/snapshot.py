@@ -90,7 +90,9 @@ def _refuses(sender: Sender) -> bool:
         return False
     if queue.disk_error or (sender.is_known_to_fail and not queue.durable):
         return True
-    probe = Encoded(bytes(min(queue.capacity_bytes // 16, 2**16)), 1)
+    probe = Encoded(b"", 1)
+    # Senders reach their shares a little before the queue is at its bound.
+    probe.size = max(min(queue.capacity_bytes // 16, 2**16), queue.capacity_bytes // 32)
     try:
         sender.check_room([Batch(sender.signal, [(Resource.of({}), probe)])])
     except TryAgain:

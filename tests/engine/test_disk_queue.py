@@ -161,7 +161,7 @@ async def test_at_the_bound_senders_are_refused_and_only_polled_data_is_dropped(
             for number in range(1, 200):
                 await router.deliver(logs(noise(f"a{number}")), 30)
                 taken.append(f"a{number}")
-        assert len(taken) > 20
+        assert len(taken) > 17  # its share of the half that polled data leaves
         await until(lambda: 48 * 1024 < stored_bytes(tmp_path) <= 64 * 1024)
         arrived = labels(await drained(destination))
         assert [label for label in arrived if label[0] == "a"] == taken

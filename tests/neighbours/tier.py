@@ -25,7 +25,7 @@ _DESCRIPTORS = 1024
 class Server(ThreadingHTTPServer):
     """`answer` gets a request's path and body, and gives the reply's body."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, port=0):
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 reply = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
@@ -40,7 +40,7 @@ class Server(ThreadingHTTPServer):
             def log_message(self, *_):
                 pass
 
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 

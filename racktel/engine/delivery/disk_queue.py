@@ -7,15 +7,17 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
+from operator import attrgetter, gt
 from typing import Any, TypeVar
 
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
+from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
 from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack, unpacking
-from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, QueueFull, Receipt, first_request
+from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.segments import probe
+from racktel.engine.delivery.shares import PolledShares, QueueFull, Room, SenderShares
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import MAX_SCOPES, Batch
@@ -54,6 +56,8 @@ class DiskQueue:
         self._write_due = math.inf
         self._disk_retry_at = 0.0
         self.disk_error = ""
+        self._shares, self._polled_shares = SenderShares(), PolledShares(self._stats)
+        self._full = f"the queue of `{self._name}` is full"
         storage.configured.add((exporter.id, signal))
 
     def __len__(self) -> int:
@@ -95,9 +99,12 @@ class DiskQueue:
             settings.sizer == "requests" and settings.queue_size or 2**63,
             settings.sizer == "items" and settings.queue_size or 2**63,
         )
-        self._acknowledged = Lane(self._files.acknowledged, self._signal, self._stats, False)
-        self._polled = Lane(self._files.polled, self._signal, self._stats, True)
-        self._lanes = self._acknowledged, self._polled
+        self._acknowledged, self._polled = self._lanes = tuple(
+            Lane(log, self._signal, self._stats, log is self._files.polled, self._bound)
+            for log in (self._files.acknowledged, self._files.polled)
+        )
+        for lane in self._lanes:
+            lane.backlog.restore(lane.log.read_holders(), lane.log.tail.offset)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -117,6 +124,8 @@ class DiskQueue:
             lost = sum(entry.unsent_items for entry in lane.window if not entry.on_disk)
             if lost := lost + lane.staged_extent.items:
                 self._stats.drop("shutdown", self._signal, lost, self.disk_error)
+            if lane.holdings:
+                await self._call(lane.log.write_holders, lane.backlog.encode())
             await self._call(lane.log.finish, lane.head)
         await self._call(self._files.dead.finish, Mark())
         self._thread.shutdown()
@@ -131,16 +140,52 @@ class DiskQueue:
             raise TryAgain("the collector is starting or shutting down", 1)
         if self.disk_error and time.monotonic() < self._disk_retry_at:
             raise self._disk_refusal()
-        if self._acknowledged.staged_memory > MAX_STAGED_BYTES:
-            raise TryAgain(f"the disk under the queue of `{self._name}` is too slow", 1)
-        held, polled = self._acknowledged.held, self._polled.held
-        if not held.batches:
+        lane = self._acknowledged
+        if lane.staged_holdings or lane.staged_memory > MAX_STAGED_BYTES:
+            self._check_staging(batches)
+        if not (held := lane.held).batches:
             return  # or a batch above the bound could never pass
-        new = sum(b.size for b in batches), len(batches), sum(b.items for b in batches)
-        for own, other, more, bound in zip(held, polled, new, self._bound, strict=True):
-            # Polled data gives way down to half the bound, or an outage would shut senders out.
-            if own + more + min(other, bound // 2) > bound:
-                raise QueueFull(f"the queue of `{self._name}` is full", 1)
+        new, taken = _extent(batches), self._taken(held, batches)
+        if holdings := lane.holdings:
+            self._shares.check(batches, self._room(holdings, new, taken), self._full)
+        if any(map(gt, taken.plus(new), self._bound)):
+            raise QueueFull(self._full, 1)
+
+    def _check_staging(self, batches: list[Batch]) -> None:
+        lane, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
+        if (free := MAX_STAGED_BYTES - lane.staged_memory) < 0:
+            raise TryAgain(slow, 1)
+        try:
+            self._shares.check(batches, Room(lane.staged_holdings, 0, free), slow)
+        except QueueFull:
+            raise TryAgain(slow, 1) from None  # it passes, so nothing may be dropped for it
+
+    def _taken(self, held: Mark, batches: list[Batch]) -> Mark:
+        """With the polled data that does not give way, as most must or it would shut senders out.
+
+        It keeps half of what the largest other sender leaves.
+        """
+        polled, kept = self._polled.held, 0.5
+        if not polled.batches:
+            return held
+        if holdings := self._acknowledged.holdings:
+            kept *= max(1 - holdings.largest_beside(self._shares.owners(batches)) / WHOLE, 0)
+        floors = (min(own, int(most * kept)) for own, most in zip(polled, self._bound, strict=True))
+        return held.plus(Mark(*floors))
+
+    def _room(self, holdings: QueueHoldings, new: Mark, taken: Mark) -> Room:
+        return Room(holdings, weigh(new, self._bound), WHOLE - weigh(taken, self._bound))
+
+    def divide(self, batch: Batch) -> tuple[Batch, Batch]:
+        """What there is room for, sender by sender, and the rest."""
+        lane = self._acknowledged
+        room = self._room(lane.holdings, _extent([batch]), self._taken(lane.held, [batch]))
+        kept, lost = self._shares.divide(batch, room)
+        if kept.items and not any(
+            map(gt, self._taken(lane.held, [kept]).plus(_extent([kept])), self._bound)
+        ):
+            return kept, lost
+        return batch.with_parts(()), batch
 
     def _disk_refusal(self) -> TryAgain:
         return TryAgain(f"the queue of `{self._name}` cannot be written: {self.disk_error}", 1)
@@ -148,9 +193,19 @@ class DiskQueue:
     def submit(self, batch: Batch) -> Receipt:
         """Cancelling the receipt takes the batch back, unless it is already being written."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
-        self._stage(self._acknowledged, batch, receipt)
+        *leading, last = _decodable(batch)
+        for one in leading:
+            self._stage(one, None)
+        self._stage(last, receipt)
         self._to_write.set()
         return receipt
+
+    def _stage(self, batch: Batch, receipt: Receipt | None) -> None:
+        lane, payload = self._acknowledged, pack(batch)
+        is_counted = lane.staged_memory > MAX_STAGED_BYTES // 16 or not lane.is_nearly_empty(
+            payload
+        )
+        lane.stage(Staged(batch, payload, receipt, self._shares.take(batch, is_counted)))
 
     def offer(self, batch: Batch) -> None:
         if self._closing or not self._lanes:
@@ -158,20 +213,23 @@ class DiskQueue:
             return
         lane = self._polled
         while lane.staged_memory > MAX_STAGED_BYTES:
-            why = self.disk_error or "the disk is too slow"
-            self._stats.drop("queue_full", self._signal, lane.unstage().batch.items, why)
-        self._stage(lane, batch, None)
+            lane.shed(self.disk_error or "the disk is too slow")
+        for one in _decodable(batch):
+            self._stage_polled(one)
         if lane.staged_memory >= _GATHER_BYTES:
             self._to_write.set()
         else:
             self._write_soon(_GATHER_SECONDS)
 
-    def _stage(self, lane: Lane, batch: Batch, receipt: Receipt | None) -> None:
-        while len(batch.parts) > MAX_SCOPES:  # it could not be decoded again
-            first = batch.with_parts(batch.parts[:MAX_SCOPES])
-            lane.stage(Staged(first, pack(first), None))
-            batch = batch.with_parts(batch.parts[MAX_SCOPES:])
-        lane.stage(Staged(batch, pack(batch), receipt))
+    def _stage_polled(self, batch: Batch) -> None:
+        lane, payload = self._polled, pack(batch)
+        if (owners := self._polled_shares.owners(batch)) and lane.held.batches:
+            room = self._room(lane.holdings, payload.extent, self._acknowledged.held)
+            if (kept := self._polled_shares.keep(batch, owners, room)) is not batch:
+                if not kept.items:
+                    return
+                batch, payload, owners = kept, pack(kept), self._polled_shares.owners(kept)
+        lane.stage(Staged(batch, payload, None, owners))
 
     async def _write_until_closed(self) -> None:
         last = False
@@ -199,6 +257,8 @@ class DiskQueue:
             left -= len(taken)
             if group := [one for one in taken if not (one.receipt and one.receipt.cancelled())]:
                 await self._commit(lane, group)
+        if lane.backlog.is_worth_saving:
+            await self._call(lane.log.write_holders, lane.backlog.encode())
 
     async def _check_disk(self) -> None:
         """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
@@ -211,7 +271,7 @@ class DiskQueue:
 
     async def _commit(self, lane: Lane, group: list[Staged]) -> None:
         payloads = [one.payload for one in group]
-        lane.writing(payloads)
+        lane.writing(group)
         try:
             records = await self._call(lane.log.append_and_release, payloads, lane.head)
         except Exception:
@@ -222,7 +282,7 @@ class DiskQueue:
         finally:
             lane.writing([])
         for one, record in zip(group, records, strict=True):
-            lane.written(record, one.batch)
+            lane.written(record, one)
             if one.receipt and not one.receipt.done():
                 one.receipt.set_result(None)
         self._disk_works()
@@ -259,7 +319,7 @@ class DiskQueue:
         if lane.head == lane.log.tail:
             keep = 0 if self._acknowledged.held.batches else 1
             while len(lane.staged) > keep and max(self._excess()) > 0:
-                self._stats.drop(_FULL[0], self._signal, lane.unstage().batch.items, _FULL[1])
+                lane.shed(_FULL[1])
 
     def _write_soon(self, delay: float) -> None:
         if (due := time.monotonic() + delay) < self._write_due:
@@ -340,3 +400,16 @@ class DiskQueue:
             deletions.append(self._call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
+
+
+def _extent(batches: list[Batch]) -> Mark:
+    """Before compression."""
+    return Mark(sum(b.size for b in batches), len(batches), sum(b.items for b in batches))
+
+
+def _decodable(batch: Batch) -> list[Batch]:
+    """A record with more scopes could not be read back."""
+    if len(parts := batch.parts) <= MAX_SCOPES:
+        return [batch]
+    starts = range(0, len(parts), MAX_SCOPES)
+    return [batch.with_parts(parts[start : start + MAX_SCOPES]) for start in starts]

@@ -8,9 +8,12 @@ from functools import reduce
 from typing import NamedTuple
 
 from racktel.component.stats import Stats
+from racktel.engine.delivery.holdings import NOBODY, WHOLE, Backlog, Owners, QueueHoldings, weigh
+from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
+from racktel.engine.delivery.shares import NEARLY_EMPTY
 from racktel.errors import BadData, TooLarge
 from racktel.model.batch import Batch
 from racktel.model.decoding import decoding
@@ -57,6 +60,7 @@ class Staged(NamedTuple):
     batch: Batch
     payload: Payload
     receipt: Receipt | None
+    owners: Owners = NOBODY
 
 
 @dataclass(eq=False, slots=True)
@@ -72,8 +76,16 @@ class Lane:
     While the sender keeps up, a batch enters the window as it is synced and is never read back.
     """
 
-    def __init__(self, log: SegmentLog, signal: Signal, stats: Stats, polled: bool) -> None:
+    def __init__(
+        self, log: SegmentLog, signal: Signal, stats: Stats, polled: bool, bound: Mark
+    ) -> None:
         self.log = log
+        self._bound = bound
+        self._little = Mark(*(most * NEARLY_EMPTY // WHOLE for most in bound))
+        self._holdings = QueueHoldings()  # of what is staged, being written, or in the log
+        self.backlog = Backlog(self._holdings, bound)
+        self.staged_holdings = QueueHoldings()  # in bytes of memory
+        self._writing: list[Staged] = []
         self.polled = polled
         self.staged: deque[Staged] = deque()
         self.staged_extent = Mark()
@@ -101,6 +113,21 @@ class Lane:
         """What counts against the bound."""
         return self._tail.minus(self.head).plus(self.staged_extent)
 
+    def is_nearly_empty(self, more: Payload) -> bool:
+        """By the log's own marks, which lag a little and cost far less than `held`."""
+        tail, head, staged, most = self.log.tail, self.log.head, self.staged_extent, self._little
+        return (
+            tail[0] - head[0] + staged[0] + len(more.body) <= most[0]
+            and tail[1] - head[1] + staged[1] < most[1]
+            and tail[2] - head[2] + staged[2] + more.items <= most[2]
+        )
+
+    @property
+    def holdings(self) -> QueueHoldings:
+        if self._holdings:
+            self.backlog.release(self.head.offset)
+        return self._holdings
+
     @property
     def batches(self) -> int:
         return self._tail.batches - self.read.batches + len(self.window) + len(self.staged)
@@ -117,12 +144,27 @@ class Lane:
         self.staged.append(staged)
         self.staged_extent = self.staged_extent.plus(staged.payload.extent)
         self.staged_memory += staged.batch.size + ENTRY_OVERHEAD
+        if staged.owners:
+            self._charge(staged, 1)
 
-    def unstage(self) -> Staged:
-        staged = self.staged.popleft()
+    def _charge(self, staged: Staged, sign: int) -> None:
+        self._holdings.add(staged.owners, sign * weigh(staged.payload.extent, self._bound))
+        self.staged_holdings.add(staged.owners, sign * (staged.batch.size + ENTRY_OVERHEAD))
+
+    def unstage(self, place: int = 0) -> Staged:
+        staged = self.staged[place]
+        del self.staged[place]
+        if staged.owners:
+            self._charge(staged, -1)
         self.staged_extent = self.staged_extent.minus(staged.payload.extent)
         self.staged_memory -= staged.batch.size + ENTRY_OVERHEAD
         return staged
+
+    def shed(self, why: str) -> None:
+        """Drop the oldest polled batch that is staged, and an own reading only for another."""
+        foreign = (place for place, one in enumerate(self.staged) if one.owners)
+        lost = self.unstage(next(foreign, 0) if self.staged_holdings else 0)
+        count_dropped(self._stats, "queue_full", lost.batch, why)
 
     def unstage_group(self) -> list[Staged]:
         """The oldest, to share a sync: up to about a segment, since a file is freed whole."""
@@ -131,13 +173,22 @@ class Lane:
             group.append(self.unstage())
         return group
 
-    def writing(self, payloads: list[Payload]) -> None:
+    def writing(self, group: list[Staged]) -> None:
         """These are neither staged nor in the log for now, but still take room."""
-        self._promised = reduce(Mark.plus, (one.extent for one in payloads), self.log.tail)
+        self._promised = reduce(Mark.plus, (one.payload.extent for one in group), self.log.tail)
+        for sign, some in (-1, self._writing), (1, group):
+            for one in some:
+                if one.owners:
+                    self._holdings.add(one.owners, sign * weigh(one.payload.extent, self._bound))
+        self._writing = group
 
-    def written(self, record: QueueRecord, batch: Batch) -> None:
+    def written(self, record: QueueRecord, staged: Staged) -> None:
+        if staged.owners:
+            self.backlog.release(self.head.offset)
+            weight = weigh(record.payload.extent, self._bound)
+            self.backlog.add(staged.owners, weight, record.end.offset)
         if self.read == record.start and self.window_memory < WINDOW_BYTES:
-            self._admit(batch, record.start, record.payload.time_ns)
+            self._admit(staged.batch, record.start, record.payload.time_ns)
             self.read = record.end
 
     def bypass_disk(self) -> None:

@@ -4,12 +4,20 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from racktel.component import Rejected
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
+from racktel.engine.delivery.holdings import WHOLE, Account, Level, Owners, QueueHoldings
 from racktel.engine.delivery.losses import count_dropped
-from racktel.errors import TryAgain
+from racktel.engine.delivery.shares import (
+    NEARLY_EMPTY,
+    PolledShares,
+    QueueFull,
+    Room,
+    SenderShares,
+)
 from racktel.model.batch import Batch, Part
 from racktel.model.signal import Signal
 
@@ -17,10 +25,6 @@ Receipt = asyncio.Future[Rejected | None]
 
 DEFAULT_MAX_BYTES = 64 * 2**20
 ENTRY_OVERHEAD = 512  # so that tiny batches cannot outgrow the bound
-
-
-class QueueFull(TryAgain):
-    """It is at its bound, and has room again once the destination takes data."""
 
 
 @dataclass(eq=False, slots=True)
@@ -75,6 +79,10 @@ class MemoryQueue:
         self._entries: OrderedDict[Entry, None] = OrderedDict()
         self._awaited: dict[Receipt, Entry] = {}
         self._arrived = asyncio.Event()
+        self._shares, self._polled_shares = SenderShares(), PolledShares(self._stats)
+        self._held = QueueHoldings()
+        self._charges: dict[Entry, tuple[Owners, int]] = {}
+        self._senders_weight = 0  # of those that are charged
         self.bytes = 0
         self.items = 0
 
@@ -94,8 +102,25 @@ class MemoryQueue:
         """There are no dead letters without a disk: the sender is told instead."""
 
     def check_room(self, batches: list[Batch]) -> None:
+        if not self._entries:
+            return
+        full = f"the queue of `{self._name}` is full"
+        if self._held:
+            wanted = sum(self._weigh(1, batch.items, batch.size) for batch in batches)
+            self._shares.check(batches, Room(self._held, wanted, WHOLE - self._fill), full)
         if not self.has_room(batches):
-            raise QueueFull(f"the queue of `{self._name}` is full", 1)
+            raise QueueFull(full, 1)
+
+    def _weigh(self, requests: int, items: int, size: int) -> int:
+        weight = (size + requests * ENTRY_OVERHEAD) * WHOLE // self.capacity_bytes
+        if most := self._settings.queue_size:
+            counted = {"requests": requests, "items": items, "bytes": size}[self._settings.sizer]
+            return max(weight, counted * WHOLE // most)
+        return weight
+
+    @property
+    def _fill(self) -> int:
+        return self._weigh(len(self._entries), self.items, self.bytes)
 
     def has_room(self, batches: list[Batch]) -> bool:
         """An empty queue takes anything, or a batch above the bound could never pass."""
@@ -114,7 +139,10 @@ class MemoryQueue:
     def submit(self, batch: Batch) -> Receipt:
         """Queue for a waiting sender. Cancelling the receipt takes the batch back."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
-        self._awaited[receipt] = self._append(batch, receipt)
+        entry = self._awaited[receipt] = self._append(batch, receipt)
+        self._polled_shares.note_company()
+        if owners := self._shares.take(batch, self._fill > NEARLY_EMPTY):
+            self._senders_weight += self._charge(entry, owners)
         receipt.add_done_callback(self._take_back)
         return receipt
 
@@ -123,8 +151,15 @@ class MemoryQueue:
             self.remove(entry)
 
     def offer(self, batch: Batch) -> None:
+        if (owners := self._polled_shares.owners(batch)) and self._entries:
+            wanted = self._weigh(1, batch.items, batch.size)
+            room = Room(self._held, wanted, WHOLE - self._senders_weight)
+            if (kept := self._polled_shares.keep(batch, owners, room)) is not batch:
+                if not kept.items:
+                    return
+                batch, owners = kept, self._polled_shares.owners(kept)
         while not self.has_room([batch]):
-            oldest = next((e for e in self._entries if not e.receipt and not e.sending), None)
+            oldest = self._first_to_go()
             lost = oldest.batch if oldest else batch
             if oldest is None and len(self) == 1:
                 break  # only the batch being sent is here, and the newest is worth keeping
@@ -132,7 +167,21 @@ class MemoryQueue:
             if oldest is None:
                 return
             self.remove(oldest)
-        self._append(batch, None)
+        entry = self._append(batch, None)
+        if owners:
+            self._charge(entry, owners)
+
+    def _first_to_go(self) -> Entry | None:
+        """The oldest polled entry, but no own reading while others' fill half the queue."""
+        is_flooded = self._held[Account(Level.FOREIGN)] > WHOLE // 2
+        entries = chain(self._charges if is_flooded else (), self._entries)
+        return next((entry for entry in entries if entry.polled and not entry.sending), None)
+
+    def _charge(self, entry: Entry, owners: Owners) -> int:
+        weight = self._weigh(1, entry.batch.items, entry.batch.size)
+        self._charges[entry] = owners, weight
+        self._held.add(owners, weight)
+        return weight
 
     def _append(self, batch: Batch, receipt: Receipt | None) -> Entry:
         entry = Entry(batch, receipt, polled=receipt is None)
@@ -154,6 +203,10 @@ class MemoryQueue:
             del self._entries[entry]
             self.bytes -= entry.batch.size
             self.items -= entry.batch.items
+            if entry in self._charges:
+                owners, weight = self._charges.pop(entry)
+                self._held.add(owners, -weight)
+                self._senders_weight -= 0 if entry.polled else weight
             if receipt := entry.receipt:
                 del self._awaited[receipt]
                 receipt.remove_done_callback(self._take_back)  # it would cost a step of the loop

@@ -10,13 +10,14 @@ from typing import Any
 from racktel.component import Component, Processor, Rejected, Sink
 from racktel.component.budget import TRIFLE, Claim, current_claim
 from racktel.component.deadlines import Deadline
-from racktel.component.senders import peer_of, sender_of
+from racktel.component.senders import TARGET, peer_of, sender_of
 from racktel.component.slicing import Needs, Slices, sliced
 from racktel.component.stats import Stats
 from racktel.engine.delivery.clocks import Clocks
 from racktel.engine.delivery.losses import add_rejected, count_rejected, worse
-from racktel.engine.delivery.queue import QueueFull, Receipt
+from racktel.engine.delivery.queue import Receipt
 from racktel.engine.delivery.sender import Sender
+from racktel.engine.delivery.shares import QueueFull
 from racktel.errors import BadData, TryAgain, describe
 from racktel.model.batch import Batch, Part
 from racktel.model.signal import Signal
@@ -134,6 +135,7 @@ class Router:
     async def offer_foreign(self, batch: Batch, sender: str) -> None:
         if not (batch.items and self.accepts(batch.signal)):
             return
+        batch = Batch(batch.signal, batch.parts, {**batch.origin, TARGET: sender})
         with Claim(sender) as claim:
             try:
                 slices = await sliced(batch, self._needs(batch.signal), claim)

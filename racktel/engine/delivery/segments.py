@@ -34,6 +34,7 @@ MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
 _READ_BUFFER = 2**18
 _BLOCK = 4096
+_HOLDERS, _MAX_HOLDERS_BYTES = "holders", 2**21
 
 
 class SegmentLog:
@@ -74,6 +75,20 @@ class SegmentLog:
             if error.errno in (errno.ENOENT, errno.EIO):
                 return None
             raise
+
+    def read_holders(self) -> bytes:
+        try:
+            with (self.folder / _HOLDERS).open("rb") as file:
+                return file.read(_MAX_HOLDERS_BYTES)
+        except OSError:
+            return b""
+
+    def write_holders(self, content: bytes) -> None:
+        """Whose data is in the log. No data depends on it, so it is not synced and may fail."""
+        with contextlib.suppress(OSError):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+            with open(os.open(self.folder / _HOLDERS, flags, 0o600), "wb") as file:
+                file.write(content)
 
     def _list_segments(self) -> list[Mark]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []

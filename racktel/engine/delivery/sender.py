@@ -4,16 +4,19 @@ parallel when the destination is slow."""
 import asyncio
 import random
 import time
+from functools import partial
 from typing import Any
 
 from racktel.component import Rejected
+from racktel.component.budget import current_claim
 from racktel.engine.delivery.attempts import Attempts, source_of
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS, Backoff
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.planning import Planner
-from racktel.engine.delivery.queue import Entry, MemoryQueue, QueueFull, Receipt
+from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
+from racktel.engine.delivery.shares import QueueFull
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -30,6 +33,7 @@ _DISTANT_SECONDS = 0.1
 # as much as several of theirs, so it waits this long for each, unless it is large already.
 _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
+_CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -48,6 +52,7 @@ class Sender:
         # With other exporters beside it, its full queue must not stop them. The route decides.
         self.gives_way = False
         self.blocks = self._settings.sending_queue.block_on_overflow
+        self._culprit, self._culprit_until = "", 0.0
         self._attempts = Attempts(exporter, self.queue)
         self._planner = Planner(exporter, signal)
         self._consumers = exporter.consumers
@@ -91,6 +96,7 @@ class Sender:
             "disk_error": queue.disk_error,
             "failing_since": self.failing_since,
             "rejecting_since": self._attempts.rejecting_since,
+            "over_share": self._culprit if time.monotonic() < self._culprit_until else "",
             "dead_letters": queue.dead_letters,
             "endpoints": self._endpoints.status(),
         }
@@ -109,9 +115,13 @@ class Sender:
             raise TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
         try:
             self.queue.check_room(batches)
-        except QueueFull:
-            if not self.gives_way:
-                raise
+        except QueueFull as error:
+            if self.gives_way:
+                return
+            if error.culprit and (claim := current_claim()):
+                claim.sender = self._culprit = error.culprit  # the refusal is counted against it
+                self._culprit_until = time.monotonic() + _CULPRIT_SECONDS
+            raise
 
     @property
     def has_stopped(self) -> bool:
@@ -138,14 +148,27 @@ class Sender:
             try:
                 self.queue.check_room([batch])
             except QueueFull as error:
-                count_dropped(self._stats, "queue_full", batch, describe(error))
-                receipt: Receipt = asyncio.get_running_loop().create_future()
-                receipt.set_result(Rejected(batch.items, f"{error}; the other exporters have them"))
-                return receipt
+                return self._give_way(batch, error)
         self._awaited.set()
         receipt = self.queue.submit(self.exporter.before_queue(batch))
         if self._company and not self._expects_company():
             self._has_company.set()
+        return receipt
+
+    def _give_way(self, batch: Batch, error: QueueFull) -> Receipt:
+        """Only those lose data for whom there is no room."""
+        assert isinstance(self.queue, DiskQueue)
+        kept, lost = self.queue.divide(batch)
+        count_dropped(self._stats, "queue_full", lost, describe(error))
+        rejected = Rejected(lost.items, f"{error}; the other exporters have them")
+        receipt: Receipt = asyncio.get_running_loop().create_future()
+        if not kept.items:
+            receipt.set_result(rejected)
+            return receipt
+        self._awaited.set()
+        stored = self.queue.submit(self.exporter.before_queue(kept))
+        stored.add_done_callback(partial(_answer, receipt, rejected))
+        receipt.add_done_callback(lambda _: stored.cancel())
         return receipt
 
     def start(self) -> None:
@@ -326,6 +349,16 @@ class Sender:
                 await self.queue.bury(Batch.join(entry.unsent), why)
                 refusal = TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
                 self._attempts.give_up(entry, "retries_exhausted", refusal)
+
+
+def _answer(receipt: Receipt, rejected: Rejected, stored: Receipt) -> None:
+    error = None if stored.cancelled() else stored.exception()
+    if receipt.done():
+        return
+    if error:
+        receipt.set_exception(error)
+    else:
+        receipt.set_result(rejected)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

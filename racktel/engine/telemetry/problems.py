@@ -54,5 +54,9 @@ def problems_of(component: dict[str, Any]) -> Iterator[Problem]:
     for queue in filter(is_failing, component["queues"]):
         why = queue["disk_error"] or component["last_error"] or "its queue is full"
         yield Problem("destination", name, f"{queue['signal']}: {why}")
+    for queue in component["queues"]:
+        if sender := queue.get("over_share"):
+            why = f"{sender} is over its share of the queue, and is told to retry"
+            yield Problem("destination", name, f"{queue['signal']}: {why}", sender)
     for loss in component.get("losing", ()):
         yield Problem("dropping", name, loss["cause"], loss["sender"])
