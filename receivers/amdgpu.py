@@ -54,6 +54,7 @@ class AmdGpuSource(WitnessedSource[AmdGpuSettings]):
         *(INFO, *(metric for metric, _, _ in _COMMON), common.CLOCK, common.ECC_ERRORS),
         *(common.PROCESSES, CARD_INFO, *_DRM.values()),
     )
+    absent_seconds = 5.0
 
     def __init__(self, settings: AmdGpuSettings, context: Context) -> None:
         super().__init__(settings, context)

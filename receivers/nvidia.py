@@ -236,6 +236,7 @@ class NvidiaSource(WitnessedSource[NvidiaSettings]):
         *(ENERGY, TEMPERATURE, CLOCK, ECC_ERRORS, PROCESSES, PROCESS_INFO, PROCESS_MEMORY),
         *HEALTH_METRICS,
     )
+    absent_seconds = 5.0
 
     def __init__(self, settings: NvidiaSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -76,6 +76,14 @@ class _Admitted:
         self.names: Hashes = self.ids
         self.seen: NDArray[np.float64] = np.zeros(0)
 
+    def touch_if_all_known(self, ids: Hashes, now: float) -> bool:
+        """The usual case, in a third of the array steps of `touch`."""
+        places = self.ids.searchsorted(ids)
+        if self.ids.take(places, mode="clip").tobytes() != ids.tobytes():
+            return False
+        self.seen[places] = now
+        return True
+
     def touch(self, ids: Hashes, now: float) -> tuple[Mask, NDArray[np.intp]]:
         """Which of these are admitted, and the places of those that are."""
         if not len(self.ids):
@@ -125,6 +133,10 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         for resource, chunk in batch.parts:
             frame = steady_frame(whole := steadied(chunk))
             identities = self._identities(frame.layout)
+            admitted = None if identities.has_markers else self._admitted.get(hash(resource))
+            if admitted and admitted.touch_if_all_known(identities.ids, now):
+                parts.append((resource, whole))
+                continue
             host, part = resource.author
             is_own = is_polled and not part
             author = None if is_own else (host or peer_of(batch.origin), part)

@@ -100,6 +100,24 @@ async def test_absent_hardware_is_quiet():
     assert await run(source, script) == [] and not source.stats.errors
 
 
+async def test_what_was_never_there_is_looked_for_less_often():
+    class Card(Target):
+        looks = 0
+
+        async def collect(self, readings):
+            self.looks += 1
+            if self.name == "missing" or self.looks > 1:
+                raise Absent("no such card")
+
+    source = build(Scripted, {"collection_interval": "10ms"})
+    missing, lost = Card("missing", 0), Card("lost", 0)
+    source.absent_seconds, source.targets = 3600, lambda: [missing, lost]
+    await source.start()
+    await eventually(source, lambda _: lost.looks > 4)
+    await source.stop()
+    assert missing.looks == 1
+
+
 async def test_no_second_call_starts_behind_a_hung_one():
     calls, release = BlockingCalls("mount"), threading.Event()
     with pytest.raises(TimeoutError):

@@ -71,21 +71,28 @@ class Poller:
         self._failures = 0
         self._problems: Counter[str] = Counter()
         self._last_time_ns = 0
+        self._began = 0.0  # its last poll, on the monotonic clock
 
     async def poll(self, time_ns: int, timeout: float) -> Batch:
         async with self.lock:
             # Holding on to the old times would stamp all polls alike until the clock caught up.
             set_back = max(time_ns, time.time_ns()) < self._last_time_ns - 10**9
             time_ns = self._last_time_ns = time_ns if set_back else self._later(time_ns)
-            began = time.monotonic()
+            self._began = time.monotonic()
             parts = await self._collect(time_ns, timeout)
             if not self.absent:
-                parts += self._health(time_ns, time.monotonic() - began)
+                parts += self._health(time_ns, time.monotonic() - self._began)
             if sum(frame.items for _, frame in parts) > _MOST_SERIES_ON_THE_LOOP:
                 ended = await asyncio.to_thread(self._history.advance, parts, time_ns, set_back)
             else:
                 ended = self._history.advance(parts, time_ns, set_back)
             return Batch(Signal.METRICS, parts + ended)
+
+    def was_missing_within(self, seconds: float) -> bool:
+        """Whether it has never been there, and was looked for so lately."""
+        if self._has_answered or not self.absent:
+            return False
+        return time.monotonic() - self._began < seconds
 
     def retire(self, time_ns: int) -> Batch:
         """Markers that end all its series, for a target that is no longer configured."""

@@ -50,6 +50,8 @@ class Source(Receiver[S]):
     signals: ClassVar[frozenset[Signal]] = frozenset({Signal.METRICS})
     # For rates, which need two samples: `racktel collect` polls twice, this far apart.
     warm_up_seconds = 0.0
+    # A target that has never been there is looked for no more often, however short the interval.
+    absent_seconds = 0.0
     # A source with no `targets` of its own is its only target.
     name = ""
     attributes: Mapping[str, Value] = MappingProxyType({})
@@ -110,7 +112,8 @@ class Source(Receiver[S]):
         while True:
             for poller in self._current_pollers(due_ns):
                 # A slow target misses turns; polls never overlap.
-                if not (poller.lock.locked() or poller.is_handing_on):
+                is_busy = poller.lock.locked() or poller.is_handing_on
+                if not (is_busy or poller.was_missing_within(self.absent_seconds)):
                     task = asyncio.create_task(self._poll(poller, due_ns))
                     self._polls[task] = poller
                     task.add_done_callback(self._polls.pop)
