@@ -11,6 +11,7 @@ import uvloop
 from benchmarks import (
     container_logs,
     distant_backend,
+    node_sampling,
     on_the_node,
     scale,
     sdk_histograms,
@@ -25,6 +26,7 @@ SUITES = (
     container_logs.tail,
     distant_backend.drain,
     on_the_node.host,
+    node_sampling.tier,
     on_the_node.daos,
     on_the_node.sidecar,
     scale.nodes,

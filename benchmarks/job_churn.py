@@ -124,13 +124,13 @@ async def _tidied(node):
     return [f"{int(own[-1].replace(',', '')) / 1e6:.1f}" for own in found]
 
 
-async def churn(jobs, footprint):
+async def churn(jobs, footprint, per_second=None):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # hooks sync each note
         (notes := Path(folder, "notes")).mkdir()
-        await _measure(jobs, footprint, notes)
+        await _measure(jobs, footprint, notes, per_second)
 
 
-async def _measure(jobs, footprint, notes):
+async def _measure(jobs, footprint, notes, per_second):
     config = _SOONER | {
         "receivers": _SOONER["receivers"] | {"jobs": {"hook_directory": str(notes)}}
     }
@@ -146,11 +146,13 @@ async def _measure(jobs, footprint, notes):
             for row in range(1, _ROWS + 1):
                 busy = 0
                 while len(sink.ended) < jobs * row / _ROWS:
+                    next_at = time.monotonic() + (sum(_WAVES) / per_second if per_second else 0)
                     for size in _WAVES:
                         await _run_wave(itertools.islice(numbers, size), node, sink, notes)
                     async with aiohttp.request("GET", metrics, raise_for_status=True) as reply:
                         await reply.read()
                     busy = max(busy, node.megabytes("RssAnon"))
+                    await asyncio.sleep(next_at - time.monotonic())
                 await asyncio.sleep(_FORGETTING_SECONDS)
                 # Caches drop old entries only when they get new ones.
                 await _run_wave([next(numbers)], node, sink, notes)

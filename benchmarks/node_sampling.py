@@ -7,6 +7,7 @@ and /sys and on generated roots whose counters move. The figure is the CPU time 
 """
 
 import argparse
+import asyncio
 import contextlib
 import http.server
 import os
@@ -18,15 +19,17 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from benchmarks.hpc_root import Root
+from benchmarks.rig import Result
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress
 
 WARM_UP_SECONDS = 10
+_SECONDS = 60
 _OVERLAY = """
 receivers:
   host: {collection_interval: 1s}
@@ -97,17 +100,32 @@ def share_of_a_core(pid: int, seconds: int, each_second: Callable[[], object]) -
     return (cpu_seconds(pid) - used) / (time.monotonic() - began)
 
 
-def measure(root: Root | None, folder: Path, sink: str, seconds: int, configs: list[str]) -> str:
+@contextlib.contextmanager
+def serving_sink() -> Iterator[str]:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sink) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def measure(
+    root: Root | None, folder: Path, seconds: int, configs: list[str]
+) -> tuple[float, float]:
+    """Its share of a core, and the points that it exported a second."""
     (overlay := folder / "overlay.yaml").write_text(_OVERLAY)
     listeners = "OTLP_GRPC", "OTLP_HTTP", "PROMETHEUS", "STATUS"
     environment = {f"RACKTEL_{name}": free_address() for name in listeners} | {
         "RACKTEL_ROOT": str(root.path) if root else "/",
-        "RACKTEL_CLUSTER": sink,
         "RACKTEL_STATE_DIR": str(folder / "state"),
     }
     command = [sys.executable, "-m", "racktel", "run", "node", str(overlay), *configs]
     Sink.bodies.clear()
-    with running(command, environment, lambda: Sink.bodies) as pid:
+    with (
+        serving_sink() as sink,
+        running(command, environment | {"RACKTEL_CLUSTER": sink}, lambda: Sink.bodies) as pid,
+    ):
         Sink.bodies.clear()
         began = time.monotonic()
         share = share_of_a_core(pid, seconds, root.advance if root else lambda: None)
@@ -115,7 +133,18 @@ def measure(root: Root | None, folder: Path, sink: str, seconds: int, configs: l
     points = sum(Batch.decode(Signal.METRICS, decompress("zstd", b, 2**30)).items for b in bodies)
     if not points:
         sys.exit("nothing was exported")
-    return f"{share:6.2%} of a core, {points / elapsed:6,.0f} points/s exported"
+    return share, points / elapsed
+
+
+async def tier(rounds: int, wanted: Callable[[str], object]) -> AsyncIterator[Result]:
+    """A new tier for each round: each draws its own send delay, and so sends more or less often."""
+    if wanted(work := "Node sampling at 1 Hz"):
+        shares = []
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory() as name:
+                share, _ = await asyncio.to_thread(measure, None, Path(name), _SECONDS, [])
+            shares.append(100 * share)
+        yield Result.of_rounds(work, "% of a core", shares, goal=0.5)
 
 
 def measure_peer(program: str, root: Root | None, seconds: int) -> str:
@@ -139,19 +168,17 @@ def measure_peer(program: str, root: Root | None, seconds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=int, default=60, help="60 includes one discovery")
+    parser.add_argument("--seconds", type=int, default=_SECONDS, help="60 includes one discovery")
     parser.add_argument("--cpus", type=int, nargs="+", default=[0, 256], help="0 is this machine")
     parser.add_argument("--node-exporter", default=shutil.which("prometheus-node-exporter"))
     parser.add_argument("--config", nargs="+", default=[], help="YAML to merge over the tier")
     options = parser.parse_args()
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sink)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    sink = f"http://127.0.0.1:{server.server_port}"
     for cpus in options.cpus:
         with tempfile.TemporaryDirectory() as name:
             root = Root(Path(name, "root"), cpus) if cpus else None
             title = f"generated, {cpus} CPUs" if cpus else f"this machine, {os.cpu_count()} CPUs"
-            result = measure(root, Path(name), sink, options.seconds, options.config)
+            share, points = measure(root, Path(name), options.seconds, options.config)
+            result = f"{share:6.2%} of a core, {points:6,.0f} points/s exported"
             print(f"{title:22} racktel       {result} (load {os.getloadavg()[0]:.1f})", flush=True)
             if options.node_exporter:
                 result = measure_peer(options.node_exporter, root, options.seconds)

@@ -27,7 +27,11 @@ def tier_variables(**more):
 
 
 async def _share(subject, rounds, each_second=None):
-    """Median share of a core, in percent, after a window for warming up."""
+    return statistics.median(await _shares(subject, rounds, each_second))
+
+
+async def _shares(subject, rounds, each_second=None):
+    """Each round's share of a core, in percent, after a window for warming up."""
     shares = []
     for _ in range(rounds + 1):
         before, began = subject.cpu(), time.monotonic()
@@ -36,7 +40,7 @@ async def _share(subject, rounds, each_second=None):
                 await each_second()
             await asyncio.sleep(began + second + 1 - time.monotonic())
         shares.append((subject.cpu() - before) / (time.monotonic() - began) * 100)
-    return statistics.median(shares[1:])
+    return shares[1:]
 
 
 async def sidecar(rounds, wanted):
@@ -85,8 +89,8 @@ async def daos(rounds, wanted):
                 config["service"] = {"pipelines": {"metrics": stages}}
                 async with started(RACKTEL, config) as subject:
                     await subject.until(lambda: sink.items)
-                    milliseconds = await _share(subject, rounds, busy) * 10
-                yield Result(
+                    milliseconds = [10 * one for one in await _shares(subject, rounds, busy)]
+                yield Result.of_rounds(
                     f"{work} read, rolled up, sent", "ms a poll", milliseconds, goal=goals[0]
                 )
                 variables = tier_variables(CLUSTER=f"http://{sink.http}", INTERVAL="1s")

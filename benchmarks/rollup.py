@@ -34,7 +34,7 @@ async def measure(clients, rounds, omit_zeros):
         f"omit_zeros={omit_zeros}: {batch.items:,} points in, {merged.items:,} out, {size:,} bytes"
     )
     print(f"  read {read:.1f} ms, rollup {rolled:.1f} ms, encode and compress {sent:.1f} ms")
-    print(f"  all {total:.1f} ms (target 40 for 128); first rollup {steps[0][1] * 1000:.0f} ms")
+    print(f"  all {total:.1f} ms; first rollup {steps[0][1] * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -85,5 +85,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=60)
     parser.add_argument("--jobs", type=int, help="instead, this many at speed, on the node tier")
+    parser.add_argument("--per-second", type=float, help="at most so many, for an even load")
     options = parser.parse_args()
-    asyncio.run(churn(options.jobs, footprint) if options.jobs else main(options.minutes))
+    if options.jobs:
+        asyncio.run(churn(options.jobs, footprint, options.per_second))
+    else:
+        asyncio.run(main(options.minutes))
