@@ -41,7 +41,8 @@ _PARTS_PER_STEP = 200
 _UPKEEP_SECONDS = 1  # at a stretch
 _LAST_UPKEEP_SECONDS = 3
 _LEAST_REST = 0.5
-_REST_FACTOR = 4  # summaries can wait, and must not take the core from incoming data
+# Summaries take a fifth of the time, or half when they are late: incoming data comes first.
+_REST_FACTOR, _LATE_REST_FACTOR = 4, 1
 
 
 class JobStoreSettings(SerialSettings):
@@ -111,7 +112,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         # A thread each, so that summaries never stand in the way of new data.
         self._writing = BlockingCalls("the job store does not answer")
         self._summarising = BlockingCalls("the job store does not answer")
-        self._upkeep_began = 0.0
+        self._upkeep_began, self._is_behind = 0.0, False
         self._times_replaced = 0
         self._unwritten_hosts: dict[tuple[str, str], float] = {}
         self._task: asyncio.Task[None] | None = None
@@ -241,12 +242,13 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
                 await asyncio.wait_for(self._stopping.wait(), rest)
             began = time.monotonic()
             await self._do_upkeep()
-            rest = max(_LEAST_REST, _REST_FACTOR * min(time.monotonic() - began, _UPKEEP_SECONDS))
+            factor = _LATE_REST_FACTOR if self._is_behind else _REST_FACTOR
+            rest = max(_LEAST_REST, factor * min(time.monotonic() - began, _UPKEEP_SECONDS))
 
     async def _do_upkeep(self) -> None:
         last = self._stopping.is_set()
         seconds = _LAST_UPKEEP_SECONDS if last else _UPKEEP_SECONDS
-        self._upkeep_began = time.monotonic()
+        self._upkeep_began, self._is_behind = time.monotonic(), False
         hosts, self._unwritten_hosts = self._unwritten_hosts, {}
         try:
             if self._unsaved_rules:
@@ -260,6 +262,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             self._unwritten_hosts = hosts | self._unwritten_hosts
             self.stats.error("upkeep", f"cannot bring jobs up to date: {describe(error)}")
             return
+        self._is_behind = report.is_behind
         if self._times_replaced != (times := self.store.database.times_replaced):
             self._times_replaced, self._unsaved_rules = times, self._rules
             what = f"{self.store.database.name} was moved or deleted"

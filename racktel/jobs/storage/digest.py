@@ -29,6 +29,7 @@ from racktel.jobs.storage.accounted_energy import share_of
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.file_system_uses import replace_uses
 from racktel.jobs.storage.neighbours import Lodger, Neighbourhood, tell_tenants
+from racktel.jobs.storage.pacing import Backlog
 from racktel.jobs.storage.schema import inbox, jobs, timelines
 from racktel.jobs.tracks import NODE_PREFIX
 
@@ -52,9 +53,14 @@ class Summary(NamedTuple):
 
 def waiting(database: Database) -> dict[str, bool]:
     """The raw ids that have something in the inbox, and whether that should not wait its turn."""
-    query = sa.select(inbox.c.raw_id, sa.func.max(inbox.c.urgent)).group_by(inbox.c.raw_id)
+    return {raw_id: backlog.is_urgent for raw_id, backlog in backlogs(database).items()}
+
+
+def backlogs(database: Database) -> dict[str, Backlog]:
+    query = sa.select(inbox.c.raw_id, sa.func.min(inbox.c.key), sa.func.max(inbox.c.urgent))
     with database.reading() as connection:
-        return {raw_id: bool(urgent) for raw_id, urgent in connection.execute(query)}
+        found = connection.execute(query.group_by(inbox.c.raw_id))
+        return {raw_id: Backlog(oldest, bool(urgent)) for raw_id, oldest, urgent in found}
 
 
 def digest(

@@ -1,36 +1,29 @@
-"""Decides when each job's summary is worked out again, and applies retention."""
+"""Works out jobs' summaries as their turns come, and applies retention."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from racktel.caching import BoundedCache
 from racktel.errors import describe
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.storage import digest, surveying, writing
 from racktel.jobs.storage.database import Database
+from racktel.jobs.storage.pacing import Pacing
 from racktel.jobs.storage.retention import expire, forget_dropped_samples, note_silence
 
-_LONGEST_WAIT = 300.0
 _SWEEP_SECONDS = 600.0
 _SURVEY_SECONDS = 5.0
-_REST_FACTOR = 4  # no job takes more than a fifth of the time
-_AFTER_FAILURE = 30.0
+_REST_FACTOR = 4  # surveys take a fifth of the time at most
+# Listing a large cluster's inbox takes a hundredth of the time, within reason.
+_LISTING_REST_FACTOR, _LONGEST_LISTING_REST = 100, 5.0
 _TOGETHER = 20  # jobs in a transaction
-
-
-class _Due(NamedTuple):
-    """On the monotonic clock."""
-
-    urgent: float = 0.0
-    routine: float = 0.0
 
 
 @dataclass
 class UpkeepResult:
     problems: list[str] = field(default_factory=list)
     lost: int = 0
+    is_behind: bool = False  # jobs that are past their deadlines were left
 
 
 class Upkeep:
@@ -43,21 +36,14 @@ class Upkeep:
     ) -> None:
         self._database, self._rules = database, rules
         self._retentions = retention, timeline_retention
-        self._due: BoundedCache[str, _Due] = BoundedCache(200_000)
-        self._next_sweep = self._next_survey = 0.0
+        self._pacing = Pacing(time.monotonic())
+        self._next_sweep = self._next_survey = self._next_listing = 0.0
 
     def run(self, seconds: float, everything: bool = False) -> UpkeepResult:
-        """Work for about that long at most, on the jobs that have waited longest."""
+        """Work for about that long at most, on the jobs whose deadlines come first."""
         report, began = UpkeepResult(), time.monotonic()
-        due = {}
-        for raw_id, urgent in digest.waiting(self._database).items():
-            times = self._due.get(raw_id) or _Due()
-            due[raw_id] = times.urgent if urgent else times.routine
-        ready = sorted((i for i in due if everything or due[i] <= began), key=due.__getitem__)
-        for together in writing.chunks(ready, _TOGETHER):
-            if time.monotonic() - began > seconds:
-                break
-            self._digest([*together], report)
+        if everything or began >= self._next_listing:
+            self._summarise(began + seconds, everything, report)
         if (now := time.monotonic()) >= self._next_survey and not everything:
             if surveying.survey_due(self._database, self._rules(), seconds, report.problems):
                 rest = _REST_FACTOR * (time.monotonic() - now)
@@ -66,6 +52,26 @@ class Upkeep:
             self._sweep(time.time())
             self._next_sweep = began + _SWEEP_SECONDS
         return report
+
+    def _summarise(self, until: float, everything: bool, report: UpkeepResult) -> None:
+        began, pacing = time.thread_time(), self._pacing
+        waiting = digest.backlogs(self._database)
+        overdue, optional = pacing.choose(waiting, time.monotonic())
+        rest = min(_LISTING_REST_FACTOR * (time.thread_time() - began), _LONGEST_LISTING_REST)
+        if everything:
+            overdue, optional = [*dict.fromkeys((*overdue, *optional, *waiting))], []
+        for place, together in enumerate(writing.chunks(overdue, _TOGETHER)):
+            if place and time.monotonic() > until:
+                report.is_behind = True
+                return
+            self._digest([*together], report)
+        self._next_listing = time.monotonic() + rest
+        for together in writing.chunks(optional, _TOGETHER):
+            if time.monotonic() > until or not pacing.has_spare_time:
+                break
+            began = time.thread_time()
+            self._digest([*together], report)
+            pacing.spend_spare_time(time.thread_time() - began)
 
     def _digest(self, raw_ids: list[str], report: UpkeepResult) -> None:
         try:
@@ -77,15 +83,11 @@ class Upkeep:
                     self._digest([raw_id], report)
                 return
             report.problems.append(f"cannot summarise job {raw_ids[0]}: {describe(error)}")
-            retry = time.monotonic() + _AFTER_FAILURE
-            self._due.put(raw_ids[0], _Due(retry, retry))
+            self._pacing.failed(raw_ids[0], time.monotonic())
             return
         now = time.monotonic()
         for raw_id, outcome in outcomes.items():
-            rest = _REST_FACTOR * outcome.seconds
-            # A fiftieth of the run is about one step of its timelines.
-            wait = max(rest, min(outcome.runtime / 50, _LONGEST_WAIT))
-            self._due.put(raw_id, _Due(now + rest, now + wait))
+            self._pacing.summarised(raw_id, outcome.runtime, outcome.seconds, now)
             report.lost += outcome.lost
 
     def _sweep(self, now: float) -> None:
