@@ -3,14 +3,17 @@
 A TimeSeries is its sample's own labels, interleaved by name with its resource's. The first kind is
 kept for each layout and the second for each resource, so nothing is kept for a pair of them.
 Lengths and times are varints padded to a fixed width, so arrays fill them in for a whole request.
+A large layout that comes often also gets a form: its series, joined, with blanks to fill in.
 """
 
 import struct
 import sys
+import time
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, pairwise, repeat
-from typing import Any
+from functools import lru_cache
+from itertools import accumulate, chain, count, pairwise, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +30,7 @@ STALE_MARKER = 0x7FF0_0000_0000_0002  # the bits of the NaN that ends a series
 _HEAD = b"\x0a" + bytes(4)  # a TimeSeries and its length
 _TAIL = b"\x12\x11\x09" + bytes(16)  # a Sample: its value, then the tag and 7 bytes of its time
 SAMPLE_BYTES = len(_TAIL)
+_FORM_SAMPLES, _FORM_USES = 200, 4  # with fewer, a form does not pay
 _METADATA_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
 
 # Hosts that differ in one device have different layouts, made of nearly the same pieces.
@@ -75,9 +79,9 @@ def _padded_varints(numbers: Words, width: int) -> Words:
     return spread
 
 
-def _fill_lengths(body: bytearray, lengths: Indices) -> Indices:
-    """Of the TimeSeries with which `body` begins. Returns where each ends."""
-    ends = np.cumsum(lengths)
+def _fill_lengths(body: bytearray, lengths: Indices, skipped: Indices | int = 0) -> Indices:
+    """Of TimeSeries in `body`, each after `skipped` other bytes in all. Returns their ends."""
+    ends: Indices = np.cumsum(lengths) + skipped
     quads: NDArray[Any] = np.ndarray((len(body) - 3,), "<u4", body, 0, (1,))
     quads[ends - lengths + 1] = _padded_varints((lengths - len(_HEAD)).view(np.uint64), 4)
     return ends
@@ -86,9 +90,23 @@ def _fill_lengths(body: bytearray, lengths: Indices) -> Indices:
 def _fill_numbers(
     body: bytearray, ends: Indices, values: NDArray[np.float64], times_ns: Words, time_field: int
 ) -> None:
-    words, tag = words_at_every_byte(body), np.uint64(wire.tag(time_field, wire.VARINT))
-    words[ends - 16] = values.view(np.uint64)
-    words[ends - 8] = _padded_varints(times_ns // np.uint64(10**6), 7) << np.uint64(8) | tag
+    pairs, tag = np.empty((len(ends), 2), np.uint64), wire.tag(time_field, wire.VARINT)
+    pairs[:, 0] = values.view(np.uint64)
+    if len(ends) and (times_ns == times_ns[0]).all():
+        pairs[:, 1] = _padded_time(times_ns.item(0) // 10**6) << 8 | tag
+    else:
+        milliseconds = _padded_varints(times_ns // np.uint64(10**6), 7)
+        pairs[:, 1] = milliseconds << np.uint64(8) | np.uint64(tag)
+    _at_every_byte(body, 16)[ends - 16] = pairs.view("V16").ravel()
+
+
+@lru_cache(maxsize=256)
+def _padded_time(milliseconds: int) -> int:
+    return sum((milliseconds >> 7 * at & 127 | 128 * (at < 6)) << 8 * at for at in range(7))
+
+
+def _at_every_byte(body: bytearray, width: int) -> NDArray[np.void]:
+    return np.ndarray((max(len(body) - width + 1, 0),), f"V{width}", body, 0, (1,))
 
 
 def _encode_exemplar(found: Exemplars, row: int) -> bytes:
@@ -97,10 +115,47 @@ def _encode_exemplar(found: Exemplars, row: int) -> bytes:
     return wire.delimited(3, encode_labels(found.pairs(row)) + numbers + time_ms)
 
 
+class _Form(NamedTuple):
+    """A template's TimeSeries, for any resource whose labels have the same lengths."""
+
+    blank: bytes
+    gaps: list[Indices]  # where each begins, in each TimeSeries
+    ends: Indices
+
+    def filled(
+        self, fillings: Sequence[bytes], values: NDArray[np.float64], times_ns: Words
+    ) -> bytearray:
+        body = bytearray(self.blank)
+        for places, filling in zip(self.gaps, fillings, strict=True):
+            if filling:
+                _at_every_byte(body, len(filling))[places] = np.void(filling)
+        _fill_numbers(body, self.ends, values, times_ns, time_field=2)
+        return body
+
+
+class _Forms:
+    """With more layouts than fit, most go without: making forms in turn would cost more."""
+
+    def __init__(self) -> None:
+        self.kept: BoundedCache[tuple[int, ...], _Form] = BoundedCache(48 * 2**20)
+        self._next_swap = 0.0
+
+    def admits(self, size: int) -> bool:
+        if self.kept.weight + size <= self.kept.capacity:
+            return True
+        if (now := time.monotonic()) < self._next_swap or size > self.kept.capacity // 8:
+            return False
+        self._next_swap = now + 1
+        return True
+
+
+_forms, _serials = _Forms(), count()
+
+
 class SeriesTemplate:
     """Samples as TimeSeries, with gaps for resource labels of the given (sorted) names."""
 
-    __slots__ = ("_pieces", "_spans", "_stride", "lengths", "size")
+    __slots__ = ("_pieces", "_serial", "_spans", "_stride", "_uses", "lengths", "size")
 
     def __init__(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
         own = {name for sample in samples for name, _ in sample.labels} | {"__name__"}
@@ -122,6 +177,31 @@ class SeriesTemplate:
             lengths.append(sum(map(len, row)))
         self.lengths = np.array(lengths, np.uint32)
         self.size = sum(lengths)
+        self._serial, self._uses = next(_serials), 0
+
+    def finished(
+        self, labels: Sequence[bytes], values: NDArray[np.float64], times_ns: Words
+    ) -> bytearray | None:
+        """All its TimeSeries, if it has a form for such labels."""
+        self._uses += 1
+        if len(self.lengths) < _FORM_SAMPLES or self._uses < _FORM_USES:
+            return None
+        fillings = [b"".join(labels[span]) for span in self._spans]
+        key = self._serial, *map(len, fillings)
+        if (form := _forms.kept.get(key)) is None:
+            weight = self.size + len(self.lengths) * (sum(key[1:]) + 8 * len(key))
+            if not _forms.admits(weight):
+                return None
+            form = _forms.kept.put(key, self._form(labels), weight)
+        return form.filled(fillings, values, times_ns)
+
+    def _form(self, labels: Sequence[bytes]) -> _Form:
+        pieces = self.pieces(labels, 0, len(self.lengths))
+        blank = bytearray().join(pieces)
+        ends = _fill_lengths(blank, self.lengths + np.int64(sum(map(len, labels))))
+        piece_ends = np.cumsum([*map(len, pieces)]).reshape(-1, self._stride)
+        gaps = [piece_ends[:, 2 * gap].copy() for gap in range(len(self._spans))]
+        return _Form(bytes(blank), gaps, ends)
 
     def pieces(self, labels: Sequence[bytes], start: int, end: int) -> list[bytes]:
         """Samples `start` to `end`. `labels` has an encoded label, or nothing, for each name."""
@@ -162,16 +242,25 @@ class SeriesTemplate:
         return columns
 
 
+class _Unfinished(NamedTuple):
+    """TimeSeries that still lack their lengths and numbers."""
+
+    lengths: NDArray[np.uint32]
+    resource_bytes: int
+    values: NDArray[np.float64]
+    times_ns: Words
+    finished_before: int  # bytes
+
+
 class WriteRequest:
-    """Collects samples, then encodes them all with one pass over arrays."""
+    """Collects samples, then encodes all that had no form with one pass over arrays."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._pieces: list[bytes] = []
-        self._lengths: list[NDArray[np.uint32]] = []
-        self._resource_bytes: list[int] = []
-        self._values: list[NDArray[np.float64]] = []
-        self._times: list[Words] = []
+        self._pieces: list[bytes | bytearray] = []
+        self._lengths: list[tuple[NDArray[np.uint32], int]] = []  # with the resource's bytes
+        self._unfinished: list[_Unfinished] = []
+        self._finished_bytes = 0
         self._others: list[bytes] = []
 
     def add(
@@ -192,18 +281,21 @@ class WriteRequest:
         size = template.size + each * end
         if start or size > room or end < len(lengths):
             sizes = np.cumsum(lengths[start:end] + np.int64(each))
-            count = max(int(np.searchsorted(sizes, room, "right")), 0 if self.size else 1)
-            if not count:
+            fitting = max(int(np.searchsorted(sizes, room, "right")), 0 if self.size else 1)
+            if not fitting:
                 return start
-            end, size = start + count, int(sizes[count - 1])
+            end, size = start + fitting, int(sizes[fitting - 1])
             lengths, values, times_ns = lengths[start:end], values[start:end], times_ns[start:end]
         self.size += size
+        self._lengths.append((lengths, each))
+        is_whole = len(lengths) == len(template.lengths)
+        if is_whole and (finished := template.finished(labels, values, times_ns)):
+            self._pieces.append(finished)
+            self._finished_bytes += size
+            return end
         # Joined now, while the pieces are in the CPU's cache: a join also takes 80 bytes a piece.
         self._pieces.append(b"".join(template.pieces(labels, start, end)))
-        self._lengths.append(lengths)
-        self._resource_bytes.append(each)
-        self._values.append(values)
-        self._times.append(times_ns)
+        self._unfinished.append(_Unfinished(lengths, each, values, times_ns, self._finished_bytes))
         return end
 
     def add_encoded(self, field: bytes) -> None:
@@ -213,16 +305,17 @@ class WriteRequest:
 
     def fields(self) -> list[bytes]:
         """Each by itself: the samples of every `add`, then those of `add_encoded`."""
-        body, sizes = bytes(self.encode()), zip(self._lengths, self._resource_bytes, strict=True)
-        lengths = (length + each for own, each in sizes for length in own.tolist())
+        body = bytes(self.encode())
+        lengths = (length + each for own, each in self._lengths for length in own.tolist())
         return [body[a:b] for a, b in pairwise(accumulate(lengths, initial=0))] + self._others
 
     def encode(self) -> bytearray:
-        body = bytearray().join(self._pieces + self._others)
-        if not self._lengths:
+        body = bytearray().join((*self._pieces, *self._others))
+        if not self._unfinished:
             return body
-        counts = list(map(len, self._lengths))
-        lengths = np.repeat(self._resource_bytes, counts) + np.concatenate(self._lengths)
-        values, times = np.concatenate(self._values), np.concatenate(self._times)
-        _fill_numbers(body, _fill_lengths(body, lengths), values, times, time_field=2)
+        own, resource_bytes, values, times, skipped = zip(*self._unfinished, strict=True)
+        counts = list(map(len, own))
+        lengths = np.repeat(resource_bytes, counts) + np.concatenate(own)
+        ends = _fill_lengths(body, lengths, np.repeat(skipped, counts))
+        _fill_numbers(body, ends, np.concatenate(values), np.concatenate(times), time_field=2)
         return body
