@@ -141,7 +141,9 @@ class Frame:
     def numbers(self) -> NDArray[np.float64]:
         """Every cell as a double. Integers past 2^53 are rounded, so add up `values` instead."""
         values = self.values
-        return np.where(self.layout.float_cells, values.view(np.float64), values.view(np.int64))
+        numbers = values.view(np.int64).astype(np.float64)
+        np.putmask(numbers, self.layout.float_cells, values.view(np.float64))
+        return numbers
 
     @property
     def is_encoded(self) -> bool:

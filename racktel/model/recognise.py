@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -28,6 +29,31 @@ _MOST_POINTS_AT_ONCE = 10_000  # where learning cannot pause
 _BUSY_POINTS, _BUSY_SECONDS = 25_000, 10
 
 
+class _Lesson:
+    """Learning that anyone may advance. Its outcome is for the one who began it."""
+
+    def __init__(self, steps: Steps[Frame]) -> None:
+        self._steps = steps
+        self._outcome: Frame | Exception | None = None
+
+    def advance(self) -> bool:
+        """Returns whether more is left."""
+        if self._outcome is None:
+            try:
+                next(self._steps)
+            except StopIteration as end:
+                self._outcome = end.value
+            except Exception as error:
+                self._outcome = error
+        return self._outcome is None
+
+    def result(self) -> Frame:
+        assert self._outcome is not None
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
 class Recogniser:
     """A bounded memory of layouts, by their encoded form. Use it from one thread."""
 
@@ -35,6 +61,7 @@ class Recogniser:
         self.cache: BoundedCache[Known, Known] = BoundedCache(capacity_bytes, self._forget)
         self._shapes: dict[int, list[Shape]] = {}
         self._sightings: BoundedCache[tuple[int, int], int] = BoundedCache(16384)
+        self._lessons: dict[tuple[int, int], _Lesson] = {}  # those in progress
         self._budget = _LEARNING_BURST_SECONDS
         self._budget_at = time.monotonic()
         self._recent_points, self._recent_since = 0, self._budget_at
@@ -97,6 +124,24 @@ class Recogniser:
         return self._recent_points > _BUSY_POINTS
 
     def _learning(self, encoded: bytes) -> Steps[Frame]:
+        """After a start, many hosts bring the same layout at once. They take one's steps for it."""
+        key = len(encoded), threading.get_ident()  # a generator cannot run in two threads
+        if (begun := self._lessons.get(key)) is not None:
+            while begun.advance():
+                yield
+            if known := self.recognise(encoded):
+                return known
+        lesson = _Lesson(self._learning_alone(encoded))
+        self._lessons.setdefault(key, lesson)
+        try:
+            while lesson.advance():
+                yield
+        finally:
+            if self._lessons.get(key) is lesson:
+                del self._lessons[key]
+        return lesson.result()
+
+    def _learning_alone(self, encoded: bytes) -> Steps[Frame]:
         from racktel.model.layout import Frame
         from racktel.model.learn import learning
         from racktel.model.template import take_apart
@@ -106,7 +151,8 @@ class Recogniser:
         except Irregular:
             message = schema.scope_class(Signal.METRICS).FromString(encoded)
             message.DiscardUnknownFields()
-            return (yield from self.decoding(message.SerializeToString()))
+            regular = message.SerializeToString()
+            return self.recognise(regular) or (yield from self._learning_alone(regular))
         if known := self.recognise(encoded):  # another request learnt it during a pause
             return known
         blank, row = take_apart(encoded, offsets)
@@ -125,7 +171,7 @@ class Recogniser:
             shapes.insert(0, shape)
             del shapes[_SHAPES_PER_LENGTH:]
         known = shape.add(blank, layout)
-        self.cache.put(known, known, 2000 + len(blank) + _BYTES_PER_SERIES * layout.count)
+        self.cache.put(known, known, 2000 + 2 * len(blank) + _BYTES_PER_SERIES * layout.count)
 
     def _forget(self, known: Known) -> None:
         shape = known.shape

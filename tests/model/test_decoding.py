@@ -22,6 +22,7 @@ from racktel.model.decoding import decoding
 from racktel.model.large_json import json_to_protobuf
 from racktel.model.layout import Layout
 from racktel.model.pieces import scope_pieces
+from racktel.model.recognise import Recogniser
 from racktel.model.schema import request_class, scope_class
 from racktel.model.series import Scope
 from racktel.model.signal import Signal
@@ -152,3 +153,36 @@ def test_large_json_reads_as_small_json_does(snake_case):
     assert type(message).FromString(encoded) == message
     with pytest.raises(BadData, match="invalid OTLP/JSON"):
         finish(json_to_protobuf(text[:-9], type(message), lambda _: None))
+
+
+def scope_of(name, value):
+    points = [otlp_data.point(value + n, cpu=str(n)) for n in range(3000)]
+    return bytes(otlp_data.metrics(otlp_data.gauge(name, *points)).parts[0][1].encode())
+
+
+def test_hosts_that_bring_a_layout_together_learn_it_once_and_keep_their_own_values():
+    def pauses(*scopes):
+        recogniser, frames, count = Recogniser(), {}, 0
+        begun = {place: recogniser.decoding(scope) for place, scope in enumerate(scopes)}
+        while len(frames) < len(scopes):
+            for place in begun.keys() - frames.keys():
+                try:
+                    next(begun[place])
+                    count += 1
+                except StopIteration as end:
+                    frames[place] = end.value
+        said = (frames[place] for place in begun)
+        return count, [(one.layout.series[0].metric.name, one.numbers()[-1]) for one in said]
+
+    alone, _ = pauses(scope_of("a", 1))
+    together, found = pauses(scope_of("a", 1), scope_of("a", 2), scope_of("b", 3), scope_of("a", 4))
+    assert found == [("a", 3000), ("a", 3001), ("b", 3002), ("a", 3003)]
+    assert together == 2 * alone
+
+
+def test_a_layout_is_learnt_though_the_request_that_began_on_it_was_given_up():
+    recogniser = Recogniser()
+    first, second = (recogniser.decoding(scope_of("a", value)) for value in (1, 2))
+    next(first), next(second)
+    first.close()
+    assert finish(second).numbers()[0] == 2
