@@ -16,6 +16,7 @@ from racktel.component.deadlines import Deadline
 from racktel.component.headroom import MIB, Headroom, OverShare
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
+from racktel.model.batch import Batch
 from racktel.system.memory import available_bytes
 from racktel.system.turns import Steps, take_turn
 
@@ -149,6 +150,8 @@ class Claim:
         self.give_up: Callable[[], None] | None = None  # set while its bytes are still arriving
         self._pools = {BUDGET.pool}
         self._turn_ends = 0.0
+        self.zstd_body: tuple[bytes, int] | None = None  # as it was sent, and its plain size
+        self.decoded: Batch | None = None  # what that body holds
 
     def __enter__(self) -> Self:
         self.is_open = True
@@ -162,6 +165,7 @@ class Claim:
             if isinstance(error, TooLarge | OverShare):  # sound data, which no retry soon will save
                 self._stats.note_loss(reason, self.sender)
         self.is_open = False
+        self.zstd_body = self.decoded = None
         _current.reset(self._outer)
         BUDGET.promised -= self._promised
         for pool in self._pools:

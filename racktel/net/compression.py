@@ -44,6 +44,8 @@ async def decompress_in_turn(
         await claim.turn()
         plain = decompress(encoding, data, limit)
     claim.raise_to(len(plain) * cost_per_byte)
+    if encoding == "zstd" and len(data) < len(plain):
+        claim.zstd_body = data, len(plain)
     return plain
 
 

@@ -78,6 +78,7 @@ class OtlpHttpServer(HttpListener):
                     body = await claim.run(steps)
                 batch = await claim.run(decoding(signal, body, origin, claim.charge))
                 del body
+                claim.decoded = batch if content_type == _PROTOBUF else None
                 rejected = await self._outlet.deliver(batch, self._ack_timeout)
         except (BadData, TryAgain) as error:
             wait = math.ceil(error.retry_after) if isinstance(error, TryAgain) else 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
 from racktel.engine.delivery.holdings import NOBODY, WHOLE, Backlog, Owners, QueueHoldings, weigh
 from racktel.engine.delivery.losses import count_dropped
@@ -27,6 +28,11 @@ _DECODED_AT_ONCE = 2**18
 
 def pack(batch: Batch, note: str = "") -> Payload:
     """On the loop: in the writer thread, each batch would wait for the interpreter lock again."""
+    if (claim := current_claim()) and claim.zstd_body and claim.decoded:
+        body, plain_size = claim.zstd_body
+        # A request that nothing has changed is kept as it came, unless it is padded.
+        if batch.parts == claim.decoded.parts and plain_size <= batch.size:
+            return Payload.of(body, plain_size, batch.items, time.time_ns(), note)
     plain = batch.encode()
     return Payload.of(compress("zstd", plain), len(plain), batch.items, time.time_ns(), note)
 
