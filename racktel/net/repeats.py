@@ -15,11 +15,13 @@ from typing import NamedTuple
 from aiohttp import HttpVersion11, web
 
 from racktel.net.acceptor import Accepted, Phase
+from racktel.net.gathering import gather
 
 _LONGEST_HEAD = 4096
 _LARGEST_BODY, _LENGTH_DIGITS = 2**17, 6
 # A slower body goes to aiohttp, where it is charged to the memory budget as it arrives.
 _BODY_SECONDS = 0.02
+_UNHURRIED_SECONDS = 2.0  # a sender that pauses so long is not slowed by a short wait
 _NOT_PLAIN = "Transfer-Encoding", "Expect", "Upgrade"
 
 
@@ -124,15 +126,21 @@ class Repeats(asyncio.Protocol):
             if self._patience:
                 self._patience.cancel()
                 self._patience = None
-            self._is_busy, self.idle_since = True, 0.0
+            idle_since, self._is_busy, self.idle_since = self.idle_since, True, 0.0
+            is_unhurried = 0 < idle_since < time.monotonic() - _UNHURRIED_SECONDS
             self._connection.enter(Phase.BUSY)
-            self._task = self._loop.create_task(self._answer(pattern.answerer, data, body[0]))
+            answering = self._answer(pattern.answerer, data, body[0], is_unhurried)
+            self._task = self._loop.create_task(answering)
             self._answering.add(self._task)
 
-    async def _answer(self, answerer: Answerer, data: bytes, start: int) -> None:
+    async def _answer(
+        self, answerer: Answerer, data: bytes, start: int, is_unhurried: bool
+    ) -> None:
         transport = self._transport
         self._handler.keep_alive(True)  # stops its timer, which would take this for idleness
         try:
+            if is_unhurried:
+                await gather()
             answer = await answerer(data[start:])
         finally:
             self._answering.discard(self._task)
