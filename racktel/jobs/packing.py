@@ -1,5 +1,6 @@
 """How structured values are stored in a column: a format number, then MessagePack."""
 
+import threading
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +15,17 @@ _COMPRESS_FROM = 512
 _decoders: dict[Any, msgspec.msgpack.Decoder[Any]] = {}
 
 
+class _Zstd(threading.local):
+    """Making a context costs more than a small value's compression."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_zstd = _Zstd()
+
+
 class Unreadable(RacktelError):
     """A stored value is damaged, or from a newer racktel."""
 
@@ -22,7 +34,7 @@ def pack(value: object) -> bytes:
     data = msgspec.msgpack.encode(value)
     if len(data) < _COMPRESS_FROM:
         return _PLAIN + data
-    return _COMPRESSED + zstandard.compress(data, 1)
+    return _COMPRESSED + _zstd.compress(data)
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
@@ -32,7 +44,7 @@ def unpack(data: bytes, kind: type[T]) -> T:
     if kind not in _decoders:
         _decoders[kind] = msgspec.msgpack.Decoder(kind)
     try:
-        value: T = _decoders[kind].decode(body if form == _PLAIN else zstandard.decompress(body))
+        value: T = _decoders[kind].decode(body if form == _PLAIN else _zstd.decompress(body))
     except (msgspec.DecodeError, zstandard.ZstdError) as error:
         raise Unreadable(f"the job store holds a damaged value: {error}") from None
     return value

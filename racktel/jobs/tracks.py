@@ -49,6 +49,8 @@ COMPANY = Channel("job_company")  # 1 from each sample at which the node had ano
 SUSPENDED = Channel("job_suspended")  # likewise
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS = Channel("job_restarts")
+_CHANNELS = msgspec.msgpack.Decoder(list[Channel])
+_RECENT_LISTS = 4
 
 
 def info_channel(facts: dict[str, str]) -> Channel:
@@ -73,6 +75,17 @@ class Samples(msgspec.Struct, array_like=True):
         self.channels.append(channel)
         self.times.append(time)
         self.values.append(value)
+
+
+class StoredSamples(msgspec.Struct, array_like=True):
+    """`Samples` as they are read back. Each report repeats its channels, so those stay encoded."""
+
+    raw_id: str
+    cluster: str
+    host: str
+    channels: msgspec.Raw
+    times: list[float]
+    values: list[float]
 
 
 class Stay(NamedTuple):
@@ -234,11 +247,17 @@ class Arrivals:
 
     def __init__(self) -> None:
         self._places: dict[Channel, int] = {}
+        self._recent: dict[bytes, array[int]] = {}  # the places of a list of channels
         self._index, self._times, self._values = array("i"), array("d"), array("d")
 
-    def add(self, samples: Samples) -> None:
-        places = self._places
-        self._index.extend([places.setdefault(one, len(places)) for one in samples.channels])
+    def add(self, samples: StoredSamples) -> None:
+        encoded, places = bytes(samples.channels), self._places
+        if (index := self._recent.get(encoded)) is None:
+            if len(self._recent) >= _RECENT_LISTS:
+                self._recent.clear()
+            own = [places.setdefault(one, len(places)) for one in _CHANNELS.decode(encoded)]
+            index = self._recent[encoded] = array("i", own)
+        self._index.extend(index)
         self._times.extend(samples.times)
         self._values.extend(samples.values)
 

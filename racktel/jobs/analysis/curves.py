@@ -24,12 +24,13 @@ class Curve:
 
     @property
     def extent(self) -> Stretches:
-        return [(float(self.times[0]), float(self.times[-1]))]
+        return [(self.times.item(0), self.times.item(-1))]
 
     @property
     def span(self) -> float:
         """The seconds that `total` is about."""
-        return float(self.times[-1] - self.times[0]) - length(self.skipped)
+        whole: float = self.times.item(-1) - self.times.item(0)
+        return whole - length(self.skipped) if self.skipped else whole
 
     @property
     def sampled(self) -> Stretches:

@@ -310,6 +310,9 @@ class HostCurves:
 
 def _without_overlaps(members: dict[str, Curve]) -> Iterator[Curve]:
     """When a device comes and goes again, the sum without it spans the sum with it."""
+    if len(members) == 1:
+        yield from members.values()
+        return
     taken: dict[str, list[Curve]] = {}
     for name, curve in sorted(members.items(), key=lambda item: -item[1].span):
         what, is_sum, _ = name.partition(INSTEAD)

@@ -1,5 +1,6 @@
 """From the points of one channel in a track to a curve of one stay."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not co
 _MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
 _SLOWEST = 900.0  # with fewer, a gap is what is longer than any sender's interval
+_REMEMBERED_POINTS = 1024
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
 
 
@@ -128,10 +130,22 @@ def _meter_at(end: float, points: Points, count: int) -> float:
 
 def gaps_in(points: Points) -> tuple[Stretches, float]:
     """And the usual interval between samples."""
-    times = points.times
+    if points.longest is None and len(points.times) <= _REMEMBERED_POINTS:
+        return _gaps_between(points.times.tobytes())
+    return _gaps(points.times, points.longest)
+
+
+@lru_cache(maxsize=16)
+def _gaps_between(times: bytes) -> tuple[Stretches, float]:
+    """Most of a host's channels are sampled together."""
+    gaps, usual = _gaps(np.frombuffer(times), None)
+    return tuple(gaps), usual
+
+
+def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
     lengths = times[1:] - times[:-1]
-    if points.longest is not None:
-        lengths = np.where(points.longest[1:] > 0, points.longest[1:], lengths)
+    if longest is not None:
+        lengths = np.where(longest[1:] > 0, longest[1:], lengths)
     if len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
         return (), float(most)
     # Further samples come whenever a job begins or ends, so most may be closer than the interval.

@@ -13,7 +13,7 @@ from racktel.jobs.records import same_cluster
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.schema import dropped_samples, inbox, tracks
 from racktel.jobs.thinning import joined, thinned
-from racktel.jobs.tracks import SERVER_PREFIX, Arrivals, Samples, Stay, Track
+from racktel.jobs.tracks import SERVER_PREFIX, Arrivals, Stay, StoredSamples, Track
 
 _INBOX_BYTES = 8 * 2**20  # compressed; this much is unpacked at a time
 _INBOX_ROWS = 5000
@@ -151,7 +151,7 @@ class JobTracks:
         arrived: dict[_Place, Arrivals] = defaultdict(Arrivals)
         homes = self._homes()
         for data in filter(None, rows.values()):
-            for samples in unpack(data, list[Samples]):
+            for samples in unpack(data, list[StoredSamples]):
                 place = samples.cluster, samples.host
                 if place not in self._packed:
                     place = homes.get((samples.cluster.lower(), samples.host), place)

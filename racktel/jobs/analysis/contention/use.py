@@ -18,6 +18,7 @@ MOST_FILE_SYSTEMS = 32  # of one run
 _MOST_STEPS = 256
 _LEAST_RATE = 0.2  # requests a second; fewer tell no latency
 _LEAST_BYTES = 2**16  # a second
+_LARGEST = float(np.finfo(np.float64).max)
 _MAIN_POOL = 0.9
 _USED_GPU = 0.05
 _MOST_SERVED = 2  # times its clients' count, since the two count differently and at other times
@@ -138,7 +139,12 @@ class FileSystemUsage:
 
 def _sum(one: Floats, other: Floats) -> Floats:
     """Of what is known."""
-    return np.where(np.isnan(one), other, one + np.nan_to_num(other))
+    return np.where(np.isnan(one), other, one + _or_zero(other))
+
+
+def _or_zero(values: Floats) -> Floats:
+    """As `np.nan_to_num`, which is several times slower."""
+    return np.where(np.isnan(values), 0.0, np.minimum(np.maximum(values, -_LARGEST), _LARGEST))
 
 
 def _empty(edges: Floats) -> Floats:
@@ -149,9 +155,12 @@ def _of_clients(found: HostCurves, edges: Floats) -> Iterator[tuple[str, Floats]
     tables: dict[str, Floats] = {}
     for row, quantity in enumerate(_OF_CLIENTS, UseRow.METADATA):
         for name, curve in found.parts(quantity).items():
-            table = tables.setdefault(name, _empty(edges))
+            if (table := tables.get(name)) is None:
+                table = tables[name] = _empty(edges)
             table[row] = curve.on(edges)
-            if row <= UseRow.BYTES:
+            if row <= UseRow.BYTES and not found.company:
+                table[row - UseRow.METADATA] = table[row]
+            elif row <= UseRow.BYTES:
                 is_shared = overlaps(touched(curve, found.company), edges) > 0
                 table[row - UseRow.METADATA] = np.where(is_shared, np.nan, table[row])
     yield from tables.items()
