@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Literal
 
-import cramjam
 import numpy as np
 
 from racktel.api import (
@@ -38,6 +37,7 @@ from racktel.formats.labels import Enabled, Labeller, MappingSettings
 from racktel.formats.prometheus.exemplars import count_left_out
 from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
 from racktel.formats.prometheus.request import Request, Row
+from racktel.formats.prometheus.write_format import compress
 from racktel.formats.prometheus.write_plan import EncodedLabels
 from racktel.formats.prometheus.writer import (
     MAX_RESOURCE_LABEL_BYTES,
@@ -299,7 +299,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         lost: dict[Row, str] = {}
         # Even with nothing left to write, only the store's answer shows that it works.
         is_due = request.size or any(why == "duplicate" for *_, why in request.left_out)
-        if is_due and (refusal := await self._post(request.encode())):
+        if is_due and (refusal := await self._post_compressed(request.compressed())):
             lost = await self._search(request, refusal)
         elif self._is_victoria:
             lost = await self._dropped_in_silence(request, parcels)
@@ -368,7 +368,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         return None
 
     async def _post(self, plain: bytes | bytearray) -> Refusal | None:
-        body = bytes(cramjam.snappy.compress_raw(plain))
+        return await self._post_compressed(compress(plain))
+
+    async def _post_compressed(self, body: bytes) -> Refusal | None:
         reply = await self.post(self.settings.endpoint, _PROTOCOL_HEADERS, body)
         if 200 <= reply.status < 300:
             self._is_victoria = _VICTORIA_HEADER in reply.headers

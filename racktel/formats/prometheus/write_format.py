@@ -10,11 +10,12 @@ import struct
 import sys
 import time
 from bisect import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, count, pairwise, repeat
 from typing import Any, NamedTuple
 
+import cramjam
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,6 +63,10 @@ def encode_series(labels: bytes, value: float, time_ns: int) -> bytes:
     return wire.delimited(1, labels + wire.delimited(2, sample))
 
 
+def compress(plain: bytes | bytearray | memoryview) -> bytes:
+    return bytes(cramjam.snappy.compress_raw(plain))
+
+
 def encode_metadata(family: Family) -> bytes:
     kind = bytes([wire.tag(1, wire.VARINT), _METADATA_TYPES[family.type]])
     return _shared(wire.delimited(3, kind + wire.text(2, family.name) + wire.text(4, family.help)))
@@ -79,9 +84,9 @@ def _padded_varints(numbers: Words, width: int) -> Words:
     return spread
 
 
-def _fill_lengths(body: bytearray, lengths: Indices, skipped: Indices | int = 0) -> Indices:
-    """Of TimeSeries in `body`, each after `skipped` other bytes in all. Returns their ends."""
-    ends: Indices = np.cumsum(lengths) + skipped
+def _fill_lengths(body: bytearray, lengths: Indices) -> Indices:
+    """Of the TimeSeries with which `body` begins. Returns where each ends."""
+    ends = np.cumsum(lengths)
     quads: NDArray[Any] = np.ndarray((len(body) - 3,), "<u4", body, 0, (1,))
     quads[ends - lengths + 1] = _padded_varints((lengths - len(_HEAD)).view(np.uint64), 4)
     return ends
@@ -92,7 +97,7 @@ def _fill_numbers(
 ) -> None:
     pairs, tag = np.empty((len(ends), 2), np.uint64), wire.tag(time_field, wire.VARINT)
     pairs[:, 0] = values.view(np.uint64)
-    if len(ends) and (times_ns == times_ns[0]).all():
+    if len(ends) and not np.count_nonzero(times_ns != times_ns[0]):
         pairs[:, 1] = _padded_time(times_ns.item(0) // 10**6) << 8 | tag
     else:
         milliseconds = _padded_varints(times_ns // np.uint64(10**6), 7)
@@ -249,7 +254,12 @@ class _Unfinished(NamedTuple):
     resource_bytes: int
     values: NDArray[np.float64]
     times_ns: Words
-    finished_before: int  # bytes
+
+
+class _Finished(NamedTuple):
+    compressed: bytes
+    size: int
+    place: int  # among the bytes of those that are unfinished
 
 
 class WriteRequest:
@@ -257,10 +267,11 @@ class WriteRequest:
 
     def __init__(self) -> None:
         self.size = 0
-        self._pieces: list[bytes | bytearray] = []
+        self._pieces: list[bytes] = []
         self._lengths: list[tuple[NDArray[np.uint32], int]] = []  # with the resource's bytes
         self._unfinished: list[_Unfinished] = []
-        self._finished_bytes = 0
+        self._unfinished_bytes = 0
+        self._finished: list[_Finished] = []
         self._others: list[bytes] = []
 
     def add(
@@ -290,12 +301,13 @@ class WriteRequest:
         self._lengths.append((lengths, each))
         is_whole = len(lengths) == len(template.lengths)
         if is_whole and (finished := template.finished(labels, values, times_ns)):
-            self._pieces.append(finished)
-            self._finished_bytes += size
+            # Now, while it is in the CPU's cache, and so that its memory serves the next.
+            self._finished.append(_Finished(compress(finished), size, self._unfinished_bytes))
             return end
         # Joined now, while the pieces are in the CPU's cache: a join also takes 80 bytes a piece.
         self._pieces.append(b"".join(template.pieces(labels, start, end)))
-        self._unfinished.append(_Unfinished(lengths, each, values, times_ns, self._finished_bytes))
+        self._unfinished.append(_Unfinished(lengths, each, values, times_ns))
+        self._unfinished_bytes += size
         return end
 
     def add_encoded(self, field: bytes) -> None:
@@ -305,17 +317,34 @@ class WriteRequest:
 
     def fields(self) -> list[bytes]:
         """Each by itself: the samples of every `add`, then those of `add_encoded`."""
-        body = bytes(self.encode())
+        body = self.encode()
         lengths = (length + each for own, each in self._lengths for length in own.tolist())
         return [body[a:b] for a, b in pairwise(accumulate(lengths, initial=0))] + self._others
 
-    def encode(self) -> bytearray:
-        body = bytearray().join((*self._pieces, *self._others))
-        if not self._unfinished:
-            return body
-        own, resource_bytes, values, times, skipped = zip(*self._unfinished, strict=True)
-        counts = list(map(len, own))
-        lengths = np.repeat(resource_bytes, counts) + np.concatenate(own)
-        ends = _fill_lengths(body, lengths, np.repeat(skipped, counts))
-        _fill_numbers(body, ends, np.concatenate(values), np.concatenate(times), time_field=2)
+    def encode(self) -> bytes:
+        return bytes(cramjam.snappy.decompress_raw(self.compressed()))
+
+    def compressed(self) -> bytes:
+        """Snappy's format is a length and then elements, and those of several can be joined."""
+        elements = (memoryview(own)[len(wire.varint(size)) :] for own, size in self._stretches())
+        return b"".join((wire.varint(self.size), *elements))
+
+    def _stretches(self) -> Iterator[tuple[bytes, int]]:
+        """Each compressed, with its plain size."""
+        rest, start = memoryview(self._without_forms()), 0
+        for compressed, size, place in self._finished:
+            if start < place:
+                yield compress(rest[start:place]), place - start
+            yield compressed, size
+            start = place
+        if start < len(rest):
+            yield compress(rest[start:]), len(rest) - start
+
+    def _without_forms(self) -> bytearray:
+        body = bytearray().join(self._pieces + self._others)
+        if self._unfinished:
+            own, resource_bytes, values, times = zip(*self._unfinished, strict=True)
+            lengths = np.repeat(resource_bytes, [*map(len, own)]) + np.concatenate(own)
+            ends = _fill_lengths(body, lengths)
+            _fill_numbers(body, ends, np.concatenate(values), np.concatenate(times), time_field=2)
         return body

@@ -217,7 +217,7 @@ class Writer:
     ) -> tuple[WritePlan, Frame, Sequence[bytes]]:
         """A plan, the frame with a time for each point and each series in order, and its rests."""
         frame = steady_frame(chunk)
-        if not frame.times.all():
+        if np.count_nonzero(frame.times) < frame.items:
             times = np.where(frame.times, frame.times, np.uint64(time.time_ns()))
             frame = frame.layout.frame(frame.values, times, frame.starts)
             chunk = Varying(frame, chunk.rests) if isinstance(chunk, Varying) else frame
