@@ -23,6 +23,7 @@ from racktel.net.compression import compress, decompress
 from racktel.system.turns import Steps
 
 WINDOW_BYTES = 8 * 2**20
+_MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
 
 
@@ -100,6 +101,7 @@ class Lane:
         self.window_memory = 0
         self.read = log.head  # all before it has been in the window
         self.window_items = 0
+        self._moving_until = 0.0
         self._promised = log.tail  # the tail once the write in progress is done
         self._floor = log.head  # all before it is given up, though some may be in flight
         self._floor_reason = "", ""
@@ -193,9 +195,14 @@ class Lane:
             self.backlog.release(self.head.offset)
             weight = weigh(record.payload.extent, self._bound)
             self.backlog.add(staged.owners, weight, record.end.offset)
-        if self.read == record.start and self.window_memory < WINDOW_BYTES:
+        if self.read == record.start and self._has_room():
             self._admit(staged.batch, record.start, record.payload.time_ns)
             self.read = record.end
+
+    def _has_room(self) -> bool:
+        """A busy tier fills the window in a moment, and what it reads back it decodes again."""
+        is_moving = time.monotonic() < self._moving_until
+        return self.window_memory < (_MOVING_WINDOW_BYTES if is_moving else WINDOW_BYTES)
 
     def bypass_disk(self) -> None:
         """Send what could not be written, if nothing older waits."""
@@ -230,6 +237,7 @@ class Lane:
     def remove(self, entry: Stored) -> None:
         if entry in self.window:
             del self.window[entry]
+            self._moving_until = time.monotonic() + _MOVING_SECONDS
             self.window_memory -= entry.batch.size + ENTRY_OVERHEAD
             self.window_items -= entry.batch.items
 
