@@ -1,6 +1,7 @@
 """Every bad neighbour in turn: python -m benchmarks.neighbours [--seed 1] [--only PATTERN]
 
-The exit status is 1 unless the books balance and no probe waited through 250 ms of CPU.
+The exit status is 1 unless the books balance, each good host's data could be read at its
+destination within 10 s of being sent, and no probe waited through 250 ms of CPU.
 """
 
 import argparse

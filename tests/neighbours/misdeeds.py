@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tests.neighbours import requests as otlp
+from tests.support import eventually
 
 _HOLD_SECONDS = 2.5
 
@@ -34,9 +35,26 @@ def _as_page(shape, tier, host, size):
     return []
 
 
+def _as_syslog(shape, tier, host, size):
+    with socket.create_connection(("127.0.0.1", tier.ports["syslog"]), 300) as sender:
+        sender.sendall(otlp.COSTLY_SYSLOG[shape](host, size))
+        sender.shutdown(socket.SHUT_WR)
+        sender.recv(1)  # the tier closes its end once it has worked through all of it
+    return []
+
+
 def _by_broker(shape, broker, tier, host, size):
     signal, body = otlp.COSTLY[shape](host, size)
     tier.publish(broker, signal, gzip.compress(body, 1), times=3)
+
+    def malformed():
+        (own,) = (one for one in tier.get("/status")["components"] if one["id"] == broker)
+        return own["errors"].get("malformed", 0)
+
+    for _ in range(2):  # once the second is counted, all before the first has been worked through
+        before = malformed()
+        tier.publish(broker, signal, b"\xff")
+        eventually(lambda before=before: time.sleep(0.2) or malformed() > before, 300)
     return []
 
 
@@ -101,8 +119,6 @@ def flood_syslog(tier, host, size):
     return []
 
 
-_GRPC_SHAPES = "exponential", "empty spans", "tiny scopes", "empty logs", "bomb"
-_BROKER_SHAPES = "empty exponential", "empty spans", "large logs", "bomb"
 _GET = b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n"
 
 # What can be done to either tier.
@@ -111,7 +127,7 @@ EVERYWHERE = {
     "mistime": mistime,
     "explode": explode,
     **{f"http: {shape}": partial(_over_http, shape) for shape in otlp.COSTLY},
-    **{f"grpc: {shape}": partial(_over_grpc, shape) for shape in _GRPC_SHAPES},
+    **{f"grpc: {shape}": partial(_over_grpc, shape) for shape in otlp.COSTLY},
     **{f"json: {shape}": partial(_as_json, shape) for shape in otlp.COSTLY_JSON},
     "flood: http": partial(_flood, lambda tier, signal, body: tier.post(f"/v1/{signal}", body)),
     "flood: grpc": partial(_flood, lambda tier, signal, body: tier.export(signal, body)),
@@ -124,6 +140,7 @@ EVERYWHERE = {
 ON_THE_NODE = {
     **{f"lines: {shape}": partial(_as_lines, shape) for shape in otlp.COSTLY_LINES},
     **{f"page: {shape}": partial(_as_page, shape) for shape in otlp.COSTLY_PAGES},
+    **{f"syslog: {shape}": partial(_as_syslog, shape) for shape in otlp.COSTLY_SYSLOG},
     "syslog: flood": flood_syslog,
     "syslog: unfinished": partial(_hold, "syslog", lambda size: b"x" * int(10**6 * size), 200),
     "idle: syslog": partial(_hold, "syslog", lambda _: b"", 1200),
@@ -131,4 +148,4 @@ ON_THE_NODE = {
 
 
 def through(broker):
-    return {f"{broker}: {shape}": partial(_by_broker, shape, broker) for shape in _BROKER_SHAPES}
+    return {f"{broker}: {shape}": partial(_by_broker, shape, broker) for shape in otlp.COSTLY}

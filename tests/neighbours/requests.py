@@ -82,6 +82,10 @@ def _json_logs(host, records):
     return json.dumps({"resourceLogs": [entry]}, separators=(",", ":")).encode()
 
 
+def _syslog(host, rest):
+    return b"<14>1 - %b a - - %b\n" % (host.encode(), rest)
+
+
 def _one_metric(host, name, kind, points):
     return "metrics", request(host, scope(metric(name, *points, kind=kind)))
 
@@ -167,6 +171,19 @@ COSTLY_LINES = {
         f"m,host={host} " + ",".join(f"f{i}=1" for i in range(int(1e5 * n)))
     ),
     "nonsense": lambda host, n: 'a "\n' * int(9e4 * n),
+}
+COSTLY_SYSLOG = {
+    "escapes": lambda host, n: _syslog(host, b'[a b="%b"]' % (b"\\]" * int(5e5 * n))) * 3,
+    "not text": lambda host, n: _syslog(host, b"- " + b"\xff" * int(1e6 * n)) * 3,
+    "escaped not text": lambda host, n: _syslog(host, b'[a b="%b"]' % (b"\xff" * int(1e6 * n))) * 3,
+    "elements": lambda host, n: (
+        _syslog(host, b"".join(b"[%d]" % i for i in range(1000))) * int(200 * n)
+    ),
+    "new hosts": lambda host, n: b"".join(
+        _syslog(f"{host}.{i}", b"-") for i in range(int(2e4 * n))
+    ),
+    "spaces": lambda host, n: (b"<14>%b%%\n" % (b" " * int(1e6 * n))) * 3,
+    "nonsense": lambda host, n: b"<\n" * int(1e5 * n),
 }
 COSTLY_PAGES = {
     "new series": lambda turn, n: "".join(f'p{{id="{turn}.{i}"}} 1\n' for i in range(int(5e4 * n))),

@@ -21,7 +21,7 @@ ALWAYS = {
 
 
 def test_bad_neighbours_cost_good_hosts_nothing(processes):
-    with Trial(processes, seed=1) as trial:
+    with Trial(processes, seed=1, on_time_seconds=120) as trial:
         every = trial.all_misdeeds()
         chosen = [one for n, one in enumerate(every) if n < 3 or (one[0].name, one[1]) in ALWAYS]
         with ThreadPoolExecutor(2) as culprits:

@@ -26,13 +26,13 @@ from tests.neighbours import requests as otlp
 from tests.neighbours.tier import BadPage, Server, Tier, mqtt_client
 from tests.support import eventually, fetch, free_port, program, racktel
 
-MUST_BE_EMPTY = "missing", "good_refused", "good_blamed", "bad_unnamed", "over_the_limit"
+MUST_BE_EMPTY = "missing", "late", "good_refused", "good_blamed", "bad_unnamed", "over_the_limit"
 _LIMIT_MIB = 400
 _PAUSE_SECONDS = 0.25
 
 
 class Trial:
-    def __init__(self, processes, seed, with_rabbitmq=False):
+    def __init__(self, processes, seed, with_rabbitmq=False, on_time_seconds=10):
         self.random = random.Random(seed)
         self.acknowledged = defaultdict(set)  # numbers, by good host
         self.refusals = Counter()  # of good hosts
@@ -41,6 +41,8 @@ class Trial:
         self._processes, self._with_rabbitmq = processes, with_rabbitmq
         self._records = defaultdict(set)  # what reached the OTLP backend
         self._sent_at = {}
+        self._on_time_seconds = on_time_seconds
+        self._delays = defaultdict(dict)  # seconds until first seen, by host and place, and number
         self._doing, self._told, self._named = {}, set(), {"dropped": set(), "refused": set()}
         self._ended = threading.Event()
         self._stack = contextlib.ExitStack()
@@ -121,11 +123,22 @@ class Trial:
         for host, number in re.findall(rb"\[(good-[a-z-]+) (\d+)\]", body):
             key = host.decode(), int(number)
             self._records[key[0]].add(key[1])
-            self._waited(f"{key[0]} for arrival", self._sent_at[key])
+            self._arrived(*key, "the backend")
         return b""
+
+    def _arrived(self, host, number, place):
+        if number not in (delays := self._delays[host, place]):
+            delays[number] = time.time() - self._sent_at[host, number]
+            self._waited(f"{host} for arrival", self._sent_at[host, number])
+
+    def _watch_stores(self):
+        while not self._ended.wait(1):
+            for store in self._stores:
+                self._stored(store, f"{self._on_time_seconds + 5:.0f}s")
 
     def _good_page(self, *_):
         number = next(self._page_turns)
+        self._sent_at["good-page", number] = time.time()
         if not self._ended.is_set():
             self.acknowledged["good-page"].add(number)
         return b'good{who="good-page"} %d\n' % number
@@ -168,10 +181,11 @@ class Trial:
                 by, "metrics", metrics(*n)
             )
         self._recorded = {"good-json", "good-spans", "good-syslog"}
-        threads = self._stack.enter_context(ThreadPoolExecutor(len(senders) + 2))
+        threads = self._stack.enter_context(ThreadPoolExecutor(len(senders) + 3))
         self._stack.callback(self._ended.set)
         self._work = [threads.submit(self._send, *sender) for sender in senders.items()]
         self._work += [threads.submit(self._probe, tier) for tier in (node, cluster)]
+        self._work.append(threads.submit(self._watch_stores))
         eventually(lambda: all(len(self.acknowledged[host]) > 2 for host in senders))
         self.holds.clear()  # the first requests load libraries
         self.waits.clear()
@@ -226,21 +240,25 @@ class Trial:
                     if one[kind]:
                         self._named[kind].add(one["sender"].partition("/")[0])
 
-    def _stored(self, port):
+    def _stored(self, store, since="1d"):
         """Each good host's numbers, as a store has them."""
+        port = self._stores[store]
         with contextlib.suppress(OSError):
             fetch(f"http://127.0.0.1:{port}/internal/force_flush")  # VictoriaMetrics's
-        query = urlencode({"query": "good[1d]", "nocache": 1})
+        query = urlencode({"query": f"good[{since}]", "nocache": 1})
         rows = json.loads(fetch(f"http://127.0.0.1:{port}/api/v1/query?{query}"))["data"]["result"]
         numbers = defaultdict(set)
         for row in rows:
             numbers[row["metric"]["who"]] |= {float(value) for _, value in row["values"]}
+        for host, own in numbers.items():
+            for number in own:
+                self._arrived(host, number, store)
         return numbers
 
     def _missing(self):
         missing = {}
-        for store, port in self._stores.items():
-            stored = self._stored(port)
+        for store in self._stores:
+            stored = self._stored(store)
             for host, numbers in self.acknowledged.items():
                 arrived = self._records[host] if host in self._recorded else stored[host]
                 if lost := numbers - arrived:
@@ -261,9 +279,16 @@ class Trial:
         drained = time.monotonic() - began
         self._note_names()
         peaks = {tier.name: tier.peak_mib() for tier in (self.node, self.cluster)}
+        missing = self._missing()
+        delays = {
+            f"{host} in {place}": round(max(own.copy().values()), 1)
+            for (host, place), own in self._delays.copy().items()
+        }
         return {
             "acknowledged": sum(map(len, self.acknowledged.values())),
-            "missing": self._missing() | ({} if self._has_job() else {"job in postgresql": [4711]}),
+            "missing": missing | ({} if self._has_job() else {"job in postgresql": [4711]}),
+            "late": {key: most for key, most in delays.items() if most > self._on_time_seconds},
+            "longest_delay": max(delays.values()),
             "good_refused": dict(self.refusals),
             "good_blamed": sorted(name for name in self._named["dropped"] if "good" in name),
             "bad_unnamed": sorted(self._told - self._named["dropped"]),
