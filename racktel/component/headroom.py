@@ -20,6 +20,7 @@ _SENDERS_KEPT = 256
 _IN_VAIN_SECONDS, _IN_VAIN_ANYHOW_SECONDS, _FORGOTTEN_SECONDS = 10, 300, 60
 # One sender may hold this many times what it leaves free.
 _GREED = 3
+_BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
 
 
 class OverShare(TryAgain):
@@ -118,8 +119,9 @@ class Headroom:
         }
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
-        spike, held = self.limit - self.soft_limit, self._grown.get(sender, 0) + cost
-        if held <= self._small:
+        spike, grown = self.limit - self.soft_limit, self._grown.get(sender, 0)
+        held, is_bystander = grown + cost, grown < _BYSTANDER_SHARE * (self.used - self.idle)
+        if (cost if is_bystander else held) <= self._small:
             return self.used + cost <= self.soft_limit + spike * (2 if is_new else 3) // 4
         left = self.soft_limit - self.used - cost
         if cost <= self._small and not is_new and left + spike // 4 >= 0:

@@ -16,6 +16,7 @@ Steps: TypeAlias = Generator[None, None, T]
 
 _OWN = ""
 _STRETCH_SECONDS = 0.02  # of work, after which the loop gets a rest
+_OWN_TURN_SECONDS = 0.005  # as long as a request's, however small its steps
 _SIZE_WOKEN_AT_ONCE = 2**19  # small requests that run together also share a disk's sync
 _REST_SHARE, _LONGEST_REST = 0.05, 0.01
 
@@ -36,6 +37,7 @@ class _Turns:
         self._waiting: OrderedDict[str, list[tuple[int, int, asyncio.Future[None]]]] = OrderedDict()
         self._arrivals = itertools.count()
         self._own_went_first = False
+        self.own_turn_ends = 0.0
 
     def join(
         self, loop: asyncio.AbstractEventLoop, peer: str, size: int
@@ -46,6 +48,8 @@ class _Turns:
             loop.call_soon(self._wake_next)
             return None
         if not self._waiting and time.monotonic() - self._began < _STRETCH_SECONDS:
+            return None
+        if peer == _OWN and time.monotonic() < self.own_turn_ends:
             return None
         turn = loop.create_future()
         heapq.heappush(self._waiting.setdefault(peer, []), (size, next(self._arrivals), turn))
@@ -93,6 +97,8 @@ async def take_turn(peer: str = _OWN, size: int = 0) -> None:
     turns = _turns.get(loop) or _turns.setdefault(loop, _Turns())
     if (turn := turns.join(loop, peer, size)) is not None:
         await turn
+        if peer == _OWN:
+            turns.own_turn_ends = time.monotonic() + _OWN_TURN_SECONDS
 
 
 async def in_turns(steps: Steps[T]) -> T:

@@ -102,14 +102,16 @@ def test_a_large_request_is_not_retried_for_ever_whatever_holds_the_memory(memor
 
 def test_a_relay_is_not_left_retrying_the_small_requests_of_a_greedy_sender(memory, monkeypatch):
     monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 0)
-    send("modest", 10, memory)
     send("greedy", 220, memory)
+    send("modest", 25, memory)
+    send("bystander", 8, memory)
     memory[0] = 385 * MIB
     with pytest.raises(TooLarge, match="the series of greedy .* no more fits"):
         send("greedy", 0.1)
     with pytest.raises(TryAgain):  # its data stays in the relay's queue
         send("modest", 0.1)
     send("newcomer", 0.1)
+    send("bystander", 0.1)
     send("greedy", 0.1, new=False)
     memory[0] = 410 * MIB  # known layouts under new resources take memory too
     with pytest.raises(TooLarge):
@@ -159,3 +161,22 @@ async def test_long_work_takes_turns_with_other_peers_and_smaller_work():
     hogs = [work("hog", "a", 50 * MIB, 3) for _ in range(5)]
     await asyncio.gather(*hogs, work("small", "a", MIB, 1), work("other", "b", 90 * MIB, 1))
     assert {"small", "other"} <= set(order[:4])
+
+
+async def test_own_work_in_tiny_steps_does_not_wait_for_a_peer_at_each():
+    hog_steps = 0
+
+    async def hog():
+        nonlocal hog_steps
+        while True:
+            await take_turn("a", 50 * MIB)
+            hog_steps += 1
+            time.sleep(0.005)
+
+    other = asyncio.create_task(hog())
+    while hog_steps < 10:
+        await asyncio.sleep(0)
+    for _ in range(1000):
+        await take_turn()
+    other.cancel()
+    assert hog_steps < 100
