@@ -304,7 +304,7 @@ groups:
         annotations:
           summary: "{{ $labels.exporter }} on {{ $labels.instance }} cannot deliver {{ $labels.data_type }}"
       - alert: QueueFilling
-        expr: otelcol_exporter_queue_size / otelcol_exporter_queue_capacity > 0.8
+        expr: otelcol_exporter_queue_size / otelcol_exporter_queue_capacity > 0.6
         for: 2m
         labels: {severity: critical}
         annotations:
