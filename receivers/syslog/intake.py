@@ -12,6 +12,8 @@ from racktel.model.resource import HOST
 from .parser import Parser
 from .settings import SyslogSettings
 
+_MOST_BAD_BYTES = 2**16
+
 
 class Peer(NamedTuple):
     ip: str
@@ -60,7 +62,7 @@ class Intake:
                 "framing", Signal.LOGS, 1, f"{which} from {peer.ip}: {message}", peer.ip
             )
             return None
-        if not (text := message.rstrip(b"\r\n\0").decode(errors="backslashreplace")):
+        if not (text := _text_of(message.rstrip(b"\r\n\0"))):
             return None
         try:
             return self._parser.parse(text, now_ns)
@@ -76,3 +78,11 @@ class Intake:
                 self._stats.errors["malformed"] += 1
             passed_on = LogRecord(text, attributes=(("syslog.error", str(error)),))
             return passed_on if action.startswith("send") else None
+
+
+def _text_of(message: bytes) -> str:
+    """Bytes that are not UTF-8 are spelt out, unless so many that it would hold the loop."""
+    if len(message) > _MOST_BAD_BYTES:
+        if (text := message.decode(errors="replace")).count("\ufffd") > _MOST_BAD_BYTES:
+            return text
+    return message.decode(errors="backslashreplace")

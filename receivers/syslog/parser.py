@@ -30,7 +30,6 @@ _LOOKS_LIKE_5424 = re.compile(r"1 (?:- |[0-9]{4}-)")
 _HEADER_5424 = re.compile(r"([1-9][0-9]{0,2}) (\S{1,40}) " + r"(\S{1,255}) " * 4)
 _ELEMENT = re.compile(r'\[([^\s=\]"]{1,255})')
 _PARAMETER = re.compile(r' +([^\s=\]"]{1,255})="((?:[^"\\]++|\\.)*+)"', re.DOTALL)
-_ESCAPE = re.compile(r'\\(["\\\]])')  # before any other character a backslash is itself
 _HOST = re.compile(r" +([^\s\[\]]{1,255})(?<!:)(?= |\Z)")
 _TAG = re.compile(r" *([^\s\[\]:]{1,128})(?:\[([^\s\]]{1,128})\]:?|:(?= |\Z)) ?")
 _UNIT = r"%[\w-]{1,32}:\w{1,8} "  # of a Dell stack
@@ -163,7 +162,7 @@ def _structured_data(text: str, at: int) -> tuple[ValueMap | None, int]:
         parameters, at = elements.setdefault(element[1], {}), element.end()
         count += 1
         while count <= MAX_PARAMETERS and (found := _PARAMETER.match(text, at)):
-            parameters.setdefault(found[1], []).append(_ESCAPE.sub(r"\1", found[2]))
+            parameters.setdefault(found[1], []).append(_unescaped(found[2]))
             at, count = found.end(), count + 1
         if count > MAX_PARAMETERS:
             raise BadData(f"its structured data has more than {MAX_PARAMETERS:,} items")
@@ -175,6 +174,14 @@ def _structured_data(text: str, at: int) -> tuple[ValueMap | None, int]:
     if not elements:
         raise BadData("expected structured data in brackets, or `-`")
     return ValueMap(tuple((name, _as_map(own)) for name, own in elements.items())), at
+
+
+def _unescaped(value: str) -> str:
+    """Before any other character a backslash is itself. `re.sub` would hold the loop."""
+    if "\\" not in value:
+        return value
+    pieces = value.split("\\\\")
+    return "\\".join([one and one.replace('\\"', '"').replace("\\]", "]") for one in pieces])
 
 
 def _as_map(parameters: dict[str, list[str]]) -> ValueMap:

@@ -170,6 +170,16 @@ async def test_a_bad_message_costs_no_other(listening, transport, which):
     assert "priority" in records(lenient)[1].attributes["syslog.error"]
 
 
+async def test_bytes_that_are_not_text_are_spelt_out_up_to_a_limit(listening):
+    receiver = await listening()
+    with connect(receiver, "tcp") as client:
+        sent = b"<14>%b\xff\n<14>%b\n" % (b"a" * 70_000, b"\xff" * 70_000)
+        await asyncio.to_thread(client.sendall, sent)
+    await until(lambda: len(records(receiver)) == 2)
+    bodies = [record.body[4:] for record in records(receiver)]
+    assert bodies == ["a" * 70_000 + "\\xff", "\ufffd" * 70_000]
+
+
 async def test_packets_that_the_kernel_dropped_are_counted(listening):
     receiver = await listening()
     with connect(receiver, "udp") as client:
