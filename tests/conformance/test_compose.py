@@ -71,9 +71,16 @@ def stack(tmp_path_factory):
             stack.up()
             yield stack
         finally:
-            print(stack.compose("logs", "--tail", "25"))  # shown if a test failed
             stack.down()
             backend.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def logs_of_a_failure(request, stack):
+    failed = request.session.testsfailed
+    yield
+    if request.session.testsfailed > failed:
+        print(stack.compose("logs", "--tail", "15", "sidecar", "node1", "cluster", "prometheus"))
 
 
 def prometheus(expression):
@@ -140,7 +147,9 @@ def test_the_rules_see_the_stacks_jobs_and_hosts(stack):
     eventually(lambda: named("jobid", writing) >= jobs, 180)  # a minute's rate needs no backlog
     eventually(lambda: named("host", "host:racktel_last_seen:timestamp") >= {"node1", "node2"})
     assert named("kind", "redfish_health") >= {"fan", "power_supply"}
-    assert not prometheus('ALERTS{alertstate="firing"}')
+    # Once the nodes are ranked, the simulated one whose GPU failed is rightly called faulty.
+    firing = 'ALERTS{alertstate="firing"}'
+    assert not prometheus(f'{firing} unless ALERTS{{alertname="NodeFaulty", host="sim9002"}}')
 
 
 def test_applications_reach_prometheus_and_everything_reaches_the_backend(stack):

@@ -106,6 +106,15 @@ async def test_failures_and_changing_series_neither_lose_nor_reorder(seed):
     assert far.got == sent and far.most_flying > 1 and not far.stats.dropped
 
 
+async def test_a_fault_in_planning_is_reported_and_stops_nothing(monkeypatch, tmp_path):
+    monkeypatch.setattr(planning.Planner, "plan", lambda *_: 1 / 0)
+    async with sending(folder=tmp_path, num_consumers=4, batch={"max_size": 20}) as (router, to):
+        for value in range(6):
+            await router.deliver(tick("n1", value), 60)
+        await until(lambda: to.got["n1", 0] == [*range(6)])
+        assert to.stats.errors["internal"]
+
+
 async def test_a_hosts_own_scopes_are_not_cut_and_its_logs_stay_in_order():
     async with sending(num_consumers=5, batch={"max_size": 20}) as (router, far):
         for value in range(6):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.queue import Entry
-from racktel.model.batch import Encoded, Part, frame_of, part_size
+from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
 
 if TYPE_CHECKING:
@@ -108,7 +108,8 @@ class Planner:
 
     def _divider(self, parts: list[Part], count: int) -> Callable[[Hashable, Part], _Pieces] | None:
         """None if that takes too long now. What was compiled is kept, so a later plan succeeds."""
-        from racktel.engine.delivery.series_cuts import SeriesCuts  # it loads NumPy
+        from racktel.engine.delivery.series_cuts import SeriesCuts  # these load NumPy
+        from racktel.model.varying import steadied, steady_frame
 
         self._cuts = cuts = self._cuts or SeriesCuts(count)
         deadline = time.thread_time() + _CUTTING_SECONDS
@@ -116,7 +117,7 @@ class Planner:
         for part in parts:
             if isinstance(part[1], Encoded) and part[1].items > cuts.MOST_SERIES:
                 return None
-            layout = frame_of(part[1]).layout
+            layout = steady_frame(part[1]).layout
             layouts.setdefault((self._key(part), layout.scope), set()).add(layout)
             if layout.count > cuts.MOST_SERIES or time.thread_time() > deadline:
                 return None
@@ -127,9 +128,8 @@ class Planner:
                     return None
 
         def divide(key: Hashable, part: Part) -> _Pieces:
-            frame = frame_of(part[1])
-            scope = key, frame.layout.scope
-            slices = cuts.cut(frame, evenly=len(layouts[scope]) == 1)
+            scope = key, steady_frame(part[1]).layout.scope
+            slices = cuts.cut(steadied(part[1]), evenly=len(layouts[scope]) == 1)
             return [((scope, number), (part[0], piece)) for number, piece in slices]
 
         return divide

@@ -174,7 +174,7 @@ class Sender:
     def start(self) -> None:
         self.queue.open()
         self._endpoints.acquire()
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._keep_running())
 
     async def stop(self, deadline: float) -> None:
         """Drain until `deadline` (monotonic); what is then left is refused or counted as lost.
@@ -212,6 +212,17 @@ class Sender:
         if self.failing_since is not None:
             return bool(self._flights) and parting
         return bool(self._flights) or (parting and bool(self.queue))
+
+    async def _keep_running(self) -> None:
+        """If this task died, a disk queue would go on acknowledging data that nobody sends."""
+        while time.monotonic() < self._last_request_at:
+            try:
+                await self._run()
+            except Exception as error:
+                self.exporter.log.debug("failed", exc_info=True)
+                self.failing_since = self.failing_since or time.time()
+                self._stats.error("internal", f"cannot send {self.signal}: {describe(error)}")
+                await asyncio.sleep(self._settings.retry_on_failure.initial_interval)
 
     async def _run(self) -> None:
         # The same delay each time, so that a node's data still arrives at even intervals.

@@ -4,6 +4,7 @@ import zlib
 from functools import partial
 
 from racktel.model.layout import Frame, Layout, PerLayout, Selection
+from racktel.model.varying import Varying, selected, steady_frame
 
 
 class SeriesCuts:
@@ -18,9 +19,9 @@ class SeriesCuts:
     def compile(self, layout: Layout, evenly: bool) -> list[tuple[int, Selection]]:
         return (self._even if evenly else self._by_name)(layout)
 
-    def cut(self, frame: Frame, evenly: bool) -> list[tuple[int, Frame]]:
-        selections = self.compile(frame.layout, evenly)
-        return [(number, one.apply(frame)) for number, one in selections] or [(0, frame)]
+    def cut(self, chunk: Frame | Varying, evenly: bool) -> list[tuple[int, Frame | Varying]]:
+        selections = self.compile(steady_frame(chunk).layout, evenly)
+        return [(number, selected(chunk, one)) for number, one in selections] or [(0, chunk)]
 
 
 def _selections(layout: Layout, count: int, evenly: bool) -> list[tuple[int, Selection]]:
