@@ -115,6 +115,28 @@ async def test_a_fault_in_planning_is_reported_and_stops_nothing(monkeypatch, tm
         assert to.stats.errors["internal"]
 
 
+class Narrow(Distant):
+    """Behind a link on which more than 200 kB do not arrive within `timeout`."""
+
+    is_down = True
+
+    async def send(self, batch):
+        if self.is_down:
+            raise OSError("down")
+        if batch.size > 200_000:
+            raise TimeoutError
+        await super().send(batch)
+
+
+async def test_a_backlog_that_times_out_as_one_request_drains_in_smaller_ones(tmp_path):
+    async with sending(Narrow, folder=tmp_path, num_consumers=4) as (router, to):
+        for value in range(30):
+            await router.deliver(tick("n1", value, range(500), "racktel.host"), 60)
+        to.is_down = False
+        await until(lambda: to.got["n1", 499] == [*range(30)])
+        assert len(to.sizes) < 30  # it still merges
+
+
 async def test_a_hosts_own_scopes_are_not_cut_and_its_logs_stay_in_order():
     async with sending(num_consumers=5, batch={"max_size": 20}) as (router, far):
         for value in range(6):

@@ -2,6 +2,7 @@
 parallel when the destination is slow."""
 
 import asyncio
+import math
 import random
 import time
 from functools import partial
@@ -34,6 +35,8 @@ _DISTANT_SECONDS = 0.1
 _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
+# A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
+_SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -68,6 +71,7 @@ class Sender:
         self._backoff = Backoff(self._settings.retry_on_failure)
         self._retry_at = self._failed_at = 0.0
         self._max_items = 0
+        self._timely_bytes = math.inf  # the most to merge; finite only after a timeout
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
@@ -240,7 +244,8 @@ class Sender:
             if not width or time.monotonic() >= self._last_request_at:
                 continue
             scale = _LOOK_AHEAD * self._consumers if width > 1 or self._flights else 1
-            entries = await self.queue.oldest(self._max_bytes * scale, self._max_items * scale)
+            most_bytes = int(min(self._max_bytes * scale, self._timely_bytes))
+            entries = await self.queue.oldest(most_bytes, self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
@@ -281,7 +286,8 @@ class Sender:
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one at a time."""
         is_slow = self._round_trip > _SLOW_SECONDS
-        if self.failing_since is not None or not (is_slow or self._flights):
+        is_troubled = self.failing_since is not None or self._timely_bytes < math.inf
+        if is_troubled or not (is_slow or self._flights):
             return 0 if self._flights else 1
         return self._consumers - len(self._flights)
 
@@ -329,6 +335,7 @@ class Sender:
                 landed = self._attempts.land(entries)
                 for entry in landed:
                     entry.sending = False
+            self._adapt_size(entries, failure, time.monotonic() - began)
             if failure:
                 await self._back_off([entry for entry in landed if entry in self.queue], failure)
                 return
@@ -343,6 +350,15 @@ class Sender:
             self._flights = {task: own for task, own in self._flights.items() if own is not entries}
             self._is_idle = not self.queue
             self._landed.set()
+
+    def _adapt_size(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
+        was_slow = seconds > self._settings.timeout / _SHRINKING
+        if isinstance(failure, TimeoutError) or (failure and was_slow):
+            tried = min(sum(entry.batch.size for entry in sent), self._timely_bytes)
+            self._timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
+        elif not (failure or was_slow):
+            more = 2 * self._timely_bytes
+            self._timely_bytes = more if more < self._max_bytes else math.inf
 
     async def _back_off(self, entries: list[Entry], failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
