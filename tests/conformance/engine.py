@@ -84,3 +84,10 @@ def private_engine():
             yield dict(zip(_VARIABLES, [host, config, *rest.rsplit(" ", 1)], strict=True))
         finally:
             assert libc.setns(outside.fileno(), _CLONE_NEWNET) == 0
+
+
+if __name__ == "__main__":  # fetches what the tests would, ahead of them
+    _wheels()
+    with private_engine():
+        pass
+    run(shared("docker", "test-host"), "prepare")
