@@ -36,11 +36,13 @@ _UNIT = r"%[\w-]{1,32}:\w{1,8} "  # of a Dell stack
 _SWITCH_TAG = re.compile(rf"[ :]*(?:{_UNIT})?(%[^\s\[\]:]{{1,128}})()(?:\[\d+\])? ?: ?")
 _COUNTER = re.compile(r" ?([0-9]{1,10})?: ")
 _ORIGIN = re.compile(  # a name or an address, before a colon, a card or Huawei's and H3C's `%%`
-    r" ?(?![0-9]+: |\d\d:\d\d:\d\d: )([\w.-]{1,255}|(?=\w*:\w*:)[0-9A-Fa-f:]{2,38}[0-9A-Fa-f])"
+    r" ?(?![0-9]+: |\d\d:\d\d:\d\d: )(?:AP:)?"
+    r"([\w.-]{1,255}|(?=\w*:\w*:)[0-9A-Fa-f:]{2,38}[0-9A-Fa-f])"
     r"(?: ?: | (?=[A-Z]{2,4}/\w+/|%%))",
     re.ASCII,
 )
-_BEFORE_TIME = re.compile(r"(?:[0-9]{1,10}: )?(?:[A-Z]{2,4}/[\w/]{1,30}:)?")  # the latter is a card
+# A second counter; then a card, or a wireless controller's task.
+_BEFORE_TIME = re.compile(r"(?:[0-9]{1,10}: )?(?:[A-Z]{2,4}/[\w/]{1,30}:|\*[\w .-]{1,40}: )?")
 _UPTIME = re.compile(r" ?(?:(?:\d{1,3}[ywdh]){2}|\d\d:\d\d:\d\d(?:\.\d+)?): ")
 # As `%LINK-3-UPDOWN` or `%%01IFNET/3/IF_STATE`; the digit is the severity.
 _CODE = re.compile(r"%%?[\w-]{1,64}?[-/]([0-7])[-/]\w")
