@@ -20,6 +20,8 @@ from racktel.jobs.storage import digest
 from racktel.jobs.store import JobStore
 
 _NODES = int(os.environ.get("BENCH_NODES", 2000))
+_USUAL_JOB_MINUTES = 5
+_JOB_MINUTES = int(os.environ.get("BENCH_JOB_MINUTES", _USUAL_JOB_MINUTES))
 _WARM_UP_ROUNDS = 2
 _NODES_WANTED = 5000
 
@@ -29,7 +31,8 @@ async def _nodes(recording, count, rounds):
 
     A round waits for the one before, so a machine that is too slow only takes longer.
     """
-    fleet, points, costs, walls = Fleet(recording, int(time.time())), 0, [], []
+    fleet = Fleet(recording, int(time.time()), job_turns=_JOB_MINUTES * 60 // INTERVAL)
+    points, costs, walls = 0, [], []
 
     def note(batch):
         nonlocal points
@@ -64,8 +67,14 @@ async def _nodes(recording, count, rounds):
 
 
 async def nodes(rounds, wanted):
-    """The built-in cluster tier, with its job store in SQLite and remote write."""
-    work = f"Real nodes for one core, calculated from the CPU time of {_NODES:,}"
+    """The built-in cluster tier, with its job store in SQLite and remote write.
+
+    A short run is dominated by every job's first summary. 30 rounds or more also hold whole jobs,
+    and the summaries that are due every five minutes.
+    """
+    name = "Real nodes"
+    name += "" if _JOB_MINUTES == _USUAL_JOB_MINUTES else f" with jobs of {_JOB_MINUTES} minutes"
+    work = f"{name} for one core, calculated from the CPU time of {_NODES:,}"
     if not wanted(work):
         return
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -74,8 +83,8 @@ async def nodes(rounds, wanted):
     mean = statistics.mean(each)  # not the median, since summaries are worked out in bursts
     yield Result(work, "nodes", INTERVAL * 1e3 / mean, rounds=[INTERVAL * 1e3 / ms for ms in each])
     goal = INTERVAL * 1e3 / _NODES_WANTED
-    yield Result("Real nodes: CPU for a report", "ms", mean, None, goal, each)
-    yield Result(f"Real nodes: memory for {_NODES:,}", "MB", peak)
+    yield Result(f"{name}: CPU for a report", "ms", mean, None, goal, each)
+    yield Result(f"{name}: memory for {_NODES:,}", "MB", peak)
 
 
 async def bmcs(rounds, wanted, count=1000, interval=60):
