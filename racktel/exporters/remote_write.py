@@ -46,7 +46,7 @@ from racktel.formats.prometheus.writer import (
 from racktel.model.batch import Part
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import Varying, steadied, steady_frame
-from racktel.system.turns import take_turn
+from racktel.system.turns import ShortSteps
 
 _PROTOCOL_HEADERS = {
     "Content-Encoding": "snappy",
@@ -207,8 +207,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64
         edges = sorted((*limits, *(now + seconds * 10**9 for seconds in _PERIOD_EDGES)))
         parts: list[tuple[Part, list[_Parcel]]] = []
+        pace = ShortSteps()
         for part in batch.parts:
-            await take_turn()
+            await pace.turn()
             begun = self._begun.get(part) if len(self._begun) else None
             parts.append((part, begun or self._parcels(part, edges, limits, now)))
         parcels = [parcel for _, own in parts for parcel in own]
@@ -290,10 +291,10 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         await all_of(self._write_lane(lane) for lane in lanes)
 
     async def _write_lane(self, parcels: list[_Parcel]) -> None:
-        frames = [(parcel.target, parcel.frame) for parcel in parcels]
+        frames, pace = [(parcel.target, parcel.frame) for parcel in parcels], ShortSteps()
         with contextlib.closing(self._writer.requests(frames, pauses=True)) as requests:
             for request in requests:
-                await (self._write(request, parcels) if request else take_turn())
+                await (self._write(request, parcels) if request else pace.turn())
 
     async def _write(self, request: Request, parcels: list[_Parcel]) -> None:
         lost: dict[Row, str] = {}

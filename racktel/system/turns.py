@@ -18,6 +18,7 @@ _OWN = ""
 _STRETCH_SECONDS = 0.02  # of work, after which the loop gets a rest
 _OWN_TURN_SECONDS = 0.005  # as long as a request's, however small its steps
 _SIZE_WOKEN_AT_ONCE = 2**19  # small requests that run together also share a disk's sync
+_SHORT_STEPS_SECONDS = 0.005
 _REST_SHARE, _LONGEST_REST = 0.05, 0.01
 
 
@@ -101,12 +102,25 @@ async def take_turn(peer: str = _OWN, size: int = 0) -> None:
             turns.own_turn_ends = time.monotonic() + _OWN_TURN_SECONDS
 
 
+class ShortSteps:
+    """For own work in very short steps, where waiting at each would cost more than the work."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+
+    async def turn(self) -> None:
+        if time.monotonic() >= self._until:
+            await take_turn()
+            self._until = time.monotonic() + _SHORT_STEPS_SECONDS
+
+
 async def in_turns(steps: Steps[T]) -> T:
-    """The result of the collector's own work, with a turn taken at each pause."""
+    """The result of the collector's own work, with turns taken at its pauses."""
+    pace = ShortSteps()
     while True:
         try:
             next(steps)
         except StopIteration as end:
             result: T = end.value
             return result
-        await take_turn()
+        await pace.turn()

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
@@ -40,17 +41,21 @@ class Planner:
         self._signal = signal
         self._divides = signal is Signal.METRICS and exporter.orders_by_series
         self._cuts: SeriesCuts | None = None
+        self._keys: dict[bytes, Hashable] = {}  # of the resources in one plan
         self.max_bytes = self.max_items = 0
 
     def plan(self, waiting: list[Entry], flying: list[Entry], most: int) -> Plan:
         """Up to `most` requests to send beside those of `flying`."""
         if any(map(_travels_alone, (waiting[0], *flying))):
             return Plan() if flying else Plan([{waiting[0]: waiting[0].unsent_parts}])
+        self._keys.clear()
         busy = {self._key(part) for entry in flying for part in entry.unsent_parts}
         waiting = list(_leading(waiting))
         parts = [part for entry in waiting for part in entry.unsent_parts]
-        backlog = sum(map(self._weight, parts))
-        free = sum(self._weight(part) for part in parts if self._key(part) not in busy)
+        weights = [*map(self._weight, parts)]
+        backlog = free = sum(weights)
+        if busy:
+            free = sum(compress(weights, (self._key(part) not in busy for part in parts)))
         whole = self._pack(waiting, busy, min(most, math.ceil(free)), _whole)
         if not self._divides or backlog < 2 or whole.filled >= _WELL_FILLED * min(backlog, most):
             return whole
@@ -61,7 +66,11 @@ class Planner:
         return cut if cut.filled > whole.filled else whole
 
     def _key(self, part: Part) -> Hashable:
-        return id(part) if self._signal is Signal.TRACES else self._exporter.order_key(part[0])
+        if self._signal is Signal.TRACES:
+            return id(part)
+        if (fields := part[0].fields) not in self._keys:
+            self._keys[fields] = self._exporter.order_key(part[0])
+        return self._keys[fields]
 
     def _weight(self, part: Part) -> float:
         by_items = part[1].items / self.max_items if self.max_items else 0

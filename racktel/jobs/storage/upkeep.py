@@ -17,6 +17,7 @@ _REST_FACTOR = 4  # surveys take a fifth of the time at most
 # Listing a large cluster's inbox takes a hundredth of the time, within reason.
 _LISTING_REST_FACTOR, _LONGEST_LISTING_REST = 100, 5.0
 _TOGETHER = 20  # jobs in a transaction
+_OPTIONAL_TOGETHER = 5  # fewer, as spare time is counted only afterwards
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Upkeep:
                 return
             self._digest([*together], report)
         self._next_listing = time.monotonic() + rest
-        for together in writing.chunks(optional, _TOGETHER):
+        for together in writing.chunks(optional, _OPTIONAL_TOGETHER):
             if time.monotonic() > until or not pacing.has_spare_time:
                 break
             began = time.thread_time()
