@@ -25,7 +25,7 @@ DAOS_RANK = "daos.rank"
 DAOS_JOB = "daos.job.id"
 SIMULATED = "racktel.simulated"
 
-_AUTHOR_KEYS = frozenset((HOST, JOB, SERVICE))
+_NAME_KEYS = HOST, JOB, SERVICE, INSTANCE
 _MAX_SEARCHED = 256
 
 
@@ -65,11 +65,17 @@ class Resource:
         return MappingProxyType({pair.key: value_of(pair.value) for pair in message.attributes})
 
     @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Host, job, service and instance, at a bounded cost. Any may be empty."""
+        pairs = resource_pb2.Resource.FromString(self.encoded).attributes[:_MAX_SEARCHED]
+        found = {p.key: str(value_of(p.value))[:100] for p in pairs if p.key in _NAME_KEYS}
+        return tuple([found.get(key, "") for key in _NAME_KEYS])
+
+    @cached_property
     def author(self) -> tuple[str, str]:
         """The host, and the job or else the service on it. Either may be empty."""
-        pairs = resource_pb2.Resource.FromString(self.encoded).attributes[:_MAX_SEARCHED]
-        found = {p.key: str(value_of(p.value))[:100] for p in pairs if p.key in _AUTHOR_KEYS}
-        return found.get(HOST, ""), found.get(JOB) or found.get(SERVICE, "")
+        host, job, service, _ = self.names
+        return host, job or service
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
 from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack, unpacking
+from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
@@ -64,7 +65,7 @@ class DiskQueue:
         return sum(lane.batches for lane in self._lanes)
 
     def __contains__(self, entry: Entry) -> bool:
-        return any(entry in lane.window for lane in self._lanes)
+        return isinstance(entry, Stored) and any(entry in lane for lane in self._lanes)
 
     @property
     def bytes(self) -> int:
@@ -105,6 +106,7 @@ class DiskQueue:
         )
         for lane in self._lanes:
             lane.backlog.restore(lane.log.read_holders(), lane.log.tail.offset)
+        self.overtaking = Overtaking(self._lanes, self._shares.is_known)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -193,19 +195,19 @@ class DiskQueue:
     def submit(self, batch: Batch) -> Receipt:
         """Cancelling the receipt takes the batch back, unless it is already being written."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
-        *leading, last = _decodable(batch)
-        for one in leading:
-            self._stage(one, None)
-        self._stage(last, receipt)
+        lane, left = self._acknowledged, batch.items
+        for sorted_batch, overtakes in self.overtaking.sort(lane, batch):
+            for one in _decodable(sorted_batch):
+                left -= one.items
+                self._stage(one, None if left else receipt, lane.round if overtakes else 0)
         self._to_write.set()
         return receipt
 
-    def _stage(self, batch: Batch, receipt: Receipt | None) -> None:
+    def _stage(self, batch: Batch, receipt: Receipt | None, overtakes_in: int) -> None:
         lane, payload = self._acknowledged, pack(batch)
-        is_counted = lane.staged_memory > MAX_STAGED_BYTES // 16 or not lane.is_nearly_empty(
-            payload
-        )
-        lane.stage(Staged(batch, payload, receipt, self._shares.take(batch, is_counted)))
+        is_crowded = lane.staged_memory > MAX_STAGED_BYTES // 16
+        owners = self._shares.take(batch, is_crowded or not lane.is_nearly_empty(payload))
+        lane.stage(Staged(batch, payload, receipt, owners, overtakes_in))
 
     def offer(self, batch: Batch) -> None:
         if self._closing or not self._lanes:
@@ -214,14 +216,15 @@ class DiskQueue:
         lane = self._polled
         while lane.staged_memory > MAX_STAGED_BYTES:
             lane.shed(self.disk_error or "the disk is too slow")
-        for one in _decodable(batch):
-            self._stage_polled(one)
+        for sorted_batch, overtakes in self.overtaking.sort(lane, batch):
+            for one in _decodable(sorted_batch):
+                self._stage_polled(one, lane.round if overtakes else 0)
         if lane.staged_memory >= _GATHER_BYTES:
             self._to_write.set()
         else:
             self._write_soon(_GATHER_SECONDS)
 
-    def _stage_polled(self, batch: Batch) -> None:
+    def _stage_polled(self, batch: Batch, overtakes_in: int) -> None:
         lane, payload = self._polled, pack(batch)
         if (owners := self._polled_shares.owners(batch)) and lane.held.batches:
             room = self._room(lane.holdings, payload.extent, self._acknowledged.held)
@@ -229,7 +232,7 @@ class DiskQueue:
                 if not kept.items:
                     return
                 batch, payload, owners = kept, pack(kept), self._polled_shares.owners(kept)
-        lane.stage(Staged(batch, payload, None, owners))
+        lane.stage(Staged(batch, payload, None, owners, overtakes_in))
 
     async def _write_until_closed(self) -> None:
         last = False
@@ -297,6 +300,7 @@ class DiskQueue:
         self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
         self._stats.error("disk_failed", f"cannot write in {lane.log.folder}: {self.disk_error}")
         self._refuse_staged(lane, self._disk_refusal())
+        self.overtaking.stop()
         lane.bypass_disk()
         self._write_soon(_DISK_RETRY_SECONDS)
 
@@ -340,6 +344,7 @@ class DiskQueue:
                 lane.sweep()
                 await self._fill(lane, min(max_bytes, _MAX_READ_AHEAD), max_items)
             if self.disk_error:
+                self.overtaking.stop()
                 self._polled.bypass_disk()
             first, second = (lane.window for lane in self._lanes)
             if first and second:

@@ -25,6 +25,7 @@ from racktel.system.turns import Steps
 WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
+_PASSED_BYTES = 200
 
 
 def pack(batch: Batch, note: str = "") -> Payload:
@@ -68,6 +69,7 @@ class Staged(NamedTuple):
     payload: Payload
     receipt: Receipt | None
     owners: Owners = NOBODY
+    overtakes_in: int = 0  # the lane's `round`, if it overtakes
 
 
 @dataclass(eq=False, slots=True)
@@ -101,6 +103,12 @@ class Lane:
         self.window_memory = 0
         self.read = log.head  # all before it has been in the window
         self.window_items = 0
+        self.overtaking: dict[Stored, None] = {}  # in the window, or ahead of it
+        self.round = 1  # of overtaking
+        self._overtaking_memory = 0
+        # By offset, those past `read` that overtake. Of a delivered one only its items are kept.
+        self._ahead: OrderedDict[int, Stored | int] = OrderedDict()
+        self._passed_batches = self._passed_items = 0  # the delivered ones among them
         self._moving_until = 0.0
         self._promised = log.tail  # the tail once the write in progress is done
         self._floor = log.head  # all before it is given up, though some may be in flight
@@ -121,6 +129,18 @@ class Lane:
         """What counts against the bound."""
         return self._tail.minus(self.head).plus(self.staged_extent)
 
+    @property
+    def end(self) -> int:
+        """The log's offset once all that is staged is written."""
+        return self._tail.offset + self.staged_extent.offset
+
+    @property
+    def overtaking_memory(self) -> int:
+        return self._overtaking_memory + _PASSED_BYTES * self._passed_batches
+
+    def __contains__(self, entry: Stored) -> bool:
+        return entry in self.window or self._ahead.get(entry.start.offset) is entry
+
     def is_nearly_empty(self, more: Payload) -> bool:
         """By the log's own marks, which lag a little and cost far less than `held`."""
         tail, head, staged, most = self.log.tail, self.log.head, self.staged_extent, self._little
@@ -138,11 +158,13 @@ class Lane:
 
     @property
     def batches(self) -> int:
-        return self._tail.batches - self.read.batches + len(self.window) + len(self.staged)
+        unread = self._tail.batches - self.read.batches - self._passed_batches
+        return unread + len(self.window) + len(self.staged)
 
     @property
     def items(self) -> int:
-        return self._tail.items - self.read.items + self.window_items + self.staged_extent.items
+        unread = self._tail.items - self.read.items - self._passed_items
+        return unread + self.window_items + self.staged_extent.items
 
     @property
     def has_unread(self) -> bool:
@@ -195,9 +217,27 @@ class Lane:
             self.backlog.release(self.head.offset)
             weight = weigh(record.payload.extent, self._bound)
             self.backlog.add(staged.owners, weight, record.end.offset)
-        if self.read == record.start and self._has_room():
-            self._admit(staged.batch, record.start, record.payload.time_ns)
+        overtakes = staged.overtakes_in == self.round and self.read <= record.start
+        is_next = self.read == record.start and self._has_room()
+        if not (is_next or overtakes):
+            return
+        entry = self._entry(staged.batch, record.start, record.payload.time_ns)
+        if is_next:
+            self._admit(entry)
             self.read = record.end
+        else:
+            self._ahead[record.start.offset] = entry
+        if overtakes:
+            entry.overtakes, self.overtaking[entry] = True, None
+            self._overtaking_memory += entry.batch.size + ENTRY_OVERHEAD
+
+    def end_overtaking(self) -> None:
+        self.round += 1
+        for entry in self.overtaking:
+            entry.overtakes = False
+            if not (entry.sending or entry.pieces):
+                self._ahead.pop(entry.start.offset, None)  # it is read in its turn
+        self.overtaking, self._overtaking_memory = {}, 0
 
     def _has_room(self) -> bool:
         """A busy tier fills the window in a moment, and what it reads back it decodes again."""
@@ -209,7 +249,7 @@ class Lane:
         if not self.window and self.read == self._tail:
             while self.staged and self.window_memory < WINDOW_BYTES:
                 staged = self.unstage()
-                self._admit(staged.batch, self.read, staged.payload.time_ns, on_disk=False)
+                self._admit(self._entry(staged.batch, self.read, staged.payload.time_ns, False))
 
     def load(self, records: list[tuple[QueueRecord, Batch]], reached: Mark) -> None:
         """Take in what was read from the log. Whatever is not among it was damaged."""
@@ -217,24 +257,47 @@ class Lane:
             if record.start < self.read:
                 continue  # it was admitted or given up during the read
             self._skip_damage(record.start)
-            self._admit(batch, record.start, record.payload.time_ns)
-            self.read = record.end
+            if record.start.offset in self._ahead:
+                self._read_to(record.end)
+            else:
+                self._admit(self._entry(batch, record.start, record.payload.time_ns))
+                self.read = record.end
         self._skip_damage(reached)
 
     def _skip_damage(self, end: Mark) -> None:
-        if self.read < end:
-            lost = end.minus(self.read)
+        if self.read < end and (lost := self._read_to(end)).batches:
             where = f"{lost.batches:,} batches in {self.log.folder} are damaged or missing"
             self._stats.drop("queue_damaged", self._signal, lost.items, where)
-            self.read = end
 
-    def _admit(self, batch: Batch, start: Mark, time_ns: int, on_disk: bool = True) -> None:
-        entry = Stored(batch, None, self.polled, start=start, time_ns=time_ns, on_disk=on_disk)
+    def _read_to(self, end: Mark) -> Mark:
+        """Returns what is passed over. Those that overtake are in memory, and are no part of it."""
+        lost, self.read = end.minus(self.read), end
+        while self._ahead and next(iter(self._ahead)) < end.offset:
+            _, found = self._ahead.popitem(last=False)
+            if isinstance(found, Stored):
+                self._admit(found)
+            else:
+                self._passed_batches -= 1
+                self._passed_items -= found
+            lost = lost.minus(Mark(0, 1, found.batch.items if isinstance(found, Stored) else found))
+        return lost
+
+    def _entry(self, batch: Batch, start: Mark, time_ns: int, on_disk: bool = True) -> Stored:
+        return Stored(batch, None, self.polled, start=start, time_ns=time_ns, on_disk=on_disk)
+
+    def _admit(self, entry: Stored) -> None:
         self.window[entry] = None
-        self.window_memory += batch.size + ENTRY_OVERHEAD
-        self.window_items += batch.items
+        self.window_memory += entry.batch.size + ENTRY_OVERHEAD
+        self.window_items += entry.batch.items
 
     def remove(self, entry: Stored) -> None:
+        if entry in self.overtaking:
+            del self.overtaking[entry]
+            self._overtaking_memory -= entry.batch.size + ENTRY_OVERHEAD
+        if self._ahead and self._ahead.get(entry.start.offset) is entry:
+            self._ahead[entry.start.offset] = entry.batch.items
+            self._passed_batches += 1
+            self._passed_items += entry.batch.items
         if entry in self.window:
             del self.window[entry]
             self._moving_until = time.monotonic() + _MOVING_SECONDS
@@ -244,8 +307,7 @@ class Lane:
     def give_up_before(self, floor: Mark, reason: str, detail: str) -> None:
         self._floor, self._floor_reason = max(self._floor, floor), (reason, detail)
         if self.read < floor:
-            self._stats.drop(reason, self._signal, floor.items - self.read.items, detail)
-            self.read = floor
+            self._stats.drop(reason, self._signal, self._read_to(floor).items, detail)
         self.sweep()
 
     def sweep(self) -> None:

@@ -15,6 +15,7 @@ from racktel.engine.delivery.backoff import MAX_HINT_SECONDS, Backoff
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.losses import count_dropped
+from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.planning import Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
 from racktel.engine.delivery.shares import QueueFull
@@ -62,7 +63,7 @@ class Sender:
         self._flights: dict[asyncio.Task[None], list[Entry]] = {}  # the requests on their way
         self._landed = asyncio.Event()
         self._round_trip = 0.0
-        self._has_backlog, self._is_idle = False, True
+        self._has_backlog, self._is_idle, self._last_overtook = False, True, False
         self._gathering_since: float | None = None
         self._company = 0  # senders that were waiting when the last request landed
         self._has_company = asyncio.Event()
@@ -245,8 +246,10 @@ class Sender:
                 continue
             scale = _LOOK_AHEAD * self._consumers if width > 1 or self._flights else 1
             most_bytes = int(min(self._max_bytes * scale, self._timely_bytes))
-            entries = await self.queue.oldest(most_bytes, self._max_items * scale)
+            entries = await self.queue.oldest(most_bytes, most_items := self._max_items * scale)
             is_all = len(entries) == len(self.queue)
+            if overtaking := self._overtaking():
+                entries = self._in_turn(*overtaking.divide(entries, most_bytes, most_items))
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
@@ -265,6 +268,24 @@ class Sender:
                 self._awaited.clear()
             if self._launch(entries, planned=scale > 1) and self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
+
+    def _overtaking(self) -> Overtaking | None:
+        queue = self.queue
+        return (
+            queue.overtaking if isinstance(queue, DiskQueue) and queue.overtaking.is_on() else None
+        )
+
+    def _in_turn(self, quick: list[Entry], slow: list[Entry]) -> list[Entry]:
+        quick, slow = ([entry for entry in own if not entry.sending] for own in (quick, slow))
+        is_slows_turn = slow and self._slow_width() > 0 and (self._last_overtook or not quick)
+        # Either may find that its series are on their way, so the turn passes on anyhow.
+        self._last_overtook = not is_slows_turn
+        return slow if is_slows_turn else quick
+
+    def _slow_width(self) -> int:
+        """One consumer is kept for the entries that overtake."""
+        most = 1 if self._timely_bytes < math.inf else max(self._consumers - 1, 1)
+        return most - sum(not source_of(own[0]).overtakes for own in self._flights.values())
 
     async def _wait_for_landing(self) -> None:
         """With a consumer to spare, only for as long as a quick destination would take."""
@@ -286,7 +307,9 @@ class Sender:
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one at a time."""
         is_slow = self._round_trip > _SLOW_SECONDS
-        is_troubled = self.failing_since is not None or self._timely_bytes < math.inf
+        is_troubled = self.failing_since is not None or (
+            self._timely_bytes < math.inf and not self._overtaking()
+        )
         if is_troubled or not (is_slow or self._flights):
             return 0 if self._flights else 1
         return self._consumers - len(self._flights)
@@ -315,6 +338,9 @@ class Sender:
                 return False
             self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
+            if self._overtaking():  # what may go of the two kinds never shares a series
+                flying = [entry for entry in flying if entry.overtakes == entries[0].overtakes]
+                width = width if entries[0].overtakes else min(width, self._slow_width())
             requests = self._attempts.requests_of(self._planner.plan(entries, flying, width))
         for request in requests:
             for entry in request:
@@ -356,7 +382,7 @@ class Sender:
         if isinstance(failure, TimeoutError) or (failure and was_slow):
             tried = min(sum(entry.batch.size for entry in sent), self._timely_bytes)
             self._timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
-        elif not (failure or was_slow):
+        elif not (failure or was_slow or source_of(sent[0]).overtakes):
             more = 2 * self._timely_bytes
             self._timely_bytes = more if more < self._max_bytes else math.inf
 

@@ -67,6 +67,9 @@ class SenderShares:
                 self._meet(name, _KNOWN_SECONDS if is_counted else 0)
         return self.owners([batch]) if is_counted else NOBODY
 
+    def is_known(self, author: Author) -> bool:
+        return hash(author) in self._known
+
     def _meet(self, name: int, known_after: float) -> None:
         if self._has_lasted(name, known_after):
             del self._first_seen[name]
