@@ -3,6 +3,7 @@
 import asyncio
 import time
 import zlib
+from functools import partial
 
 from aiohttp import web
 
@@ -17,10 +18,11 @@ from racktel.api import (
     Sink,
     setting,
 )
+from racktel.exporters.prometheus_snapshots import Snapshots, Text
 from racktel.formats.labels import Labeller, MappingSettings
 from racktel.formats.prometheus.store import SeriesStore
 from racktel.net.http_server import begin_stream
-from racktel.system.turns import in_turns
+from racktel.system.turns import Steps, in_turns
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_METRICS = "application/openmetrics-text"
@@ -62,6 +64,7 @@ class PrometheusExporter(Sink[PrometheusSettings]):
             settings.max_series,
             settings.enable_open_metrics,
         )
+        self._snapshots = [Snapshots(partial(self._render, is_open)) for is_open in (False, True)]
         self._expiring: asyncio.Task[None] | None = None
         self.listener = HttpListener(
             settings, {"/metrics": self._scrape}, self.log, context=context
@@ -84,6 +87,9 @@ class PrometheusExporter(Sink[PrometheusSettings]):
             await asyncio.sleep(self.settings.metric_expiration / 4)
             await in_turns(self.store.expire(time.monotonic()))
 
+    def _render(self, is_open: bool) -> Steps[Text]:
+        return self.store.render_in_steps(time.monotonic(), self.settings.send_timestamps, is_open)
+
     async def _scrape(self, request: web.BaseRequest) -> web.StreamResponse:
         settings = self.settings
         is_open = settings.enable_open_metrics and _OPEN_METRICS in request.headers.get(
@@ -98,9 +104,12 @@ class PrometheusExporter(Sink[PrometheusSettings]):
         await begin_stream(request, response)
         if request.method == "HEAD":
             return response
-        steps = self.store.render_in_steps(time.monotonic(), settings.send_timestamps, is_open)
-        for chunk in await in_turns(steps):
-            await response.write(gzip.compress(chunk) if gzip else chunk)
-            await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements
+        transport = request.transport
+        if transport is None:
+            return response
+        async with self._snapshots[is_open].reading(transport.abort) as chunks:
+            for chunk in chunks:
+                await response.write(gzip.compress(chunk) if gzip else chunk)
+                await asyncio.sleep(0)  # a large scrape must not hold up polls and acknowledgements
         await response.write_eof(gzip.flush() if gzip else b"")
         return response

@@ -274,7 +274,7 @@ def test_open_metrics_has_its_own_names_times_and_end():
         request = counter_with({"as_int": 1, "trace_id": TRACE}, name=name)
         request.resource_metrics[0].scope_metrics[0].metrics[0].description = 'a "b"'
         exporter.consume(batch_of(request))
-    text = b"".join(finish(exporter.store.render_in_steps(time.monotonic(), True, True))).decode()
+    text = b"".join(finish(exporter.store.render_in_steps(time.monotonic(), True, True))()).decode()
     ends = [line.rpartition('n1"} ')[2] for line in text.splitlines()]
     assert ends == [
         '# HELP calls a \\"b\\"',

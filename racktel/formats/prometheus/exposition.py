@@ -1,6 +1,6 @@
 """The lines of a scrape, ordered by family."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,15 @@ class Exposition:
     def _column(self, name: str) -> NDArray[Any]:
         return np.concatenate([columns[name] for columns, _ in self._tables])
 
-    def chunks(self, timestamps: bool) -> Iterator[bytes]:
+    def snapshot(self, timestamps: bool) -> Callable[[], Iterator[bytes]]:
+        """Each call of it gives the text, in chunks, with the values of now."""
         values = self._column("value")[self._rows]
         times = self._column("time")[self._rows] // 10**6 if timestamps else None
         exemplars = self._column("exemplar")[self._rows] if self._open_metrics else None
-        spans = (slice(at, at + self._step) for at in range(0, len(values), self._step))
-        return (self._chunk(span, values, times, exemplars) for span in spans)
+        step, starts = self._step, range(0, len(values), self._step)
+        return lambda: (
+            self._chunk(slice(at, at + step), values, times, exemplars) for at in starts
+        )
 
     def _chunk(
         self,

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -439,16 +439,16 @@ class SeriesStore:
 
     def render(self, now: float, timestamps: bool = False) -> Iterator[bytes]:
         """The text in chunks. It is a snapshot: updates between chunks do not disturb it."""
-        return finish(self.render_in_steps(now, timestamps))
+        return finish(self.render_in_steps(now, timestamps))()
 
     def render_in_steps(
         self, now: float, timestamps: bool, open_metrics: bool = False
-    ) -> Steps[Iterator[bytes]]:
+    ) -> Steps[Callable[[], Iterator[bytes]]]:
         """`open_metrics` is for a store with `exemplars`."""
         yield from self.expire(now)
         ending = [b"# EOF\n"] if open_metrics else []
         if not (tables := self._tables.values()):
-            return iter(ending)
+            return lambda: iter(ending)
         if (exposition := self._expositions.get(open_metrics)) is None:
             changes, longest = self._changes, max(table.longest_line for table in tables)
             columns = [(table.columns, table.middle) for table in tables]
@@ -456,7 +456,8 @@ class SeriesStore:
             yield from exposition.arrange(self._stats)
             if changes == self._changes:
                 self._expositions[open_metrics] = exposition
-        return chain(exposition.chunks(timestamps), ending)
+        snapshot = exposition.snapshot(timestamps)
+        return lambda: chain(snapshot(), ending)
 
 
 def render_batch(batch: Batch) -> Iterator[bytes]:
