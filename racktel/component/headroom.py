@@ -64,8 +64,11 @@ class Headroom:
         if in_flight and self._fits(sender, cost, 0, is_new):
             raise TryAgain("too much data is in flight", 1)
         self._relieve()
-        if self._fits(sender, cost, in_flight, is_new):
-            return
+        if not self._fits(sender, cost, in_flight, is_new):
+            # In a variable here it would form a cycle, which keeps the refused request in memory.
+            raise self._refusal(sender, cost, in_flight, is_new)
+
+    def _refusal(self, sender: str, cost: int, in_flight: int, is_new: bool) -> Exception:
         refusal = self._shortage()
         if self._fits("", cost, in_flight, is_new):
             refusal = OverShare(
@@ -76,8 +79,8 @@ class Headroom:
         will_last = cost > self._small or self._has_grown_most(sender)
         if will_last and self._is_in_vain(sender, in_flight):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
-            raise TooLarge(f"{refusal}; {what} until series expire")
-        raise refusal
+            return TooLarge(f"{refusal}; {what} until series expire")
+        return refusal
 
     def _has_grown_most(self, sender: str) -> bool:
         return 2 * self._grown[sender] > self.used - self.idle

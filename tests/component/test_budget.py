@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
+import gc
+import threading
 import time
+import weakref
 
 import pytest
 
@@ -180,3 +183,20 @@ async def test_own_work_in_tiny_steps_does_not_wait_for_a_peer_at_each():
         await take_turn()
     other.cancel()
     assert hog_steps < 100
+
+
+def test_a_refused_request_is_freed_at_once(memory):
+    memory[0] = 380 * MIB
+
+    def refused():
+        body = threading.Event()  # anything that a weak reference can watch
+        try:
+            send("greedy", 60)
+        except TryAgain:
+            return weakref.ref(body)
+
+    gc.disable()
+    try:
+        assert refused()() is None
+    finally:
+        gc.enable()
