@@ -29,12 +29,13 @@ _NO_ORIGIN: Mapping[str, str] = MappingProxyType({})
 class Encoded:
     """A valid ScopeMetrics, ScopeLogs or ScopeSpans message that nobody has looked into."""
 
-    __slots__ = ("_frame", "data", "items", "size", "steadied")
+    __slots__ = ("_frame", "data", "items", "newest_time", "size", "steadied")
     is_encoded = True
     steady: Frame | None = None  # see `varying.Varying`
 
-    def __init__(self, data: bytes, items: int) -> None:
+    def __init__(self, data: bytes, items: int, newest_time: int | None = None) -> None:
         self.data = data
+        self.newest_time = newest_time  # of its metric points, if decoding has found it
         self.items = items
         self.size = len(data)
         self._frame: Frame | None = None

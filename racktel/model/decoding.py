@@ -122,11 +122,15 @@ def _chunks(
     signal: Signal, scope: bytes, earlier_items: int, charge: Callable[[int], None]
 ) -> Steps[list[Chunk]]:
     is_metrics = signal is Signal.METRICS
-    pieces: list[Chunk] = []
+    pieces: list[Encoded] = []
     items = 0
     for piece in scope_pieces(signal, scope) if len(scope) > PIECE_BYTES else (scope,):
         if piece is not None:
-            pieces.append(Encoded(piece, schema.count_items(signal, piece)))
+            if is_metrics:
+                points, packed = schema.survey_points(piece)
+                pieces.append(Encoded(piece, points, schema.newest_of(packed)))
+            else:
+                pieces.append(Encoded(piece, schema.count_items(signal, piece)))
             if (items := items + pieces[-1].items) > MAX_ITEMS - earlier_items:
                 raise too_many_items(signal)
             if len(pieces) > 1:
@@ -134,12 +138,13 @@ def _chunks(
         yield
     # Metrics stay whole if they can, so that the next request of this layout is recognised.
     if not is_metrics or items > MOST_POINTS_UNASKED or len(pieces) > _PARTS_PER_CHARGE // 2:
-        return pieces
+        return [*pieces]
+    whole = Encoded(scope, items, max((one.newest_time or 0 for one in pieces), default=0))
     del pieces
     if RECOGNISER.seems_to_repeat(scope, items):
         try:
             charge(learning_cost(len(scope), items))
         except (TooLarge, TryAgain):
-            return [Encoded(scope, items)]  # learning would only have made later ones cheaper
+            return [whole]  # learning would only have made later ones cheaper
         return [(yield from RECOGNISER.learning_unasked(scope))]
-    return [Encoded(scope, items)]
+    return [whole]

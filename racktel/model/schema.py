@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from racktel.errors import BadData
 from racktel.model.signal import Signal
+from racktel.model.views import view
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
@@ -18,7 +19,8 @@ _NAMES = {  # protobuf package, word in the service's name, scope message
     Signal.LOGS: ("logs", "Logs", "ScopeLogs"),
     Signal.TRACES: ("trace", "Trace", "ScopeSpans"),
 }
-_ITEM_FIELDS = {"data_points", "log_records", "spans"}
+_ITEM_FIELDS = frozenset({"data_points", "log_records", "spans"})
+_TIME_FIELDS = frozenset({"time_unix_nano"})
 _BODIES = ("gauge", "sum", "histogram", "exponential_histogram", "summary")
 
 
@@ -71,8 +73,8 @@ def envelope_class() -> Any:
 
 
 @cache
-def _counting_class(signal: Signal) -> Any:
-    """The scope message with only its items still repeated.
+def _counting_class(signal: Signal, repeated: frozenset[str] = _ITEM_FIELDS) -> Any:
+    """The scope message with only its items, or the `repeated` fields, still repeated.
 
     The parser merges what is no longer repeated. It checks the same bytes with far fewer
     allocations, and the points of all metrics end up in one list for each type.
@@ -88,7 +90,7 @@ def _counting_class(signal: Signal) -> Any:
             add(dependency)
         file = descriptor_pb2.FileDescriptorProto.FromString(original.serialized_pb)
         for message in file.message_type:
-            _collapse(message)
+            _collapse(message, repeated)
         pool.Add(file)
 
     descriptor = scope_class(signal).DESCRIPTOR
@@ -96,15 +98,17 @@ def _counting_class(signal: Signal) -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(descriptor.full_name))
 
 
-def _collapse(message: descriptor_pb2.DescriptorProto) -> None:
+def _collapse(message: descriptor_pb2.DescriptorProto, repeated: frozenset[str]) -> None:
     del message.oneof_decl[:]
     for field in message.field:
         field.ClearField("oneof_index")
         field.ClearField("proto3_optional")
-        if field.type == _Field.TYPE_MESSAGE and field.name not in _ITEM_FIELDS:
+        if field.name in repeated:
+            field.label = _Field.LABEL_REPEATED
+        elif field.type == _Field.TYPE_MESSAGE:
             field.label = _Field.LABEL_OPTIONAL
     for nested in message.nested_type:
-        _collapse(nested)
+        _collapse(nested, repeated)
 
 
 def count_items(signal: Signal, scope: bytes) -> int:
@@ -117,3 +121,36 @@ def count_items(signal: Signal, scope: bytes) -> int:
         merged = message.metrics
         return sum(len(getattr(merged, body).data_points) for body in _BODIES)
     return len(message.log_records if signal is Signal.LOGS else message.spans)
+
+
+def survey_points(scope: bytes) -> tuple[int, bytes]:
+    """As `count_items`, and from the same pass the points' times, 8 bytes each."""
+    try:
+        merged = _counting_class(Signal.METRICS, _TIME_FIELDS).FromString(scope).metrics
+    except DecodeError:
+        count_items(Signal.METRICS, scope)  # which names the usual causes
+        raise BadData("invalid OTLP metrics: a time is not a 64-bit number") from None
+    packed = b""
+    for point in (getattr(merged, body).data_points for body in _BODIES if merged.HasField(body)):
+        if size := 8 * len(point.time_unix_nano):  # as bytes: a list would cost more than parsing
+            point.DiscardUnknownFields()
+            for field, _ in point.ListFields():
+                if field.name not in _TIME_FIELDS:
+                    point.ClearField(field.name)
+            packed += point.SerializeToString()[-size:]
+    bodies = _unread_class().FromString(scope).metrics.ListFields()
+    return sum(len(body.points) for _, body in bodies), packed
+
+
+def newest_of(times: bytes) -> int:
+    """0 if there are none."""
+    is_one_time = times == times[:8] * (len(times) // 8)
+    return max(memoryview(times[:8] if is_one_time else times).cast("Q"), default=0)
+
+
+@cache
+def _unread_class() -> Any:
+    """ScopeMetrics whose points stay bytes."""
+    fields = scope_class(Signal.METRICS).DESCRIPTOR.fields_by_name["metrics"].message_type.fields
+    bodies = {field.number: f"{field.name} Body" for field in fields if field.name in _BODIES}
+    return view("Scope", Scope={2: "metrics Metric"}, Metric=bodies, Body={1: "points *bytes"})

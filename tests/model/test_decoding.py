@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +24,7 @@ from racktel.model.large_json import json_to_protobuf
 from racktel.model.layout import Layout
 from racktel.model.pieces import scope_pieces
 from racktel.model.recognise import Recogniser
-from racktel.model.schema import request_class, scope_class
+from racktel.model.schema import newest_of, request_class, scope_class, survey_points
 from racktel.model.series import Scope
 from racktel.model.signal import Signal
 from racktel.system.turns import finish
@@ -136,6 +137,38 @@ def test_damage_is_refused_or_read_as_protobuf_reads_it(at, byte):
     except BadData:
         return
     assert [point for piece in pieces for point in points(piece)] == points(damaged)
+
+
+TIMED = b"".join(
+    [
+        otlp.metric("g", otlp.number_point(1, 5), otlp.nested(1), otlp.number_point(1, 9, a="b")),
+        otlp.metric(
+            "h", otlp.nested(1, otlp.fixed(3, 7), otlp.nested(8, otlp.fixed(2, 99))), kind=9
+        ),
+        otlp.metric("e", otlp.nested(1, otlp.fixed(3, 8), otlp.nested(15, b"new")), kind=10),
+        otlp.metric("s", otlp.nested(1, otlp.fixed(3, 6)), kind=11),
+    ]
+)
+
+
+@given(st.integers(0, len(TIMED) - 1), st.integers(0, 255))
+def test_points_are_counted_and_dated_as_protobufs_parser_has_them(at, byte):
+    scope = TIMED[:at] + bytes([byte]) + TIMED[at + 1 :]
+    try:
+        metrics = scope_class(Signal.METRICS).FromString(scope).metrics
+    except DecodeError:
+        with pytest.raises(BadData):
+            survey_points(scope)
+        return
+    bodies = [getattr(one, name) for one in metrics if (name := one.WhichOneof("data"))]
+    times = [point.time_unix_nano for body in bodies for point in body.data_points]
+    try:
+        items, packed = survey_points(scope)
+    except BadData as error:
+        assert "a time is not" in str(error)
+        return
+    assert items == len(times) and newest_of(packed) >= max(times, default=0)
+    assert newest_of(survey_points(TIMED)[1]) == 9
 
 
 @pytest.mark.parametrize("snake_case", [False, True])

@@ -2,32 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.component.senders import sender_of
 from racktel.component.stats import Stats
 from racktel.engine.delivery.losses import Itemised, Loss
+from racktel.model import schema
 from racktel.model.batch import Batch, Chunk, Encoded, Part, frame_of
-from racktel.model.series import Kind
 from racktel.model.signal import Signal
-from racktel.model.views import view
 
 DEFAULT_MAX_AHEAD = 600.0  # Prometheus 3 and Mimir take no more either
 _SET_CLOCK_NS = 1_735_689_600 * 10**9  # 2025. A board with no battery starts earlier than this
 _FAR_BEHIND_NS = 3600 * 10**9
 _WRONG_UNIT_NS = 10**17  # 1973. Today's microseconds, read as nanoseconds, are earlier
 _WATCH_SECONDS = 10
-# A point's commonest other fields. The parser is slow to keep those that it does not know.
-_SKIPPED = {
-    "start": (2, "fixed64"),
-    "as_double": (4, "fixed64"),
-    "as_int": (6, "fixed64"),
-    "attribute": (7, "bytes"),
-    "histogram_attribute": (9, "bytes"),
-}
 
 
 class _Lag(NamedTuple):
@@ -97,9 +87,8 @@ def _newest_time(chunk: Chunk) -> int:
     if isinstance(chunk, Encoded) and chunk.steady:
         chunk = chunk.steady
     if isinstance(chunk, Encoded):
-        found = _times_in(chunk)
-        packed = bytes(found)
-        return max(found[:1] if packed == packed[:8] * len(found) else found, default=0)
+        known = chunk.newest_time
+        return schema.newest_of(schema.survey_points(chunk.data)[1]) if known is None else known
     times = chunk.times
     return int(times[times.argmax()])  # far quicker than `max` for a short array
 
@@ -123,26 +112,4 @@ def _span(nanoseconds: int) -> str:
 
 
 def _times_in(chunk: Encoded) -> Sequence[int]:
-    """A list of numbers would cost more than the parsing, so they are taken as packed bytes."""
-    packed = b""
-    for _, body in _times_class().FromString(chunk.data).metrics.ListFields():
-        points = body.points
-        if size := 8 * len(points.times):
-            points.DiscardUnknownFields()
-            for name in _SKIPPED:
-                points.ClearField(name)
-            packed += points.SerializeToString()[-size:]
-    return memoryview(packed).cast("Q")
-
-
-@cache
-def _times_class() -> Any:
-    """ScopeMetrics with only the time repeated, so the parser merges all points into one list."""
-    return view(
-        "Scope",
-        Scope={2: "metrics Metric"},
-        Metric={int(kind): f"{kind.name.lower()} Body" for kind in Kind},
-        Body={1: "points Point"},
-        Point={3: "times *fixed64"}
-        | {at: f"{name} {kind}" for name, (at, kind) in _SKIPPED.items()},
-    )
+    return memoryview(schema.survey_points(chunk.data)[1]).cast("Q")
