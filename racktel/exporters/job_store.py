@@ -25,7 +25,7 @@ from racktel.api import (
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.rules_file import RULES_VARIABLE, read_rules
 from racktel.jobs.events.records import events_in, only_events
-from racktel.jobs.ingest.cut_scopes import Rejoiner
+from racktel.jobs.ingest.cut_scopes import Rejoiner, has_pieces
 from racktel.jobs.ingest.heartbeats import Heartbeats
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.event_upkeep import EventUpkeep
@@ -152,6 +152,9 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._summarising.close()
         self._writing_events.close()
         self.store.close()
+
+    def needs_rejoining(self, batch: Batch) -> bool:
+        return batch.signal is Signal.METRICS and has_pieces(batch)
 
     def rejoining(self, slices: list[Batch]) -> Steps[list[Batch]]:
         if slices[0].signal is Signal.LOGS:

@@ -117,3 +117,20 @@ service:
         outlet = tier.section("receivers")[0].context.outlet
         await (outlet.offer_foreign(sent, "n1") if way == "scraped" else outlet.deliver(sent, 60))
         assert samples([await got.get()]) == right(2000)
+
+
+@pytest.mark.parametrize("best_effort", [False, True])
+async def test_pieces_that_a_relay_has_thinned_are_joined_too(tmp_path, monkeypatch, best_effort):
+    """Together they are then so small that this tier does not cut the request."""
+    got = asyncio.Queue()
+    monkeypatch.setattr(JobStoreExporter, "send", lambda _, one: got.put(one))
+    cluster = f"""
+receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{free_port()}"}}}}}}}}
+exporters: {{job_store: {{url: {tmp_path}/jobs.db, best_effort: {best_effort}}}}}
+service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [job_store]}}}}}}
+"""
+    sent = Batch.decode(Signal.METRICS, Batch.join(split(reading(8), 2**20, 9)).encode())
+    async with running(cluster) as tier:
+        await tier.section("receivers")[0].context.outlet.deliver(sent, 60)
+        assert samples([await got.get()]) == right(8)
+        assert not tier.section("exporters")[0].stats.errors

@@ -211,6 +211,10 @@ class Exporter(Component[P]):
         """The part of a batch that `send` has a use for. Only that takes room in the queue."""
         return batch
 
+    def needs_rejoining(self, batch: Batch) -> bool:
+        """Whether a lone slice may hold the pieces of a scope that was cut on an earlier tier."""
+        return False
+
     def rejoining(self, slices: list[Batch]) -> Steps[list[Batch]]:
         """What `select` gets in place of one batch's slices, between which scopes may be cut."""
         yield

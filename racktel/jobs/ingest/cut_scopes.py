@@ -1,7 +1,7 @@
 """Joins the pieces of a scope that was cut on its way, since figures add up its devices."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from weakref import ref
 
 import numpy as np
@@ -116,6 +116,16 @@ class Rejoiner:
         # Each series has a start, a time and one value.
         table = np.hstack([frame.row.reshape(3, -1) for frame in by_layout.values()])
         return Frame(layout, table[:, firsts].ravel())
+
+
+def has_pieces(batch: Batch) -> bool:
+    """A quick look, for each request. A scope's pieces stand side by side."""
+    for (resource, chunk), (next_resource, next_chunk) in pairwise(batch.parts):
+        if resource.fields == next_resource.fields:
+            one, other = steady_frame(chunk), steady_frame(next_chunk)
+            if one.layout.scope == other.layout.scope and one.layout is not other.layout:
+                return True
+    return False
 
 
 def _union(layouts: Sequence[Layout]) -> tuple[Layout, Indices]:
