@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -59,12 +60,77 @@ async def test_a_neighbour_passes_a_backlog_that_cannot_move(tmp_path, consumers
         assert (to.got["greedy", 119], to.got["good", 0]) == ([*range(2, 12)], [*range(12)])
 
 
-async def test_what_was_passed_is_still_there_after_a_restart(tmp_path):
+async def test_the_pause_between_small_requests_uses_up_no_turn(tmp_path):
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        for value in range(3):
+            await router.deliver(tick("good", value, [0]), 60)
+            await until(lambda: to.sender.queue.items == len(MANY))
+        assert to.got["good", 0] == [0, 1, 2]
+
+
+async def sent_after_a_start(folder):
+    async with sending(folder=folder) as (_, to):
+        await until(lambda: not to.sender.queue and not to.sender.queue.bytes)
+        assert not to.stats.dropped
+        return to.got["greedy", 119], to.got["good", 0]
+
+
+async def test_restarts_send_what_was_passed_and_not_what_passed_it(tmp_path):
+    """A store that wants samples in order would refuse the repeats, and new data with them."""
     async with sending(Short, folder=tmp_path) as (router, to):
         await flood_and_neighbour(router, to)
-    async with sending(folder=tmp_path) as (_, to):
-        await until(lambda: not to.sender.queue)
-        assert to.got["greedy", 119] == [*range(2, 12)]
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await until(lambda: to.stats.errors["send_failed"])
+    assert await sent_after_a_start(tmp_path) == ([*range(2, 12)], [])
+
+
+async def test_what_has_passed_is_noted_without_a_stop(tmp_path):
+    async with sending(Short, folder=tmp_path / "running") as (router, to):
+        await flood_and_neighbour(router, to)
+        queue = to.sender.queue
+        await until(lambda: not queue._acknowledged.passed.is_unsaved)
+        await queue._call(shutil.copytree, queue._files.acknowledged.folder, tmp_path / "copy")
+    folder = queue._files.acknowledged.folder
+    shutil.rmtree(folder)
+    (tmp_path / "copy").rename(folder)
+    assert await sent_after_a_start(tmp_path / "running") == ([*range(2, 12)], [])
+
+
+@pytest.mark.parametrize("fault", ["altered", "cut", "of another log"])
+async def test_a_wrong_note_of_what_has_passed_loses_nothing(tmp_path, fault):
+    notes = []
+    for name in "ab":
+        async with sending(Short, folder=tmp_path / name) as (router, to):
+            await flood_and_neighbour(router, to)
+        notes += (tmp_path / name).rglob("passed")
+    other, own = (one.read_bytes() for one in notes)
+    wrong = {"altered": own[:17] + b"\xff" + own[18:], "cut": own[:-1], "of another log": other}
+    notes[1].write_bytes(wrong[fault])
+    assert await sent_after_a_start(tmp_path / "b") == ([*range(2, 12)], [*range(2, 12)])
+
+
+async def test_a_scraped_target_passes_a_costly_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.offer_foreign(tick("greedy", 0, MANY), "greedy:9100")
+        await router.offer_foreign(tick("good", 0, [0]), "good:9100")
+        await until(lambda: to.got["good", 0] == [0])
+
+
+async def test_nothing_passes_a_reading_that_a_full_disk_left_in_memory(tmp_path):
+    async with sending(Short, folder=tmp_path) as (router, to):
+        queue = to.sender.queue
+        router.offer(Batch.join([tick("greedy", 0, [0]), tick("good", 0, [0])]))
+        queue._polled.bypass_disk()
+        await router.deliver(tick("greedy", 1, MANY), 60)
+        router.offer(tick("good", 1, [0]))
+        await until(lambda: len(queue._polled.window) == 2 or to.got)
+        failures = to.stats.errors["send_failed"]
+        await until(lambda: to.stats.errors["send_failed"] > failures + 2)
+        to.refuses = False
+        await until(lambda: not queue)
+        assert to.got["good", 0] == [0, 1]
 
 
 @pytest.mark.parametrize("seed", range(8))

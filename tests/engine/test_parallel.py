@@ -11,6 +11,7 @@ import pytest
 from racktel.component.stats import Stats
 from racktel.engine.delivery import planning
 from racktel.engine.delivery.exporter import Exporter, PushSettings
+from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.router import Route, Router
 from racktel.engine.delivery.sender import Sender
 from racktel.errors import BadData, TryAgain
@@ -135,6 +136,19 @@ async def test_a_backlog_that_times_out_as_one_request_drains_in_smaller_ones(tm
         to.is_down = False
         await until(lambda: to.got["n1", 499] == [*range(30)])
         assert len(to.sizes) < 30  # it still merges
+
+
+async def test_requests_grow_again_at_a_destination_that_is_always_slow(tmp_path):
+    async with sending(folder=tmp_path) as (_, to):
+        sender, timeout = to.sender, to.settings.timeout
+        sent = [Entry(tick("n1", 0), None)]
+        sender._adapt_size(sent, TimeoutError(), timeout)
+        least = sender._timely_bytes
+        sender._adapt_size(sent, None, 0.9 * timeout)
+        assert sender._timely_bytes == least < to.settings.max_request_bytes
+        for _ in range(50):
+            sender._adapt_size(sent, None, timeout / 3)
+        assert sender._timely_bytes >= to.settings.max_request_bytes
 
 
 async def test_a_hosts_own_scopes_are_not_cut_and_its_logs_stay_in_order():

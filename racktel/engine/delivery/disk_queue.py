@@ -32,6 +32,7 @@ MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each lane, while the disk is slow
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
+_REST_PER_STRETCH = 5e-5  # so that noting what has passed takes 2% of a core at most
 _DISK_RETRY_SECONDS = 1.0
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
@@ -247,6 +248,7 @@ class DiskQueue:
                     await self._write(lane)
                 except Exception as error:
                     self._disk_failed(lane, error)
+                await self._save_passed(lane)
             self._arrived.set()
             if self.disk_error and not last:
                 await self._check_disk()
@@ -262,6 +264,16 @@ class DiskQueue:
                 await self._commit(lane, group)
         if lane.backlog.is_worth_saving:
             await self._call(lane.log.write_holders, lane.backlog.encode())
+
+    async def _save_passed(self, lane: Lane) -> None:
+        if not lane.passed.is_unsaved:
+            return
+        if (early := lane.save_passed_at - time.monotonic()) > 0 and not self._closing:
+            self._write_soon(early)
+            return
+        content = lane.passed.encode(lane.log.head.offset)
+        lane.save_passed_at = time.monotonic() + len(lane.passed) * _REST_PER_STRETCH
+        await self._call(lane.log.write_passed, content)
 
     async def _check_disk(self) -> None:
         """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""

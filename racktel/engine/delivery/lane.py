@@ -11,6 +11,7 @@ from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
 from racktel.engine.delivery.holdings import NOBODY, WHOLE, Backlog, Owners, QueueHoldings, weigh
 from racktel.engine.delivery.losses import count_dropped
+from racktel.engine.delivery.passed import PassedRecords
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
@@ -75,6 +76,7 @@ class Staged(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Stored(Entry):
     start: Mark = Mark()
+    end: int = 0  # an offset
     time_ns: int = 0
     on_disk: bool = True
 
@@ -109,6 +111,8 @@ class Lane:
         # By offset, those past `read` that overtake. Of a delivered one only its items are kept.
         self._ahead: OrderedDict[int, Stored | int] = OrderedDict()
         self._passed_batches = self._passed_items = 0  # the delivered ones among them
+        self.passed = PassedRecords(log.read_passed(), log.tail.offset)
+        self.save_passed_at = 0.0
         self._moving_until = 0.0
         self._promised = log.tail  # the tail once the write in progress is done
         self._floor = log.head  # all before it is given up, though some may be in flight
@@ -221,7 +225,7 @@ class Lane:
         is_next = self.read == record.start and self._has_room()
         if not (is_next or overtakes):
             return
-        entry = self._entry(staged.batch, record.start, record.payload.time_ns)
+        entry = self._entry(staged.batch, record)
         if is_next:
             self._admit(entry)
             self.read = record.end
@@ -248,8 +252,8 @@ class Lane:
         """Send what could not be written, if nothing older waits."""
         if not self.window and self.read == self._tail:
             while self.staged and self.window_memory < WINDOW_BYTES:
-                staged = self.unstage()
-                self._admit(self._entry(staged.batch, self.read, staged.payload.time_ns, False))
+                batch, payload, *_ = self.unstage()
+                self._admit(self._entry(batch, QueueRecord(self.read, payload), False))
 
     def load(self, records: list[tuple[QueueRecord, Batch]], reached: Mark) -> None:
         """Take in what was read from the log. Whatever is not among it was damaged."""
@@ -257,10 +261,10 @@ class Lane:
             if record.start < self.read:
                 continue  # it was admitted or given up during the read
             self._skip_damage(record.start)
-            if record.start.offset in self._ahead:
+            if record.start.offset in self._ahead or self.passed.was_delivered(record):
                 self._read_to(record.end)
             else:
-                self._admit(self._entry(batch, record.start, record.payload.time_ns))
+                self._admit(self._entry(batch, record))
                 self.read = record.end
         self._skip_damage(reached)
 
@@ -282,8 +286,12 @@ class Lane:
             lost = lost.minus(Mark(0, 1, found.batch.items if isinstance(found, Stored) else found))
         return lost
 
-    def _entry(self, batch: Batch, start: Mark, time_ns: int, on_disk: bool = True) -> Stored:
-        return Stored(batch, None, self.polled, start=start, time_ns=time_ns, on_disk=on_disk)
+    def _entry(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> Stored:
+        start, time_ns = record.start, record.payload.time_ns
+        end = start.offset + record.payload.extent.offset
+        return Stored(
+            batch, None, self.polled, start=start, end=end, time_ns=time_ns, on_disk=on_disk
+        )
 
     def _admit(self, entry: Stored) -> None:
         self.window[entry] = None
@@ -291,6 +299,8 @@ class Lane:
         self.window_items += entry.batch.items
 
     def remove(self, entry: Stored) -> None:
+        if entry is not next(iter(self.window), None) and entry.on_disk and entry in self:
+            self.passed.add(entry.start.offset, entry.end, entry.time_ns)
         if entry in self.overtaking:
             del self.overtaking[entry]
             self._overtaking_memory -= entry.batch.size + ENTRY_OVERHEAD

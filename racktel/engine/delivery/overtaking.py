@@ -80,12 +80,15 @@ class Overtaking:
         ):
             self.stop()
             return None
-        is_own = lane.polled and not source_of_polled(batch.origin)
-        costly = set() if is_own else self._costly(work, peer_of(batch.origin))
+        peer = source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin)
+        costly = self._costly(work, peer) if peer else set()  # our own readings never are
         if not self._began_at:
             if not costly:
                 return None
-            self._began_at = [one.end for one in self._lanes]
+            # What a full disk has left in memory stands at the head, and takes no offsets.
+            self._began_at = [
+                max(one.end, one.head.offset + bool(one.window)) for one in self._lanes
+            ]
             self._slow_until = [{} for _ in self._lanes]
         keys = {resource: _order_key(resource) for resource in work}
         slow = {keys[resource] for resource in costly}

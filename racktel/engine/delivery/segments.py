@@ -34,7 +34,7 @@ MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
 _READ_BUFFER = 2**18
 _BLOCK = 4096
-_HOLDERS, _MAX_HOLDERS_BYTES = "holders", 2**21
+_HOLDERS, _PASSED, _MAX_HINT_BYTES = "holders", "passed", 2**21
 
 
 class SegmentLog:
@@ -77,18 +77,33 @@ class SegmentLog:
             raise
 
     def read_holders(self) -> bytes:
+        return self._read_hint(_HOLDERS)
+
+    def read_passed(self) -> bytes:
+        return self._read_hint(_PASSED)
+
+    def _read_hint(self, name: str) -> bytes:
         try:
-            with (self.folder / _HOLDERS).open("rb") as file:
-                return file.read(_MAX_HOLDERS_BYTES)
+            with (self.folder / name).open("rb") as file:
+                return file.read(_MAX_HINT_BYTES)
         except OSError:
             return b""
 
     def write_holders(self, content: bytes) -> None:
-        """Whose data is in the log. No data depends on it, so it is not synced and may fail."""
+        """Whose data is in the log."""
+        self._write_hint(_HOLDERS, content)
+
+    def write_passed(self, content: bytes) -> None:
+        """What is delivered beyond the head."""
+        self._write_hint(_PASSED, content)
+
+    def _write_hint(self, name: str, content: bytes) -> None:
+        """No data depends on it, so it is not synced and may fail. A kill never finds it empty."""
         with contextlib.suppress(OSError):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-            with open(os.open(self.folder / _HOLDERS, flags, 0o600), "wb") as file:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+            with open(os.open(self.folder / name, flags, 0o600), "wb") as file:
                 file.write(content)
+                file.truncate()
 
     def _list_segments(self) -> list[Mark]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []

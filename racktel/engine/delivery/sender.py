@@ -38,6 +38,8 @@ _COMPANY_BYTES = 2**20
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 # A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
 _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
+# A destination may be slow whatever the size, and in the least requests a backlog would never drain.
+_SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -266,6 +268,8 @@ class Sender:
                     continue
             if self._task:
                 self._awaited.clear()
+            # A wait uses up no turn. Finding that its series are on their way does.
+            self._last_overtook = entries[0].overtakes
             if self._launch(entries, planned=scale > 1) and self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
 
@@ -278,8 +282,6 @@ class Sender:
     def _in_turn(self, quick: list[Entry], slow: list[Entry]) -> list[Entry]:
         quick, slow = ([entry for entry in own if not entry.sending] for own in (quick, slow))
         is_slows_turn = slow and self._slow_width() > 0 and (self._last_overtook or not quick)
-        # Either may find that its series are on their way, so the turn passes on anyhow.
-        self._last_overtook = not is_slows_turn
         return slow if is_slows_turn else quick
 
     def _slow_width(self) -> int:
@@ -382,8 +384,10 @@ class Sender:
         if isinstance(failure, TimeoutError) or (failure and was_slow):
             tried = min(sum(entry.batch.size for entry in sent), self._timely_bytes)
             self._timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
-        elif not (failure or was_slow or source_of(sent[0]).overtakes):
-            more = 2 * self._timely_bytes
+        elif not (failure or source_of(sent[0]).overtakes):
+            if seconds > self._settings.timeout * _NEARLY_LATE:
+                return
+            more = self._timely_bytes * (_SLOW_GROWTH if was_slow else 2)
             self._timely_bytes = more if more < self._max_bytes else math.inf
 
     async def _back_off(self, entries: list[Entry], failure: Exception) -> None:
