@@ -85,6 +85,18 @@ async def test_restarts_send_what_was_passed_and_not_what_passed_it(tmp_path):
     assert await sent_after_a_start(tmp_path) == ([*range(2, 12)], [])
 
 
+async def test_what_may_be_a_repeat_shares_no_request_with_newer_data(tmp_path):
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.deliver(tick("greedy", 0, range(2)), 60)
+    async with sending(Short, folder=tmp_path, num_consumers=1) as (router, to):
+        await router.deliver(tick("greedy", 1, range(3)), 60)
+        failures = to.stats.errors["send_failed"]
+        await until(lambda: to.stats.errors["send_failed"] > failures + 1)
+        to.refuses = False
+        await until(lambda: not to.sender.queue)
+        assert to.sizes == [2, 3]
+
+
 async def test_what_has_passed_is_noted_without_a_stop(tmp_path):
     async with sending(Short, folder=tmp_path / "running") as (router, to):
         await flood_and_neighbour(router, to)

@@ -7,8 +7,9 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from operator import attrgetter, gt
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
@@ -361,10 +362,18 @@ class DiskQueue:
             first, second = (lane.window for lane in self._lanes)
             if first and second:
                 merged = heapq.merge(first, second, key=attrgetter("time_ns"))
-                return first_request(merged, max_bytes, max_items)
+                return self._of_one_run(first_request(merged, max_bytes, max_items))
             if first or second:
-                return first_request(first or second, max_bytes, max_items)
+                return self._of_one_run(first_request(first or second, max_bytes, max_items))
             await self._arrived.wait()
+
+    def _of_one_run(self, entries: list[Entry]) -> list[Entry]:
+        """What was here at the start may be a repeat, for which a store may refuse a request."""
+
+        def is_old(entry: Entry) -> bool:
+            return cast(Stored, entry).start.offset < self._lanes[entry.polled].opened_at
+
+        return [*takewhile(is_old, entries)] or entries
 
     async def _fill(self, lane: Lane, wanted: int, max_items: int) -> None:
         while lane.has_unread and lane.window_memory < wanted:

@@ -104,6 +104,7 @@ class Lane:
         self.window: OrderedDict[Stored, None] = OrderedDict()
         self.window_memory = 0
         self.read = log.head  # all before it has been in the window
+        self.opened_at = log.tail.offset
         self.window_items = 0
         self.overtaking: dict[Stored, None] = {}  # in the window, or ahead of it
         self.round = 1  # of overtaking

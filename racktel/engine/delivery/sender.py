@@ -38,7 +38,7 @@ _COMPANY_BYTES = 2**20
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 # A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
 _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
-# A destination may be slow whatever the size, and in the least requests a backlog would never drain.
+# A destination may be slow whatever the size, and in tiny requests a backlog would never drain.
 _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
