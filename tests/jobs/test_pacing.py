@@ -60,3 +60,15 @@ def test_a_job_that_failed_waits_half_a_minute_even_if_it_has_ended():
     pacing.failed("1", 0)
     assert pacing.choose(waiting, 29) == ([], [])
     assert pacing.choose(waiting, 41) == (["1"], [])
+
+
+def test_a_job_that_has_ended_goes_before_running_ones_that_are_late():
+    pacing, waiting = Pacing(0), {str(job): Backlog(job, False) for job in range(100)}
+    pacing.choose(waiting, 0)
+    waiting["ended"] = Backlog(100, True)  # Slurm's mail waits 70 s for it
+    pacing.choose(waiting, 100)
+    assert pacing.choose(waiting, 112).overdue[0] == "ended"
+    # But ends that keep coming do not keep the others waiting for ever.
+    waiting["later"] = Backlog(101, True)
+    pacing.choose(waiting, 400)
+    assert pacing.choose(waiting, 412).overdue[-1] == "later"

@@ -28,7 +28,7 @@ class Backlog(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Raw ids, by their deadlines."""
+    """Raw ids, in the order of their turns."""
 
     overdue: list[str]
     optional: list[str]
@@ -51,7 +51,8 @@ class Pacing:
     def choose(self, waiting: Mapping[str, Backlog], now: float) -> Choice:
         earned = (now - self._spare_at) * SPARE_SHARE
         self._spare, self._spare_at = min(self._spare + earned, SPARE_BURST_SECONDS), now
-        ready = []
+        overdue: list[tuple[float, str]] = []
+        optional: list[tuple[float, str]] = []
         for raw_id, (oldest_key, is_urgent) in waiting.items():
             turn = self._turns.get(raw_id)
             if turn is None:
@@ -67,10 +68,10 @@ class Pacing:
                 turn.deadline = min(turn.deadline, now + SHORT_WAIT)
             is_wanted = is_urgent or now >= min(turn.routine_from, turn.deadline)
             if is_wanted and now >= turn.not_before:
-                ready.append((turn.deadline, raw_id))
-        ready.sort()
-        overdue = [raw_id for deadline, raw_id in ready if deadline <= now]
-        return Choice(overdue, [raw_id for _, raw_id in ready[len(overdue) :]])
+                # Slurm's mail waits only a minute for an ended job, so that has a head start.
+                rank = turn.deadline - LONGEST_WAIT * is_urgent
+                (overdue if turn.deadline <= now else optional).append((rank, raw_id))
+        return Choice(*([raw_id for _, raw_id in sorted(own)] for own in (overdue, optional)))
 
     @property
     def has_spare_time(self) -> bool:
