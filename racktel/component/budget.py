@@ -197,10 +197,10 @@ class Claim:
         if cost > self.cost:
             self.charge(cost - self.cost)
 
-    def expect_growth(self, size: int) -> None:
+    def expect_growth(self, size: int, sender: str = "") -> None:
         """What the next step leaves behind, such as series, is held against the sender."""
         if BUDGET.headroom:
-            BUDGET.headroom.expect_growth(self.sender, size)
+            BUDGET.headroom.expect_growth(sender or self.sender, size)
 
     def hold(self, pool: Pool, size: int) -> None:
         """Also count bytes against a listener's own limit."""

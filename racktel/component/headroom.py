@@ -76,7 +76,9 @@ class Headroom:
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        will_last = cost > self._small or self._has_grown_most(sender)
+        will_last = (
+            cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)
+        )
         if will_last and self._is_in_vain(sender, in_flight):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
             return TooLarge(f"{refusal}; {what} until series expire")

@@ -1,13 +1,16 @@
 """Charges a sender's batch for what its pipelines will do, and cuts that into short steps."""
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from racktel.component import Component, Processor
 from racktel.component.budget import COPIES, Claim
+from racktel.component.senders import sender_of
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.decoding import learning_cost
+from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.model.workload import (
     SCOPE_WORK,
@@ -58,7 +61,7 @@ class Needs(NamedTuple):
 class Slices(NamedTuple):
     batches: list[Batch]
     growth: int = 0  # the memory that each may leave behind
-    new: tuple[Workload, ...] = ()
+    new: tuple[tuple[Workload, Resource], ...] = ()  # series that no pipeline has had yet
 
     async def turn(self, claim: Claim) -> None:
         """Call before each stage's work on one of them."""
@@ -67,8 +70,8 @@ class Slices(NamedTuple):
             claim.expect_growth(self.growth)
 
     def mark_compiled(self) -> None:
-        for workload in self.new:
-            workload.is_new = False
+        for workload, resource in self.new:
+            workload.note_passed(resource)
 
 
 async def sliced(batch: Batch, needs: Needs, claim: Claim) -> Slices:
@@ -104,13 +107,17 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
     if unknown:
         claim.charge(sum(learning_cost(c.size, c.items + SCOPE_WORK) for c in unknown), True)
     weighed: list[tuple[Part, int]] = []
-    new: dict[int, Workload] = {}
-    growth, uncharged, grain = 0, 0, needs.grain
+    new_layouts: set[int] = set()
+    new: list[tuple[Workload, Resource]] = []
+    # Only new series leave memory behind. In a relay's request, who has most of them answers.
+    growth: Counter[str] = Counter()
+    uncharged, grain = 0, needs.grain
     for resource, chunk in batch.parts:
         if isinstance(chunk, Encoded):
             from racktel.model.varying import steady_frame, steadying  # it loads NumPy
 
-            claim.expect_growth(learning_cost(chunk.size, chunk.items))
+            learning = learning_cost(chunk.size, chunk.items)
+            claim.expect_growth(learning, sender_of(resource, batch.origin))
             whole = yield from (chunk.framing() if needs.rests_in_layouts else steadying(chunk))
             frame = steady_frame(whole)
         else:
@@ -120,20 +127,25 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             if frame.items > STEP_WORK:  # a scrape has cost nothing yet, so it would take no turns
                 claim.charge(_BYTES_PER_CUT_SERIES * frame.items, True)
             workload = yield from weighing(frame.layout, grain)
-        is_new = workload.is_new and id(workload) not in new
+        is_new = workload.is_new and id(workload) not in new_layouts
         if is_new:
-            new[id(workload)] = workload
+            new_layouts.add(id(workload))
         work = SCOPE_WORK + (workload.kept if needs.exports_series else workload.kept_as_points)
-        uncharged += work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
-        if uncharged > 2**20:  # so that a refusal comes before all the rest is learnt
-            claim.charge(uncharged, bool(new))
-            growth, uncharged = growth + uncharged, 0
+        cost = work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
+        if hash(resource) not in workload.resources:
+            new.append((workload, resource))
+            growth[sender := sender_of(resource, batch.origin)] += cost
+            if growth[sender] > growth[claim.sender]:
+                claim.sender = sender
+        if (uncharged := uncharged + cost) > 2**20:  # so that a refusal comes before all is learnt
+            claim.charge(uncharged, bool(new_layouts))
+            uncharged = 0
         cuts: list[tuple[Chunk, int]] = cut_frame(whole, workload)
         weighed += [((resource, cut), own) for cut, own in cuts]
         yield
-    claim.charge(uncharged, bool(new))
+    claim.charge(uncharged, bool(new_layouts))
     batches = _grouped(batch, weighed)
-    return Slices(batches, (growth + uncharged) // len(batches), tuple(new.values()))
+    return Slices(batches, growth.total() // len(batches), tuple(new))
 
 
 def _grouped(batch: Batch, weighed: list[tuple[Part, int]]) -> list[Batch]:

@@ -14,6 +14,7 @@ from racktel.errors import TooLarge
 from racktel.model import schema
 from racktel.model.batch import Chunk, Encoded
 from racktel.model.pieces import scope_pieces
+from racktel.model.resource import Resource
 from racktel.model.series import Kind
 from racktel.model.signal import Signal
 from racktel.system.turns import Steps
@@ -33,6 +34,7 @@ _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Promet
 _NATIVE_WORK = 4
 _FOLDED_KEPT = 0.4  # what is compiled for those lives for one step; only their rows stay
 _TEXT_PER_UNIT = 250
+_MOST_RESOURCES = 50_000
 _RECORD_BYTES_PER_UNIT = 32
 _RECORDS_PER_STEP = 1000
 
@@ -46,6 +48,13 @@ class Workload:
     kept_as_points: int = 0  # the same if no exporter takes its distributions apart
     is_new: bool = True  # no pipeline has compiled it yet
     cuts: list[tuple[Selection, int]] = field(default_factory=list)
+    resources: set[int] = field(default_factory=set)  # hashes of those that it has passed with
+
+    def note_passed(self, resource: Resource) -> None:
+        if len(self.resources) >= _MOST_RESOURCES:
+            self.resources.clear()
+        self.resources.add(hash(resource))
+        self.is_new = False
 
 
 class Grain(NamedTuple):

@@ -5,13 +5,19 @@ import threading
 import time
 import weakref
 
+import numpy as np
 import pytest
 
+from benchmarks import load
 from racktel.component import headroom as measuring
 from racktel.component.budget import BUDGET, Claim, Pool
 from racktel.component.headroom import MIB, Headroom, OverShare
+from racktel.component.slicing import Needs, slicing
 from racktel.errors import TooLarge, TryAgain
-from racktel.system.turns import take_turn
+from racktel.model.batch import Batch
+from racktel.model.resource import Resource
+from racktel.model.signal import Signal
+from racktel.system.turns import finish, take_turn
 
 
 def fill(pool, peer, size):
@@ -111,7 +117,7 @@ def test_a_relay_is_not_left_retrying_the_small_requests_of_a_greedy_sender(memo
     memory[0] = 385 * MIB
     with pytest.raises(TooLarge, match="the series of greedy .* no more fits"):
         send("greedy", 0.1)
-    with pytest.raises(TryAgain):  # its data stays in the relay's queue
+    with pytest.raises(TooLarge, match="the series of modest"):
         send("modest", 0.1)
     send("newcomer", 0.1)
     send("bystander", 0.1)
@@ -200,3 +206,22 @@ def test_a_refused_request_is_freed_at_once(memory):
         assert refused()() is None
     finally:
         gc.enable()
+
+
+def test_growth_is_held_against_who_brings_new_series_and_not_the_largest(memory):
+    report = load.layout(900)
+
+    def relay(*parts):
+        with Claim("relay") as claim:
+            claim.sender = "largest"
+            slices = finish(slicing(Batch(Signal.METRICS, parts), Needs(True, True, False), claim))
+            slices.mark_compiled()
+            return claim.sender, slices.growth > 0
+
+    def part(host, layout):
+        return Resource.of({"host.name": host}), layout.frame(np.zeros(layout.count, np.uint64), 1)
+
+    assert relay(part("steady", report)) == ("steady", True)
+    assert relay(part("steady", report)) == ("largest", False)
+    assert relay(part("steady", report), part("greedy", load.layout(9, "x"))) == ("greedy", True)
+    assert relay(part("twin", report)) == ("twin", True)

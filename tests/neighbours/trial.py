@@ -134,7 +134,16 @@ class Trial:
     def _watch_stores(self):
         while not self._ended.wait(1):
             for store in self._stores:
-                self._stored(store, f"{self._on_time_seconds + 5:.0f}s")
+                self._stored(store, f"{time.time() - self._oldest_awaited(store) + 5:.0f}s")
+
+    def _oldest_awaited(self, store):
+        """When the oldest point was sent that the store has not yet shown."""
+        times = [time.time()]
+        for host, numbers in self.acknowledged.copy().items():
+            if host not in self._recorded:
+                awaited = numbers.copy() - self._delays[host, store].keys()
+                times += [self._sent_at[host, number] for number in awaited]
+        return min(times)
 
     def _good_page(self, *_):
         number = next(self._page_turns)

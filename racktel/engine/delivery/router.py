@@ -178,7 +178,8 @@ class Router:
         if (claim := current_claim()) is None:
             with Claim(peer_of(batch.origin)):
                 return await Router.deliver(self, batch, timeout)
-        # A relay's request has many senders. The one with the most in it answers for its cost.
+        # A relay's request has many senders. The one with the most in it answers for its cost,
+        # unless another turns out to bring new series.
         parts = batch.parts
         largest = parts[0] if len(parts) == 1 else max(parts, key=lambda part: part[1].items)
         claim.sender = sender_of(largest[0], batch.origin)
