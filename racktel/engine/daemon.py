@@ -49,7 +49,7 @@ class Daemon:
         await service.start()
         # Layouts are many long-lived tuples, which would otherwise be scanned again and again.
         gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
+        gc.set_threshold(50_000, 4, 500)  # more young objects at once would hold the loop
         # glibc keeps twice the largest block freed so far. With less, it would return the memory
         # of each merged request to the system, and fault it in again for the next.
         bytes(MAX_REQUEST_BYTES)
