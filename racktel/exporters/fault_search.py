@@ -17,6 +17,7 @@ MAX_REQUESTS = 512  # to tell the senders of one refused request apart
 _AT_ONCE = 8
 _BURST, _PER_SECOND = 320, 2
 _KEPT_FOR_FRAMES = 64  # so that one bad frame cannot use up what its sender's other frames need
+_FOR_REPEATS, _REPEATS_SECONDS = 20_000, 120
 _FEW_ROWS = 128
 _HOUR_MS = 3600 * 1000
 
@@ -26,6 +27,15 @@ class Allowance:
 
     def __init__(self) -> None:
         self._left, self._at = float(_BURST), time.monotonic()
+        self._for_repeats, self._repeats_until = 0, 0.0
+
+    def expect_repeats(self) -> None:
+        """A store may refuse what it has had, which is no sender's fault and takes long to find."""
+        self._for_repeats, self._repeats_until = _FOR_REPEATS, time.monotonic() + _REPEATS_SECONDS
+
+    def take_for_repeats(self, count: int) -> bool:
+        self._for_repeats -= count
+        return self._for_repeats >= 0 and time.monotonic() < self._repeats_until
 
     def take(self, count: int, leaving: int) -> bool:
         now = time.monotonic()
@@ -199,6 +209,8 @@ class FaultSearch:
         """With `leaving`, the requests are for a sender that is known to be at fault."""
         if time.monotonic() > self._deadline:
             return False
+        if self._allowance.take_for_repeats(count):
+            return True
         if leaving is not None:
             return self._allowance.take(count, leaving)
         self._requests -= count

@@ -198,6 +198,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         self._retention: float | None = None
         self._retention_due = 0.0
 
+    def expect_repeats(self) -> None:
+        self._allowance.expect_repeats()
+
     def order_key(self, resource: Resource) -> Hashable:
         return self._writer.target(resource).lane
 

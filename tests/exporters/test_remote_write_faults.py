@@ -123,6 +123,19 @@ async def test_the_counts_are_what_the_store_lacks(backend):
     assert backend.count() - before == 2000 - told.items
 
 
+async def test_after_a_crash_what_is_merged_with_repeats_reaches_a_stock_prometheus(
+    processes, exporters
+):
+    query = processes.prometheus({}, "--web.enable-remote-write-receiver")
+    url = f"http://127.0.0.1:{query.port}/api/v1/write"
+    reports = [readings(f"n{h}", NOW + at * SECOND, range(3)) for at in range(80) for h in range(3)]
+    await exporters(url).send(Batch.join(reports[:180]))
+    restarted = exporters(url, timeout="10m")
+    restarted.expect_repeats()
+    await restarted.send(Batch.join(reports))
+    assert query("sum(count_over_time(g[1h]))")[0][1] == 3 * len(reports)
+
+
 async def test_a_sender_at_fault_then_goes_apart_from_the_others(backend):
     await backend.exporter().send(readings("bad", NOW + 100 * SECOND))
     exporter = backend.exporter()

@@ -67,6 +67,10 @@ class Endpoints:
         for endpoint in self._all[1:]:
             endpoint.exporter.check_signal(signal)
 
+    def expect_repeats(self) -> None:
+        for endpoint in self._all:
+            endpoint.exporter.expect_repeats()
+
     def acquire(self) -> None:
         self._users += 1
 
@@ -153,6 +157,8 @@ class Endpoints:
             self._answered(endpoint)
             return Outcome(None, error, batch)
         except Exception as error:
+            if isinstance(error, TimeoutError):
+                endpoint.exporter.expect_repeats()
             self._failed(endpoint, error, time.monotonic() - began)
             return Outcome(None, error, batch)
         self._answered(endpoint)

@@ -234,6 +234,9 @@ class Exporter(Component[P]):
     def check_signal(self, signal: Signal) -> None:
         """Called for each signal that a pipeline gives it. Raises ConfigError."""
 
+    def expect_repeats(self) -> None:
+        """Called after a start with a backlog, or a timeout: some of it may have arrived."""
+
     def before_queue(self, batch: Batch) -> Batch:
         """What to queue for a batch. Only here is `batch.origin` still known."""
         return batch

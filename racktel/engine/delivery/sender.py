@@ -180,6 +180,8 @@ class Sender:
 
     def start(self) -> None:
         self.queue.open()
+        if self.queue:
+            self._endpoints.expect_repeats()
         self._endpoints.acquire()
         self._task = asyncio.create_task(self._keep_running())
 
