@@ -74,9 +74,10 @@ class MemoryQueue:
 
     def __init__(self, exporter: Exporter[Any], signal: Signal) -> None:
         self._settings: QueueSettings = exporter.settings.sending_queue
-        self._name = exporter.id
+        self._full = f"the queue of `{exporter.id}` is full"
         self._stats = exporter.stats
         self.capacity_bytes = self._settings.max_bytes or DEFAULT_MAX_BYTES
+        self._little_bytes = self.capacity_bytes * NEARLY_EMPTY // WHOLE
         self._entries: OrderedDict[Entry, None] = OrderedDict()
         self._awaited: dict[Receipt, Entry] = {}
         self._arrived = asyncio.Event()
@@ -105,12 +106,11 @@ class MemoryQueue:
     def check_room(self, batches: list[Batch]) -> None:
         if not self._entries:
             return
-        full = f"the queue of `{self._name}` is full"
         if self._held:
             wanted = sum(self._weigh(1, batch.items, batch.size) for batch in batches)
-            self._shares.check(batches, Room(self._held, wanted, WHOLE - self._fill), full)
+            self._shares.check(batches, Room(self._held, wanted, WHOLE - self._fill), self._full)
         if not self.has_room(batches):
-            raise QueueFull(full, 1)
+            raise QueueFull(self._full, 1)
 
     def _weigh(self, requests: int, items: int, size: int) -> int:
         weight = (size + requests * ENTRY_OVERHEAD) * WHOLE // self.capacity_bytes
@@ -141,8 +141,11 @@ class MemoryQueue:
         """Queue for a waiting sender. Cancelling the receipt takes the batch back."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
         entry = self._awaited[receipt] = self._append(batch, receipt)
+        is_counted = self.bytes + ENTRY_OVERHEAD * len(self._entries) > self._little_bytes
+        if self._settings.queue_size:
+            is_counted = self._fill > NEARLY_EMPTY
         self._polled_shares.note_company()
-        if owners := self._shares.take(batch, self._fill > NEARLY_EMPTY):
+        if owners := self._shares.take(batch, is_counted):
             self._senders_weight += self._charge(entry, owners)
         receipt.add_done_callback(self._take_back)
         return receipt
