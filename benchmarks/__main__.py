@@ -64,7 +64,7 @@ def draw(results, path):
     goals = [(result.goal, result.work) for result in compared if result.goal]
     axes.scatter(*zip(*goals, strict=True), marker="|", s=200, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
-    axes.set_xlabel("racktel's CPU, memory or time as a share of the peer's; less is better")
+    axes.set_xlabel("racktel's cost as a share of the peer's")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=90)

@@ -128,7 +128,9 @@ async def test_after_a_crash_what_is_merged_with_repeats_reaches_a_stock_prometh
 ):
     query = processes.prometheus({}, "--web.enable-remote-write-receiver")
     url = f"http://127.0.0.1:{query.port}/api/v1/write"
-    reports = [readings(f"n{h}", NOW + at * SECOND, range(3)) for at in range(280) for h in range(3)]
+    reports = [
+        readings(f"n{h}", NOW + at * SECOND, range(3)) for at in range(280) for h in range(3)
+    ]
     await exporters(url).send(Batch.join(reports[:600]))
     restarted = exporters(url, timeout="10m")
     restarted.expect_repeats()
