@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from racktel.engine.delivery import disk_queue, shares
-from racktel.engine.delivery.holdings import WHOLE, Backlog, QueueHoldings
+from racktel.engine.delivery.holdings import WHOLE, BacklogHolders, QueueHoldings
 from racktel.engine.delivery.records import Mark
 from racktel.errors import TryAgain
 from racktel.model.batch import Batch
@@ -265,7 +265,7 @@ async def test_a_lone_polled_sender_still_loses_its_oldest(outage):
 
 def test_the_books_stay_small_and_keep_the_flooder():
     held, flooder = QueueHoldings(), shares.Account(shares.Level.SENDER, "p", "bad")
-    backlog, senders = Backlog(held, Mark(40_000, 2**63, 2**63)), 40_000
+    backlog, senders = BacklogHolders(held, Mark(40_000, 2**63, 2**63)), 40_000
     tracemalloc.start()
     for number in range(senders):
         owners = {flooder: 0.5, shares.Account(shares.Level.SENDER, "p", f"h{number}"): 0.5}

@@ -78,7 +78,7 @@ class _Span:
         return sorted(self.held.items(), key=itemgetter(1), reverse=True)
 
 
-class Backlog:
+class BacklogHolders:
     """Whose the data in a log is, in a few spans that each keep only their largest holders."""
 
     def __init__(self, held: QueueHoldings, bound: Mark) -> None:

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
-from racktel.engine.delivery.holdings import NOBODY, WHOLE, Backlog, Owners, QueueHoldings, weigh
+from racktel.engine.delivery.holdings import (
+    NOBODY,
+    WHOLE,
+    BacklogHolders,
+    Owners,
+    QueueHoldings,
+    weigh,
+)
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.passed import PassedRecords
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
@@ -94,7 +101,7 @@ class Lane:
         self._bound = bound
         self._little = Mark(*(most * NEARLY_EMPTY // WHOLE for most in bound))
         self._holdings = QueueHoldings()  # of what is staged, being written, or in the log
-        self.backlog = Backlog(self._holdings, bound)
+        self.backlog = BacklogHolders(self._holdings, bound)
         self.staged_holdings = QueueHoldings()  # in bytes of memory
         self._writing: list[Staged] = []
         self.polled = polled
