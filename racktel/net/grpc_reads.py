@@ -23,7 +23,8 @@ WINDOW_OPTIONS = (
     ("grpc.http2.max_frame_size", _WINDOW_BYTES),
 )
 
-_LEAST_PLACES = 3
+_LEAST_PLACES = 3  # one fewer while that many reads could pass the memory limit
+_COPIES_IN_A_READ = 3
 _PLACES_SHARE = 8  # of the budget, in messages of the largest size
 # While others wait, a read may take this long: less on a connection that has yet to finish one.
 _PATIENCE_SECONDS, _STRANGER_PATIENCE_SECONDS = 5, 1
@@ -90,6 +91,9 @@ class MessageReader:
     def _has_place(self, read: _Read) -> bool:
         """The last place is for a connection that has shown that it sends, and holds no other."""
         free = max(BUDGET.pool.capacity // _PLACES_SHARE // self._largest, _LEAST_PLACES)
+        if (headroom := BUDGET.headroom) and free == _LEAST_PLACES:
+            if headroom.used + free * _COPIES_IN_A_READ * self._largest > headroom.limit:
+                free -= 1
         free -= len(self._reading)
         if free != 1:
             return free > 0
