@@ -30,6 +30,7 @@ from racktel.engine.loading import load_config, read_configs
 from racktel.exporters.prometheus import PrometheusExporter
 from racktel.formats import varints
 from racktel.formats.labels import Labeller, MappingSettings
+from racktel.formats.prometheus import line_plan
 from racktel.formats.prometheus import store as scraped
 from racktel.formats.prometheus.native import Natives
 from racktel.formats.prometheus.writer import Writer
@@ -240,9 +241,11 @@ def test_buckets_read_alike_however_protobuf_lets_them_be_written(counts):
 
 
 def test_a_scrape_of_exponential_histograms_is_compiled_once_they_come_again(monkeypatch):
-    compiled, compile_samples = [], scraped.compile_samples
+    compiled, compile_samples = [], line_plan.compile_samples
     monkeypatch.setattr(
-        scraped, "compile_samples", lambda *given: compiled.append(given) or compile_samples(*given)
+        line_plan,
+        "compile_samples",
+        lambda *given: compiled.append(given) or compile_samples(*given),
     )
     settings = Labeller(MappingSettings(), {}), Stats(logging.getLogger()), 300, 10**6
     store, requests = scraped.SeriesStore(*settings), list(exports(True, count=6, series=3))

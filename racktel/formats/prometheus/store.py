@@ -4,10 +4,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +15,16 @@ from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.component.senders import peer_of, sender_of
 from racktel.component.stats import Stats
-from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels, beside
+from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels
 from racktel.formats.prometheus import text
 from racktel.formats.prometheus.deltas import Deltas, SeenDeltas
-from racktel.formats.prometheus.exemplars import ExemplarPlan, Exemplars, count_left_out
+from racktel.formats.prometheus.exemplars import Exemplars
 from racktel.formats.prometheus.exposition import Exposition
+from racktel.formats.prometheus.line_plan import LinePlans, SampleLines
 from racktel.formats.prometheus.shares import Author, Shares
-from racktel.formats.samples import Compiled, compile_samples, info_layout
+from racktel.formats.samples import info_layout
 from racktel.model.batch import Batch
-from racktel.model.layout import Frame, Layout, PerLayout
+from racktel.model.layout import Frame, Layout
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.model.template import Indices, Words
@@ -35,7 +35,6 @@ from racktel.system.turns import Steps, finish
 _TEXT_PER_SERIES = 1024
 _LEAST_TEXT = 64 * 2**20
 _TABLES_PER_STEP = 200
-_FOLDING_PLAN_BYTES, _PLAN_BYTES_PER_SAMPLE = 64 * 2**20, 400
 _CLOCK_SLACK_NS = 10**9
 _COLUMNS: dict[str, Any] = {
     "id": np.int64,  # hash of the head and the type; rows are sorted by it
@@ -46,89 +45,6 @@ _COLUMNS: dict[str, Any] = {
     "time": np.uint64,
     "seen": np.float64,  # our own clock, for expiry; -inf once ended
 }
-
-
-class _Lines:
-    """Samples of one layout that take the same resource labels, as text."""
-
-    def __init__(self, compiled: Compiled, chosen: Indices, more_follow: bool) -> None:
-        samples = [compiled.samples[i] for i in chosen.tolist()]
-        heads = text.line_heads(samples, more_follow)
-        self.chosen = chosen
-        self.series = compiled.values.series[chosen]
-        # With the type, or a gauge x_count would be written into the row of a histogram x.
-        kinds = (sample.family.type for sample in samples)
-        self.ids = np.array([hash(pair) for pair in zip(heads, kinds, strict=True)], np.int64)
-        self.heads = np.fromiter(heads, object, len(heads))
-        self.families = np.fromiter((sample.family for sample in samples), object, len(heads))
-        self.delta = compiled.values.delta[chosen]
-        self.ended = compiled.values.ended[chosen]
-        self.plain = not (self.delta.any() or self.ended.any())
-
-
-class _Group(NamedTuple):
-    clashing: Labels  # names that the resource has too; the value is empty where it differs
-    occupied: tuple[str, ...]
-    variants: list[_Lines]
-
-
-class _Plan:
-    def __init__(self, layout: Layout, labeller: Labeller) -> None:
-        self.compiled = compile_samples(layout, labeller)
-        self._labeller = labeller
-        self._exemplars: ExemplarPlan | None = None
-        self._shared: BoundedCache[frozenset[str], set[tuple[str, str]]] = BoundedCache(16)
-        self._groups: BoundedCache[tuple[frozenset[str], Labels], list[_Group]] = BoundedCache(32)
-
-    @property
-    def weight(self) -> int:
-        """About its bytes. One line of each point stands for that point's others."""
-        samples, owners = self.compiled.samples, self.compiled.values.series
-        _, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
-        sizes = [len(str(samples[first][1:])) for first in firsts.tolist()]
-        return int(counts @ np.array(sizes, np.intp)) + _PLAN_BYTES_PER_SAMPLE * len(samples)
-
-    def exemplars(self, layout: Layout, rests: Sequence[bytes], stats: Stats) -> list[Exemplars]:
-        if self._exemplars is None:
-            owners = self.compiled.values.series
-            self._exemplars = ExemplarPlan(layout, owners, self._labeller, folded=True)
-        return list(self._exemplars.read(rests, partial(count_left_out, stats)))
-
-    def groups(self, resource: ResourceLabels) -> Iterator[tuple[Labels, _Lines]]:
-        names = resource.names
-        shared = self._shared.get(names)
-        if shared is None:
-            pairs = (pair for sample in self.compiled.samples for pair in sample.labels)
-            shared = self._shared.put(names, {pair for pair in pairs if pair[0] in names})
-        key = names, tuple(pair for pair in resource.labels if pair in shared) if shared else ()
-        groups = self._groups.get(key)
-        if groups is None:
-            groups = self._groups.put(key, list(self._partition(*key, bool(shared))))
-        for clashing, occupied, variants in groups:
-            labels = beside(resource.labels, clashing, occupied) if clashing else resource.labels
-            yield labels, variants[0 if labels else 1]
-
-    def _partition(self, names: frozenset[str], equal: Labels, clash: bool) -> Iterator[_Group]:
-        """By the resource labels that samples take. A repeated series falls into later groups.
-
-        Only whether a value equals the resource's matters, so points that name a thousand other
-        hosts are one group and not a thousand.
-        """
-        groups: dict[tuple[int, Labels, tuple[str, ...]], list[int]] = {}
-        turns: dict[tuple[str, Labels], int] = {}
-        for index, (_, name, labels) in enumerate(self.compiled.samples):
-            turn = turns[name, labels] = turns.get((name, labels), -1) + 1
-            clashing: Labels = ()
-            occupied: tuple[str, ...] = ()
-            if clash:
-                clashing = tuple((n, v if (n, v) in equal else "") for n, v in labels if n in names)
-                occupied = tuple(n for n, _ in labels if n.startswith("resource_"))
-            groups.setdefault((turn, clashing, occupied), []).append(index)
-        for (_, clashing, occupied), indices in groups.items():
-            # Whether any resource label is left can depend on the values only if all clash.
-            endings = (True, False) if len(clashing) == len(names) else (True,)
-            chosen = np.array(indices, np.intp)
-            yield _Group(clashing, occupied, [_Lines(self.compiled, chosen, e) for e in endings])
 
 
 class _Table:
@@ -143,7 +59,7 @@ class _Table:
         self.columns: dict[str, NDArray[Any]] = {n: np.empty(0, t) for n, t in _COLUMNS.items()}
         if with_exemplars:
             self.columns["exemplar"] = np.empty(0, object)  # the end of its line
-        self.rows: WeakKeyDictionary[_Lines, Indices] = WeakKeyDictionary()
+        self.rows: WeakKeyDictionary[SampleLines, Indices] = WeakKeyDictionary()
         self.longest_line = 0
 
     def __len__(self) -> int:
@@ -152,7 +68,7 @@ class _Table:
     def text_size(self, heads: NDArray[Any]) -> int:
         return sum(map(len, heads.tolist())) + len(heads) * len(self.middle)
 
-    def find(self, lines: _Lines) -> Indices:
+    def find(self, lines: SampleLines) -> Indices:
         """The row of each line, or -1."""
         ids = self.columns["id"]
         if not len(ids):
@@ -160,7 +76,7 @@ class _Table:
         rows = np.minimum(np.searchsorted(ids, lines.ids), len(ids) - 1)
         return np.where(ids[rows] == lines.ids, rows, -1)
 
-    def insert(self, lines: _Lines, new: Indices, births: int) -> None:
+    def insert(self, lines: SampleLines, new: Indices, births: int) -> None:
         order = np.argsort(lines.ids[new])
         new = new[order]
         places = np.searchsorted(self.columns["id"], lines.ids[new])
@@ -241,11 +157,7 @@ class SeriesStore:
         self._expiry = expiry
         self._series = Shares(max_series)
         self._text = Shares(max(max_series * _TEXT_PER_SERIES, _LEAST_TEXT))
-        self._plans = PerLayout(lambda layout: _Plan(layout, labeller))
-        # A folded histogram has many rows, and its plan is several times their size. So such plans
-        # are kept only for layouts that come again, and within a bound.
-        self._folding_plans: BoundedCache[Layout, _Plan] = BoundedCache(_FOLDING_PLAN_BYTES)
-        self._folded_before: WeakSet[Layout] = WeakSet()
+        self._plans = LinePlans(labeller)
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
@@ -289,7 +201,7 @@ class SeriesStore:
     ) -> dict[tuple[str, str], int]:
         """Returns the number of points lost, by reason and explanation."""
         layout, lost = frame.layout, Counter[tuple[str, str]]()
-        plan = self._plan_for(layout)
+        plan = self._plans.of(layout)
         if unusable := plan.compiled.unusable:
             why = "they have no Prometheus name, too much text, or buckets that misfit their bounds"
             lost["untranslatable", why] = unusable
@@ -316,23 +228,11 @@ class SeriesStore:
                 table.note_exemplars(rows, found.among(lines.chosen))
         return lost
 
-    def _plan_for(self, layout: Layout) -> _Plan:
-        if not layout.can_recur:
-            return _Plan(layout, self._labeller)
-        if not layout.has_exponentials:
-            return self._plans(layout)
-        if (plan := self._folding_plans.get(layout)) is None:
-            plan = _Plan(layout, self._labeller)
-            if layout in self._folded_before:
-                self._folding_plans.put(layout, plan, plan.weight)
-            self._folded_before.add(layout)
-        return plan
-
     def _write(
         self,
         table: _Table,
         rows: Indices,
-        lines: _Lines,
+        lines: SampleLines,
         usable: Any,
         values: NDArray[np.float64],
         frame: Frame,
@@ -372,7 +272,7 @@ class SeriesStore:
         self,
         labels: Labels,
         table: _Table,
-        lines: _Lines,
+        lines: SampleLines,
         arrival: _Arrival,
         lost: Counter[tuple[str, str]],
     ) -> Indices:
