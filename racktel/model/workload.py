@@ -46,15 +46,18 @@ class Workload:
     work: int = 0
     kept: int = 0  # the part of `work` whose memory outlasts its step
     kept_as_points: int = 0  # the same if no exporter takes its distributions apart
-    is_new: bool = True  # no pipeline has compiled it yet
     cuts: list[tuple[Selection, int]] = field(default_factory=list)
     resources: set[int] = field(default_factory=set)  # hashes of those that it has passed with
+
+    @property
+    def is_new(self) -> bool:
+        """No pipeline has compiled it yet."""
+        return not self.resources
 
     def note_passed(self, resource: Resource) -> None:
         if len(self.resources) >= _MOST_RESOURCES:
             self.resources.clear()
         self.resources.add(hash(resource))
-        self.is_new = False
 
 
 class Grain(NamedTuple):

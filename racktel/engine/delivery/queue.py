@@ -77,7 +77,6 @@ class MemoryQueue:
         self._full = f"the queue of `{exporter.id}` is full"
         self._stats = exporter.stats
         self.capacity_bytes = self._settings.max_bytes or DEFAULT_MAX_BYTES
-        self._little_bytes = self.capacity_bytes * NEARLY_EMPTY // WHOLE
         self._entries: OrderedDict[Entry, None] = OrderedDict()
         self._awaited: dict[Receipt, Entry] = {}
         self._arrived = asyncio.Event()
@@ -141,11 +140,8 @@ class MemoryQueue:
         """Queue for a waiting sender. Cancelling the receipt takes the batch back."""
         receipt: Receipt = asyncio.get_running_loop().create_future()
         entry = self._awaited[receipt] = self._append(batch, receipt)
-        is_counted = self.bytes + ENTRY_OVERHEAD * len(self._entries) > self._little_bytes
-        if self._settings.queue_size:
-            is_counted = self._fill > NEARLY_EMPTY
         self._polled_shares.note_company()
-        if owners := self._shares.take(batch, is_counted):
+        if owners := self._shares.take(batch, self._fill > NEARLY_EMPTY):
             self._senders_weight += self._charge(entry, owners)
         receipt.add_done_callback(self._take_back)
         return receipt

@@ -278,7 +278,7 @@ def _selecting(sender: Sender, slices: list[Batch]) -> Steps[Batch]:
 async def _offer_together(passed: dict[Sender, list[Batch]], claim: Claim) -> None:
     for sender, slices in passed.items():
         if _is_whole(sender, slices):
-            sender.offer_selected(sender.select(slices[0]))
+            sender.offer(slices[0])
         else:
             sender.offer_selected(await claim.run(_selecting(sender, slices)))
 
