@@ -166,8 +166,8 @@ def show(
                 break
             line = f"{found.name}  {_when(payload.time_ns)}  {kind}  {payload.items:,} items"
             if form == "text":
-                note = payload.note.decode(errors="replace") if payload.intact else "DAMAGED"
-                click.echo(_printable(f"{line}  {note}".rstrip()))
+                why = "" if kind.endswith("costly") else payload.note.decode(errors="replace")
+                click.echo(_printable(f"{line}  {why if payload.intact else 'DAMAGED'}".rstrip()))
                 continue
             try:
                 click.echo(to_json(unpack(found.signal, payload).message()))

@@ -176,7 +176,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
             except (RacktelError, OSError) as error:
                 self.log.warning("%s", describe(error))
                 continue
-            if batches := files.acknowledged.waiting.batches + files.polled.waiting.batches:
+            if batches := files.waiting.batches:
                 self.log.warning(
                     "%d batches wait in %s, but no pipeline has the exporter `%s` for %s; "
                     "restore it, or see `racktel queue --help`",

@@ -105,7 +105,7 @@ async def test_a_backlog_is_compressed_and_not_kept_in_memory(tmp_path):
         for text in texts:
             await router.deliver(logs(text), 30)
         assert destination.sender.queue.bytes == stored_bytes(tmp_path) < 100_000
-        assert sum(lane.window_memory for lane in destination.sender.queue._lanes) < 10 * 2**20
+        assert max(lane.window_memory for lane in destination.sender.queue._lanes) < 10 * 2**20
         assert await drained(destination) == texts
 
 
@@ -175,7 +175,9 @@ async def test_a_batch_in_flight_is_not_counted_as_dropped_if_it_arrives(tmp_pat
     async with queue_in(tmp_path, queue_size=3) as (router, destination):
         destination.open.clear()
         router.offer(logs("0"))
-        await until(lambda: any(e.sending for e in destination.sender.queue._polled.window))
+        await until(
+            lambda: any(e.sending for e in destination.sender.queue._polled.ordinary.window)
+        )
         for text in "123456":
             router.offer(logs(text))
         await until(lambda: dropped(destination) == {"queue_full": 3})

@@ -7,7 +7,8 @@ from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import lane, overtaking
+from racktel.engine.delivery import costly_senders, lane, overtaking
+from racktel.engine.delivery.inspection import find_queues
 from racktel.errors import TryAgain
 from racktel.model.batch import Batch
 from racktel.model.points import points
@@ -60,6 +61,31 @@ async def test_a_neighbour_passes_a_backlog_that_cannot_move(tmp_path, consumers
         assert (to.got["greedy", 119], to.got["good", 0]) == ([*range(2, 12)], [*range(12)])
 
 
+class Choking(Distant):
+    """It asks for a long rest after the bad host's first request, or never answers the second."""
+
+    asked = 0
+
+    async def send(self, batch):
+        if any(one.resource["host.name"] == "greedy" for one in points(batch)):
+            self.asked += 1
+            if self.asked == 1:
+                raise TryAgain("not that sender", self.rest)
+            await asyncio.Event().wait()
+        await super().send(batch)
+
+
+@pytest.mark.parametrize(("rest", "asked"), [(300, 1), (0, 2)])
+async def test_a_neighbour_waits_for_neither_a_costly_retry_nor_its_answer(tmp_path, rest, asked):
+    async with sending(Choking, folder=tmp_path, num_consumers=2) as (router, to):
+        to.rest = rest
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        await until(lambda: to.asked == asked)
+        await router.deliver(tick("good", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [0])
+        assert to.asked == asked and to.stats.errors["send_failed"] == 1
+
+
 async def test_the_pause_between_small_requests_uses_up_no_turn(tmp_path):
     async with sending(Short, folder=tmp_path) as (router, to):
         await router.deliver(tick("greedy", 0, MANY), 60)
@@ -97,29 +123,70 @@ async def test_what_may_be_a_repeat_shares_no_request_with_newer_data(tmp_path):
         assert to.sizes == [2, 3]
 
 
-async def test_what_has_passed_is_noted_without_a_stop(tmp_path):
+async def test_what_has_passed_takes_no_room_and_is_not_listed(tmp_path):
+    async with sending(Short, folder=tmp_path, max_bytes="1MiB") as (router, to):
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        for value in range(120):  # together, about twice the queue
+            noise = random.Random(value).randbytes(16_000).hex()
+            await router.deliver(tick("good", value, [0], scope=noise), 60)
+            await until(lambda: len(to.sender.queue) <= 5)
+        await until(lambda: to.got["good", 0] == [*range(120)])
+    assert [queue.summary()["items"] for queue in find_queues(tmp_path)] == [len(MANY)]
+
+
+async def test_a_long_outages_backlog_passes_the_flood_also_after_a_kill(tmp_path):
     async with sending(Short, folder=tmp_path / "running") as (router, to):
+        to.failure_rate = 1
+        for value in range(200):
+            await router.deliver(tick("greedy", value, MANY), 60)
+            await router.deliver(tick("good", value, [0]), 60)
+        shutil.copytree(tmp_path / "running/test", tmp_path / "killed/test")
+    async with sending(Short, folder=tmp_path / "killed") as (router, to):
+        await router.deliver(tick("greedy", 200, [119]), 60)  # small, but it must not pass its own
+        await router.deliver(tick("good", 200, [0]), 60)
+        await until(lambda: to.got["good", 0] == [*range(201)])
+        to.refuses = False
+        await until(lambda: not to.sender.queue)
+        assert to.got["greedy", 119] == [*range(201)]
+
+
+@pytest.mark.parametrize("fault", ["altered", "cut", "deleted"])
+async def test_without_its_list_of_costly_senders_a_queue_keeps_their_order(tmp_path, fault):
+    async with sending(Short, folder=tmp_path) as (router, to):
         await flood_and_neighbour(router, to)
-        queue = to.sender.queue
-        await until(lambda: not queue._acknowledged.passed.is_unsaved)
-        await queue._call(shutil.copytree, queue._files.acknowledged.folder, tmp_path / "copy")
-    folder = queue._files.acknowledged.folder
-    shutil.rmtree(folder)
-    (tmp_path / "copy").rename(folder)
-    assert await sent_after_a_start(tmp_path / "running") == ([*range(2, 12)], [])
+    (path,) = tmp_path.rglob("senders")
+    own = path.read_bytes()
+    path.unlink()
+    if fault != "deleted":
+        path.write_bytes({"altered": own[:2] + b"\xff" * 4 + own[6:], "cut": own[:-1]}[fault])
+    async with sending(folder=tmp_path) as (router, to):
+        await router.deliver(tick("greedy", 12, [119]), 60)
+        await until(lambda: not to.sender.queue)
+        assert to.got["greedy", 119] == [*range(2, 13)]
 
 
-@pytest.mark.parametrize("fault", ["altered", "cut", "of another log"])
-async def test_a_wrong_note_of_what_has_passed_loses_nothing(tmp_path, fault):
-    notes = []
-    for name in "ab":
-        async with sending(Short, folder=tmp_path / name) as (router, to):
-            await flood_and_neighbour(router, to)
-        notes += (tmp_path / name).rglob("passed")
-    other, own = (one.read_bytes() for one in notes)
-    wrong = {"altered": own[:17] + b"\xff" + own[18:], "cut": own[:-1], "of another log": other}
-    notes[1].write_bytes(wrong[fault])
-    assert await sent_after_a_start(tmp_path / "b") == ([*range(2, 12)], [*range(2, 12)])
+async def test_a_known_sender_passes_one_that_invents_more_names_than_are_listed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(costly_senders, "_MOST_LISTED", 3)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await flood_and_neighbour(router, to)
+        for number in range(10):
+            await router.deliver(tick(f"invented-{number}", 0, MANY), 60)
+        await router.deliver(tick("invented-9", 1, [0]), 60)
+        await router.deliver(tick("good", 12, [0]), 60)
+        await until(lambda: to.got["good", 0] == [*range(13)])
+        to.refuses = False
+        await until(lambda: not to.sender.queue)
+        assert to.got["invented-9", 0] == [0, 1]
+
+
+async def test_a_new_sender_is_not_costly_for_a_new_flooder_at_its_address(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        await router.deliver(tick("good", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [0])
 
 
 async def test_a_scraped_target_passes_a_costly_one(tmp_path, monkeypatch):
@@ -134,10 +201,10 @@ async def test_nothing_passes_a_reading_that_a_full_disk_left_in_memory(tmp_path
     async with sending(Short, folder=tmp_path) as (router, to):
         queue = to.sender.queue
         router.offer(Batch.join([tick("greedy", 0, [0]), tick("good", 0, [0])]))
-        queue._polled.bypass_disk()
+        queue._polled.ordinary.bypass_disk()
         await router.deliver(tick("greedy", 1, MANY), 60)
         router.offer(tick("good", 1, [0]))
-        await until(lambda: len(queue._polled.window) == 2 or to.got)
+        await until(lambda: len(queue._polled.ordinary.window) == 2 or to.got)
         failures = to.stats.errors["send_failed"]
         await until(lambda: to.stats.errors["send_failed"] > failures + 2)
         to.refuses = False
@@ -148,7 +215,7 @@ async def test_nothing_passes_a_reading_that_a_full_disk_left_in_memory(tmp_path
 @pytest.mark.parametrize("seed", range(8))
 async def test_in_any_mix_each_series_arrives_once_and_in_order(tmp_path, seed, monkeypatch):
     rng, sent = random.Random(seed), defaultdict(list)
-    monkeypatch.setattr(overtaking, "_MOST_MEMORY", rng.choice([3000, 2**20]))
+    monkeypatch.setattr(costly_senders, "_MOST_LISTED", rng.choice([1, 100]))
     queue = {"num_consumers": rng.choice([1, 2, 5]), "batch": {"max_size": 400}}
     async with sending(folder=tmp_path, **queue) as (router, to):
         to.failure_rate = 0.15

@@ -142,13 +142,13 @@ async def test_requests_grow_again_at_a_destination_that_is_always_slow(tmp_path
     async with sending(folder=tmp_path) as (_, to):
         sender, timeout = to.sender, to.settings.timeout
         sent = [Entry(tick("n1", 0), None)]
-        sender._adapt_size(sent, TimeoutError(), timeout)
-        least = sender._timely_bytes
-        sender._adapt_size(sent, None, 0.9 * timeout)
-        assert sender._timely_bytes == least < to.settings.max_request_bytes
+        sender._adapt_size(sent, False, TimeoutError(), timeout)
+        least = sender._timely_bytes[False]
+        sender._adapt_size(sent, False, None, 0.9 * timeout)
+        assert sender._timely_bytes[False] == least < to.settings.max_request_bytes
         for _ in range(50):
-            sender._adapt_size(sent, None, timeout / 3)
-        assert sender._timely_bytes >= to.settings.max_request_bytes
+            sender._adapt_size(sent, False, None, timeout / 3)
+        assert sender._timely_bytes[False] >= to.settings.max_request_bytes
 
 
 async def test_a_hosts_own_scopes_are_not_cut_and_its_logs_stay_in_order():

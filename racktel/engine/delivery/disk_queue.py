@@ -5,7 +5,7 @@ import contextlib
 import heapq
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from operator import attrgetter, gt
@@ -13,7 +13,15 @@ from typing import Any, TypeVar, cast
 
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
-from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored, pack, unpacking
+from racktel.engine.delivery.lane import (
+    WINDOW_BYTES,
+    Lane,
+    LanePair,
+    Staged,
+    Stored,
+    pack,
+    unpacking,
+)
 from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
@@ -28,12 +36,11 @@ from racktel.system.turns import in_turns
 
 T = TypeVar("T")
 
-MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each lane, while the disk is slow or full
+MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each kind of data, while the disk is slow or full
 # Polled data waits this long, or for this much, so that a tick's polls share a sync and a request.
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
-_REST_PER_STRETCH = 5e-5  # so that noting what has passed takes 2% of a core at most
 _DISK_RETRY_SECONDS = 1.0
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
@@ -57,6 +64,7 @@ class DiskQueue:
         self._arrived = asyncio.Event()
         self._write_timer: asyncio.TimerHandle | None = None
         self._write_due = math.inf
+        self._costly_rest: asyncio.TimerHandle | None = None
         self._disk_retry_at = 0.0
         self.disk_error = ""
         self._shares, self._polled_shares = SenderShares(), PolledShares(self._stats)
@@ -67,7 +75,10 @@ class DiskQueue:
         return sum(lane.batches for lane in self._lanes)
 
     def __contains__(self, entry: Entry) -> bool:
-        return isinstance(entry, Stored) and any(entry in lane for lane in self._lanes)
+        return isinstance(entry, Stored) and entry in self._lane_of(entry).window
+
+    def _lane_of(self, entry: Entry) -> Lane:
+        return self._pairs[entry.polled].lanes[entry.is_costly]
 
     @property
     def bytes(self) -> int:
@@ -98,17 +109,16 @@ class DiskQueue:
             self._stats.error("queue_damaged", f"the queue in {folder} was damaged")
         # Each lane's oldest segment, of up to twice the usual size, is partly delivered.
         self._bound = Mark(
-            capacity - 4 * segment_size(capacity),
+            capacity - 8 * segment_size(capacity),
             settings.sizer == "requests" and settings.queue_size or 2**63,
             settings.sizer == "items" and settings.queue_size or 2**63,
         )
-        self._acknowledged, self._polled = self._lanes = tuple(
-            Lane(log, self._signal, self._stats, log is self._files.polled, self._bound)
-            for log in (self._files.acknowledged, self._files.polled)
+        self._acknowledged, self._polled = self._pairs = tuple(
+            LanePair(logs, self._signal, self._stats, logs is self._files.polled, self._bound)
+            for logs in (self._files.acknowledged, self._files.polled)
         )
-        for lane in self._lanes:
-            lane.backlog.restore(lane.log.read_holders(), lane.log.tail.offset)
-        self.overtaking = Overtaking(self._lanes, self._shares.is_known)
+        self._lanes = *self._acknowledged.lanes, *self._polled.lanes
+        self._overtaking = Overtaking(self._pairs, self._shares)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -128,7 +138,7 @@ class DiskQueue:
             lost = sum(entry.unsent_items for entry in lane.window if not entry.on_disk)
             if lost := lost + lane.staged_extent.items:
                 self._stats.drop("shutdown", self._signal, lost, self.disk_error)
-            if lane.holdings:
+            if lane.release_holdings() and lane.batches:
                 await self._call(lane.log.write_holders, lane.backlog.encode())
             await self._call(lane.log.finish, lane.head)
         await self._call(self._files.dead.finish, Mark())
@@ -144,23 +154,23 @@ class DiskQueue:
             raise TryAgain("the collector is starting or shutting down", 1)
         if self.disk_error and time.monotonic() < self._disk_retry_at:
             raise self._disk_refusal()
-        lane = self._acknowledged
-        if lane.staged_holdings or lane.staged_memory > MAX_STAGED_BYTES:
+        pair = self._acknowledged
+        if pair.ordinary.staged_holdings or pair.staged_memory > MAX_STAGED_BYTES:
             self._check_staging(batches)
-        if not (held := lane.held).batches:
+        if not (held := pair.held).batches:
             return  # or a batch above the bound could never pass
         new, taken = _extent(batches), self._taken(held, batches)
-        if holdings := lane.holdings:
+        if holdings := pair.holdings:
             self._shares.check(batches, self._room(holdings, new, taken), self._full)
         if any(map(gt, taken.plus(new), self._bound)):
             raise QueueFull(self._full, 1)
 
     def _check_staging(self, batches: list[Batch]) -> None:
-        lane, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
-        if (free := MAX_STAGED_BYTES - lane.staged_memory) < 0:
+        pair, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
+        if (free := MAX_STAGED_BYTES - pair.staged_memory) < 0:
             raise TryAgain(slow, 1)
         try:
-            self._shares.check(batches, Room(lane.staged_holdings, 0, free), slow)
+            self._shares.check(batches, Room(pair.ordinary.staged_holdings, 0, free), slow)
         except QueueFull:
             raise TryAgain(slow, 1) from None  # it passes, so nothing may be dropped for it
 
@@ -182,11 +192,11 @@ class DiskQueue:
 
     def divide(self, batch: Batch) -> tuple[Batch, Batch]:
         """What there is room for, sender by sender, and the rest."""
-        lane = self._acknowledged
-        room = self._room(lane.holdings, _extent([batch]), self._taken(lane.held, [batch]))
+        pair = self._acknowledged
+        room = self._room(pair.holdings, _extent([batch]), self._taken(pair.held, [batch]))
         kept, lost = self._shares.divide(batch, room)
         if kept.items and not any(
-            map(gt, self._taken(lane.held, [kept]).plus(_extent([kept])), self._bound)
+            map(gt, self._taken(pair.held, [kept]).plus(_extent([kept])), self._bound)
         ):
             return kept, lost
         return batch.with_parts(()), batch
@@ -196,45 +206,46 @@ class DiskQueue:
 
     def submit(self, batch: Batch) -> Receipt:
         """Cancelling the receipt takes the batch back, unless it is already being written."""
-        receipt: Receipt = asyncio.get_running_loop().create_future()
-        lane, left = self._acknowledged, batch.items
-        for sorted_batch, overtakes in self.overtaking.sort(lane, batch):
-            for one in _decodable(sorted_batch):
-                left -= one.items
-                self._stage(one, None if left else receipt, lane.round if overtakes else 0)
+        receipts = []
+        for lane, own, note in self._overtaking.sort(self._acknowledged, batch):
+            receipts.append(asyncio.get_running_loop().create_future())
+            *leading, last = _decodable(own)
+            for one in leading:
+                self._stage(lane, one, note, None)
+            self._stage(lane, last, note, receipts[-1])
         self._to_write.set()
-        return receipt
+        return receipts[0] if len(receipts) == 1 else _joint(receipts)
 
-    def _stage(self, batch: Batch, receipt: Receipt | None, overtakes_in: int) -> None:
-        lane, payload = self._acknowledged, pack(batch)
-        is_crowded = lane.staged_memory > MAX_STAGED_BYTES // 16
-        owners = self._shares.take(batch, is_crowded or not lane.is_nearly_empty(payload))
-        lane.stage(Staged(batch, payload, receipt, owners, overtakes_in))
+    def _stage(self, lane: Lane, batch: Batch, note: str, receipt: Receipt | None) -> None:
+        pair, payload = self._acknowledged, pack(batch, note)
+        is_crowded = pair.staged_memory > MAX_STAGED_BYTES // 16
+        owners = self._shares.take(batch, is_crowded or not pair.is_nearly_empty(payload))
+        lane.stage(Staged(batch, payload, receipt, owners))
 
     def offer(self, batch: Batch) -> None:
         if self._closing or not self._lanes:
             self._stats.drop("shutdown", self._signal, batch.items, "the queue is closed")
             return
-        lane = self._polled
-        while lane.staged_memory > MAX_STAGED_BYTES:
-            lane.shed(self.disk_error or "the disk is too slow")
-        for sorted_batch, overtakes in self.overtaking.sort(lane, batch):
-            for one in _decodable(sorted_batch):
-                self._stage_polled(one, lane.round if overtakes else 0)
-        if lane.staged_memory >= _GATHER_BYTES:
+        pair = self._polled
+        while pair.staged_memory > MAX_STAGED_BYTES:
+            pair.shed(self.disk_error or "the disk is too slow")
+        for lane, own, note in self._overtaking.sort(pair, batch):
+            for one in _decodable(own):
+                self._stage_polled(lane, one, note)
+        if pair.staged_memory >= _GATHER_BYTES:
             self._to_write.set()
         else:
             self._write_soon(_GATHER_SECONDS)
 
-    def _stage_polled(self, batch: Batch, overtakes_in: int) -> None:
-        lane, payload = self._polled, pack(batch)
-        if (owners := self._polled_shares.owners(batch)) and lane.held.batches:
-            room = self._room(lane.holdings, payload.extent, self._acknowledged.held)
+    def _stage_polled(self, lane: Lane, batch: Batch, note: str) -> None:
+        pair, payload = self._polled, pack(batch, note)
+        if (owners := self._polled_shares.owners(batch)) and pair.held.batches:
+            room = self._room(pair.holdings, payload.extent, self._acknowledged.held)
             if (kept := self._polled_shares.keep(batch, owners, room)) is not batch:
                 if not kept.items:
                     return
-                batch, payload, owners = kept, pack(kept), self._polled_shares.owners(kept)
-        lane.stage(Staged(batch, payload, None, owners, overtakes_in))
+                batch, payload, owners = kept, pack(kept, note), self._polled_shares.owners(kept)
+        lane.stage(Staged(batch, payload, None, owners))
 
     async def _write_until_closed(self) -> None:
         last = False
@@ -244,12 +255,13 @@ class DiskQueue:
             self._cancel_timer()
             last = self._closing
             for lane in self._lanes:
+                if lane.is_costly and not (lane.staged or lane.log.head < lane.log.tail):
+                    continue
                 try:
                     await self._make_room()
                     await self._write(lane)
                 except Exception as error:
                     self._disk_failed(lane, error)
-                await self._save_passed(lane)
             self._arrived.set()
             if self.disk_error and not last:
                 await self._check_disk()
@@ -257,7 +269,10 @@ class DiskQueue:
     async def _write(self, lane: Lane) -> None:
         if not lane.staged and lane.log.head < lane.head:
             await self._call(lane.log.release, lane.head)
-        left = len(lane.staged)  # no more, or a busy lane would starve the other
+            if lane.is_costly:
+                with contextlib.suppress(OSError):  # a full disk must drain
+                    await self._save_senders(lane)
+        left = len(lane.staged)  # no more, or a busy lane would starve the others
         while left > 0 and lane.staged:
             taken = lane.unstage_group()
             left -= len(taken)
@@ -266,15 +281,12 @@ class DiskQueue:
         if lane.backlog.is_worth_saving:
             await self._call(lane.log.write_holders, lane.backlog.encode())
 
-    async def _save_passed(self, lane: Lane) -> None:
-        if not lane.passed.is_unsaved:
-            return
-        if (early := lane.save_passed_at - time.monotonic()) > 0 and not self._closing:
-            self._write_soon(early)
-            return
-        content = lane.passed.encode(lane.log.head.offset)
-        lane.save_passed_at = time.monotonic() + len(lane.passed) * _REST_PER_STRETCH
-        await self._call(lane.log.write_passed, content)
+    async def _save_senders(self, lane: Lane) -> None:
+        senders = self._pairs[lane.polled].senders
+        senders.forget_before(lane.head.offset)
+        if senders.saved != (changes := senders.changes):
+            await self._call(lane.log.write_senders, senders.encode())
+            senders.saved = changes
 
     async def _check_disk(self) -> None:
         """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
@@ -289,6 +301,8 @@ class DiskQueue:
         payloads = [one.payload for one in group]
         lane.writing(group)
         try:
+            if lane.is_costly:
+                await self._save_senders(lane)
             records = await self._call(lane.log.append_and_release, payloads, lane.head)
         except Exception:
             later = [lane.unstage() for _ in range(len(lane.staged))]
@@ -313,7 +327,6 @@ class DiskQueue:
         self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
         self._stats.error("disk_failed", f"cannot write in {lane.log.folder}: {self.disk_error}")
         self._refuse_staged(lane, self._disk_refusal())
-        self.overtaking.stop()
         lane.bypass_disk()
         self._write_soon(_DISK_RETRY_SECONDS)
 
@@ -328,15 +341,17 @@ class DiskQueue:
 
     async def _make_room(self) -> None:
         """Past the bound the oldest polled data goes. Acknowledged data never does."""
-        lane = self._polled
-        if not (lane.staged or lane.head < lane.log.tail) or max(excess := self._excess()) <= 0:
+        if not self._polled.held.batches or max(self._excess()) <= 0:
             return
-        if lane.head < lane.log.tail:
-            lane.give_up_before(await self._call(lane.log.mark_after, lane.head, excess), *_FULL)
-        if lane.head == lane.log.tail:
+        lanes = sorted(self._polled.lanes, key=attrgetter("held"), reverse=True)
+        for lane in lanes:
+            if lane.head < lane.log.tail and max(excess := self._excess()) > 0:
+                floor = await self._call(lane.log.mark_after, lane.head, excess)
+                lane.give_up_before(floor, *_FULL)
+        if all(lane.head == lane.log.tail for lane in lanes):
             keep = 0 if self._acknowledged.held.batches else 1
-            while len(lane.staged) > keep and max(self._excess()) > 0:
-                lane.shed(_FULL[1])
+            while sum(len(lane.staged) for lane in lanes) > keep and max(self._excess()) > 0:
+                self._polled.shed(_FULL[1])
 
     def _write_soon(self, delay: float) -> None:
         if (due := time.monotonic() + delay) < self._write_due:
@@ -350,28 +365,55 @@ class DiskQueue:
         self._write_timer, self._write_due = None, math.inf
 
     async def oldest(self, max_bytes: int, max_items: int = 0) -> list[Entry]:
-        """Wait for entries and return those that fit one request, or the first. They stay."""
+        """Wait for entries and return those that fit one request, or the first. They stay.
+
+        They are costly ones only if no others wait.
+        """
         while True:
             self._arrived.clear()
             for lane in self._lanes:
-                lane.sweep()
-                await self._fill(lane, min(max_bytes, _MAX_READ_AHEAD), max_items)
-            if self.disk_error:
-                self.overtaking.stop()
-                self._polled.bypass_disk()
-            first, second = (lane.window for lane in self._lanes)
-            if first and second:
-                merged = heapq.merge(first, second, key=attrgetter("time_ns"))
-                return self._of_one_run(first_request(merged, max_bytes, max_items))
-            if first or second:
-                return self._of_one_run(first_request(first or second, max_bytes, max_items))
+                if lane.window or lane.has_unread:
+                    lane.sweep()
+                    await self._fill(lane, min(max_bytes, _MAX_READ_AHEAD), max_items)
+            for lane in self._polled.lanes if self.disk_error else ():
+                lane.bypass_disk()
+            ordinary = _by_age(self._acknowledged.ordinary, self._polled.ordinary)
+            if entries := first_request(ordinary, max_bytes, max_items):
+                return self._of_one_run(entries)
+            if entries := self.oldest_costly(max_bytes, max_items):
+                return entries
             await self._arrived.wait()
+
+    @property
+    def has_costly(self) -> bool:
+        return self._overtaking.is_on
+
+    def oldest_costly(self, max_bytes: int, max_items: int) -> list[Entry]:
+        """Those that may go now, if any."""
+        if self._costly_rest:
+            return []
+        costly = _by_age(self._acknowledged.costly, self._polled.costly)
+        due = takewhile(self._overtaking.is_due, costly)
+        return self._of_one_run(first_request(due, max_bytes, max_items))
+
+    def rest_costly(self, seconds: float) -> None:
+        """None of them is offered for that long."""
+
+        def end() -> None:
+            self._costly_rest = None
+            self._arrived.set()
+
+        self._costly_rest = asyncio.get_running_loop().call_later(seconds, end)
+
+    @property
+    def is_costly_resting(self) -> bool:
+        return self._costly_rest is not None
 
     def _of_one_run(self, entries: list[Entry]) -> list[Entry]:
         """What was here at the start may be a repeat, for which a store may refuse a request."""
 
         def is_old(entry: Entry) -> bool:
-            return cast(Stored, entry).start.offset < self._lanes[entry.polled].opened_at
+            return cast(Stored, entry).start.offset < self._lane_of(entry).opened_at
 
         return [*takewhile(is_old, entries)] or entries
 
@@ -391,7 +433,7 @@ class DiskQueue:
 
     def remove(self, entry: Entry) -> None:
         assert isinstance(entry, Stored)
-        self._lanes[entry.polled].remove(entry)
+        self._lane_of(entry).remove(entry)
         self._write_soon(_POLLED_RELEASE_DELAY if entry.polled else _RELEASE_DELAY)
 
     def entries(self) -> list[Entry]:
@@ -426,6 +468,30 @@ class DiskQueue:
             deletions.append(self._call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
+
+
+def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:
+    if first.window and second.window:
+        return heapq.merge(first.window, second.window, key=attrgetter("time_ns"))
+    return first.window or second.window
+
+
+def _joint(receipts: list[Receipt]) -> Receipt:
+    joint: Receipt = asyncio.get_running_loop().create_future()
+    every = asyncio.gather(*receipts)
+
+    def answer(_: object) -> None:
+        error = every.exception()
+        if joint.done():
+            return
+        if error:
+            joint.set_exception(error)
+        else:
+            joint.set_result(None)
+
+    every.add_done_callback(answer)
+    joint.add_done_callback(lambda _: every.cancel())
+    return joint
 
 
 def _extent(batches: list[Batch]) -> Mark:

@@ -45,7 +45,7 @@ class FoundQueue:
                 problems.append(f"{what} in {log.folder} are damaged or missing")
             elif log.read_ledger() is None:
                 problems += log.problems
-        waiting = files.acknowledged.waiting.plus(files.polled.waiting)
+        waiting = files.waiting
         return {
             "name": self.name,
             "folder": str(self.folder),
@@ -99,8 +99,7 @@ def _payloads(log: SegmentLog) -> Iterator[tuple[str, Payload]]:
 
 
 def _waiting(files: QueueFiles) -> Iterator[tuple[str, Payload]]:
-    lanes = _payloads(files.acknowledged), _payloads(files.polled)
-    return heapq.merge(*lanes, key=lambda found: found[1].time_ns)
+    return heapq.merge(*map(_payloads, files.queued), key=lambda found: found[1].time_ns)
 
 
 def _damage(log: SegmentLog) -> Mark:

@@ -5,10 +5,12 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from functools import reduce
+from operator import attrgetter
 from typing import NamedTuple
 
 from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
+from racktel.engine.delivery.costly_senders import CostlySenders
 from racktel.engine.delivery.holdings import (
     NOBODY,
     WHOLE,
@@ -18,7 +20,6 @@ from racktel.engine.delivery.holdings import (
     weigh,
 )
 from racktel.engine.delivery.losses import count_dropped
-from racktel.engine.delivery.passed import PassedRecords
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
@@ -33,7 +34,6 @@ from racktel.system.turns import Steps
 WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
-_PASSED_BYTES = 200
 
 
 def pack(batch: Batch, note: str = "") -> Payload:
@@ -77,15 +77,14 @@ class Staged(NamedTuple):
     payload: Payload
     receipt: Receipt | None
     owners: Owners = NOBODY
-    overtakes_in: int = 0  # the lane's `round`, if it overtakes
 
 
 @dataclass(eq=False, slots=True)
 class Stored(Entry):
     start: Mark = Mark()
-    end: int = 0  # an offset
     time_ns: int = 0
     on_disk: bool = True
+    note: bytes = b""
 
 
 class Lane:
@@ -95,14 +94,25 @@ class Lane:
     """
 
     def __init__(
-        self, log: SegmentLog, signal: Signal, stats: Stats, polled: bool, bound: Mark
+        self,
+        log: SegmentLog,
+        signal: Signal,
+        stats: Stats,
+        polled: bool,
+        bound: Mark,
+        beside: "Lane | None" = None,
     ) -> None:
+        """With `beside` it is the costly senders' lane, and shares that lane's books."""
         self.log = log
         self._bound = bound
         self._little = Mark(*(most * NEARLY_EMPTY // WHOLE for most in bound))
-        self._holdings = QueueHoldings()  # of what is staged, being written, or in the log
+        # Of what is staged, being written, or in the log.
+        self._holdings: QueueHoldings = beside._holdings if beside else QueueHoldings()
         self.backlog = BacklogHolders(self._holdings, bound)
-        self.staged_holdings = QueueHoldings()  # in bytes of memory
+        self.backlog.restore(log.read_holders(), log.tail.offset)
+        # In bytes of memory.
+        self.staged_holdings: QueueHoldings = beside.staged_holdings if beside else QueueHoldings()
+        self.is_costly = beside is not None
         self._writing: list[Staged] = []
         self.polled = polled
         self.staged: deque[Staged] = deque()
@@ -113,14 +123,6 @@ class Lane:
         self.read = log.head  # all before it has been in the window
         self.opened_at = log.tail.offset
         self.window_items = 0
-        self.overtaking: dict[Stored, None] = {}  # in the window, or ahead of it
-        self.round = 1  # of overtaking
-        self._overtaking_memory = 0
-        # By offset, those past `read` that overtake. Of a delivered one only its items are kept.
-        self._ahead: OrderedDict[int, Stored | int] = OrderedDict()
-        self._passed_batches = self._passed_items = 0  # the delivered ones among them
-        self.passed = PassedRecords(log.read_passed(), log.tail.offset)
-        self.save_passed_at = 0.0
         self._moving_until = 0.0
         self._promised = log.tail  # the tail once the write in progress is done
         self._floor = log.head  # all before it is given up, though some may be in flight
@@ -146,13 +148,6 @@ class Lane:
         """The log's offset once all that is staged is written."""
         return self._tail.offset + self.staged_extent.offset
 
-    @property
-    def overtaking_memory(self) -> int:
-        return self._overtaking_memory + _PASSED_BYTES * self._passed_batches
-
-    def __contains__(self, entry: Stored) -> bool:
-        return entry in self.window or self._ahead.get(entry.start.offset) is entry
-
     def is_nearly_empty(self, more: Payload) -> bool:
         """By the log's own marks, which lag a little and cost far less than `held`."""
         tail, head, staged, most = self.log.tail, self.log.head, self.staged_extent, self._little
@@ -162,21 +157,19 @@ class Lane:
             and tail[2] - head[2] + staged[2] + more.items <= most[2]
         )
 
-    @property
-    def holdings(self) -> QueueHoldings:
+    def release_holdings(self) -> QueueHoldings:
+        """Takes what has been delivered off the books, and returns them."""
         if self._holdings:
             self.backlog.release(self.head.offset)
         return self._holdings
 
     @property
     def batches(self) -> int:
-        unread = self._tail.batches - self.read.batches - self._passed_batches
-        return unread + len(self.window) + len(self.staged)
+        return self._tail.batches - self.read.batches + len(self.window) + len(self.staged)
 
     @property
     def items(self) -> int:
-        unread = self._tail.items - self.read.items - self._passed_items
-        return unread + self.window_items + self.staged_extent.items
+        return self._tail.items - self.read.items + self.window_items + self.staged_extent.items
 
     @property
     def has_unread(self) -> bool:
@@ -229,27 +222,9 @@ class Lane:
             self.backlog.release(self.head.offset)
             weight = weigh(record.payload.extent, self._bound)
             self.backlog.add(staged.owners, weight, record.end.offset)
-        overtakes = staged.overtakes_in == self.round and self.read <= record.start
-        is_next = self.read == record.start and self._has_room()
-        if not (is_next or overtakes):
-            return
-        entry = self._entry(staged.batch, record)
-        if is_next:
-            self._admit(entry)
+        if self.read == record.start and self._has_room():
+            self._admit(staged.batch, record)
             self.read = record.end
-        else:
-            self._ahead[record.start.offset] = entry
-        if overtakes:
-            entry.overtakes, self.overtaking[entry] = True, None
-            self._overtaking_memory += entry.batch.size + ENTRY_OVERHEAD
-
-    def end_overtaking(self) -> None:
-        self.round += 1
-        for entry in self.overtaking:
-            entry.overtakes = False
-            if not (entry.sending or entry.pieces):
-                self._ahead.pop(entry.start.offset, None)  # it is read in its turn
-        self.overtaking, self._overtaking_memory = {}, 0
 
     def _has_room(self) -> bool:
         """A busy tier fills the window in a moment, and what it reads back it decodes again."""
@@ -261,7 +236,7 @@ class Lane:
         if not self.window and self.read == self._tail:
             while self.staged and self.window_memory < WINDOW_BYTES:
                 batch, payload, *_ = self.unstage()
-                self._admit(self._entry(batch, QueueRecord(self.read, payload), False))
+                self._admit(batch, QueueRecord(self.read, payload), on_disk=False)
 
     def load(self, records: list[tuple[QueueRecord, Batch]], reached: Mark) -> None:
         """Take in what was read from the log. Whatever is not among it was damaged."""
@@ -269,11 +244,8 @@ class Lane:
             if record.start < self.read:
                 continue  # it was admitted or given up during the read
             self._skip_damage(record.start)
-            if record.start.offset in self._ahead or self.passed.was_delivered(record):
-                self._read_to(record.end)
-            else:
-                self._admit(self._entry(batch, record))
-                self.read = record.end
+            self._admit(batch, record)
+            self.read = record.end
         self._skip_damage(reached)
 
     def _skip_damage(self, end: Mark) -> None:
@@ -282,40 +254,19 @@ class Lane:
             self._stats.drop("queue_damaged", self._signal, lost.items, where)
 
     def _read_to(self, end: Mark) -> Mark:
-        """Returns what is passed over. Those that overtake are in memory, and are no part of it."""
+        """Returns what is passed over."""
         lost, self.read = end.minus(self.read), end
-        while self._ahead and next(iter(self._ahead)) < end.offset:
-            _, found = self._ahead.popitem(last=False)
-            if isinstance(found, Stored):
-                self._admit(found)
-            else:
-                self._passed_batches -= 1
-                self._passed_items -= found
-            lost = lost.minus(Mark(0, 1, found.batch.items if isinstance(found, Stored) else found))
         return lost
 
-    def _entry(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> Stored:
-        start, time_ns = record.start, record.payload.time_ns
-        end = start.offset + record.payload.extent.offset
-        return Stored(
-            batch, None, self.polled, start=start, end=end, time_ns=time_ns, on_disk=on_disk
-        )
-
-    def _admit(self, entry: Stored) -> None:
+    def _admit(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> None:
+        entry = Stored(batch, None, self.polled, is_costly=self.is_costly, start=record.start)
+        entry.time_ns, entry.note = record.payload.time_ns, record.payload.note
+        entry.on_disk = on_disk
         self.window[entry] = None
-        self.window_memory += entry.batch.size + ENTRY_OVERHEAD
-        self.window_items += entry.batch.items
+        self.window_memory += batch.size + ENTRY_OVERHEAD
+        self.window_items += batch.items
 
     def remove(self, entry: Stored) -> None:
-        if entry is not next(iter(self.window), None) and entry.on_disk and entry in self:
-            self.passed.add(entry.start.offset, entry.end, entry.time_ns)
-        if entry in self.overtaking:
-            del self.overtaking[entry]
-            self._overtaking_memory -= entry.batch.size + ENTRY_OVERHEAD
-        if self._ahead and self._ahead.get(entry.start.offset) is entry:
-            self._ahead[entry.start.offset] = entry.batch.items
-            self._passed_batches += 1
-            self._passed_items += entry.batch.items
         if entry in self.window:
             del self.window[entry]
             self._moving_until = time.monotonic() + _MOVING_SECONDS
@@ -341,3 +292,35 @@ class Lane:
         if lost:
             reason, detail = self._floor_reason
             self._stats.drop(reason, self._signal, sum(e.unsent_items for e in lost), detail)
+
+
+class LanePair:
+    """Senders' data, or polled data. Costly senders' has its own lane, so the rest can pass it."""
+
+    def __init__(
+        self, logs: tuple[SegmentLog, ...], signal: Signal, stats: Stats, polled: bool, bound: Mark
+    ) -> None:
+        self.ordinary = Lane(logs[0], signal, stats, polled, bound)
+        self.costly = Lane(logs[1], signal, stats, polled, bound, beside=self.ordinary)
+        self.lanes = self.ordinary, self.costly
+        self.senders = CostlySenders(logs[1].read_senders(), logs[1].tail.offset)
+
+    @property
+    def held(self) -> Mark:
+        held = self.ordinary.held
+        return held.plus(self.costly.held) if self.costly.batches else held
+
+    @property
+    def holdings(self) -> QueueHoldings:
+        self.costly.release_holdings()
+        return self.ordinary.release_holdings()
+
+    @property
+    def staged_memory(self) -> int:
+        return self.ordinary.staged_memory + self.costly.staged_memory
+
+    def is_nearly_empty(self, more: Payload) -> bool:
+        return self.ordinary.is_nearly_empty(more) and self.costly.is_nearly_empty(more)
+
+    def shed(self, why: str) -> None:
+        max(self.lanes, key=attrgetter("staged_memory")).shed(why)

@@ -1,22 +1,18 @@
 """Lets ordinary data pass a costly sender's in a disk queue, while each series keeps its order.
 
-Nothing is tracked until some sender's data is costly. From then on a record is *slow* if it is
-costly or must follow a slow one, and otherwise it *overtakes*, until no slow one is left.
+A record goes to a costly lane if it is costly, or if its sender still has data there. It is sent
+once the ordinary lanes have delivered all that came before it. They never wait for it.
 """
 
-import heapq
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import takewhile
-from operator import attrgetter
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from racktel.component.senders import peer_of, source_of_polled
-from racktel.engine.delivery.lane import Lane, Stored
-from racktel.engine.delivery.queue import Entry, first_request
-from racktel.engine.delivery.shares import Author
+from racktel.engine.delivery.lane import Lane, LanePair, Stored
+from racktel.engine.delivery.shares import SenderShares
 from racktel.model.batch import Batch, Chunk, Encoded
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
@@ -29,95 +25,62 @@ if TYPE_CHECKING:  # it loads NumPy
 _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
 _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
 _LAG_NS = 10**9  # from here on, many small batches are watched too
-_MOST_RESOURCES = 10_000  # of one batch
-_MOST_KEYS = 100_000
-_MOST_MEMORY = 16 * 2**20  # of each lane's records that overtake
+_MOST_RESOURCES = 10_000  # of one batch; with more it is costly as a whole
+_MOST_NAMES = 100_000
 
 
 class Overtaking:
-    def __init__(self, lanes: Sequence[Lane], is_known: Callable[[Author], bool]) -> None:
-        self._lanes = lanes
-        self._is_known = is_known
-        self._began_at: list[int] = []  # each lane's end before the first slow record
-        # For each lane, where the last slow record of a key ends.
-        self._slow_until: list[dict[int, int]] = []
+    def __init__(self, pairs: Sequence[LanePair], shares: SenderShares) -> None:
+        self._pairs = pairs
+        self._shares = shares
         self._work: Counter[int] = Counter()
         self._period_ends = 0.0
         self._layouts: WeakSet[Layout] = WeakSet()
 
+    @property
     def is_on(self) -> bool:
-        if self._began_at and all(lane.batches == len(lane.overtaking) for lane in self._lanes):
-            self.stop()
-        return bool(self._began_at)
+        acknowledged, polled = self._pairs
+        return bool(acknowledged.costly.batches or polled.costly.batches)
 
-    def stop(self) -> None:
-        """All that waits goes in its turn."""
-        self._began_at, self._slow_until = [], []
-        for lane in self._lanes:
-            lane.end_overtaking()
+    def sort(self, pair: LanePair, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
+        """The batch in up to two, each with its lane and its note. Stage each as it comes."""
+        is_watched = self.is_on or _may_be_costly(batch) or _lags(pair.ordinary)
+        if not (is_watched and (slow := self._slow_resources(pair.ordinary, batch))):
+            yield pair.ordinary, batch, ""
+            return
+        # What a full disk has left in memory stands at the head, and takes no offsets.
+        ordinary = [one.ordinary for one in self._pairs]
+        note = " ".join(str(max(one.end, one.head.offset + bool(one.window))) for one in ordinary)
+        if (quick := batch.with_parts(p for p in batch.parts if p[0] not in slow)).items:
+            yield pair.ordinary, quick, ""
+            batch = batch.with_parts(part for part in batch.parts if part[0] in slow)
+        if not pair.costly.batches:
+            pair.senders.forget_all()
+        yield pair.costly, batch, note
+        pair.senders.add(slow, pair.costly.head.offset, pair.costly.end, self._shares.known)
 
-    def sort(self, lane: Lane, batch: Batch) -> Iterator[tuple[Batch, bool]]:
-        """The batch in up to two, each with whether it overtakes. Stage each as it comes."""
-        is_watched = self.is_on() or _may_be_costly(batch) or _lags(lane)
-        if not is_watched or (slow := self._slow_resources(lane, batch)) is None:
-            yield batch, False
-        elif not slow:
-            yield batch, True
-        else:
-            if (quick := batch.with_parts(p for p in batch.parts if p[0] not in slow)).items:
-                yield quick, True
-                batch = batch.with_parts(part for part in batch.parts if part[0] in slow)
-            yield batch, False
-            self._slow_until[lane.polled] |= dict.fromkeys(map(_order_key, slow), lane.end)
+    def is_due(self, entry: Stored) -> bool:
+        """Whether a costly entry may go. Its note says where the ordinary lanes ended."""
+        is_old = entry.start.offset < self._pairs[entry.polled].costly.opened_at
+        for pair, end in zip(self._pairs, map(int, entry.note.split()), strict=True):
+            lane = pair.ordinary  # a crash, or a lost folder, may have left it shorter
+            if lane.batches and lane.head.offset < (min(end, lane.opened_at) if is_old else end):
+                return False
+        return True
 
-    def _slow_resources(self, lane: Lane, batch: Batch) -> set[Resource] | None:
-        """None if nothing is tracked."""
-        work = self._work_by_resource(batch)
-        if (
-            len(work) > _MOST_RESOURCES
-            or sum(map(len, self._slow_until)) > _MOST_KEYS
-            or lane.overtaking_memory > _MOST_MEMORY
-        ):
-            self.stop()
-            return None
-        peer = source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin)
-        costly = self._costly(work, peer) if peer else set()  # our own readings never are
-        if not self._began_at:
-            if not costly:
-                return None
-            # What a full disk has left in memory stands at the head, and takes no offsets.
-            self._began_at = [
-                max(one.end, one.head.offset + bool(one.window)) for one in self._lanes
-            ]
-            self._slow_until = [{} for _ in self._lanes]
-        keys = {resource: _order_key(resource) for resource in work}
-        slow = {keys[resource] for resource in costly}
-        for one, ends in zip(self._lanes, self._slow_until, strict=True):
-            head = one.head.offset
-            slow.update(key for key in keys.values() if ends.get(key, 0) > head)
-        return {resource for resource, key in keys.items() if key in slow}
-
-    def divide(
-        self, oldest: list[Entry], max_bytes: int, max_items: int
-    ) -> tuple[list[Entry], list[Entry]]:
-        """Those that overtake and the others, as far as each may go now. One has an entry."""
-        entries = cast(list[Stored], oldest)
-        lanes = zip(self._lanes, self._began_at, strict=True)
-        if any(lane.batches and lane.head.offset < end for lane, end in lanes):
-            # What came before the tracking has unknown series, so nothing passes it.
-            if entries[0].overtakes:
-                return [*takewhile(attrgetter("overtakes"), entries)], []
-            older = takewhile(
-                lambda one: not one.overtakes and one.start.offset < self._began_at[one.polled],
-                entries,
-            )
-            return [], [*older] or [entries[0]]
-        merged = heapq.merge(*(lane.overtaking for lane in self._lanes), key=attrgetter("time_ns"))
-        quick = cast(list[Stored], first_request(merged, max_bytes, max_items))
-        slow = takewhile(
-            lambda one: not (one.overtakes or (quick and one.time_ns > quick[0].time_ns)), entries
-        )
-        return [*quick], [*slow]
+    def _slow_resources(self, lane: Lane, batch: Batch) -> set[Resource]:
+        resources = {resource for resource, _ in batch.parts}
+        if len(resources) > _MOST_RESOURCES:
+            return resources
+        slow: set[Resource] = set()
+        for pair in self._pairs:
+            if pair.costly.batches:
+                slow.update(pair.senders.waiting(resources, pair.costly.head.offset))
+        # Our own readings have no peer, and are never costly.
+        if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
+            work = self._work_by_resource(batch)
+            slow |= self._costly({one: work[one] for one in resources - slow}, peer)
+        return slow
 
     def _work_by_resource(self, batch: Batch) -> dict[Resource, int]:
         work: dict[Resource, int] = {}
@@ -137,17 +100,16 @@ class Overtaking:
         return has_recurred
 
     def _costly(self, work: dict[Resource, int], peer: str) -> set[Resource]:
-        """Names are free to invent, so a peer's new ones count as one sender."""
-        if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_KEYS:
+        """Names are free to invent, so a peer's new ones also count together as one sender."""
+        if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_NAMES:
             self._work, self._period_ends = Counter(), now + _PERIOD_SECONDS
-        senders = {}
+        names = {resource: hash(resource.names[:3]) for resource in work}
         for resource, amount in work.items():
-            name: Hashable = peer
-            if self._is_known(resource.author):
-                name = resource.names[:3]
-            senders[resource] = hash(name)
-            self._work[senders[resource]] += amount
-        return {one for one, sender in senders.items() if self._work[sender] > _COSTLY_WORK}
+            self._work[names[resource]] += amount
+        costly = {one for one, name in names.items() if self._work[name] > _COSTLY_WORK}
+        new = {one for one in work.keys() - costly if not self._shares.is_known(one.author)}
+        self._work[hash(peer)] += sum(work[resource] for resource in new)
+        return costly | new if self._work[hash(peer)] > _COSTLY_WORK else costly
 
 
 def _may_be_costly(batch: Batch) -> bool:
@@ -157,9 +119,3 @@ def _may_be_costly(batch: Batch) -> bool:
 
 def _lags(lane: Lane) -> bool:
     return bool(lane.window) and time.time_ns() - next(iter(lane.window)).time_ns > _LAG_NS
-
-
-def _order_key(resource: Resource) -> int:
-    """Equal for resources that could share a series."""
-    host, job, service, instance = resource.names
-    return hash((host, service, instance or job))

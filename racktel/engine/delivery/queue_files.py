@@ -1,6 +1,7 @@
 """The folder of one disk queue, as the collector and `racktel queue` both use it. It blocks."""
 
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -10,6 +11,7 @@ from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
 from racktel.model.signal import Signal
 
 _REPLAY_STEP_BYTES = 16 * 2**20
+_WAITING = "acknowledged", "acknowledged-costly", "polled", "polled-costly"
 
 
 class QueueChange(NamedTuple):
@@ -25,25 +27,29 @@ def queue_folder(storage: Path, exporter: str, signal: Signal) -> Path:
 def queues_in(storage: Path) -> Iterator[tuple[str, Signal]]:
     """The exporter and signal of each queue that was ever written there."""
     for folder in sorted(storage.glob("*/*")):
-        lanes = (folder / lane for lane in ("acknowledged", "polled", "dead"))
+        lanes = (folder / lane for lane in (*_WAITING, "dead"))
         if folder.name in list(Signal) and any(lane.is_dir() for lane in lanes):
             yield unquote(folder.parent.name.replace("+", "/")), Signal(folder.name)
 
 
 def segment_size(max_bytes: int) -> int:
     """Space comes back a segment at a time, so each is a small part of the bound."""
-    return min(max_bytes // 64, MAX_SEGMENT_BYTES)
+    return min(max_bytes // 128, MAX_SEGMENT_BYTES)
 
 
 class QueueFiles:
-    """Polled data has a log of its own, so dropping its oldest never touches acknowledged data."""
+    """Polled data has its own logs, so dropping its oldest never touches acknowledged data."""
 
     def __init__(self, folder: Path, max_bytes: int = 2**30, max_dead_bytes: int = 2**30) -> None:
-        self.acknowledged = SegmentLog(folder / "acknowledged", segment_size(max_bytes))
-        self.polled = SegmentLog(folder / "polled", segment_size(max_bytes))
+        self.queued = tuple(SegmentLog(folder / name, segment_size(max_bytes)) for name in _WAITING)
+        self.acknowledged, self.polled = self.queued[:2], self.queued[2:]  # ordinary, then costly
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
-        self.logs = self.acknowledged, self.polled, self.dead
+        self.logs = *self.queued, self.dead
         self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)
+
+    @property
+    def waiting(self) -> Mark:
+        return reduce(Mark.plus, (log.waiting for log in self.queued))
 
     def recover(self) -> list[str]:
         """Make it ready for writing. Returns the damage that was found."""
@@ -64,7 +70,7 @@ class QueueFiles:
         """What `racktel queue` asks for: replay, purge or purge-dead."""
         if action == "replay":
             return self._replay()
-        logs = {"purge": (self.acknowledged, self.polled), "purge-dead": (self.dead,)}[action]
+        logs = {"purge": self.queued, "purge-dead": (self.dead,)}[action]
         total = Mark()
         for log in logs:
             total = total.plus(log.waiting)
@@ -77,7 +83,7 @@ class QueueFiles:
         while self.dead.head < self.dead.tail:
             records, reached = self.dead.read(self.dead.head, _REPLAY_STEP_BYTES)
             if whole := [record.payload for record in records if record.payload.intact]:
-                self.acknowledged.append(whole)
+                self.acknowledged[0].append(whole)
             self.dead.release(reached)
             batches += len(whole)
             items += sum(payload.items for payload in whole)

@@ -28,13 +28,13 @@ from racktel.engine.delivery.records import (
     encode_ledger,
 )
 from racktel.errors import RacktelError
-from racktel.system.state_files import is_at, make_folder, sync_folder
+from racktel.system.state_files import is_at, make_folder, sync_folder, write_atomically
 
 MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
 _READ_BUFFER = 2**18
 _BLOCK = 4096
-_HOLDERS, _PASSED, _MAX_HINT_BYTES = "holders", "passed", 2**21
+_HOLDERS, _SENDERS, _MAX_HINT_BYTES = "holders", "senders", 2**21
 
 
 class SegmentLog:
@@ -79,8 +79,8 @@ class SegmentLog:
     def read_holders(self) -> bytes:
         return self._read_hint(_HOLDERS)
 
-    def read_passed(self) -> bytes:
-        return self._read_hint(_PASSED)
+    def read_senders(self) -> bytes:
+        return self._read_hint(_SENDERS)
 
     def _read_hint(self, name: str) -> bytes:
         try:
@@ -90,20 +90,18 @@ class SegmentLog:
             return b""
 
     def write_holders(self, content: bytes) -> None:
-        """Whose data is in the log."""
-        self._write_hint(_HOLDERS, content)
-
-    def write_passed(self, content: bytes) -> None:
-        """What is delivered beyond the head."""
-        self._write_hint(_PASSED, content)
-
-    def _write_hint(self, name: str, content: bytes) -> None:
         """No data depends on it, so it is not synced and may fail. A kill never finds it empty."""
         with contextlib.suppress(OSError):
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            with open(os.open(self.folder / name, flags, 0o600), "wb") as file:
+            with open(os.open(self.folder / _HOLDERS, flags, 0o600), "wb") as file:
                 file.write(content)
                 file.truncate()
+
+    def write_senders(self, content: bytes) -> None:
+        """Their order depends on it, so it is synced. Raises OSError."""
+        self.check_place()
+        make_folder(self.folder)
+        write_atomically(self.folder / _SENDERS, content, mode=0o600)
 
     def _list_segments(self) -> list[Mark]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []

@@ -15,7 +15,6 @@ from racktel.engine.delivery.backoff import MAX_HINT_SECONDS, Backoff
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.losses import count_dropped
-from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.planning import Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
 from racktel.engine.delivery.shares import QueueFull
@@ -65,16 +64,18 @@ class Sender:
         self._flights: dict[asyncio.Task[None], list[Entry]] = {}  # the requests on their way
         self._landed = asyncio.Event()
         self._round_trip = 0.0
-        self._has_backlog, self._is_idle, self._last_overtook = False, True, False
+        self._has_backlog, self._is_idle, self._last_was_costly = False, True, True
         self._gathering_since: float | None = None
         self._company = 0  # senders that were waiting when the last request landed
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
         self._backoff = Backoff(self._settings.retry_on_failure)
+        self._costly_backoff = Backoff(self._settings.retry_on_failure)
         self._retry_at = self._failed_at = 0.0
         self._max_items = 0
-        self._timely_bytes = math.inf  # the most to merge; finite only after a timeout
+        # The most to merge of ordinary entries, and of costly ones; finite only after a timeout.
+        self._timely_bytes = [math.inf, math.inf]
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
@@ -249,11 +250,13 @@ class Sender:
             if not width or time.monotonic() >= self._last_request_at:
                 continue
             scale = _LOOK_AHEAD * self._consumers if width > 1 or self._flights else 1
-            most_bytes = int(min(self._max_bytes * scale, self._timely_bytes))
+            most_bytes = int(min(self._max_bytes * scale, self._timely_bytes[False]))
             entries = await self.queue.oldest(most_bytes, most_items := self._max_items * scale)
             is_all = len(entries) == len(self.queue)
-            if overtaking := self._overtaking():
-                entries = self._in_turn(*overtaking.divide(entries, most_bytes, most_items))
+            if queue := self._with_costly():
+                ordinary = [] if entries[0].is_costly else entries
+                most_bytes = int(min(self._max_bytes * scale, self._timely_bytes[True]))
+                entries = self._in_turn(ordinary, queue.oldest_costly(most_bytes, most_items))
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
@@ -271,25 +274,24 @@ class Sender:
             if self._task:
                 self._awaited.clear()
             # A wait uses up no turn. Finding that its series are on their way does.
-            self._last_overtook = entries[0].overtakes
+            self._last_was_costly = entries[0].is_costly
             if self._launch(entries, planned=scale > 1) and self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
 
-    def _overtaking(self) -> Overtaking | None:
+    def _with_costly(self) -> DiskQueue | None:
         queue = self.queue
-        return (
-            queue.overtaking if isinstance(queue, DiskQueue) and queue.overtaking.is_on() else None
-        )
+        return queue if isinstance(queue, DiskQueue) and queue.has_costly else None
 
-    def _in_turn(self, quick: list[Entry], slow: list[Entry]) -> list[Entry]:
-        quick, slow = ([entry for entry in own if not entry.sending] for own in (quick, slow))
-        is_slows_turn = slow and self._slow_width() > 0 and (self._last_overtook or not quick)
-        return slow if is_slows_turn else quick
+    def _in_turn(self, ordinary: list[Entry], costly: list[Entry]) -> list[Entry]:
+        ordinary, costly = ([one for one in own if not one.sending] for own in (ordinary, costly))
+        may_go = costly and self._costly_width() > 0
+        return costly if may_go and not (self._last_was_costly and ordinary) else ordinary
 
-    def _slow_width(self) -> int:
-        """One consumer is kept for the entries that overtake."""
-        most = 1 if self._timely_bytes < math.inf else max(self._consumers - 1, 1)
-        return most - sum(not source_of(own[0]).overtakes for own in self._flights.values())
+    def _costly_width(self) -> int:
+        """One consumer is kept for the ordinary entries."""
+        is_troubled = self.failing_since is not None or self._timely_bytes[True] < math.inf
+        most = 1 if is_troubled else max(self._consumers - 1, 1)
+        return most - sum(source_of(own[0]).is_costly for own in self._flights.values())
 
     async def _wait_for_landing(self) -> None:
         """With a consumer to spare, only for as long as a quick destination would take."""
@@ -309,14 +311,12 @@ class Sender:
         self._company = 0
 
     def _width(self) -> int:
-        """How many more requests may start. A destination that fails gets one at a time."""
+        """How many more requests may start. A destination that fails gets one of each kind."""
+        if self.failing_since is not None or self._timely_bytes[False] < math.inf:
+            most = min(2 if self._flights and self._with_costly() else 1, self._consumers)
+            return max(most - len(self._flights), 0)
         is_slow = self._round_trip > _SLOW_SECONDS
-        is_troubled = self.failing_since is not None or (
-            self._timely_bytes < math.inf and not self._overtaking()
-        )
-        if is_troubled or not (is_slow or self._flights):
-            return 0 if self._flights else 1
-        return self._consumers - len(self._flights)
+        return self._consumers - len(self._flights) if is_slow or self._flights else 1
 
     def _exceeds_one_request(self, entries: list[Entry]) -> bool:
         too_many = 0 < self._max_items < sum(entry.batch.items for entry in entries)
@@ -342,9 +342,10 @@ class Sender:
                 return False
             self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
-            if self._overtaking():  # what may go of the two kinds never shares a series
-                flying = [entry for entry in flying if entry.overtakes == entries[0].overtakes]
-                width = width if entries[0].overtakes else min(width, self._slow_width())
+            # What may go of the two kinds never shares a series.
+            flying = [entry for entry in flying if entry.is_costly == entries[0].is_costly]
+            if entries[0].is_costly:
+                width = min(width, self._costly_width())
             requests = self._attempts.requests_of(self._planner.plan(entries, flying, width))
         for request in requests:
             for entry in request:
@@ -365,10 +366,13 @@ class Sender:
                 landed = self._attempts.land(entries)
                 for entry in landed:
                     entry.sending = False
-            self._adapt_size(entries, failure, time.monotonic() - began)
+            is_costly = source_of(entries[0]).is_costly
+            self._adapt_size(entries, is_costly, failure, time.monotonic() - began)
             if failure:
-                await self._back_off([entry for entry in landed if entry in self.queue], failure)
+                await self._back_off([e for e in landed if e in self.queue], is_costly, failure)
                 return
+            if is_costly:
+                self._costly_backoff.reset()
             self._round_trip = time.monotonic() - began
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
@@ -381,25 +385,30 @@ class Sender:
             self._is_idle = not self.queue
             self._landed.set()
 
-    def _adapt_size(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
+    def _adapt_size(
+        self, sent: list[Entry], is_costly: bool, failure: Exception | None, seconds: float
+    ) -> None:
         was_slow = seconds > self._settings.timeout / _SHRINKING
+        timely = self._timely_bytes[is_costly]
         if isinstance(failure, TimeoutError) or (failure and was_slow):
-            tried = min(sum(entry.batch.size for entry in sent), self._timely_bytes)
-            self._timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
-        elif not (failure or source_of(sent[0]).overtakes):
-            if seconds > self._settings.timeout * _NEARLY_LATE:
-                return
-            more = self._timely_bytes * (_SLOW_GROWTH if was_slow else 2)
-            self._timely_bytes = more if more < self._max_bytes else math.inf
+            tried = min(sum(entry.batch.size for entry in sent), timely)
+            self._timely_bytes[is_costly] = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
+        elif not failure and seconds <= self._settings.timeout * _NEARLY_LATE:
+            more = timely * (_SLOW_GROWTH if was_slow else 2)
+            self._timely_bytes[is_costly] = more if more < self._max_bytes else math.inf
 
-    async def _back_off(self, entries: list[Entry], failure: Exception) -> None:
+    async def _back_off(self, entries: list[Entry], is_costly: bool, failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
         self.failing_since = self.failing_since or time.time()
         self._stats.error("send_failed", f"cannot send {self.signal}: {describe(failure)}")
         hint = failure.retry_after if isinstance(failure, TryAgain) else 0
-        if not self._retry_at:  # requests that fail together count as one failure
-            self._retry_at = now + self._backoff.next_wait(hint)
-        self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))
+        # Requests that fail together count as one failure.
+        if is_costly and (queue := self._with_costly()):  # the fault may be that sender's alone
+            if not queue.is_costly_resting:
+                queue.rest_costly(self._costly_backoff.next_wait(hint))
+        else:
+            self._retry_at = self._retry_at or now + self._backoff.next_wait(hint)
+            self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))
         self._failed_at, wait = now, max(self._retry_at - now, 0)
         for entry in entries:
             entry.failing_since = entry.failing_since or now

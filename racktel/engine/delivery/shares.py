@@ -70,6 +70,10 @@ class SenderShares:
     def is_known(self, author: Author) -> bool:
         return hash(author) in self._known
 
+    def known(self) -> set[int]:
+        """The hashes of the authors."""
+        return set(self._known)
+
     def _meet(self, name: int, known_after: float) -> None:
         if self._has_lasted(name, known_after):
             del self._first_seen[name]

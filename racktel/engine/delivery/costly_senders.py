@@ -1,0 +1,94 @@
+"""Whose data waits in a costly lane, so that their later data follows it there. No I/O."""
+
+import struct
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterator
+
+from racktel.model.resource import Resource
+
+_VERSION = 1
+_HEADER = struct.Struct("<B?")  # the version, and whether some senders are not listed
+_CHECKSUM_BYTES = 4
+_MOST_LISTED, _MOST_LISTED_AT_ONCE = 2**15, 10_000
+_FORGET_SECONDS = 1  # it takes a pass over the list
+
+
+class CostlySenders:
+    """Past its bound the list is turned round: all are taken to wait but those known not to."""
+
+    def __init__(self, saved: bytes, tail: int) -> None:
+        """Without a sound note of them, anybody may have data before `tail`."""
+        keys, has_unlisted = _decode(saved) or ((), True)
+        self._until = dict.fromkeys(keys, tail)  # where each one's last record ends
+        self._unlisted_until = tail if has_unlisted else 0
+        self._not_waiting: set[int] = set()  # authors' hashes; it counts while some are unlisted
+        self._forget_at = 0.0
+        self.changes = self.saved = 0
+
+    def waiting(self, resources: Collection[Resource], head: int) -> Iterator[Resource]:
+        has_unlisted = self._unlisted_until > head
+        for resource in resources:
+            if self._until.get(_order_key(resource), 0) > head or (
+                has_unlisted and hash(resource.author) not in self._not_waiting
+            ):
+                yield resource
+
+    def add(
+        self, resources: Collection[Resource], head: int, end: int, known: Callable[[], set[int]]
+    ) -> None:
+        unlisted = resources
+        if len(resources) <= _MOST_LISTED_AT_ONCE:
+            unlisted = [one for one in resources if not self._list(_order_key(one), end)]
+        if unlisted:
+            if self._unlisted_until <= head:
+                self._not_waiting = known()
+                self.changes += 1
+            self._unlisted_until = end
+            self._not_waiting.difference_update(hash(one.author) for one in unlisted)
+
+    def _list(self, key: int, end: int) -> bool:
+        if key not in self._until:
+            if len(self._until) >= _MOST_LISTED:
+                return False
+            self.changes += 1
+        self._until[key] = end
+        return True
+
+    def forget_before(self, head: int) -> None:
+        """Or after a restart, one whose data has long gone would wait behind all that is left."""
+        if (now := time.monotonic()) < self._forget_at:
+            return
+        self._forget_at, listed = now + _FORGET_SECONDS, len(self._until)
+        self._until = {key: end for key, end in self._until.items() if end > head}
+        self.changes += listed - len(self._until)
+        if 0 < self._unlisted_until <= head:
+            self._unlisted_until, self._not_waiting = 0, set()
+            self.changes += 1
+
+    def forget_all(self) -> None:
+        self._until, self._unlisted_until, self._not_waiting = {}, 0, set()
+        self.changes += 1
+
+    def encode(self) -> bytes:
+        keys = struct.pack(f"<{len(self._until)}I", *self._until)
+        content = _HEADER.pack(_VERSION, self._unlisted_until > 0) + keys
+        return content + _checksum(content)
+
+
+def _decode(saved: bytes) -> tuple[tuple[int, ...], bool] | None:
+    content = saved[:-_CHECKSUM_BYTES]
+    if content[:1] != bytes([_VERSION]) or content + _checksum(content) != saved:
+        return None
+    keys = content[_HEADER.size :]
+    return struct.unpack(f"<{len(keys) // 4}I", keys), _HEADER.unpack_from(content)[1]
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _order_key(resource: Resource) -> int:
+    """Equal for resources that could share a series, also after a restart."""
+    host, job, service, instance = resource.names
+    return zlib.crc32(f"{host}\0{service}\0{instance or job}".encode())
