@@ -1,7 +1,6 @@
 """The life of `racktel run`: signals, reloads, systemd, and what the log says at the start."""
 
 import asyncio
-import gc
 import json
 import logging
 import os
@@ -19,6 +18,7 @@ from racktel.engine.service import Broken, Service
 from racktel.engine.snapshot import targets
 from racktel.engine.tap import TapServer
 from racktel.errors import ConfigError, RacktelError, describe
+from racktel.system import heap
 from racktel.system.reload_socket import serve_reloads, socket_path
 from racktel.system.systemd import Systemd
 
@@ -47,9 +47,7 @@ class Daemon:
         service.life.configs = self._configs
         watchdog = asyncio.create_task(self._systemd.feed_watchdog())
         await service.start()
-        # Layouts are many long-lived tuples, which would otherwise be scanned again and again.
-        gc.freeze()
-        gc.set_threshold(50_000, 4, 500)  # more young objects at once would hold the loop
+        heap.keep_collections_short()
         # glibc keeps twice the largest block freed so far. With less, it would return the memory
         # of each merged request to the system, and fault it in again for the next.
         bytes(MAX_REQUEST_BYTES)
@@ -116,9 +114,7 @@ class Daemon:
             return
         life.reloads += 1
         life.reload_error = ""
-        gc.unfreeze()  # or the components that were replaced would never be freed
-        gc.collect()
-        gc.freeze()
+        heap.collect_all()  # or the components that were replaced would not be freed
         self._set_up_log(service.config)
         self._announce(service)
         _log.info("reloaded: started %s", ", ".join(started) or "nothing new")

@@ -1,4 +1,9 @@
-"""Keeps the process's memory close to what it holds."""
+"""Keeps the process's memory close to what it holds, and its garbage collections short.
+
+A collection holds the loop while it visits every object. Series are many objects with no cycles,
+so once a collection takes long, its survivors are frozen: later ones pass them over. Frozen objects
+are still freed with their last reference. Only a cycle among them has to wait for `collect_all`.
+"""
 
 import asyncio
 import ctypes
@@ -8,6 +13,9 @@ import time
 _M_ARENA_MAX = -8
 _TIDY_SECONDS = 30
 _TIDY_SHARE = 0.001  # of a core, at most
+_YOUNG_OBJECTS = 50_000  # new ones, between two collections
+_LONG_SECONDS = 0.04
+_COLLECT_ALL_SECONDS = 86_400
 
 _libc = ctypes.CDLL(None)
 
@@ -16,6 +24,30 @@ def use_one_arena() -> None:
     """Call before threads start: glibc would give each a heap, which the GIL makes pointless."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_collections_short() -> None:
+    """Call once, when the start is over."""
+    began = 0.0
+
+    def freeze_if_long(phase: str, collection: dict[str, int]) -> None:
+        nonlocal began
+        if phase == "start":
+            began = time.thread_time()
+        elif collection["generation"] and time.thread_time() - began > _LONG_SECONDS:
+            gc.freeze()
+
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, 0, 0)  # so that no generation grows large unseen
+    gc.callbacks.append(freeze_if_long)
+
+
+def collect_all() -> None:
+    """Also the frozen cycles. It takes about 0.1 s for each 100 MiB of series."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    trim()
 
 
 def give_back() -> None:
@@ -32,8 +64,12 @@ def trim() -> None:
 async def keep_tidy() -> None:
     """Full collections are otherwise rare here, so what ended jobs leave would pile up."""
     pause = 5.0  # the first time also returns what the start used
+    all_due = time.monotonic() + _COLLECT_ALL_SECONDS
     while True:
         await asyncio.sleep(pause)
+        if time.monotonic() > all_due:
+            all_due = time.monotonic() + _COLLECT_ALL_SECONDS
+            collect_all()
         began = time.thread_time()
         give_back()
         pause = max(_TIDY_SECONDS, (time.thread_time() - began) / _TIDY_SHARE)
