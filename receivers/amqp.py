@@ -11,7 +11,8 @@ from aio_pika.abc import AbstractIncomingMessage
 
 from racktel.api import BadData, Batch, Context, setting
 from racktel.brokers import amqp
-from racktel.brokers.intake import BrokerReceiver, Inbox, Message, most_waiting_bytes, unpacked
+from racktel.brokers.aside import Message
+from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
 from racktel.component.budget import Claim
 from racktel.model.decoding import decoding
@@ -46,7 +47,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
         settings, room, waiting = self.settings, most_waiting_bytes(), 0
         if time.monotonic() - self._largest_at > _WARY_SECONDS:
             self._largest = 1
-        prefetch = min(settings.prefetch, max(room // self._largest, 1))
+        prefetch = inbox.window = min(settings.prefetch, max(room // self._largest, 1))
 
         async def settle(message: AbstractIncomingMessage, taken: bool) -> None:
             """One that is refused goes to the queue's dead-letter exchange, if it has one."""
@@ -72,6 +73,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             inbox.put(
                 Message(
                     f"in `{settings.queue}`",
+                    len(message.body),
                     *work,
                     can_return=is_ours,
                     author=message.user_id or "",

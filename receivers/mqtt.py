@@ -9,7 +9,8 @@ from typing import Literal
 from paho.mqtt.client import MQTTMessage
 
 from racktel.api import Batch, Context, Duration, Signal, setting
-from racktel.brokers.intake import BrokerReceiver, Inbox, Message, most_waiting_bytes, unpacked
+from racktel.brokers.aside import Message
+from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes, unpacked
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
 from racktel.component.budget import Claim
@@ -79,7 +80,7 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
                 return
             unpaced += weight(message)
             work = partial(self._decode, message), partial(settle, message)
-            inbox.put(Message(source, *work, author=message.topic))
+            inbox.put(Message(source, len(message.payload), *work, author=message.topic))
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
@@ -91,8 +92,8 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
         finally:
             connection.close()
             await connection.wait_closed()
-            if lost := inbox.messages and unpaced:
-                self.stats.error("overflow", f"dropped about {lost:,} bytes of QoS 0 messages")
+            if unpaced:
+                self.stats.error("overflow", f"dropped about {unpaced:,} bytes of QoS 0 messages")
 
     async def _decode(self, message: MQTTMessage, claim: Claim) -> Batch:
         body = await unpacked(bytes(message.payload), self.settings.max_message_bytes, claim)

@@ -4,27 +4,27 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from itertools import count
+from typing import Any, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.component.budget import BUDGET, Claim
-from racktel.component.headroom import OverShare
+from racktel.component.headroom import Misfit, OverShare
 from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
-from racktel.model.batch import Batch, Chunk
+from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress_in_turn
 
+from .aside import Aside, Message
 from .settings import ConsumerSettings
 
 S = TypeVar("S", bound=ConsumerSettings)
 
 _JOINED_BYTES = 2**20  # messages are passed on together until they reach this
-_BYTES_PER_POINT = 100
 _MOST_WAITING_BYTES = 256 * 2**20
 _PARTING_SECONDS = 2
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
@@ -44,28 +44,18 @@ def most_waiting_bytes() -> int:
     return min(BUDGET.pool.capacity // 8, _MOST_WAITING_BYTES)
 
 
-def _rough_size(chunk: Chunk) -> int:
-    """The true size of a frame that was built here takes long to find out."""
-    return chunk.size if chunk.is_encoded else _BYTES_PER_POINT * chunk.items
-
-
-class Message(NamedTuple):
-    source: str  # for the log
-    decode: Callable[[Claim], Awaitable[Batch]]
-    settle: Callable[[bool], Awaitable[None]]  # with whether it was taken
-    can_return: bool = False  # whether to leave it to another replica, if we are stuck
-    author: str = ""  # what the broker tells of its publisher
-
-
 class Inbox:
     """The messages of one connection. It is filled on the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, window: int) -> None:
+        self.window = window  # how many the broker sends before any is settled
+        self._arrivals = count()
         self.messages: deque[Message] = deque()
         self.lost = ""
         self._changed = asyncio.Event()
 
     def put(self, message: Message) -> None:
+        message.arrived = next(self._arrivals)
         self.messages.append(message)
         self._changed.set()
 
@@ -73,14 +63,16 @@ class Inbox:
         self.lost = self.lost or reason
         self._changed.set()
 
-    async def wait(self) -> None:
-        while not (self.messages or self.lost):
-            self._changed.clear()
-            await self._changed.wait()
+    async def wait(self, seconds: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not (self.messages or self.lost):
+                    self._changed.clear()
+                    await self._changed.wait()
 
 
 class BrokerReceiver(Receiver[S]):
-    """Keeps a connection, and passes its messages on in order."""
+    """Keeps a connection, and passes each sender's messages on in order."""
 
     give_back_after = 10.0  # seconds
 
@@ -112,7 +104,7 @@ class BrokerReceiver(Receiver[S]):
     async def _keep_connected(self) -> None:
         backoff, failures = Backoff(_RETRY), 0
         while not self._stopping:
-            began, inbox = time.monotonic(), Inbox()
+            began, inbox = time.monotonic(), Inbox(self.settings.prefetch)
             try:
                 async with self.session(inbox):
                     self.connected, self.stats.failing, failures = True, "", 0
@@ -130,36 +122,51 @@ class BrokerReceiver(Receiver[S]):
             await asyncio.sleep(backoff.next_wait())
 
     async def _consume(self, inbox: Inbox) -> None:
+        aside = Aside(inbox.window // 4, most_waiting_bytes() // 2)
         while not self._stopping:
-            await inbox.wait()
+            if aside.is_full:
+                await asyncio.sleep(aside.seconds_to_retry or 0)
+            else:
+                await inbox.wait(aside.seconds_to_retry)
             if inbox.lost:
                 raise TryAgain(inbox.lost)
             self._idle.clear()
             try:
-                await self._pass_on(await self._take(inbox), inbox)
+                for message in aside.take_due():
+                    await self._pass_on(deque([message]), inbox, aside)
+                if not aside.is_full:
+                    await self._pass_on(inbox.messages, inbox, aside)
+                while hopeless := aside.take_hopeless():
+                    await self._drop(hopeless[0], TooLarge(hopeless[1]))
             finally:
                 self._idle.set()
 
-    async def _take(self, inbox: Inbox) -> list[tuple[Message, Batch | None]]:
-        taken: list[tuple[Message, Batch | None]] = []
+    async def _pass_on(self, line: deque[Message], inbox: Inbox, aside: Aside) -> None:
+        """The first of them, as many as are worth joining."""
+        taken: list[Message] = []
+        refused: dict[Message, Exception] = {}
         size = 0
-        while inbox.messages and size < _JOINED_BYTES and len(taken) < self.settings.prefetch:
-            message = inbox.messages.popleft()
+        while line and size < _JOINED_BYTES and len(taken) < self.settings.prefetch:
+            message = line.popleft()
             try:
-                batch = await self._decoded(message, inbox)
+                message.batch = message.batch or await self._decoded(message, inbox)
+            except Misfit as error:
+                self._set_aside(message, error, aside)
+                continue
             except (ImportError, MemoryError, TryAgain):
                 raise  # no fault of the message, so the broker keeps it
             except Exception as error:  # it would only come back and block the rest
-                reason = "too_large" if isinstance(error, TooLarge) else "malformed"
-                detail = f"dropped a message {message.source}: {describe(error)}"
-                self.stats.error(reason, detail)
-                self.stats.losses.refused(message.author or self.id, reason, detail)
-                self.stats.note_loss(reason, message.author)
-                taken.append((message, None))
-            else:
-                size += sum(_rough_size(chunk) for _, chunk in batch.parts)
-                taken.append((message, batch))
-        return taken
+                refused[message] = error.with_traceback(None)
+            size += message.decoded_size
+            taken.append(message)
+        for signal in Signal:
+            if own := [one for one in taken if one.batch and one.batch.signal is signal]:
+                refused |= await self._deliver(own, taken, inbox, aside)
+        for message in taken:
+            if message in refused:
+                await self._drop(message, refused[message])
+            elif message not in aside:
+                await message.settle(True)
 
     async def _decoded(self, message: Message, inbox: Inbox) -> Batch:
         while True:
@@ -168,36 +175,54 @@ class BrokerReceiver(Receiver[S]):
                     claim.sender = message.author or self.id
                     return await message.decode(claim)
             except TryAgain as error:
-                if inbox.lost:
+                if inbox.lost or isinstance(error, Misfit):
                     raise
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(1)
 
-    async def _pass_on(self, taken: list[tuple[Message, Batch | None]], inbox: Inbox) -> None:
-        can_return = all(message.can_return for message, _ in taken)
-        refused: set[Batch | None] = {None}
-        for signal in Signal:
-            if batches := [batch for _, batch in taken if batch and batch.signal is signal]:
-                refused.update(await self._deliver(batches, can_return, inbox))
-        for message, batch in taken:
-            await message.settle(batch not in refused)
-
-    async def _deliver(self, batches: list[Batch], can_return: bool, inbox: Inbox) -> list[Batch]:
+    async def _deliver(
+        self, messages: list[Message], in_hand: list[Message], inbox: Inbox, aside: Aside
+    ) -> dict[Message, Exception]:
         """Returns those that are refused for good."""
-        joined, backoff, began = Batch.join(batches), Backoff(_RETRY), time.monotonic()
+        if not (messages := [one for one in messages if not aside.add_if_following(one)]):
+            return {}
+        joined = Batch.join([one.batch for one in messages if one.batch])
+        backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
                 with Claim(self.id):
                     await self.context.outlet.deliver(joined, self.settings.ack_timeout)
-                return []
-            except (BadData, OverShare) as error:  # to wait would hold up all other publishers
-                if len(batches) == 1:
-                    sender = sender_of(joined.parts[0][0])
-                    self.stats.drop("rejected", joined.signal, joined.items, str(error), sender)
-                    return batches
-                return [b for one in batches for b in await self._deliver([one], can_return, inbox)]
+                return {}
+            except (BadData, Misfit) as error:  # to wait would hold up all other publishers
+                if len(messages) > 1:
+                    break
+                if isinstance(error, BadData | OverShare):
+                    return {messages[0]: error.with_traceback(None)}
+                self._set_aside(messages[0], error, aside)
+                return {}
             except TryAgain as error:
-                if can_return and (inbox.lost or time.monotonic() - began > self.give_back_after):
+                is_stuck = inbox.lost or time.monotonic() - began > self.give_back_after
+                if is_stuck and all(one.can_return for one in in_hand):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
+        refused: dict[Message, Exception] = {}
+        for message in messages:
+            refused |= await self._deliver([message], in_hand, inbox, aside)
+        return refused
+
+    def _set_aside(self, message: Message, why: Misfit, aside: Aside) -> None:
+        self.stats.error("held", f"a message {message.source} stays with the broker: {why}")
+        aside.add(message, why)
+
+    async def _drop(self, message: Message, why: Exception) -> None:
+        if batch := message.batch:
+            sender = sender_of(batch.parts[0][0])
+            self.stats.drop("rejected", batch.signal, batch.items, str(why), sender)
+        else:
+            reason = "too_large" if isinstance(why, TooLarge) else "malformed"
+            detail = f"dropped a message {message.source}: {describe(why)}"
+            self.stats.error(reason, detail)
+            self.stats.losses.refused(message.author or self.id, reason, detail)
+            self.stats.note_loss(reason, message.author)
+        await message.settle(False)

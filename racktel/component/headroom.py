@@ -16,6 +16,9 @@ _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
 _HALF_LIFE_SECONDS = 300  # of the growth held against a sender; series expire in that time
 _SENDERS_KEPT = 256
+# Collecting all garbage holds the loop and seldom frees much. So memory must have been short for
+# longer than series last, or everybody refused for longer than a burst does.
+_SHORT_SECONDS, _REFUSING_SECONDS = 600, 10
 # A request's retries are stopped after this long: soon if series hold the memory, else late.
 _IN_VAIN_SECONDS, _IN_VAIN_ANYHOW_SECONDS, _FORGOTTEN_SECONDS = 10, 300, 60
 # One sender may hold this many times what it leaves free.
@@ -23,7 +26,13 @@ _GREED = 3
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
 
 
-class OverShare(TryAgain):
+class Misfit(TryAgain):
+    """Memory is short for this request, while small ones of other senders pass."""
+
+    will_last = False  # series hold the memory, and they take minutes to expire
+
+
+class OverShare(Misfit):
     """There is room, but not for this sender."""
 
 
@@ -42,6 +51,7 @@ class Headroom:
         self._working: dict[str, int] = {}  # the same, by sender, of what may stay
         self._grown: Counter[str] = Counter()
         self._next_relief = self._next_shrink = 0.0
+        self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
         self._refused: BoundedCache[str, tuple[float, float]] = BoundedCache(_SENDERS_KEPT)
 
@@ -76,26 +86,31 @@ class Headroom:
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
                 5,
             )
-        will_last = (
+        is_its_own = (
             cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)
         )
-        if will_last and self._is_in_vain(sender, in_flight):
+        if not (is_its_own and self._others_pass(in_flight)):
+            return refusal
+        if self._is_in_vain(sender):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
             return TooLarge(f"{refusal}; {what} until series expire")
-        return refusal
+        misfit = refusal if isinstance(refusal, Misfit) else Misfit(str(refusal), 1)
+        misfit.will_last = bool(self._grown)
+        return misfit
 
     def _has_grown_most(self, sender: str) -> bool:
         return 2 * self._grown[sender] > self.used - self.idle
 
-    def _is_in_vain(self, sender: str, in_flight: int) -> bool:
+    def _others_pass(self, in_flight: int) -> bool:
+        """Small requests do, and it is not those in flight that take the memory."""
+        return self._fits("", 0, 0, True) and 4 * in_flight < self.used - self.idle
+
+    def _is_in_vain(self, sender: str) -> bool:
         """Whether to stop a request's retries, because the memory will be short for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
-        small_ones_pass = self._fits("", 0, 0, True)
-        if not small_ones_pass or 4 * in_flight >= self.used - self.idle:
-            return False
         now = time.monotonic()
         first, last = self._refused.get(sender) or (now, now)
         first = now if now - last > _FORGOTTEN_SECONDS else first
@@ -127,11 +142,15 @@ class Headroom:
         spike, grown = self.limit - self.soft_limit, self._grown.get(sender, 0)
         held, is_bystander = grown + cost, grown < _BYSTANDER_SHARE * (self.used - self.idle)
         if (cost if is_bystander else held) <= self._small:
-            return self.used + cost <= self.soft_limit + spike * (2 if is_new else 3) // 4
+            return self.used + cost <= self._ceiling(is_new)
         left = self.soft_limit - self.used - cost
         if cost <= self._small and not is_new and left + spike // 4 >= 0:
             return True  # its series are paid for, and refusing them would only hold up its relay
         return in_flight <= left and held <= _GREED * left
+
+    def _ceiling(self, is_new: bool) -> int:
+        """For small requests."""
+        return self.soft_limit + (self.limit - self.soft_limit) * (2 if is_new else 3) // 4
 
     def _shortage(self) -> TryAgain:
         used, limit = self.used // MIB, self.limit // MIB
@@ -154,6 +173,10 @@ class Headroom:
         if is_new_second or before - self.used > MIB or len(self._grown) > 2 * _SENDERS_KEPT:
             self._forgive(int(now) - int(self._measured_at))
         self._measured_at, self._let_in, self._working = now, 0, {}
+        if min(before, self.used) <= self.soft_limit:
+            self._last_roomy = now
+        if min(before, self.used) <= self._ceiling(is_new=False):
+            self._last_open = now
 
     def _forgive(self, seconds: float) -> None:
         """Growth fades, and is never more than the process still has."""
@@ -173,7 +196,11 @@ class Headroom:
             shrink_caches(0.5)
             heap.trim()
             self._measure()
-        if self.used > self.soft_limit:  # a full collection holds the loop, so it comes last
+        if self.used > self.soft_limit:
             heap.give_back()
             self._measure()
+        if began > min(self._last_roomy + _SHORT_SECONDS, self._last_open + _REFUSING_SECONDS):
+            heap.collect_all()
+            self._measure()
+            self._last_roomy = self._last_open = began
         self._next_relief = began + max((time.monotonic() - began) / _RELIEF_SHARE, 0.25)

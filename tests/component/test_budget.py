@@ -149,6 +149,21 @@ def test_who_is_still_served_as_memory_runs_out(memory):
     assert counts == [4, 3, 2, 1, 0, 4]
 
 
+def test_all_garbage_is_collected_only_once_everybody_has_been_refused_for_a_while(
+    memory, monkeypatch
+):
+    monkeypatch.setattr(measuring.heap, "collect_all", lambda: memory.__setitem__(0, 90 * MIB))
+    monkeypatch.setattr(measuring, "_REFUSING_SECONDS", 3600)
+    memory[0] = 470 * MIB
+    for _ in range(3):
+        with pytest.raises(TryAgain):
+            send("a", 0.1)
+    monkeypatch.setattr(measuring, "_REFUSING_SECONDS", 0)
+    BUDGET.headroom._next_relief = 0
+    send("a", 0.1)
+    assert memory == [90 * MIB]
+
+
 def test_requests_in_flight_cannot_be_promised_the_same_memory(memory):
     memory[0] = 200 * MIB
     with Claim("a") as first:

@@ -1,0 +1,56 @@
+"""One publisher's messages find no memory, on either broker. All data is simulated."""
+
+from racktel.component.headroom import Misfit
+from racktel.testing import Recorder
+from tests.brokers.servers import started, texts, until
+from tests.otlp_data import log_texts, logs
+
+
+class Short(Recorder):
+    def __init__(self, will_last):
+        super().__init__()
+        self.is_short, self._will_last = True, will_last
+
+    async def deliver(self, batch, timeout):
+        if self.is_short and any(text.startswith("large") for text in log_texts(batch)):
+            refusal = Misfit("memory is short", 1)
+            refusal.will_last = self._will_last
+            raise refusal
+        self.offer(batch)
+
+
+def _of(host, text):
+    return logs(text, resource={"host.name": host})
+
+
+async def others_pass_and_its_own_follow(receiving, exporting, settings):
+    async with started(receiving, settings) as receiver, started(exporting, settings) as exporter:
+        outlet = receiver.context.outlet = Short(will_last=True)
+        good = [f"good {number}" for number in range(100)]  # more than the broker sends at once
+        for batch in _of("a", "large"), _of("a", "small"), *(_of("b", text) for text in good):
+            await exporter.send(batch)
+        await until(lambda: texts(receiver) == good, receiver)
+        outlet.is_short = False
+        await until(lambda: texts(receiver) == [*good, "large", "small"], receiver)
+        assert not receiver.stats.dropped
+    async with started(receiving, settings) as again, started(exporting, settings) as exporter:
+        await exporter.send(_of("b", "last"))
+        await until(lambda: texts(again), again)
+        assert texts(again) == ["last"]  # the broker took the acknowledgements out of turn
+
+
+async def a_flood_loses_only_its_own(receiving, exporting, settings, will_last):
+    async with started(receiving, settings) as receiver, started(exporting, settings) as exporter:
+        outlet = receiver.context.outlet = Short(will_last)
+        for number in range(100):
+            await exporter.send(_of(f"bad-{number}", f"large {number}"))
+        await exporter.send(_of("good", "good"))
+        if will_last:
+            await until(lambda: texts(receiver) == ["good"], receiver)
+        else:
+            await until(lambda: receiver.stats.errors["held"] > 40, receiver)
+        outlet.is_short = False
+        dropped = receiver.stats.dropped
+        await until(lambda: len(texts(receiver)) + dropped.total() == 101, receiver)
+        assert bool(dropped) is will_last and "good" in texts(receiver)
+        assert all(one["sender"].startswith("bad") for one in receiver.stats.losses.worst(200))
