@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TypeAlias, TypeVar
 
+from racktel.api import TryAgain
 from racktel.formats.prometheus.refusals import Refusal
 from racktel.formats.prometheus.request import Row
 
@@ -17,7 +18,7 @@ MAX_REQUESTS = 512  # to tell the senders of one refused request apart
 _AT_ONCE = 8
 _BURST, _PER_SECOND = 320, 2
 _KEPT_FOR_FRAMES = 64  # so that one bad frame cannot use up what its sender's other frames need
-_FOR_REPEATS, _REPEATS_SECONDS = 20_000, 120
+_FOR_REPEATS = 20_000
 _FEW_ROWS = 128
 _HOUR_MS = 3600 * 1000
 
@@ -27,15 +28,15 @@ class Allowance:
 
     def __init__(self) -> None:
         self._left, self._at = float(_BURST), time.monotonic()
-        self._for_repeats, self._repeats_until = 0, 0.0
+        self._for_repeats = _FOR_REPEATS
 
     def expect_repeats(self) -> None:
-        """A store may refuse what it has had, which is no sender's fault and takes long to find."""
-        self._for_repeats, self._repeats_until = _FOR_REPEATS, time.monotonic() + _REPEATS_SECONDS
+        """Repeats are no sender's fault, and take long to find in a store that cannot be read."""
+        self._for_repeats = _FOR_REPEATS
 
     def take_for_repeats(self, count: int) -> bool:
         self._for_repeats -= count
-        return self._for_repeats >= 0 and time.monotonic() < self._repeats_until
+        return self._for_repeats >= 0
 
     def take(self, count: int, leaving: int) -> bool:
         now = time.monotonic()
@@ -60,12 +61,14 @@ class FaultSearch:
         is_trusted: Callable[[int], bool],
         allowance: Allowance,
         seconds: float,
+        has_repeats: bool,
     ) -> None:
         self.lost: dict[Row, Refusal] = {}
         self.unchecked = 0
         self._post = post
         self._is_trusted = is_trusted
         self._allowance = allowance
+        self._has_repeats = has_repeats
         self._deadline = time.monotonic() + seconds
         self._requests = MAX_REQUESTS
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -207,10 +210,13 @@ class FaultSearch:
 
     def _affords(self, count: int, leaving: int | None = None) -> bool:
         """With `leaving`, the requests are for a sender that is known to be at fault."""
-        if time.monotonic() > self._deadline:
-            return False
-        if self._allowance.take_for_repeats(count):
+        is_late = time.monotonic() > self._deadline
+        if self._has_repeats and self._allowance.take_for_repeats(count):
+            if is_late:  # new samples may lie behind the repeats, and the retry will be smaller
+                raise TryAgain("no time was left to tell repeats from new samples")
             return True
+        if is_late:
+            return False
         if leaving is not None:
             return self._allowance.take(count, leaving)
         self._requests -= count

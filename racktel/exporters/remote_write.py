@@ -8,7 +8,7 @@ import time
 from bisect import bisect
 from collections import Counter
 from collections.abc import Hashable
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -33,8 +33,10 @@ from racktel.api import (
 from racktel.engine.delivery.losses import Itemised, Loss
 from racktel.exporters.fault_search import Allowance, FaultSearch, all_of
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
+from racktel.exporters.read_back import ReadBack
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
 from racktel.formats.prometheus.exemplars import count_left_out
+from racktel.formats.prometheus.history import Written
 from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
 from racktel.formats.prometheus.request import Request, Row
 from racktel.formats.prometheus.write_format import compress
@@ -46,6 +48,7 @@ from racktel.formats.prometheus.writer import (
 from racktel.model.batch import Part
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import Varying, steadied, steady_frame
+from racktel.net.http_client import Reply
 from racktel.system.turns import ShortSteps
 
 _PROTOCOL_HEADERS = {
@@ -53,6 +56,12 @@ _PROTOCOL_HEADERS = {
     "Content-Type": "application/x-protobuf",
     "X-Prometheus-Remote-Write-Version": "0.1.0",
 }
+_READ_HEADERS = {
+    "Content-Encoding": "snappy",
+    "Content-Type": "application/x-protobuf",
+    "X-Prometheus-Remote-Read-Version": "0.1.0",
+}
+_WRITE_PATH = re.compile(r"/api/v1/write(?=$|\?)")
 _NO_NATIVE_HISTOGRAMS = b"native histograms are disabled"
 # Seconds from now. Prometheus refuses a request whole, so data from a wrong clock, or with a wrong
 # precision, must not share one with good data. No request spans one of these.
@@ -63,11 +72,18 @@ _WHY_LEFT_OUT = {
     "one `service.instance.id`?",
     "late_delta": "newer deltas of their series came long before, so these may be repeats",
 }
+_UNCONFIRMED = "unconfirmed"
+_MAY_BE_REPEATS = (
+    "they were sent again after a restart or a failure, so the store may have them already or may "
+    "lack them"
+)
 # VictoriaMetrics answers 204 to what it drops: all past its retention, which is a day at least,
 # and all that is over two days ahead.
 _VICTORIA_HEADER = "X-Server-Hostname"
 _DAY = 86400
 _NO_WAL = "data is kept on disk only with `sending_queue.storage`"
+
+_Why: TypeAlias = tuple[str, str]  # a reason and a message
 
 
 class HttpSection(Settings):
@@ -163,8 +179,9 @@ class _Parcel:
     frame: Frame | Varying
     newest_ns: int
     is_done: bool = False
+    may_have_arrived: bool = False
     was_refused: bool = False
-    lost: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)  # why, by point
+    lost: dict[int, _Why] = dataclasses.field(default_factory=dict)  # by point
 
     def lose_all(self, reason: str, message: str) -> None:
         self.is_done, self.lost = True, dict.fromkeys(range(self.frame.items), (reason, message))
@@ -194,6 +211,10 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         self._begun: BoundedCache[Part, list[_Parcel]] = BoundedCache(64 * 2**20)
         self._was_taken: BoundedCache[int, bool] = BoundedCache(100_000)  # each sender's last data
         self._allowance = Allowance()
+        # What the store may or may not have. A sender that retries brings it as if it were new.
+        self._in_doubt: BoundedCache[int, bool] = BoundedCache(100_000)
+        self._read_url, can_read = _WRITE_PATH.subn("/api/v1/read", settings.endpoint.strip())
+        self._read_back = ReadBack(self._read, settings.timeout / 4) if can_read else None
         self._is_victoria = False
         self._retention: float | None = None
         self._retention_due = 0.0
@@ -205,6 +226,12 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         return self._writer.target(resource).lane
 
     async def send(self, batch: Batch) -> Rejected | None:
+        return await self._send(batch, again=False)
+
+    async def send_again(self, batch: Batch) -> Rejected | None:
+        return await self._send(batch, again=True)
+
+    async def _send(self, batch: Batch, again: bool) -> Rejected | None:
         now = time.time_ns()
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64
@@ -216,6 +243,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             begun = self._begun.get(part) if len(self._begun) else None
             parts.append((part, begun or self._parcels(part, edges, limits, now)))
         parcels = [parcel for _, own in parts for parcel in own]
+        for parcel in parcels if again else ():
+            parcel.may_have_arrived = True
         try:
             try:
                 await self._write_all(parcels, edges, batch.size)
@@ -242,7 +271,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
                 if parcel.lost:
                     messages = dict(parcel.lost.values())
                     for reason, count in Counter(why for why, _ in parcel.lost.values()).items():
-                        losses.append(Loss(part, reason, count, messages[reason]))
+                        blames = reason != _UNCONFIRMED
+                        losses.append(Loss(part, reason, count, messages[reason], blames))
         for sender, was_taken in taken.items():
             self._was_taken.put(sender, was_taken)
         return Itemised.of(losses)
@@ -300,17 +330,26 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
                 await (self._write(request, parcels) if request else pace.turn())
 
     async def _write(self, request: Request, parcels: list[_Parcel]) -> None:
-        lost: dict[Row, str] = {}
+        lost: dict[Row, _Why] = {}
         # Even with nothing left to write, only the store's answer shows that it works.
         is_due = request.size or any(why == "duplicate" for *_, why in request.left_out)
-        if is_due and (refusal := await self._post_compressed(request.compressed())):
-            lost = await self._search(request, refusal)
-        elif self._is_victoria:
-            lost = await self._dropped_in_silence(request, parcels)
-        for row, message in lost.items():
-            parcels[row.frame].was_refused = True
+        try:
+            if is_due and (refusal := await self._post_compressed(request.compressed())):
+                lost = await self._search(request, refusal, parcels)
+            elif self._is_victoria:
+                lost = await self._dropped_in_silence(request, parcels)
+        except BaseException:
+            for run in filter(None, (*request.runs, *request.others)):
+                first_ms = int(run.times_ns[0]) // 10**6 if len(run.times_ns) else 0
+                self._in_doubt.put(_mark(run.sender, run.written, first_ms), True)
+            raise
+        for row, why in lost.items():
             if row.point is not None:
-                parcels[row.frame].lost[row.point] = "rejected", message
+                parcels[row.frame].lost[row.point] = why
+            if why[0] == _UNCONFIRMED:
+                self._in_doubt.put(_mark(row.sender, row.written, row.time_ms), True)
+            else:
+                parcels[row.frame].was_refused = True
             if row.written:
                 row.written.is_void = True
         for number, points, reason in request.left_out:
@@ -333,23 +372,54 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         if why:
             self.stats.error("exemplars", f"the store did not take some exemplars: {why}")
 
-    async def _search(self, request: Request, refusal: Refusal) -> dict[Row, str]:
-        if refusal.is_mistimed:
-            hint = "unless a sender's clock is wrong, widen the store's out-of-order window"
-            self.stats.error("out_of_order", f"{refusal.message}; {hint}")
+    async def _search(
+        self, request: Request, refusal: Refusal, parcels: list[_Parcel]
+    ) -> dict[Row, _Why]:
+        rows = request.rows()
+        doubted = {
+            row
+            for row in rows
+            if parcels[row.frame].may_have_arrived
+            or self._in_doubt.get(_mark(row.sender, row.written, row.time_ms))
+        }
+        unknown, why_unknown = doubted, "the store is not asked what it has"
+        # A second time, for a request that timed out and was stored only after the first.
+        for _ in range(2):
+            if not self._read_back or refusal.keeps_rest:
+                break
+            held = await self._read_back.look_up(rows, doubted)
+            unknown, why_unknown = doubted & held.unknown, held.why_unknown
+            if not held.stored:
+                break
+            rows = [row for row in rows if row not in held.stored]
+            if not (rows and (new := await self._post(b"".join(row.encoded for row in rows)))):
+                return {}
+            refusal = new
         search = FaultSearch(
             self._post,
             lambda sender: bool(self._was_taken.get(sender)),
             self._allowance,
             self.settings.timeout / 2,
+            has_repeats=bool(unknown) and refusal.is_mistimed,
         )
-        await search.run(request.rows(), refusal, had_more=bool(request.families))
+        await search.run(rows, refusal, had_more=bool(request.families))
+        lost = {
+            row: (_UNCONFIRMED, f"{_MAY_BE_REPEATS} ({why_unknown}): {why.message}")
+            if why.is_mistimed and row in unknown
+            else ("rejected", why.message)
+            for row, why in search.lost.items()
+        }
+        if refusal.is_mistimed and any(reason == "rejected" for reason, _ in lost.values()):
+            hint = "unless a sender's clock is wrong, widen the store's out-of-order window"
+            self.stats.error("out_of_order", f"{refusal.message}; {hint}")
         if search.unchecked:
             what = f"some of {search.unchecked:,} more samples may have been refused"
             self.stats.error("uncounted", f"{what}: {refusal.message}")
-        return {row: why.message for row, why in search.lost.items()}
+        return lost
 
-    async def _dropped_in_silence(self, request: Request, parcels: list[_Parcel]) -> dict[Row, str]:
+    async def _dropped_in_silence(
+        self, request: Request, parcels: list[_Parcel]
+    ) -> dict[Row, _Why]:
         now = time.time()
         if not parcels or -_DAY < parcels[0].newest_ns / 1e9 - now < 600:
             return {}  # all of them are of one period
@@ -359,7 +429,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         earliest = (now - self._retention) * 1000 if self._retention else 0
         why = "VictoriaMetrics drops what is past its retention, or over two days ahead"
         latest = (now + 2 * _DAY) * 1000
-        return {row: why for row in request.rows() if not earliest <= row.time_ms <= latest}
+        outside = (row for row in request.rows() if not earliest <= row.time_ms <= latest)
+        return dict.fromkeys(outside, ("rejected", why))
 
     async def _ask_retention(self) -> float | None:
         base = re.sub(r"(/prometheus)?/api/v1/write.*", "", self.settings.endpoint.strip())
@@ -370,6 +441,9 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         what = "data over a day old was written, and the store's retention is not known"
         self.stats.error("uncounted", f"{what}; set `sample_age_limit` to it")
         return None
+
+    async def _read(self, plain: bytes) -> Reply:
+        return await self.post(self._read_url, _READ_HEADERS, compress(plain))
 
     async def _post(self, plain: bytes | bytearray) -> Refusal | None:
         return await self._post_compressed(compress(plain))
@@ -388,3 +462,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         if reply.status in (404, 405):
             raise BadData(f"{error}; `endpoint` is the whole URL, such as .../api/v1/write")
         raise error
+
+
+def _mark(sender: int, written: Written | None, time_ms: int) -> int:
+    """Equal for the same samples of a frame, whichever request they come in."""
+    return hash((sender, written.oldest, written.checksum) if written else (sender, time_ms))

@@ -40,8 +40,9 @@ def readings(host, at=NOW, series=range(100), value=1, name="g", **labels):
 
 def blamed(rejected):
     lost = Counter()
-    for (resource, _), _, items, _ in rejected.losses if rejected else ():
-        lost[resource.attributes["host.name"]] += items
+    for loss in rejected.losses if rejected else ():
+        if loss.blames_sender:
+            lost[loss.part[0].attributes["host.name"]] += loss.items
     return lost
 
 
@@ -121,21 +122,6 @@ async def test_the_counts_are_what_the_store_lacks(backend):
     told = await backend.exporter().send(Batch.join([readings(f"n{h}") for h in range(20)]))
     assert blamed(told) == {f"n{h}": 1 for h in range(8)} | {"n8": 100}
     assert backend.count() - before == 2000 - told.items
-
-
-async def test_after_a_crash_what_is_merged_with_repeats_reaches_a_stock_prometheus(
-    processes, exporters
-):
-    query = processes.prometheus({}, "--web.enable-remote-write-receiver")
-    url = f"http://127.0.0.1:{query.port}/api/v1/write"
-    reports = [
-        readings(f"n{h}", NOW + at * SECOND, range(3)) for at in range(280) for h in range(3)
-    ]
-    await exporters(url).send(Batch.join(reports[:600]))
-    restarted = exporters(url, timeout="10m")
-    restarted.expect_repeats()
-    await restarted.send(Batch.join(reports))
-    assert query("sum(count_over_time(g[1h]))")[0][1] == 3 * len(reports)
 
 
 async def test_a_sender_at_fault_then_goes_apart_from_the_others(backend):

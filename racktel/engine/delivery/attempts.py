@@ -7,6 +7,7 @@ from typing import Any
 from racktel.component import Rejected
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter
+from racktel.engine.delivery.lane import Stored
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import Entry, MemoryQueue
@@ -42,6 +43,7 @@ class Attempts:
         self._endpoints = exporter.all_endpoints
         self._queue = queue
         self._rejections, self._first_rejection = 0, 0.0  # since it last took a batch
+        self._began_ns = time.time_ns()
 
     @property
     def rejecting_since(self) -> float | None:
@@ -89,7 +91,8 @@ class Attempts:
         if len(entries) <= 1:
             return await self._send_alone(entries[0], limits) if entries else None
         merged = Batch.join([piece for entry in entries for piece in entry.unsent])
-        rejected, error, unsent = await self._endpoints.send(merged)
+        again = any(map(self._may_have_arrived, entries))
+        rejected, error, unsent = await self._endpoints.send(merged, again)
         if unsent is None or unsent.items < merged.items:
             entries = self._settle_all_but(entries, unsent, rejected)
         if not isinstance(error, BadData):
@@ -98,6 +101,11 @@ class Attempts:
         middle = len(entries) // 2
         failure = await self.send(entries[:middle], limits)
         return failure or await self.send(entries[middle:], limits)
+
+    def _may_have_arrived(self, entry: Entry) -> bool:
+        entry = source_of(entry)
+        is_old = isinstance(entry, Stored) and entry.time_ns < self._began_ns
+        return is_old or entry.failing_since is not None
 
     def _settle_all_but(
         self, entries: list[Entry], unsent: Batch | None, rejected: Rejected | None
@@ -142,11 +150,11 @@ class Attempts:
     ) -> tuple[Exception | None, list[Part], BadData | None]:
         """The failure that stopped it, the parts that were rejected before that, and why."""
         halvings = _MOST_HALVINGS if self.rejecting_since is None else _MOST_HALVINGS_IF_REJECTING
-        size_matters = True
+        size_matters, again = True, self._may_have_arrived(entry)
         refused: list[Part] = []
         why = None
         while entry.pieces:
-            rejected, error, unsent = await self._endpoints.send(entry.pieces[0])
+            rejected, error, unsent = await self._endpoints.send(entry.pieces[0], again)
             entry.rejected = add_rejected(entry.rejected, rejected)
             if unsent:
                 entry.pieces[0] = unsent

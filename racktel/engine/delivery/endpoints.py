@@ -98,22 +98,25 @@ class Endpoints:
             for one in self._all
         ]
 
-    async def send(self, batch: Batch) -> Outcome:
+    async def send(self, batch: Batch, again: bool = False) -> Outcome:
+        """`again` says that some of it may have arrived before."""
         if len(self._all) == 1:
-            return await self._attempt(self._all[0], batch)
-        return await self._send_avoiding(batch, {})
+            return await self._attempt(self._all[0], batch, again)
+        return await self._send_avoiding(batch, {}, again)
 
-    async def _send_avoiding(self, batch: Batch, failed: dict[Endpoint, Exception]) -> Outcome:
+    async def _send_avoiding(
+        self, batch: Batch, failed: dict[Endpoint, Exception], again: bool
+    ) -> Outcome:
         if len(failed) == len(self._all):
             causes = "; ".join(describe(error) for error in failed.values())
             hint = min(e.retry_after if isinstance(e, TryAgain) else 0 for e in failed.values())
             return Outcome(None, TryAgain(f"every endpoint failed: {causes}", hint), batch)
 
         async def send_share(endpoint: Endpoint, share: Batch) -> Outcome:
-            outcome = await self._attempt(endpoint, share)
+            outcome = await self._attempt(endpoint, share, again)
             if outcome.error is None or isinstance(outcome.error, BadData):
                 return outcome
-            return await self._send_avoiding(share, failed | {endpoint: outcome.error})
+            return await self._send_avoiding(share, failed | {endpoint: outcome.error}, True)
 
         shares = self._shares(batch, failed)
         if len(shares) == 1:
@@ -146,19 +149,19 @@ class Endpoints:
         known = self._rankings.get(key)
         return known or self._rankings.put(key, sorted(self._all, key=score), 1 + len(key) // 256)
 
-    async def _attempt(self, endpoint: Endpoint, batch: Batch) -> Outcome:
-        began = time.monotonic()
+    async def _attempt(self, endpoint: Endpoint, batch: Batch, again: bool) -> Outcome:
+        began, exporter = time.monotonic(), endpoint.exporter
         try:
             async with asyncio.timeout(self._settings.timeout):
                 if not endpoint.started:
                     await self._start(endpoint)
-                rejected = await endpoint.exporter.send(batch)
+                rejected = await (exporter.send_again if again else exporter.send)(batch)
         except BadData as error:
             self._answered(endpoint)
             return Outcome(None, error, batch)
         except Exception as error:
             if isinstance(error, TimeoutError):
-                endpoint.exporter.expect_repeats()
+                exporter.expect_repeats()
             self._failed(endpoint, error, time.monotonic() - began)
             return Outcome(None, error, batch)
         self._answered(endpoint)

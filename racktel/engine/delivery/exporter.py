@@ -248,3 +248,9 @@ class Exporter(Component[P]):
         ones. Any other error is retried; TryAgain can say when.
         """
         raise NotImplementedError
+
+    async def send_again(self, batch: Batch) -> Rejected | None:
+        """In place of `send`, if the destination may have some of the batch already: it was in
+        the queue at the start, or an attempt has failed.
+        """
+        return await self.send(batch)

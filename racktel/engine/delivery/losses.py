@@ -15,6 +15,7 @@ class Loss(NamedTuple):
     reason: str
     items: int
     message: str
+    blames_sender: bool = True
 
 
 class Itemised(Rejected):
@@ -62,8 +63,9 @@ def shares_of(
 
 def count_rejected(stats: Stats, batch: Batch, rejected: Rejected) -> None:
     if isinstance(rejected, Itemised):
-        for part, reason, items, message in rejected.losses:
-            stats.drop(reason, batch.signal, items, message, sender_of(part[0], batch.origin))
+        for loss in rejected.losses:
+            sender = sender_of(loss.part[0], batch.origin) if loss.blames_sender else ""
+            stats.drop(loss.reason, batch.signal, loss.items, loss.message, sender)
         return
     senders = _items_by_sender(batch.parts, batch.origin)
     only = next(iter(senders)) if len(senders) == 1 else ""  # OTLP does not say whose they were

@@ -8,6 +8,7 @@ import numpy as np
 
 from racktel.formats.prometheus.history import Written
 from racktel.formats.prometheus.write_format import SAMPLE_BYTES, WriteRequest
+from racktel.formats.prometheus.write_plan import SampleGroup
 from racktel.model.template import Indices, Words
 
 
@@ -23,6 +24,7 @@ class Row:
     sender: int
     run: int  # equal for neighbours that share no series
     written: Written | None
+    is_total: bool  # of deltas
 
 
 class SampleRun(NamedTuple):
@@ -34,6 +36,7 @@ class SampleRun(NamedTuple):
     times_ns: Words | Sequence[int]
     written: Written | None
     series: Sequence[bytes] = ()  # of each sample, if they are not numbers from a template
+    group: SampleGroup | None = None
 
 
 class Request(WriteRequest):
@@ -66,10 +69,13 @@ class Request(WriteRequest):
                 next(fields)
                 continue
             points, times = np.asarray(run.points).tolist(), np.asarray(run.times_ns).tolist()
+            totals = set(run.group.series[run.group.delta].tolist()) if run.group else ()
             for at, (point, time_ns, field) in enumerate(zip(points, times, fields, strict=False)):
                 series = run.series[at] if run.series else field[:-SAMPLE_BYTES]
                 place = run.frame, point, run.sender, number
-                rows.append(Row(field, series, time_ns // 10**6, *place, run.written))
+                rows.append(
+                    Row(field, series, time_ns // 10**6, *place, run.written, point in totals)
+                )
         return rows
 
     def forget(self) -> None:

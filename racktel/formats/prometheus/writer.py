@@ -169,9 +169,9 @@ class Writer:
             while start < end:
                 request, room = draft.request, self._max_bytes - draft.request.size
                 stop = request.add(group.template, labels, values[:end], times[:end], start, room)
-                points = group.series[start:stop]
+                points, own_times = group.series[start:stop], times[start:stop]
                 request.runs.append(
-                    SampleRun(draft.frame, target.lane, points, times[start:stop], written)
+                    SampleRun(draft.frame, target.lane, points, own_times, written, (), group)
                 )
                 request.points += share * (stop - start)
                 if (start := stop) < end:
@@ -278,7 +278,9 @@ class Writer:
             room = self._max_bytes - request.size
             count = max(bisect([*accumulate(map(len, series))], room), 0 if request.size else 1)
             now, names = rows[:count], [labels[row] for row in rows[:count]]
-            run = SampleRun(draft.frame, target.lane, indices[now], times[now], written, names)
+            run = SampleRun(
+                draft.frame, target.lane, indices[now], times[now], written, names, group
+            )
             request.add_other(series[:count], run)
             request.points += count
             if rows := rows[count:]:
