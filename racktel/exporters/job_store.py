@@ -16,28 +16,29 @@ from racktel.api import (
     Exporter,
     RacktelError,
     Rejected,
+    Resource,
     Secret,
     SerialSettings,
     Signal,
     describe,
+    sender_of,
     setting,
 )
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.rules_file import RULES_VARIABLE, read_rules
 from racktel.jobs.events.records import events_in, only_events
-from racktel.jobs.ingest.cut_scopes import Rejoiner, has_pieces
+from racktel.jobs.ingest.cut_scopes import MOST_SERIES, Rejoiner
 from racktel.jobs.ingest.heartbeats import Heartbeats
 from racktel.jobs.ingest.live import Extracted, Extractor
 from racktel.jobs.storage.event_upkeep import EventUpkeep
 from racktel.jobs.storage.upkeep import Upkeep
 from racktel.jobs.store import JobStore
-from racktel.system.turns import Steps, take_turn
+from racktel.system.turns import take_turn
 
 _Hosts = Mapping[tuple[str, str], float]  # when each name and cluster last reported
 
 _HOST_NOTE_SECONDS = 10  # how often a host's last sign of life is written
 _MAX_UNWRITTEN_HOSTS = 100_000
-_PARTS_PER_STEP = 200
 _UPKEEP_SECONDS = 1  # at a stretch
 _LAST_UPKEEP_SECONDS = 3
 _LEAST_REST = 0.5
@@ -97,7 +98,7 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             )
         self._unsaved_rules = self._rules = self._read_rules()
         self._extractor = Extractor()
-        self._rejoiner = Rejoiner(self._extractor, self.stats)
+        self._rejoiner = Rejoiner(self._extractor, self._drop_too_large)
         self._upkeep = Upkeep(
             self.store.database,
             lambda: self.store.rules,
@@ -153,21 +154,12 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
         self._writing_events.close()
         self.store.close()
 
-    def needs_rejoining(self, batch: Batch) -> bool:
-        return batch.signal is Signal.METRICS and has_pieces(batch)
-
-    def rejoining(self, slices: list[Batch]) -> Steps[list[Batch]]:
-        if slices[0].signal is Signal.LOGS:
-            return slices
-        return (yield from self._rejoiner.rejoining(slices))
-
     def select(self, batch: Batch) -> Batch:
         if batch.signal is Signal.LOGS:
             return only_events(batch)
         self._heartbeats.note(batch)
         relevant, hosts = self._extractor.relevant(batch)
         self._note_hosts(hosts)
-        self._rejoiner.watch(relevant)
         return relevant
 
     def _note_hosts(self, hosts: _Hosts) -> None:
@@ -184,10 +176,12 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             await self._keep_events(batch)
             return None
         found = Extracted()
-        for first in range(0, len(batch.parts), _PARTS_PER_STEP):
+        steps = self._rejoiner.rejoined(batch)
+        while True:
             await take_turn()
             with _blaming_the_data():
-                parts = batch.parts[first : first + _PARTS_PER_STEP]
+                if (parts := next(steps, None)) is None:
+                    break
                 step = self._extractor.extract(batch.with_parts(parts))
             found.samples += step.samples
             found.records += step.records
@@ -201,6 +195,10 @@ class JobStoreExporter(Exporter[JobStoreSettings]):
             detail = "a job's time or value is not a usable number"
             self.stats.drop("unusable", Signal.METRICS, found.unusable, detail)
         return None
+
+    def _drop_too_large(self, resource: Resource, items: int) -> None:
+        why = f"a scope has over {MOST_SERIES:,} series or 1 MiB for the job store to add up"
+        self.stats.drop("too_many_series", Signal.METRICS, items, why, sender_of(resource))
 
     async def _keep_events(self, batch: Batch) -> None:
         def write() -> tuple[int, int]:

@@ -55,6 +55,7 @@ from racktel.jobs.tracks import Samples
 from racktel.model.batch import Batch
 
 if TYPE_CHECKING:
+    from racktel.jobs.ingest.cut_scopes import Rejoiner
     from racktel.jobs.ingest.live import Extractor
 
 _ALL = JobFilter()
@@ -80,6 +81,12 @@ class JobStore:
     def rules(self) -> Rules:
         """Those that it was given, or else the site's, as they were last saved in the store."""
         return self._given_rules or self.kept_rules.current()
+
+    @cached_property
+    def _rejoiner(self) -> "Rejoiner":
+        from racktel.jobs.ingest.cut_scopes import Rejoiner
+
+        return Rejoiner(self._extractor)
 
     @cached_property
     def _extractor(self) -> "Extractor":
@@ -263,7 +270,8 @@ class JobStore:
     def add_batch(self, batch: Batch) -> None:
         """Take metrics as the `job_store` exporter does. They show after `settle`."""
         with self._extracting:
-            found = self._extractor.extract(batch)
+            parts = [part for step in self._rejoiner.rejoined(batch) for part in step]
+            found = self._extractor.extract(batch.with_parts(parts))
         self.add_records(found.records)
         self.add_capacities(found.capacities)
         self.add_lustre_targets(found.targets)

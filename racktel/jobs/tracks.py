@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,7 @@ BUCKETS = 128  # a channel keeps about this many samples of a run at most
 RECENT_STEP, RECENT_STEPS = 1024, 14
 # In a member's name, between what is summed and the devices that there were at the time.
 INSTEAD = "~"
+WITNESS = INSTEAD  # the member of a counter that has no devices, only series that bear on them
 PART_END = "\t"  # in a member's name, after what `Feed.part` calls it
 EARLIEST, LATEST = 1e6, 2.0**33  # times outside these are no dates
 END_SLACK = 5.0  # the closing sample is taken a moment after the end
@@ -41,6 +43,8 @@ class Channel(NamedTuple):
     wraps_at: float = 0.0  # 0: a drop is a reset
     zero_at: float = 0.0  # when an own counter began; 0: with the job
     detailed: bool = False  # the store is the only home of this data, so keep more of it
+    terms: bytes = b""  # the series that bore on it, if those could be several; see `terms.py`
+    source: bytes = b""  # whose series those are, among the host's receivers
 
 
 START = Channel("start")
@@ -160,6 +164,16 @@ class Track:
         return Track(
             found.channels, index, times, values, extras, longest, found.cuts, found.dropped
         )
+
+    def without(self, places: Sequence[int]) -> "Track":
+        """Less the channels at those places."""
+        is_kept = ~np.isin(np.arange(len(self.channels)), places)
+        kept = is_kept[self.index]
+        index = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.index[kept]]
+        columns = self.times, self.values, self.extras, self.longest
+        times, values, extras, longest = (one[kept] if len(one) else one for one in columns)
+        channels = [*compress(self.channels, is_kept.tolist())]
+        return Track(channels, index, times, values, extras, longest, self.cuts, self.dropped)
 
     def points(self, channel: Channel) -> slice:
         if channel not in self.channels:

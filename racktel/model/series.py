@@ -35,7 +35,7 @@ class Scope(NamedTuple):
 
     @property
     def is_own(self) -> bool:
-        """The job store adds up a host's devices within a frame, so such scopes stay whole."""
+        """The job store would have to join such a scope again, so we avoid cutting it."""
         return self.name.startswith("racktel.")
 
 

@@ -10,7 +10,7 @@ from racktel.demo.cluster.history import add_history
 from racktel.demo.cluster.playing import play
 from racktel.demo.cluster.score import CHECKS, score_site
 from racktel.demo.cluster.score_causes import CAUSE_CHECKS
-from racktel.demo.cluster.trial import try_troubled_site
+from racktel.demo.cluster.trial import try_site, try_troubled_site
 from racktel.demo.cluster.world.books import keep_books
 from racktel.demo.cluster.world.model import NODE_CPUS
 from racktel.demo.cluster.world.scheduler import make_site
@@ -45,6 +45,11 @@ def test_a_sample_of_jobs_agrees_with_the_books(tmp_path, number, cgroups):
         inflated, accused = (score_site(altered(store, one), site) for one in (inflate, accuse))
         assert inflated.count("totals")[0] == 0 and not inflated.passes("conservation")
         assert accused.count("healthy")[0] == accused.count("faults")[0] == 0
+
+
+def test_the_books_still_agree_when_requests_are_cut(tmp_path):
+    score = try_site(tmp_path, 100, 11, jobs=16, longest=50, cuts=True)
+    assert not score.misses and all(score.count(check)[1] for check in CHECKS)
 
 
 @pytest.mark.parametrize("number", [1, 6], ids=["a rebuild", "a storm on a shared node"])

@@ -1,17 +1,19 @@
-"""However a host's reading is cut on its way, the job store adds up all of it, once."""
+"""However a host's reading is cut on its way, a job's figure is right or absent."""
 
-import asyncio
 import random
+from itertools import pairwise
 
 import pytest
 
 from racktel.exporters.job_store import JobStoreExporter
 from racktel.jobs.ingest import cut_scopes
-from racktel.jobs.ingest.live import Extractor
+from racktel.jobs.storage.schema import tracks
+from racktel.jobs.store import JobStore
+from racktel.jobs.tracks import Track
 from racktel.model.batch import Batch
+from racktel.model.layout import Selection
 from racktel.model.signal import Signal
 from racktel.model.split import split
-from racktel.system.turns import finish
 from racktel.testing import build, running
 from tests.job_data import START, batch
 from tests.support import free_port
@@ -19,83 +21,131 @@ from tests.support import free_port
 JOB = {"host.name": "n1", "job.id": "7"}
 
 
-def reading(cpus, at=START, about=JOB):
-    """What belongs together stands far apart. The host is 60% busy and has moved 300 bytes."""
+MIB, STEP = 2**20, 30
+RIGHT = {"cpu_efficiency": 60, "avg_ethbw": 3, "avg_blockbw": 5, "energy_rate": 400}
+
+
+def reading(step, cpus=8, about=JOB, nics=(1, 2)):
+    """What belongs together stands far apart. The host does what RIGHT says."""
+    seconds = 10**6 + step * STEP
     values = {
-        ("net_bytes_recv", ("interface", "trunk")): 300,
-        ("net_bytes_recv", ("interface", "eth0")): 100,
-        ("node_hwmon_temp_celsius", ("sensor", "a")): 80,
+        ("net_bytes_recv", ("interface", "trunk")): sum(nics) * MIB * seconds,
+        ("net_bytes_recv", ("interface", "eth0")): nics[0] * MIB * seconds,
+        ("job.io", ("direction", "read")): 4 * MIB * step * STEP,
+        ("redfish_power_powercontrol_power_consumed_watts", ("member_id", "cpu")): 150,
     }
     for mode, share in ("user", 40), ("idle", 40), ("system", 15), ("steal", 0), ("nice", 5):
         names = ["cpu-total", *(f"cpu{n}" for n in range(cpus))]
         values |= {(f"cpu_usage_{mode}", ("cpu", name)): share for name in names}
+    for number, rate in enumerate(nics[1:], 1):
+        values["net_bytes_recv", ("interface", f"eth{number}")] = rate * MIB * seconds
     values |= {
-        ("net_bytes_recv", ("interface", "eth1")): 200,
+        ("job.io", ("direction", "write")): MIB * step * STEP,
+        ("redfish_power_powercontrol_power_consumed_watts", ("member_id", "all")): 400,
         ("system.network.stacked", ("interface", "trunk")): 1,
-        ("node_hwmon_temp_crit_celsius", ("sensor", "a")): 95,
     }
-    return batch(about, at, values)
+    return batch(about, START + step * STEP, values)
 
 
-def right(cpus, *times):
-    figures = {"busy_share": 0.6, "ethernet": 300, "heat": -15, "node_cpus": cpus}
-    return sorted((q, at, value) for q, value in figures.items() for at in times or [START])
+def cut(whole, *places):
+    [(resource, frame)] = whole.parts
+    spans = pairwise(sorted({0, *(place % frame.items for place in places), frame.items}))
+    pieces = (Selection(frame.layout, range(*span)).apply(frame) for span in spans)
+    return [whole.with_parts([(resource, piece)]) for piece in pieces]
 
 
-def samples(batches):
-    return sorted(
-        (channel.quantity, at, round(value, 9))
-        for one in Extractor().extract(Batch.join(batches)).samples
-        for channel, at, value in zip(one.channels, one.times, one.values, strict=True)
-        if channel.quantity != "temperature"
-    )
+def figures(store):
+    """Those of RIGHT that it shows, as shares of the truth."""
+    store.settle()
+    job = store.job("7")
+    found = dict(job.metrics)
+    if "energy_kwh" in found:
+        covered = job.coverage["energy_kwh"].sampled * job.runtime
+        found["energy_rate"] = found["energy_kwh"] * 3.6e6 / covered
+    assert not job.findings
+    return {name: round(found[name] / RIGHT[name], 2) for name in RIGHT if name in found}
+
+
+ALL_RIGHT = dict.fromkeys(RIGHT, 1)
 
 
 @pytest.fixture
-def store(tmp_path):
-    exporter = build(JobStoreExporter, {"url": str(tmp_path / "jobs.db")})
-    yield exporter
-    exporter.store.close()
+def replicas(tmp_path):
+    path = str(tmp_path / "jobs.db")
+    with JobStore(path) as one, JobStore(path) as other:
+        yield one, other
 
 
-def selected(store, slices):
-    return [store.select(one) for one in finish(store.rejoining(slices))]
+@pytest.fixture
+def store(replicas):
+    return replicas[0]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_readings_that_are_cut_anywhere_and_mixed_give_the_whole_figures(store, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_pieces_in_any_order_and_repeated_give_the_whole_figures(store, seed):
+    rng, requests = random.Random(seed), []
+    for step in range(40):
+        for _ in range(rng.choice([1, 1, 2])):  # a retry may be cut elsewhere
+            pieces = cut(reading(step), *rng.sample(range(99), 3))
+            requests += [(step + rng.uniform(0, 3), piece) for piece in pieces]
+    for _, request in sorted(requests, key=lambda pair: pair[0]):
+        store.add_batch(request)
+        if rng.random() < 0.05:
+            store.settle()
+    assert figures(store) == ALL_RIGHT
+    assert store.job("7").coverage["cpu_efficiency"].sampled == 1
+    with store.database.reading() as connection:
+        track = Track.unpack(connection.execute(tracks.select()).one().data)
+    assert len(track.channels) < 20  # the pieces are not kept
+
+
+@pytest.mark.parametrize("place", [1, 2, 3, 4, 9, 20, 35, -4, -3, -2, -1])
+def test_pieces_that_always_go_to_two_replicas_give_no_wrong_figure(replicas, place):
+    for step in range(12):
+        for replica, piece in zip(replicas, cut(reading(step), place), strict=True):
+            replica.add_batch(piece)
+    found = figures(replicas[0])
+    assert set(found.values()) <= {1} and "avg_ethbw" not in found
+    assert ("cpu_efficiency" in found) == (place in (1, 2, 3, 4, -4, -3, -2, -1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pieces_that_stray_or_are_lost_leave_gaps(replicas, seed):
+    """As at a restart between two pieces. The first and the last reading are among them."""
     rng = random.Random(seed)
-    first, second = (split(reading(8, at), 2**20, rng.randint(1, 30)) for at in (START, START + 1))
-    other = split(reading(4, about={"host.name": "n2", "job.id": "8"}), 2**20, 9)
-    slices = [*first, *(first if seed % 2 else ()), *second]  # delivery is at least once
-    for place, one in zip(
-        sorted(rng.choices(range(len(slices)), k=len(other))), other, strict=True
-    ):
-        slices.insert(place + other.index(one), one)
-    assert samples(selected(store, slices)) == sorted(right(8, START, START + 1) + right(4))
-    assert not store.stats.errors
+    for step in range(40):
+        pieces = cut(reading(step), rng.randint(10, 35))
+        is_whole = step not in (0, 39) and rng.random() < 0.6
+        rng.shuffle(pieces)
+        for piece in pieces if is_whole else [pieces.pop()]:
+            replicas[0].add_batch(piece)
+        if not is_whole and rng.random() < 0.5:
+            replicas[1].add_batch(pieces[0])
+    assert figures(replicas[0]) == ALL_RIGHT
+    assert replicas[0].job("7").coverage["avg_ethbw"].sampled < 1
 
 
-def test_a_scope_past_the_limit_is_counted_and_gives_no_partial_figure(store, monkeypatch):
+@pytest.mark.parametrize("nics", [((1, 2), (3,)), ((3,), (1, 2))], ids=["goes", "comes"])
+def test_a_device_that_comes_or_goes_is_no_cut(store, nics):
+    for step in range(200):
+        store.add_batch(reading(step, nics=nics[step >= 100]))
+    assert figures(store)["avg_ethbw"] == pytest.approx(1, abs=0.02)
+
+
+async def test_a_scope_past_the_limit_is_counted_and_gives_no_partial_figure(tmp_path, monkeypatch):
     monkeypatch.setattr(cut_scopes, "MOST_SERIES", 20)
-    slices = [*split(reading(4, about=JOB | {"job.id": "8"}), 2**20, 9)]
-    assert samples(selected(store, slices + split(reading(30), 2**20, 9))) == right(4)
-    assert [one["sender"] for one in store.stats.recent_losses()] == ["n1/7"]
-
-
-def test_a_reading_that_spans_requests_is_reported_with_its_remedy(store):
-    for one in reading(8), reading(8), reading(9):  # repeats are no cuts
-        store.select(one)
-    assert not store.stats.errors
-    for one in split(reading(8, START + 1), 2**20, 30):
-        store.select(one)
-    assert "n1/7" in store.stats.last_error and "send_batch_max_size" in store.stats.last_error
+    exporter = build(JobStoreExporter, {"url": str(tmp_path / "jobs.db")})
+    for step in range(6):
+        for piece in split(reading(step, 30), 2**20, 9):
+            await exporter.send(exporter.select(piece))
+    assert set(figures(exporter.store).values()) <= {1}
+    assert {one["sender"] for one in exporter.stats.recent_losses()} == {"n1/7"}
+    await exporter.stop()
 
 
 @pytest.mark.parametrize("way", ["pushed", "best effort", "scraped", "relayed"])
-async def test_a_host_of_2000_cpus_keeps_its_figures_through_the_tiers(tmp_path, monkeypatch, way):
-    got, port = asyncio.Queue(), free_port()
-    monkeypatch.setattr(JobStoreExporter, "send", lambda _, one: got.put(one))
+async def test_a_host_of_2000_cpus_keeps_its_figures_through_the_tiers(tmp_path, store, way):
+    port = free_port()
     rewriting = "{metrics: {exclude: {match_type: strict, metric_names: [cpu_usage_steal]}}}"
     cluster = f"""
 receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{port}"}}}}}}}}
@@ -106,31 +156,17 @@ service:
 """
     node = f"""
 receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{free_port()}"}}}}}}}}
-processors: {{filter: {rewriting}}}
+processors: {{filter: {rewriting}, batch: {{send_batch_size: 1500, send_batch_max_size: 1500}}}}
 exporters: {{otlp_http: {{endpoint: "http://127.0.0.1:{port}"}}}}
 service:
-  pipelines: {{metrics: {{receivers: [otlp], processors: [filter], exporters: [otlp_http]}}}}
+  pipelines: {{metrics: {{receivers: [otlp], processors: [filter, batch], exporters: [otlp_http]}}}}
 """
-    sent = Batch.decode(Signal.METRICS, reading(2000).encode())
     async with running(cluster) as upper, running(node) as lower:
         tier = lower if way in ("scraped", "relayed") else upper
         outlet = tier.section("receivers")[0].context.outlet
-        await (outlet.offer_foreign(sent, "n1") if way == "scraped" else outlet.deliver(sent, 60))
-        assert samples([await got.get()]) == right(2000)
-
-
-@pytest.mark.parametrize("best_effort", [False, True])
-async def test_pieces_that_a_relay_has_thinned_are_joined_too(tmp_path, monkeypatch, best_effort):
-    """Together they are then so small that this tier does not cut the request."""
-    got = asyncio.Queue()
-    monkeypatch.setattr(JobStoreExporter, "send", lambda _, one: got.put(one))
-    cluster = f"""
-receivers: {{otlp: {{protocols: {{http: {{endpoint: "127.0.0.1:{free_port()}"}}}}}}}}
-exporters: {{job_store: {{url: {tmp_path}/jobs.db, best_effort: {best_effort}}}}}
-service: {{pipelines: {{metrics: {{receivers: [otlp], exporters: [job_store]}}}}}}
-"""
-    sent = Batch.decode(Signal.METRICS, Batch.join(split(reading(8), 2**20, 9)).encode())
-    async with running(cluster) as tier:
-        await tier.section("receivers")[0].context.outlet.deliver(sent, 60)
-        assert samples([await got.get()]) == right(8)
-        assert not tier.section("exporters")[0].stats.errors
+        for step in range(3):
+            sent = Batch.decode(Signal.METRICS, reading(step, 2000).encode())
+            await (
+                outlet.offer_foreign(sent, "n1") if way == "scraped" else outlet.deliver(sent, 60)
+            )
+    assert figures(store) == ALL_RIGHT and store.job("7").cpus == 2000

@@ -28,6 +28,7 @@ from racktel.demo.cluster.trial import JOBS_A_SITE, try_fleet, try_site, try_tro
 @click.option("--processes", type=click.IntRange(1), default=1, help="Sites to run at a time.")
 @click.option("--keep", type=click.Path(file_okay=False), help="Leave each site's job store here.")
 @click.option("--replay", is_flag=True, help="Record there what the nodes send, and use it again.")
+@click.option("--cuts", is_flag=True, help="Cut the nodes' requests at random points.")
 @click.option("--misses", type=click.IntRange(0), default=5, help="How many to list of each kind.")
 def main(
     jobs: int,
@@ -40,6 +41,7 @@ def main(
     processes: int,
     keep: str,
     replay: bool,
+    cuts: bool,
     misses: int,
 ) -> None:
     """Simulates small clusters of about 40 jobs each. Exits 1 if a check fails."""
@@ -48,7 +50,13 @@ def main(
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(processes) as pool:
         (folder := Path(keep or scratch)).mkdir(parents=True, exist_ok=True)
         one = partial(
-            try_site, folder, seed, jobs=min(jobs, JOBS_A_SITE), longest=longest, replay=replay
+            try_site,
+            folder,
+            seed,
+            jobs=min(jobs, JOBS_A_SITE),
+            longest=longest,
+            replay=replay,
+            cuts=cuts,
         )
         if causes:
             one = partial(try_troubled_site, folder, seed, replay=replay)

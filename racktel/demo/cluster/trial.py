@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from racktel.api import Batch, Signal, write_atomically
+from racktel.demo.cluster.cutting import cut_up
 from racktel.demo.cluster.feeding import feed
 from racktel.demo.cluster.node_trial import feed_directly, node_cases
 from racktel.demo.cluster.playing import Delivery, play
@@ -28,6 +29,7 @@ def try_site(
     jobs: int = JOBS_A_SITE,
     longest: float = 1440,
     replay: bool = False,
+    cuts: bool = False,
 ) -> Score:
     """Leaves its job store in `folder`. Job ids begin at 10,000 * (`number` + 1)."""
     site = make_site(seed, number, jobs, _START, longest)
@@ -35,7 +37,8 @@ def try_site(
     path.unlink(missing_ok=True)
     recording = folder / f"sent-{seed}-{number}-{jobs}-{longest:g}-{_edition()}.msgpack"
     with JobStore(str(path)) as store:
-        feed(store, site, _replayed(site, recording) if replay else play(site))
+        sent = _replayed(site, recording) if replay else play(site)
+        feed(store, site, cut_up(sent, site.seed) if cuts else sent)
         return score_site(store, site)
 
 

@@ -13,7 +13,6 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.model.batch import Batch
 from racktel.model.resource import HOST, INSTANCE, SERVICE, Resource
 from racktel.model.signal import Signal
-from racktel.system.turns import Steps
 
 # The Collector's gRPC receiver refuses anything over 4 MiB.
 MAX_REQUEST_BYTES = 4 * 2**20 - 2**16
@@ -190,7 +189,7 @@ class Exporter(Component[P]):
     orders_by_series: ClassVar[bool] = True
     # With others in its pipeline, a full disk queue costs this exporter the data, and not them.
     gives_way: ClassVar[bool] = False
-    # It reads a scope's series together: it gets `rejoining`, and no processor's limit on items.
+    # It reads a scope's series together, so a processor's limit on items would only cost it work.
     needs_whole_scopes: ClassVar[bool] = False
     # How long a stop waits for a call from a disk queue, which is made again after the start.
     parting_seconds: ClassVar[float] = math.inf
@@ -210,15 +209,6 @@ class Exporter(Component[P]):
     def select(self, batch: Batch) -> Batch:
         """The part of a batch that `send` has a use for. Only that takes room in the queue."""
         return batch
-
-    def needs_rejoining(self, batch: Batch) -> bool:
-        """Whether a lone slice may hold the pieces of a scope that was cut on an earlier tier."""
-        return False
-
-    def rejoining(self, slices: list[Batch]) -> Steps[list[Batch]]:
-        """What `select` gets in place of one batch's slices, between which scopes may be cut."""
-        yield
-        return slices
 
     def validate(self) -> None:
         self.queue_storage()

@@ -226,7 +226,7 @@ class Router:
                     passed.append(result)
             results.append((route, passed, told))
             for sender in route.required if passed else ():
-                if _is_whole(sender, passed):
+                if len(passed) == 1:
                     chosen = sender.select(passed[0])
                 else:
                     chosen = await claim.run(_selecting(sender, passed))
@@ -261,14 +261,10 @@ class Router:
             raise
 
 
-def _is_whole(sender: Sender, slices: list[Batch]) -> bool:
-    return len(slices) == 1 and not sender.exporter.needs_rejoining(slices[0])
-
-
 def _selecting(sender: Sender, slices: list[Batch]) -> Steps[Batch]:
     """A queue gets one batch for all slices, so that the pieces of a scope travel together."""
     parts: list[Part] = []
-    for one in (yield from sender.exporter.rejoining(slices)):
+    for one in slices:
         yield
         if one.items and (chosen := sender.select(one)).size:  # which lays out templates
             parts += chosen.parts
@@ -277,7 +273,7 @@ def _selecting(sender: Sender, slices: list[Batch]) -> Steps[Batch]:
 
 async def _offer_together(passed: dict[Sender, list[Batch]], claim: Claim) -> None:
     for sender, slices in passed.items():
-        if _is_whole(sender, slices):
+        if len(slices) == 1:
             sender.offer(slices[0])
         else:
             sender.offer_selected(await claim.run(_selecting(sender, slices)))

@@ -21,6 +21,7 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
+from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
@@ -76,7 +77,8 @@ class HostCurves:
         self._combined: dict[str, Curve | None] = {}
         facts = []
         next_job = min([stay.until, *(n.since for n in around.neighbours if n.until > stay.finish)])
-        for channel, points in points_of(track, stay.start, stay.until).items():
+        self._reported, self._next_job = points_of(track, stay.start, stay.until), next_job
+        for channel, points in whole_sums(self._reported).items():
             kind = SAMPLING.get(channel.quantity, Sampling.MARK)
             if kind is Sampling.FACT:
                 facts.append((float(points.times[-1]), channel.member, float(points.times[0])))
@@ -187,11 +189,15 @@ class HostCurves:
     def heard(self) -> Stretches:
         """When the node reported on the run at all."""
         names = [name for name in _HEARTBEATS if name in self._points][:1] or self.quantities
-        found = (
-            level_curve(points, self.stay, holds=False)
-            for name in names
-            for points in self._points[name].values()
-        )
+        every = [points for name in names for points in self._points[name].values()]
+        is_by_the_host = self._points.keys().isdisjoint(_HEARTBEATS[:-1])
+        # A piece of a reading gives no figure, but shows that the node was there.
+        every += [
+            until_the_end(channel, points, self.stay, self._next_job)
+            for channel, points in self._reported.items()
+            if channel.terms and channel.quantity == "busy_share" and is_by_the_host
+        ]
+        found = (level_curve(points, self.stay, holds=False) for points in every)
         heard = united(*(curve.sampled for curve in found if curve))
         # Between two steps a job may have no cgroup, and then there is nothing to report.
         ends = self._track.marks(END)
@@ -244,7 +250,7 @@ class HostCurves:
             return
         whole = joined([self._track, *tracks]).track
         since, until = self.stay.start - _REACH, self.stay.finish + _REACH
-        for channel, points in points_of(whole, since, until).items():
+        for channel, points in whole_sums(points_of(whole, since, until)).items():
             quantity = QUANTITIES.get(channel.quantity)
             if quantity and (
                 quantity.whose is Whose.APPORTIONED

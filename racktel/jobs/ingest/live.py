@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from racktel.caching import BoundedCache
 from racktel.jobs import devices
 from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
 from racktel.jobs.file_systems import TargetHour
-from racktel.jobs.identity import SHARED, Origin, origin_of, short_host, storable
+from racktel.jobs.identity import ORIGIN, SHARED, SHARING, Origin, origin_of, short_host, storable
 from racktel.jobs.ingest import lustre_servers, scheduler_metrics, scheduler_state
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
 from racktel.jobs.records import Capacity, Record
@@ -22,6 +22,7 @@ from racktel.jobs.signals.declaration import Feed, Sampling, Whose
 from racktel.jobs.signals.hardware_counters import SCOPE_LABEL
 from racktel.jobs.signals.power import HEAT_THRESHOLDS
 from racktel.jobs.stretches import Floats
+from racktel.jobs.terms import terms_of
 from racktel.jobs.tracks import (
     COMPANY,
     EARLIEST,
@@ -31,6 +32,7 @@ from racktel.jobs.tracks import (
     NODE_PREFIX,
     PART_END,
     START,
+    WITNESS,
     Channel,
     Samples,
     info_channel,
@@ -62,14 +64,11 @@ _DEVICES = (
     ("ethernet", "interface", "system.network.stacked", devices.stacked_interfaces),
     ("disk", "name", "system.disk.stacked", devices.stacked_disks),
 )
-# Alone, these may give nothing. They count beside other series of their scope.
-_COMPANIONS = {
-    "job.info",
-    *HEAT_THRESHOLDS,
-    *(name for names in HEAT_THRESHOLDS.values() for name in names),
-    *(metric for _, _, metric, _ in _DEVICES),
-    *(name for name, own in FEEDS.items() if any(feed.by == SCOPE_LABEL for _, feed in own)),
-}
+_STACKED = {metric: quantity for quantity, _, metric, _ in _DEVICES}
+_OF_HEAT = {*HEAT_THRESHOLDS, *(name for names in HEAT_THRESHOLDS.values() for name in names)}
+_OF_SCHEDULER = {*scheduler_state.NAMES, *(metric.name for metric in scheduler_metrics.ALL)}
+# What differs between the reports of one of a host's receivers, or between hosts.
+_NOT_OF_THE_SOURCE = {keys.HOST, keys.CLUSTER, keys.JOB, keys.DAOS_JOB, SHARED, SHARING, ORIGIN}
 
 
 @dataclass
@@ -87,6 +86,7 @@ class _Who(NamedTuple):
     host: str
     job: str
     source: str  # tells apart the DAOS counters of one host
+    receiver: bytes  # tells apart the sources of one host, and is the same on most hosts
     is_process: bool
     simulated: bool
     is_shared: bool  # it is the node's own, and the node has several jobs
@@ -110,25 +110,28 @@ class _Plan:
         self.marks: list[tuple[Channel, int]] = []  # with the series whose value is the time
         groups: dict[Channel, list[tuple[int, Feed]]] = {}
         scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
-        deciding: list[int] = []  # they may give no term, but bear on which others do
+        # Series that may give no term, but bear on which others do.
+        deciding: dict[str, list[int]] = {}
         live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
         for index, series in live:
             name = series.metric.name
             if name in _MARKS:
                 self.marks.append((_MARKS[name], index))
             elif name == "job.info":
-                deciding.append(index)
+                deciding.setdefault("info", []).append(index)
                 facts = {k: _text(v) for k, v in series.attributes if k in _FACTS}
                 groups[info_channel(facts)] = [(index, Feed(name))]
                 if "shared" in facts and layout.scope.name != TACC_SCOPE.name:
                     groups[COMPANY] = [(index, Feed(name, 0, offset=facts["shared"] == "true"))]
             elif channel := channel_of(series):
                 groups[channel] = [(index, Feed(name))]
+            elif name in _STACKED:
+                deciding.setdefault(_STACKED[name], []).append(index)
             elif name in FEEDS:
                 labels = {key: _text(value) for key, value in series.attributes}
                 for quantity, feed in FEEDS[name]:
                     if feed.by == SCOPE_LABEL:
-                        deciding.append(index)
+                        deciding.setdefault(quantity, []).append(index)
                         scope = name, labels.get(SCOPE_LABEL)
                         if not scope[1] or scopes.setdefault(quantity, scope) != scope:
                             continue
@@ -138,10 +141,22 @@ class _Plan:
                         member = labels.get(feed.by, feed.by)
                         member = feed.part(labels) + PART_END if feed.part else member
                         groups.setdefault(Channel(quantity, member), []).append((index, feed))
-        read = [i for c, own in groups.items() if c.quantity in only for i, _ in own]
-        _drop_stacked(groups, layout)
         groups = {channel: own for channel, own in groups.items() if channel.quantity in only}
-        self.channels = [_identified(c, layout, terms) for c, terms in groups.items()]
+        deciding = {quantity: own for quantity, own in deciding.items() if quantity in only}
+        bearing = {c: {*dict(own), *deciding.get(c.quantity, ())} for c, own in groups.items()}
+        _drop_stacked(groups, layout)
+        self.channels = [
+            _identified(c, layout, own)._replace(terms=_terms(c, layout, bearing[c]))
+            for c, own in groups.items()
+        ]
+        for quantity in sorted(deciding.keys() & _STACKED.values()):
+            if Channel(quantity) not in groups:  # it shows only that the sum elsewhere lacks these
+                witness = Channel(quantity, WITNESS)
+                groups[witness] = [(deciding[quantity][0], Feed(""))]
+                bearing[witness] = {*deciding[quantity]}
+                self.channels.append(
+                    witness._replace(terms=_terms(witness, layout, bearing[witness]))
+                )
         terms = [term for group in groups.values() for term in group]
         self.firsts = np.cumsum([0, *map(len, groups.values())])[:-1]
         series_at = np.array([index for index, _ in terms], np.intp)
@@ -159,17 +174,29 @@ class _Plan:
         if "heat" not in only:
             self.marks, sensors = [], sensors[:0]
         self.sensors, self.sensor_cells = sensors[:, 0], layout.first_cell[sensors]
-        read += [*sensors.ravel().tolist(), *(index for _, index in self.marks)]
-        whole = {metric for _, _, metric, _ in _DEVICES} if read else set()
-        whole |= scheduler_state.NAMES
-        used = {*read, *deciding} if read else set()
-        # The series that the plan depends on. No others are queued for the store.
-        self.used = [
-            index
-            for index, one in enumerate(layout.series)
-            if self.is_accounting or index in used or one.metric.name in whole
-        ]
+        of_heat = {i for i, one in live if one.metric.name in _OF_HEAT and "heat" in only}
+        of_scheduler = {i for i, one in live if one.metric.name in _OF_SCHEDULER}
+        # The series that the plan depends on, alone or with other pieces. No others are queued.
+        self.used = sorted(
+            of_heat.union(
+                of_scheduler, (i for _, i in self.marks), *bearing.values(), *deciding.values()
+            )
+        )
+        # Pieces of a scope that have one of these in common must be read together.
+        self.topics = {c.quantity for c in self.channels if c.terms}
+        self.topics |= {
+            name for name, has in (("heat", of_heat), ("scheduler", of_scheduler)) if has
+        }
         self._selection: Selection | None = None
+        self._scope = layout.scope.name
+        self._by_receiver: BoundedCache[bytes, list[Channel]] = BoundedCache(16)
+
+    def channels_from(self, receiver: bytes) -> list[Channel]:
+        if (channels := self._by_receiver.get(receiver)) is None:
+            source = zlib.crc32(self._scope.encode(), int.from_bytes(receiver)).to_bytes(4)
+            channels = [c._replace(source=source) if c.terms else c for c in self.channels]
+            self._by_receiver.put(receiver, channels)
+        return channels
 
     def used_part(self, frame: Frame) -> Frame:
         if len(self.used) == frame.items:
@@ -178,14 +205,16 @@ class _Plan:
         return self._selection.apply(frame)
 
 
-def _useful_with_others(layout: Layout) -> Selection:
-    used = set(_Plan(layout).used)
-    chosen = [
-        index
-        for index, one in enumerate(layout.series)
-        if _has_value(one) and (index in used or one.metric.name in _COMPANIONS)
-    ]
-    return Selection(layout, chosen)
+def _terms(channel: Channel, layout: Layout, bearing: Collection[int]) -> bytes:
+    """None for what no cut can change: a single series, or a height, of which the highest stays."""
+    quantity, series = QUANTITIES[channel.quantity], [layout.series[index] for index in bearing]
+    if not quantity.feeds or layout.scope.name == TACC_SCOPE.name:  # its devices stay apart
+        return b""
+    if quantity.sampling is Sampling.PEAK and quantity.rivals:
+        return b""
+    if len(quantity.feeds) == len(series) == 1 and not series[0].attributes:
+        return b""
+    return terms_of(series)
 
 
 def _has_value(series: Series) -> bool:
@@ -236,7 +265,6 @@ class Extractor:
     def __init__(self) -> None:
         self._plan = PerLayout(_Plan)
         self._shared_plan = PerLayout(lambda layout: _Plan(layout, _OF_A_SHARED_NODE))
-        self._useful = PerLayout(_useful_with_others)
         self._known: BoundedCache[Resource, _Who] = BoundedCache(32 * 2**20)
 
     def _who_is(self, resource: Resource) -> _Who:
@@ -244,17 +272,12 @@ class Extractor:
             resource, _who(resource), 500 + 8 * len(resource.encoded)
         )
 
-    def adds_up(self, resource: Resource) -> bool:
-        """Whether its series are read together. A Lustre server's are read one by one."""
+    def topics_of(self, resource: Resource, frame: Frame) -> set[str]:
+        """What is worked out of several of its series. A Lustre server's are read one by one."""
         who = self._who_is(resource)
-        return bool(who.host and (who.job or who.is_shared)) and not who.is_server
-
-    def useful_with_others(self, piece: Frame) -> Frame:
-        """What `extract` may read of this piece of a scope, whatever the other pieces hold."""
-        return self._useful(piece.layout).apply(piece)
-
-    def channels_of(self, layout: Layout) -> list[Channel]:
-        return self._plan(layout).channels
+        if who.is_server or not (who.job or who.is_shared or who.is_scheduler):
+            return set()
+        return (self._plan if who.job else self._shared_plan)(frame.layout).topics
 
     def _about_jobs(
         self, batch: Batch, hosts: dict[tuple[str, str], float]
@@ -313,11 +336,13 @@ def _who(resource: Resource) -> _Who:
     job = storable(given[keys.JOB]) if origin_of(given) is Origin.NAMED else ""
     job = job.lstrip() if job.startswith(NODE_PREFIX) else job
     source = repr([given.get(key) for key in (keys.INSTANCE, keys.PID, keys.TID)])
+    receiver = sorted((k, repr(v)) for k, v in given.items() if k not in _NOT_OF_THE_SOURCE)
     return _Who(
         storable(given.get(keys.CLUSTER, "")),
         host,
         job,
         f"{zlib.crc32(source.encode()):x}{zlib.adler32(source.encode()):x}",
+        zlib.crc32(repr(receiver).replace(str(given.get(keys.HOST)), "").encode()).to_bytes(4),
         keys.PID in given,
         given.get(keys.SIMULATED) in (True, "true"),
         given.get(SHARED) in (True, "true") and keys.PID not in given,
@@ -375,7 +400,7 @@ def _take_channels(
     chosen = usable & ~(plan.sparse & (values == 0))
     table = zip(reports, chosen.all(axis=1).tolist(), times.tolist(), values.tolist(), strict=True)
     for place, ((frame, who, samples), is_whole, own_times, own_values) in enumerate(table):
-        channels = plan.channels
+        channels = plan.channels_from(who.receiver)
         if not is_whole:
             kept = chosen[place].tolist()
             channels = [*compress(channels, kept)]
@@ -384,7 +409,7 @@ def _take_channels(
             # A rollup counts for the job alone; a process may be older than the job.
             began = float(frame.starts.max()) / 1e9 if who.is_process else 0.0
             channels = [
-                Channel(c.quantity, c.member + who.source, zero_at=began)
+                Channel(c.quantity, c.member + who.source, 0.0, began, False, c.terms)
                 if c.quantity[:5] == "daos_"
                 else c
                 for c in channels

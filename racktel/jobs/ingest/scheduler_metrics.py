@@ -79,6 +79,9 @@ def records_in(raw_id: str, cluster: str, frame: Frame) -> list[Record]:
             if not 0 <= value < (2**33 if name in ("submit", "start", "end") else 2**62):
                 raise ValueError(f"{series.metric.name} is {value}")
             given[name] = int(value) if _NUMBERS[name].integer else value
-    if not given.get("id"):
+    # A piece of a report that was cut before its times would pass for another run of the id.
+    if not given.get("id") or given.keys().isdisjoint(("submit", "start", "end")):
+        return []
+    if given["nodelist"] and given.keys().isdisjoint(("start", "end")):
         return []
     return [Record(raw_id=raw_id, cluster=cluster, exact_times=True, **given)]

@@ -12,6 +12,7 @@ from racktel.jobs.packing import unpack
 from racktel.jobs.records import same_cluster
 from racktel.jobs.storage.database import Database
 from racktel.jobs.storage.schema import dropped_samples, inbox, tracks
+from racktel.jobs.terms import without_pieces
 from racktel.jobs.thinning import joined, thinned
 from racktel.jobs.tracks import SERVER_PREFIX, Arrivals, Stay, StoredSamples, Track
 
@@ -168,10 +169,10 @@ class JobTracks:
     def _update(self, connection: sa.Connection, place: _Place, new: list[Track]) -> None:
         old = [Track.unpack(self._packed[place])] if place in self._packed else []
         union = joined([*old, *new])
-        result = thinned(union.track, self._ends)
+        result = thinned(without_pieces(union.track), self._ends)
         if old and (union.is_late or result.is_stale):
             if every := self._unthinned(connection, place, old[0]):
-                result = thinned(joined([*every, *new]).track, self._ends)
+                result = thinned(without_pieces(joined([*every, *new]).track), self._ends)
                 self._remade.add(place)
                 self._dropped.pop(place, None)
         if result.dropped and result.track.dropped <= _MOST_DROPPED:
