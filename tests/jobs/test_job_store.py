@@ -22,7 +22,7 @@ from racktel.jobs.tracks import BUCKETS, Track
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.testing import build
-from tests.job_data import GIB, START, batch, job_batches, postgres, stored
+from tests.job_data import GIB, START, batch, job_batches, postgres, reports, stored, working
 from tests.support import eventually
 
 
@@ -317,3 +317,12 @@ def test_accounting_is_analysed_without_the_lock_too(new_url):
         with JobStore(url, rules=meddling) as slow:
             assert slow.add_records([record(name="second", account="")]) == 0
         assert [(job.name, job.account) for job in other.each()] == [("second", "a9")]
+
+
+@pytest.mark.parametrize(("before", "seconds"), [(0, 4 * 600), (10**6, 3.9 * 600)])
+def test_more_cpu_time_than_the_node_has_gives_way_to_the_nodes_own(store, before, seconds):
+    """As a node of the first release reports if its hooks read another /proc."""
+    node = {("cpu_usage_user", ("cpu", "cpu-total")): 48.75, "system_n_cpus": 8}
+    values = working(4, 8, more=lambda elapsed: node | {"job.cpu.time": before + 4 * elapsed})
+    job = stored(store, reports("7", "n1", range(0, 601, 30), values, end=600))
+    assert job.metrics["cpu_seconds"] == pytest.approx(seconds)

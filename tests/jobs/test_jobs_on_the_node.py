@@ -108,7 +108,7 @@ async def test_a_job_between_two_polls_has_exact_totals(node):
     node.busy(117)
     node.hook("end", "7")
     node.hook("end", "8")  # it never began here
-    node.busy(200)
+    node.busy(140)
     [(name, job)] = (await node.jobs()).items()
     assert job["info"] == {"user": "user1", "uid": "5001", "queue": "normal", "shared": "false"}
     assert (name, job["cpu.time"], job["cpu.count"]) == ("7", 7, 4)

@@ -381,3 +381,16 @@ async def test_the_same_id_written_again_much_later_is_a_new_run(node):
         assert job["start_time"] == START and ("ended.requeued" in job) == (second == 600)
         await node.at(second + 1)
     assert (await node.at(610))["7"]["start_time"] == START + 600
+
+
+@pytest.mark.parametrize("offset", [-90, 10**6])
+@pytest.mark.parametrize("late", [0, 30])
+async def test_a_hook_that_reads_another_proc_adds_no_cpu_time(node, offset, late):
+    node.busy(10**5)
+    await node.at(0)
+    node.seconds -= offset * (1 + late)
+    node.hook("begin", "1")
+    await node.at(late)
+    node.busy(10**5 + 40)
+    assert "cpu.time" not in (await node.at(late + 10))["1"]
+    assert "another /proc/stat" in node.source.stats.last_error

@@ -29,6 +29,7 @@ from racktel.jobs.thinning import HANDOVER, joined
 from racktel.jobs.tracks import (
     COMPANY,
     END,
+    END_SLACK,
     INSTEAD,
     PART_END,
     START,
@@ -42,6 +43,7 @@ _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
 _HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
 _USED_GPU = 0.05
+_CPU_SLACK = 1.05
 # TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
 # with bridges and VLANs in it.
 _STACKED = {"ethernet": devices.bonds, "disk": devices.stacked_disks}
@@ -85,6 +87,7 @@ class HostCurves:
             elif kind is not Sampling.MARK:
                 if len((points := until_the_end(channel, points, stay, next_job)).times):
                     self._points.setdefault(channel.quantity, {})[channel] = points
+        self._drop_impossible_cpu()
         hinted = []
         for last, text, first in sorted(facts):
             said = msgspec.json.decode(text, type=dict[str, str])
@@ -229,6 +232,15 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == stay.finish else until)
             for since, until in outside([(stay.start, stay.finish)], self.paused)
         ]
+
+    def _drop_impossible_cpu(self) -> None:
+        """More than all the node's CPUs can do, as from a hook that read another /proc."""
+        stay, cpus = self.stay, self.last("node_cpus")
+        if cpus and stay.began and (used := self.last("job_cpu")):
+            cpus = max(cpus, self.given.cpus or 0, self.last("job_cpus") or 0)
+            seconds = max(stay.finish, stay.last, self.last("job_latest_end") or 0) - stay.start
+            if used > _CPU_SLACK * cpus * (seconds + END_SLACK):
+                del self._points["job_cpu"]
 
     def _pauses(self) -> Stretches:
         said = self._points.get(SUSPENDED.quantity, {}).get(SUSPENDED)

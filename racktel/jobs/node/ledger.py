@@ -64,6 +64,7 @@ class Ledger:
             self._rebooted(look)
         for note in look.notes:
             if not (note.boot and look.boot) or note.boot == look.boot:
+                _check_count(note, look)
                 self._take_note(note)
         if look.note_names is not None:
             self.seen_notes = look.note_names
@@ -298,6 +299,17 @@ class Ledger:
             job.limit = look.memory_total if job.owns_node else job.limit
         if job.memory is not None:
             job.peak = max(job.peak or 0, job.memory)
+
+
+def _check_count(note: Note, look: Look) -> None:
+    """A container may have a /proc/stat of its own, whose counts cannot be taken from ours."""
+    if note.node_cpu is None or look.cpu is None or not look.cpus:
+        return
+    age = max(look.time - note.time, 0)
+    if not -_NAMING_SECONDS <= look.cpu - note.node_cpu <= look.cpus * (age + _NAMING_SECONDS):
+        note.node_cpu = None
+        why = "the hooks see another /proc/stat than `root_path` has; their CPU counts are not used"
+        look.problems.append(("foreign_hook", why))
 
 
 def _may_return(job: TrackedJob) -> bool:
