@@ -16,6 +16,7 @@ RUNNING, ENDED, UNKNOWN = "RUNNING", "ENDED", "UNKNOWN"
 # States that say by themselves that something went wrong.
 FAILURES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL"})
 WELL_COVERED = 0.9  # a figure whose samples cover less of the run is shown as partial
+WHOLLY_COVERED = 0.98  # the same for a total, which lacks what was not covered
 YOUNG_SECONDS = 300.0  # until then a running job may only be starting up
 
 
@@ -41,6 +42,10 @@ class Coverage:
     @property
     def is_thin(self) -> bool:
         return self.source is not Basis.ACCOUNTING and self.sampled < WELL_COVERED
+
+    @property
+    def is_partial(self) -> bool:
+        return self.source is not Basis.ACCOUNTING and self.sampled < WHOLLY_COVERED
 
 
 class Verdict(StrEnum):

@@ -1,9 +1,11 @@
 """How far a figure or a verdict can be trusted, in words for the command and the portal."""
 
+from racktel.jobs.catalog import METRICS
 from racktel.jobs.model import FAILURES, UNKNOWN, WELL_COVERED, YOUNG_SECONDS, Basis, Job, Verdict
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
+_OF_TOTALS = "s", "B", "kWh"
 
 
 def _percent(share: float) -> str:
@@ -16,14 +18,21 @@ def caveat(job: Job, figure: str) -> str:
         return ""
     if coverage.source is Basis.ACCOUNTING:
         return "from accounting"
-    seen = [f"covers {_percent(coverage.sampled)} of the job"] * coverage.is_thin
+    seen = [f"covers {_percent(coverage.sampled)} of the job"] * _falls_short(job, figure)
     return ", ".join(["an estimate"] * (coverage.source is Basis.ESTIMATE) + seen)
 
 
 def short_caveat(job: Job, figure: str) -> str:
     """For a table's cell."""
-    coverage = job.coverage.get(figure)
-    return f" ({_percent(coverage.sampled)} seen)" if coverage and coverage.is_thin else ""
+    return f" ({_percent(job.coverage[figure].sampled)} seen)" if _falls_short(job, figure) else ""
+
+
+def _falls_short(job: Job, figure: str) -> bool:
+    """A mean bears a few missing minutes. A total is too small by them."""
+    if not (coverage := job.coverage.get(figure)):
+        return False
+    is_total = figure in METRICS and METRICS[figure].unit in _OF_TOTALS
+    return coverage.is_partial if is_total else coverage.is_thin
 
 
 def without_findings(job: Job) -> tuple[str, str]:

@@ -8,15 +8,17 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.runs import Placed
+from racktel.jobs.packing import unpack
 from racktel.jobs.records import same_cluster
 from racktel.jobs.storage.database import Database
-from racktel.jobs.storage.schema import tenancies, tracks
+from racktel.jobs.storage.schema import inbox, tenancies, tracks
 from racktel.jobs.storage.writing import ask_for_summaries, chunks
 from racktel.jobs.stretches import Stretches, common, outside, united
-from racktel.jobs.tracks import NODE_PERIOD, Stay, Track, node_id
+from racktel.jobs.tracks import NODE_PERIOD, Arrivals, Stay, StoredSamples, Track, node_id
 
 _NEAR = 120.0  # a node's sample bears on jobs this close to it
 _MOST_PERIODS = 5000  # over a year
+_MOST_WAITING = 2000  # inbox rows of one node; the rest counts after its own turn
 
 
 class Lodger(NamedTuple):
@@ -79,8 +81,22 @@ class Neighbourhood:
         ids = [node_id(host, n * NODE_PERIOD) for n in range(first, last + 1)[-_MOST_PERIODS:]]
         query = sa.select(tracks.c.cluster, tracks.c.data).where(tracks.c.raw_id.in_(ids))
         with self._database.reading() as connection:
+            # The node's own turn may be minutes away, and an ended job's mail goes out now.
+            waiting = _waiting(connection, cluster, ids) if stay.end is not None else []
             found = connection.execute(query.order_by(tracks.c.latest)).all()
-        return [Track.unpack(data) for name, data in found if same_cluster(name, cluster)]
+        stored = [Track.unpack(data) for name, data in found if same_cluster(name, cluster)]
+        return stored + waiting
+
+
+def _waiting(connection: sa.Connection, cluster: str, ids: Sequence[str]) -> list[Track]:
+    """What the inbox has for those ids. It stays there."""
+    query = sa.select(inbox.c.data).where(inbox.c.raw_id.in_(ids)).order_by(inbox.c.key)
+    arrivals = Arrivals()
+    for data in filter(None, connection.scalars(query.limit(_MOST_WAITING))):
+        for samples in unpack(data, list[StoredSamples]):
+            if same_cluster(samples.cluster, cluster):
+                arrivals.add(samples)
+    return [track] if (track := arrivals.track()).channels else []
 
 
 def tell_tenants(connection: sa.Connection, arrived: Mapping[str, tuple[float, float]]) -> None:

@@ -52,6 +52,8 @@ def row_of(
     )
     # Without samples, the record has all that these are made from.
     row["notes"] = pack([own[name] for name in _NOTED]) if job.last_seen else None
+    energy = job.coverage.get("energy_kwh")
+    row["lacks_energy"] = True if energy and energy.is_partial else None
     row.update(hours_of(job))
     return row
 

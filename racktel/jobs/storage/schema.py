@@ -44,6 +44,7 @@ jobs = Table(
     *_columns(sa.Double, "suspended core_hours wasted_core_hours unmeasured_core_hours"),
     *_columns(sa.Double, "gpu_hours wasted_gpu_hours unmeasured_gpu_hours"),
     Column("lost_core_hours", sa.Double),
+    Column("lacks_energy", sa.Boolean),  # true if `energy_kwh` is of only a part of the run
     Column("finding_codes", sa.Text),
 )
 for _name in ("began", "latest", "id", "raw_id"):
@@ -71,7 +72,7 @@ TOTALS_ORDERS = {
 _TOTALS_VALUES = """
     began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
     core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
-    unmeasured_gpu_hours
+    unmeasured_gpu_hours lacks_energy
 """.split()
 for _name, _keys in TOTALS_ORDERS.items():
     Index(_name, TOTALS_BLOCK, *jobs.c[*_keys, *_TOTALS_VALUES]).ddl_if(dialect="sqlite")

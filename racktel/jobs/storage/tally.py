@@ -62,6 +62,7 @@ _AT_END = {
 _THROUGHOUT = {
     "jobs": _ONE,
     "with_energy": sa.case((_c.energy_kwh.is_not(None), _ONE)),
+    "lacks_energy": sa.case((_c.lacks_energy, _ONE)),
     "simulated": sa.case((_c.simulated, _ONE)),
     "without_cpus": sa.case((_c.cpus.is_(None) & (_c.runtime > 0), _ONE)),
     "outdated": sa.case((_c.core_hours.is_(None) & (_c.cpus * _c.runtime > 0), _ONE)),

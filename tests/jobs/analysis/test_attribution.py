@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from racktel.jobs.importers.files import Importer
+from racktel.jobs.reports.doubts import caveat, short_caveat
+from racktel.jobs.storage.digest import digest, waiting
 from racktel.jobs.store import JobStore
+from racktel.jobs.tracks import NODE_PREFIX
+from racktel.model.batch import Batch
 from tests.job_data import START, batch, codes, job_batches, record, reports, stored, working
 
 WATTS = "redfish_power_powercontrol_power_consumed_watts"
@@ -65,6 +69,30 @@ def test_energy_is_the_same_whichever_sender_is_late(store, order):
         stored(store, senders[index])
     found = [store.job(id).metrics["energy_kwh"] * 3.6e6 for id in "78"]
     assert found == pytest.approx([450_000, 30_000])
+
+
+def test_an_ended_jobs_energy_does_not_wait_for_its_nodes_turn(store):
+    own, visitor, of_the_node = visited(1200, 60)
+    store.add_batch(Batch.join([*own, *visitor, *of_the_node]))
+    for id in "787":
+        digest(store.database, [id], store.rules, START + 1200)
+    assert any(id.startswith(NODE_PREFIX) for id in waiting(store.database))
+    found = [store.job(id).metrics["energy_kwh"] * 3.6e6 for id in "78"]
+    assert found == pytest.approx([450_000, 30_000])
+
+
+def test_energy_that_has_come_in_part_is_marked_until_the_rest_comes(store):
+    moments = range(0, 6001, 60)
+    own = reports("7", "n1", moments, working(4, 4, lambda _: True), end=6000)
+    other = reports("8", "n1", moments, working(4, 4, lambda _: True), end=6000)
+    of_the_node = node(moments, lambda at: {WATTS: 400}, lambda at: ["7", "8"])
+    job = stored(store, [*own, *other, *of_the_node[:-5]])
+    assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(200 * 5700)
+    assert caveat(job, "energy_kwh") == "an estimate, covers 95% of the job"
+    assert short_caveat(job, "energy_kwh") == " (95% seen)"
+    assert "only a part of the run, so far, for 2 of 2 jobs" in store.report().notes[0]
+    job = stored(store, of_the_node[-5:])
+    assert caveat(job, "energy_kwh") == "an estimate" and not store.report().notes
 
 
 def test_senders_that_give_each_job_the_nodes_readings_give_out_no_more_than_it_did(store):

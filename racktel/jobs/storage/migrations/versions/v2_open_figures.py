@@ -65,6 +65,7 @@ def _add_application() -> None:
 
 def _add_for_reports() -> None:
     op.add_column("jobs", sa.Column("lost_core_hours", sa.Double))
+    op.add_column("jobs", sa.Column("lacks_energy", sa.Boolean))
     op.add_column("jobs", sa.Column("finding_codes", sa.Text))
     jobs = sa.table("jobs", *map(sa.column, ("key", "severity", "report", "finding_codes")))
     known, connection, last = sa.column("severity").is_not(None), op.get_bind(), -1
@@ -88,7 +89,7 @@ def _add_totals_indexes() -> None:
     values = """
         began latest state severity simulated uid cpus gpus runtime wait energy_kwh lost_core_hours
         core_hours wasted_core_hours unmeasured_core_hours gpu_hours wasted_gpu_hours
-        unmeasured_gpu_hours
+        unmeasured_gpu_hours lacks_energy
     """.split()
     if op.get_bind().dialect.name == "sqlite":
         block = "CAST(began / 131072 AS INTEGER)"
