@@ -150,7 +150,7 @@ class Headroom:
 
     def _ceiling(self, is_new: bool) -> int:
         """For small requests."""
-        return self.soft_limit + (self.limit - self.soft_limit) * (2 if is_new else 3) // 4
+        return self.soft_limit + (self.limit - self.soft_limit) * (4 if is_new else 7) // 8
 
     def _shortage(self) -> TryAgain:
         used, limit = self.used // MIB, self.limit // MIB

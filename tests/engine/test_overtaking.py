@@ -30,11 +30,11 @@ def in_small(monkeypatch):
 class Short(Distant):
     """A tier that is short of memory: it asks for requests with the bad host's data again."""
 
-    refuses = True
+    refuses, retry_after = True, 0
 
     async def send(self, batch):
         if self.refuses and any(one.resource["host.name"] == "greedy" for one in points(batch)):
-            raise TryAgain("memory is short")
+            raise TryAgain("memory is short", self.retry_after)
         await super().send(batch)
 
 
@@ -59,6 +59,20 @@ async def test_a_neighbour_passes_a_backlog_that_cannot_move(tmp_path, consumers
         to.refuses = False
         await until(lambda: not to.sender.queue and not to.sender.queue.bytes)
         assert (to.got["greedy", 119], to.got["good", 0]) == ([*range(2, 12)], [*range(12)])
+
+
+@pytest.mark.parametrize("consumers", [1, 4])
+@pytest.mark.parametrize("series", [range(2), MANY], ids=["ordinary", "costly"])
+async def test_within_a_line_others_pass_whom_the_destination_puts_off(tmp_path, consumers, series):
+    async with sending(Short, folder=tmp_path, num_consumers=consumers) as (router, to):
+        to.retry_after = 0.01
+        for value in range(2):  # the largest is innocent
+            both = tick("greedy", value, series), tick("large", value, range(len(series) + 1))
+            await router.deliver(Batch.join(both), 60)
+        await until(lambda: to.got["large", 0] == [0, 1])
+        to.refuses = False
+        await until(lambda: not to.sender.queue)
+        assert to.got["greedy", 0] == to.got["large", 0] == [0, 1]
 
 
 class Choking(Distant):
@@ -219,6 +233,7 @@ async def test_in_any_mix_each_series_arrives_once_and_in_order(tmp_path, seed, 
     queue = {"num_consumers": rng.choice([1, 2, 5]), "batch": {"max_size": 400}}
     async with sending(folder=tmp_path, **queue) as (router, to):
         to.failure_rate = 0.15
+        to.failure = rng.choice([OSError("down"), TryAgain("busy", 0.001)])
         for value in range(60):
             batches = []
             for host in rng.sample("abcde", rng.randint(1, 2)):

@@ -11,6 +11,7 @@ import pytest
 from racktel.component.stats import Stats
 from racktel.engine.delivery import planning
 from racktel.engine.delivery.exporter import Exporter, PushSettings
+from racktel.engine.delivery.lines import SendingLine
 from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.router import Route, Router
 from racktel.engine.delivery.sender import Sender
@@ -34,7 +35,7 @@ class Distant(Exporter[PushSettings]):
     def __init__(self, settings, context):
         super().__init__(settings, context)
         self.got, self.sizes, self.flying, self.most_flying = defaultdict(list), [], set(), 0
-        self.rng, self.failure_rate = random.Random(1), 0
+        self.rng, self.failure_rate, self.failure = random.Random(1), 0, OSError("down")
 
     async def send(self, batch):
         self.flying.add(batch)
@@ -44,7 +45,7 @@ class Distant(Exporter[PushSettings]):
         finally:
             self.flying.remove(batch)
         if self.rng.random() < self.failure_rate:
-            raise OSError("down")
+            raise self.failure
         self.sizes.append(batch.items)
         if batch.signal is Signal.LOGS:
             for text in log_texts(batch):
@@ -140,15 +141,15 @@ async def test_a_backlog_that_times_out_as_one_request_drains_in_smaller_ones(tm
 
 async def test_requests_grow_again_at_a_destination_that_is_always_slow(tmp_path):
     async with sending(folder=tmp_path) as (_, to):
-        sender, timeout = to.sender, to.settings.timeout
+        line, timeout = SendingLine(to.settings), to.settings.timeout
         sent = [Entry(tick("n1", 0), None)]
-        sender._adapt_size(sent, False, TimeoutError(), timeout)
-        least = sender._timely_bytes[False]
-        sender._adapt_size(sent, False, None, 0.9 * timeout)
-        assert sender._timely_bytes[False] == least < to.settings.max_request_bytes
+        line.note_answer(sent, TimeoutError(), timeout)
+        least = line.timely_bytes
+        line.note_answer(sent, None, 0.9 * timeout)
+        assert line.timely_bytes == least < to.settings.max_request_bytes
         for _ in range(50):
-            sender._adapt_size(sent, False, None, timeout / 3)
-        assert sender._timely_bytes[False] >= to.settings.max_request_bytes
+            line.note_answer(sent, None, timeout / 3)
+        assert line.timely_bytes >= to.settings.max_request_bytes
 
 
 async def test_a_hosts_own_scopes_are_not_cut_and_its_logs_stay_in_order():

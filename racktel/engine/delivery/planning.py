@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.queue import Entry
+from racktel.engine.delivery.shares import Author
 from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
 
@@ -64,6 +66,18 @@ class Planner:
         divide = self._divider(parts, most)
         cut = self._pack(waiting, busy, most, divide) if divide else whole
         return cut if cut.filled > whole.filled else whole
+
+    def plan_without(self, waiting: list[Entry], suspects: deque[Author]) -> Plan | None:
+        """One request of the others' data. The first suspects are dropped until there is some."""
+        self._keys.clear()
+        while suspects:
+            leading = list(_leading(waiting))
+            parts = (part for entry in leading for part in entry.unsent_parts)
+            busy = {self._key(part) for part in parts if part[0].author in suspects}
+            if (plan := self._pack(leading, busy, 1, _whole)).requests:
+                return plan
+            suspects.popleft()
+        return None
 
     def _key(self, part: Part) -> Hashable:
         if self._signal is Signal.TRACES:

@@ -11,9 +11,10 @@ from typing import Any
 from racktel.component import Rejected
 from racktel.component.budget import current_claim
 from racktel.engine.delivery.attempts import Attempts, source_of
-from racktel.engine.delivery.backoff import MAX_HINT_SECONDS, Backoff
+from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
+from racktel.engine.delivery.lines import SendingLine
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.planning import Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
@@ -35,10 +36,6 @@ _DISTANT_SECONDS = 0.1
 _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
-# A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
-_SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
-# A destination may be slow whatever the size, and in tiny requests a backlog would never drain.
-_SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
 
@@ -70,12 +67,12 @@ class Sender:
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
-        self._backoff = Backoff(self._settings.retry_on_failure)
-        self._costly_backoff = Backoff(self._settings.retry_on_failure)
+        self._ordinary, self._costly = self._lines = (
+            SendingLine(self._settings),
+            SendingLine(self._settings),
+        )
         self._retry_at = self._failed_at = 0.0
         self._max_items = 0
-        # The most to merge of ordinary entries, and of costly ones; finite only after a timeout.
-        self._timely_bytes = [math.inf, math.inf]
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
@@ -202,7 +199,7 @@ class Sender:
             deadline = min(deadline, now + self.exporter.parting_seconds)
             deadline = max(deadline, now + _PARTING_SECONDS)  # a cut request would be sent twice
         else:
-            self._backoff.reset()
+            self._ordinary.backoff.reset()
             self._hurry.set()
         while self._worth_waiting() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
@@ -249,13 +246,14 @@ class Sender:
             width = self._width()
             if not width or time.monotonic() >= self._last_request_at:
                 continue
-            scale = _LOOK_AHEAD * self._consumers if width > 1 or self._flights else 1
-            most_bytes = int(min(self._max_bytes * scale, self._timely_bytes[False]))
+            is_planned = width > 1 or self._flights or any(line.suspects for line in self._lines)
+            scale = _LOOK_AHEAD * self._consumers if is_planned else 1
+            most_bytes = int(min(self._max_bytes * scale, self._ordinary.timely_bytes))
             entries = await self.queue.oldest(most_bytes, most_items := self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
                 ordinary = [] if entries[0].is_costly else entries
-                most_bytes = int(min(self._max_bytes * scale, self._timely_bytes[True]))
+                most_bytes = int(min(self._max_bytes * scale, self._costly.timely_bytes))
                 entries = self._in_turn(ordinary, queue.oldest_costly(most_bytes, most_items))
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
@@ -289,7 +287,7 @@ class Sender:
 
     def _costly_width(self) -> int:
         """One consumer is kept for the ordinary entries."""
-        is_troubled = self.failing_since is not None or self._timely_bytes[True] < math.inf
+        is_troubled = self.failing_since is not None or self._costly.timely_bytes < math.inf
         most = 1 if is_troubled else max(self._consumers - 1, 1)
         return most - sum(source_of(own[0]).is_costly for own in self._flights.values())
 
@@ -312,7 +310,7 @@ class Sender:
 
     def _width(self) -> int:
         """How many more requests may start. A destination that fails gets one of each kind."""
-        if self.failing_since is not None or self._timely_bytes[False] < math.inf:
+        if self.failing_since is not None or self._ordinary.timely_bytes < math.inf:
             most = min(2 if self._flights and self._with_costly() else 1, self._consumers)
             return max(most - len(self._flights), 0)
         is_slow = self._round_trip > _SLOW_SECONDS
@@ -335,18 +333,20 @@ class Sender:
         return min(self._gathering_since + sizes.flush_timeout - now, _SLOW_SECONDS)
 
     def _launch(self, entries: list[Entry], planned: bool) -> bool:
-        requests = [entries]
+        requests, is_costly = [entries], entries[0].is_costly
+        suspects = self._lines[is_costly].suspects
         self._has_backlog = planned and self._exceeds_one_request(entries)
-        if planned and (self._flights or self._has_backlog):
+        if planned and (self._flights or self._has_backlog or suspects):
             if not (width := self._width()):
                 return False
             self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
             # What may go of the two kinds never shares a series.
-            flying = [entry for entry in flying if entry.is_costly == entries[0].is_costly]
-            if entries[0].is_costly:
-                width = min(width, self._costly_width())
-            requests = self._attempts.requests_of(self._planner.plan(entries, flying, width))
+            flying = [entry for entry in flying if entry.is_costly == is_costly]
+            width = min(width, self._costly_width()) if is_costly else width
+            plan = None if flying else self._planner.plan_without(entries, suspects)
+            plan = plan or self._planner.plan(entries, flying, width)
+            requests = self._attempts.requests_of(plan)
         for request in requests:
             for entry in request:
                 source_of(entry).sending = True
@@ -367,35 +367,23 @@ class Sender:
                 for entry in landed:
                     entry.sending = False
             is_costly = source_of(entries[0]).is_costly
-            self._adapt_size(entries, is_costly, failure, time.monotonic() - began)
+            self._lines[is_costly].note_answer(entries, failure, time.monotonic() - began)
             if failure:
                 await self._back_off([e for e in landed if e in self.queue], is_costly, failure)
                 return
             if is_costly:
-                self._costly_backoff.reset()
+                self._costly.backoff.reset()
             self._round_trip = time.monotonic() - began
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
                 self.exporter.log.info("sending %s again", self.signal)
                 self.failing_since = None
-                self._backoff.reset()
+                self._ordinary.backoff.reset()
         finally:
             self._flights = {task: own for task, own in self._flights.items() if own is not entries}
             self._is_idle = not self.queue
             self._landed.set()
-
-    def _adapt_size(
-        self, sent: list[Entry], is_costly: bool, failure: Exception | None, seconds: float
-    ) -> None:
-        was_slow = seconds > self._settings.timeout / _SHRINKING
-        timely = self._timely_bytes[is_costly]
-        if isinstance(failure, TimeoutError) or (failure and was_slow):
-            tried = min(sum(entry.batch.size for entry in sent), timely)
-            self._timely_bytes[is_costly] = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
-        elif not failure and seconds <= self._settings.timeout * _NEARLY_LATE:
-            more = timely * (_SLOW_GROWTH if was_slow else 2)
-            self._timely_bytes[is_costly] = more if more < self._max_bytes else math.inf
 
     async def _back_off(self, entries: list[Entry], is_costly: bool, failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
@@ -405,9 +393,9 @@ class Sender:
         # Requests that fail together count as one failure.
         if is_costly and (queue := self._with_costly()):  # the fault may be that sender's alone
             if not queue.is_costly_resting:
-                queue.rest_costly(self._costly_backoff.next_wait(hint))
+                queue.rest_costly(self._costly.backoff.next_wait(hint))
         else:
-            self._retry_at = self._retry_at or now + self._backoff.next_wait(hint)
+            self._retry_at = self._retry_at or now + self._ordinary.backoff.next_wait(hint)
             self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))
         self._failed_at, wait = now, max(self._retry_at - now, 0)
         for entry in entries:

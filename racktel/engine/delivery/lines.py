@@ -1,0 +1,47 @@
+"""What the answers have taught about one line of a queue: the ordinary or the costly."""
+
+import math
+from collections import Counter, deque
+
+from racktel.engine.delivery.backoff import Backoff
+from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.queue import Entry
+from racktel.engine.delivery.shares import Author
+from racktel.errors import TryAgain
+
+# A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
+_SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
+# A destination may be slow whatever the size, and in tiny requests a backlog would never drain.
+_SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
+_MOST_SUSPECTS = 8
+
+
+class SendingLine:
+    def __init__(self, settings: PushSettings) -> None:
+        self._settings = settings
+        self.backoff = Backoff(settings.retry_on_failure)
+        self.timely_bytes = math.inf  # the most to merge; finite only after a timeout
+        # A destination that names a time to retry may lack room for only one sender's data. So the
+        # largest is left out of the next request, and each success lets the first of them back in.
+        self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
+
+    def note_answer(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
+        settings = self._settings
+        was_slow = seconds > settings.timeout / _SHRINKING
+        if isinstance(failure, TimeoutError) or (failure and was_slow):
+            tried = min(sum(entry.batch.size for entry in sent), self.timely_bytes)
+            self.timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
+        elif not failure and seconds <= settings.timeout * _NEARLY_LATE:
+            more = self.timely_bytes * (_SLOW_GROWTH if was_slow else 2)
+            self.timely_bytes = more if more < settings.max_request_bytes else math.inf
+        if isinstance(failure, TryAgain) and failure.retry_after:
+            self._suspect_largest(sent)
+        elif self.suspects and not failure:
+            self.suspects.popleft()
+
+    def _suspect_largest(self, sent: list[Entry]) -> None:
+        items: Counter[Author] = Counter()
+        for entry in sent:
+            for resource, chunk in entry.unsent_parts:
+                items[resource.author] += chunk.items
+        self.suspects += (one for one, _ in items.most_common(1) if one not in self.suspects)
