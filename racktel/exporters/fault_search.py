@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import TypeAlias, TypeVar
@@ -18,7 +18,7 @@ MAX_REQUESTS = 512  # to tell the senders of one refused request apart
 _AT_ONCE = 8
 _BURST, _PER_SECOND = 320, 2
 _KEPT_FOR_FRAMES = 64  # so that one bad frame cannot use up what its sender's other frames need
-_FOR_REPEATS = 20_000
+_FOR_REPEATS, _THOROUGH_FOR_REPEATS = 50_000, 256
 _FEW_ROWS = 128
 _HOUR_MS = 3600 * 1000
 
@@ -61,14 +61,15 @@ class FaultSearch:
         is_trusted: Callable[[int], bool],
         allowance: Allowance,
         seconds: float,
-        has_repeats: bool,
+        maybe_repeats: Collection[Row],
     ) -> None:
         self.lost: dict[Row, Refusal] = {}
         self.unchecked = 0
         self._post = post
         self._is_trusted = is_trusted
         self._allowance = allowance
-        self._has_repeats = has_repeats
+        self._maybe_repeats = maybe_repeats
+        self._asked = 0
         self._deadline = time.monotonic() + seconds
         self._requests = MAX_REQUESTS
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -90,6 +91,7 @@ class FaultSearch:
             await self._find(rows, refusal, len(rows) <= _FEW_ROWS)
 
     async def _ask(self, rows: Rows) -> Refusal | None:
+        self._asked += 1
         async with self._slots:
             return await self._post(b"".join(row.encoded for row in rows))
 
@@ -131,7 +133,7 @@ class FaultSearch:
                 return
             for group in groups:  # one after the other, since they may share series
                 await self._try(group)
-        elif await self._seems_all_bad(rows):
+        elif self._seems_repeated(rows, refusal) or await self._seems_all_bad(rows):
             self._lose(rows, refusal)
         elif self._affords(min(fan, len(rows)), leaving=_KEPT_FOR_FRAMES):
             await all_of(map(self._try, _evenly([[row] for row in rows], fan)))
@@ -150,6 +152,11 @@ class FaultSearch:
             await all_of(map(self._try, groups))
         else:
             self._give_up([row for own in senders for row in own], refusal)
+
+    def _seems_repeated(self, rows: Rows, refusal: Refusal) -> bool:
+        """A frame that was stored was stored whole, and the requests must last for the others."""
+        is_long = self._asked > _THOROUGH_FOR_REPEATS and not refusal.keeps_rest
+        return is_long and all(row in self._maybe_repeats for row in rows)
 
     async def _seems_all_bad(self, rows: Rows) -> bool:
         """A frame is usually refused for its time, and then every sample of it is."""
@@ -211,7 +218,7 @@ class FaultSearch:
     def _affords(self, count: int, leaving: int | None = None) -> bool:
         """With `leaving`, the requests are for a sender that is known to be at fault."""
         is_late = time.monotonic() > self._deadline
-        if self._has_repeats and self._allowance.take_for_repeats(count):
+        if self._maybe_repeats and self._allowance.take_for_repeats(count):
             if is_late:  # new samples may lie behind the repeats, and the retry will be smaller
                 raise TryAgain("no time was left to tell repeats from new samples")
             return True

@@ -81,7 +81,9 @@ class ReadBack:
                 async with asyncio.timeout(self._seconds):
                     await self._ask(questions, doubted, found)
         except (RacktelError, TimeoutError, ValueError, LookupError) as error:
-            found.why_unknown = self._why = f"remote read failed: {describe(error)}"
+            found.why_unknown = self._why = (
+                f"remote read failed: {describe(error)[:80].strip(': ')}"
+            )
             if isinstance(error, TryAgain | TimeoutError):
                 self._unanswered += 1
                 if self._unanswered <= _TRIES:

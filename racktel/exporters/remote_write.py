@@ -49,7 +49,7 @@ from racktel.model.batch import Part
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import Varying, steadied, steady_frame
 from racktel.net.http_client import Reply
-from racktel.system.turns import ShortSteps
+from racktel.system.turns import ShortSteps, take_turn
 
 _PROTOCOL_HEADERS = {
     "Content-Encoding": "snappy",
@@ -74,8 +74,7 @@ _WHY_LEFT_OUT = {
 }
 _UNCONFIRMED = "unconfirmed"
 _MAY_BE_REPEATS = (
-    "they were sent again after a restart or a failure, so the store may have them already or may "
-    "lack them"
+    "they were sent again after a restart or a failure, so the store may have them or lack them"
 )
 # VictoriaMetrics answers 204 to what it drops: all past its retention, which is a day at least,
 # and all that is over two days ahead.
@@ -376,6 +375,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         self, request: Request, refusal: Refusal, parcels: list[_Parcel]
     ) -> dict[Row, _Why]:
         rows = request.rows()
+        await take_turn()
         doubted = {
             row
             for row in rows
@@ -400,7 +400,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
             lambda sender: bool(self._was_taken.get(sender)),
             self._allowance,
             self.settings.timeout / 2,
-            has_repeats=bool(unknown) and refusal.is_mistimed,
+            unknown if refusal.is_mistimed else (),
         )
         await search.run(rows, refusal, had_more=bool(request.families))
         lost = {

@@ -210,6 +210,15 @@ async def test_without_remote_read_new_samples_arrive_and_repeats_are_unconfirme
     assert "remote read failed" in told.message and front.samples() == samples
 
 
+async def test_without_remote_read_a_repeated_reading_costs_under_two_requests(front):
+    front.instead_of_read = {"status": 404}
+    queue = [report(f"n{host}", at, range(8)) for at in range(23) for host in range(50)]
+    await front.exporter().send(Batch.join(queue[:1000]))
+    told = await front.exporter().send_again(Batch.join(queue))
+    assert reasons(told) == {"unconfirmed": 8 * 950} and front.requests["write"] < 2000
+    assert len(front.samples()) == 8 * len(queue)
+
+
 async def test_a_search_among_repeats_that_runs_out_of_time_drops_nothing(front, monkeypatch):
     front.instead_of_read = {"status": 404}
     queue, samples = reports(random.Random(3), "h", range(6))
