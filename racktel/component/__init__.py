@@ -110,6 +110,7 @@ class Processor(Component[S]):
     # Headers and values, with which OTLP exporters tell the next tier what it has checked.
     vouches: ClassVar[Sequence[tuple[str, str]]] = ()
     merges_series = False  # True if it needs all points of a metric in one frame, however many
+    default_host = ""  # the `host.name` that it gives data with none
 
     def process(self, batch: Batch) -> Batch | None:
         """The batch to pass on, if any. It may raise TryAgain or BadData, and must not block."""

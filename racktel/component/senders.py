@@ -1,16 +1,19 @@
 """Who sent something, and a bounded account of what each sender has sent and lost."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from racktel.caching import BoundedCache
 from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 
 OTHERS = "(others)"
 TARGET = "racktel.target"  # in a batch's origin: the other party that was polled for it
+DEFAULT_HOST = "racktel.default_host"  # likewise: what a processor will call a nameless host
 _LOCAL = "(local)"
 _NAME_LENGTH = 200
 _KEPT = 512  # senders in a table; it is cut back to this many when it has twice as many
@@ -18,9 +21,11 @@ _RATE_SECONDS = 30
 
 
 def sender_of(resource: Resource, origin: Mapping[str, str] | None = None) -> str:
-    """`host`, or `host/job` or `host/service`. With no `host.name`, the peer stands for it."""
+    """`host`, or `host/job` or `host/service`. With no `host.name`, now or later in its
+    pipeline, the peer stands for it.
+    """
     host, part = resource.author
-    name = host or peer_of(origin or {})
+    name = host or (origin or {}).get(DEFAULT_HOST) or peer_of(origin or {})
     return f"{name}/{part}" if part else name
 
 
@@ -38,6 +43,25 @@ def printable(text: str, length: int = _NAME_LENGTH) -> str:
     """What peers sent must not forge log lines or steer a terminal."""
     text = text[:length]
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+class SenderPeers:
+    """Where senders with no `host.name` were. A queue keeps their data but not their address."""
+
+    def __init__(self) -> None:
+        self._peers: BoundedCache[str, str] = BoundedCache(2 * _KEPT, idle_seconds=math.inf)
+
+    def note(self, batch: Batch) -> None:
+        peer = batch.origin.get("client.address", "")
+        for resource, _ in batch.parts:
+            host, part = resource.author
+            if not host and (known := self._peers.get(part)) != peer:
+                self._peers.put(part, peer if known is None else "")
+
+    def origin_of(self, resource: Resource) -> Mapping[str, str]:
+        """Empty if several peers use its name, since the wrong one must not be blamed."""
+        peer = self._peers.get(resource.author[1])
+        return {"client.address": peer} if peer else {}
 
 
 @dataclass(slots=True)

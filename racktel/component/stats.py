@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from racktel.component.senders import SenderLosses, SenderRates, printable
+from racktel.component.senders import SenderLosses, SenderPeers, SenderRates, printable
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
@@ -31,6 +31,7 @@ class Stats:
         self._recent: dict[tuple[str, str], tuple[float, str]] = {}  # by reason and sender
         self.losses = SenderLosses()
         self.rates = SenderRates()
+        self.peers = SenderPeers()  # of an exporter with a queue
         self.taps: list[Callable[[Batch], None]] = []  # of `racktel tap`, while it watches
         self._quiet_until: dict[str, float] = {}
 
@@ -83,7 +84,7 @@ class Stats:
         self.items.update(earlier.items)
         self.dropped.update(earlier.dropped)
         self.errors.update(earlier.errors)
-        self.losses, self.rates = earlier.losses, earlier.rates
+        self.losses, self.rates, self.peers = earlier.losses, earlier.rates, earlier.peers
         self._recent = earlier._recent
         self.last_error, self.last_error_at = earlier.last_error, earlier.last_error_at
 

@@ -106,6 +106,7 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
             for key, value in detectors[name]().items():
                 if value:
                     self._found.setdefault(key, value)
+        self.default_host = self._found.get(HOST, "")
         self._pod = ""
         if settings.kubernetes.instance_id and "k8s.pod.name" in self._found:
             names = self._found.get("k8s.namespace.name"), self._found["k8s.pod.name"]
@@ -117,7 +118,7 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
         if wants_full_name and self._found.get(HOST) == socket.gethostname():
             try:
                 async with asyncio.timeout(self.settings.timeout or None):
-                    self._found[HOST] = await asyncio.to_thread(socket.getfqdn)
+                    self.default_host = self._found[HOST] = await asyncio.to_thread(socket.getfqdn)
             except TimeoutError:
                 self.stats.error("timeout", "the resolver did not give this host's full name")
 

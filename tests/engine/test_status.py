@@ -2,11 +2,16 @@
 
 import json
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from racktel.component.senders import SenderPeers
+from racktel.model.batch import Batch
 from tests.neighbours import requests as otlp
 from tests.neighbours.tier import Tier
+from tests.otlp_data import gauge, metrics, point
 from tests.support import RACKTEL, eventually, fetch, free_port, parse_exposition, racktel, sample
 
 
@@ -52,6 +57,50 @@ def test_a_drop_names_its_sender_and_an_absent_source_is_no_fault(processes, tmp
     assert sample(own, "otelcol_problems", problem="source") == 0
     assert sample(own, "otelcol_sender_losses", sender="n1/greedy") == 500
     assert json.loads(fetch(f"http://{collector.address}/live"))["live"]
+
+
+@pytest.mark.parametrize(
+    "processors, name", [(["resourcedetection"], "n1/bad"), ([], "127.0.0.1/bad")]
+)
+def test_a_sender_with_no_host_has_one_name_from_intake_to_exporter(
+    processes, tmp_path, processors, name
+):
+    collector, address = SimpleNamespace(ports={"http": free_port()}), f"127.0.0.1:{free_port()}"
+    http = {"endpoint": f"127.0.0.1:{collector.ports['http']}"}
+    store = {"endpoint": f"http://127.0.0.1:{free_port()}", "sample_age_limit": "1m"}
+    store["sending_queue"] = {"storage": "file_storage"}
+    pipeline = {"receivers": ["otlp"], "processors": processors}
+    pipeline["exporters"] = ["prometheus_remote_write"]
+    extensions = {
+        "health_check": {"endpoint": address},
+        "file_storage": {"directory": f"{tmp_path}"},
+    }
+    config = {
+        "receivers": {"otlp": {"protocols": {"http": http}}},
+        "processors": dict.fromkeys(processors),
+        "exporters": {"prometheus_remote_write": store},
+        "extensions": extensions,
+        "service": {"extensions": [*extensions], "pipelines": {"metrics": pipeline}},
+    }
+    processes.racktel(json.dumps(config) + "\n", env={"RACKTEL_HOST": "n1"})
+    for seconds in 86400, *range(-600, -580):
+        own = gauge("g", point(1, time.time_ns() + seconds * 10**9))
+        Tier.post(collector, "/v1/metrics", metrics(own, resource={"service.name": "bad"}).encode())
+
+    def rows():
+        lines = racktel("status", address).stdout.partition("SENDER")[2].split("\n\n")[0]
+        return {line.split()[0]: line.split()[2:] for line in lines.split("\n")[1:] if line}
+
+    eventually(lambda: rows() == {name: ["21", "-", "clock_ahead,", "rejected"]})
+
+
+def test_a_name_that_two_peers_use_is_held_against_neither():
+    peers = SenderPeers()
+    own, shared = (metrics(gauge("g", point(1)), resource={"service.name": n}) for n in "ab")
+    for batch, address in (own, "10.0.0.1"), (shared, "10.0.0.1"), (shared, "10.0.0.2"):
+        peers.note(Batch(batch.signal, batch.parts, {"client.address": address}))
+    assert peers.origin_of(own.parts[0][0]) == {"client.address": "10.0.0.1"}
+    assert peers.origin_of(shared.parts[0][0]) == {}
 
 
 def test_sources_that_keep_failing_are_problems_until_they_answer(processes):

@@ -1,7 +1,7 @@
 """Data that was not kept, and whose it was."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from racktel.component import Rejected
@@ -64,17 +64,19 @@ def shares_of(
 def count_rejected(stats: Stats, batch: Batch, rejected: Rejected) -> None:
     if isinstance(rejected, Itemised):
         for loss in rejected.losses:
-            sender = sender_of(loss.part[0], batch.origin) if loss.blames_sender else ""
+            resource = loss.part[0]
+            origin = batch.origin or stats.peers.origin_of(resource)
+            sender = sender_of(resource, origin) if loss.blames_sender else ""
             stats.drop(loss.reason, batch.signal, loss.items, loss.message, sender)
         return
-    senders = _items_by_sender(batch.parts, batch.origin)
+    senders = _items_by_sender(batch, stats)
     only = next(iter(senders)) if len(senders) == 1 else ""  # OTLP does not say whose they were
     stats.drop("rejected", batch.signal, min(rejected.items, batch.items), rejected.message, only)
 
 
 def count_dropped(stats: Stats, reason: str, batch: Batch, detail: str) -> None:
     """One line in the log, however many senders the batch holds."""
-    senders = _items_by_sender(batch.parts, batch.origin)
+    senders = _items_by_sender(batch, stats)
     if len(senders) == 1:
         stats.drop(reason, batch.signal, batch.items, detail, *senders)
         return
@@ -83,9 +85,10 @@ def count_dropped(stats: Stats, reason: str, batch: Batch, detail: str) -> None:
         stats.losses.dropped(sender, reason, items, detail)
 
 
-def _items_by_sender(parts: Iterable[Part], origin: Mapping[str, str]) -> Counter[str]:
+def _items_by_sender(batch: Batch, stats: Stats) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for resource, chunk in parts:
-        is_known = origin or any(resource.author)  # a queue on disk does not keep the peer
+    for resource, chunk in batch.parts:
+        origin = batch.origin or stats.peers.origin_of(resource)
+        is_known = origin or any(resource.author)
         counts[sender_of(resource, origin) if is_known else ""] += chunk.items
     return counts

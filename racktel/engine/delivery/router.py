@@ -10,7 +10,7 @@ from typing import Any
 from racktel.component import Component, Processor, Rejected, Sink
 from racktel.component.budget import TRIFLE, Claim, current_claim
 from racktel.component.deadlines import Deadline
-from racktel.component.senders import TARGET, peer_of, sender_of
+from racktel.component.senders import DEFAULT_HOST, TARGET, peer_of, sender_of, source_of_polled
 from racktel.component.slicing import Needs, Slices, sliced
 from racktel.component.stats import Stats
 from racktel.engine.delivery.clocks import Clocks
@@ -73,6 +73,8 @@ class Route:
             processor.stats.count("outgoing", batch.signal, batch.items)
             if processor.stats.taps:
                 processor.stats.show_taps(batch)
+        for sender in self.senders:
+            sender.exporter.stats.peers.note(batch)
         for exporter in self._exporters:
             if exporter.stats.taps:
                 exporter.stats.show_taps(batch)
@@ -111,9 +113,17 @@ class Router:
         return True
 
     def offer(self, batch: Batch) -> None:
-        for route, result in self._processed(batch):
+        for route, result in self._processed(self._with_default_host(batch)):
             for sender in route.senders:
                 sender.offer(result)
+
+    def _with_default_host(self, batch: Batch) -> Batch:
+        """So that a sender has one name, before and after the processor that names its host."""
+        for route in self.routes.get(batch.signal, ()) if source_of_polled(batch.origin) else ():
+            for processor in route.processors:
+                if host := processor.default_host:
+                    return Batch(batch.signal, batch.parts, {**batch.origin, DEFAULT_HOST: host})
+        return batch
 
     def _processed(self, batch: Batch) -> list[tuple[Route, Batch]]:
         """What is left for each route's queues of a batch that has no sender to refuse."""
@@ -136,6 +146,7 @@ class Router:
         if not (batch.items and self.accepts(batch.signal)):
             return
         batch = Batch(batch.signal, batch.parts, {**batch.origin, TARGET: sender})
+        batch = self._with_default_host(batch)
         with Claim(sender) as claim:
             try:
                 slices = await sliced(batch, self._needs(batch.signal), claim)
@@ -178,6 +189,7 @@ class Router:
         if (claim := current_claim()) is None:
             with Claim(peer_of(batch.origin)):
                 return await Router.deliver(self, batch, timeout)
+        batch = self._with_default_host(batch)
         # A relay's request has many senders. The one with the most in it answers for its cost,
         # unless another turns out to bring new series.
         parts = batch.parts
