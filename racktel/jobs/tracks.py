@@ -52,7 +52,7 @@ END = Channel("end")  # its value is the time of the report that said so, or els
 COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
 SUSPENDED = Channel("job_suspended")  # likewise
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
-_RESTARTS = Channel("job_restarts")
+_RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
 _CHANNELS = msgspec.msgpack.Decoder(list[Channel])
 _RECENT_LISTS = 4
 
@@ -105,6 +105,7 @@ class Stay(NamedTuple):
     skew: float = 0.0  # how far the host's clock is ahead
     overdue: bool = False  # the node went on reporting it after `end`, which is known otherwise
     restarts: float = 0.0  # how often the job had been requeued, if a hook said so
+    nodes: int = 0  # how many the job has in all, if the node says so
 
     @property
     def finish(self) -> float:
@@ -217,7 +218,8 @@ class Track:
                 end = None
             vanished, cpus = self._vanished(first, end or last), self._last(_OWN_CPUS, first, until)
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
-            stays.append(stay._replace(restarts=self._last(_RESTARTS, first, until) or 0.0))
+            restarts, nodes = (self._last(one, first, until) or 0.0 for one in (_RESTARTS, _NODES))
+            stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
 
     def _last(self, channel: Channel, since: float, until: float) -> float | None:

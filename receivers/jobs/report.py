@@ -35,6 +35,7 @@ ESTIMATED_CPU = Metric.gauge(
     "job.cpu.estimated_time", "s", "How far that may be off, if it ended together with others"
 )
 CPU_COUNT = _whole("job.cpu.count", "{cpu}", "CPUs that it was given here")
+NODE_COUNT = _whole("job.node.count", "{node}", "Nodes that it was given in all, if Slurm said so")
 MEMORY = _whole("job.memory.usage", "By", "Memory, less the page cache")
 CACHE = _whole("job.memory.cache", "By", "Its cache, which the kernel takes back when needed")
 PEAK = _whole("job.memory.peak", "By", "The most that it has needed, less the cache")
@@ -56,7 +57,7 @@ EXECUTABLE = Metric.gauge(
 METRICS = (
     *(INFO, START, END, LATEST_END, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
-    *(MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
+    *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
     *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),
 )
 
@@ -69,6 +70,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
     readings.add(CPU_TIME, job.cpu)
     readings.add(ESTIMATED_CPU, job.estimated_cpu or None)
     readings.add(CPU_COUNT, job.cpus)
+    readings.add(NODE_COUNT, job.facts.nodes or None)
     readings.add(MEMORY, job.memory)
     if job.memory is not None and job.memory_mark:
         readings.add(CACHE, job.memory_mark.cache)

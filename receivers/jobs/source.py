@@ -108,6 +108,8 @@ class JobsSource(Source[JobsSettings]):
         self.local_jobs = self._ledger.occupant_ids() if same_boot else frozenset()
         self.is_running = False  # `racktel collect` must not touch a running collector's state
         self._has_looked = False
+        self._may_have_ended = False  # a cgroup has gone, and the other sources are not yet sampled
+        self._last_gone: tuple[list[str], float] = [], 0.0  # whose it was, and when
         self._reported: list[TrackedJob] = []
         self._ended_runs: deque[presence.LocalRun] = deque(maxlen=_KEPT_RUNS)
         self._watcher: Watcher | None = None
@@ -220,6 +222,12 @@ class JobsSource(Source[JobsSettings]):
             self.local_jobs, self._has_looked = present, True
         elif present != self.local_jobs:
             self._changed.set()
+        elif gone := [j.id for j in self._ledger.jobs if j.missed and j.missed[1] == look.time]:
+            # That is its end, should no epilog come. But a job may have thousands of steps.
+            ids, at = self._last_gone
+            if gone != ids or abs(look.time - at) >= self.settings.collection_interval:
+                self._may_have_ended, self._last_gone = True, (gone, look.time)
+                self._changed.set()
         if look.again_soon:
             self._woken.set()
         if self._watcher:
@@ -290,10 +298,11 @@ class JobsSource(Source[JobsSettings]):
     async def follow_change(self) -> bool:
         """A job's last sample is taken while the node still bears its label, its first after."""
         before, after = self.local_jobs, self._ledger.occupant_ids()
+        may_have_ended, self._may_have_ended = self._may_have_ended, False
+        if before and (before != after or may_have_ended):
+            await self._sample_others()
         if before == after:
             return False
-        if before:
-            await self._sample_others()
         self.local_jobs = after
         # With no job to sample for, only slow sources would keep the old label for long.
         await self._sample_others(slower_than=0 if after else self.settings.collection_interval)

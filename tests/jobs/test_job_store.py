@@ -326,3 +326,9 @@ def test_more_cpu_time_than_the_node_has_gives_way_to_the_nodes_own(store, befor
     values = working(4, 8, more=lambda elapsed: node | {"job.cpu.time": before + 4 * elapsed})
     job = stored(store, reports("7", "n1", range(0, 601, 30), values, end=600))
     assert job.metrics["cpu_seconds"] == pytest.approx(seconds)
+
+
+def test_impossible_cpu_time_is_absent_on_a_node_of_unknown_size(store):
+    values = working(4, 8, more=lambda elapsed: {"job.cpu.time": 10**8 + 4 * elapsed})
+    job = stored(store, reports("7", "n1", range(0, 601, 30), values, end=600))
+    assert "cpu_seconds" not in job.metrics and job.verdict == "too_little_seen"

@@ -10,8 +10,8 @@ import pytest
 
 from racktel.demo.cluster.clock import wall_clock
 from racktel.receivers.jobs.source import JobsSource
-from racktel.testing import points, poll, value
-from tests.jobs.test_jobs_on_the_node import SCOPE, FakeNode, until
+from racktel.testing import build, points, poll, value
+from tests.jobs.test_jobs_on_the_node import SCOPE, Counting, FakeNode, until
 
 GIB = 2**30
 START = 1_790_000_000
@@ -394,3 +394,20 @@ async def test_a_hook_that_reads_another_proc_adds_no_cpu_time(node, offset, lat
     node.busy(10**5 + 40)
     assert "cpu.time" not in (await node.at(late + 10))["1"]
     assert "another /proc/stat" in node.source.stats.last_error
+
+
+async def test_other_sources_are_sampled_when_a_cgroup_goes_but_not_at_every_step(node):
+    """If the epilog is lost, that sample closes the node's counters."""
+    await (other := build(Counting)).poll_now()
+    node.source.context.components, node.source.is_running = [node.source, other], True
+    node.hook("begin", "1", NUM_NODES="3")
+    polls = []
+    for second in 0, 2, 4, 20:
+        node.v2("job_1", 1)
+        assert (await node.at(second))["1"]["node.count"] == 3
+        await node.source.follow_change()
+        node.remove("job_1")
+        await node.at(second + 1)
+        await node.source.follow_change()
+        polls.append(other.polls)
+    assert polls == [2, 2, 2, 3]

@@ -10,6 +10,7 @@ from racktel.demo.cluster.world.model import CPU, SLOT, SimulatedRun, Site
 from racktel.jobs.events.model import Event
 from racktel.jobs.events.records import events_in
 from racktel.jobs.records import Record
+from racktel.jobs.storage.retention import note_silence
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Part
 
@@ -76,4 +77,6 @@ def feed(store: JobStore, site: Site, deliveries: list[Delivery]) -> None:
                 store.settle()
                 settled = clock.now
         clock.now += AFTERWARDS_SECONDS
+        store.settle()
+        note_silence(store.database, clock.now)
         store.settle()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from racktel.jobs.analysis.accounting import facts_of, given_on_a_host, job_of, with_best_figures
@@ -53,6 +54,8 @@ def analyse_run(
 ) -> Analysis:
     """`track_of` is asked for one host at a time, since a large job's tracks would fill memory."""
     usage, tenancies = Usage(*run.span), {}
+    if not record.nodes and run.nodes > len(run.stays):
+        record = msgspec.structs.replace(record, nodes=run.nodes)
     longest_first = sorted(run.stays.items(), key=lambda it: (it[1].start - it[1].finish, it[0]))
     given = given_on_a_host(record, len(run.stays), [stay.cpus for stay in run.stays.values()])
     with np.errstate(all="ignore"):
@@ -63,13 +66,13 @@ def analyse_run(
         add_served(usage, served, watched or WatchedTargets(), record.uid)
         timelines = usage.timelines()
         job = facts_of(record, _seen(record.raw_id, run, usage, now))
-        job = replace(job, coverage=_coverage(job, usage, record))
+        is_silent = job.end is None and run.last < now - SILENT_SECONDS
+        job = replace(job, coverage=_coverage(job, usage, record, is_silent))
         shares = [presence.share for presence in usage.hosts.values() if presence.share]
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
         job = with_best_figures(job, record, min(shares, default=None), with_cache)
         demand = demand_of(job, record, sampled_demand(job, usage))
         job = replace(job, demand=demand, executables=busiest_first(usage.executables))
-        is_silent = job.end is None and run.last < now - SILENT_SECONDS
         uses = usage.file_system_uses()
         around = circumstances._replace(uses=uses)
         findings = rules.findings(job, usage, timelines, is_silent, record.requested_cpus, around)
@@ -103,8 +106,10 @@ def analyse_summary(record: Record | None, old: Job, rules: Rules) -> Job:
     return rules.finished(replace(job, findings=rules.renewed(job, doubted)))
 
 
-def _coverage(job: Job, usage: Usage, record: Record) -> dict[str, Coverage]:
+def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[str, Coverage]:
     longest = (job.runtime or 0) + (usage.unseen_end if record.end is None else 0)
+    if is_silent:  # it may have gone on for as long as it was waited for, or longer
+        longest += SILENT_SECONDS
     nodes = max(job.nodes or 0, len(usage.hosts))
     coverage = {}
     for name in job.metrics:

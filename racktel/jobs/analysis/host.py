@@ -44,6 +44,7 @@ _REACH = 900.0  # samples this far outside a stay help to tell the power at its 
 _HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
 _USED_GPU = 0.05
 _CPU_SLACK = 1.05
+_MOST_CPUS = 8192  # that Linux can run
 # TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
 # with bridges and VLANs in it.
 _STACKED = {"ethernet": devices.bonds, "disk": devices.stacked_disks}
@@ -235,8 +236,8 @@ class HostCurves:
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""
-        stay, cpus = self.stay, self.last("node_cpus")
-        if cpus and stay.began and (used := self.last("job_cpu")):
+        stay, cpus = self.stay, self.last("node_cpus") or _MOST_CPUS
+        if stay.began and (used := self.last("job_cpu")):
             cpus = max(cpus, self.given.cpus or 0, self.last("job_cpus") or 0)
             seconds = max(stay.finish, stay.last, self.last("job_latest_end") or 0) - stay.start
             if used > _CPU_SLACK * cpus * (seconds + END_SLACK):

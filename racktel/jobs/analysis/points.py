@@ -8,7 +8,7 @@ import numpy as np
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, length
+from racktel.jobs.stretches import Floats, Stretches, length, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, Channel, Stay, Track
 
@@ -16,6 +16,7 @@ _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not co
 _MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
 _SLOWEST = 900.0  # with fewer, a gap is what is longer than any sender's interval
+_SAME_MOMENT = 0.01
 _REMEMBERED_POINTS = 1024
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
 
@@ -89,6 +90,11 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     is_own = quantity.sampling is Sampling.OWN_COUNTER and whose(channel, stay) is Whose.OWN
     # The wait for an epilog that never comes must not thin out a job's own rates.
     slack = SHORTEST_INTERVAL if is_own else END_SLACK
+    if stay.end is not None and _counts_for_the_node(channel):
+        # The first sample since the end closes the run. A later one is of an empty node.
+        closing = int(points.times.searchsorted(stay.end - _SAME_MOMENT))
+        if closing < len(points.times) and points.times[closing] <= stay.end + slack:
+            return points.part(0, max(closing + 1, 2))
     if stay.end is None or points.times[-1] <= stay.end + slack:
         return points
     count = int(points.times.searchsorted(stay.end + slack, "right"))
@@ -203,7 +209,7 @@ def counter_curve(
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]
-    counted = steps
+    counted, gaps = steps, gaps_in(points)[0]
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
         if QUANTITIES[channel.quantity].whose is Whose.APPORTIONED and not channel.wraps_at:
@@ -211,6 +217,8 @@ def counter_curve(
             lengths, rises = np.diff(times), steps >= 0
             usual = steps[rises].sum() / lengths[rises].sum() if rises.any() else np.inf
             after_drop = np.minimum(after_drop, usual * lengths)
+            measured = rises if longest is None else rises | (longest[1:] > 0)
+            gaps = united(gaps, where(~measured, times))
         counted = np.where(steps < 0, after_drop, steps)
     if extras is not None and longest is not None:
         counted = np.where(longest[1:] > 0, steps + extras[1:], counted)
@@ -221,7 +229,7 @@ def counter_curve(
         counted[restarted] = 0
     totals = np.zeros(len(times))
     counted.cumsum(out=totals[1:])
-    return Curve(times, totals, totals, True, gaps_in(points)[0], (), longest is not None)
+    return Curve(times, totals, totals, True, gaps, (), longest is not None)
 
 
 def _from_zero(points: Points, zero_at: float) -> Points:

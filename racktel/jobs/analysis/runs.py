@@ -12,6 +12,8 @@ from racktel.jobs.tracks import Stay
 _CLOCK_SLACK = 5.0
 _SKEW = 10.0  # prologs and epilogs differ by less, even with right clocks
 _UNACCOUNTED_SKEW = 3900.0  # without accounting, stays further apart than this are two runs
+_TOLERATED_SKEW = 300.0  # with more, munge shuts a node out
+_REQUEUE_WAIT = 115.0  # two minutes, less what prologs differ by
 _LATE_JOIN = 86400.0  # a host may begin this long after the last sample of a run with no end
 _LAST_EPILOG = 120.0  # a host that goes on this long after another's end is still running
 _LINGERING = 30.0  # how long a node may take to clear a job away
@@ -37,6 +39,11 @@ class Run:
         return min(s.start - s.skew for s in stays), max(s.finish - s.skew for s in stays)
 
     @property
+    def nodes(self) -> int:
+        """As its hosts say; 0 if they do not."""
+        return max(stay.nodes for stay in self.stays.values())
+
+    @property
     def has_ended(self) -> bool:
         ends = [stay.end - stay.skew for stay in self.stays.values() if stay.end is not None]
         return bool(ends) and self.span[1] <= max(ends) + _LAST_EPILOG
@@ -53,12 +60,23 @@ class Run:
             return self.start - _LATE_JOIN <= stay.finish and stay.start <= self.last + _LATE_JOIN
         # An epilog with no prolog before it is an end alone, and may be slow.
         slack = _LAST_EPILOG if stay.finish - stay.start < 0.5 else _CLOCK_SLACK
-        if self.start - slack <= stay.finish and stay.start <= ended + slack:
-            return True
-        first = next(iter(self.stays.values()))
-        may_be_skewed = abs(stay.start - first.start) <= _UNACCOUNTED_SKEW
-        is_alike = stay.restarts == first.restarts and _as_long(stay, first.finish - first.start)
-        return may_be_skewed and is_alike
+        return self.start - slack <= stay.finish and stay.start <= ended + slack
+
+    def is_skewed_part_of(self, other: "Run") -> bool:
+        """Whether these are more of its hosts, with wrong clocks, and not the job run again."""
+        own, its = (next(iter(run.stays.values())) for run in (self, other))
+        offset, seconds = abs(own.start - its.start), its.finish - its.start
+        if not same_cluster(self.cluster, other.cluster) or self.stays.keys() & other.stays.keys():
+            return False
+        if offset > _UNACCOUNTED_SKEW or own.restarts != its.restarts:
+            return False
+        if not all(_as_long(stay, seconds) for stay in self.stays.values()):
+            return False
+        if nodes := max(self.nodes, other.nodes):
+            return len(self.stays) + len(other.stays) <= nodes
+        # A requeued job has as many nodes as before, and waits before it starts again.
+        may_be_requeued = len(self.stays) == len(other.stays) and offset >= seconds + _REQUEUE_WAIT
+        return not may_be_requeued or (len(self.stays) == 1 and offset <= _TOLERATED_SKEW)
 
 
 def _as_long(stay: Stay, seconds: float) -> bool:
@@ -87,10 +105,22 @@ def runs_of(stays: list[Placed], records: Mapping[int, Record]) -> list[Run]:
         if not able:
             runs.append(Run(cluster, stay.start, stay.last))
         min(able or runs[-1:], key=lambda run: _misfit(run, stay)).add(host, stay)
+    _join_skewed(runs)
     _pair(runs, records)
     for run in runs:
         _correct(run, None if run.record is None else records[run.record])
     return sorted(runs, key=lambda run: run.start)
+
+
+def _join_skewed(runs: list[Run]) -> None:
+    """The smallest first, each to the nearest run that it can be a part of."""
+    for run in sorted(runs, key=lambda run: len(run.stays)):
+        others = [one for one in runs if one is not run and one.record is run.record is None]
+        if able := [one for one in others if run.is_skewed_part_of(one)]:
+            home = min(able, key=lambda one: abs(one.start - run.start))
+            for host, stay in run.stays.items():
+                home.add(host, stay)
+            runs[:] = [one for one in runs if one is not run]
 
 
 def _misfit(run: Run, stay: Stay) -> tuple[bool, float]:

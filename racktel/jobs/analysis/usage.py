@@ -121,8 +121,11 @@ class Usage:
             self.slowdowns.append(slowdown)
         if (power := curves.get("power")) and _is_estimate(power, found):
             self.estimated.add("power")
-        if (found.last("job_cpu_doubt") or 0) > _NEGLIGIBLE * (found.last("job_cpu") or 0):
+        doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
+        if doubt > _NEGLIGIBLE * used:
             self.estimated.add("cpu")
+            if "cpu" in curves:  # no sample tells that part of it
+                self.sampled["cpu"] -= reduced[id(curves["cpu"])][3] * doubt / max(used, doubt)
         self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
         self.skews[host] = stay.skew

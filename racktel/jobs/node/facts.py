@@ -32,6 +32,7 @@ class Facts:
     lists_gpus: bool = False  # Slurm has spoken, so naming no GPU means that it has none
     restarts: int = 0
     exit: tuple[int, int] | None = None  # status and signal
+    nodes: int = 0  # of the whole job; 0 is unknown
 
     def complete_from(self, other: "Facts") -> None:
         self.labels = other.labels | self.labels
@@ -40,6 +41,7 @@ class Facts:
         self.gpu_uuids = self.gpu_uuids or other.gpu_uuids
         self.lists_gpus |= other.lists_gpus
         self.restarts = max(self.restarts, other.restarts)
+        self.nodes = max(self.nodes, other.nodes)
         self.exit = self.exit or other.exit
         self.sluid = self.sluid or other.sluid
 
@@ -60,6 +62,7 @@ def facts_from(environment: Mapping[str, str], labels: Mapping[str, str | None] 
     restarts = environment.get("SLURM_JOB_RESTART_COUNT") or environment.get(
         "SLURM_RESTART_COUNT", ""
     )
+    nodes = environment.get("SLURM_JOB_NUM_NODES", "")
     return Facts(
         {key: text for key, value in found.items() if (text := label_text(value))},
         _cpus_here(environment),
@@ -69,6 +72,7 @@ def facts_from(environment: Mapping[str, str], labels: Mapping[str, str | None] 
         any(name.startswith("SLURM_JOB_") for name in environment),
         int(restarts) if re.fullmatch(r"[0-9]{1,6}", restarts) else 0,
         (int(ending[1]), int(ending[2])) if ending else None,
+        int(nodes) if re.fullmatch(r"[0-9]{1,6}", nodes) else 0,
     )
 
 

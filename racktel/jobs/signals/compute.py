@@ -170,6 +170,7 @@ LIFE = JobSignal(
         own_counter("job_node_time", Feed("job.node.time")),
         last_word("job_cpu_doubt", Feed("job.cpu.estimated_time")),
         last_word("job_restarts", Feed("job.restarts")),
+        last_word("job_nodes", Feed("job.node.count")),
         last_word("job_ended", Feed("job.ended", by="reason")),
         last_word("job_exit_status", Feed("job.exit.status")),
         last_word("job_exit_signal", Feed("job.exit.signal")),

@@ -173,6 +173,7 @@ def test_a_meter_that_restarts_from_its_register_adds_no_energy(store):
 
     job = stored(store, job_batches(hosts=["n1"], more=more))
     assert job.metrics["energy_kwh"] == pytest.approx(0.1)
+    assert job.coverage["energy_kwh"].sampled == 39 / 40  # that interval is only guessed
 
 
 def test_accounting_beats_the_estimate_of_a_collector_that_was_away_at_the_end(store):
@@ -182,6 +183,12 @@ def test_accounting_beats_the_estimate_of_a_collector_that_was_away_at_the_end(s
     )
     job = stored(store, reports("7", "n1", [*range(0, 2401, 60), 3000], values, end=3000))
     assert (job.metrics["cpu_seconds"], job.coverage["cpu_seconds"].source) == (4200, "accounting")
+
+
+def test_cpu_time_that_the_node_could_only_estimate_is_not_covered(store):
+    values = working(2, 2, more=lambda t: {"job.cpu.estimated_time": 600} if t == 1200 else {})
+    job = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200))
+    assert job.coverage["cpu_seconds"].sampled == 0.75
 
 
 def test_the_allocation_is_the_schedulers(store):

@@ -184,3 +184,43 @@ def test_every_address_that_was_shown_still_leads_to_the_run(store, records):
     assert (job.key, job.state) == (first.key, "COMPLETED")
     for id, key in shown:
         assert Views(store, None).job(id, {"run": str(key)}).data["job"] == job
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said", "runs"),
+    [
+        (["n1"], ["n2"], None, 2),
+        (["n1", "n2"], ["n3", "n4"], None, 2),
+        (["n1", "n2"], ["n0", "n2"], None, 2),
+        (["n1"], ["n2"], 1, 2),
+        (["n1"], ["n2"], 2, 1),
+        (["n1", "n2"], ["n3"], None, 1),
+    ],
+)
+def test_the_size_of_a_job_tells_a_requeue_from_a_wrong_clock(store, first, second, said, runs):
+    values = working(4, 4, more=lambda _: {"job.node.count": said} if said else {})
+    for hosts, start in (first, 0), (second, 900):
+        for host in hosts:
+            moments = range(start, start + 601, 60)
+            stored(store, reports("7", host, moments, values, end=start + 600))
+    seconds = 2400 * len(first + second) / runs
+    assert [job.metrics["cpu_seconds"] for job in store.runs("7")] == [seconds] * runs
+
+
+def test_a_node_that_was_never_heard_counts_against_coverage_without_accounting(store):
+    job = stored(store, job_batches(more=lambda *_: {"job.node.count": 8}))
+    assert (job.nodes, job.verdict) == (8, "too_little_seen")
+    assert job.coverage["cpu_seconds"].sampled == 0.25
+
+
+def test_a_run_whose_end_never_came_is_not_called_covered(store):
+    job = stored(store, job_batches(start=START - 86400, steps=240, ended=False))
+    assert (job.state, job.coverage["cpu_seconds"].sampled) == ("UNKNOWN", 0.5)
+
+
+def test_the_first_sample_since_the_end_closes_the_nodes_counters(store):
+    """With no epilog, the job's label stays on the node's readings for a while."""
+    joules = {0: 0, 30: 12_000, 34: 12_400}
+    values = working(4, 4, more=lambda t: {"node_rapl_package_joules_total": joules[t]})
+    job = stored(store, reports("7", "n1", joules, values, end=30))
+    assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(12_000)

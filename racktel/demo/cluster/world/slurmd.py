@@ -22,6 +22,7 @@ def variables(site: Site, run: SimulatedRun, task: Task, ended: bool = False) ->
         "UID": uid_of(run),
         "ACCOUNT": "simulated",
         "PARTITION": "batch",
+        "NUM_NODES": len(run.tasks),
         "CPUS_PER_NODE": f"{run.cpus}{repeats}",
     }
     given["RESTART_COUNT"] = sum(one.id == run.id and one.start < run.start for one in site.runs)
