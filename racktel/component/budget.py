@@ -144,7 +144,7 @@ class Claim:
         self.peer = peer
         self.sender = peer  # a better name, once the request is decoded
         self.cost = 0
-        self._promised = 0
+        self._promised = self._foreseen = 0
         self.began = time.monotonic()
         self.is_open = False
         self.give_up: Callable[[], None] | None = None  # set while its bytes are still arriving
@@ -182,7 +182,7 @@ class Claim:
         if headroom := BUDGET.headroom:
             others = BUDGET.promised - self._promised
             try:
-                headroom.admit(self.sender, cost, size, others, has_new_series)
+                headroom.admit(self.sender, max(cost, self._foreseen), size, others, has_new_series)
             except TryAgain:
                 for stalled in BUDGET.pool.stalled_before(self):
                     stalled.evict()  # which leaves room for the retry
@@ -192,6 +192,14 @@ class Claim:
         if self.give_up is None:
             self._promised += size
             BUDGET.promised += size
+
+    def charge_arriving(self, size: int, foreseen: int) -> None:
+        """For a piece of a body that will cost at least `foreseen`.
+
+        Many large bodies at once would each begin as a small one, and use up the room of those.
+        """
+        self._foreseen = foreseen
+        self.charge(size, has_new_series=self.cost + size > TRIFLE)
 
     def raise_to(self, cost: int) -> None:
         if cost > self.cost:

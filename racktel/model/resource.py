@@ -34,6 +34,12 @@ def local_host_name() -> str:
     return os.environ.get("RACKTEL_HOST") or socket.gethostname()
 
 
+def author_of(names: tuple[str, ...]) -> tuple[str, str]:
+    """The host, and the job or else the service on it. Either may be empty."""
+    host, job, service, _ = names
+    return host, job or service
+
+
 class Resource:
     """An immutable, encoded Resource message. Equal ones are usually the same object."""
 
@@ -73,9 +79,7 @@ class Resource:
 
     @cached_property
     def author(self) -> tuple[str, str]:
-        """The host, and the job or else the service on it. Either may be empty."""
-        host, job, service, _ = self.names
-        return host, job or service
+        return author_of(self.names)
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

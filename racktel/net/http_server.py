@@ -353,7 +353,8 @@ class BodyReader:
                     if (size := size + len(piece)) > limit:
                         raise _too_large(limit)
                     claim.hold(self._in_flight, len(piece))
-                    claim.charge(len(piece))
+                    whole = max(size, request.content_length or 0)
+                    claim.charge_arriving(len(piece), whole * self._cost_per_byte)
                     pieces.append(piece)
         except web.RequestPayloadError:
             raise BadData("the body's framing is broken") from None

@@ -43,7 +43,7 @@ def keep_collections_short() -> None:
 
 
 def collect_all() -> None:
-    """Also the frozen cycles. It takes about 0.1 s for each 100 MiB of series."""
+    """Also the frozen cycles."""
     gc.unfreeze()
     gc.collect()
     gc.freeze()

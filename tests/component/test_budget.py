@@ -164,6 +164,17 @@ def test_all_garbage_is_collected_only_once_everybody_has_been_refused_for_a_whi
     assert memory == [90 * MIB]
 
 
+@pytest.mark.parametrize("body_mib", [1, 15])
+def test_many_bodies_that_arrive_at_once_leave_room_for_a_small_request(memory, body_mib):
+    memory[0] = 384 * MIB
+    with contextlib.ExitStack() as arriving, contextlib.suppress(TryAgain):
+        for _ in range(500):
+            arriving.enter_context(Claim("flood")).charge_arriving(MIB // 4, 4 * body_mib * MIB)
+            memory[0] += MIB // 4
+    assert memory[0] <= (432 if body_mib == 1 else 384) * MIB
+    send("neighbour", 0.5, new=False)
+
+
 def test_requests_in_flight_cannot_be_promised_the_same_memory(memory):
     memory[0] = 200 * MIB
     with Claim("a") as first:

@@ -4,8 +4,11 @@ import struct
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from typing import TypeAlias
 
-from racktel.model.resource import Resource
+from racktel.model.resource import author_of
+
+Names: TypeAlias = tuple[str, ...]  # a resource's host, job, service and instance
 
 _VERSION = 1
 _HEADER = struct.Struct("<B?")  # the version, and whether some senders are not listed
@@ -26,26 +29,26 @@ class CostlySenders:
         self._forget_at = 0.0
         self.changes = self.saved = 0
 
-    def waiting(self, resources: Collection[Resource], head: int) -> Iterator[Resource]:
+    def waiting(self, senders: Collection[Names], head: int) -> Iterator[Names]:
         has_unlisted = self._unlisted_until > head
-        for resource in resources:
-            if self._until.get(_order_key(resource), 0) > head or (
-                has_unlisted and hash(resource.author) not in self._not_waiting
+        for names in senders:
+            if self._until.get(_order_key(names), 0) > head or (
+                has_unlisted and hash(author_of(names)) not in self._not_waiting
             ):
-                yield resource
+                yield names
 
     def add(
-        self, resources: Collection[Resource], head: int, end: int, known: Callable[[], set[int]]
+        self, senders: Collection[Names], head: int, end: int, known: Callable[[], set[int]]
     ) -> None:
-        unlisted = resources
-        if len(resources) <= _MOST_LISTED_AT_ONCE:
-            unlisted = [one for one in resources if not self._list(_order_key(one), end)]
+        unlisted = senders
+        if len(senders) <= _MOST_LISTED_AT_ONCE:
+            unlisted = [one for one in senders if not self._list(_order_key(one), end)]
         if unlisted:
             if self._unlisted_until <= head:
                 self._not_waiting = known()
                 self.changes += 1
             self._unlisted_until = end
-            self._not_waiting.difference_update(hash(one.author) for one in unlisted)
+            self._not_waiting.difference_update(hash(author_of(one)) for one in unlisted)
 
     def _list(self, key: int, end: int) -> bool:
         if key not in self._until:
@@ -88,7 +91,7 @@ def _checksum(content: bytes) -> bytes:
     return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _order_key(resource: Resource) -> int:
+def _order_key(names: Names) -> int:
     """Equal for resources that could share a series, also after a restart."""
-    host, job, service, instance = resource.names
+    host, job, service, instance = names
     return zlib.crc32(f"{host}\0{service}\0{instance or job}".encode())

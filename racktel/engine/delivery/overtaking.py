@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from racktel.component.senders import peer_of, source_of_polled
+from racktel.engine.delivery.costly_senders import Names
 from racktel.engine.delivery.lane import Lane, LanePair, Stored
 from racktel.engine.delivery.shares import SenderShares
 from racktel.model.batch import Batch, Chunk, Encoded
-from racktel.model.resource import Resource
+from racktel.model.resource import author_of
 from racktel.model.signal import Signal
 from racktel.model.workload import SCOPE_WORK
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:  # it loads NumPy
 _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
 _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
 _LAG_NS = 10**9  # from here on, many small batches are watched too
-_MOST_RESOURCES = 10_000  # of one batch; with more it is costly as a whole
+_MOST_SENDERS = 10_000  # of one batch; with more it is costly as a whole
 _MOST_NAMES = 100_000
 
 
@@ -45,15 +46,15 @@ class Overtaking:
     def sort(self, pair: LanePair, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
         """The batch in up to two, each with its lane and its note. Stage each as it comes."""
         is_watched = self.is_on or _may_be_costly(batch) or _lags(pair.ordinary)
-        if not (is_watched and (slow := self._slow_resources(pair.ordinary, batch))):
+        if not (is_watched and (slow := self._slow_senders(pair.ordinary, batch))):
             yield pair.ordinary, batch, ""
             return
         # What a full disk has left in memory stands at the head, and takes no offsets.
         ordinary = [one.ordinary for one in self._pairs]
         note = " ".join(str(max(one.end, one.head.offset + bool(one.window))) for one in ordinary)
-        if (quick := batch.with_parts(p for p in batch.parts if p[0] not in slow)).items:
+        if (quick := batch.with_parts(p for p in batch.parts if p[0].names not in slow)).items:
             yield pair.ordinary, quick, ""
-            batch = batch.with_parts(part for part in batch.parts if part[0] in slow)
+            batch = batch.with_parts(part for part in batch.parts if part[0].names in slow)
         if not pair.costly.batches:
             pair.senders.forget_all()
         yield pair.costly, batch, note
@@ -68,28 +69,29 @@ class Overtaking:
                 return False
         return True
 
-    def _slow_resources(self, lane: Lane, batch: Batch) -> set[Resource]:
-        resources = {resource for resource, _ in batch.parts}
-        if len(resources) > _MOST_RESOURCES:
-            return resources
-        slow: set[Resource] = set()
+    def _slow_senders(self, lane: Lane, batch: Batch) -> set[Names]:
+        senders = {resource.names for resource, _ in batch.parts}
+        if len(senders) > _MOST_SENDERS:
+            return senders
+        slow: set[Names] = set()
         for pair in self._pairs:
             if pair.costly.batches:
-                slow.update(pair.senders.waiting(resources, pair.costly.head.offset))
+                slow.update(pair.senders.waiting(senders, pair.costly.head.offset))
         # Our own readings have no peer, and are never costly.
         if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
-            work = self._work_by_resource(batch)
-            slow |= self._costly({one: work[one] for one in resources - slow}, peer)
+            slow |= self._costly(self._work_by_sender(batch, slow), peer)
         return slow
 
-    def _work_by_resource(self, batch: Batch) -> dict[Resource, int]:
-        work: dict[Resource, int] = {}
+    def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
+        work: Counter[Names] = Counter()
         for resource, chunk in batch.parts:
+            if (names := resource.names) in left_out or work[names] > _COSTLY_WORK:
+                continue
             items = chunk.items
             if batch.signal is not Signal.METRICS or self._has_recurred(chunk):
                 items //= _KNOWN_ITEMS_PER_UNIT
             size = chunk.size + len(resource.fields)
-            work[resource] = work.get(resource, 0) + SCOPE_WORK + items + size // _BYTES_PER_UNIT
+            work[names] += SCOPE_WORK + items + size // _BYTES_PER_UNIT
         return work
 
     def _has_recurred(self, chunk: Chunk) -> bool:
@@ -99,16 +101,17 @@ class Overtaking:
         self._layouts.add(frame.layout)
         return has_recurred
 
-    def _costly(self, work: dict[Resource, int], peer: str) -> set[Resource]:
+    def _costly(self, work: Counter[Names], peer: str) -> set[Names]:
         """Names are free to invent, so a peer's new ones also count together as one sender."""
         if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_NAMES:
             self._work, self._period_ends = Counter(), now + _PERIOD_SECONDS
-        names = {resource: hash(resource.names[:3]) for resource in work}
-        for resource, amount in work.items():
-            self._work[names[resource]] += amount
-        costly = {one for one, name in names.items() if self._work[name] > _COSTLY_WORK}
-        new = {one for one in work.keys() - costly if not self._shares.is_known(one.author)}
-        self._work[hash(peer)] += sum(work[resource] for resource in new)
+        for names, amount in work.items():
+            self._work[hash(names[:3])] += amount
+        costly = {names for names in work if self._work[hash(names[:3])] > _COSTLY_WORK}
+        new = {
+            names for names in work.keys() - costly if not self._shares.is_known(author_of(names))
+        }
+        self._work[hash(peer)] += sum(work[names] for names in new)
         return costly | new if self._work[hash(peer)] > _COSTLY_WORK else costly
 
 
