@@ -1,14 +1,18 @@
-"""Messages that wait for memory beside a broker's one line, so that other publishers' go on."""
+"""A broker has one line. Messages that take long, or wait for memory, step aside for the others."""
 
+import asyncio
+import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from racktel.component.budget import Claim
 from racktel.component.headroom import Misfit
 from racktel.model.batch import Batch, Chunk
+from racktel.model.workload import SCOPE_WORK
 
+_LONG_WORK = 20_000  # in units of a new series
 _BYTES_PER_POINT = 100
 _RETRY_SECONDS = 1
 _PATIENCE_SECONDS = 5  # the longest that they stop the line, where no more can be set aside
@@ -29,6 +33,11 @@ class Message:
     def decoded_size(self) -> int:
         return sum(_rough_size(chunk) for _, chunk in self.batch.parts) if self.batch else 0
 
+    @property
+    def takes_long(self) -> bool:
+        batch = self.batch
+        return batch is not None and batch.items + SCOPE_WORK * len(batch.parts) > _LONG_WORK
+
 
 def _rough_size(chunk: Chunk) -> int:
     """The true size of a frame that was built here takes long to find out."""
@@ -39,6 +48,7 @@ def _rough_size(chunk: Chunk) -> int:
 class _Held:
     size: int
     senders: set[object]
+    due: float  # infinite while it is tried
     why: str  # empty unless waiting is unlikely to help
 
 
@@ -48,47 +58,80 @@ class Aside:
     def __init__(self, most_messages: int, most_bytes: int) -> None:
         self._most_messages, self._most_bytes = most_messages, most_bytes
         self._held: dict[Message, _Held] = {}
-        self._retry_at = self._patience_ends = 0.0
-
-    def __contains__(self, message: Message) -> bool:
-        return message in self._held
+        self._added, self._has_room = asyncio.Event(), asyncio.Event()
+        self._last_refusal = self._patience_ends = -math.inf
+        self._line_is_past = -1  # a place in the line
 
     @property
-    def is_full(self) -> bool:
+    def _is_full(self) -> bool:
         size = sum(held.size for held in self._held.values())
         return len(self._held) > self._most_messages or size > self._most_bytes
 
-    @property
-    def seconds_to_retry(self) -> float | None:
-        return max(self._retry_at - time.monotonic(), 0) if self._held else None
+    async def wait_for_room(self) -> None:
+        while self._is_full:
+            self._has_room.clear()
+            await self._has_room.wait()
 
     def add(self, message: Message, refusal: Misfit | None = None) -> None:
-        now = time.monotonic()
-        if not self._held:
-            if now > self._retry_at + _PATIENCE_SECONDS:  # else the same shortage goes on
+        due = now = time.monotonic()
+        if refusal:
+            if now > self._last_refusal + _PATIENCE_SECONDS:  # else the same shortage goes on
                 self._patience_ends = now + _PATIENCE_SECONDS
-            self._retry_at = now + _RETRY_SECONDS
+            self._last_refusal, due = now, now + _RETRY_SECONDS
+        size = message.size + message.decoded_size
         why = str(refusal) if refusal and refusal.will_last else ""
-        self._held[message] = _Held(message.size + message.decoded_size, _senders(message), why)
+        self._held[message] = _Held(size, _senders(message), due, why)
 
-    def add_if_following(self, message: Message) -> bool:
-        """A sender's messages stay in order, as far as they could be decoded."""
-        senders = _senders(message) if self._held else set()
-        if follows := any(not senders.isdisjoint(held.senders) for held in self._held.values()):
+    def note_line_is_past(self) -> None:
+        """Call when the line has nothing in hand, which those added since could overtake."""
+        if self._held:
+            self._line_is_past = max(message.arrived for message in self._held)
+            self._added.set()
+
+    def add_unless_free(self, message: Message) -> bool:
+        """Returns whether it was added: it takes long, or follows one that is here."""
+        is_new_and_long = message.takes_long and message not in self._held
+        if added := is_new_and_long or (
+            bool(self._held) and self._follows(message, _senders(message))
+        ):
             self.add(message)
-        return follows
+        return added
 
-    def take_due(self) -> list[Message]:
-        if self.seconds_to_retry != 0:
-            return []
-        due, self._held = sorted(self._held, key=attrgetter("arrived")), {}
-        return due
+    def _follows(self, message: Message, senders: set[object]) -> bool:
+        """A sender's messages stay in order, as far as they could be decoded."""
+        earlier = (held for one, held in self._held.items() if one.arrived < message.arrived)
+        return any(not senders.isdisjoint(held.senders) for held in earlier)
+
+    async def next_due(self) -> Message | None:
+        """One to try and then to `release`, or None after a change or a wait."""
+        free = [
+            one
+            for one, held in self._held.items()
+            if one.arrived <= self._line_is_past and not self._follows(one, held.senders)
+        ]
+        first = min(free, key=lambda one: self._held[one].due, default=None)
+        wait = self._held[first].due - time.monotonic() if first else None
+        if first and wait is not None and wait <= 0:
+            self._held[first].due = math.inf
+            return first
+        self._added.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await self._added.wait()
+        return None
+
+    def release(self, message: Message) -> None:
+        """Unless it was added again."""
+        if self._held[message].due == math.inf:
+            del self._held[message]
+            self._has_room.set()
 
     def take_hopeless(self) -> tuple[Message, str] | None:
         """The one to give up, with the reason, if the line has been stopped for long enough."""
-        if self.is_full and time.monotonic() >= self._patience_ends:
+        if self._is_full and time.monotonic() >= self._patience_ends:
             refused = [message for message, held in self._held.items() if held.why]
             if largest := max(refused, key=lambda one: self._held[one].size, default=None):
+                self._has_room.set()
                 return largest, self._held.pop(largest).why
         return None
 

@@ -63,12 +63,14 @@ class Inbox:
         self.lost = self.lost or reason
         self._changed.set()
 
-    async def wait(self, seconds: float | None) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not (self.messages or self.lost):
-                    self._changed.clear()
-                    await self._changed.wait()
+    async def wait(self) -> None:
+        while not (self.messages or self.lost):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def check(self) -> None:
+        if self.lost:
+            raise TryAgain(self.lost)
 
 
 class BrokerReceiver(Receiver[S]):
@@ -80,30 +82,27 @@ class BrokerReceiver(Receiver[S]):
         super().__init__(settings, context)
         self.connected = False
         self._task: asyncio.Task[None] | None = None
-        self._idle = asyncio.Event()
-        self._stopping = False
+        self._in_line, self._in_aside = asyncio.Lock(), asyncio.Lock()  # held for messages in hand
 
     def session(self, inbox: Inbox) -> contextlib.AbstractAsyncContextManager[Any]:
         """Connected, and filling `inbox`. What is unsettled at its end goes back to the broker."""
         raise NotImplementedError
 
     async def start(self) -> None:
-        self._idle.set()
         self._task = asyncio.create_task(self._keep_connected())
 
     async def stop(self) -> None:
         if self._task is None:
             return
-        self._stopping = True
         with contextlib.suppress(TimeoutError):  # or the messages in hand would come twice
-            async with asyncio.timeout(_PARTING_SECONDS):
-                await self._idle.wait()
+            async with asyncio.timeout(_PARTING_SECONDS), self._in_line, self._in_aside:
+                pass
         self._task.cancel()
         await asyncio.wait([self._task])
 
     async def _keep_connected(self) -> None:
         backoff, failures = Backoff(_RETRY), 0
-        while not self._stopping:
+        while True:
             began, inbox = time.monotonic(), Inbox(self.settings.prefetch)
             try:
                 async with self.session(inbox):
@@ -123,28 +122,38 @@ class BrokerReceiver(Receiver[S]):
 
     async def _consume(self, inbox: Inbox) -> None:
         aside = Aside(inbox.window // 4, most_waiting_bytes() // 2)
-        while not self._stopping:
-            if aside.is_full:
-                await asyncio.sleep(aside.seconds_to_retry or 0)
-            else:
-                await inbox.wait(aside.seconds_to_retry)
-            if inbox.lost:
-                raise TryAgain(inbox.lost)
-            self._idle.clear()
-            try:
-                for message in aside.take_due():
+        tasks = [
+            asyncio.create_task(work(inbox, aside)) for work in (self._work_line, self._work_aside)
+        ]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _work_line(self, inbox: Inbox, aside: Aside) -> None:
+        while True:
+            await aside.wait_for_room()
+            await inbox.wait()
+            inbox.check()
+            async with self._in_line:
+                await self._pass_on(inbox.messages, inbox, aside)
+            aside.note_line_is_past()
+
+    async def _work_aside(self, inbox: Inbox, aside: Aside) -> None:
+        while True:
+            message = await aside.next_due()
+            inbox.check()
+            async with self._in_aside:
+                if message:
                     await self._pass_on(deque([message]), inbox, aside)
-                if not aside.is_full:
-                    await self._pass_on(inbox.messages, inbox, aside)
+                    aside.release(message)
                 while hopeless := aside.take_hopeless():
-                    await self._drop(hopeless[0], TooLarge(hopeless[1]))
-            finally:
-                self._idle.set()
+                    await self._give_up(*hopeless)
 
     async def _pass_on(self, line: deque[Message], inbox: Inbox, aside: Aside) -> None:
         """The first of them, as many as are worth joining."""
         taken: list[Message] = []
-        refused: dict[Message, Exception] = {}
         size = 0
         while line and size < _JOINED_BYTES and len(taken) < self.settings.prefetch:
             message = line.popleft()
@@ -152,21 +161,22 @@ class BrokerReceiver(Receiver[S]):
                 message.batch = message.batch or await self._decoded(message, inbox)
             except Misfit as error:
                 self._set_aside(message, error, aside)
-                continue
             except (ImportError, MemoryError, TryAgain):
                 raise  # no fault of the message, so the broker keeps it
             except Exception as error:  # it would only come back and block the rest
-                refused[message] = error.with_traceback(None)
-            size += message.decoded_size
-            taken.append(message)
+                self._count_unreadable(message, error)
+                taken.append(message)
+            else:
+                size += message.decoded_size
+                taken.append(message)
+        can_return = all(message.can_return for message in taken)
+        outcomes = {message: False for message in taken if not message.batch}
         for signal in Signal:
             if own := [one for one in taken if one.batch and one.batch.signal is signal]:
-                refused |= await self._deliver(own, taken, inbox, aside)
+                outcomes |= await self._deliver(own, can_return, inbox, aside)
         for message in taken:
-            if message in refused:
-                await self._drop(message, refused[message])
-            elif message not in aside:
-                await message.settle(True)
+            if message in outcomes:
+                await message.settle(outcomes[message])
 
     async def _decoded(self, message: Message, inbox: Inbox) -> Batch:
         while True:
@@ -181,10 +191,10 @@ class BrokerReceiver(Receiver[S]):
                 await asyncio.sleep(1)
 
     async def _deliver(
-        self, messages: list[Message], in_hand: list[Message], inbox: Inbox, aside: Aside
-    ) -> dict[Message, Exception]:
-        """Returns those that are refused for good."""
-        if not (messages := [one for one in messages if not aside.add_if_following(one)]):
+        self, messages: list[Message], can_return: bool, inbox: Inbox, aside: Aside
+    ) -> dict[Message, bool]:
+        """Whether each was taken. Those that are set aside are left out."""
+        if not (messages := [one for one in messages if not aside.add_unless_free(one)]):
             return {}
         joined = Batch.join([one.batch for one in messages if one.batch])
         backoff, began = Backoff(_RETRY), time.monotonic()
@@ -192,37 +202,42 @@ class BrokerReceiver(Receiver[S]):
             try:
                 with Claim(self.id):
                     await self.context.outlet.deliver(joined, self.settings.ack_timeout)
-                return {}
+                return dict.fromkeys(messages, True)
             except (BadData, Misfit) as error:  # to wait would hold up all other publishers
                 if len(messages) > 1:
                     break
                 if isinstance(error, BadData | OverShare):
-                    return {messages[0]: error.with_traceback(None)}
+                    self._count_refused(joined, str(error))
+                    return {messages[0]: False}
                 self._set_aside(messages[0], error, aside)
                 return {}
             except TryAgain as error:
-                is_stuck = inbox.lost or time.monotonic() - began > self.give_back_after
-                if is_stuck and all(one.can_return for one in in_hand):
+                if can_return and (inbox.lost or time.monotonic() - began > self.give_back_after):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
-        refused: dict[Message, Exception] = {}
+        outcomes: dict[Message, bool] = {}
         for message in messages:
-            refused |= await self._deliver([message], in_hand, inbox, aside)
-        return refused
+            outcomes |= await self._deliver([message], can_return, inbox, aside)
+        return outcomes
 
     def _set_aside(self, message: Message, why: Misfit, aside: Aside) -> None:
         self.stats.error("held", f"a message {message.source} stays with the broker: {why}")
         aside.add(message, why)
 
-    async def _drop(self, message: Message, why: Exception) -> None:
-        if batch := message.batch:
-            sender = sender_of(batch.parts[0][0])
-            self.stats.drop("rejected", batch.signal, batch.items, str(why), sender)
+    async def _give_up(self, message: Message, why: str) -> None:
+        if message.batch:
+            self._count_refused(message.batch, why)
         else:
-            reason = "too_large" if isinstance(why, TooLarge) else "malformed"
-            detail = f"dropped a message {message.source}: {describe(why)}"
-            self.stats.error(reason, detail)
-            self.stats.losses.refused(message.author or self.id, reason, detail)
-            self.stats.note_loss(reason, message.author)
+            self._count_unreadable(message, TooLarge(why))
         await message.settle(False)
+
+    def _count_refused(self, batch: Batch, why: str) -> None:
+        self.stats.drop("rejected", batch.signal, batch.items, why, sender_of(batch.parts[0][0]))
+
+    def _count_unreadable(self, message: Message, error: Exception) -> None:
+        reason = "too_large" if isinstance(error, TooLarge) else "malformed"
+        detail = f"dropped a message {message.source}: {describe(error)}"
+        self.stats.error(reason, detail)
+        self.stats.losses.refused(message.author or self.id, reason, detail)
+        self.stats.note_loss(reason, message.author)

@@ -15,7 +15,7 @@ from racktel.model.points import points
 from racktel.receivers.amqp import AmqpReceiver
 from racktel.testing import build
 from tests.brokers import servers as brokers
-from tests.brokers import short_of_memory
+from tests.brokers import stepping_aside
 from tests.brokers.servers import Load, RabbitMq, started, texts, until
 from tests.otlp_data import gauge, logs, metrics, point
 from tests.support import eventually
@@ -177,9 +177,10 @@ async def test_large_messages_are_fetched_few_at_a_time_and_none_is_lost(broker,
         await receiver.stop()
 
 
-async def test_a_message_that_waits_for_memory_holds_up_only_its_sender(broker):
+async def test_a_message_that_waits_or_takes_long_holds_up_only_its_sender(broker):
     settings = broker.settings(queue="aside")
-    await short_of_memory.others_pass_and_its_own_follow(AmqpReceiver, AmqpExporter, settings)
+    await stepping_aside.others_pass_and_its_own_follow(AmqpReceiver, AmqpExporter, settings)
+    await stepping_aside.others_pass_one_that_takes_long(AmqpReceiver, AmqpExporter, settings)
 
 
 @pytest.mark.parametrize("will_last", [True, False])
@@ -188,6 +189,4 @@ async def test_too_many_that_wait_are_dropped_only_if_series_hold_the_memory(
 ):
     monkeypatch.setattr("racktel.brokers.aside._PATIENCE_SECONDS", 0)
     settings = broker.settings(queue=f"flood-{will_last}")
-    await short_of_memory.a_flood_loses_only_its_own(
-        AmqpReceiver, AmqpExporter, settings, will_last
-    )
+    await stepping_aside.a_flood_loses_only_its_own(AmqpReceiver, AmqpExporter, settings, will_last)

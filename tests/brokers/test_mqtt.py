@@ -19,7 +19,7 @@ from racktel.model.signal import Signal
 from racktel.receivers.mqtt import MqttReceiver
 from racktel.testing import build, value
 from tests.brokers import servers as brokers
-from tests.brokers import short_of_memory
+from tests.brokers import stepping_aside
 from tests.brokers.servers import Load, Mosquitto, started, texts, until
 from tests.otlp_data import gauge, logs, metrics, point
 from tests.support import eventually
@@ -242,9 +242,10 @@ async def test_large_messages_stay_with_the_broker_while_the_pipeline_is_full(br
         await until(lambda: texts(receiver) == sent, receiver)
 
 
-async def test_a_message_that_waits_for_memory_holds_up_only_its_sender(broker):
+async def test_a_message_that_waits_or_takes_long_holds_up_only_its_sender(broker):
     settings = broker.settings()
-    await short_of_memory.others_pass_and_its_own_follow(MqttReceiver, MqttExporter, settings)
+    await stepping_aside.others_pass_and_its_own_follow(MqttReceiver, MqttExporter, settings)
+    await stepping_aside.others_pass_one_that_takes_long(MqttReceiver, MqttExporter, settings)
 
 
 @pytest.mark.parametrize("will_last", [True, False])
@@ -253,6 +254,4 @@ async def test_too_many_that_wait_are_dropped_only_if_series_hold_the_memory(
 ):
     monkeypatch.setattr("racktel.brokers.aside._PATIENCE_SECONDS", 0)
     settings = broker.settings()
-    await short_of_memory.a_flood_loses_only_its_own(
-        MqttReceiver, MqttExporter, settings, will_last
-    )
+    await stepping_aside.a_flood_loses_only_its_own(MqttReceiver, MqttExporter, settings, will_last)

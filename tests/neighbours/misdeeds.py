@@ -51,7 +51,7 @@ def _by_broker(shape, broker, tier, host, size):
         (own,) = (one for one in tier.get("/status")["components"] if one["id"] == broker)
         return own["errors"].get("malformed", 0)
 
-    for _ in range(2):  # once the second is counted, all before the first has been worked through
+    for _ in range(2):  # once the second is counted, all before the first is done or set aside
         before = malformed()
         tier.publish(broker, signal, b"\xff")
         eventually(lambda before=before: time.sleep(0.2) or malformed() > before, 300)

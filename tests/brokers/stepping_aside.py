@@ -1,4 +1,6 @@
-"""One publisher's messages find no memory, on either broker. All data is simulated."""
+"""One publisher's messages find no memory or take long, on either broker. All data is simulated."""
+
+import asyncio
 
 from racktel.component.headroom import Misfit
 from racktel.testing import Recorder
@@ -37,6 +39,25 @@ async def others_pass_and_its_own_follow(receiving, exporting, settings):
         await exporter.send(_of("b", "last"))
         await until(lambda: texts(again), again)
         assert texts(again) == ["last"]  # the broker took the acknowledgements out of turn
+
+
+async def others_pass_one_that_takes_long(receiving, exporting, settings):
+    class Slow(Recorder):
+        may_end = asyncio.Event()
+
+        async def deliver(self, batch, timeout):
+            if batch.items > 1000:
+                await self.may_end.wait()
+            self.offer(batch)
+
+    async with started(receiving, settings) as receiver, started(exporting, settings) as exporter:
+        receiver.context.outlet = Slow()
+        await exporter.send(logs(*["long"] * 30_000, resource={"host.name": "a"}))
+        for batch in _of("a", "after it"), _of("b", "good"):
+            await exporter.send(batch)
+        await until(lambda: texts(receiver) == ["good"], receiver)
+        Slow.may_end.set()
+        await until(lambda: texts(receiver) == ["good", *["long"] * 30_000, "after it"], receiver)
 
 
 async def a_flood_loses_only_its_own(receiving, exporting, settings, will_last):
