@@ -411,3 +411,15 @@ async def test_other_sources_are_sampled_when_a_cgroup_goes_but_not_at_every_ste
         await node.source.follow_change()
         polls.append(other.polls)
     assert polls == [2, 2, 2, 3]
+
+
+async def test_what_is_left_over_after_a_long_absence_is_only_an_estimate(node):
+    """A job whose prolog was lost may have used it."""
+    node.v2("", 1000)
+    await node.at(0)
+    node.hook("begin", "1", CPUS_PER_NODE="2")
+    node.clock.now = START + 500
+    node.hook("end", "1")
+    node.v2("", 4000)
+    job = (await node.at(600))["1"]
+    assert job["cpu.time"] == job["cpu.estimated_time"] == pytest.approx(1000)

@@ -14,6 +14,7 @@ _SKEW = 10.0  # prologs and epilogs differ by less, even with right clocks
 _UNACCOUNTED_SKEW = 3900.0  # without accounting, stays further apart than this are two runs
 _TOLERATED_SKEW = 300.0  # with more, munge shuts a node out
 _REQUEUE_WAIT = 115.0  # two minutes, less what prologs differ by
+_CUT_SECOND = 1.5
 _LATE_JOIN = 86400.0  # a host may begin this long after the last sample of a run with no end
 _LAST_EPILOG = 120.0  # a host that goes on this long after another's end is still running
 _LINGERING = 30.0  # how long a node may take to clear a job away
@@ -204,10 +205,14 @@ def _correct(run: Run, record: Record | None) -> None:
         # A host that only joins late still ends with the others; a wrong clock moves both.
         agree = abs(early - late) <= max(_SKEW, abs(early) / (2 if stay.end is None else 4))
         lingers = is_accounted and late - max(early, 0.0) > _LINGERING
-        if abs(early) > _SKEW and (agree or lingers or (record and early < -_LAST_EPILOG)):
+        # Nor can it begin before both the scheduler and most of the others.
+        is_too_early = early < (-_SKEW if stay.start < middle.start - _SKEW else -_LAST_EPILOG)
+        if abs(early) > _SKEW and (agree or lingers or (record and is_too_early)):
             stay = stay._replace(skew=early)
         if is_accounted and stay.finish - stay.skew > finish + _LINGERING:
-            stay = stay._replace(end=max(finish + stay.skew, stay.start), overdue=True)
+            # Accounting's times are cut to whole seconds, which the host's own start tells.
+            offset = early if 0 < early < _CUT_SECOND else stay.skew
+            stay = stay._replace(end=max(finish + offset, stay.start), overdue=True)
         stays[host] = stay
     if not is_accounted:
         _end_ghosts(stays)

@@ -17,7 +17,8 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
     room = [
         (j.facts.cpus or j.cpus or look.cpus or 1) * s for j, s in zip(jobs, spans, strict=True)
     ]
-    if look.time - since > LONG_UNSEEN_SECONDS:  # jobs with no prolog may have come and gone
+    was_away = look.time - since > LONG_UNSEEN_SECONDS  # jobs with no prolog may have come and gone
+    if was_away:
         rest = min(rest, sum(room))
     weights = [
         max(job.pace[0] * span, _LEAST_PACE * most)
@@ -29,9 +30,10 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
         if job.latest_end and job.latest_end - since > LONG_UNSEEN_SECONDS:
             continue  # its total must go with the end that it is reported with
         job.counted, job.total_cpu = True, job.total_cpu + part
-        if len(jobs) > 1:
+        if len(jobs) > 1 or was_away:
             fits = rest <= sum(room) + _NOISE_SECONDS  # unconfined jobs can use more than theirs
             low, high = (max(rest - sum(room) + most, 0), min(most, rest)) if fits else (0, rest)
+            low = 0 if was_away else low
             job.estimated_cpu += round(max(part - low, high - part, 0), 3)
 
 

@@ -224,3 +224,15 @@ def test_the_first_sample_since_the_end_closes_the_nodes_counters(store):
     values = working(4, 4, more=lambda t: {"node_rapl_package_joules_total": joules[t]})
     job = stored(store, reports("7", "n1", joules, values, end=30))
     assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(12_000)
+
+
+def test_a_slow_clock_is_found_though_a_lost_epilog_makes_the_ends_agree(store):
+    def more(elapsed):
+        return {"net_bytes_recv": 2**20 * min(elapsed, 300)}
+
+    store.add_records([record(end=300, nodelist="n[1-3]", cpus=12)])
+    for host, start in ("n1", 0), ("n2", 0), ("n3", -60):
+        job = stored(
+            store, reports("7", host, range(start, 301, 30), working(4, 4, more=more), end=300)
+        )
+    assert job.metrics["avg_ethbw"] == pytest.approx(1)
