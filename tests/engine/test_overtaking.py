@@ -75,6 +75,29 @@ async def test_within_a_line_others_pass_whom_the_destination_puts_off(tmp_path,
         assert to.got["greedy", 0] == to.got["large", 0] == [0, 1]
 
 
+class Rationing(Distant):
+    """It takes only the request that follows its wait, and small senders always have more."""
+
+    has_waited, refusals = False, 0
+
+    async def send(self, batch):
+        self.has_waited = not self.has_waited
+        if not self.has_waited:
+            return await super().send(batch)
+        self.refusals += 1
+        await self.router.deliver(tick(f"small {self.refusals}", 0, [0]), 60)
+        raise TryAgain("too many requests", 0.001)
+
+
+@pytest.mark.parametrize("consumers", [1, 4])
+async def test_a_rate_limit_does_not_starve_the_largest_sender(tmp_path, consumers):
+    async with sending(Rationing, folder=tmp_path, num_consumers=consumers) as (router, to):
+        to.router = router
+        await router.deliver(tick("large", 0), 60)
+        await until(lambda: to.got["large", 0] or to.refusals > 10)
+        assert to.got["large", 0] == [0]
+
+
 class Choking(Distant):
     """It asks for a long rest after the bad host's first request, or never answers the second."""
 

@@ -1,6 +1,7 @@
 """What the answers have taught about one line of a queue: the ordinary or the costly."""
 
 import math
+import time
 from collections import Counter, deque
 
 from racktel.engine.delivery.backoff import Backoff
@@ -14,6 +15,8 @@ _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
 # A destination may be slow whatever the size, and in tiny requests a backlog would never drain.
 _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _MOST_SUSPECTS = 8
+# Under a rate limit only retries are taken, so now and then one must leave nobody out.
+_MOST_PASSINGS = 2
 
 
 class SendingLine:
@@ -24,9 +27,11 @@ class SendingLine:
         # A destination that names a time to retry may lack room for only one sender's data. So the
         # largest is left out of the next request, and each success lets the first of them back in.
         self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
+        self._passings = 0  # requests that were taken without them
+        self._pardoned_at = -math.inf
 
     def note_answer(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
-        settings = self._settings
+        settings, began = self._settings, time.monotonic() - seconds
         was_slow = seconds > settings.timeout / _SHRINKING
         if isinstance(failure, TimeoutError) or (failure and was_slow):
             tried = min(sum(entry.batch.size for entry in sent), self.timely_bytes)
@@ -35,9 +40,16 @@ class SendingLine:
             more = self.timely_bytes * (_SLOW_GROWTH if was_slow else 2)
             self.timely_bytes = more if more < settings.max_request_bytes else math.inf
         if isinstance(failure, TryAgain) and failure.retry_after:
-            self._suspect_largest(sent)
+            if self._passings >= _MOST_PASSINGS:
+                self.suspects.clear()
+                self._passings, self._pardoned_at = 0, time.monotonic()
+            elif began > self._pardoned_at:  # else it flew beside the one that ended the passing
+                self._suspect_largest(sent)
         elif self.suspects and not failure:
             self.suspects.popleft()
+            self._passings += 1
+        elif not failure:
+            self._passings = 0
 
     def _suspect_largest(self, sent: list[Entry]) -> None:
         items: Counter[Author] = Counter()
