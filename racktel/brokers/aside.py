@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from racktel.component.budget import Claim
 from racktel.component.headroom import Misfit
-from racktel.model.batch import Batch, Chunk
+from racktel.model.batch import Batch
 from racktel.model.workload import SCOPE_WORK
 
 _LONG_WORK = 20_000  # in units of a new series
@@ -31,7 +31,7 @@ class Message:
 
     @property
     def decoded_size(self) -> int:
-        return sum(_rough_size(chunk) for _, chunk in self.batch.parts) if self.batch else 0
+        return rough_size(self.batch) if self.batch else 0
 
     @property
     def takes_long(self) -> bool:
@@ -39,9 +39,10 @@ class Message:
         return batch is not None and batch.items + SCOPE_WORK * len(batch.parts) > _LONG_WORK
 
 
-def _rough_size(chunk: Chunk) -> int:
+def rough_size(batch: Batch) -> int:
     """The true size of a frame that was built here takes long to find out."""
-    return chunk.size if chunk.is_encoded else _BYTES_PER_POINT * chunk.items
+    chunks = (chunk for _, chunk in batch.parts)
+    return sum(one.size if one.is_encoded else _BYTES_PER_POINT * one.items for one in chunks)
 
 
 @dataclass(slots=True)
@@ -127,12 +128,12 @@ class Aside:
             self._has_room.set()
 
     def take_hopeless(self) -> tuple[Message, str] | None:
-        """The one to give up, with the reason, if the line has been stopped for long enough."""
+        """One that must wait no more, and why, if the line has stopped for long. `release` it."""
         if self._is_full and time.monotonic() >= self._patience_ends:
-            refused = [message for message, held in self._held.items() if held.why]
-            if largest := max(refused, key=lambda one: self._held[one].size, default=None):
-                self._has_room.set()
-                return largest, self._held.pop(largest).why
+            for message, held in self._held.items():
+                if held.why and not self._follows(message, held.senders):
+                    held.due = math.inf
+                    return message, held.why
         return None
 
 

@@ -9,23 +9,29 @@ from typing import Any, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.component.budget import BUDGET, Claim
-from racktel.component.headroom import Misfit, OverShare
+from racktel.component.headroom import InVain, Misfit, OverShare
 from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
+from racktel.engine.delivery.attempts import halves_by_sender
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
+from racktel.model.split import split
 from racktel.net.compression import decompress_in_turn
+from racktel.system.turns import take_turn
 
-from .aside import Aside, Message
+from .aside import Aside, Message, rough_size
 from .settings import ConsumerSettings
 
 S = TypeVar("S", bound=ConsumerSettings)
 
 _JOINED_BYTES = 2**20  # messages are passed on together until they reach this
 _MOST_WAITING_BYTES = 256 * 2**20
+# In search of parts that fit. A message far over what a tier sends is cut only between senders.
+_MOST_HALVINGS, _LEAST_CUT_BYTES, _MOST_CUT_BYTES = 128, 2**14, 8 * 2**20
+_MOST_CUT_SCOPES = 10_000  # cutting more would hold the loop
 _PARTING_SECONDS = 2
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
 _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10))
@@ -149,7 +155,8 @@ class BrokerReceiver(Receiver[S]):
                     await self._pass_on(deque([message]), inbox, aside)
                     aside.release(message)
                 while hopeless := aside.take_hopeless():
-                    await self._give_up(*hopeless)
+                    await self._stop_waiting(*hopeless, inbox)
+                    aside.release(hopeless[0])
 
     async def _pass_on(self, line: deque[Message], inbox: Inbox, aside: Aside) -> None:
         """The first of them, as many as are worth joining."""
@@ -182,7 +189,8 @@ class BrokerReceiver(Receiver[S]):
         while True:
             try:
                 with Claim(self.id) as claim:
-                    claim.sender = message.author or self.id
+                    # Only once it is decoded can it be kept in order, or passed on in parts.
+                    claim.sender, claim.may_borrow = message.author or self.id, True
                     return await message.decode(claim)
             except TryAgain as error:
                 if inbox.lost or isinstance(error, Misfit):
@@ -197,40 +205,63 @@ class BrokerReceiver(Receiver[S]):
         if not (messages := [one for one in messages if not aside.add_unless_free(one)]):
             return {}
         joined = Batch.join([one.batch for one in messages if one.batch])
+        if (refusal := await self._send(joined, can_return, inbox)) is None:
+            return dict.fromkeys(messages, True)
+        if len(messages) > 1:
+            outcomes: dict[Message, bool] = {}
+            for message in messages:
+                outcomes |= await self._deliver([message], can_return, inbox, aside)
+            return outcomes
+        if isinstance(refusal, BadData | OverShare):
+            return {messages[0]: await self._send_in_parts(joined, refusal, can_return, inbox)}
+        self._set_aside(messages[0], refusal, aside)
+        return {}
+
+    async def _send(self, batch: Batch, can_return: bool, inbox: Inbox) -> BadData | Misfit | None:
+        """Returns a refusal for which to wait here would hold up all other publishers."""
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
                 with Claim(self.id):
-                    await self.context.outlet.deliver(joined, self.settings.ack_timeout)
-                return dict.fromkeys(messages, True)
-            except (BadData, Misfit) as error:  # to wait would hold up all other publishers
-                if len(messages) > 1:
-                    break
-                if isinstance(error, BadData | OverShare):
-                    self._count_refused(joined, str(error))
-                    return {messages[0]: False}
-                self._set_aside(messages[0], error, aside)
-                return {}
+                    await self.context.outlet.deliver(batch, self.settings.ack_timeout)
+                return None
+            except (BadData, Misfit) as error:
+                return error.with_traceback(None)  # or it would keep the work in memory
             except TryAgain as error:
                 if can_return and (inbox.lost or time.monotonic() - began > self.give_back_after):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
-        outcomes: dict[Message, bool] = {}
-        for message in messages:
-            outcomes |= await self._deliver([message], can_return, inbox, aside)
-        return outcomes
+
+    async def _send_in_parts(
+        self, batch: Batch, refusal: BadData | Misfit | None, can_return: bool, inbox: Inbox
+    ) -> bool:
+        """As a tier does after a 413, which no publisher gets. Returns whether all were taken."""
+        parts, halvings, is_whole = [batch], _MOST_HALVINGS, True
+        while True:
+            part = parts.pop(0)
+            if refusal and halvings and (halves := _halves(part, refusal)):
+                parts[:0], halvings = halves, halvings - 1
+            elif refusal:
+                self._count_refused(part, str(refusal))
+                is_whole = False
+            if not parts:
+                return is_whole
+            await take_turn()
+            refusal = await self._send(parts[0], can_return, inbox)
 
     def _set_aside(self, message: Message, why: Misfit, aside: Aside) -> None:
         self.stats.error("held", f"a message {message.source} stays with the broker: {why}")
         aside.add(message, why)
 
-    async def _give_up(self, message: Message, why: str) -> None:
-        if message.batch:
-            self._count_refused(message.batch, why)
+    async def _stop_waiting(self, message: Message, why: str, inbox: Inbox) -> None:
+        if batch := message.batch:
+            await message.settle(
+                await self._send_in_parts(batch, InVain(why), message.can_return, inbox)
+            )
         else:
             self._count_unreadable(message, TooLarge(why))
-        await message.settle(False)
+            await message.settle(False)
 
     def _count_refused(self, batch: Batch, why: str) -> None:
         self.stats.drop("rejected", batch.signal, batch.items, why, sender_of(batch.parts[0][0]))
@@ -241,3 +272,14 @@ class BrokerReceiver(Receiver[S]):
         self.stats.error(reason, detail)
         self.stats.losses.refused(message.author or self.id, reason, detail)
         self.stats.note_loss(reason, message.author)
+
+
+def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:
+    """Empty if smaller parts would fare no better."""
+    if not isinstance(refusal, Misfit | InVain) or len(batch.parts) > _MOST_CUT_SCOPES:
+        return []
+    if (halves := halves_by_sender(batch)) or isinstance(refusal, OverShare):
+        return halves
+    if batch.items > 1 and _LEAST_CUT_BYTES < rough_size(batch) <= _MOST_CUT_BYTES:
+        return split(batch, batch.size, -(-batch.items // 2))
+    return []

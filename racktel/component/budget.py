@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from racktel.component.deadlines import Deadline
-from racktel.component.headroom import MIB, Headroom, OverShare
+from racktel.component.headroom import MIB, Headroom, InVain, Misfit, OverShare
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
 from racktel.model.batch import Batch
@@ -147,6 +147,7 @@ class Claim:
         self._promised = self._foreseen = 0
         self.began = time.monotonic()
         self.is_open = False
+        self.may_borrow = False  # for short work, done one at a time, that leaves no series
         self.give_up: Callable[[], None] | None = None  # set while its bytes are still arriving
         self._pools = {BUDGET.pool}
         self._turn_ends = 0.0
@@ -164,6 +165,9 @@ class Claim:
             self._stats.refuse(reason, self.sender, str(error))
             if isinstance(error, TooLarge | OverShare):  # sound data, which no retry soon will save
                 self._stats.note_loss(reason, self.sender)
+        if not (error or self.may_borrow) and self.cost > TRIFLE and BUDGET.headroom:
+            for name in self.peer, self.sender:
+                BUDGET.headroom.note_taken(name, self.cost)
         self.is_open = False
         self.zstd_body = self.decoded = None
         _current.reset(self._outer)
@@ -183,10 +187,12 @@ class Claim:
             others = BUDGET.promised - self._promised
             try:
                 headroom.admit(self.sender, max(cost, self._foreseen), size, others, has_new_series)
-            except TryAgain:
-                for stalled in BUDGET.pool.stalled_before(self):
-                    stalled.evict()  # which leaves room for the retry
-                raise
+            except (TryAgain, InVain) as error:
+                is_misfit = isinstance(error, Misfit | InVain)
+                if not (self.may_borrow and is_misfit and headroom.can_lend(cost)):
+                    for stalled in BUDGET.pool.stalled_before(self):
+                        stalled.evict()  # which leaves room for the retry
+                    raise
         BUDGET.pool.take(self, size)
         self.cost = cost
         if self.give_up is None:

@@ -1,5 +1,6 @@
 """What is left under a memory limit, and who may have it."""
 
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -21,6 +22,7 @@ _SENDERS_KEPT = 256
 _SHORT_SECONDS, _REFUSING_SECONDS = 600, 10
 # A request's retries are stopped after this long: soon if series hold the memory, else late.
 _IN_VAIN_SECONDS, _IN_VAIN_ANYHOW_SECONDS, _FORGOTTEN_SECONDS = 10, 300, 60
+_NOT_REFUSED = -math.inf, -math.inf, 0
 # One sender may hold this many times what it leaves free.
 _GREED = 3
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
@@ -34,6 +36,10 @@ class Misfit(TryAgain):
 
 class OverShare(Misfit):
     """There is room, but not for this sender."""
+
+
+class InVain(TooLarge):
+    """As Misfit, once waiting has not helped."""
 
 
 class Headroom:
@@ -53,7 +59,8 @@ class Headroom:
         self._next_relief = self._next_shrink = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
-        self._refused: BoundedCache[str, tuple[float, float]] = BoundedCache(_SENDERS_KEPT)
+        # Since when, when last, and at what cost.
+        self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(_SENDERS_KEPT)
 
     @property
     def largest_request(self) -> int:
@@ -91,9 +98,9 @@ class Headroom:
         )
         if not (is_its_own and self._others_pass(in_flight)):
             return refusal
-        if self._is_in_vain(sender):
+        if self._is_in_vain(sender, cost):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
-            return TooLarge(f"{refusal}; {what} until series expire")
+            return InVain(f"{refusal}; {what} until series expire")
         misfit = refusal if isinstance(refusal, Misfit) else Misfit(str(refusal), 1)
         misfit.will_last = bool(self._grown)
         return misfit
@@ -105,17 +112,27 @@ class Headroom:
         """Small requests do, and it is not those in flight that take the memory."""
         return self._fits("", 0, 0, True) and 4 * in_flight < self.used - self.idle
 
-    def _is_in_vain(self, sender: str) -> bool:
+    def _is_in_vain(self, sender: str, cost: int) -> bool:
         """Whether to stop a request's retries, because the memory will be short for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
         now = time.monotonic()
-        first, last = self._refused.get(sender) or (now, now)
+        first, last, _ = self._refused.get(sender) or _NOT_REFUSED
         first = now if now - last > _FORGOTTEN_SECONDS else first
-        self._refused.put(sender, (first, now))
+        self._refused.put(sender, (first, now, cost))
         return now - first >= (_IN_VAIN_SECONDS if self._grown else _IN_VAIN_ANYHOW_SECONDS)
+
+    def note_taken(self, sender: str, cost: int) -> None:
+        """If as much was refused, that shortage is over, and the next is worth waiting out."""
+        if (refused := self._refused.get(sender)) and cost >= refused[2]:
+            self._refused.put(sender, _NOT_REFUSED)
+
+    def can_lend(self, cost: int) -> bool:
+        """From the room for small requests, for a moment."""
+        self._measure()
+        return 4 * cost <= self.limit - self.soft_limit and self.used + cost <= self._ceiling(True)
 
     def expect_growth(self, sender: str, cost: int) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""

@@ -101,6 +101,21 @@ def test_a_large_request_is_not_retried_for_as_long_as_series_hold_the_memory(me
     send("relay", 40)
 
 
+def test_a_shortage_that_ended_does_not_count_towards_the_next(memory, monkeypatch):
+    send("greedy", 220, memory)
+    with pytest.raises(TryAgain):
+        send("relay", 80)
+    monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 1e-9)
+    send("relay", 1)
+    with pytest.raises(TooLarge):
+        send("relay", 80)
+    memory[0] -= 60 * MIB
+    send("relay", 80)
+    memory[0] += 60 * MIB
+    with pytest.raises(TryAgain):
+        send("relay", 80)
+
+
 def test_a_large_request_is_not_retried_for_ever_whatever_holds_the_memory(memory, monkeypatch):
     monkeypatch.setattr(measuring, "_IN_VAIN_ANYHOW_SECONDS", 0)
     memory[0] = 110 * MIB  # such as libraries, loaded since the start

@@ -160,7 +160,7 @@ class Attempts:
                 entry.pieces[0] = unsent
                 if not isinstance(error, BadData):
                     return error, refused, why
-                halves = _halves_by_sender(unsent) if halvings else []
+                halves = halves_by_sender(unsent) if halvings else []
                 if halvings and not halves and isinstance(error, TooLarge) and unsent.items > 1:
                     size_matters &= unsent.size > _SMALL_BYTES
                     halves = (
@@ -197,7 +197,7 @@ def source_of(entry: Entry) -> Entry:
     return entry.whole.entry if isinstance(entry, _Share) else entry
 
 
-def _halves_by_sender(batch: Batch) -> list[Batch]:
+def halves_by_sender(batch: Batch) -> list[Batch]:
     """A tier's batch holds the data of many senders. Empty if this one does not."""
     authors = list(dict.fromkeys(resource.author for resource, _ in batch.parts))
     first = set(authors[: len(authors) // 2])

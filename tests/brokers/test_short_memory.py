@@ -1,0 +1,66 @@
+"""Another's series hold the memory, under the real limiter. Its size and the data are simulated."""
+
+from functools import partial
+
+import pytest
+
+from racktel.brokers import aside
+from racktel.brokers.intake import unpacked
+from racktel.component import headroom
+from racktel.component.budget import COPIES, current_claim
+from racktel.component.headroom import MIB
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+from racktel.testing import Recorder
+from tests.brokers.servers import started, texts, until
+from tests.brokers.test_order import Fed
+from tests.component.test_budget import memory, send  # noqa: F401
+from tests.otlp_data import logs
+
+
+class Charging(Recorder):
+    async def deliver(self, batch, timeout):
+        claim, (resource, _) = current_claim(), max(batch.parts, key=lambda part: part[1].items)
+        claim.sender = resource.author[0]
+        claim.charge(COPIES * batch.size, True)
+        self.offer(batch)
+
+
+async def _decode(body, claim):
+    return Batch.decode(Signal.LOGS, await unpacked(body, 20 * MIB, claim))
+
+
+async def _received(batches, **settings):
+    """The texts, whether each message was taken, and who lost any."""
+    settled = []
+
+    async def settle(was_taken):
+        settled.append(was_taken)
+
+    async with started(Fed, settings) as receiver:
+        receiver.context.outlet = Charging()
+        for body in map(Batch.encode, batches):
+            receiver.inbox.put(aside.Message("", len(body), partial(_decode, body), settle))
+        await until(lambda: len(settled) == len(batches), receiver)
+    return texts(receiver), settled, [one["sender"] for one in receiver.stats.losses.worst(9)]
+
+
+@pytest.mark.parametrize("prefetch", [1, 32])
+async def test_a_bystanders_backlog_is_taken_in_parts_and_in_order(memory, monkeypatch, prefetch):  # noqa: F811
+    monkeypatch.setattr(aside, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(aside, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05 if prefetch > 1 else 60)
+    send("greedy", 220, memory)
+    memory[0] = 385 * MIB
+    own = [[f"{one} {n} {'x' * 10**5}" for n in range(1 if one % 2 else 40)] for one in range(4)]
+    batches = [logs(*some, resource={"host.name": "modest"}) for some in own]
+    assert await _received(batches, prefetch=prefetch) == (sum(own, []), [True] * 4, [])
+
+
+async def test_a_sender_over_its_share_takes_no_others_in_its_message_along(memory):  # noqa: F811
+    send("greedy", 220, memory)
+    memory[0] = 385 * MIB
+    both = [
+        logs(*[host] * n, resource={"host.name": host}) for host, n in [("greedy", 9), ("b", 2)]
+    ]
+    assert await _received([Batch.join(both)]) == (["b", "b"], [False], ["greedy"])
