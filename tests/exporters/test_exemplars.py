@@ -322,7 +322,8 @@ def test_the_sdks_exemplars_reach_prometheus_through_the_tiers(processes, tmp_pa
     query = processes.prometheus({"scrape_configs": [job] if way == "scrape" else []}, *flags)
     api = f"http://127.0.0.1:{query.port}/api/v1"
     served = {"endpoint": f"127.0.0.1:{ports['served']}", "enable_open_metrics": True}
-    last = {"prometheus": served, "prometheus_remote_write": {"endpoint": f"{api}/write"}}
+    written = {"endpoint": f"{api}/write", "native_histograms": way == "native"}
+    last = {"prometheus": served, "prometheus_remote_write": written}
     last.pop("prometheus_remote_write" if way == "scrape" else "prometheus")
     onwards = {"otlp_http": {"endpoint": f"http://127.0.0.1:{ports['cluster']}"}}
     for tier, outlets in ("cluster", last), ("node", onwards):
@@ -349,7 +350,8 @@ def test_the_sdks_exemplars_reach_prometheus_through_the_tiers(processes, tmp_pa
     wait = "wait" if way == "native" else "wait_bucket"
     names = {"took": "took_bucket", "calls": "calls_total", "wait": wait}
     eventually(lambda: {own: stored(name) for own, name in names.items()} == books)
-    counted = "histogram_count(wait)" if way == "native" else 'wait_bucket{le="64"}'
+    # Prometheus 3 spells a scraped bound as a float.
+    counted = "histogram_count(wait)" if way == "native" else 'wait_bucket{le=~"64|64.0"}'
     wanted = {route: way == "native" or value <= 64 for route, value in books["wait"].values()}
     assert {labels["route"]: count for labels, count in query(counted)} == wanted
     if way == "scrape":

@@ -352,7 +352,7 @@ async def test_prometheus_takes_a_backlog_after_a_failover(processes, exporters)
     assert query("temperature") == []
 
 
-async def test_a_stock_prometheus_rejects_a_backlog_and_native_histograms(processes, exporters):
+async def test_a_stock_prometheus_rejects_a_backlog_and_gets_histograms(processes, exporters):
     query = processes.prometheus({}, "--web.enable-remote-write-receiver")
     exporter = exporters(f"http://127.0.0.1:{query.port}/api/v1/write")
     await exporter.send(gauge(9, NOW + 90))
@@ -360,7 +360,9 @@ async def test_a_stock_prometheus_rejects_a_backlog_and_native_histograms(proces
     assert rejected.items == 2 and "out of order" in rejected.message
     assert exporter.stats.errors["out_of_order"] == 1
     assert await exporter.send(exponential(NOW + 100)) is None
-    assert query('wait_bucket{le="16"}')[0][1] == 10
+    # Prometheus 2 refuses native histograms, and late versions of 3 take them.
+    folded, native = query('wait_bucket{le="16"}'), query("histogram_count(wait)")
+    assert [[count for _, count in rows] for rows in (folded, native)] in ([[10], []], [[], [37]])
 
 
 async def test_victoria_metrics_through_the_command_after_a_failover(processes, tmp_path):
