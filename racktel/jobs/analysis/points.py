@@ -164,9 +164,9 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
     else:
         is_steady = len(regular) > 2 and regular[-1] < _MISSED * regular[len(regular) // 2]
         limit = np.inf if is_steady else _SLOWEST
-        if len(regular) > 3:  # if most are alike, that is the interval
+        if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
             middle = regular[len(regular) // 2]
-            if 2 * np.count_nonzero(abs(regular - middle) <= 0.05 * middle) > len(regular):
+            if np.count_nonzero(abs(regular - middle) <= 0.05 * middle) >= max(len(regular) / 2, 3):
                 limit = min(limit, max(_MISSED * middle, 2 * HANDOVER))
         usual = float(regular[regular <= limit].max(initial=60.0))
     missing = lengths > limit

@@ -236,3 +236,16 @@ def test_a_slow_clock_is_found_though_a_lost_epilog_makes_the_ends_agree(store):
             store, reports("7", host, range(start, 301, 30), working(4, 4, more=more), end=300)
         )
     assert job.metrics["avg_ethbw"] == pytest.approx(1)
+
+
+def test_a_node_is_not_called_behind_for_a_step_that_ended_during_an_outage(store):
+    stored(store, reports("7", "n1", range(0, 1201, 30), working(4, 4), end=1200))
+    after = working(4, 4, more=lambda t: {"job.cpu.time": 4 * (t if t < 700 else t - 500)})
+    moments = [*range(0, 181, 30), *range(900, 1201, 30)]
+    assert codes(stored(store, reports("7", "n2", moments, after, end=1200))) == ["silent"]
+
+
+def test_an_outage_is_a_gap_though_few_samples_came_around_it(store):
+    moments = [0, 8, 428, 458, 488, 518, 535]
+    job = stored(store, reports("7", "n1", moments, working(4, 4), end=535))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(115 / 535, abs=0.001)

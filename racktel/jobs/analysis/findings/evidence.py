@@ -111,7 +111,16 @@ class Evidence:
     def means(self, curve: str) -> dict[str, float]:
         """Of the hosts on which enough of it was seen."""
         spans, enough = self.usage.spans[curve], self.activity.least_seen * self.seconds
-        return {h: mean for h, mean in self.usage.means[curve].items() if spans[h] >= enough}
+        # A counter spans an outage, but lacks the steps whose cgroups went meanwhile.
+        return {
+            host: mean
+            for host, mean in self.usage.means[curve].items()
+            if min(spans[host], self._heard[host]) >= enough
+        }
+
+    @cached_property
+    def _heard(self) -> dict[str, float]:
+        return {host: length(presence.heard) for host, presence in self.usage.hosts.items()}
 
     @cached_property
     def usage(self) -> "Usage":
