@@ -356,9 +356,14 @@ class BodyReader:
                     whole = max(size, request.content_length or 0)
                     claim.charge_arriving(len(piece), whole * self._cost_per_byte)
                     pieces.append(piece)
-        except web.RequestPayloadError:
+            return b"".join(pieces)
+        except (web.RequestPayloadError, OSError) as error:
+            error.__traceback__ = None  # the request keeps the error, so this would be a cycle
+            if isinstance(error, OSError):
+                raise ConnectionResetError("the body was cut off") from None
             raise BadData("the body's framing is broken") from None
-        return b"".join(pieces)
+        finally:
+            pieces.clear()  # aiohttp makes cycles of other errors too
 
 
 def _too_large(limit: int) -> TooLarge:
