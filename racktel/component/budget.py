@@ -99,6 +99,10 @@ class Budget:
     def largest_request(self) -> int:
         return self.headroom.largest_request if self.headroom else self.pool.capacity
 
+    @property
+    def is_short(self) -> bool:
+        return self.headroom is not None and self.headroom.used > self.headroom.soft_limit
+
     def status(self) -> dict[str, Any]:
         found = {"in_flight_bytes": self.pool.held, "in_flight_capacity": self.pool.capacity}
         return found | (self.headroom.status() if self.headroom else {})

@@ -431,6 +431,10 @@ class DiskQueue:
                 lane.load(await in_turns(unpacking(self._signal, records)), reached)
                 self._write_soon(_RELEASE_DELAY)
 
+    async def forget_layouts(self) -> None:
+        for lane in self._lanes if self._signal is Signal.METRICS else ():
+            await in_turns(lane.forgetting_layouts())
+
     def remove(self, entry: Entry) -> None:
         assert isinstance(entry, Stored)
         self._lane_of(entry).remove(entry)

@@ -25,7 +25,7 @@ from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.engine.delivery.shares import NEARLY_EMPTY
 from racktel.errors import BadData, TooLarge
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Encoded
 from racktel.model.decoding import decoding
 from racktel.model.signal import Signal
 from racktel.net.compression import compress, decompress
@@ -265,6 +265,18 @@ class Lane:
         self.window[entry] = None
         self.window_memory += batch.size + ENTRY_OVERHEAD
         self.window_items += batch.items
+
+    def forgetting_layouts(self) -> Steps[None]:
+        """What waits keeps only its bytes. The layouts of new series take many times as much."""
+        for entry in list(self.window):
+            parts = []
+            for resource, chunk in entry.batch.parts:
+                parts.append((resource, Encoded(bytes(chunk.encode()), chunk.items)))
+                yield
+            if entry in self.window and not (entry.sending or entry.pieces):
+                plain = entry.batch.with_parts(parts)
+                self.window_memory += plain.size - entry.batch.size
+                entry.batch = plain
 
     def remove(self, entry: Stored) -> None:
         if entry in self.window:

@@ -23,7 +23,7 @@ class SendingLine:
     def __init__(self, settings: PushSettings) -> None:
         self._settings = settings
         self.backoff = Backoff(settings.retry_on_failure)
-        self.timely_bytes = math.inf  # the most to merge; finite only after a timeout
+        self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         # A destination that names a time to retry may lack room for only one sender's data. So the
         # largest is left out of the next request, and each success lets the first of them back in.
         self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
@@ -50,6 +50,9 @@ class SendingLine:
             self._passings += 1
         elif not failure:
             self._passings = 0
+
+    def merge_little(self) -> None:
+        self.timely_bytes = _LEAST_MERGED_BYTES
 
     def _suspect_largest(self, sent: list[Entry]) -> None:
         items: Counter[Author] = Counter()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from racktel.component import Rejected
-from racktel.component.budget import current_claim
+from racktel.component.budget import BUDGET, current_claim
 from racktel.engine.delivery.attempts import Attempts, source_of
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
@@ -370,6 +370,7 @@ class Sender:
             self._lines[is_costly].note_answer(entries, failure, time.monotonic() - began)
             if failure:
                 await self._back_off([e for e in landed if e in self.queue], is_costly, failure)
+                await self._spare_memory(self._lines[is_costly], failure)
                 return
             if is_costly:
                 self._costly.backoff.reset()
@@ -384,6 +385,13 @@ class Sender:
             self._flights = {task: own for task, own in self._flights.items() if own is not entries}
             self._is_idle = not self.queue
             self._landed.set()
+
+    async def _spare_memory(self, line: SendingLine, failure: Exception) -> None:
+        """Or an outage would keep series in memory that have expired everywhere else."""
+        is_down = not (isinstance(failure, TryAgain) and failure.retry_after)
+        if is_down and BUDGET.is_short and isinstance(self.queue, DiskQueue):
+            line.merge_little()  # each retry may compile what it holds
+            await self.queue.forget_layouts()
 
     async def _back_off(self, entries: list[Entry], is_costly: bool, failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure

@@ -1,0 +1,32 @@
+"""An outage does not keep series in memory while that is short. Its size is simulated."""
+
+import gc
+import weakref
+
+from racktel.caching import shrink_caches
+from racktel.component.budget import BUDGET
+from racktel.component.headroom import MIB
+from tests.component.test_budget import memory  # noqa: F401
+from tests.engine.test_disk_queue import until
+from tests.engine.test_parallel import sending, tick
+
+
+async def test_what_waits_lets_go_of_its_layouts_and_still_arrives(tmp_path, memory):  # noqa: F811
+    async with sending(folder=tmp_path) as (router, to):
+        to.failure_rate, layouts = 1, weakref.WeakSet()
+        for value in range(10):
+            batch = tick("n1", value, scope=f"outage {value}")
+            layouts.update(frame.layout for _, frame in batch.frames())
+            await router.deliver(batch, 60)
+        del batch
+        shrink_caches(0)
+        gc.collect()
+        assert len(layouts) == 10
+        memory[0] = 400 * MIB
+        BUDGET.status()
+        # The first was tried alone, and stays as it is.
+        await until(lambda: gc.collect() >= 0 and len(layouts) <= 1)
+        to.failure_rate = 0
+        await until(lambda: not to.sender.queue)
+        assert to.got == {("n1", n): [*range(10)] for n in range(20)}
+        assert not any(lane.window_memory for lane in to.sender.queue._lanes)
