@@ -130,9 +130,10 @@ class Headroom:
             self._refused.put(sender, _NOT_REFUSED)
 
     def can_lend(self, cost: int) -> bool:
-        """From the room for small requests, for a moment."""
+        """For a moment, from the room that a flood of new series leaves for known ones."""
         self._measure()
-        return 4 * cost <= self.limit - self.soft_limit and self.used + cost <= self._ceiling(True)
+        is_modest = 4 * cost <= self.limit - self.soft_limit
+        return is_modest and self.used + cost <= self._ceiling(is_new=False)
 
     def expect_growth(self, sender: str, cost: int) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""

@@ -51,7 +51,7 @@ async def test_a_bystanders_backlog_is_taken_in_parts_and_in_order(memory, monke
     monkeypatch.setattr(aside, "_PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05 if prefetch > 1 else 60)
     send("greedy", 220, memory)
-    memory[0] = 385 * MIB
+    memory[0] = 425 * MIB  # as far as new series take it
     own = [[f"{one} {n} {'x' * 10**5}" for n in range(1 if one % 2 else 40)] for one in range(4)]
     batches = [logs(*some, resource={"host.name": "modest"}) for some in own]
     assert await _received(batches, prefetch=prefetch) == (sum(own, []), [True] * 4, [])
