@@ -8,17 +8,28 @@ from racktel.component.budget import BUDGET
 from racktel.component.headroom import MIB
 from tests.component.test_budget import memory  # noqa: F401
 from tests.engine.test_disk_queue import until
-from tests.engine.test_parallel import sending, tick
+from tests.engine.test_parallel import Distant, sending, tick
+
+
+class Down(Distant):
+    is_down = True
+
+    async def send(self, batch):
+        if self.is_down:
+            raise OSError("down")  # a new one, since an old one's traceback keeps what was sent
+        await super().send(batch)
 
 
 async def test_what_waits_lets_go_of_its_layouts_and_still_arrives(tmp_path, memory):  # noqa: F811
-    async with sending(folder=tmp_path) as (router, to):
-        to.failure_rate, layouts = 1, weakref.WeakSet()
+    async with sending(Down, folder=tmp_path) as (router, to):
+        layouts = weakref.WeakSet()
         for value in range(10):
             batch = tick("n1", value, scope=f"outage {value}")
             layouts.update(frame.layout for _, frame in batch.frames())
             await router.deliver(batch, 60)
         del batch
+        tries = to.stats.errors["send_failed"]
+        await until(lambda: to.stats.errors["send_failed"] > tries + 1)  # so all have been tried
         shrink_caches(0)
         gc.collect()
         assert len(layouts) == 10
@@ -26,7 +37,7 @@ async def test_what_waits_lets_go_of_its_layouts_and_still_arrives(tmp_path, mem
         BUDGET.status()
         # The first was tried alone, and stays as it is.
         await until(lambda: gc.collect() >= 0 and len(layouts) <= 1)
-        to.failure_rate = 0
+        to.is_down = False
         await until(lambda: not to.sender.queue)
         assert to.got == {("n1", n): [*range(10)] for n in range(20)}
         assert not any(lane.window_memory for lane in to.sender.queue._lanes)
