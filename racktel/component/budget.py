@@ -169,9 +169,10 @@ class Claim:
             self._stats.refuse(reason, self.sender, str(error))
             if isinstance(error, TooLarge | OverShare):  # sound data, which no retry soon will save
                 self._stats.note_loss(reason, self.sender)
-        if not (error or self.may_borrow) and self.cost > TRIFLE and BUDGET.headroom:
-            for name in self.peer, self.sender:
-                BUDGET.headroom.note_taken(name, self.cost)
+        if (headroom := BUDGET.headroom) and not (error or self.may_borrow):
+            headroom.note_served(self.sender)
+            for name in (self.peer, self.sender) if self.cost > TRIFLE else ():
+                headroom.note_taken(name, self.cost)
         self.is_open = False
         self.zstd_body = self.decoded = None
         _current.reset(self._outer)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from racktel.caching import BoundedCache, shrink_caches
+from racktel.component.known_names import KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
@@ -26,6 +27,10 @@ _NOT_REFUSED = -math.inf, -math.inf, 0
 # One sender may hold this many times what it leaves free.
 _GREED = 3
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
+_KNOWN_SECONDS = 60  # for a name that first comes while memory is short
+# How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
+# steady sender's series can look new.
+_FOR_NEWCOMERS, _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 4 / 8, 6 / 8, 7 / 8
 
 
 class Misfit(TryAgain):
@@ -56,6 +61,7 @@ class Headroom:
         self._let_in = 0  # what may have been added since `used` was measured
         self._working: dict[str, int] = {}  # the same, by sender, of what may stay
         self._grown: Counter[str] = Counter()
+        self._names = KnownNames()
         self._next_relief = self._next_shrink = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
@@ -96,8 +102,10 @@ class Headroom:
         is_its_own = (
             cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)
         )
-        if not (is_its_own and self._others_pass(in_flight)):
+        if not self._others_pass(in_flight):
             return refusal
+        if not is_its_own:  # only its name is new, so it keeps its data however long this takes
+            return Misfit(str(refusal), 1)
         if self._is_in_vain(sender, cost):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
             return InVain(f"{refusal}; {what} until series expire")
@@ -109,8 +117,9 @@ class Headroom:
         return 2 * self._grown[sender] > self.used - self.idle
 
     def _others_pass(self, in_flight: int) -> bool:
-        """Small requests do, and it is not those in flight that take the memory."""
-        return self._fits("", 0, 0, True) and 4 * in_flight < self.used - self.idle
+        """Known senders' small requests do, and it is not those in flight that take the memory."""
+        is_open = self.used + self._small // 4 <= self._ceiling(_FOR_KNOWN_SENDERS)
+        return is_open and 4 * in_flight < self.used - self.idle
 
     def _is_in_vain(self, sender: str, cost: int) -> bool:
         """Whether to stop a request's retries, because the memory will be short for minutes.
@@ -124,6 +133,10 @@ class Headroom:
         self._refused.put(sender, (first, now, cost))
         return now - first >= (_IN_VAIN_SECONDS if self._grown else _IN_VAIN_ANYHOW_SECONDS)
 
+    def note_served(self, sender: str) -> None:
+        if (name := hash(sender)) not in self._names.known:
+            self._names.meet(name, _KNOWN_SECONDS if self.used > self.soft_limit else 0)
+
     def note_taken(self, sender: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""
         if (refused := self._refused.get(sender)) and cost >= refused[2]:
@@ -133,7 +146,7 @@ class Headroom:
         """For a moment, from the room that a flood of new series leaves for known ones."""
         self._measure()
         is_modest = 4 * cost <= self.limit - self.soft_limit
-        return is_modest and self.used + cost <= self._ceiling(is_new=False)
+        return is_modest and self.used + cost <= self._ceiling(_FOR_KNOWN_SERIES)
 
     def expect_growth(self, sender: str, cost: int) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""
@@ -158,17 +171,18 @@ class Headroom:
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
         spike, grown = self.limit - self.soft_limit, self._grown.get(sender, 0)
-        held, is_bystander = grown + cost, grown < _BYSTANDER_SHARE * (self.used - self.idle)
+        held, is_known = grown + cost, hash(sender) in self._names.known
+        is_bystander = grown < _BYSTANDER_SHARE * (self.used - self.idle)
         if (cost if is_bystander else held) <= self._small:
-            return self.used + cost <= self._ceiling(is_new)
+            share = _FOR_KNOWN_SENDERS if is_known else _FOR_NEWCOMERS
+            return self.used + cost <= self._ceiling(share if is_new else _FOR_KNOWN_SERIES)
         left = self.soft_limit - self.used - cost
         if cost <= self._small and not is_new and left + spike // 4 >= 0:
             return True  # its series are paid for, and refusing them would only hold up its relay
         return in_flight <= left and held <= _GREED * left
 
-    def _ceiling(self, is_new: bool) -> int:
-        """For small requests."""
-        return self.soft_limit + (self.limit - self.soft_limit) * (4 if is_new else 7) // 8
+    def _ceiling(self, share: float) -> float:
+        return self.soft_limit + (self.limit - self.soft_limit) * share
 
     def _shortage(self) -> TryAgain:
         used, limit = self.used // MIB, self.limit // MIB
@@ -193,7 +207,7 @@ class Headroom:
         self._measured_at, self._let_in, self._working = now, 0, {}
         if min(before, self.used) <= self.soft_limit:
             self._last_roomy = now
-        if min(before, self.used) <= self._ceiling(is_new=False):
+        if min(before, self.used) <= self._ceiling(_FOR_KNOWN_SERIES):
             self._last_open = now
 
     def _forgive(self, seconds: float) -> None:

@@ -138,12 +138,12 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             if growth[sender] > growth[claim.sender]:
                 claim.sender = sender
         if (uncharged := uncharged + cost) > 2**20:  # so that a refusal comes before all is learnt
-            claim.charge(uncharged, bool(new_layouts))
+            claim.charge(uncharged, bool(new))
             uncharged = 0
         cuts: list[tuple[Chunk, int]] = cut_frame(whole, workload)
         weighed += [((resource, cut), own) for cut, own in cuts]
         yield
-    claim.charge(uncharged, bool(new_layouts))
+    claim.charge(uncharged, bool(new))
     batches = _grouped(batch, weighed)
     return Slices(batches, growth.total() // len(batches), tuple(new))
 

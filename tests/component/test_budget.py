@@ -143,10 +143,24 @@ def test_a_relay_is_not_left_retrying_the_small_requests_of_a_greedy_sender(memo
     send("newcomer", 0.1)
 
 
+def test_invented_names_cannot_shut_out_a_known_sender_whose_layout_was_forgotten(
+    memory, monkeypatch
+):
+    monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 0)
+    for _ in range(2):
+        send("steady", 3)
+    with pytest.raises(Misfit) as refusal:  # no 413, since it may be a new job
+        for number in range(1000):
+            send(f"invented {number}", 1, memory)
+    assert not refusal.value.will_last
+    send("steady", 3)
+
+
 def test_who_is_still_served_as_memory_runs_out(memory):
     def served():
         attempts = {
             "large": lambda: send("a", 20, new=False),
+            "new names": lambda: send(str(memory), 0.1),
             "new series": lambda: send("a", 0.1),
             "known series": lambda: send("a", 0.1, new=False),
             "own": lambda: BUDGET.headroom.admit_own(100_000),
@@ -157,11 +171,13 @@ def test_who_is_still_served_as_memory_runs_out(memory):
                 yield name
 
     counts = []
-    for memory[0] in 300 * MIB, 400 * MIB, 440 * MIB, 470 * MIB, 481 * MIB, 300 * MIB:
+    for memory[0] in 300 * MIB, 400 * MIB, 440 * MIB, 460 * MIB, 470 * MIB, 481 * MIB, 300 * MIB:
         names = list(served())
-        assert names == ["large", "new series", "known series", "own"][4 - len(names) :]
+        assert (
+            names == ["large", "new names", "new series", "known series", "own"][5 - len(names) :]
+        )
         counts.append(len(names))
-    assert counts == [4, 3, 2, 1, 0, 4]
+    assert counts == [5, 4, 3, 2, 1, 0, 5]
 
 
 def test_all_garbage_is_collected_only_once_everybody_has_been_refused_for_a_while(

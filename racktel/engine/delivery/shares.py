@@ -4,12 +4,12 @@ What was acknowledged cannot be taken back, so room has to be kept for senders t
 each may hold only so many times what is still free. Nothing is counted in a nearly empty queue.
 """
 
-import time
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
-from itertools import accumulate, islice
-from typing import Any, NamedTuple, TypeAlias
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
 
+from racktel.component.known_names import KnownNames
 from racktel.component.senders import peer_of, printable, source_of_polled
 from racktel.component.stats import Stats
 from racktel.engine.delivery.holdings import NOBODY, WHOLE, Account, Level, Owners, QueueHoldings
@@ -27,7 +27,6 @@ _RETURN_SECONDS, _KNOWN_SECONDS = 0.5, 60
 _BLAMED_FROM = WHOLE // 8  # whoever is refused with less has merely met a full queue
 _POLLED_SHARES = {Level.SENDER: 0.6, Level.PEER: 0.7, Level.FOREIGN: 0.8}
 _MOST_PARTS = 256  # of a larger batch, this many are a sample by size
-_MOST_NAMES = 2**15  # in each table
 _NOTED_AT_ONCE = 4
 
 
@@ -56,33 +55,21 @@ class SenderShares:
     """
 
     def __init__(self) -> None:
-        # By the hash of a name. Those used only once cannot push out the known.
-        self._known: dict[int, None] = {}
-        self._first_seen: dict[int, float] = {}
+        self._names = KnownNames()
 
     def take(self, batch: Batch, is_counted: bool) -> Owners:
         """Call for each batch that is queued."""
         for resource, _ in batch.parts[:_MOST_PARTS]:
-            if (name := hash(resource.author)) not in self._known:
-                self._meet(name, _KNOWN_SECONDS if is_counted else 0)
+            if (name := hash(resource.author)) not in self._names.known:
+                self._names.meet(name, _KNOWN_SECONDS if is_counted else 0)
         return self.owners([batch]) if is_counted else NOBODY
 
     def is_known(self, author: Author) -> bool:
-        return hash(author) in self._known
+        return hash(author) in self._names.known
 
     def known(self) -> set[int]:
         """The hashes of the authors."""
-        return set(self._known)
-
-    def _meet(self, name: int, known_after: float) -> None:
-        if self._has_lasted(name, known_after):
-            del self._first_seen[name]
-            _remember(self._known, name, None)
-        else:
-            _remember(self._first_seen, name, time.monotonic())
-
-    def _has_lasted(self, name: int, seconds: float) -> bool:
-        return name in self._first_seen and time.monotonic() - self._first_seen[name] >= seconds
+        return set(self._names.known)
 
     def owners(self, batches: Sequence[Batch]) -> Owners:
         return self._owners(peer_of(batches[0].origin), _authors(batches))
@@ -96,7 +83,7 @@ class SenderShares:
 
     def _accounts(self, peer: str, author: Author) -> Iterator[Account]:
         yield Account(Level.SENDER, peer, *author)
-        if hash(author) not in self._known:
+        if hash(author) not in self._names.known:
             yield Account(Level.NEWCOMERS, peer)
         if author[0]:
             yield Account(Level.HOST, peer, author[0])
@@ -129,11 +116,11 @@ class SenderShares:
         for author in rest:
             for account in self._accounts(peer, author):
                 times, is_new = _TIMES_FREE[account.level], account.level is Level.NEWCOMERS
-                if is_new and self._has_lasted(hash(author), _RETURN_SECONDS):
+                if is_new and self._names.has_lasted(hash(author), _RETURN_SECONDS):
                     times = _TIMES_FREE_ON_RETURN
                 if room.is_over(account, owners[account], times):
                     if is_new and len(over) < _NOTED_AT_ONCE:
-                        self._meet(hash(author), _KNOWN_SECONDS)
+                        self._names.meet(hash(author), _KNOWN_SECONDS)
                     over[author] = account
                     break
         return over
@@ -217,10 +204,3 @@ def _authors(batches: Sequence[Batch]) -> dict[Author, float]:
     for (resource, _), size in zip(parts, sizes, strict=True):
         authors[resource.author] = authors.get(resource.author, 0) + size / total
     return authors
-
-
-def _remember(table: dict[int, Any], name: int, value: float | None) -> None:
-    if len(table) >= _MOST_NAMES:
-        for oldest in list(islice(table, _MOST_NAMES // 4)):
-            del table[oldest]
-    table.setdefault(name, value)
