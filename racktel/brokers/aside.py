@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from racktel.component.budget import Claim
 from racktel.component.headroom import Misfit
+from racktel.component.senders import sender_of
 from racktel.model.batch import Batch
 from racktel.model.workload import SCOPE_WORK
 
 _LONG_WORK = 20_000  # in units of a new series
 _BYTES_PER_POINT = 100
+_MOST_KEPT_DECODED = 8 * 2**20  # a larger one is decoded again, as memory is short already
 _RETRY_SECONDS = 1
 _PATIENCE_SECONDS = 5  # the longest that they stop the line, where no more can be set aside
 
@@ -75,13 +77,21 @@ class Aside:
 
     def add(self, message: Message, refusal: Misfit | None = None) -> None:
         due = now = time.monotonic()
+        earlier = self._held.get(message)
+        senders = _senders(message) or (earlier.senders if earlier else set())
         if refusal:
             if now > self._last_refusal + _PATIENCE_SECONDS:  # else the same shortage goes on
                 self._patience_ends = now + _PATIENCE_SECONDS
             self._last_refusal, due = now, now + _RETRY_SECONDS
-        size = message.size + message.decoded_size
+        if message.batch and message.decoded_size > _MOST_KEPT_DECODED and self._has_shortage:
+            message.author, message.batch = sender_of(message.batch.parts[0][0]), None
         why = str(refusal) if refusal and refusal.will_last else ""
-        self._held[message] = _Held(size, _senders(message), due, why)
+        self._held[message] = _Held(message.size + message.decoded_size, senders, due, why)
+        self._has_room.set()
+
+    @property
+    def _has_shortage(self) -> bool:
+        return time.monotonic() < self._last_refusal + _PATIENCE_SECONDS
 
     def note_line_is_past(self) -> None:
         """Call when the line has nothing in hand, which those added since could overtake."""

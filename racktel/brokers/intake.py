@@ -127,7 +127,7 @@ class BrokerReceiver(Receiver[S]):
             await asyncio.sleep(backoff.next_wait())
 
     async def _consume(self, inbox: Inbox) -> None:
-        aside = Aside(inbox.window // 4, most_waiting_bytes() // 2)
+        aside = Aside(inbox.window // 2, most_waiting_bytes() // 2)
         tasks = [
             asyncio.create_task(work(inbox, aside)) for work in (self._work_line, self._work_aside)
         ]

@@ -97,7 +97,7 @@ class Headroom:
             refusal = OverShare(
                 f"the series of {sender} have taken {self._grown[sender] // MIB:,} MiB, and the "
                 f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
-                5,
+                2,  # a relay's other senders may wait as long
             )
         is_its_own = (
             cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)

@@ -40,6 +40,7 @@ class Fed(BrokerReceiver[ConsumerSettings]):
 async def test_in_any_mix(seed, monkeypatch):
     monkeypatch.setattr(aside, "_RETRY_SECONDS", 0.002)
     monkeypatch.setattr(aside, "_LONG_WORK", 40)
+    monkeypatch.setattr(aside, "_MOST_KEPT_DECODED", 200 if seed % 2 else 2**20)
     rng, sent, settled = random.Random(seed), defaultdict(list), []
 
     async def settle(was_taken):

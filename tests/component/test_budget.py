@@ -11,7 +11,7 @@ import pytest
 from benchmarks import load
 from racktel.component import headroom as measuring
 from racktel.component.budget import BUDGET, Claim, Pool
-from racktel.component.headroom import MIB, Headroom, OverShare
+from racktel.component.headroom import MIB, Headroom, Misfit, OverShare
 from racktel.component.slicing import Needs, slicing
 from racktel.errors import TooLarge, TryAgain
 from racktel.model.batch import Batch
@@ -170,12 +170,10 @@ def test_who_is_still_served_as_memory_runs_out(memory):
                 attempt()
                 yield name
 
-    counts = []
+    counts, in_order = [], ["large", "new names", "new series", "known series", "own"]
     for memory[0] in 300 * MIB, 400 * MIB, 440 * MIB, 460 * MIB, 470 * MIB, 481 * MIB, 300 * MIB:
         names = list(served())
-        assert (
-            names == ["large", "new names", "new series", "known series", "own"][5 - len(names) :]
-        )
+        assert names == in_order[5 - len(names) :]
         counts.append(len(names))
     assert counts == [5, 4, 3, 2, 1, 0, 5]
 
