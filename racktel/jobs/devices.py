@@ -16,6 +16,12 @@ _DISK_LAYERS = (
     re.compile(r"md\d.*"),
     re.compile(r"(sd|vd|xvd|hd|dasd)[a-z]+\d+|.*\dp\d+|mmcblk\d+boot\d|nvme\d+c\d+n\d+"),
 )
+_OF_A_GUEST = re.compile(r"(veth|cali|lxc|tap|vnet|cni|docker|podman|br-).*")
+
+
+def is_of_a_guest(interface: str) -> bool:
+    """It comes and goes with a container or a virtual machine, and is no way out of the node."""
+    return bool(_OF_A_GUEST.fullmatch(interface))
 
 
 def stacked_interfaces(names: Collection[str]) -> set[str]:

@@ -13,6 +13,7 @@ from racktel.jobs.terms import families, lacks
 from racktel.jobs.tracks import WITNESS, Channel
 
 _LASTING = 3  # readings without a series, after which its device counts as gone or not yet there
+_LONG_LASTING = 20  # the same, where a reading was also cut just so
 _MOST_SETS = 256  # of series for one sum; with more, the narrowest are only witnesses
 
 _Chosen = tuple[Points, NDArray[np.bool_] | None]  # None chooses all
@@ -40,14 +41,15 @@ def _believed(
     firsts, lasts = np.array([found[one].times[[0, -1]] for one in family]).T
     for place, channel in enumerate(family[:_MOST_SETS]):
         points = found[channel]
-        chosen = np.ones(len(points.times), np.bool_)
+        chosen, was_a_piece = np.ones(len(points.times), np.bool_), False
         for other in np.flatnonzero((firsts <= lasts[place]) & (lasts >= firsts[place])).tolist():
             if other != place and lacks(channel, family[other]):
                 chosen &= (points.times < firsts[other]) | (points.times > lasts[other])
-                if np.isin(points.times, found[family[other]].times).any():
-                    chosen[:] = False  # it is known to be a piece
+                was_a_piece |= bool(np.isin(points.times, found[family[other]].times).any())
                 if not chosen.any():
                     break
+        if was_a_piece and chosen.sum() < _LONG_LASTING:
+            continue
         if 0 < chosen.sum() < _LASTING:  # the rest of such a reading may be lost, or on its way
             wider = [n for n, other in enumerate(family) if n != place and lacks(channel, other)]
             # A job's own counters begin at zero, and a process has more of them as it goes on.

@@ -112,7 +112,7 @@ class _Plan:
         scopes: dict[str, tuple[str, str | None]] = {}  # the first that comes for each quantity
         # Series that may give no term, but bear on which others do.
         deciding: dict[str, list[int]] = {}
-        live = [(i, s) for i, s in enumerate(layout.series) if _has_value(s)]
+        live = [(i, s) for i, s in enumerate(layout.series) if _is_read(s)]
         for index, series in live:
             name = series.metric.name
             if name in _MARKS:
@@ -217,7 +217,9 @@ def _terms(channel: Channel, layout: Layout, bearing: Collection[int]) -> bytes:
     return terms_of(series)
 
 
-def _has_value(series: Series) -> bool:
+def _is_read(series: Series) -> bool:
+    if devices.is_of_a_guest(_text(dict(series.attributes).get("interface", ""))):
+        return False  # or each change among them would look like a cut
     return series.metric.kind <= Kind.SUM and not series.ended and not series.metric.delta
 
 
@@ -231,7 +233,7 @@ def _drop_stacked(groups: dict[Channel, list[tuple[int, Feed]]], layout: Layout)
         if terms := groups.get(Channel(quantity)):
             names = [_text(dict(series.attributes).get(label, "")) for series in layout.series]
             said = zip(names, layout.series, strict=True)
-            stacked = {name for name, one in said if one.metric.name == metric and not one.ended}
+            stacked = {name for name, one in said if one.metric.name == metric and _is_read(one)}
             stacked = stacked or guess({names[index] for index, _ in terms})
             groups[Channel(quantity)] = [t for t in terms if names[t[0]] not in stacked] or terms
 
