@@ -423,3 +423,12 @@ async def test_what_is_left_over_after_a_long_absence_is_only_an_estimate(node):
     node.v2("", 4000)
     job = (await node.at(600))["1"]
     assert job["cpu.time"] == job["cpu.estimated_time"] == pytest.approx(1000)
+
+
+async def test_a_hooks_count_stands_though_cpus_went_offline_while_the_collector_was_away(node):
+    await node.at(0)
+    node.hook("begin", "1", CPUS_PER_NODE="16")
+    node.clock.now = START + 600
+    node.busy(100 + 15 * 600)  # it now shows eight
+    node.hook("end", "1")
+    assert (await node.at(601))["1"]["cpu.time"] == 15 * 600

@@ -306,7 +306,8 @@ def _check_count(note: Note, look: Look) -> None:
     if note.node_cpu is None or look.cpu is None or not look.cpus:
         return
     age = max(look.time - note.time, 0)
-    if not -_NAMING_SECONDS <= look.cpu - note.node_cpu <= look.cpus * (age + _NAMING_SECONDS):
+    cpus = max(look.cpus, note.facts.cpus)  # some may have gone offline since
+    if not -_NAMING_SECONDS <= look.cpu - note.node_cpu <= cpus * (age + _NAMING_SECONDS):
         note.node_cpu = None
         why = "the hooks see another /proc/stat than `root_path` has; their CPU counts are not used"
         look.problems.append(("foreign_hook", why))
