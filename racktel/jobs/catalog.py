@@ -70,6 +70,8 @@ COVERED_BY = {
     for signal in DECLARED
     for figure in signal.figures
 }
+# Figures that are too small by whatever was not seen, where a mean bears a few missing minutes.
+TOTALS = {name for name, figure in FIGURES.items() if figure.unit in ("s", "B", "kWh")}
 
 # Timelines, in the order of a job's page.
 SIGNALS = {one.name: Measure(one.name, one.title, one.unit) for one in DECLARED if one.plotted}

@@ -38,6 +38,8 @@ class Basis(StrEnum):
 class Coverage:
     sampled: float  # the share of the run's node-time that samples of the figure cover
     source: Basis
+    # Samples miss a stretch of some node's stay. However short, it may hold much of a total.
+    has_hole: bool = False
 
     @property
     def is_thin(self) -> bool:
@@ -45,7 +47,8 @@ class Coverage:
 
     @property
     def is_partial(self) -> bool:
-        return self.source is not Basis.ACCOUNTING and self.sampled < WHOLLY_COVERED
+        lacks = self.has_hole or self.sampled < WHOLLY_COVERED
+        return self.source is not Basis.ACCOUNTING and lacks
 
 
 class Verdict(StrEnum):

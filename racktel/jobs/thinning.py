@@ -35,6 +35,7 @@ _FULL_DETAIL_CHANNELS = 256
 _MARK_BUCKETS = 2**16
 _TOTAL_BUCKETS = 4
 _MOST_TURNS = 128  # of company or suspension, around which samples are kept
+_MOST_DROPS = 16  # of a node's counter between two cuts, likewise
 _AREA_STEP = 2.0**-16  # sums of multiples of this come out the same in any order
 
 _Choice = NDArray[np.bool_]
@@ -229,8 +230,14 @@ def _extremes(
     rises = np.diff(track.values, prepend=0) + _lost_counts(track)
     # In single precision, so that rounding does not choose among the equal rates of a steady job.
     rates = (rises / np.maximum(lengths, SHORTEST_INTERVAL)).astype(np.float32).astype(np.float64)
+    # Whether a node's counter began again at zero is judged later, from the samples around it.
+    wraps = np.array([channel.wraps_at > 0 for channel in track.channels])[track.index]
+    has_dropped = track.values < np.roll(track.values, 1)
+    drops = np.flatnonzero(counts & has_dropped & ~wraps & (kinds == Sampling.COUNTER))
+    drops = drops[np.arange(len(drops)) - pieces[drops].searchsorted(pieces[drops]) < _MOST_DROPS]
+    counts[drops] = False
     fastest = _highest(rates, pieces, np.flatnonzero(counts & (lengths >= SHORTEST_INTERVAL)))
-    keep[fastest] = keep[fastest - 1] = True
+    keep[fastest] = keep[fastest - 1] = keep[drops] = keep[drops - 1] = True
     return keep
 
 

@@ -53,6 +53,7 @@ COMPANY = Channel("job_company")  # 1 from each sample at which the node had ano
 SUSPENDED = Channel("job_suspended")  # likewise
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
+_BY_ID_FILE = Channel("job_ended", "id_file")
 _CHANNELS = msgspec.msgpack.Decoder(list[Channel])
 _RECENT_LISTS = 4
 
@@ -106,6 +107,7 @@ class Stay(NamedTuple):
     overdue: bool = False  # the node went on reporting it after `end`, which is known otherwise
     restarts: float = 0.0  # how often the job had been requeued, if a hook said so
     nodes: int = 0  # how many the job has in all, if the node says so
+    by_id_file: bool = False  # that gave its end, which may be only the next job's begin
 
     @property
     def finish(self) -> float:
@@ -219,6 +221,7 @@ class Track:
             vanished, cpus = self._vanished(first, end or last), self._last(_OWN_CPUS, first, until)
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
             restarts, nodes = (self._last(one, first, until) or 0.0 for one in (_RESTARTS, _NODES))
+            stay = stay._replace(by_id_file=self._has(_BY_ID_FILE, first, until))
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
 
@@ -226,6 +229,11 @@ class Track:
         own = self.points(channel)
         values = self.values[own][(self.times[own] >= since) & (self.times[own] < until)]
         return float(values[-1]) if len(values) else None
+
+    def _has(self, wanted: Channel, since: float, until: float) -> bool:
+        """Whatever its terms."""
+        own = (one for one in self.channels if one[:2] == wanted[:2])
+        return any(self._last(one, since, until) is not None for one in own)
 
     def late_reports(self) -> list[tuple[float, float]]:
         """Ends that were reported only after the id's next start, and the times of the reports."""

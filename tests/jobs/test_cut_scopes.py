@@ -170,3 +170,43 @@ service:
                 outlet.offer_foreign(sent, "n1") if way == "scraped" else outlet.deliver(sent, 60)
             )
     assert figures(store) == ALL_RIGHT and store.job("7").cpus == 2000
+
+
+def traffic(step, counts, stacked=()):
+    """`counts` are MiB by interface."""
+    values = {("net_bytes_recv", ("interface", name)): n * MIB for name, n in counts.items()}
+    values |= {("system.network.stacked", ("interface", name)): 1 for name in stacked}
+    return batch(JOB, START + step * STEP, values)
+
+
+def ethernet(store):
+    store.settle()
+    job = store.job("7")
+    return round(job.metrics["avg_ethbw"], 2), job.coverage["avg_ethbw"].sampled
+
+
+def test_containers_that_come_and_go_cost_no_figure(store):
+    for step in range(40):
+        counts = {"eth0": 3 * step * STEP, f"veth{step // 2}": 50}
+        store.add_batch(traffic(step, counts, [f"veth{step // 2}"]))
+    assert ethernet(store) == (3, 1)
+
+
+def test_a_cut_just_before_a_new_device_does_not_undo_the_time_without_it(store):
+    for step in range(101):
+        counts = {"eth0": 3 * step * STEP} | ({"eth1": 0} if step >= 90 else {})
+        for piece in cut(traffic(step, counts), 1):
+            store.add_batch(piece)
+    assert ethernet(store) == (3, 0.99)
+
+
+@pytest.mark.parametrize("steps", [40, 400])
+@pytest.mark.parametrize("away", [0, 5])
+def test_a_device_that_counts_afresh_does_not_give_the_job_the_others_past(store, steps, away):
+    """As when a driver is loaded again, or one of two file systems is mounted again."""
+    for step in range(steps + 1):
+        counts = {"eth0": 10**7 + 2 * step * STEP}
+        if not 20 <= step < 20 + away:
+            counts["eth1"] = 10**6 + step * STEP if step < 20 else (step - 19 - away) * STEP
+        store.add_batch(traffic(step, counts))
+    assert ethernet(store) == (3, pytest.approx(1 - (1 + away) / steps, abs=0.001))

@@ -332,3 +332,18 @@ def test_impossible_cpu_time_is_absent_on_a_node_of_unknown_size(store):
     values = working(4, 8, more=lambda elapsed: {"job.cpu.time": 10**8 + 4 * elapsed})
     job = stored(store, reports("7", "n1", range(0, 601, 30), values, end=600))
     assert "cpu_seconds" not in job.metrics and job.verdict == "too_little_seen"
+
+
+@pytest.mark.parametrize(
+    "node_cpus",
+    [lambda elapsed: 16 if elapsed < 500 else 2, lambda _: 2],
+    ids=["CPUs go offline", "the collector's container shows two"],
+)
+@pytest.mark.parametrize("interval", [30, 600])
+def test_true_cpu_time_stands_though_the_node_shows_fewer_cpus(store, node_cpus, interval):
+    def more(elapsed):
+        return {"system_n_cpus": node_cpus(elapsed), ("cpu_usage_user", ("cpu", "cpu-total")): 1}
+
+    moments = sorted({5, *range(0, 601, interval)})
+    job = stored(store, reports("7", "n1", moments, working(12, 1, more=more), end=600))
+    assert job.metrics["cpu_seconds"] == 12 * 600

@@ -7,7 +7,9 @@ from racktel.demo.cluster.score_report import report_cases
 from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books, RunAccount, keep_books
 from racktel.demo.cluster.world.model import GIB, MIB, SimulatedNode, SimulatedRun, Site
+from racktel.jobs.catalog import TOTALS
 from racktel.jobs.model import Job, Severity
+from racktel.jobs.reports.doubts import caveat
 from racktel.jobs.store import JobStore
 
 TOLERANCE = 0.02
@@ -145,11 +147,14 @@ def _check_totals(site: Site, run: SimulatedRun, entry: RunAccount, job: Job, sc
     coverage = getattr(job, "coverage", {})
     for name, truth in _true_figures(site, run, entry).items():
         claimed = coverage[name].sampled if name in coverage else 0.0
-        if entry.was_watched or (claimed >= _FULL_COVERAGE and name in job.metrics):
+        mark = caveat(job, name)
+        is_claimed = claimed >= _FULL_COVERAGE or (name in TOTALS and not mark)
+        if entry.was_watched or (is_claimed and name in job.metrics):
             found = job.metrics.get(name)
             is_right = found is not None and abs(found - truth) <= TOLERANCE * truth
             shown = "absent" if found is None else f"{found:.5g}"
             detail = f"{_about(site, run)}: {shown} for {truth:.5g}, coverage {claimed:.2f}"
+            detail += f" ({mark})" * bool(mark)
             score.note("totals", name, is_right, detail)
 
 

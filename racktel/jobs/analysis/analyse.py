@@ -19,7 +19,7 @@ from racktel.jobs.analysis.peers import Comparison, compare
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, add_served
 from racktel.jobs.analysis.usage import Usage
-from racktel.jobs.catalog import COVERED_BY
+from racktel.jobs.catalog import COVERED_BY, TOTALS
 from racktel.jobs.events.model import Event
 from racktel.jobs.identity import nodelist_of
 from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Basis, Coverage, Job, Timeline
@@ -27,7 +27,7 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 6
+VERSION = 7
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -111,13 +111,19 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
     if is_silent:  # it may have gone on for as long as it was waited for, or longer
         longest += SILENT_SECONDS
     nodes = max(job.nodes or 0, len(usage.hosts))
+    # A host whose last reports are missing, though the run is over.
+    is_cut_short = job.end is not None and any(
+        one.end is None and (not one.heard or one.heard[-1][1] < job.end - _ROUNDING)
+        for one in usage.hosts.values()
+    )
     coverage = {}
     for name in job.metrics:
         seconds = usage.seconds_sampled(name) / nodes
         missed = longest - seconds
         sampled = 1.0 if seconds and missed <= _ROUNDING else seconds / (seconds + missed or 1)
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
-        coverage[name] = Coverage(round(sampled, 4), source)
+        has_hole = name in TOTALS and (is_cut_short or usage.unbroken[COVERED_BY[name]] < nodes)
+        coverage[name] = Coverage(min(round(sampled, 4), 1 - 1e-4 * has_hole), source, has_hole)
     return coverage
 
 

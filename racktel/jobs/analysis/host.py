@@ -25,7 +25,7 @@ from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
-from racktel.jobs.thinning import HANDOVER, joined
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL, joined
 from racktel.jobs.tracks import (
     COMPANY,
     END,
@@ -120,7 +120,11 @@ class HostCurves:
         if quantity not in self._combined:
             curves = [*_without_overlaps(self.members(quantity))]
             by_height = SAMPLING[quantity] is Sampling.PEAK and len(curves) > 1
-            self._combined[quantity] = highest(curves) if by_height else summed(*curves)
+            whole = highest(curves) if by_height else summed(*curves)
+            if whole and len(curves) > 1 and SAMPLING[quantity] is Sampling.COUNTER:
+                # Between two sets of devices nothing was counted, which is not to say idle.
+                whole = whole.without(outside(whole.extent, united(*(c.extent for c in curves))))
+            self._combined[quantity] = whole
         return self._combined[quantity]
 
     def parts(self, quantity: str) -> dict[str, Curve]:
@@ -236,9 +240,14 @@ class HostCurves:
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""
-        stay, cpus = self.stay, self.last("node_cpus") or _MOST_CPUS
-        if stay.began and (used := self.last("job_cpu")):
-            cpus = max(cpus, self.given.cpus or 0, self.last("job_cpus") or 0)
+        stay, has_cgroup = self.stay, SUSPENDED.quantity in self._points
+        if stay.began and not has_cgroup and (used := self.last("job_cpu")):
+            # CPUs may go offline, and a container may show only some. A foreign count is one
+            # leap, so a pace that was seen twice is true.
+            times, values, *_ = next(iter(self._points["job_cpu"].values()))
+            paces = np.sort(np.diff(values) / np.maximum(np.diff(times), SHORTEST_INTERVAL))
+            cpus = max(self.highest_of_each("node_cpus").values(), default=0) or _MOST_CPUS
+            cpus = max(cpus, self.given.cpus or 0, self.last("job_cpus") or 0, *paces[-2:-1])
             seconds = max(stay.finish, stay.last, self.last("job_latest_end") or 0) - stay.start
             if used > _CPU_SLACK * cpus * (seconds + END_SLACK):
                 del self._points["job_cpu"]

@@ -4,18 +4,20 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, length, united, where
+from racktel.jobs.stretches import Floats, Stretches, length, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
-from racktel.jobs.tracks import END_SLACK, Channel, Stay, Track
+from racktel.jobs.tracks import END_SLACK, INSTEAD, Channel, Stay, Track
 
 _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
 _MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
 _SLOWEST = 900.0  # with fewer, a gap is what is longer than any sender's interval
+_FASTER = 2.0  # than in any other interval, a counter is not believed to have risen from zero
 _SAME_MOMENT = 0.01
 _REMEMBERED_POINTS = 1024
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
@@ -89,7 +91,8 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     quantity = QUANTITIES[channel.quantity]
     is_own = quantity.sampling is Sampling.OWN_COUNTER and whose(channel, stay) is Whose.OWN
     # The wait for an epilog that never comes must not thin out a job's own rates.
-    slack = SHORTEST_INTERVAL if is_own else END_SLACK
+    is_left_over = stay.overdue and stay.by_id_file  # no sample was taken for its end
+    slack = SHORTEST_INTERVAL if is_own or is_left_over else END_SLACK
     if stay.end is not None and _counts_for_the_node(channel):
         # The first sample since the end closes the run. A later one is of an empty node.
         closing = int(points.times.searchsorted(stay.end - _SAME_MOMENT))
@@ -109,7 +112,7 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         end = stay.end + slack if count and own.times[-1] >= stay.end else stay.end
         return own.before(end, points.values[count if stay.overdue else -1], 0, longest)
     following, value = points.times[count], points.values[count]
-    is_short = count and own.times[-1] < stay.end - HANDOVER
+    is_short = count and own.times[-1] < stay.end - (_SAME_MOMENT if is_left_over else HANDOVER)
     if is_short and quantity.sampling is Sampling.LEVEL and longest:
         level = own.values[-1]
         return own.before(stay.end, level, level * (stay.end - own.times[-1]), longest)
@@ -210,16 +213,14 @@ def counter_curve(
         return None
     steps = values[1:] - values[:-1]
     counted, gaps = steps, gaps_in(points)[0]
+    skipped: Stretches = ()
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
-        if QUANTITIES[channel.quantity].whose is Whose.APPORTIONED and not channel.wraps_at:
-            # A restarted collector begins a meter at whatever its register holds.
-            lengths, rises = np.diff(times), steps >= 0
-            usual = steps[rises].sum() / lengths[rises].sum() if rises.any() else np.inf
-            after_drop = np.minimum(after_drop, usual * lengths)
-            measured = rises if longest is None else rises | (longest[1:] > 0)
-            gaps = united(gaps, where(~measured, times))
-        counted = np.where(steps < 0, after_drop, steps)
+        untold = _untold(channel, points)
+        if untold.all():
+            return None
+        counted = np.where(steps < 0, after_drop * ~untold, steps)
+        skipped = where(untold, times)
     if extras is not None and longest is not None:
         counted = np.where(longest[1:] > 0, steps + extras[1:], counted)
     if channel.wraps_at and begins and channel.quantity != "cpu_energy":
@@ -229,7 +230,22 @@ def counter_curve(
         counted[restarted] = 0
     totals = np.zeros(len(times))
     counted.cumsum(out=totals[1:])
-    return Curve(times, totals, totals, True, gaps, (), longest is not None)
+    return Curve(times, totals, totals, True, gaps, skipped, longest is not None)
+
+
+def _untold(channel: Channel, points: Points) -> NDArray[np.bool_]:
+    """The intervals in which a counter dropped, and did not begin again at zero."""
+    steps, lengths = np.diff(points.values), np.diff(points.times)
+    drops = (steps < 0) & (not channel.wraps_at)
+    if points.longest is not None:
+        drops &= points.longest[1:] == 0
+    # A restarted collector begins a meter at whatever its register holds.
+    if QUANTITIES[channel.quantity].whose is Whose.APPORTIONED:
+        return drops
+    # If only one device of a sum counts afresh, what is left is the others' whole past.
+    fastest = (steps / np.maximum(lengths, SHORTEST_INTERVAL)).max(initial=0)
+    is_too_much: NDArray[np.bool_] = points.values[1:] > _FASTER * fastest * lengths
+    return drops & is_too_much & (INSTEAD in channel.member)
 
 
 def _from_zero(points: Points, zero_at: float) -> Points:

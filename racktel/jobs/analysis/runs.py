@@ -200,6 +200,7 @@ def _correct(run: Run, record: Record | None) -> None:
         start = record.start
         finish = record.end or finish - (middle.start - start)
     is_accounted = bool(record and record.start is not None and record.end is not None)
+    is_finished = is_accounted and record and record.state in ("COMPLETED", "FAILED")
     for host, stay in stays.items():
         early, late = stay.start - start, stay.finish - finish
         # A host that only joins late still ends with the others; a wrong clock moves both.
@@ -213,6 +214,11 @@ def _correct(run: Run, record: Record | None) -> None:
             # Accounting's times are cut to whole seconds, which the host's own start tells.
             offset = early if 0 < early < _CUT_SECOND else stay.skew
             stay = stay._replace(end=max(finish + offset, stay.start), overdue=True)
+        elif is_finished and stay.by_id_file:
+            # No task outlives such a run, but the file keeps its id if the epilog is lost.
+            end = finish + (early if abs(early) <= _SKEW else stay.skew)
+            if stay.finish > end + _CUT_SECOND:
+                stay = stay._replace(end=max(end, stay.start), overdue=True)
         stays[host] = stay
     if not is_accounted:
         _end_ghosts(stays)

@@ -8,7 +8,15 @@ import numpy as np
 from racktel.jobs.analysis.contention.use import FileSystemUsage, FileSystemUse
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.host import HostCurves
-from racktel.jobs.catalog import COVERED_BY, DECLARED, EACH_GPU, FIGURES, QUANTITIES, SIGNALS
+from racktel.jobs.catalog import (
+    COVERED_BY,
+    DECLARED,
+    EACH_GPU,
+    FIGURES,
+    QUANTITIES,
+    SIGNALS,
+    TOTALS,
+)
 from racktel.jobs.identity import host_order
 from racktel.jobs.model import IoSize, Timeline
 from racktel.jobs.signals.compute import LIFE
@@ -17,15 +25,18 @@ from racktel.jobs.signals.file_systems import FILE_SYSTEMS
 from racktel.jobs.signals.io import DAOS_SIZES
 from racktel.jobs.signals.pace import hardware_of
 from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
+from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import BUCKETS, RECENT_STEP, RECENT_STEPS
 
 MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
+_EPILOG_SECONDS = 5.0
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
     *(quantity.name for quantity in (*LIFE.quantities, *FILE_SYSTEMS.quantities)),
 }
+_OF_TOTALS = {COVERED_BY[name] for name in TOTALS}
 _HIGH_WATER = {
     signal.name
     for signal in DECLARED
@@ -65,6 +76,7 @@ class Usage:
         self.spans: dict[str, dict[str, float]] = defaultdict(dict)  # seconds that a mean is over
         self.totals: dict[str, float] = defaultdict(float)
         self.sampled: dict[str, float] = defaultdict(float)  # seconds, over all hosts
+        self.unbroken: Counter[str] = Counter()  # hosts whose samples cover all of their stay
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.unseen_end = np.inf  # for how long the run may have gone on, by the surest host
@@ -94,6 +106,7 @@ class Usage:
         self.facts = found.facts | self.facts
         self.executables.update(found.highest_of_each("job_executable"))
         self.sampled[REPORTS] += length(outside(found.heard, found.paused))
+        self.unbroken[REPORTS] += _is_unbroken(found.heard, found)
         reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():
             if id(curve) not in reduced:
@@ -105,6 +118,8 @@ class Usage:
             self.spans[name][host] = span
             self.totals[name] += total
             self.sampled[name] += sampled
+            if name in _OF_TOTALS:
+                self.unbroken[name] += _is_unbroken(curve.sampled, found)
             if name in SIGNALS or name == "user":
                 self._rows[name][host] = curve.on(edges, means=name not in _HIGH_WATER)
         for name in _NO_CURVE.intersection(found.quantities):
@@ -142,6 +157,7 @@ class Usage:
     def add_whole(self, name: str, curve: Curve, share: float) -> None:
         """A counter of that share of the whole run, which no host has. Add it after the hosts."""
         self.totals[name], self.sampled[name] = curve.total, share * curve.span * len(self.hosts)
+        self.unbroken[name] = len(self.hosts)
         if name in SIGNALS:
             self._rows[name] = {"servers": curve.on(self._edges)}
 
@@ -259,6 +275,14 @@ def _sampled(curve: Curve, found: HostCurves) -> float:
     return length(outside(curve.sampled, found.paused)) + curve.margin
 
 
+def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
+    """A stay with no end may have readings on their way, and only lags."""
+    stay = found.stay
+    until = sampled[-1][1] if sampled and stay.end is None else stay.finish
+    holes = outside([(stay.start, until)], united(sampled, found.paused))
+    return all(until - since <= HANDOVER for since, until in holes)
+
+
 def _is_estimate(power: Curve, found: HostCurves) -> bool:
     is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
     return bool(found.company or is_bridged)
@@ -303,12 +327,15 @@ def _imbalance(rates: Floats) -> float:
 
 def _slowdown(user: Curve) -> float | None:
     """TACC's time_imbalance, with its quirk: the earlier mean lacks one interval."""
-    if len(user.times) < 5 or user.skipped:
+    # A node samples several times between a job's exit and its epilog. The first ends the work.
+    count = int(user.times.searchsorted(user.times[-1] - _EPILOG_SECONDS)) + 1
+    if count < 5 or user.skipped:
         return None
-    rates = np.diff(user.totals) / np.diff(user.times) if user.cumulative else user.values[1:]
-    middles = (user.times[1:] + user.times[:-1]) / 2
+    times, totals = user.times[:count], user.totals[:count]
+    rates = np.diff(totals) / np.diff(times) if user.cumulative else user.values[1:count]
+    middles = (times[1:] + times[:-1]) / 2
     areas = np.append(0.0, np.cumsum((rates[1:] + rates[:-1]) / 2 * np.diff(middles)))
-    splits = np.arange(2, len(user.times) - 2)
+    splits = np.arange(2, count - 2)
     before = areas[splits - 1] / (middles[splits] - middles[0])
     after = (areas[-1] - areas[splits]) / (middles[-1] - middles[splits])
     ratios = after[before > 0] / before[before > 0]

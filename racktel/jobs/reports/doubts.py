@@ -1,15 +1,14 @@
 """How far a figure or a verdict can be trusted, in words for the command and the portal."""
 
-from racktel.jobs.catalog import METRICS
+from racktel.jobs.catalog import TOTALS
 from racktel.jobs.model import FAILURES, UNKNOWN, WELL_COVERED, YOUNG_SECONDS, Basis, Job, Verdict
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
-_OF_TOTALS = "s", "B", "kWh"
 
 
 def _percent(share: float) -> str:
-    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+    return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def caveat(job: Job, figure: str) -> str:
@@ -28,11 +27,9 @@ def short_caveat(job: Job, figure: str) -> str:
 
 
 def _falls_short(job: Job, figure: str) -> bool:
-    """A mean bears a few missing minutes. A total is too small by them."""
     if not (coverage := job.coverage.get(figure)):
         return False
-    is_total = figure in METRICS and METRICS[figure].unit in _OF_TOTALS
-    return coverage.is_partial if is_total else coverage.is_thin
+    return coverage.is_partial if figure in TOTALS else coverage.is_thin
 
 
 def without_findings(job: Job) -> tuple[str, str]:

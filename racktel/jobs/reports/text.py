@@ -26,6 +26,8 @@ def as_json(job: Job, guidance: Guidance | None = None) -> dict[str, Any]:
     document: dict[str, Any] = asdict(job) | {"verdict": job.verdict}
     del document["demand"], document["standard_findings"]
     document |= asdict(guidance) if guidance else {}
+    for coverage in document["coverage"].values():
+        del coverage["has_hole"]  # `sampled` is then under 1
     for finding in document["findings"]:
         finding["severity"] = finding["severity"].name.lower()
     return document

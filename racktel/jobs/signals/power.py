@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from racktel.jobs.signals.declaration import (
@@ -16,11 +17,13 @@ from racktel.jobs.signals.declaration import (
     peak,
     total,
 )
+from racktel.jobs.stretches import outside, united
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.curves import Curve
     from racktel.jobs.analysis.host import HostCurves
 
+_APART_SECONDS = 2.5  # two receivers sample within this long of each other
 # A temperature, and its sensor's thresholds; the first that is set counts.
 HEAT_THRESHOLDS = {
     "redfish_thermal_temperatures_reading_celsius": (
@@ -33,7 +36,11 @@ HEAT_THRESHOLDS = {
 
 def _power(host: HostCurves) -> Curve | None:
     """A BMC sees the whole node, and so is better than its parts' meters unless it saw little."""
-    whole, parts = host.get("power"), host.sum("cpu_energy", "gpu_energy")
+    whole, meters = host.get("power"), [*filter(None, map(host.get, ("cpu_energy", "gpu_energy")))]
+    if parts := host.sum(*meters):  # it lacks something wherever either of them does
+        unread = (outside(parts.extent, one.sampled) for one in meters)
+        gaps = (one for one in united(*unread) if one[1] - one[0] > _APART_SECONDS)
+        parts = replace(parts, gaps=united(parts.gaps, gaps))
     return parts if not whole or (parts and parts.span > 2 * whole.span) else whole
 
 

@@ -232,7 +232,7 @@ def _doubts(found: tally.Tally) -> Iterator[str]:
     if 0 < sums["with_energy"] < sums["jobs"]:
         yield f"Energy is known for {some('with_energy')}."
     if sums["lacks_energy"]:
-        yield f"Energy covers only a part of the run, so far, for {some('lacks_energy')}."
+        yield f"Energy covers only a part of the run for {some('lacks_energy')}."
     if sums["without_cpus"]:
         yield f"The number of CPUs is unknown for {some('without_cpus')}, which add no core hours."
     if sums["unbounded"]:

@@ -23,6 +23,7 @@ _PLAIN = tuple(field.name for field in fields(Job) if field.name not in _NOT_COL
 class _Details(NamedTuple):
     coverage: list[tuple[float, Basis, list[str]]]
     former_keys: tuple[int, ...]
+    with_holes: tuple[str, ...] = ()
 
 
 class _Notes(NamedTuple):
@@ -64,7 +65,8 @@ def _pack_details(coverages: tuple[tuple[str, Coverage], ...], former: tuple[int
     alike: dict[Coverage, list[str]] = {}
     for name, coverage in coverages:
         alike.setdefault(coverage, []).append(name)
-    return pack(([(one.sampled, one.source, names) for one, names in alike.items()], former))
+    groups = [(one.sampled, one.source, names) for one, names in alike.items()]
+    return pack((groups, former, [name for name, one in coverages if one.has_hole]))
 
 
 def job_in(row: Mapping[Any, Any]) -> Job:
@@ -75,8 +77,14 @@ def job_in(row: Mapping[Any, Any]) -> Job:
     figures = {name: row[name] for name in COLUMN_FIGURES if row[name] is not None}
     # Those of a plugin that is not installed here have no title or unit to be shown with.
     figures |= {name: value for name, value in (row["figures"] or {}).items() if name in METRICS}
-    groups, former_keys = unpack(row["details"], _Details) if row["details"] else ([], ())
-    covered = {name: Coverage(share, source) for share, source, names in groups for name in names}
+    groups, former_keys, holes = (
+        unpack(row["details"], _Details) if row["details"] else ([], (), ())
+    )
+    covered = {
+        name: Coverage(share, source, name in holes)
+        for share, source, names in groups
+        for name in names
+    }
     plain: dict[str, Any] = {name: row[name] for name in _PLAIN} | {
         name: row[name] or "" for name in ("failed_node", "application")
     }

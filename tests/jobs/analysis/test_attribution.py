@@ -90,7 +90,7 @@ def test_energy_that_has_come_in_part_is_marked_until_the_rest_comes(store):
     assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(200 * 5700)
     assert caveat(job, "energy_kwh") == "an estimate, covers 95% of the job"
     assert short_caveat(job, "energy_kwh") == " (95% seen)"
-    assert "only a part of the run, so far, for 2 of 2 jobs" in store.report().notes[0]
+    assert "only a part of the run for 2 of 2 jobs" in store.report().notes[0]
     job = stored(store, of_the_node[-5:])
     assert caveat(job, "energy_kwh") == "an estimate" and not store.report().notes
 
@@ -172,8 +172,8 @@ def test_a_meter_that_restarts_from_its_register_adds_no_energy(store):
         return {"node_rapl_package_joules_total": 300 * elapsed + (1e7 if elapsed < 600 else 5e4)}
 
     job = stored(store, job_batches(hosts=["n1"], more=more))
-    assert job.metrics["energy_kwh"] == pytest.approx(0.1)
-    assert job.coverage["energy_kwh"].sampled == 39 / 40  # that interval is only guessed
+    assert job.metrics["energy_kwh"] == pytest.approx(0.1 * 39 / 40)  # a guess could be too high
+    assert job.coverage["energy_kwh"].sampled == 39 / 40
 
 
 def test_accounting_beats_the_estimate_of_a_collector_that_was_away_at_the_end(store):

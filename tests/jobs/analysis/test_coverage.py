@@ -12,6 +12,7 @@ from racktel.jobs.model import Coverage
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import Views
 from racktel.jobs.reports import text
+from racktel.jobs.reports.doubts import caveat
 from racktel.jobs.storage import schema
 from racktel.jobs.storage.retention import forget_dropped_samples
 from racktel.jobs.store import JobStore
@@ -149,3 +150,42 @@ def test_repeats_change_nothing_after_the_dropped_samples_are_forgotten(store):
         assert not connection.execute(schema.dropped_samples.select()).all()
     stored(store, batches[500:1500])
     assert contents(store) == before
+
+
+@pytest.mark.parametrize("lost", [None, 0, 100], ids=["none", "opening", "closing"])
+@pytest.mark.parametrize("hosts", [2, 40])
+def test_a_total_that_lacks_one_nodes_edge_says_so_however_little_time_that_is(store, hosts, lost):
+    def more(elapsed):
+        read = "lustre.client.io", ("direction", "read")
+        said = {read: GIB * (elapsed > 0), "node_rapl_package_joules_total": 300 * elapsed}
+        return said if host or elapsed / 30 != lost else {}
+
+    batches = []
+    for host in range(hosts):
+        batches += reports("7", f"n{host}", range(0, 3001, 30), working(4, 4, more=more), end=3000)
+    job = stored(store, batches)
+    assert job.metrics["lustre_read_bytes"] == GIB * (hosts - (lost == 0))
+    lines = {line.split()[0]: line for line in text.description(job, {}) if line.strip()}
+    shown = lines["Read"], lines["Energy"], page(store, lambda views: views.job("7", {}))
+    for one in shown:
+        assert ("covers over 99% of the job" in one) == (lost is not None)
+    assert ("seen)" in [*text.listing([job], ["lustre_read_bytes"])][1]) == (lost is not None)
+    assert (text.as_json(job)["coverage"]["lustre_read_bytes"]["sampled"] < 1) == (lost is not None)
+    assert bool(store.report().notes) == (lost is not None)
+    assert not caveat(job, "cpu_seconds") and not caveat(job, "cpu_efficiency")
+
+
+def test_a_slow_prolog_marks_no_total(store):
+    store.add_records([record(start=-8, end=1200)])
+    job = stored(store, job_batches(hosts=["n1"]))
+    assert job.coverage["cpu_seconds"].sampled < 1 and not caveat(job, "cpu_seconds")
+
+
+def test_energy_covers_only_the_time_for_which_all_its_meters_were_read(store):
+    def more(host, elapsed):
+        gpu = {"gpu.energy": 900 * elapsed} if elapsed <= 600 else {}
+        return {"node_rapl_package_joules_total": 300 * elapsed} | gpu
+
+    job = stored(store, job_batches(hosts=["n1"], more=more))
+    assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(300 * 1200 + 900 * 600)
+    assert caveat(job, "energy_kwh") == "covers 50% of the job"

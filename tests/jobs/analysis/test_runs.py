@@ -249,3 +249,25 @@ def test_an_outage_is_a_gap_though_few_samples_came_around_it(store):
     moments = [0, 8, 428, 458, 488, 518, 535]
     job = stored(store, reports("7", "n1", moments, working(4, 4), end=535))
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(115 / 535, abs=0.001)
+
+
+@pytest.mark.parametrize("clock", [0, -6, 6])
+@pytest.mark.parametrize("wait", [3, 23])
+def test_an_id_file_that_stays_until_the_next_job_adds_nothing(store, wait, clock):
+    def more(elapsed):  # 400 W and 8 MiB/s while the job runs, then 100 W
+        busy = min(elapsed, 30)
+        said = {ENERGY: 1e6 + 300 * busy + 100 * elapsed, "infiniband.io": 2**23 * busy}
+        return said | ({("job.ended", ("reason", "id_file")): 1} if elapsed > 30 else {})
+
+    store.add_records([record(end=30)])
+    moments = [clock, clock + 28, clock + 30 + wait]
+    job = stored(store, reports("7", "n1", moments, working(0, 4, more=more), end=moments[-1]))
+    assert job.metrics["energy_kwh"] == pytest.approx(400 * 30 / 3.6e6)
+    assert job.metrics["avg_fabricbw"] == pytest.approx(8)
+
+
+def test_the_samples_between_a_jobs_exit_and_its_epilog_are_no_slowdown(store):
+    values = working(0, 4, more=lambda elapsed: {"job.cpu.time": 4 * min(elapsed, 600)})
+    moments = [*range(0, 601, 10), 600.1, 600.3, 600.5]
+    job = stored(store, reports("7", "n1", moments, values, end=600.5))
+    assert job.metrics["time_imbalance"] == pytest.approx(1, abs=0.03)
