@@ -12,13 +12,12 @@ from racktel.component.budget import BUDGET, Claim
 from racktel.component.headroom import InVain, Misfit, OverShare
 from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
-from racktel.engine.delivery.attempts import halves_by_sender
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
+from racktel.engine.delivery.halving import halves_by_sender, halves_by_size
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
-from racktel.model.split import split
 from racktel.net.compression import decompress_in_turn
 from racktel.system.turns import take_turn
 
@@ -191,7 +190,11 @@ class BrokerReceiver(Receiver[S]):
                 with Claim(self.id) as claim:
                     # Only once it is decoded can it be kept in order, or passed on in parts.
                     claim.sender, claim.may_borrow = message.author or self.id, True
-                    return await message.decode(claim)
+                    batch = await message.decode(claim)
+                    for resource, _ in batch.parts:
+                        resource.author  # noqa: B018  # it is kept: `Aside` would parse all at once
+                        await claim.turn()
+                    return batch
             except TryAgain as error:
                 if inbox.lost or isinstance(error, Misfit):
                     raise
@@ -240,7 +243,7 @@ class BrokerReceiver(Receiver[S]):
         parts, halvings, is_whole = [batch], _MOST_HALVINGS, True
         while True:
             part = parts.pop(0)
-            if refusal and halvings and (halves := _halves(part, refusal)):
+            if refusal and halvings and (halves := await _halves(part, refusal)):
                 parts[:0], halvings = halves, halvings - 1
             elif refusal:
                 self._count_refused(part, str(refusal))
@@ -274,12 +277,12 @@ class BrokerReceiver(Receiver[S]):
         self.stats.note_loss(reason, message.author)
 
 
-def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:
+async def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:
     """Empty if smaller parts would fare no better."""
     if not isinstance(refusal, Misfit | InVain) or len(batch.parts) > _MOST_CUT_SCOPES:
         return []
     if (halves := halves_by_sender(batch)) or isinstance(refusal, OverShare):
         return halves
     if batch.items > 1 and _LEAST_CUT_BYTES < rough_size(batch) <= _MOST_CUT_BYTES:
-        return split(batch, batch.size, -(-batch.items // 2))
+        return await halves_by_size(batch)
     return []

@@ -7,13 +7,13 @@ from typing import Any
 from racktel.component import Rejected
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter
+from racktel.engine.delivery.halving import halves_by_sender, halves_by_size, split_off_loop
 from racktel.engine.delivery.lane import Stored
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import Entry, MemoryQueue
 from racktel.errors import BadData, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch, Part
-from racktel.model.split import split
 
 _REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likely than the data
 # Of one batch, in search of the sender at fault or of a size that fits. While the destination
@@ -127,7 +127,9 @@ class Attempts:
         return unfinished
 
     async def _send_alone(self, entry: Entry, limits: tuple[int, int]) -> Exception | None:
-        entry.pieces = [piece for batch in entry.unsent for piece in split(batch, *limits)]
+        entry.pieces = [
+            one for batch in entry.unsent for one in await split_off_loop(batch, *limits)
+        ]
         failure, refused, why = await self._send_pieces(entry)
         if why:
             lost = entry.batch.with_parts(refused)
@@ -163,9 +165,7 @@ class Attempts:
                 halves = halves_by_sender(unsent) if halvings else []
                 if halvings and not halves and isinstance(error, TooLarge) and unsent.items > 1:
                     size_matters &= unsent.size > _SMALL_BYTES
-                    halves = (
-                        split(unsent, unsent.size, -(-unsent.items // 2)) if size_matters else []
-                    )
+                    halves = await halves_by_size(unsent) if size_matters else []
                 if halves:
                     entry.pieces[:1], halvings = halves, halvings - 1
                     continue
@@ -195,15 +195,3 @@ class Attempts:
 def source_of(entry: Entry) -> Entry:
     """The queue's own entry."""
     return entry.whole.entry if isinstance(entry, _Share) else entry
-
-
-def halves_by_sender(batch: Batch) -> list[Batch]:
-    """A tier's batch holds the data of many senders. Empty if this one does not."""
-    authors = list(dict.fromkeys(resource.author for resource, _ in batch.parts))
-    first = set(authors[: len(authors) // 2])
-    if not first:
-        return []
-    return [
-        batch.with_parts(part for part in batch.parts if (part[0].author in first) is wanted)
-        for wanted in (True, False)
-    ]

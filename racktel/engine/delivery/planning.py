@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from racktel.engine.delivery.series_cuts import SeriesCuts
 
 _MOST_PARTS = 5000  # looked at in one plan
-_MOST_PARTS_OF_ONE = 20_000  # planning a batch of more would hold the loop, so it travels alone
+_MOST_PARTS_OF_ONE = 4000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
 _CUTTING_SECONDS = 0.05  # of the loop, in one plan
 _FULL = 1 + 1e-9
