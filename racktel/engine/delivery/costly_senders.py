@@ -13,7 +13,8 @@ Names: TypeAlias = tuple[str, ...]  # a resource's host, job, service and instan
 _VERSION = 1
 _HEADER = struct.Struct("<B?")  # the version, and whether some senders are not listed
 _CHECKSUM_BYTES = 4
-_MOST_LISTED, _MOST_LISTED_AT_ONCE = 2**15, 10_000
+_MOST_LISTED = 2**15
+MOST_AT_ONCE = 10_000  # senders of one batch; with more it is costly as a whole, and none is listed
 _FORGET_SECONDS = 1  # it takes a pass over the list
 
 
@@ -41,7 +42,7 @@ class CostlySenders:
         self, senders: Collection[Names], head: int, end: int, known: Callable[[], set[int]]
     ) -> None:
         unlisted = senders
-        if len(senders) <= _MOST_LISTED_AT_ONCE:
+        if len(senders) <= MOST_AT_ONCE:
             unlisted = [one for one in senders if not self._list(_order_key(one), end)]
         if unlisted:
             if self._unlisted_until <= head:

@@ -23,7 +23,13 @@ from racktel.engine.delivery.lane import (
     unpacking,
 )
 from racktel.engine.delivery.overtaking import Overtaking
-from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt, first_request
+from racktel.engine.delivery.queue import (
+    ENTRY_OVERHEAD,
+    Entry,
+    Receipt,
+    first_request,
+    receipt_after,
+)
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.segments import probe
@@ -214,7 +220,7 @@ class DiskQueue:
                 self._stage(lane, one, note, None)
             self._stage(lane, last, note, receipts[-1])
         self._to_write.set()
-        return receipts[0] if len(receipts) == 1 else _joint(receipts)
+        return receipts[0] if len(receipts) == 1 else receipt_after(asyncio.gather(*receipts))
 
     def _stage(self, lane: Lane, batch: Batch, note: str, receipt: Receipt | None) -> None:
         pair, payload = self._acknowledged, pack(batch, note)
@@ -478,24 +484,6 @@ def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:
     if first.window and second.window:
         return heapq.merge(first.window, second.window, key=attrgetter("time_ns"))
     return first.window or second.window
-
-
-def _joint(receipts: list[Receipt]) -> Receipt:
-    joint: Receipt = asyncio.get_running_loop().create_future()
-    every = asyncio.gather(*receipts)
-
-    def answer(_: object) -> None:
-        error = every.exception()
-        if joint.done():
-            return
-        if error:
-            joint.set_exception(error)
-        else:
-            joint.set_result(None)
-
-    every.add_done_callback(answer)
-    joint.add_done_callback(lambda _: every.cancel())
-    return joint
 
 
 def _extent(batches: list[Batch]) -> Mark:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from racktel.component.senders import peer_of, source_of_polled
-from racktel.engine.delivery.costly_senders import Names
+from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
 from racktel.engine.delivery.lane import Lane, LanePair, Stored
 from racktel.engine.delivery.shares import SenderShares
 from racktel.model.batch import Batch, Chunk, Encoded
@@ -26,7 +26,6 @@ if TYPE_CHECKING:  # it loads NumPy
 _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
 _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
 _LAG_NS = 10**9  # from here on, many small batches are watched too
-_MOST_SENDERS = 10_000  # of one batch; with more it is costly as a whole
 _MOST_NAMES = 100_000
 
 
@@ -71,7 +70,7 @@ class Overtaking:
 
     def _slow_senders(self, lane: Lane, batch: Batch) -> set[Names]:
         senders = {resource.names for resource, _ in batch.parts}
-        if len(senders) > _MOST_SENDERS:
+        if len(senders) > MOST_AT_ONCE:
             return senders
         slow: set[Names] = set()
         for pair in self._pairs:

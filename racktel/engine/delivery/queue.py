@@ -65,6 +65,24 @@ def first_request(entries: Iterable[Entry], max_bytes: int, max_items: int) -> l
     return chosen
 
 
+def receipt_after(work: asyncio.Future[Any], result: Rejected | None = None) -> Receipt:
+    """It gives `result` once `work` is done, or else its error. Cancelling it cancels the work."""
+    receipt: Receipt = asyncio.get_running_loop().create_future()
+
+    def answer(_: object) -> None:
+        error = None if work.cancelled() else work.exception()
+        if receipt.done():
+            return
+        if error:
+            receipt.set_exception(error)
+        else:
+            receipt.set_result(result)
+
+    work.add_done_callback(answer)
+    receipt.add_done_callback(lambda _: work.cancel())
+    return receipt
+
+
 class MemoryQueue:
     """Holds nothing that was acknowledged: a receipt resolves only when its batch is delivered."""
 

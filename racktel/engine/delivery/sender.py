@@ -5,7 +5,6 @@ import asyncio
 import math
 import random
 import time
-from functools import partial
 from typing import Any
 
 from racktel.component import Rejected
@@ -17,7 +16,7 @@ from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.lines import SendingLine
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.planning import Planner
-from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt
+from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_after
 from racktel.engine.delivery.shares import QueueFull
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
@@ -166,15 +165,12 @@ class Sender:
         kept, lost = self.queue.divide(batch)
         count_dropped(self._stats, "queue_full", lost, describe(error))
         rejected = Rejected(lost.items, f"{error}; the other exporters have them")
-        receipt: Receipt = asyncio.get_running_loop().create_future()
         if not kept.items:
+            receipt: Receipt = asyncio.get_running_loop().create_future()
             receipt.set_result(rejected)
             return receipt
         self._awaited.set()
-        stored = self.queue.submit(self.exporter.before_queue(kept))
-        stored.add_done_callback(partial(_answer, receipt, rejected))
-        receipt.add_done_callback(lambda _: stored.cancel())
-        return receipt
+        return receipt_after(self.queue.submit(self.exporter.before_queue(kept)), rejected)
 
     def start(self) -> None:
         self.queue.open()
@@ -413,16 +409,6 @@ class Sender:
                 await self.queue.bury(Batch.join(entry.unsent), why)
                 refusal = TryAgain(f"the destination of `{self.exporter.id}` is failing", wait)
                 self._attempts.give_up(entry, "retries_exhausted", refusal)
-
-
-def _answer(receipt: Receipt, rejected: Rejected, stored: Receipt) -> None:
-    error = None if stored.cancelled() else stored.exception()
-    if receipt.done():
-        return
-    if error:
-        receipt.set_exception(error)
-    else:
-        receipt.set_result(rejected)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
