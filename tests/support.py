@@ -1,5 +1,7 @@
 """What many tests share: real processes on loopback, and reading Prometheus text."""
 
+import fcntl
+import functools
 import json
 import os
 import re
@@ -7,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.parse
 import urllib.request
@@ -37,12 +40,19 @@ def shared(*parts):
     return SHARED.joinpath(*parts)
 
 
+@functools.cache
+def _port_locks():
+    """A byte for each port, so that tests in other processes do not choose the same one."""
+    return os.open(f"{tempfile.gettempdir()}/racktel-ports-{os.getuid()}", os.O_CREAT | os.O_RDWR)
+
+
 def free_port():
     """Below the range of outgoing connections, so that none takes it before it is used."""
     while True:
         port = 10000 + int.from_bytes(os.urandom(2)) % 22000
         with socket.socket() as probe:
             try:
+                fcntl.lockf(_port_locks(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
                 probe.bind(("127.0.0.1", port))
             except OSError:
                 continue
