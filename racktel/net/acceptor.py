@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from itertools import chain
 
 from racktel.component.budget import BUDGET
 from racktel.component.stats import Stats
@@ -20,6 +21,7 @@ _BYTES_PER_CONNECTION = 2**15
 _BACKLOG = 4096
 _ACCEPTS_AT_ONCE = 16  # an evicted connection frees its descriptor a few rounds later
 _PAUSE_SECONDS = 0.1
+_FEW = 16  # connections of one peer to one listener; those past it came with a crowd
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -64,10 +66,11 @@ def descriptors_set_aside(wanted: int) -> Iterator[int]:
 class Accepted:
     """Its protocol sets `transport`, calls `enter` for each phase, and `forget` at the end."""
 
-    __slots__ = ("_acceptor", "_socket", "peer", "phase", "since", "transport")
+    __slots__ = ("_acceptor", "_socket", "came_early", "peer", "phase", "since", "transport")
 
     def __init__(self, acceptor: "Acceptor", accepted: socket.socket, peer: str) -> None:
         self.peer = peer
+        self.came_early = acceptor.held_by(peer) < _FEW
         self.phase: Phase | None = None  # None once it is forgotten
         self.since = time.monotonic()
         self.transport: asyncio.WriteTransport | None = None
@@ -193,31 +196,32 @@ class Acceptor:
             self.peers[peer] = tuple({} for _ in Phase)
         self.peers[peer][Phase.STRANGER][newcomer], newcomer.phase = None, Phase.STRANGER
         self.count += 1
-        if self._held_by(peer) > self._held_by(self._heaviest):
+        if self.held_by(peer) > self.held_by(self._heaviest):
             self._heaviest = peer
         room = _descriptors.fitting(_descriptors.room())
         if self.count > self._max_connections:
             self._evict(newcomer, f"`max_connections` ({self._max_connections:,})")
-        elif self._held_by(peer) > self._max_per_peer:
+        elif self.held_by(peer) > self._max_per_peer:
             self._evict(newcomer, f"`max_connections_per_peer` ({self._max_per_peer:,})", peer)
         elif sum(one.count for one in _descriptors.acceptors) > room:
             fullest = max(_descriptors.acceptors, key=lambda one: one.count)
             fullest._evict(newcomer, f"the {room:,} that the open-file and memory limits allow")
 
-    def _held_by(self, peer: str) -> int:
+    def held_by(self, peer: str) -> int:
         return sum(map(len, self.peers.get(peer, ())))
 
     def _evict(self, newcomer: Accepted, limit: str, peer: str = "") -> None:
         if not peer:
             if self._heaviest not in self.peers or time.monotonic() > self._weighed_at + 1:
-                self._heaviest = max(self.peers, key=self._held_by)
+                self._heaviest = max(self.peers, key=self.held_by)
                 self._weighed_at = time.monotonic()
             peer = self._heaviest
         phases = self.peers[peer]
         # A flood is all in one phase, so what is in another is likely to be somebody's work.
-        waiting = max(phases[: Phase.BUSY], key=len)
-        victim = next(iter(waiting or phases[Phase.BUSY]))
-        if not waiting and self._held_by(peer) == 1:
+        in_order = [*sorted(phases[: Phase.BUSY], key=len, reverse=True), phases[Phase.BUSY]]
+        in_crowd = (one for one in chain(*in_order) if not one.came_early)
+        victim = next(chain(in_crowd, *in_order))
+        if victim.phase is Phase.BUSY and self.held_by(peer) == 1:
             victim = newcomer
         victim.close()
         self._stats.refuse(

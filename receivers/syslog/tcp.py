@@ -87,11 +87,14 @@ class TcpListener:
         try:
             while True:
                 data = await stream.read()
-                connection.enter(Phase.BUSY)
+                if connection.phase is not Phase.STRANGER:
+                    connection.enter(Phase.BUSY)
                 await take_turn(ip, len(data) * _COST_PER_BYTE)
                 framed = list(framer.feed(data) if data else framer.finish())
                 self._unfinished += framer.held - held
                 held = framer.held
+                if framed:  # bytes that never end in a message leave it a stranger
+                    connection.enter(Phase.BUSY)
                 for first in range(0, len(framed), _MESSAGES_PER_TURN):
                     if first:
                         await take_turn(ip, len(data) * _COST_PER_BYTE)
@@ -104,7 +107,8 @@ class TcpListener:
                     return
                 if not data:
                     return
-                connection.enter(Phase.RECEIVING if held else Phase.IDLE)
+                if connection.phase is Phase.BUSY:
+                    connection.enter(Phase.RECEIVING if held else Phase.IDLE)
         finally:
             self._unfinished -= held
             connection.forget()

@@ -1,7 +1,9 @@
 """Syslog: both RFCs, both framings, both transports."""
 
 import asyncio
+import contextlib
 import random
+import resource
 import socket
 import ssl
 from datetime import UTC, datetime, timedelta, timezone
@@ -204,6 +206,51 @@ async def test_tcp_loses_nothing_while_the_pipeline_is_full(listening, ending):
         receiver.context.outlet.refusal = None
         await until(lambda: records(receiver))
     assert [record.attributes["message"] for record in records(receiver)] == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    "opening, crowd_before", [(b"<14>hello\n", 0), (b"", 40), (b"<14>unfinished", 40)]
+)
+async def test_a_crowd_at_the_same_address_does_not_close_a_working_connection(
+    listening, opening, crowd_before
+):
+    """Syslog has no acknowledgements, so a closed connection costs its sender a message."""
+    receiver = await listening(tcp=LOCAL | {"max_connections": 30})
+    with contextlib.ExitStack() as held:
+
+        async def crowd(size):
+            for _ in range(size):
+                held.enter_context(connect(receiver, "tcp")).send(opening)
+                await asyncio.sleep(0.002)
+
+        async def say(text):
+            good.send(b"<14>" + text.encode() + b"\n")
+            await until(lambda: f"<14>{text}" in [one.body for one in records(receiver)])
+
+        await crowd(crowd_before)
+        good = held.enter_context(connect(receiver, "tcp"))
+        await say("before")
+        await crowd(80)
+        await until(lambda: receiver.stats.errors["too_many_connections"] == 51 + crowd_before)
+        await say("after")
+
+
+async def test_a_crowd_that_is_being_read_gives_way_to_one_that_waits(listening, monkeypatch):
+    receiver = await listening()
+    with contextlib.ExitStack() as held:
+        good = held.enter_context(connect(receiver, "tcp"))
+        good.send(b"<14>before\n")
+        await until(lambda: records(receiver))
+        receiver.context.outlet.refusal = TryAgain("full")
+        for _ in range(29):
+            held.enter_context(connect(receiver, "tcp")).send(b"<14>busy\n")
+        await until(lambda: receiver.stats.errors["refused"] >= 29)
+        monkeypatch.setattr(resource, "getrlimit", lambda _: (45, 45))  # 30 are for connections
+        held.enter_context(connect(await listening(), "tcp"))
+        await until(lambda: receiver.stats.errors["too_many_connections"])
+        receiver.context.outlet.refusal = None
+        good.send(b"<14>after\n")
+        await until(lambda: "<14>after" in [one.body for one in records(receiver)])
 
 
 async def test_tls_with_nul_trailers(listening, tmp_path):
