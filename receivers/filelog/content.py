@@ -17,18 +17,27 @@ class LogFile:
         # Without O_NONBLOCK, a pipe put in the file's place would never open.
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if follow_link else os.O_NOFOLLOW)
         self._file = open(os.open(path, flags), "rb", buffering=0)
+        self.is_other_archive, self._is_undecided = False, unpack
+        self._unpacked: gzip.GzipFile | None = None
+        self._window = 0, b""  # gzip can only go back by starting again
         try:
             self.status = os.fstat(self._file.fileno())
             if not stat.S_ISREG(self.status.st_mode):
                 raise OSError(0, "it is not a regular file")
-            magic = os.pread(self._file.fileno(), 10, 0) if unpack else b""
+            self._decide()
         except OSError:
             self._file.close()
             raise
-        self.is_other_archive = bool(_OTHER_ARCHIVE.match(magic))
-        is_packed = magic.startswith(_GZIP_MAGIC)
-        self._unpacked = gzip.GzipFile(fileobj=self._file) if is_packed else None
-        self._window = 0, b""  # gzip can only go back by starting again
+
+    def _decide(self) -> bool:
+        """Whether its kind is known: an empty file may yet become an archive."""
+        if self._is_undecided:
+            magic = os.pread(self._file.fileno(), 10, 0)
+            self._is_undecided = magic in (b"", _GZIP_MAGIC[:1])
+            self.is_other_archive = bool(_OTHER_ARCHIVE.match(magic))
+            if magic.startswith(_GZIP_MAGIC):
+                self._unpacked = gzip.GzipFile(fileobj=self._file)
+        return not self._is_undecided
 
     @property
     def is_packed(self) -> bool:
@@ -40,6 +49,8 @@ class LogFile:
 
     def read(self, offset: int, size: int) -> bytes:
         """Raises EOFError for a gzip file that is still being written."""
+        if not self._decide():
+            return b""
         if self._unpacked is None:
             return os.pread(self._file.fileno(), size, offset)
         start, kept = self._window

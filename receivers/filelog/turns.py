@@ -69,7 +69,7 @@ class TurnReader:
         due = [t for t in tails if t.has_more or (t.has_unfinished and self._may_flush(t))]
         if len(due) < 2:
             return due
-        paths, first = {tail.path for tail in tails}, {}
+        paths, first = {tail.path for tail in tails} | self._tracker.rotated.keys(), {}
         for tail in sorted(due, key=lambda t: (-t.modified_ns, len(t.location), t.location)):
             first[family if (family := unrotated(tail.path)) in paths else tail.path] = tail
         return list(first.values())[::-1]
