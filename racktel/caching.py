@@ -5,11 +5,15 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+REPEAT_SECONDS = 5  # uses closer together than this may be the stages of one request
+ONE_REPORT_SECONDS = 90  # an SDK reports once a minute
 
 _LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
 _IDLE_SECONDS = 600
@@ -21,6 +25,7 @@ class _Entry(Generic[V]):
     value: V
     weight: int
     used_at: float
+    put_at: float
 
 
 class BoundedCache(Generic[K, V]):
@@ -28,6 +33,9 @@ class BoundedCache(Generic[K, V]):
 
     A new value also pushes out those long unused, or ended jobs would slowly fill every cache.
     It takes no lock, so only one thread at a time may use it.
+
+    When memory is short, values that served only once go first. Those that cannot be computed
+    again need a `patience`: so many seconds in which to be used again.
     """
 
     def __init__(
@@ -35,14 +43,17 @@ class BoundedCache(Generic[K, V]):
         capacity: int,
         evicted: Callable[[V], None] | None = None,
         idle_seconds: float = _IDLE_SECONDS,
+        patience: float = 0,
     ) -> None:
         self.capacity = capacity
         self.weight = 0
         self._evicted = evicted
         self._idle_seconds = idle_seconds
+        self._patience = patience
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
         self._owner: int | None = None  # the thread that puts values in
         self._share_to_keep = 1.0  # under 1, another thread has asked it to shrink
+        self._is_share_of_all = False  # or only of the values that served once
         if capacity >= _LARGE:
             with _large_lock:
                 _large.add(self)
@@ -66,7 +77,7 @@ class BoundedCache(Generic[K, V]):
         if self._share_to_keep < 1:
             self._shrink_as_asked()
         now, replaced = time.monotonic(), self._entries.pop(key, None)
-        self._entries[key] = _Entry(value, weight, now)
+        self._entries[key] = _Entry(value, weight, now, replaced.put_at if replaced else now)
         self.weight += weight - (replaced.weight if replaced else 0)
         while now - next(iter(self._entries.values())).used_at > self._idle_seconds:
             self._evict_oldest()
@@ -78,19 +89,32 @@ class BoundedCache(Generic[K, V]):
         while self.weight > weight and self._entries:
             self._evict_oldest()
 
-    def ask_to_shrink(self, share: float) -> None:
+    def ask_to_shrink(self, share: float, of_all: bool = True) -> None:
         """From any thread. Unless that one owns it, it shrinks when it is next used."""
         if self._owner is not None:
+            self._is_share_of_all |= of_all
             self._share_to_keep *= share
         if self._owner == threading.get_ident():
             self._shrink_as_asked()
 
     def _shrink_as_asked(self) -> None:
         share, self._share_to_keep = self._share_to_keep, 1.0
-        self.shrink(int(self.weight * share))
+        of_all, self._is_share_of_all = self._is_share_of_all, False
+        due = time.monotonic() - self._patience
+        unrepeated = {
+            key: entry.weight
+            for key, entry in self._entries.items()
+            if entry.used_at - entry.put_at < REPEAT_SECONDS and entry.used_at <= due
+        }
+        goal = self.weight - (self.weight if of_all else sum(unrepeated.values())) * (1 - share)
+        for key in takewhile(lambda _: self.weight > goal, unrepeated):
+            self._release(self._entries.pop(key))
+        self.shrink(int(goal) if of_all else self.weight)
 
     def _evict_oldest(self) -> None:
-        _, entry = self._entries.popitem(last=False)
+        self._release(self._entries.popitem(last=False)[1])
+
+    def _release(self, entry: _Entry[V]) -> None:
         self.weight -= entry.weight
         if self._evicted:
             self._evicted(entry.value)
@@ -102,7 +126,16 @@ _large_lock = threading.Lock()
 
 def shrink_caches(share: float) -> None:
     """Cut each large cache of the process to this share of what it holds."""
-    with _large_lock:
-        caches = list(_large)
-    for cache in caches:
+    for cache in _large_caches():
         cache.ask_to_shrink(share)
+
+
+def shrink_unrepeated(share: float) -> None:
+    """The same, of only the values that have served once. Steady senders lose nothing."""
+    for cache in _large_caches():
+        cache.ask_to_shrink(share, of_all=False)
+
+
+def _large_caches() -> list[BoundedCache[Any, Any]]:
+    with _large_lock:
+        return list(_large)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from racktel.component.deadlines import Deadline
-from racktel.component.headroom import MIB, Headroom, InVain, Misfit, OverShare
+from racktel.component.headroom import MIB, PASSING_SHARE, Headroom, InVain, Misfit, OverShare
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
 from racktel.model.batch import Batch
@@ -102,6 +102,15 @@ class Budget:
     @property
     def is_short(self) -> bool:
         return self.headroom is not None and self.headroom.used > self.headroom.soft_limit
+
+    @property
+    def is_half_full(self) -> bool:
+        return self.headroom is not None and self.headroom.is_half_full
+
+    @property
+    def room_for_passing_names(self) -> int:
+        """What one component may keep for them, once memory is half full."""
+        return int(self.pool.capacity * PASSING_SHARE)
 
     def status(self) -> dict[str, Any]:
         found = {"in_flight_bytes": self.pool.held, "in_flight_capacity": self.pool.capacity}

@@ -5,14 +5,15 @@ import time
 from collections import Counter
 from typing import Any
 
-from racktel.caching import BoundedCache, shrink_caches
-from racktel.component.known_names import KnownNames
+from racktel.caching import REPEAT_SECONDS, BoundedCache, shrink_caches, shrink_unrepeated
+from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
 
 MIB = 2**20
+PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
@@ -62,6 +63,8 @@ class Headroom:
         self._working: dict[str, int] = {}  # the same, by sender, of what may stay
         self._grown: Counter[str] = Counter()
         self._names = KnownNames()
+        self._first_heard = FirstHeard()
+        self._brought_by_new_names = 0
         self._next_relief = self._next_shrink = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
@@ -71,6 +74,10 @@ class Headroom:
     @property
     def largest_request(self) -> int:
         return (self.soft_limit - self.idle) * _GREED // (_GREED + 1)
+
+    @property
+    def is_half_full(self) -> bool:
+        return 2 * (self.used - self.idle) > self.soft_limit - self.idle
 
     def admit_own(self, cost: int) -> None:
         self._refresh(cost)
@@ -136,6 +143,19 @@ class Headroom:
     def note_served(self, sender: str) -> None:
         if (name := hash(sender)) not in self._names.known:
             self._names.meet(name, _KNOWN_SECONDS if self.used > self.soft_limit else 0)
+
+    def note_new_series(self, sender: str, cost: int) -> None:
+        """A flood of new names makes the caches forget its own earlier ones, and so stops growing.
+
+        To wait for a shortage would not do: the heap keeps much of what is freed.
+        """
+        now = time.monotonic()
+        if now - self._first_heard.note(hash(sender), now) < REPEAT_SECONDS:
+            self._brought_by_new_names += cost
+        if self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE:
+            self._brought_by_new_names = 0
+            if self.is_half_full:
+                shrink_unrepeated(0.5)
 
     def note_taken(self, sender: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from racktel.component import Component, Processor
-from racktel.component.budget import COPIES, Claim
+from racktel.component.budget import BUDGET, COPIES, Claim
 from racktel.component.senders import sender_of
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.decoding import learning_cost
@@ -27,6 +27,7 @@ from racktel.system.turns import Steps
 # Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
 _BYTES_IF_NEW, _BYTES_IF_KNOWN = 1100, 100
 _BYTES_PER_CUT_SERIES = 40
+_BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 _BYTES_PER_RECORD = 100  # what processors may add to it
 _RESOURCE_BYTES_PER_UNIT = 32
 
@@ -62,6 +63,7 @@ class Slices(NamedTuple):
     batches: list[Batch]
     growth: int = 0  # the memory that each may leave behind
     new: tuple[tuple[Workload, Resource], ...] = ()  # series that no pipeline has had yet
+    growers: tuple[tuple[str, int], ...] = ()  # the senders of those, and what each brings
 
     async def turn(self, claim: Claim) -> None:
         """Call before each stage's work on one of them."""
@@ -72,6 +74,9 @@ class Slices(NamedTuple):
     def mark_compiled(self) -> None:
         for workload, resource in self.new:
             workload.note_passed(resource)
+        if headroom := BUDGET.headroom:
+            for sender, growth in self.growers:
+                headroom.note_new_series(sender, growth + _BYTES_PER_NEW_SENDER)
 
 
 async def sliced(batch: Batch, needs: Needs, claim: Claim) -> Slices:
@@ -145,7 +150,7 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         yield
     claim.charge(uncharged, bool(new))
     batches = _grouped(batch, weighed)
-    return Slices(batches, growth.total() // len(batches), tuple(new))
+    return Slices(batches, growth.total() // len(batches), tuple(new), tuple(growth.items()))
 
 
 def _grouped(batch: Batch, weighed: list[tuple[Part, int]]) -> list[Batch]:

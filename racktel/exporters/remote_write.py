@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import re
 import time
 from bisect import bisect
@@ -207,11 +208,12 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         )
         self.folds_exponentials = not settings.native_histograms
         # Of batches that failed half way. What the store took would be out of order if sent again.
-        self._begun: BoundedCache[Part, list[_Parcel]] = BoundedCache(64 * 2**20)
+        self._begun: BoundedCache[Part, list[_Parcel]]
+        self._begun = BoundedCache(64 * 2**20, patience=math.inf)
         self._was_taken: BoundedCache[int, bool] = BoundedCache(100_000)  # each sender's last data
         self._allowance = Allowance()
         # What the store may or may not have. A sender that retries brings it as if it were new.
-        self._in_doubt: BoundedCache[int, bool] = BoundedCache(100_000)
+        self._in_doubt: BoundedCache[int, bool] = BoundedCache(100_000, patience=math.inf)
         self._read_url, can_read = _WRITE_PATH.subn("/api/v1/read", settings.endpoint.strip())
         self._read_back = ReadBack(self._read, settings.timeout / 4) if can_read else None
         self._is_victoria = False

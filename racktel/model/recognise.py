@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import zlib
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -74,7 +75,10 @@ class Recogniser:
                 if place:
                     shapes.insert(0, shapes.pop(place))
                 known, frame = found
-                self.cache.get(known)
+                # A message that comes back from a queue is no sign that its layout recurs.
+                if known.first_checksum is None or known.first_checksum != zlib.crc32(encoded):
+                    known.first_checksum = None
+                    self.cache.get(known)
                 return frame
         return None
 
@@ -157,20 +161,20 @@ class Recogniser:
             return known
         blank, row = take_apart(encoded, offsets)
         if layout.can_recur:
-            self._remember(bytes(blank), len(encoded), offsets, layout)
+            self._remember(bytes(blank), encoded, offsets, layout)
         return Frame(layout, row, encoded)
 
-    def _remember(self, blank: bytes, length: int, offsets: Indices, layout: Layout) -> None:
+    def _remember(self, blank: bytes, encoded: bytes, offsets: Indices, layout: Layout) -> None:
         from racktel.model.shapes import Shape
 
-        shapes = self._shapes.setdefault(length, [])
+        shapes = self._shapes.setdefault(len(encoded), [])
         wanted = offsets.tobytes()
         shape = next((s for s in shapes if s.offsets.tobytes() == wanted), None)
         if shape is None:
-            shape = Shape(length, offsets)
+            shape = Shape(len(encoded), offsets)
             shapes.insert(0, shape)
             del shapes[_SHAPES_PER_LENGTH:]
-        known = shape.add(blank, layout)
+        known = shape.add(blank, layout, encoded)
         self.cache.put(known, known, 2000 + 2 * len(blank) + _BYTES_PER_SERIES * layout.count)
 
     def _forget(self, known: Known) -> None:

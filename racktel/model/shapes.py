@@ -18,6 +18,7 @@ class Known:
     checksum: int
     blank: bytes
     layout: Layout
+    first_checksum: int | None  # of the message that it was learnt from, until another has come
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +30,8 @@ class Shape:
     members: dict[int, Known] = field(default_factory=dict)
     _mask: NDArray[np.uint8] | None = None
 
-    def add(self, blank: bytes, layout: Layout) -> Known:
-        known = Known(self, zlib.crc32(blank), blank, layout)
+    def add(self, blank: bytes, layout: Layout, first: bytes) -> Known:
+        known = Known(self, zlib.crc32(blank), blank, layout, zlib.crc32(first))
         self.members[known.checksum] = known
         return known
 

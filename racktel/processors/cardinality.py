@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +24,19 @@ from racktel.api import (
     setting,
 )
 from racktel.component.budget import current_claim
+from racktel.component.holdings import Author, Holdings
+from racktel.component.passing_names import PassingNames, kin_of
 from racktel.model import resource as keys
 from racktel.model.attributes import as_text
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import steadied, steady_frame
-from racktel.processors.holdings import Author, Holdings
 
 Hashes = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _OFFENDERS_KEPT, _OFFENDERS_NAMED = 100, 3
 _LONGEST_NAME = 80
+_BYTES_PER_RESOURCE, _BYTES_PER_SERIES = 1500, 24
 
 
 class CardinalitySettings(Settings):
@@ -62,6 +65,7 @@ class _Identities:
         self.names: Hashes = np.array([hash(one.metric.name) for one in series], np.int64)
         self.ended: Mask = np.array([one.ended for one in series], np.bool_)
         self.has_markers = bool(self.ended.any())
+        self.kin = kin_of(layout)
 
 
 class _Admitted:
@@ -118,6 +122,7 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         self._admitted: dict[int, _Admitted] = {}  # by the resource's hash
         self._by_author: dict[Author, dict[int, _Admitted]] = {}
         self._holdings = Holdings()
+        self._passing: PassingNames[_Admitted] = PassingNames()
         self._per_metric: Counter[int] = Counter()
         # Dropped points, by metric and source.
         self._offenders: Counter[tuple[str, str]] = Counter()
@@ -133,14 +138,15 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         for resource, chunk in batch.parts:
             frame = steady_frame(whole := steadied(chunk))
             identities = self._identities(frame.layout)
-            admitted = None if identities.has_markers else self._admitted.get(hash(resource))
-            if admitted and admitted.touch_if_all_known(identities.ids, now):
-                parts.append((resource, whole))
-                continue
+            if admitted := self._admitted.get(hash(resource)):
+                self._passing.hear(admitted, now)
+                if not identities.has_markers and admitted.touch_if_all_known(identities.ids, now):
+                    parts.append((resource, whole))
+                    continue
             host, part = resource.author
             is_own = is_polled and not part
             author = None if is_own else (host or peer_of(batch.origin), part)
-            keep = self._admit(resource, author, identities, now)
+            keep = self._admit(resource, author, identities, batch.origin, now)
             if keep.any():
                 parts.append((resource, subset_with_rests(whole, keep)))
             # A marker for a series that never got through ends nothing.
@@ -148,6 +154,8 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             if refused:
                 dropped[sender_of(resource, batch.origin)] += len(refused)
                 self._blame(resource, frame, refused)
+        for passing, _ in self._passing.over_memory(now):
+            self._release_all(passing)
         if dropped:
             report = self._report()
             for sender, count in dropped.items():
@@ -158,7 +166,12 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         return batch.with_parts(parts)
 
     def _admit(
-        self, resource: Resource, author: Author | None, identities: _Identities, now: float
+        self,
+        resource: Resource,
+        author: Author | None,
+        identities: _Identities,
+        origin: Mapping[str, str],
+        now: float,
     ) -> Mask:
         key = hash(resource)
         admitted = self._admitted.get(key) or _Admitted(key, author)
@@ -169,8 +182,12 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             self._release(admitted, gone)
         if not keep.all() and len(new := np.flatnonzero(~keep & ~identities.ended)):
             new = new[np.sort(np.unique(identities.ids[new], return_index=True)[1])]
-            new = self._fitting(identities, new, self._room(admitted, len(new)))
+            new = self._fitting(identities, new, self._room(admitted, len(new), now))
             if len(new):
+                if admitted.author and key not in self._admitted:
+                    self._passing.add(admitted, key, identities.kin, origin, now)
+                    self._passing.grow(admitted, 0, _BYTES_PER_RESOURCE)
+                self._passing.grow(admitted, len(new), _BYTES_PER_SERIES * len(new))
                 admitted.add(identities.ids[new], identities.names[new], now)
                 self._admitted[key] = admitted
                 self.series += len(new)
@@ -180,12 +197,18 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
                 keep |= np.isin(identities.ids, identities.ids[new])
         return keep
 
-    def _room(self, admitted: _Admitted, wanted: int) -> int:
+    def _room(self, admitted: _Admitted, wanted: int, now: float) -> int:
         """How many more series a resource may have, once greedier senders have given way."""
         settings = self.settings
         if settings.max_series_per_resource:
             wanted = min(wanted, settings.max_series_per_resource - len(admitted.ids))
-        if admitted.key not in self._admitted and len(self._admitted) >= settings.max_resources:
+        while self.series + wanted > settings.max_series or self._has_no_place(admitted):
+            # Out of places for resources, it is they that count and not their series.
+            share_of = 0 if self._has_no_place(admitted) else settings.max_series
+            if not (passing := self._passing.over_places(share_of, now)):
+                break
+            self._release_all(passing[0])
+        if self._has_no_place(admitted):
             donor = self._holdings.donor(admitted.author, 0)
             if not donor or (admitted.author and len(self._by_author[donor[0]]) < 2):
                 return 0
@@ -195,6 +218,10 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
                 return free
             self._take_back(donor[0], min(donor[1], wanted - free))
         return wanted
+
+    def _has_no_place(self, admitted: _Admitted) -> bool:
+        is_full = len(self._admitted) >= self.settings.max_resources
+        return is_full and admitted.key not in self._admitted
 
     def _take_back(self, author: Author, most: int) -> None:
         """From its newest resource, the series that have been silent longest."""
@@ -217,18 +244,23 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
                 fitting.append(index)
         return np.array(fitting, np.intp)
 
+    def _release_all(self, admitted: _Admitted) -> None:
+        self._release(admitted, np.ones(len(admitted.ids), np.bool_))
+
     def _release(self, admitted: _Admitted, gone: Mask) -> None:
-        self.series -= int(gone.sum())
+        self.series -= (count := int(gone.sum()))
+        self._passing.grow(admitted, -count, -_BYTES_PER_SERIES * count)
         for name in admitted.names[gone].tolist() if self.settings.max_series_per_metric else ():
             self._per_metric[name] -= 1
             if not self._per_metric[name]:
                 del self._per_metric[name]
         admitted.ids, admitted.names = admitted.ids[~gone], admitted.names[~gone]
         admitted.seen = admitted.seen[~gone]
-        if admitted.author and gone.any():
-            self._holdings.add(admitted.author, -int(gone.sum()))
+        if admitted.author and count:
+            self._holdings.add(admitted.author, -count)
         was_last = not len(admitted.ids) and self._admitted.pop(admitted.key, None) is not None
         if was_last and admitted.author:
+            self._passing.remove(admitted)
             del self._by_author[admitted.author][admitted.key]
             if not self._by_author[admitted.author]:
                 del self._by_author[admitted.author]

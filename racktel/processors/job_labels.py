@@ -88,7 +88,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         super().__init__(settings, context)
         self._subjects: BoundedCache[Resource, _Subject] = BoundedCache(_CACHE_BYTES)
         # By short host name, then by (host, cluster, job).
-        self._runs: BoundedCache[str, dict[tuple[str, str, str], _Run]] = BoundedCache(_MAX_HOSTS)
+        self._runs: BoundedCache[str, dict[tuple[str, str, str], _Run]]
+        self._runs = BoundedCache(_MAX_HOSTS, patience=math.inf)
         self._local: presence.KnowsLocalJobs | None = None
 
     def validate(self) -> None:

@@ -7,8 +7,10 @@ from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import costly_senders, lane, overtaking
+from racktel.api import frame_of
+from racktel.engine.delivery import costly_senders, lane, lines, overtaking, shares
 from racktel.engine.delivery.inspection import find_queues
+from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
 from racktel.model.batch import Batch
 from racktel.model.points import points
@@ -23,6 +25,7 @@ def in_small(monkeypatch):
     """A window holds about two costly batches, and the others are read back from the disk."""
     monkeypatch.setattr(overtaking, "_COSTLY_WORK", 100)
     monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 0)
+    monkeypatch.setattr(shares, "_SETTLED_SECONDS", 0)
     monkeypatch.setattr(lane, "WINDOW_BYTES", 8000)
     monkeypatch.setattr(lane, "_MOVING_WINDOW_BYTES", 8000)
 
@@ -224,6 +227,32 @@ async def test_a_new_sender_is_not_costly_for_a_new_flooder_at_its_address(tmp_p
         await router.deliver(tick("greedy", 0, MANY), 60)
         await router.deliver(tick("good", 0, [0]), 60)
         await until(lambda: to.got["good", 0] == [0])
+
+
+async def test_a_new_job_passes_invented_names_at_its_address(tmp_path, monkeypatch):
+    def decoded(host, scope):
+        batch = tick(host, 0, range(40), scope)
+        return batch.with_parts((resource, frame_of(chunk)) for resource, chunk in batch.parts)
+
+    monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        await router.deliver(Batch.join([decoded(f"invented-{n}", "a") for n in range(9)]), 60)
+        await router.deliver(decoded("good", "b"), 60)
+        await until(lambda: to.got["good", 0] == [0])
+        assert not to.got["invented-8", 0]
+
+
+@pytest.mark.parametrize("any_size_seconds", [0, 5])
+def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(any_size_seconds):
+    """The destination gets through 100 kB of costly data a second."""
+    turns, entry = lines.CostlyTurns(), Entry(tick("greedy", 0, MANY), None)
+    assert turns.most_bytes > 2**40
+    for _ in range(10):
+        turns.note_taken([], False, any_size_seconds)
+        sent = [entry] * int(turns.most_bytes // entry.batch.size)
+        turns.note_taken(sent, True, any_size_seconds + len(sent) * entry.batch.size / 100_000)
+    assert 50_000 < turns.most_bytes < 125_000
 
 
 async def test_a_scraped_target_passes_a_costly_one(tmp_path, monkeypatch):

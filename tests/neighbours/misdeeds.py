@@ -78,6 +78,19 @@ def explode(tier, host, size):
     return [tier.post("/v1/metrics", body) for body in bodies]
 
 
+def invent_hosts(tier, host, size):
+    """Kept until they expire, these would take more than a tier's memory."""
+    bodies = (otlp.many_series(f"{host}.{n}", 2000, f"{n}.") for n in range(int(150 * size)))
+    return [tier.post("/v1/metrics", body) for body in bodies]
+
+
+def invent_services(tier, host, size):
+    def body(turn):
+        return b"".join(otlp.many_series(host, 5, service_name=f"{turn}.{n}") for n in range(100))
+
+    return [tier.post("/v1/metrics", body(turn)) for turn in range(int(200 * size))]
+
+
 def _flood(send, tier, host, size):
     signal, body = otlp.COSTLY["large logs"](host, size)
     with ThreadPoolExecutor(24) as senders:
@@ -126,6 +139,8 @@ EVERYWHERE = {
     "repeat": repeat,
     "mistime": mistime,
     "explode": explode,
+    "invent: hosts": invent_hosts,
+    "invent: services": invent_services,
     **{f"http: {shape}": partial(_over_http, shape) for shape in otlp.COSTLY},
     **{f"grpc: {shape}": partial(_over_grpc, shape) for shape in otlp.COSTLY},
     **{f"json: {shape}": partial(_as_json, shape) for shape in otlp.COSTLY_JSON},

@@ -29,6 +29,7 @@ from tests.support import eventually, fetch, free_port, program, racktel
 MUST_BE_EMPTY = "missing", "late", "good_refused", "good_blamed", "bad_unnamed", "over_the_limit"
 _LIMIT_MIB = 400
 _PAUSE_SECONDS = 0.25
+_REPORTS_PER_JOB = 40
 
 
 class Trial:
@@ -178,6 +179,9 @@ class Trial:
             "good-http": lambda *n: node.post("/v1/metrics", metrics(*n, job_id=4711)),
             "good-grpc": lambda *n: node.export("metrics", metrics(*n), channel=channel),
             "good-lines": lambda *n: node.post("/write", lines(*n), port="influx"),
+            "good-new-jobs": lambda host, n: node.post(
+                "/v1/metrics", metrics(host, n, job_id=5000 + n // _REPORTS_PER_JOB)
+            ),
             "good-direct": lambda *n: cluster.post("/v1/metrics", metrics(*n)),
             "good-json": lambda *n: node.post("/v1/logs", as_json(*n), "application/json"),
             "good-spans": lambda *n: node.post("/v1/traces", spans(*n)),

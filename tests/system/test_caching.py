@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from racktel import caching
 from racktel.caching import BoundedCache
+from racktel.model.recognise import Recogniser
+from tests.otlp_data import gauge, metrics, point
 
 
 def test_the_least_recently_used_goes_first():
@@ -37,3 +39,38 @@ def test_only_the_thread_that_fills_a_cache_shrinks_it():
         assert len(cache) == 4
         assert worker.submit(cache.get, 3).result() == 3
     assert evicted_by == [owner, owner]
+
+
+def test_what_served_once_goes_first_unless_it_may_yet_be_needed(monkeypatch):
+    now = 0
+    monkeypatch.setattr(caching.time, "monotonic", lambda: now)
+    derived, totals = caches = BoundedCache(10_000), BoundedCache(10_000, patience=90)
+    for cache in caches:
+        now = 0
+        cache.put("steady", 1)
+        now = 10
+        cache.put("steady", 2)
+        for key in range(7):
+            cache.put(key, key)
+            cache.get(key)  # by the next stage of the same request
+    caching.shrink_caches(0.5)
+    assert (len(derived), derived.get("steady")) == (4, 2)
+    caching.shrink_unrepeated(0)
+    assert (len(derived), len(totals)) == (1, 4)
+    now = 100
+    caching.shrink_unrepeated(0)
+    assert (len(derived), len(totals)) == (1, 0)
+
+
+def test_a_layout_has_not_recurred_because_a_queue_gave_its_message_back(monkeypatch):
+    def scope(name, at):
+        return bytes(metrics(gauge(name, point(1, at))).parts[0][1].encode())
+
+    recogniser, now = Recogniser(), 0
+    monkeypatch.setattr(caching.time, "monotonic", lambda: now)
+    for now in 0, 10:
+        recogniser.decode(scope("queued", 1))
+        recogniser.decode(scope("steady", 1 + now))
+    caching.shrink_unrepeated(0)
+    assert recogniser.recognise(scope("steady", 20))
+    assert not recogniser.recognise(scope("queued", 1))

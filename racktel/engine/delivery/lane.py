@@ -8,7 +8,7 @@ from functools import reduce
 from operator import attrgetter
 from typing import NamedTuple
 
-from racktel.component.budget import current_claim
+from racktel.component.budget import BUDGET, current_claim
 from racktel.component.stats import Stats
 from racktel.engine.delivery.costly_senders import CostlySenders
 from racktel.engine.delivery.holdings import (
@@ -228,6 +228,8 @@ class Lane:
 
     def _has_room(self) -> bool:
         """A busy tier fills the window in a moment, and what it reads back it decodes again."""
+        if self.is_costly and BUDGET.is_half_full:  # new series' layouts take many times their size
+            return not self.window
         is_moving = time.monotonic() < self._moving_until
         return self.window_memory < (_MOVING_WINDOW_BYTES if is_moving else WINDOW_BYTES)
 

@@ -17,6 +17,7 @@ _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _MOST_SUSPECTS = 8
 # Under a rate limit only retries are taken, so now and then one must leave nobody out.
 _MOST_PASSINGS = 2
+_TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 
 
 class SendingLine:
@@ -60,3 +61,27 @@ class SendingLine:
             for resource, chunk in entry.unsent_parts:
                 items[resource.author] += chunk.items
         self.suspects += (one for one, _ in items.most_common(1) if one not in self.suspects)
+
+
+class CostlyTurns:
+    """With one consumer, ordinary data waits for each costly request, so those are kept short."""
+
+    def __init__(self) -> None:
+        self._bytes: float = _FIRST_TURN_BYTES
+        self._ordinary_seconds, self._ordinary_at = 0.0, -math.inf
+
+    @property
+    def most_bytes(self) -> float:
+        """No limit while no ordinary data flows."""
+        return self._bytes if time.monotonic() < self._ordinary_at + _COMPANY_SECONDS else math.inf
+
+    def note_taken(self, sent: list[Entry], is_costly: bool, seconds: float) -> None:
+        if not is_costly:  # the measure of a destination that is slow whatever the size
+            self._ordinary_seconds, self._ordinary_at = seconds, time.monotonic()
+            return
+        size = sum(entry.batch.size for entry in sent)
+        turns = (seconds - self._ordinary_seconds) / _TURN_SECONDS
+        if turns > 1:
+            self._bytes = max(min(size, self._bytes) / turns, _LEAST_MERGED_BYTES)
+        elif turns < 0.5:
+            self._bytes = max(self._bytes, 2 * size)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
 from racktel.engine.delivery.lane import Lane, LanePair, Stored
@@ -34,6 +35,7 @@ class Overtaking:
         self._pairs = pairs
         self._shares = shares
         self._work: Counter[int] = Counter()
+        self._earlier_work: dict[int, int] = {}
         self._period_ends = 0.0
         self._layouts: WeakSet[Layout] = WeakSet()
 
@@ -78,7 +80,8 @@ class Overtaking:
                 slow.update(pair.senders.waiting(senders, pair.costly.head.offset))
         # Our own readings have no peer, and are never costly.
         if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
-            slow |= self._costly(self._work_by_sender(batch, slow), peer)
+            kins = {resource.names: _kin(chunk) for resource, chunk in reversed(batch.parts)}
+            slow |= self._costly(self._work_by_sender(batch, slow), kins, peer)
         return slow
 
     def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
@@ -94,24 +97,41 @@ class Overtaking:
         return work
 
     def _has_recurred(self, chunk: Chunk) -> bool:
-        if (frame := chunk.steady if isinstance(chunk, Encoded) else chunk) is None:
+        if (layout := _layout(chunk)) is None:
             return False
-        has_recurred = frame.layout in self._layouts
-        self._layouts.add(frame.layout)
+        has_recurred = layout in self._layouts
+        self._layouts.add(layout)
         return has_recurred
 
-    def _costly(self, work: Counter[Names], peer: str) -> set[Names]:
-        """Names are free to invent, so a peer's new ones also count together as one sender."""
+    def _costly(self, work: Counter[Names], kins: dict[Names, str], peer: str) -> set[Names]:
+        """Names are free to invent, so a peer's new ones also count together as one sender.
+
+        First come those that report the same thing, which spares the other newcomers.
+        """
         if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_NAMES:
+            self._earlier_work = self._work if now < self._period_ends + _PERIOD_SECONDS else {}
             self._work, self._period_ends = Counter(), now + _PERIOD_SECONDS
-        for names, amount in work.items():
-            self._work[hash(names[:3])] += amount
-        costly = {names for names in work if self._work[hash(names[:3])] > _COSTLY_WORK}
-        new = {
-            names for names in work.keys() - costly if not self._shares.is_known(author_of(names))
-        }
-        self._work[hash(peer)] += sum(work[names] for names in new)
-        return costly | new if self._work[hash(peer)] > _COSTLY_WORK else costly
+        costly = self._over(work, {names: hash(names[:3]) for names in work})
+        new = {one for one in work.keys() - costly if not self._shares.is_settled(author_of(one))}
+        by_kin = {names: hash((peer, kins[names])) for names in new}
+        costly |= self._over(work, by_kin)
+        # No name keeps them in the costly line, so each period would begin with a free share.
+        costly |= {one for one in new if self._earlier_work.get(by_kin[one], 0) > _COSTLY_WORK}
+        return costly | self._over(work, dict.fromkeys(new - costly, hash(peer)))
+
+    def _over(self, work: Counter[Names], accounts: dict[Names, int]) -> set[Names]:
+        for names, account in accounts.items():
+            self._work[account] += work[names]
+        return {names for names, account in accounts.items() if self._work[account] > _COSTLY_WORK}
+
+
+def _layout(chunk: Chunk) -> "Layout | None":
+    frame = chunk.steady if isinstance(chunk, Encoded) else chunk
+    return None if frame is None else frame.layout
+
+
+def _kin(chunk: Chunk) -> str:
+    return "" if (layout := _layout(chunk)) is None else kin_of(layout)
 
 
 def _may_be_costly(batch: Batch) -> bool:

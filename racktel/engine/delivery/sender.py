@@ -13,7 +13,7 @@ from racktel.engine.delivery.attempts import Attempts, source_of
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
-from racktel.engine.delivery.lines import SendingLine
+from racktel.engine.delivery.lines import CostlyTurns, SendingLine
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.planning import Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_after
@@ -70,6 +70,7 @@ class Sender:
             SendingLine(self._settings),
             SendingLine(self._settings),
         )
+        self._costly_turns = CostlyTurns()
         self._retry_at = self._failed_at = 0.0
         self._max_items = 0
         self._item_limits: dict[str, int] = {}
@@ -249,7 +250,8 @@ class Sender:
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
                 ordinary = [] if entries[0].is_costly else entries
-                most_bytes = int(min(self._max_bytes * scale, self._costly.timely_bytes))
+                turn = self._costly_turns.most_bytes if self._consumers == 1 else math.inf
+                most_bytes = int(min(self._max_bytes * scale, self._costly.timely_bytes, turn))
                 entries = self._in_turn(ordinary, queue.oldest_costly(most_bytes, most_items))
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
@@ -371,6 +373,7 @@ class Sender:
             if is_costly:
                 self._costly.backoff.reset()
             self._round_trip = time.monotonic() - began
+            self._costly_turns.note_taken(entries, is_costly, self._round_trip)
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:

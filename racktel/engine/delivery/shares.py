@@ -4,6 +4,7 @@ What was acknowledged cannot be taken back, so room has to be kept for senders t
 each may hold only so many times what is still free. Nothing is counted in a nearly empty queue.
 """
 
+import time
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
@@ -23,7 +24,7 @@ NEARLY_EMPTY = WHOLE // 16
 # Alone, these get 75, 83, 92 and 95% of a queue. Each group has room beyond its largest member.
 _TIMES_FREE = {Level.SENDER: 3, Level.NEWCOMERS: 5, Level.HOST: 12, Level.PEER: 19}
 _TIMES_FREE_ON_RETURN = 7  # for a newcomer that comes back under its name
-_RETURN_SECONDS, _KNOWN_SECONDS = 0.5, 60
+_RETURN_SECONDS, _SETTLED_SECONDS, _KNOWN_SECONDS = 0.5, 2, 60
 _BLAMED_FROM = WHOLE // 8  # whoever is refused with less has merely met a full queue
 _POLLED_SHARES = {Level.SENDER: 0.6, Level.PEER: 0.7, Level.FOREIGN: 0.8}
 _MOST_PARTS = 256  # of a larger batch, this many are a sample by size
@@ -59,13 +60,15 @@ class SenderShares:
 
     def take(self, batch: Batch, is_counted: bool) -> Owners:
         """Call for each batch that is queued."""
-        for resource, _ in batch.parts[:_MOST_PARTS]:
-            if (name := hash(resource.author)) not in self._names.known:
+        for name in {hash(resource.author) for resource, _ in batch.parts[:_MOST_PARTS]}:
+            if name not in self._names.known:
                 self._names.meet(name, _KNOWN_SECONDS if is_counted else 0)
         return self.owners([batch]) if is_counted else NOBODY
 
-    def is_known(self, author: Author) -> bool:
-        return hash(author) in self._names.known
+    def is_settled(self, author: Author) -> bool:
+        """Known, and not just by a burst of requests under one invented name."""
+        first_heard = self._names.known.get(hash(author))
+        return first_heard is not None and time.monotonic() - first_heard >= _SETTLED_SECONDS
 
     def known(self) -> set[int]:
         """The hashes of the authors."""

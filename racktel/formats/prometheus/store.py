@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
+from racktel.component.passing_names import PassingNames, kin_of
 from racktel.component.senders import peer_of, sender_of
 from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels
@@ -34,6 +35,7 @@ from racktel.system.turns import Steps, finish
 # Labels can be of any length, so a limit on series alone would not bound memory or a scrape.
 _TEXT_PER_SERIES = 1024
 _LEAST_TEXT = 64 * 2**20
+_BYTES_PER_TABLE, _BYTES_PER_ROW = 6000, 120  # beside their text
 _TABLES_PER_STEP = 200
 _CLOCK_SLACK_NS = 10**9
 _COLUMNS: dict[str, Any] = {
@@ -51,6 +53,7 @@ class _Table:
     """The series that share one set of resource labels."""
 
     def __init__(self, labels: Labels, author: Author, with_exemplars: bool) -> None:
+        self.labels = labels
         self.author = author
         self.deltas = SeenDeltas()
         # Of the last data that was not the newest: its time, when it came, and the newest time.
@@ -138,6 +141,7 @@ class _Arrival(NamedTuple):
 
     author: Author
     sender: str
+    origin: Mapping[str, str]
     now: float
     refused: list[Rejected]
 
@@ -161,9 +165,10 @@ class SeriesStore:
         self._info: BoundedCache[Labels, Layout] = BoundedCache(128 * 2**20)
         self._tables: dict[Labels, _Table] = {}
         self._owned: dict[Author, dict[Labels, None]] = {}  # oldest first
+        self._passing: PassingNames[_Table] = PassingNames()
         self._expositions: dict[bool, Exposition] = {}  # by whether it is OpenMetrics
         self._changes = 0
-        self._expired_at = 0.0
+        self._expired_at = self._rendered_at = 0.0
         self._births = 0
 
     @property
@@ -178,8 +183,12 @@ class SeriesStore:
         for resource, chunk in batch.parts:
             host, part = resource.author
             author = host or peer_of(batch.origin), part
-            arrival = _Arrival(author, sender_of(resource, batch.origin), now, refused)
+            arrival = _Arrival(
+                author, sender_of(resource, batch.origin), batch.origin, now, refused
+            )
             self._update(resource, steadied(chunk), arrival)
+        for table, why in self._passing.over_memory(now):
+            self._give_up(table, why)
         return Rejected(sum(r.items for r in refused), refused[-1].message) if refused else None
 
     def _update(self, resource: Resource, chunk: Frame | Varying, arrival: _Arrival) -> None:
@@ -212,10 +221,14 @@ class SeriesStore:
             table = self._tables.get(labels)
             if table is None:
                 table = _Table(labels, arrival.author, self._with_exemplars)
+                self._passing.add(table, hash(labels), kin_of(layout), arrival.origin, arrival.now)
+            self._passing.hear(table, arrival.now)
             rows = table.rows.get(lines)
             usable: Any = slice(None)
             if rows is None:
-                rows = self._place(labels, table, lines, arrival, lost)
+                rows = self._place(table, lines, arrival, lost)
+                if not len(table):
+                    self._passing.remove(table)
                 if rows.min() < 0:
                     usable = rows >= 0
                 else:
@@ -269,12 +282,7 @@ class SeriesStore:
         return late
 
     def _place(
-        self,
-        labels: Labels,
-        table: _Table,
-        lines: SampleLines,
-        arrival: _Arrival,
-        lost: Counter[tuple[str, str]],
+        self, table: _Table, lines: SampleLines, arrival: _Arrival, lost: Counter[tuple[str, str]]
     ) -> Indices:
         rows = table.find(lines)
         new = np.flatnonzero((rows < 0) & ~lines.ended)
@@ -288,42 +296,57 @@ class SeriesStore:
                 why = f"{held}, and its fair share of `max_series` has no room for more of {what}"
                 lost["max_series", why] += len(np.unique(lines.series[new]))
                 return rows
+        self._passing.grow(table, 0, 0 if len(table) else _BYTES_PER_TABLE)
         table.insert(lines, new, self._births)
-        self._tables[labels] = table
-        self._owned.setdefault(author, {})[labels] = None
+        self._tables[table.labels] = table
+        self._owned.setdefault(author, {})[table.labels] = None
         self._births += len(new)
-        self._account(author, len(new), size)
+        self._account(table, len(new), size)
         return table.find(lines)
 
-    def _account(self, author: Author, series: int, text_bytes: int) -> None:
-        self._series.add(author, series)
-        self._text.add(author, text_bytes)
+    def _account(self, table: _Table, series: int, text_bytes: int) -> None:
+        self._series.add(table.author, series)
+        self._text.add(table.author, text_bytes)
+        self._passing.grow(table, series, _BYTES_PER_ROW * series + text_bytes)
         self._expositions = {}
         self._changes += 1
 
     def _make_room(self, shares: Shares, author: Author, wanted: int, now: float) -> bool:
         """Those who hold more lose their newest series, and are refused when they send them."""
+        while shares.lacking(wanted) and (
+            passing := self._passing.over_places(self._series.capacity, now)
+        ):
+            self._give_up(*passing)
         for donor, spare in shares.donors(author, wanted, now) if shares.lacking(wanted) else ():
             goal = shares.used - min(spare, shares.lacking(wanted) + shares.capacity // 100)
             before = self._series.held_by(donor)
             while shares.used > goal and donor in self._owned:
-                labels = next(reversed(self._owned[donor]))
-                table = self._tables[labels]
+                table = self._tables[next(reversed(self._owned[donor]))]
                 heads = table.columns["head"]
                 whole = len(table) if shares is self._series else table.text_size(heads)
-                self._keep(labels, table, table.oldest(1 - (shares.used - goal) / whole))
+                self._keep(table, table.oldest(1 - (shares.used - goal) / whole))
             what = f"{'/'.join(filter(None, donor))} held {before:,} series, more than its share"
             self._stats.error("max_series", f"{what} of `max_series`; its newest made way")
             if not shares.lacking(wanted):
                 break
         return not shares.lacking(wanted)
 
-    def _keep(self, labels: Labels, table: _Table, wanted: NDArray[np.bool_]) -> None:
+    def _give_up(self, table: _Table, why: str) -> None:
+        """Before it expires. What a scrape has had is no loss."""
+        if unseen := int((table.columns["seen"] > self._rendered_at).sum()):
+            sender, why = "/".join(filter(None, table.author)), f"not kept until a scrape: {why}"
+            self._stats.drop("passing_name", Signal.METRICS, unseen, why, sender)
+        else:
+            self._stats.error("passing_name", f"series end early: {why}")
+        self._keep(table, np.zeros(len(table), np.bool_))
+
+    def _keep(self, table: _Table, wanted: NDArray[np.bool_]) -> None:
         gone = table.columns["head"][~wanted]
-        self._account(table.author, -len(gone), -table.text_size(gone))
+        self._account(table, -len(gone), -table.text_size(gone))
         table.keep(wanted)
         if not len(table):
-            del self._tables[labels], self._owned[table.author][labels]
+            self._passing.remove(table)
+            del self._tables[table.labels], self._owned[table.author][table.labels]
             if not self._owned[table.author]:
                 del self._owned[table.author]
 
@@ -332,7 +355,7 @@ class SeriesStore:
         for number, labels in enumerate(list(self._tables)):
             if (table := self._tables.get(labels)) is not None:
                 if not (alive := table.columns["seen"] > now - self._expiry).all():
-                    self._keep(labels, table, alive)
+                    self._keep(table, alive)
                     yield
             if not number % _TABLES_PER_STEP:
                 yield
@@ -346,6 +369,7 @@ class SeriesStore:
     ) -> Steps[Callable[[], Iterator[bytes]]]:
         """`open_metrics` is for a store with `exemplars`."""
         yield from self.expire(now)
+        self._rendered_at = now
         ending = [b"# EOF\n"] if open_metrics else []
         if not (tables := self._tables.values()):
             return lambda: iter(ending)

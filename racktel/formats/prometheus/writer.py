@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.caching import BoundedCache
+from racktel.caching import ONE_REPORT_SECONDS, BoundedCache
 from racktel.formats.labels import Labeller
 from racktel.formats.prometheus import write_format
 from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
@@ -79,8 +79,11 @@ class Writer:
         self._plans = PerLayout(lambda _: BoundedCache(16))
         self._targets: BoundedCache[Resource, EncodedLabels] = BoundedCache(128 * 2**20)
         self._kept: BoundedCache[Hashable, Any]
-        self._kept = BoundedCache(128 * 2**20, idle_seconds=_TOTALS_IDLE_SECONDS)
-        self._seen: BoundedCache[Hashable, SeenDeltas] = BoundedCache(64 * 2**20)
+        self._kept = BoundedCache(
+            128 * 2**20, idle_seconds=_TOTALS_IDLE_SECONDS, patience=ONE_REPORT_SECONDS
+        )
+        self._seen: BoundedCache[Hashable, SeenDeltas]
+        self._seen = BoundedCache(64 * 2**20, patience=ONE_REPORT_SECONDS)
         self._history = SampleHistory()
         self._info_sent: BoundedCache[Hashable, int] = BoundedCache(64 * 2**20)
 

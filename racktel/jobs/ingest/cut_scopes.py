@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from racktel.caching import BoundedCache
+from racktel.caching import REPEAT_SECONDS, BoundedCache
 from racktel.jobs.ingest.live import Extractor
 from racktel.model.batch import Batch, Part
 from racktel.model.layout import Frame, Layout
@@ -37,7 +37,8 @@ class Rejoiner:
         self._extractor, self._too_large = extractor, too_large
         self._layouts: BoundedCache[tuple[Layout, ...], tuple[Layout, Indices]]
         self._layouts = BoundedCache(_CACHED_SERIES)
-        self._recent: BoundedCache[_Key, _Pieces] = BoundedCache(_CACHED_SERIES)
+        self._recent: BoundedCache[_Key, _Pieces]
+        self._recent = BoundedCache(_CACHED_SERIES, patience=REPEAT_SECONDS)
 
     def rejoined(self, batch: Batch) -> Iterator[list[Part]]:
         """The parts to read, a short step of work at a time."""

@@ -43,6 +43,14 @@ class Holdings:
         if not within.counts:
             del self._within[host]
 
+    def of_host(self, host: str) -> int:
+        return self._hosts.counts.get(host, 0)
+
+    def largest(self) -> Author | None:
+        """The largest part of the largest host."""
+        host, most = self._hosts.largest()
+        return (host, self._within[host].largest()[0]) if most else None
+
     def donor(self, author: Author | None, promised: int) -> tuple[Author, int] | None:
         """Who must give up places to `author`, and how many at most. None outranks everybody.
 
