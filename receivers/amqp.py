@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from aio_pika.abc import AbstractIncomingMessage
 
-from racktel.api import BadData, Batch, Context, setting
+from racktel.api import BadData, Batch, Context, Signal, setting
 from racktel.brokers import amqp
-from racktel.brokers.aside import Message
-from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes, unpacked
+from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
+from racktel.brokers.reading import plain_pieces, senders_of_otlp, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
+from racktel.brokers.unsettled import Glance, Message
 from racktel.component.budget import Claim
 from racktel.model.decoding import decoding
 
@@ -67,15 +68,19 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             if inbox.lost:
                 return
             waiting += len(message.body)
-            # TACC's samples are decoded against earlier ones, which only this replica has seen.
-            is_ours = message.type in _SIGNALS
+            signal = _SIGNALS.get(message.type or "")
+            reader = partial(senders_of_otlp, signal) if signal else self._senders_of_tacc
+            glance = partial(reader, message.body, settings.max_message_bytes)
             work = partial(self._decode, message), partial(settle, message)
             inbox.put(
                 Message(
                     f"in `{settings.queue}`",
                     len(message.body),
                     *work,
-                    can_return=is_ours,
+                    glance,
+                    # TACC's samples are decoded against earlier ones, which only we have seen.
+                    can_return=signal is not None,
+                    needs_earlier=signal is None,
                     author=message.user_id or "",
                 )
             )
@@ -96,6 +101,10 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             finally:
                 await amqp.close(connection)
 
+    def _senders_of_tacc(self, body: bytes, limit: int) -> Glance:
+        host = self._tacc.host_of(next(plain_pieces(body, limit), b""))
+        yield Signal.METRICS, (host, "tacc")
+
     async def _decode(self, message: AbstractIncomingMessage, claim: Claim) -> Batch:
         body = await unpacked(message.body, self.settings.max_message_bytes, claim)
         kind = message.type or ""
@@ -103,4 +112,4 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             return await claim.run(decoding(_SIGNALS[kind], body, {}, claim.charge))
         if kind.startswith("otlp."):
             raise BadData(f"its type `{kind[:40]}` is unknown; is it from a newer racktel?")
-        return self._tacc.decode(body)
+        return await claim.run(self._tacc.decoding(body, claim.charge))

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Literal
@@ -9,10 +10,11 @@ from typing import Literal
 from paho.mqtt.client import MQTTMessage
 
 from racktel.api import Batch, Context, Duration, Signal, setting
-from racktel.brokers.aside import Message
-from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes, unpacked
+from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
+from racktel.brokers.reading import senders_of_lines, senders_of_otlp, unpacked
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
+from racktel.brokers.unsettled import Message
 from racktel.component.budget import Claim
 from racktel.formats.influx.parser import LineConverter
 from racktel.formats.influx.reading import read_lines
@@ -20,6 +22,7 @@ from racktel.model.decoding import decoding
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
 _MESSAGE_OVERHEAD = 1000
+_SIGNALS = {signal_suffix(signal): signal for signal in Signal}
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
 
 
@@ -73,14 +76,20 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
 
         def arrive(message: MQTTMessage) -> None:
             nonlocal unpaced
-            source = f"on `{message.topic[:200]}`"
+            topic = message.topic
+            source = f"on `{topic[:200]}`"
             if not message.qos and unpaced > min(MAX_UNPACED_BYTES, most_waiting_bytes()):
                 self.stats.error("overflow", f"dropped a QoS 0 message {source}: too many wait")
-                self.stats.note_loss("overflow", message.topic)
+                self.stats.note_loss("overflow", topic)
                 return
             unpaced += weight(message)
-            work = partial(self._decode, message), partial(settle, message)
-            inbox.put(Message(source, len(message.payload), *work, author=message.topic))
+            signal, body = _signal_of(topic), bytes(message.payload)
+            # Messages are decoded in any order, so lines without a time get that of their arrival.
+            decode = partial(self._decode, signal, topic, body, time.time_ns())
+            reader = partial(senders_of_otlp, signal) if signal else senders_of_lines
+            glance = partial(reader, body, settings.max_message_bytes)
+            work = decode, partial(settle, message), glance
+            inbox.put(Message(source, len(body), *work, author=topic))
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
@@ -95,16 +104,24 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
             if unpaced:
                 self.stats.error("overflow", f"dropped about {unpaced:,} bytes of QoS 0 messages")
 
-    async def _decode(self, message: MQTTMessage, claim: Claim) -> Batch:
-        body = await unpacked(bytes(message.payload), self.settings.max_message_bytes, claim)
-        for signal in Signal:
-            if message.topic.endswith(signal_suffix(signal)):
-                return await claim.run(decoding(signal, body, {}, claim.charge))
+    async def _decode(
+        self, signal: Signal | None, topic: str, packed: bytes, arrived_ns: int, claim: Claim
+    ) -> Batch:
+        body = await unpacked(packed, self.settings.max_message_bytes, claim)
+        if signal:
+            return await claim.run(decoding(signal, body, {}, claim.charge))
         precision = self.settings.precision.replace("auto", "")
-        batch, _, errors, strings = await read_lines(self._converter, body, precision, {}, claim)
+        batch, _, errors, strings = await read_lines(
+            self._converter, body, precision, {}, claim, arrived_ns
+        )
         if errors:
-            detail = f"on `{message.topic[:200]}`, {errors[0]}"
+            detail = f"on `{topic[:200]}`, {errors[0]}"
             self.stats.drop("malformed", Signal.METRICS, len(errors), detail, claim.sender)
         if strings:
             self.stats.drop("string_field", Signal.METRICS, strings, "text cannot be a metric")
         return batch
+
+
+def _signal_of(topic: str) -> Signal | None:
+    """None for line protocol."""
+    return _SIGNALS.get(topic[topic.rfind("/v1/") :])

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from itertools import count
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.component.budget import BUDGET, Claim
@@ -17,16 +18,17 @@ from racktel.engine.delivery.exporter import RetrySettings
 from racktel.engine.delivery.halving import halves_by_sender, halves_by_size
 from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch
-from racktel.model.signal import Signal
-from racktel.net.compression import decompress_in_turn
 from racktel.system.turns import take_turn
 
-from .aside import Aside, Message, rough_size
 from .settings import ConsumerSettings
+from .unsettled import Message, Unsettled, rough_size
 
 S = TypeVar("S", bound=ConsumerSettings)
+_Send: TypeAlias = Callable[[Batch], Awaitable[BadData | Misfit | None]]
 
-_JOINED_BYTES = 2**20  # messages are passed on together until they reach this
+_BRIEF_SECONDS, _BRIEF_BYTES = 0.05, 2 * 2**20  # what decoding a message in the line may take
+_ROUND_SECONDS = 0.1
+_STRETCH_SECONDS, _REST_SECONDS = 0.02, 0.002
 _MOST_WAITING_BYTES = 256 * 2**20
 # In search of parts that fit. A message far over what a tier sends is cut only between senders.
 _MOST_HALVINGS, _LEAST_CUT_BYTES, _MOST_CUT_BYTES = 128, 2**14, 8 * 2**20
@@ -34,14 +36,6 @@ _MOST_CUT_SCOPES = 10_000  # cutting more would hold the loop
 _PARTING_SECONDS = 2
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
 _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10))
-_MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
-
-
-async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
-    if len(body) > limit:
-        raise TooLarge(f"it is larger than `max_message_bytes`, {limit:,}")
-    encoding = next((name for magic, name in _MAGIC.items() if body.startswith(magic)), "")
-    return await decompress_in_turn(encoding, body, limit, claim)
 
 
 def most_waiting_bytes() -> int:
@@ -54,32 +48,53 @@ class Inbox:
 
     def __init__(self, window: int) -> None:
         self.window = window  # how many the broker sends before any is settled
-        self._arrivals = count()
         self.messages: deque[Message] = deque()
         self.lost = ""
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def put(self, message: Message) -> None:
-        message.arrived = next(self._arrivals)
         self.messages.append(message)
-        self._changed.set()
+        self.changed.set()
 
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason
-        self._changed.set()
+        self.changed.set()
 
-    async def wait(self) -> None:
-        while not (self.messages or self.lost):
-            self._changed.clear()
-            await self._changed.wait()
 
-    def check(self) -> None:
-        if self.lost:
-            raise TryAgain(self.lost)
+class _NotBrief(Exception):
+    pass
+
+
+class _BriefClaim(Claim):
+    """For work that all publishers wait for. Raises _NotBrief once it turns out to be more."""
+
+    def charge(self, size: int, has_new_series: bool = False) -> None:
+        if self.cost + size > _BRIEF_BYTES:
+            raise _NotBrief
+        super().charge(size, has_new_series)
+
+    async def turn(self) -> None:
+        if time.monotonic() > self.began + _BRIEF_SECONDS:
+            raise _NotBrief
+
+
+class _Pace:
+    """The line rests, but takes no turns: it would wait for every step of the work beside it."""
+
+    def __init__(self) -> None:
+        self._until = time.monotonic() + _STRETCH_SECONDS
+
+    async def rest(self) -> None:
+        if time.monotonic() > self._until:
+            await asyncio.sleep(_REST_SECONDS)
+            self._until = time.monotonic() + _STRETCH_SECONDS
 
 
 class BrokerReceiver(Receiver[S]):
-    """Keeps a connection, and passes each sender's messages on in order."""
+    """Keeps a connection, and passes each sender's messages on in order.
+
+    Messages pass one line only to learn their senders. All long work is done beside it.
+    """
 
     give_back_after = 10.0  # seconds
 
@@ -87,21 +102,25 @@ class BrokerReceiver(Receiver[S]):
         super().__init__(settings, context)
         self.connected = False
         self._task: asyncio.Task[None] | None = None
-        self._in_line, self._in_aside = asyncio.Lock(), asyncio.Lock()  # held for messages in hand
+        self._is_idle, self._is_stopping = asyncio.Event(), False
+        self._is_idle.set()
+        self._last_taken = 0.0
 
     def session(self, inbox: Inbox) -> contextlib.AbstractAsyncContextManager[Any]:
         """Connected, and filling `inbox`. What is unsettled at its end goes back to the broker."""
         raise NotImplementedError
 
     async def start(self) -> None:
+        self._is_stopping = False
         self._task = asyncio.create_task(self._keep_connected())
 
     async def stop(self) -> None:
         if self._task is None:
             return
+        self._is_stopping = True
         with contextlib.suppress(TimeoutError):  # or the messages in hand would come twice
-            async with asyncio.timeout(_PARTING_SECONDS), self._in_line, self._in_aside:
-                pass
+            async with asyncio.timeout(_PARTING_SECONDS):
+                await self._is_idle.wait()
         self._task.cancel()
         await asyncio.wait([self._task])
 
@@ -126,118 +145,152 @@ class BrokerReceiver(Receiver[S]):
             await asyncio.sleep(backoff.next_wait())
 
     async def _consume(self, inbox: Inbox) -> None:
-        aside = Aside(inbox.window // 2, most_waiting_bytes() // 2)
-        tasks = [
-            asyncio.create_task(work(inbox, aside)) for work in (self._work_line, self._work_aside)
-        ]
+        unsettled = Unsettled(inbox.window, most_waiting_bytes() // 2)
+        pass_on = partial(self._pass_on, inbox=inbox, unsettled=unsettled)
+        work: set[asyncio.Task[None]] = set()
         try:
-            await asyncio.gather(*tasks)
+            # Work in hand outlasts a loss, or a message that takes long might never be finished.
+            while work or not inbox.lost:
+                await inbox.changed.wait()
+                inbox.changed.clear()
+                self._is_idle.clear()
+                if not (inbox.lost or self._is_stopping):
+                    await self._take_in(inbox, unsettled)
+                    if groups := unsettled.take_groups():
+                        new = [asyncio.create_task(pass_on(group)) for group in groups]
+                        work.update(new)
+                        # Meanwhile more arrive to be joined, and these can be settled in order.
+                        await asyncio.wait(new, timeout=_ROUND_SECONDS)
+                work = {task for task in work if not task.done()}
+                for message in unsettled.take_finished():
+                    await message.settle(bool(message.was_taken))
+                    inbox.changed.set()
+                if not work:
+                    self._is_idle.set()
+            raise TryAgain(inbox.lost)
         finally:
-            for task in tasks:
+            self._is_idle.set()
+            for task in work:
                 task.cancel()
 
-    async def _work_line(self, inbox: Inbox, aside: Aside) -> None:
-        while True:
-            await aside.wait_for_room()
-            await inbox.wait()
-            inbox.check()
-            async with self._in_line:
-                await self._pass_on(inbox.messages, inbox, aside)
-            aside.note_line_is_past()
+    async def _take_in(self, inbox: Inbox, unsettled: Unsettled) -> None:
+        ends, pace = time.monotonic() + _ROUND_SECONDS, _Pace()
+        while inbox.messages and not unsettled.is_full:
+            if time.monotonic() > ends:
+                inbox.changed.set()
+                return
+            message = inbox.messages.popleft()
+            if message.needs_earlier:
+                await self._glance(message, pace)
+            if unsettled.may_decode(message):
+                with contextlib.suppress(_NotBrief, TryAgain):
+                    await self._decode_once(message, _BriefClaim(self.id))
+            if message.batch is None and message.was_taken is None:
+                await self._glance(message, pace)
+            unsettled.add(message)
+            await pace.rest()
 
-    async def _work_aside(self, inbox: Inbox, aside: Aside) -> None:
-        while True:
-            message = await aside.next_due()
-            inbox.check()
-            async with self._in_aside:
-                if message:
-                    await self._pass_on(deque([message]), inbox, aside)
-                    aside.release(message)
-                while hopeless := aside.take_hopeless():
-                    await self._stop_waiting(*hopeless, inbox)
-                    aside.release(hopeless[0])
+    async def _glance(self, message: Message, pace: _Pace) -> None:
+        try:
+            for found in message.glance():
+                if found:
+                    message.senders.add(found)
+                await pace.rest()
+        except Exception:  # decoding will judge it
+            self.log.debug("failed", exc_info=True)
 
-    async def _pass_on(self, line: deque[Message], inbox: Inbox, aside: Aside) -> None:
-        """The first of them, as many as are worth joining."""
-        taken: list[Message] = []
-        size = 0
-        while line and size < _JOINED_BYTES and len(taken) < self.settings.prefetch:
-            message = line.popleft()
+    async def _decode_once(self, message: Message, claim: Claim) -> None:
+        try:
+            with claim:
+                # Only once it is decoded can it be passed on in parts.
+                claim.sender, claim.may_borrow = message.author or self.id, True
+                await claim.run(message.learning(await message.decode(claim)))
+        except (ImportError, MemoryError, TryAgain, _NotBrief):
+            raise  # no fault of the message
+        except Exception as error:  # it would only come back and block the rest
+            self._drop_unreadable(message, error)
+
+    async def _decode_in_time(self, message: Message, peer: str, inbox: Inbox) -> Misfit | None:
+        """Returns a refusal that is this message's own, and waits out any other."""
+        while True:
             try:
-                message.batch = message.batch or await self._decoded(message, inbox)
+                await self._decode_once(message, Claim(peer))
+                return None
             except Misfit as error:
-                self._set_aside(message, error, aside)
-            except (ImportError, MemoryError, TryAgain):
-                raise  # no fault of the message, so the broker keeps it
-            except Exception as error:  # it would only come back and block the rest
-                self._count_unreadable(message, error)
-                taken.append(message)
-            else:
-                size += message.decoded_size
-                taken.append(message)
-        can_return = all(message.can_return for message in taken)
-        outcomes = {message: False for message in taken if not message.batch}
-        for signal in Signal:
-            if own := [one for one in taken if one.batch and one.batch.signal is signal]:
-                outcomes |= await self._deliver(own, can_return, inbox, aside)
-        for message in taken:
-            if message in outcomes:
-                await message.settle(outcomes[message])
-
-    async def _decoded(self, message: Message, inbox: Inbox) -> Batch:
-        while True:
-            try:
-                with Claim(self.id) as claim:
-                    # Only once it is decoded can it be kept in order, or passed on in parts.
-                    claim.sender, claim.may_borrow = message.author or self.id, True
-                    batch = await message.decode(claim)
-                    for resource, _ in batch.parts:
-                        resource.author  # noqa: B018  # it is kept: `Aside` would parse all at once
-                        await claim.turn()
-                    return batch
+                return error.with_traceback(None)
             except TryAgain as error:
-                if inbox.lost or isinstance(error, Misfit):
+                if inbox.lost:
                     raise
                 self.stats.error("held", f"messages stay with the broker: {error}")
-                await asyncio.sleep(1)
+            await asyncio.sleep(1)
 
-    async def _deliver(
-        self, messages: list[Message], can_return: bool, inbox: Inbox, aside: Aside
-    ) -> dict[Message, bool]:
-        """Whether each was taken. Those that are set aside are left out."""
-        if not (messages := [one for one in messages if not aside.add_unless_free(one)]):
-            return {}
-        joined = Batch.join([one.batch for one in messages if one.batch])
-        if (refusal := await self._send(joined, can_return, inbox)) is None:
-            return dict.fromkeys(messages, True)
-        if len(messages) > 1:
-            outcomes: dict[Message, bool] = {}
-            for message in messages:
-                outcomes |= await self._deliver([message], can_return, inbox, aside)
-            return outcomes
-        if isinstance(refusal, BadData | OverShare):
-            return {messages[0]: await self._send_in_parts(joined, refusal, can_return, inbox)}
-        self._set_aside(messages[0], refusal, aside)
-        return {}
+    async def _pass_on(self, group: list[Message], inbox: Inbox, unsettled: Unsettled) -> None:
+        """Those that it does not finish wait for another try."""
+        first = group[0]
+        peer = f"{self.id} {next(iter(first.senders), '')}"  # peers take turns on the loop
+        send = partial(self._send, peer, all(one.can_return for one in group), inbox)
+        try:
+            refusal: BadData | Misfit | None = None
+            if first.batch is None:
+                refusal = await self._decode_in_time(first, peer, inbox)
+            if first.batch:
+                refusal = await send(Batch.join([one.batch for one in group if one.batch]))
+            if refusal and len(group) == 1:
+                await self._after_refusal(first, refusal, send, inbox, unsettled)
+            elif first.batch and not refusal:
+                for message in group:
+                    message.was_taken = True
+            for message in group:
+                message.goes_alone = True  # if it is not finished
+                message.is_in_hand = False
+        except Exception as error:  # they stay in hand, so nothing overtakes them
+            if not isinstance(error, RacktelError):
+                self.log.debug("failed", exc_info=True)
+            inbox.lose(describe(error))
+        inbox.changed.set()
 
-    async def _send(self, batch: Batch, can_return: bool, inbox: Inbox) -> BadData | Misfit | None:
-        """Returns a refusal for which to wait here would hold up all other publishers."""
+    async def _after_refusal(
+        self,
+        message: Message,
+        refusal: BadData | Misfit,
+        send: _Send,
+        inbox: Inbox,
+        unsettled: Unsettled,
+    ) -> None:
+        if isinstance(refusal, Misfit) and not (message.batch and isinstance(refusal, OverShare)):
+            if not unsettled.is_hopeless(message, refusal):
+                detail = f"a message {message.source} stays with the broker: {refusal}"
+                self.stats.error("held", detail)
+                unsettled.put_off(message, inbox.changed.set)
+                return
+            refusal = InVain(str(refusal))
+        if message.batch:
+            message.was_taken = await self._send_in_parts(message.batch, refusal, send)
+        else:
+            self._drop_unreadable(message, refusal)
+
+    async def _send(
+        self, peer: str, can_return: bool, inbox: Inbox, batch: Batch
+    ) -> BadData | Misfit | None:
+        """Returns a refusal that is this batch's own, and waits out any other."""
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
-                with Claim(self.id):
+                with Claim(peer):
                     await self.context.outlet.deliver(batch, self.settings.ack_timeout)
+                self._last_taken = time.monotonic()
                 return None
             except (BadData, Misfit) as error:
                 return error.with_traceback(None)  # or it would keep the work in memory
             except TryAgain as error:
-                if can_return and (inbox.lost or time.monotonic() - began > self.give_back_after):
+                is_stuck = time.monotonic() - max(began, self._last_taken) > self.give_back_after
+                if can_return and (inbox.lost or is_stuck):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
 
     async def _send_in_parts(
-        self, batch: Batch, refusal: BadData | Misfit | None, can_return: bool, inbox: Inbox
+        self, batch: Batch, refusal: BadData | Misfit | None, send: _Send
     ) -> bool:
         """As a tier does after a 413, which no publisher gets. Returns whether all were taken."""
         parts, halvings, is_whole = [batch], _MOST_HALVINGS, True
@@ -251,30 +304,18 @@ class BrokerReceiver(Receiver[S]):
             if not parts:
                 return is_whole
             await take_turn()
-            refusal = await self._send(parts[0], can_return, inbox)
-
-    def _set_aside(self, message: Message, why: Misfit, aside: Aside) -> None:
-        self.stats.error("held", f"a message {message.source} stays with the broker: {why}")
-        aside.add(message, why)
-
-    async def _stop_waiting(self, message: Message, why: str, inbox: Inbox) -> None:
-        if batch := message.batch:
-            await message.settle(
-                await self._send_in_parts(batch, InVain(why), message.can_return, inbox)
-            )
-        else:
-            self._count_unreadable(message, TooLarge(why))
-            await message.settle(False)
+            refusal = await send(parts[0])
 
     def _count_refused(self, batch: Batch, why: str) -> None:
         self.stats.drop("rejected", batch.signal, batch.items, why, sender_of(batch.parts[0][0]))
 
-    def _count_unreadable(self, message: Message, error: Exception) -> None:
+    def _drop_unreadable(self, message: Message, error: Exception) -> None:
         reason = "too_large" if isinstance(error, TooLarge) else "malformed"
         detail = f"dropped a message {message.source}: {describe(error)}"
         self.stats.error(reason, detail)
         self.stats.losses.refused(message.author or self.id, reason, detail)
         self.stats.note_loss(reason, message.author)
+        message.was_taken = False
 
 
 async def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:

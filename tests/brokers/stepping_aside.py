@@ -2,10 +2,12 @@
 
 import asyncio
 
-from racktel.component.headroom import Misfit
+from racktel.component.headroom import InVain, Misfit
 from racktel.testing import Recorder
 from tests.brokers.servers import started, texts, until
 from tests.otlp_data import log_texts, logs
+
+_NOT_BRIEF_BYTES = 2**20
 
 
 class Short(Recorder):
@@ -58,6 +60,61 @@ async def others_pass_one_that_takes_long(receiving, exporting, settings):
         await until(lambda: texts(receiver) == ["good"], receiver)
         Slow.may_end.set()
         await until(lambda: texts(receiver) == ["good", *["long"] * 30_000, "after it"], receiver)
+
+
+def hold_decoding(receiver, is_held):
+    """Decoding such a batch does not end until the event is set."""
+    decode, may_end = receiver._decode, asyncio.Event()
+
+    async def held(*given):
+        if is_held(batch := await decode(*given)):
+            await may_end.wait()
+        return batch
+
+    receiver._decode = held
+    return may_end
+
+
+def _names(receiver):
+    return [text.rstrip(".") for text in texts(receiver)]
+
+
+async def others_pass_many_that_take_long_to_decode(receiving, exporting, settings):
+    """They fill most of what the broker sends at once, and another's is as large as they are."""
+    async with started(receiving, settings) as receiver, started(exporting, settings) as exporter:
+        may_end = hold_decoding(receiver, lambda batch: log_texts(batch)[0].startswith("slow"))
+        bad = [f"{'quick' if number % 4 else 'slow'} {number}" for number in range(24)]
+        good = ["large", *(f"good {number}" for number in range(40))]
+        for host, text in [("a", text) for text in bad] + [("b", text) for text in good]:
+            is_large = text.startswith(("slow", "large"))
+            await exporter.send(_of(host, text + "." * _NOT_BRIEF_BYTES * is_large))
+        await until(lambda: _names(receiver) == good, receiver)
+        may_end.set()
+        await until(lambda: _names(receiver) == good + bad, receiver)
+        assert not receiver.stats.errors
+
+
+async def others_pass_one_that_is_taken_in_parts(receiving, exporting, settings):
+    class Narrow(Recorder):
+        may_end = asyncio.Event()
+
+        async def deliver(self, batch, timeout):
+            if batch.size > 50_000:
+                raise InVain("only smaller requests fit")
+            if batch.size > 5000:
+                await self.may_end.wait()
+            self.offer(batch)
+
+    async with started(receiving, settings) as receiver, started(exporting, settings) as exporter:
+        receiver.context.outlet, parts = Narrow(), [f"part {number}" for number in range(8)]
+        await exporter.send(
+            logs(*(one + "." * 20_000 for one in parts), resource={"host.name": "a"})
+        )
+        for batch in _of("a", "after it"), _of("b", "good"):
+            await exporter.send(batch)
+        await until(lambda: texts(receiver) == ["good"], receiver)
+        Narrow.may_end.set()
+        await until(lambda: _names(receiver) == ["good", *parts, "after it"], receiver)
 
 
 async def a_flood_loses_only_its_own(receiving, exporting, settings, will_last):

@@ -187,6 +187,44 @@ async def test_a_message_that_waits_or_takes_long_holds_up_only_its_sender(broke
 async def test_too_many_that_wait_are_dropped_only_if_series_hold_the_memory(
     broker, monkeypatch, will_last
 ):
-    monkeypatch.setattr("racktel.brokers.aside._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("racktel.brokers.unsettled._PATIENCE_SECONDS", 0)
     settings = broker.settings(queue=f"flood-{will_last}")
     await stepping_aside.a_flood_loses_only_its_own(AmqpReceiver, AmqpExporter, settings, will_last)
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        stepping_aside.others_pass_many_that_take_long_to_decode,
+        stepping_aside.others_pass_one_that_is_taken_in_parts,
+    ],
+)
+async def test_no_long_work_is_done_in_the_line(broker, scene):
+    await scene(AmqpReceiver, AmqpExporter, broker.settings(queue=scene.__name__))
+
+
+async def test_a_daemons_samples_wait_for_its_large_message_and_the_schema_in_it(broker):
+    def seen():
+        batches = receiver.context.outlet.batches
+        found = ((p.resource["host.name"], p.time_ns // 10**9) for b in batches for p in points(b))
+        return list(dict.fromkeys(found))
+
+    header = "$tacc_stats 2.3.5\n$hostname {}\n!cpu user,E,U=cs nice,E,U=cs system,E,U=cs{}\n"
+    bodies = [
+        header.format("c1", " idle,E,U=cs") + f"#{'.' * 2**20}\n1700000001 42 c1\ncpu 0 1 0 5 1\n",
+        "\n1700000002 42 c1\ncpu 0 9 0 7 2\n",
+        header.format("c2", "") + "\n1700000003 42 c2\ncpu 0 1 0 5\n",
+    ]
+    async with started(AmqpReceiver, broker.settings(queue="tacc-order")) as receiver:
+        may_end = stepping_aside.hold_decoding(
+            receiver, lambda batch: next(iter(points(batch))).time_ns == 1700000001 * 10**9
+        )
+        async with channel_of(broker) as channel:
+            for body in bodies:
+                await channel.default_exchange.publish(
+                    aio_pika.Message(body.encode()), "tacc-order"
+                )
+        await until(lambda: seen() == [("c2", 1700000003)], receiver)
+        may_end.set()
+        await until(lambda: seen()[1:] == [("c1", 1700000001), ("c1", 1700000002)], receiver)
+    assert not receiver.stats.errors

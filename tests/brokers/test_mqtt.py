@@ -252,6 +252,33 @@ async def test_a_message_that_waits_or_takes_long_holds_up_only_its_sender(broke
 async def test_too_many_that_wait_are_dropped_only_if_series_hold_the_memory(
     broker, monkeypatch, will_last
 ):
-    monkeypatch.setattr("racktel.brokers.aside._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("racktel.brokers.unsettled._PATIENCE_SECONDS", 0)
     settings = broker.settings()
     await stepping_aside.a_flood_loses_only_its_own(MqttReceiver, MqttExporter, settings, will_last)
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        stepping_aside.others_pass_many_that_take_long_to_decode,
+        stepping_aside.others_pass_one_that_is_taken_in_parts,
+    ],
+)
+async def test_no_long_work_is_done_in_the_line(broker, scene):
+    await scene(MqttReceiver, MqttExporter, broker.settings())
+
+
+async def test_a_hosts_lines_keep_their_order_and_times_while_others_pass(broker):
+    def seen():
+        batches = receiver.context.outlet.batches
+        return [one for batch in batches for one in points(batch) if one.metric.name == "turn_v"]
+
+    large = "".join(f"m,host=a,id={number} v=1\n" for number in range(10_000))
+    bodies = f"{large}turn,host=a v=1", "turn,host=a v=2", "turn,host=b v=3", "turn v=4"
+    async with started(MqttReceiver, broker.settings()) as receiver:
+        may_end = stepping_aside.hold_decoding(receiver, lambda batch: batch.items > 1)
+        await asyncio.to_thread(send_raw, broker, *(("racktel/lines", one) for one in bodies))
+        await until(lambda: {one.value for one in seen()} == {3, 4}, receiver)
+        may_end.set()
+        await until(lambda: [one.value for one in seen()[2:]] == [1, 2], receiver)
+    assert seen()[2].time_ns < seen()[3].time_ns

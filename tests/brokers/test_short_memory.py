@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from racktel.brokers import aside
-from racktel.brokers.intake import unpacked
+from racktel.brokers import unsettled
+from racktel.brokers.reading import senders_of_otlp, unpacked
 from racktel.component import headroom
 from racktel.component.budget import COPIES, current_claim
 from racktel.component.headroom import MIB
@@ -40,15 +40,17 @@ async def _received(batches, **settings):
     async with started(Fed, settings) as receiver:
         receiver.context.outlet = Charging()
         for body in map(Batch.encode, batches):
-            receiver.inbox.put(aside.Message("", len(body), partial(_decode, body), settle))
+            glance = partial(senders_of_otlp, Signal.LOGS, body, 20 * MIB)
+            message = unsettled.Message("", len(body), partial(_decode, body), settle, glance)
+            receiver.inbox.put(message)
         await until(lambda: len(settled) == len(batches), receiver)
     return texts(receiver), settled, [one["sender"] for one in receiver.stats.losses.worst(9)]
 
 
 @pytest.mark.parametrize("prefetch", [1, 32])
 async def test_a_bystanders_backlog_is_taken_in_parts_and_in_order(memory, monkeypatch, prefetch):  # noqa: F811
-    monkeypatch.setattr(aside, "_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(aside, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(unsettled, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(unsettled, "_PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05 if prefetch > 1 else 60)
     send("greedy", 220, memory)
     memory[0] = 425 * MIB  # as far as new series take it

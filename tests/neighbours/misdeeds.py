@@ -51,10 +51,14 @@ def _by_broker(shape, broker, tier, host, size):
         (own,) = (one for one in tier.get("/status")["components"] if one["id"] == broker)
         return own["errors"].get("malformed", 0)
 
-    for _ in range(2):  # once the second is counted, all before the first is done or set aside
-        before = malformed()
-        tier.publish(broker, signal, b"\xff")
-        eventually(lambda before=before: time.sleep(0.2) or malformed() > before, 300)
+    def in_flight():
+        return tier.get("/status")["memory"]["in_flight_bytes"]
+
+    before = malformed()
+    tier.publish(broker, signal, b"\xff")  # once it is counted, all before it have been fetched
+    eventually(lambda: time.sleep(0.2) or malformed() > before, 300)
+    for _ in range(3):  # and now they are done, or wait for memory
+        eventually(lambda: time.sleep(0.1) or in_flight() < otlp.MIB, 300)
     return []
 
 

@@ -27,12 +27,18 @@ class LinesRead(NamedTuple):
 
 
 async def read_lines(
-    converter: LineConverter, body: bytes, precision: str, origin: Mapping[str, str], claim: Claim
+    converter: LineConverter,
+    body: bytes,
+    precision: str,
+    origin: Mapping[str, str],
+    claim: Claim,
+    arrived_ns: int = 0,
 ) -> LinesRead:
+    """Lines without a time get `arrived_ns`, or else the present."""
     breaks, commas = body.count(b"\n"), body.count(b",")
     pairs = min(breaks + commas, 2 * MAX_FIELDS)
     claim.charge(_BYTES_PER_LINE * min(breaks, MAX_LINES) + _BYTES_PER_PAIR * pairs)
-    arguments = body, precision, time.time_ns()
+    arguments = body, precision, arrived_ns or time.time_ns()
     if breaks + commas <= _MOST_ON_THE_LOOP and len(body) < _MOST_BYTES_ON_THE_LOOP:
         await claim.turn()
         lines, errors = parse_lines(*arguments)

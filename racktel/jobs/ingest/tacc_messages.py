@@ -1,7 +1,7 @@
 """The messages of TACC Stats daemons, as metrics that the job store understands."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
 import numpy as np
@@ -23,6 +23,7 @@ from racktel.model.resource import Resource
 from racktel.model.series import Metric, Scope, Series
 from racktel.model.signal import Signal
 from racktel.system.paths import state_directory
+from racktel.system.turns import Steps, finish
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_POINTS = 200_000  # from one message
@@ -36,6 +37,8 @@ _OF_THE_JOB = {
     SHARED: Series.number(Metric.gauge("job.info"), (("shared", "true"),), True),
 }
 _RECORD = re.compile(r"^[0-9][0-9.]* \S+ (\S+)", re.MULTILINE)
+_HOST = re.compile(r"^(?:\$hostname|[0-9][0-9.]* \S+) (\S+)", re.MULTILINE | re.IGNORECASE)
+_BYTES_PER_PART, _PARTS_PER_CHARGE = 1000, 256
 
 
 class TaccMessages:
@@ -54,6 +57,16 @@ class TaccMessages:
 
     def decode(self, body: bytes) -> Batch:
         """Raises BadData, naming the first bad line."""
+        return finish(self.decoding(body, lambda _: None))
+
+    @staticmethod
+    def host_of(opening: bytes) -> str:
+        """Whose message begins like this. A host's must be decoded in their order."""
+        found = _HOST.search(opening.decode(errors="replace"))
+        return short_host(found[1][:255]) if found else ""
+
+    def decoding(self, body: bytes, charge: Callable[[int], None]) -> Steps[Batch]:
+        """`charge` is told of memory before it is used, and may refuse."""
         if len(body) > MAX_MESSAGE_BYTES:
             raise TooLarge(f"a TACC Stats message is over {MAX_MESSAGE_BYTES:,} bytes")
         text = body.decode(errors="replace")
@@ -66,6 +79,10 @@ class TaccMessages:
                 for part in self._parts(record):
                     parts.append(part)
                     points += part[1].items
+                    if not len(parts) % _PARTS_PER_CHARGE:
+                        charge(_PARTS_PER_CHARGE * _BYTES_PER_PART)
+                    yield
+                yield
                 if points > MAX_POINTS:
                     raise TooLarge(f"a TACC Stats message gives over {MAX_POINTS:,} points")
         finally:  # a bad record must not cost a day's schemas
