@@ -3,9 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -26,6 +25,10 @@ class _Entry(Generic[V]):
     weight: int
     used_at: float
     put_at: float
+
+    @property
+    def served_once(self) -> bool:
+        return self.used_at - self.put_at < REPEAT_SECONDS
 
 
 class BoundedCache(Generic[K, V]):
@@ -53,7 +56,6 @@ class BoundedCache(Generic[K, V]):
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
         self._owner: int | None = None  # the thread that puts values in
         self._share_to_keep = 1.0  # under 1, another thread has asked it to shrink
-        self._is_share_of_all = False  # or only of the values that served once
         if capacity >= _LARGE:
             with _large_lock:
                 _large.add(self)
@@ -89,27 +91,38 @@ class BoundedCache(Generic[K, V]):
         while self.weight > weight and self._entries:
             self._evict_oldest()
 
-    def ask_to_shrink(self, share: float, of_all: bool = True) -> None:
+    def ask_to_shrink(self, share: float) -> None:
         """From any thread. Unless that one owns it, it shrinks when it is next used."""
         if self._owner is not None:
-            self._is_share_of_all |= of_all
             self._share_to_keep *= share
         if self._owner == threading.get_ident():
             self._shrink_as_asked()
 
     def _shrink_as_asked(self) -> None:
-        share, self._share_to_keep = self._share_to_keep, 1.0
-        of_all, self._is_share_of_all = self._is_share_of_all, False
-        due = time.monotonic() - self._patience
-        unrepeated = {
-            key: entry.weight
-            for key, entry in self._entries.items()
-            if entry.used_at - entry.put_at < REPEAT_SECONDS and entry.used_at <= due
-        }
-        goal = self.weight - (self.weight if of_all else sum(unrepeated.values())) * (1 - share)
-        for key in takewhile(lambda _: self.weight > goal, unrepeated):
+        goal, self._share_to_keep = int(self.weight * self._share_to_keep), 1.0
+        for key, _ in self._unrepeated():
+            if self.weight <= goal:
+                break
             self._release(self._entries.pop(key))
-        self.shrink(int(goal) if of_all else self.weight)
+        self.shrink(goal)
+
+    def halving_unrepeated(self) -> Generator[None, None, None]:
+        """The older half of the values that served once goes. It may be used at each pause."""
+        if self._owner == threading.get_ident():
+            found = self._unrepeated()
+            left = sum(entry.weight for _, entry in found) // 2
+            found.reverse()  # so that each is freed in its own step
+            while left > 0:
+                yield
+                key, entry = found.pop()
+                left -= entry.weight
+                if self._entries.get(key) is entry and entry.served_once:
+                    self._release(self._entries.pop(key))
+
+    def _unrepeated(self) -> list[tuple[K, _Entry[V]]]:
+        due = time.monotonic() - self._patience
+        pairs = dict.items(self._entries)  # in order of arrival; its own `items` hashes each key
+        return [pair for pair in pairs if pair[1].served_once and pair[1].used_at <= due]
 
     def _evict_oldest(self) -> None:
         self._release(self._entries.popitem(last=False)[1])
@@ -130,10 +143,11 @@ def shrink_caches(share: float) -> None:
         cache.ask_to_shrink(share)
 
 
-def shrink_unrepeated(share: float) -> None:
-    """The same, of only the values that have served once. Steady senders lose nothing."""
+def forgetting_unrepeated() -> Generator[None, None, None]:
+    """Halves what served once in each large cache of this thread. Steady senders lose nothing."""
     for cache in _large_caches():
-        cache.ask_to_shrink(share, of_all=False)
+        yield from cache.halving_unrepeated()
+        yield
 
 
 def _large_caches() -> list[BoundedCache[Any, Any]]:

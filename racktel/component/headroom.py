@@ -1,16 +1,18 @@
 """What is left under a memory limit, and who may have it."""
 
+import asyncio
 import math
 import time
 from collections import Counter
 from typing import Any
 
-from racktel.caching import REPEAT_SECONDS, BoundedCache, shrink_caches, shrink_unrepeated
+from racktel.caching import REPEAT_SECONDS, BoundedCache, forgetting_unrepeated, shrink_caches
 from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
+from racktel.system.turns import in_turns
 
 MIB = 2**20
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
@@ -65,6 +67,7 @@ class Headroom:
         self._names = KnownNames()
         self._first_heard = FirstHeard()
         self._brought_by_new_names = 0
+        self._forgetting: asyncio.Task[None] | None = None
         self._next_relief = self._next_shrink = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
@@ -152,10 +155,11 @@ class Headroom:
         now = time.monotonic()
         if now - self._first_heard.note(hash(sender), now) < REPEAT_SECONDS:
             self._brought_by_new_names += cost
-        if self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE:
+        is_due = self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE
+        if is_due and (self._forgetting is None or self._forgetting.done()):
             self._brought_by_new_names = 0
             if self.is_half_full:
-                shrink_unrepeated(0.5)
+                self._forgetting = asyncio.create_task(in_turns(forgetting_unrepeated()))
 
     def note_taken(self, sender: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""

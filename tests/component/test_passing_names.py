@@ -1,5 +1,6 @@
 """A sender that changes its name with each request, and its neighbours. All data is simulated."""
 
+import asyncio
 import logging
 import re
 
@@ -127,9 +128,10 @@ def test_invented_names_do_not_use_up_the_resources_that_may_be_counted():
         assert cap.process(report("new", "h")).items == 3
 
 
-def test_new_names_make_the_caches_forget_what_served_once(memory):
+async def test_new_names_make_the_caches_forget_what_served_once(memory):
     cache = BoundedCache(10**6)
     for number in range(1000):
         cache.put(number, number)
         memory.note_new_series(f"bad{number}", MIB // 64)
-    assert len(cache) < 200 and cache.get(999)
+        await asyncio.sleep(0.001)
+    assert len(cache) < 600 and cache.get(999) and cache.get(0) is None

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from racktel import caching
 from racktel.caching import BoundedCache
 from racktel.model.recognise import Recogniser
+from racktel.system.turns import finish
 from tests.otlp_data import gauge, metrics, point
 
 
@@ -55,11 +56,11 @@ def test_what_served_once_goes_first_unless_it_may_yet_be_needed(monkeypatch):
             cache.get(key)  # by the next stage of the same request
     caching.shrink_caches(0.5)
     assert (len(derived), derived.get("steady")) == (4, 2)
-    caching.shrink_unrepeated(0)
-    assert (len(derived), len(totals)) == (1, 4)
+    finish(caching.forgetting_unrepeated())
+    assert (len(derived), len(totals)) == (3, 4)
     now = 100
-    caching.shrink_unrepeated(0)
-    assert (len(derived), len(totals)) == (1, 0)
+    finish(caching.forgetting_unrepeated())
+    assert (len(derived), len(totals), derived.get("steady")) == (2, 2, 2)
 
 
 def test_a_layout_has_not_recurred_because_a_queue_gave_its_message_back(monkeypatch):
@@ -69,8 +70,8 @@ def test_a_layout_has_not_recurred_because_a_queue_gave_its_message_back(monkeyp
     recogniser, now = Recogniser(), 0
     monkeypatch.setattr(caching.time, "monotonic", lambda: now)
     for now in 0, 10:
-        recogniser.decode(scope("queued", 1))
         recogniser.decode(scope("steady", 1 + now))
-    caching.shrink_unrepeated(0)
+        recogniser.decode(scope("queued", 1))
+    finish(caching.forgetting_unrepeated())
     assert recogniser.recognise(scope("steady", 20))
     assert not recogniser.recognise(scope("queued", 1))
