@@ -19,6 +19,7 @@ MIB = 2**20
 def test_accounting_alone_gives_both_findings_and_a_report_that_ends_with_the_lines(store):
     store.add_records([ran()])
     assert codes(store.job("7")) == ["memory_overrequest", "time_overrequest"]
+    assert "can miss a brief peak" in store.job("7").findings[0].evidence
     script = next_script(store)
     assert 10 * GIB <= script.memory < 16 * GIB and 4 * HOUR <= script.seconds <= 5 * HOUR
     assert script.cpus == 4

@@ -42,13 +42,18 @@ class MemoryOverrequest(FindingRule[MemoryOverrequestSettings]):
             and (demand.is_memory_sampled or not _may_have_spiked(run, limits.share * given))
         ):
             each = " on each node" * ((job.nodes or 1) > 1)
-            by = "" if demand.is_memory_sampled else ", as far as accounting saw"
+            of_given = f"{size(demand.memory)} of {size(given)}{each}"
+            if demand.is_memory_sampled:
+                seen, unless = f"It needed at most {of_given}.", "Ask"
+            else:
+                seen = f"Accounting saw at most {of_given}, and can miss a brief peak."
+                unless = "If it has no such peak, ask"
             yield Finding(
                 "memory_overrequest",
                 Severity.NOTE,
                 "Most of the memory went unused",
-                f"It needed at most {size(demand.memory)} of {size(given)}{each}{by}.",
-                "Ask for less memory: the job will start sooner, and leave room for others.",
+                seen,
+                f"{unless} for less memory: the job will start sooner, and leave room for others.",
                 "memory",
             )
 
