@@ -43,7 +43,6 @@ class Attempts:
         self._endpoints = exporter.all_endpoints
         self._queue = queue
         self._rejections, self._first_rejection = 0, 0.0  # since it last took a batch
-        self._began_ns = time.time_ns()
 
     @property
     def rejecting_since(self) -> float | None:
@@ -104,8 +103,7 @@ class Attempts:
 
     def _may_have_arrived(self, entry: Entry) -> bool:
         entry = source_of(entry)
-        is_old = isinstance(entry, Stored) and entry.time_ns < self._began_ns
-        return is_old or entry.failing_since is not None
+        return (isinstance(entry, Stored) and entry.is_inherited) or entry.failing_since is not None
 
     def _settle_all_but(
         self, entries: list[Entry], unsent: Batch | None, rejected: Rejected | None

@@ -385,7 +385,7 @@ class DiskQueue:
                 lane.bypass_disk()
             ordinary = _by_age(self._acknowledged.ordinary, self._polled.ordinary)
             if entries := first_request(ordinary, max_bytes, max_items):
-                return self._of_one_run(entries)
+                return _of_one_run(entries)
             if entries := self.oldest_costly(max_bytes, max_items):
                 return entries
             await self._arrived.wait()
@@ -400,7 +400,7 @@ class DiskQueue:
             return []
         costly = _by_age(self._acknowledged.costly, self._polled.costly)
         due = takewhile(self._overtaking.is_due, costly)
-        return self._of_one_run(first_request(due, max_bytes, max_items))
+        return _of_one_run(first_request(due, max_bytes, max_items))
 
     def rest_costly(self, seconds: float) -> None:
         """None of them is offered for that long."""
@@ -414,14 +414,6 @@ class DiskQueue:
     @property
     def is_costly_resting(self) -> bool:
         return self._costly_rest is not None
-
-    def _of_one_run(self, entries: list[Entry]) -> list[Entry]:
-        """What was here at the start may be a repeat, for which a store may refuse a request."""
-
-        def is_old(entry: Entry) -> bool:
-            return cast(Stored, entry).start.offset < self._lane_of(entry).opened_at
-
-        return [*takewhile(is_old, entries)] or entries
 
     async def _fill(self, lane: Lane, wanted: int, max_items: int) -> None:
         while lane.has_unread and lane.window_memory < wanted:
@@ -478,6 +470,11 @@ class DiskQueue:
             deletions.append(self._call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
+
+
+def _of_one_run(entries: list[Entry]) -> list[Entry]:
+    """What was here at the start may be a repeat, for which a store may refuse a request."""
+    return [*takewhile(lambda entry: cast(Stored, entry).is_inherited, entries)] or entries
 
 
 def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:

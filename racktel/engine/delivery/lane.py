@@ -85,6 +85,7 @@ class Stored(Entry):
     time_ns: int = 0
     on_disk: bool = True
     note: bytes = b""
+    is_inherited: bool = False  # it was in the queue at the start, so it may have been sent
 
 
 class Lane:
@@ -263,7 +264,7 @@ class Lane:
     def _admit(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> None:
         entry = Stored(batch, None, self.polled, is_costly=self.is_costly, start=record.start)
         entry.time_ns, entry.note = record.payload.time_ns, record.payload.note
-        entry.on_disk = on_disk
+        entry.on_disk, entry.is_inherited = on_disk, record.start.offset < self.opened_at
         self.window[entry] = None
         self.window_memory += batch.size + ENTRY_OVERHEAD
         self.window_items += batch.items

@@ -63,10 +63,10 @@ class Overtaking:
 
     def is_due(self, entry: Stored) -> bool:
         """Whether a costly entry may go. Its note says where the ordinary lanes ended."""
-        is_old = entry.start.offset < self._pairs[entry.polled].costly.opened_at
         for pair, end in zip(self._pairs, map(int, entry.note.split()), strict=True):
             lane = pair.ordinary  # a crash, or a lost folder, may have left it shorter
-            if lane.batches and lane.head.offset < (min(end, lane.opened_at) if is_old else end):
+            end = min(end, lane.opened_at) if entry.is_inherited else end
+            if lane.batches and lane.head.offset < end:
                 return False
         return True
 
