@@ -68,13 +68,18 @@ class _NotBrief(Exception):
 class _BriefClaim(Claim):
     """For work that all publishers wait for. Raises _NotBrief once it turns out to be more."""
 
+    def __init__(self, peer: str) -> None:
+        super().__init__(peer)
+        self._cpu_began = time.thread_time()  # or on a busy machine, much would be decoded twice
+
     def charge(self, size: int, has_new_series: bool = False) -> None:
         if self.cost + size > _BRIEF_BYTES:
             raise _NotBrief
         super().charge(size, has_new_series)
 
     async def turn(self) -> None:
-        if time.monotonic() > self.began + _BRIEF_SECONDS:
+        is_late = time.monotonic() > self.began + _BRIEF_SECONDS  # which is cheaper to ask
+        if is_late and time.thread_time() > self._cpu_began + _BRIEF_SECONDS:
             raise _NotBrief
 
 
