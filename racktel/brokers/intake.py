@@ -27,7 +27,7 @@ S = TypeVar("S", bound=ConsumerSettings)
 _Send: TypeAlias = Callable[[Batch], Awaitable[BadData | Misfit | None]]
 
 _BRIEF_SECONDS, _BRIEF_BYTES = 0.05, 2 * 2**20  # what decoding a message in the line may take
-_ROUND_SECONDS = 0.1
+_GATHERING_SECONDS, _ROUND_SECONDS = 0.001, 0.1
 _STRETCH_SECONDS, _REST_SECONDS = 0.02, 0.002
 _MOST_WAITING_BYTES = 256 * 2**20
 # In search of parts that fit. A message far over what a tier sends is cut only between senders.
@@ -157,6 +157,8 @@ class BrokerReceiver(Receiver[S]):
             # Work in hand outlasts a loss, or a message that takes long might never be finished.
             while work or not inbox.lost:
                 await inbox.changed.wait()
+                if len(inbox.messages) < inbox.window // 2:  # a delivery costs as much as several
+                    await asyncio.sleep(_GATHERING_SECONDS)
                 inbox.changed.clear()
                 self._is_idle.clear()
                 if not (inbox.lost or self._is_stopping):

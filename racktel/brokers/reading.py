@@ -31,7 +31,7 @@ _ESCAPE = re.compile(rb"\\([ ,=])")
 
 
 def _encoding(body: bytes) -> str:
-    return next((name for magic, name in _MAGIC.items() if body.startswith(magic)), "")
+    return _MAGIC.get(body[:4]) or _MAGIC.get(body[:2], "")
 
 
 async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
