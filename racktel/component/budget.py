@@ -157,7 +157,7 @@ class Claim:
         self.peer = peer
         self.sender = peer  # a better name, once the request is decoded
         self.cost = 0
-        self._promised = self._foreseen = 0
+        self._promised = self._foreseen = self._first_cost = 0
         self.began = time.monotonic()
         self.is_open = False
         self.may_borrow = False  # for short work, done one at a time, that leaves no series
@@ -180,7 +180,7 @@ class Claim:
                 self._stats.note_loss(reason, self.sender)
         if (headroom := BUDGET.headroom) and not (error or self.may_borrow):
             headroom.note_served(self.sender)
-            for name in (self.peer, self.sender) if self.cost > TRIFLE else ():
+            for name in (self._unnamed, self.sender) if self.cost > TRIFLE else ():
                 headroom.note_taken(name, self.cost)
         self.is_open = False
         self.zstd_body = self.decoded = None
@@ -188,6 +188,11 @@ class Claim:
         BUDGET.promised -= self._promised
         for pool in self._pools:
             pool.release(self)
+
+    @property
+    def _unnamed(self) -> str:
+        """Until it is decoded, only its size tells a request from a neighbour's at that address."""
+        return f"{self.peer} {int(4 * math.log2(self._foreseen or self._first_cost or 1))}"
 
     def charge(self, size: int, has_new_series: bool = False) -> None:
         """Call before the memory is used. Raises TryAgain, or TooLarge if it could never fit."""
@@ -198,9 +203,12 @@ class Claim:
                 f"{BUDGET.largest_request // MIB:,}; send smaller requests"
             )
         if headroom := BUDGET.headroom:
-            others = BUDGET.promised - self._promised
+            others, whole = BUDGET.promised - self._promised, max(cost, self._foreseen)
+            retried_as = (
+                self._unnamed if whole > TRIFLE and self.sender == self.peer else self.sender
+            )
             try:
-                headroom.admit(self.sender, max(cost, self._foreseen), size, others, has_new_series)
+                headroom.admit(self.sender, whole, size, others, has_new_series, retried_as)
             except (TryAgain, InVain) as error:
                 is_misfit = isinstance(error, Misfit | InVain)
                 if not (self.may_borrow and is_misfit and headroom.can_lend(cost)):
@@ -222,6 +230,7 @@ class Claim:
         self.charge(size, has_new_series=self.cost + size > TRIFLE)
 
     def raise_to(self, cost: int) -> None:
+        self._first_cost = self._first_cost or cost
         if cost > self.cost:
             self.charge(cost - self.cost)
 

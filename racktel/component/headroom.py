@@ -89,8 +89,13 @@ class Headroom:
             if self.used + cost > self.limit:
                 raise self._shortage()
 
-    def admit(self, sender: str, cost: int, added: int, in_flight: int, is_new: bool) -> None:
-        """A request now costs `cost`, which is `added` more. `is_new`: it has new series."""
+    def admit(
+        self, sender: str, cost: int, added: int, in_flight: int, is_new: bool, retried_as: str
+    ) -> None:
+        """A request now costs `cost`, which is `added` more. `is_new`: it has new series.
+
+        `retried_as` is the name under which its retries are timed.
+        """
         self._refresh(added)
         if self._fits(sender, cost, in_flight, is_new):
             return
@@ -99,9 +104,11 @@ class Headroom:
         self._relieve()
         if not self._fits(sender, cost, in_flight, is_new):
             # In a variable here it would form a cycle, which keeps the refused request in memory.
-            raise self._refusal(sender, cost, in_flight, is_new)
+            raise self._refusal(sender, cost, in_flight, is_new, retried_as)
 
-    def _refusal(self, sender: str, cost: int, in_flight: int, is_new: bool) -> Exception:
+    def _refusal(
+        self, sender: str, cost: int, in_flight: int, is_new: bool, retried_as: str
+    ) -> Exception:
         refusal = self._shortage()
         if self._fits("", cost, in_flight, is_new):
             refusal = OverShare(
@@ -116,7 +123,7 @@ class Headroom:
             return refusal
         if not is_its_own:  # only its name is new, so it keeps its data however long this takes
             return Misfit(str(refusal), 1)
-        if self._is_in_vain(sender, cost):
+        if self._is_in_vain(retried_as, cost):
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
             return InVain(f"{refusal}; {what} until series expire")
         misfit = refusal if isinstance(refusal, Misfit) else Misfit(str(refusal), 1)
@@ -131,16 +138,16 @@ class Headroom:
         is_open = self.used + self._small // 4 <= self._ceiling(_FOR_KNOWN_SENDERS)
         return is_open and 4 * in_flight < self.used - self.idle
 
-    def _is_in_vain(self, sender: str, cost: int) -> bool:
+    def _is_in_vain(self, retried_as: str, cost: int) -> bool:
         """Whether to stop a request's retries, because the memory will be short for minutes.
 
         A relay would retry it at the head of its queue, ahead of all its other senders. Told
         that it is too large, it sends the rest in parts.
         """
         now = time.monotonic()
-        first, last, _ = self._refused.get(sender) or _NOT_REFUSED
+        first, last, _ = self._refused.get(retried_as) or _NOT_REFUSED
         first = now if now - last > _FORGOTTEN_SECONDS else first
-        self._refused.put(sender, (first, now, cost))
+        self._refused.put(retried_as, (first, now, cost))
         return now - first >= (_IN_VAIN_SECONDS if self._grown else _IN_VAIN_ANYHOW_SECONDS)
 
     def note_served(self, sender: str) -> None:
@@ -161,10 +168,10 @@ class Headroom:
             if self.is_half_full:
                 self._forgetting = asyncio.create_task(in_turns(forgetting_unrepeated()))
 
-    def note_taken(self, sender: str, cost: int) -> None:
+    def note_taken(self, retried_as: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""
-        if (refused := self._refused.get(sender)) and cost >= refused[2]:
-            self._refused.put(sender, _NOT_REFUSED)
+        if (refused := self._refused.get(retried_as)) and cost >= refused[2]:
+            self._refused.put(retried_as, _NOT_REFUSED)
 
     def can_lend(self, cost: int) -> bool:
         """For a moment, from the room that a flood of new series leaves for known ones."""

@@ -116,6 +116,18 @@ def test_a_shortage_that_ended_does_not_count_towards_the_next(memory, monkeypat
         send("relay", 80)
 
 
+def test_one_requests_retries_do_not_count_against_another_from_its_address(memory, monkeypatch):
+    def undecoded(mib):
+        with Claim("127.0.0.1") as claim:
+            claim.raise_to(mib * MIB)
+
+    send("greedy", 220, memory)
+    monkeypatch.setattr(measuring, "_IN_VAIN_SECONDS", 1e-9)
+    for mib, refusal in (80, TryAgain), (80, TooLarge), (120, TryAgain), (120, TooLarge):
+        with pytest.raises(refusal):
+            undecoded(mib)
+
+
 def test_a_large_request_is_not_retried_for_ever_whatever_holds_the_memory(memory, monkeypatch):
     monkeypatch.setattr(measuring, "_IN_VAIN_ANYHOW_SECONDS", 0)
     memory[0] = 110 * MIB  # such as libraries, loaded since the start
