@@ -118,6 +118,9 @@ class Trial:
         self.cluster.mqtt = self._stack.enter_context(mqtt_client(brokers["mqtt"].port))
         for tier in self.cluster, self.node:
             tier.wait_until_ready()
+        # Until it has subscribed, a broker discards what is published.
+        log = self.cluster.process.log
+        eventually(lambda: log.read_text().count("connected to the broker") >= len(brokers))
         self._stack.callback(self._processes.stop_all)  # before their destinations go
 
     def _take(self, _path, body):
