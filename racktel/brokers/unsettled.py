@@ -64,7 +64,7 @@ class Message:
 def _series_at_most(chunk: Chunk) -> int:
     if isinstance(chunk, Encoded):
         return _UNSEEN_WORK * chunk.items + chunk.size // 8
-    return chunk.layout.cells + _UNSEEN_WORK * chunk.items * chunk.layout.has_exponentials
+    return chunk.layout.samples
 
 
 def rough_size(batch: Batch) -> int:

@@ -14,6 +14,8 @@ from racktel.model.template import Indices, Template, Words, lay_out
 
 T = TypeVar("T")
 
+_USUAL_BUCKETS = 40  # of an exponential histogram
+
 
 class Layout:
     """The series of one scope. It is immutable and compared by identity, so keep and reuse it.
@@ -47,6 +49,12 @@ class Layout:
     @cached_property
     def has_exponentials(self) -> bool:
         return any(one.metric.kind is Kind.EXPONENTIAL_HISTOGRAM for one in self.series)
+
+    @cached_property
+    def samples(self) -> int:
+        """About how many series it is to a store that takes each bucket as one."""
+        kinds = [one.metric.kind for one in self.series]
+        return self.cells + _USUAL_BUCKETS * kinds.count(Kind.EXPONENTIAL_HISTOGRAM)
 
     @cached_property
     def float_cells(self) -> NDArray[np.bool_]:

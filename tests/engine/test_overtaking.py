@@ -14,8 +14,10 @@ from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
 from racktel.model.batch import Batch
 from racktel.model.points import points
+from racktel.model.signal import Signal
 from tests.engine.test_disk_queue import until
 from tests.engine.test_parallel import Distant, sending, tick
+from tests.neighbours import requests as otlp
 
 MANY = range(120)
 
@@ -253,6 +255,20 @@ def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(any_size_
         sent = [entry] * int(turns.most_bytes // entry.batch.size)
         turns.note_taken(sent, True, any_size_seconds + len(sent) * entry.batch.size / 100_000)
     assert 50_000 < turns.most_bytes < 125_000
+
+
+@pytest.mark.parametrize(
+    "kind, one",
+    [(9, otlp.histogram_point(50, n=0)), (10, otlp.exponential_point(n=0))],
+    ids=["classic", "exponential"],
+)
+async def test_a_few_histograms_are_as_costly_as_their_buckets(tmp_path, kind, one):
+    request = otlp.request("greedy", otlp.scope(otlp.metric("h", one, one, one, kind=kind)))
+    batch = Batch.decode(Signal.METRICS, request)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        await router.deliver(batch.with_parts((r, frame_of(own)) for r, own in batch.parts), 60)
+        await router.deliver(tick("good", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [0])
 
 
 async def test_a_scraped_target_passes_a_costly_one(tmp_path, monkeypatch):

@@ -89,7 +89,7 @@ class Overtaking:
         for resource, chunk in batch.parts:
             if (names := resource.names) in left_out or work[names] > _COSTLY_WORK:
                 continue
-            items = chunk.items
+            items = _samples(chunk)
             if batch.signal is not Signal.METRICS or self._has_recurred(chunk):
                 items //= _KNOWN_ITEMS_PER_UNIT
             size = chunk.size + len(resource.fields)
@@ -130,12 +130,18 @@ def _layout(chunk: Chunk) -> "Layout | None":
     return None if frame is None else frame.layout
 
 
+def _samples(chunk: Chunk) -> int:
+    return chunk.items if (layout := _layout(chunk)) is None else layout.samples
+
+
 def _kin(chunk: Chunk) -> str:
     return "" if (layout := _layout(chunk)) is None else kin_of(layout)
 
 
 def _may_be_costly(batch: Batch) -> bool:
-    work = batch.items + SCOPE_WORK * len(batch.parts) + batch.size // _BYTES_PER_UNIT
+    work = batch.size // _BYTES_PER_UNIT
+    for _, chunk in batch.parts:
+        work += SCOPE_WORK + _samples(chunk)
     return work > _COSTLY_WORK
 
 
