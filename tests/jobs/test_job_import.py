@@ -403,3 +403,16 @@ async def test_the_slurm_source_feeds_the_store(store, tmp_path):
     stored(store, [await source.poll_now()])
     assert "status 1: slurmdbd is down" in source.stats.last_error
     assert store.overview().jobs == 2
+
+
+def test_a_tacc_record_too_long_to_read_in_one_step_is_refused():
+    header = "$tacc_stats 2.3.5\n$hostname c1\n!cpu user,E,U=cs\n!proc Uid\n"
+
+    def record(time, cpus):
+        lines = [f"cpu {n} 1\n" for n in range(cpus)] + ["proc sh 1\n"] * 5000
+        return f"{time} 7 c1\n{''.join(lines)}"
+
+    large = header + record(1_700_000_000, 4000) + record(1_700_000_600, 4000)
+    assert len(TaccMessages().decode(large.encode()).parts) == 2
+    with pytest.raises(BadData, match="over 4,000 lines"):
+        TaccMessages().decode((header + record(1_700_000_000, 4001)).encode())

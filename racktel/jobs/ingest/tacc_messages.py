@@ -27,6 +27,8 @@ from racktel.system.turns import Steps, finish
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_POINTS = 200_000  # from one message
+# A record is read in one step. It has a few lines for each CPU, beside those for processes.
+MAX_RECORD_LINES, MAX_RECORD_BYTES = 4000, 2**20
 
 TACC_SCOPE = Scope("racktel.tacc")
 _PREFIX = "tacc."
@@ -75,7 +77,7 @@ class TaccMessages:
         parts: list[Part] = []
         points = 0
         try:
-            for record in parser.records(enumerate(text.split("\n"), 1)):
+            for record in parser.records(_lines(text)):
                 for part in self._parts(record):
                     parts.append(part)
                     points += part[1].items
@@ -134,6 +136,22 @@ class TaccMessages:
         resource = Resource.of({key: value for key, value in given.items() if value})
         time_ns = round(record.time * 1e6) * 1000
         return resource, layout.frame(values[order].view(np.uint64), time_ns)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    lines = size = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip()
+        if line[:1].isdigit():
+            lines = size = 0
+        elif line[:1] in ("", "#"):
+            size += 10  # what it takes to pass over one
+        else:
+            lines, size = lines + (not line.startswith("proc ")), size + len(line)
+        if lines > MAX_RECORD_LINES or size > MAX_RECORD_BYTES:
+            most = f"{MAX_RECORD_LINES:,} lines or {MAX_RECORD_BYTES:,} bytes"
+            raise TooLarge(f"a record or header of a TACC Stats message is over {most}")
+        yield number, line
 
 
 def _refuse(line: int, problem: str) -> None:
