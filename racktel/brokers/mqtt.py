@@ -58,6 +58,7 @@ class Connection:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._started = False
         self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._paused: asyncio.Future[None] = self._loop.create_future()
         self._client = client = paho.Client(
             CallbackAPIVersion.VERSION2,
             client_id,
@@ -88,7 +89,12 @@ class Connection:
             self._unsettled_bytes += len(message.payload) if message.qos else 0
             self._soon(take, message)
             while self._unsettled_bytes > self.max_unsettled_bytes and not self.lost:
+                self._soon(self._note_pause)
                 self._settled.wait(1)
+
+    def _note_pause(self) -> None:
+        if not self._paused.done():
+            self._paused.set_result(None)
 
     async def open(self, session_seconds: int = 0, prefetch: int = 0) -> None:
         """Raises TryAgain."""
@@ -131,10 +137,27 @@ class Connection:
         # A retained message would come again at each reconnection.
         at_least_once: Any = SubscribeOptions(1, retainHandling=2) if self._is_v5 else 1
         _, packet = self._client.subscribe([(topic, at_least_once) for topic in topics])
-        codes = await self._within_time(self._expect(packet or -1))
-        for topic, code in zip(topics, codes, strict=False):
-            if code.is_failure:
-                raise TryAgain(f"{self._settings.where} refused the topic `{topic}`: {code}")
+        answer = self._expect(packet or -1)
+
+        def refusal(codes: Any) -> str:
+            for topic, code in zip(topics, codes or (), strict=False):
+                if code.is_failure:
+                    return f"{self._settings.where} refused the topic `{topic}`: {code}"
+            return ""
+
+        def check_late(_: object) -> None:
+            if why := refusal(answer.result()):
+                self._on_lost(why)
+
+        either = answer, self._paused
+        await asyncio.wait(either, timeout=ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            if why := self.lost or refusal(answer.result()):
+                raise TryAgain(why)
+        elif self._paused.done():  # the answer is behind a backlog, which must be settled first
+            answer.add_done_callback(check_late)
+        else:
+            raise self._silence()
 
     def publish(self, topic: str, payload: bytes) -> "asyncio.Future[Any]":
         """The broker's reason code to come, or None if the connection is lost first."""
@@ -177,10 +200,13 @@ class Connection:
             async with asyncio.timeout(ANSWER_SECONDS):
                 result = await answer
         except TimeoutError:
-            raise TryAgain(f"{self._settings.where} does not answer as an MQTT broker") from None
+            raise self._silence() from None
         if result is None:
             raise TryAgain(self.lost)
         return result
+
+    def _silence(self) -> TryAgain:
+        return TryAgain(f"{self._settings.where} does not answer as an MQTT broker")
 
     def _soon(self, function: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop closed meanwhile

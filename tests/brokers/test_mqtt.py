@@ -242,6 +242,20 @@ async def test_large_messages_stay_with_the_broker_while_the_pipeline_is_full(br
         await until(lambda: texts(receiver) == sent, receiver)
 
 
+@pytest.mark.parametrize("version", ["5", "3.1.1"])
+async def test_a_backlog_of_large_messages_is_taken_after_an_absence(broker, monkeypatch, version):
+    """The broker sends it ahead of its answer to the subscription."""
+    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
+    settings = broker.settings(protocol_version=version)
+    async with started(MqttReceiver, settings):
+        pass
+    sent = [f"{number}{'x' * 100_000}" for number in range(20)]
+    send_raw(broker, *[("racktel/v1/logs", logs(text).encode()) for text in sent])
+    async with started(MqttReceiver, settings) as receiver:
+        await until(lambda: texts(receiver) == sent, receiver)
+        assert not receiver.stats.errors
+
+
 async def test_a_message_that_waits_or_takes_long_holds_up_only_its_sender(broker):
     settings = broker.settings()
     await stepping_aside.others_pass_and_its_own_follow(MqttReceiver, MqttExporter, settings)
