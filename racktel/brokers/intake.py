@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -291,7 +291,8 @@ class BrokerReceiver(Receiver[S]):
                 return error.with_traceback(None)  # or it would keep the work in memory
             except TryAgain as error:
                 is_stuck = time.monotonic() - max(began, self._last_taken) > self.give_back_after
-                if can_return and (inbox.lost or is_stuck):
+                # Until the work in hand ends, no new connection is made for anybody.
+                if (inbox.lost or is_stuck) if can_return else (inbox.lost and is_stuck):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
@@ -314,7 +315,12 @@ class BrokerReceiver(Receiver[S]):
             refusal = await send(parts[0])
 
     def _count_refused(self, batch: Batch, why: str) -> None:
-        self.stats.drop("rejected", batch.signal, batch.items, why, sender_of(batch.parts[0][0]))
+        """Against the sender that has most in it."""
+        items: Counter[str] = Counter()
+        for resource, chunk in batch.parts:
+            items[sender_of(resource)] += chunk.items
+        most = max(items, key=items.__getitem__, default="")
+        self.stats.drop("rejected", batch.signal, batch.items, why, most)
 
     def _drop_unreadable(self, message: Message, error: Exception) -> None:
         reason = "too_large" if isinstance(error, TooLarge) else "malformed"
@@ -327,7 +333,7 @@ class BrokerReceiver(Receiver[S]):
 
 async def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:
     """Empty if smaller parts would fare no better."""
-    if not isinstance(refusal, Misfit | InVain) or len(batch.parts) > _MOST_CUT_SCOPES:
+    if not isinstance(refusal, Misfit | TooLarge) or len(batch.parts) > _MOST_CUT_SCOPES:
         return []
     if (halves := halves_by_sender(batch)) or isinstance(refusal, OverShare):
         return halves
