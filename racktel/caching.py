@@ -11,12 +11,19 @@ from weakref import WeakSet
 K = TypeVar("K")
 V = TypeVar("V")
 
-REPEAT_SECONDS = 5  # uses closer together than this may be the stages of one request
+LASTING_SECONDS = 60  # a name or a value that is in use for that long is taken to be steady
 ONE_REPORT_SECONDS = 90  # an SDK reports once a minute
 
+_SILENCE = 1.5
+_LITTLE_SHARE = 1 / 16
 _LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
 _IDLE_SECONDS = 600
 _SEVERAL_THREADS = -1
+
+
+def has_passed(first: float, last: float, now: float) -> bool:
+    """Whether what was first and last used then has not lasted, and is overdue."""
+    return last - first < LASTING_SECONDS and now - last > _SILENCE * (last - first)
 
 
 @dataclass(slots=True)
@@ -26,10 +33,6 @@ class _Entry(Generic[V]):
     used_at: float
     put_at: float
 
-    @property
-    def served_once(self) -> bool:
-        return self.used_at - self.put_at < REPEAT_SECONDS
-
 
 class BoundedCache(Generic[K, V]):
     """Keeps the most recently used values, up to a total weight.
@@ -37,8 +40,9 @@ class BoundedCache(Generic[K, V]):
     A new value also pushes out those long unused, or ended jobs would slowly fill every cache.
     It takes no lock, so only one thread at a time may use it.
 
-    When memory is short, values that served only once go first. Those that cannot be computed
-    again need a `patience`: so many seconds in which to be used again.
+    When memory is short, values that have not lasted go first. Those that cannot be computed
+    again need a `patience`: so many seconds in which to be used again. Such a cache is left alone
+    while it holds little.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class BoundedCache(Generic[K, V]):
     ) -> None:
         self.capacity = capacity
         self.weight = 0
+        self.pushed_out = 0  # values that went because memory was short
         self._evicted = evicted
         self._idle_seconds = idle_seconds
         self._patience = patience
@@ -100,29 +105,38 @@ class BoundedCache(Generic[K, V]):
 
     def _shrink_as_asked(self) -> None:
         goal, self._share_to_keep = int(self.weight * self._share_to_keep), 1.0
-        for key, _ in self._unrepeated():
-            if self.weight <= goal:
-                break
-            self._release(self._entries.pop(key))
-        self.shrink(goal)
+        if not self._is_spared:
+            for key, _ in self._passed(time.monotonic()):
+                if self.weight <= goal:
+                    break
+                self._push_out(key)
+            while self.weight > goal:
+                self._push_out(next(iter(self._entries)))
 
-    def halving_unrepeated(self) -> Generator[None, None, None]:
-        """The older half of the values that served once goes. It may be used at each pause."""
-        if self._owner == threading.get_ident():
-            found = self._unrepeated()
+    def halving_passed(self) -> Generator[None, None, None]:
+        """The older half of the values that have not lasted goes. It may be used at each pause."""
+        if self._owner == threading.get_ident() and not self._is_spared:
+            found = self._passed(due := time.monotonic() - self._patience)
             left = sum(entry.weight for _, entry in found) // 2
             found.reverse()  # so that each is freed in its own step
             while left > 0:
                 yield
                 key, entry = found.pop()
                 left -= entry.weight
-                if self._entries.get(key) is entry and entry.served_once:
-                    self._release(self._entries.pop(key))
+                if self._entries.get(key) is entry and entry.used_at <= due:
+                    self._push_out(key)
 
-    def _unrepeated(self) -> list[tuple[K, _Entry[V]]]:
-        due = time.monotonic() - self._patience
+    @property
+    def _is_spared(self) -> bool:
+        return self._patience > 0 and self.weight < self.capacity * _LITTLE_SHARE
+
+    def _passed(self, by: float) -> list[tuple[K, _Entry[V]]]:
         pairs = dict.items(self._entries)  # in order of arrival; its own `items` hashes each key
-        return [pair for pair in pairs if pair[1].served_once and pair[1].used_at <= due]
+        return [pair for pair in pairs if has_passed(pair[1].put_at, pair[1].used_at, by)]
+
+    def _push_out(self, key: K) -> None:
+        self.pushed_out += 1
+        self._release(self._entries.pop(key))
 
     def _evict_oldest(self) -> None:
         self._release(self._entries.popitem(last=False)[1])
@@ -143,10 +157,10 @@ def shrink_caches(share: float) -> None:
         cache.ask_to_shrink(share)
 
 
-def forgetting_unrepeated() -> Generator[None, None, None]:
-    """Halves what served once in each large cache of this thread. Steady senders lose nothing."""
+def forgetting_passed() -> Generator[None, None, None]:
+    """Halves what has not lasted in this thread's large caches. Steady senders lose nothing."""
     for cache in _large_caches():
-        yield from cache.halving_unrepeated()
+        yield from cache.halving_passed()
         yield
 
 

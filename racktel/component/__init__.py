@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from racktel.component.stats import Stats
 from racktel.config.settings import Configurable, Settings
@@ -90,6 +90,10 @@ class Component(Configurable[S]):
 
     def validate(self) -> None:
         """Check what involves other components. Raises ConfigError."""
+
+    def carry_on_from(self, earlier: Self) -> None:
+        """Called before `start`, with the component that a reload has replaced with this one."""
+        self.stats.inherit(earlier.stats)
 
     async def start(self) -> None:
         pass

@@ -6,13 +6,13 @@ import time
 from collections import Counter
 from typing import Any
 
-from racktel.caching import REPEAT_SECONDS, BoundedCache, forgetting_unrepeated, shrink_caches
+from racktel.caching import LASTING_SECONDS, BoundedCache, forgetting_passed, shrink_caches
 from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
-from racktel.system.turns import in_turns
+from racktel.system.turns import finish, in_turns
 
 MIB = 2**20
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
@@ -30,6 +30,7 @@ _NOT_REFUSED = -math.inf, -math.inf, 0
 # One sender may hold this many times what it leaves free.
 _GREED = 3
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
+_BLAMED_SHARE = 1 / 4
 _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
 # How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
 # steady sender's series can look new.
@@ -55,10 +56,14 @@ class Headroom:
     then new series, then everybody, and last the collector's own readings.
     """
 
-    def __init__(self, limit: int, soft_limit: int, check_interval: float) -> None:
+    def __init__(
+        self, limit: int, soft_limit: int, check_interval: float, idle: float = math.inf
+    ) -> None:
+        """`idle` is what the process took without data, if that was measured earlier."""
         self.limit = limit
         self.soft_limit = soft_limit
-        self.idle = self.used = resident_bytes()
+        self.used = resident_bytes()
+        self.idle = int(min(self.used, idle))
         self._check_interval = check_interval
         self._measured_at = time.monotonic()
         self._let_in = 0  # what may have been added since `used` was measured
@@ -68,7 +73,7 @@ class Headroom:
         self._first_heard = FirstHeard()
         self._brought_by_new_names = 0
         self._forgetting: asyncio.Task[None] | None = None
-        self._next_relief = self._next_shrink = 0.0
+        self._next_relief = self._next_shrink = self._flood_ends = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = (limit - soft_limit) // 16
         # Since when, when last, and at what cost.
@@ -160,13 +165,14 @@ class Headroom:
         To wait for a shortage would not do: the heap keeps much of what is freed.
         """
         now = time.monotonic()
-        if now - self._first_heard.note(hash(sender), now) < REPEAT_SECONDS:
+        if now - self._first_heard.note(hash(sender), now) < LASTING_SECONDS:
             self._brought_by_new_names += cost
         is_due = self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE
         if is_due and (self._forgetting is None or self._forgetting.done()):
             self._brought_by_new_names = 0
             if self.is_half_full:
-                self._forgetting = asyncio.create_task(in_turns(forgetting_unrepeated()))
+                self._flood_ends = now + LASTING_SECONDS
+                self._forgetting = asyncio.create_task(in_turns(forgetting_passed()))
 
     def note_taken(self, retried_as: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""
@@ -192,7 +198,11 @@ class Headroom:
             {"sender": printable(sender), "bytes": size}
             for sender, size in self._grown.most_common(3)
         ]
-        blame = f"; {growers[0]['sender']} has taken most" if growers else ""
+        blame = ""
+        if growers and self._grown.most_common(1)[0][1] >= _BLAMED_SHARE * (self.used - self.idle):
+            blame = f"; {growers[0]['sender']} has taken most"
+        elif time.monotonic() < self._flood_ends:
+            blame = "; many new names keep coming"
         return {
             "limit_bytes": self.limit,
             "shortage": f"{self._shortage()}{blame}" if self.used > self.soft_limit else "",
@@ -254,7 +264,13 @@ class Headroom:
             return
         heap.trim()
         self._measure()
-        if self.used > self.soft_limit or began >= self._next_shrink:
+        if began < self._flood_ends and self.used <= self._ceiling(_FOR_KNOWN_SENDERS):
+            finish(
+                forgetting_passed()
+            )  # the flood would refill the room of steady senders' layouts
+            heap.trim()
+            self._measure()
+        elif self.used > self.soft_limit or began >= self._next_shrink:
             self._next_shrink = began + _SHRINK_SECONDS
             shrink_caches(0.5)
             heap.trim()

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from racktel.caching import LASTING_SECONDS, has_passed
 from racktel.component.budget import BUDGET, current_claim
 from racktel.component.holdings import Holdings
 from racktel.component.known_names import FirstHeard
@@ -21,12 +22,11 @@ if TYPE_CHECKING:  # it loads NumPy
 
 K = TypeVar("K")
 
-_LASTING_SECONDS = 60
-_SILENCE = 2  # a name may go once it has been silent this many times as long as it had lasted
 _PLACES_SHARE = 1 / 4  # of a limit on series
 # A peer's names that stay in any case: when a tier starts, every node's are new.
 _SPARED_IF_SMALL, _SPARED, _SMALL_SHARE = 16, 2, 1 / 16
 _LARGEST_SHARE = 1 / 4  # one name counts for no more, or one large sender would push out the small
+_MOST_TRIED = 64
 _UNRELATED = ""
 
 
@@ -59,7 +59,7 @@ class PassingNames(Generic[K]):
         """For a new table; `name` is a hash. The collector's own readings never make way."""
         claim = current_claim()
         peer = source_of_polled(origin) or (claim.peer if claim else "")
-        if not peer or now - (first := self._first_heard.note(name, now)) >= _LASTING_SECONDS:
+        if not peer or now - (first := self._first_heard.note(name, now)) >= LASTING_SECONDS:
             return
         is_familiar = hash((peer, kin)) in self._first_heard
         self._first_heard.note(hash((peer, kin)), now)
@@ -82,7 +82,7 @@ class PassingNames(Generic[K]):
         if young := self._young.get(key):
             young.last_heard = now
             self._groups[young.group].move_to_end(key)
-            if now - young.first_heard >= _LASTING_SECONDS:
+            if now - young.first_heard >= LASTING_SECONDS:
                 self.remove(key)
 
     def remove(self, key: K) -> None:
@@ -112,11 +112,17 @@ class PassingNames(Generic[K]):
     def _next(self, now: float, small: float) -> tuple[K, str] | None:
         if (group := self._sizes.largest()) is None:
             return None
-        peer, key = group[0], next(iter(self._groups[group]))
-        young, names = self._young[key], self._names_by_peer[peer]
+        peer, keys = group[0], self._groups[group]
+        names = self._names_by_peer[peer]
         if names <= (_SPARED_IF_SMALL if self._sizes.of_host(peer) <= small else _SPARED):
             return None
-        if now - young.last_heard <= _SILENCE * (young.last_heard - young.first_heard):
-            return None
-        what = f", most with `{group[1]}`," if group[1] else ""
-        return key, f"{peer} has brought {names:,} names{what} that have not lasted a minute"
+        for _ in range(min(len(keys), _MOST_TRIED)):
+            young = self._young[key := next(iter(keys))]
+            if has_passed(young.first_heard, young.last_heard, now):
+                what = f", most with `{group[1]}`," if group[1] else ""
+                return (
+                    key,
+                    f"{peer} has brought {names:,} names{what} that have not lasted a minute",
+                )
+            keys.move_to_end(key)  # or an honest job would shield all behind it
+        return None

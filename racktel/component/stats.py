@@ -11,7 +11,7 @@ from racktel.model.signal import Signal
 
 _REPEAT_SECONDS = 60
 _RECENT_SECONDS = 60  # a loss makes the collector degraded for this long
-_RECENT_KEPT = 8
+_RECENT_KEPT, _RECENT_OF_ONE_REASON = 8, 3
 _INTENDED = ("filtered", "string_field")  # reasons for dropping that are nobody's fault
 
 
@@ -59,6 +59,8 @@ class Stats:
         """The error just counted cost data, though nobody knows how many items."""
         self._recent.pop((reason, sender), None)
         self._recent[reason, sender] = time.monotonic(), self.last_error
+        if len(alike := [key for key in self._recent if key[0] == reason]) > _RECENT_OF_ONE_REASON:
+            del self._recent[alike[0]]
         if len(self._recent) > _RECENT_KEPT:
             del self._recent[next(iter(self._recent))]
 

@@ -124,7 +124,7 @@ class Service:
         for place, member in graph.members.items():
             member.gate.close()  # or new data would overtake the backlog
             if place in old.members and place not in kept:
-                member.component.stats.inherit(old.members[place].component.stats)
+                member.component.carry_on_from(old.members[place].component)
         try:
             await _start(graph)
         except Exception:

@@ -233,6 +233,10 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         return await self._send(batch, again=True)
 
     async def _send(self, batch: Batch, again: bool) -> Rejected | None:
+        if forgotten := self._writer.take_forgotten_totals():
+            what = f"the delta totals of {forgotten:,} silent senders made way for others"
+            self.stats.error("totals_forgotten", f"{what}; any that return start again from zero")
+            self.stats.note_loss("totals_forgotten")
         now = time.time_ns()
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64

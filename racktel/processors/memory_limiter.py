@@ -1,5 +1,8 @@
 """The `memory_limiter` processor."""
 
+import math
+from typing import Self
+
 from racktel.api import (
     Batch,
     ConfigError,
@@ -58,10 +61,17 @@ class MemoryLimiter(Processor[MemoryLimiterSettings]):
         self.soft_limit = self.limit - (spike or self.limit // 5)
         if self.soft_limit <= 0:
             raise ValueError("the spike limit must be below the limit")
+        self._idle = math.inf
         self._headroom = self._measured_now()
 
     def _measured_now(self) -> Headroom:
-        return Headroom(self.limit, self.soft_limit, self.settings.check_interval)
+        idle = min(self._idle, BUDGET.headroom.idle) if BUDGET.headroom else self._idle
+        return Headroom(self.limit, self.soft_limit, self.settings.check_interval, idle)
+
+    def carry_on_from(self, earlier: Self) -> None:
+        """The series that it holds by now are not part of what the process needs when idle."""
+        super().carry_on_from(earlier)
+        self._idle = earlier._headroom.idle
 
     async def start(self) -> None:
         headroom = self._measured_now()

@@ -101,6 +101,12 @@ def test_a_large_request_is_not_retried_for_as_long_as_series_hold_the_memory(me
     send("relay", 40)
 
 
+def test_a_shortage_is_not_blamed_on_the_largest_of_many_small_senders(memory):
+    send("modest", 3, memory)
+    memory[0] = 400 * MIB
+    assert BUDGET.status()["shortage"].endswith("limit of 480")
+
+
 def test_a_shortage_that_ended_does_not_count_towards_the_next(memory, monkeypatch):
     send("greedy", 220, memory)
     with pytest.raises(TryAgain):

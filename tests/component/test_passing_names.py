@@ -96,6 +96,15 @@ def test_names_that_last_a_few_seconds_gain_nothing(memory):
     assert len(page.hosts()) < 10
 
 
+def test_an_honest_job_that_looks_the_same_shields_no_invented_name(memory):
+    page = Page()
+    for _ in range(2):
+        page.take(report("honest"), after=20)
+        page.take(report("honest_too"))
+    page.flood()
+    assert {"honest", "honest_too"} < (hosts := page.hosts()) and len(hosts) < 200
+
+
 def test_nobody_makes_way_while_there_is_memory(memory):
     memory.used = 83 * MIB
     page = Page()

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 
 from racktel.api import frame_of
-from racktel.engine.delivery import costly_senders, lane, lines, overtaking, shares
+from racktel.engine.delivery import costly_senders, lane, lines, overtaking
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
@@ -27,7 +27,8 @@ def in_small(monkeypatch):
     """A window holds about two costly batches, and the others are read back from the disk."""
     monkeypatch.setattr(overtaking, "_COSTLY_WORK", 100)
     monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 0)
-    monkeypatch.setattr(shares, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(overtaking, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(overtaking, "LASTING_SECONDS", 1e-9)
     monkeypatch.setattr(lane, "WINDOW_BYTES", 8000)
     monkeypatch.setattr(lane, "_MOVING_WINDOW_BYTES", 8000)
 
@@ -78,6 +79,25 @@ async def test_within_a_line_others_pass_whom_the_destination_puts_off(tmp_path,
         to.refuses = False
         await until(lambda: not to.sender.queue)
         assert to.got["greedy", 0] == to.got["large", 0] == [0, 1]
+
+
+class Crowded(Distant):
+    """A tier that is short of memory: it takes small requests, whoever they are from."""
+
+    async def send(self, batch):
+        if batch.size > 40_000:
+            raise TryAgain("memory is short", 0.001)
+        await super().send(batch)
+
+
+async def test_a_backlog_of_many_senders_goes_in_small_requests_if_large_ones_wait(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 10**6)
+    async with sending(Crowded, folder=tmp_path) as (router, to):
+        monkeypatch.setattr(lane, "WINDOW_BYTES", 10**7)
+        await asyncio.gather(*(router.deliver(tick(f"n{n}", 0), 60) for n in range(300)))
+        await until(lambda: to.got["n299", 0] == [0])
 
 
 class Rationing(Distant):

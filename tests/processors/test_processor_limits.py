@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from racktel.caching import BoundedCache
+from racktel.component import headroom
+from racktel.component.budget import BUDGET
 from racktel.errors import ConfigError, TooLarge, TryAgain
 from racktel.model.points import points
 from racktel.model.signal import Signal
@@ -116,3 +118,15 @@ def test_many_names_win_a_host_nothing_and_the_hosts_own_readings_come_first():
     assert of_service(cap, "n2", "app", 80) == 50
     assert len(passed(cap, series("own", range(95)))) == 95
     assert cap.series == 100
+
+
+async def test_a_reload_does_not_take_the_series_for_what_the_process_needs_idle(monkeypatch):
+    monkeypatch.setattr(headroom, "resident_bytes", lambda: 80 * MIB)
+    earlier = build(MemoryLimiter, {"limit_mib": 500})
+    monkeypatch.setattr(headroom, "resident_bytes", lambda: 420 * MIB)
+    later = build(MemoryLimiter, {"limit_mib": 500, "check_interval": "2s"})
+    later.carry_on_from(earlier)
+    await later.start()
+    room = BUDGET.pool.capacity
+    await later.stop()
+    assert room == 320 * MIB

@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 from racktel import caching
 from racktel.caching import BoundedCache
@@ -42,25 +43,28 @@ def test_only_the_thread_that_fills_a_cache_shrinks_it():
     assert evicted_by == [owner, owner]
 
 
-def test_what_served_once_goes_first_unless_it_may_yet_be_needed(monkeypatch):
+def test_what_has_not_lasted_goes_first_unless_it_may_yet_be_needed(monkeypatch):
     now = 0
     monkeypatch.setattr(caching.time, "monotonic", lambda: now)
     derived, totals = caches = BoundedCache(10_000), BoundedCache(10_000, patience=90)
-    for cache in caches:
-        now = 0
-        cache.put("steady", 1)
-        now = 10
-        cache.put("steady", 2)
-        for key in range(7):
-            cache.put(key, key)
-            cache.get(key)  # by the next stage of the same request
+    for now in 0, 10, 60:
+        for cache, key in product(caches, ["steady", *range(7)] if now < 60 else ["steady"]):
+            cache.put(key, now, 1000)
+    now = 70
     caching.shrink_caches(0.5)
-    assert (len(derived), derived.get("steady")) == (4, 2)
-    finish(caching.forgetting_unrepeated())
-    assert (len(derived), len(totals)) == (3, 4)
-    now = 100
-    finish(caching.forgetting_unrepeated())
-    assert (len(derived), len(totals), derived.get("steady")) == (2, 2, 2)
+    assert [(len(cache), cache.get("steady")) for cache in caches] == [(4, 60)] * 2
+    finish(caching.forgetting_passed())
+    assert (len(derived), len(totals)) == (2, 4)
+    now = 120
+    finish(caching.forgetting_passed())
+    assert (len(derived), len(totals), totals.get("steady"), totals.pushed_out) == (1, 2, 60, 6)
+
+
+def test_a_few_totals_outlast_any_shortage():
+    totals = BoundedCache(10_000, patience=90)
+    totals.put("work", 10)
+    caching.shrink_caches(0)
+    assert totals.get("work") == 10
 
 
 def test_a_layout_has_not_recurred_because_a_queue_gave_its_message_back(monkeypatch):
@@ -72,6 +76,7 @@ def test_a_layout_has_not_recurred_because_a_queue_gave_its_message_back(monkeyp
     for now in 0, 10:
         recogniser.decode(scope("steady", 1 + now))
         recogniser.decode(scope("queued", 1))
-    finish(caching.forgetting_unrepeated())
+    now = 11
+    finish(caching.forgetting_passed())
     assert recogniser.recognise(scope("steady", 20))
     assert not recogniser.recognise(scope("queued", 1))

@@ -30,17 +30,22 @@ class SendingLine:
         self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
         self._passings = 0  # requests that were taken without them
         self._pardoned_at = -math.inf
+        self._put_off_at = math.inf  # unless that was the last answer
 
     def note_answer(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
         settings, began = self._settings, time.monotonic() - seconds
         was_slow = seconds > settings.timeout / _SHRINKING
-        if isinstance(failure, TimeoutError) or (failure and was_slow):
+        is_put_off = isinstance(failure, TryAgain) and bool(failure.retry_after)
+        # A rate limit takes the retry. A tier that is short of memory takes only small requests.
+        is_put_off_again = is_put_off and began > self._put_off_at
+        self._put_off_at = time.monotonic() if is_put_off else math.inf
+        if isinstance(failure, TimeoutError) or (failure and was_slow) or is_put_off_again:
             tried = min(sum(entry.batch.size for entry in sent), self.timely_bytes)
             self.timely_bytes = max(tried / _SHRINKING, _LEAST_MERGED_BYTES)
         elif not failure and seconds <= settings.timeout * _NEARLY_LATE:
             more = self.timely_bytes * (_SLOW_GROWTH if was_slow else 2)
             self.timely_bytes = more if more < settings.max_request_bytes else math.inf
-        if isinstance(failure, TryAgain) and failure.retry_after:
+        if is_put_off:
             if self._passings >= _MOST_PASSINGS:
                 self.suspects.clear()
                 self._passings, self._pardoned_at = 0, time.monotonic()

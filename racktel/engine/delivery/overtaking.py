@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from racktel.caching import LASTING_SECONDS
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
@@ -28,6 +29,7 @@ _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
 _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
+_BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
 
 
 class Overtaking:
@@ -106,18 +108,19 @@ class Overtaking:
     def _costly(self, work: Counter[Names], kins: dict[Names, str], peer: str) -> set[Names]:
         """Names are free to invent, so a peer's new ones also count together as one sender.
 
-        First come those that report the same thing, which spares the other newcomers.
+        First come those that report the same thing, for a minute, which spares other newcomers.
         """
         if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_NAMES:
             self._earlier_work = self._work if now < self._period_ends + _PERIOD_SECONDS else {}
             self._work, self._period_ends = Counter(), now + _PERIOD_SECONDS
         costly = self._over(work, {names: hash(names[:3]) for names in work})
-        new = {one for one in work.keys() - costly if not self._shares.is_settled(author_of(one))}
-        by_kin = {names: hash((peer, kins[names])) for names in new}
-        costly |= self._over(work, by_kin)
+        ages = {names: self._shares.age_of(author_of(names)) for names in work.keys() - costly}
+        young = {one: hash((peer, kins[one])) for one in ages if ages[one] < LASTING_SECONDS}
+        costly |= self._over(work, young)
         # No name keeps them in the costly line, so each period would begin with a free share.
-        costly |= {one for one in new if self._earlier_work.get(by_kin[one], 0) > _COSTLY_WORK}
-        return costly | self._over(work, dict.fromkeys(new - costly, hash(peer)))
+        costly |= {one for one in young if self._earlier_work.get(young[one], 0) > _COSTLY_WORK}
+        new = (one for one in young.keys() - costly if ages[one] <= _BURST_SECONDS)
+        return costly | self._over(work, dict.fromkeys(new, hash(peer)))
 
     def _over(self, work: Counter[Names], accounts: dict[Names, int]) -> set[Names]:
         for names, account in accounts.items():

@@ -24,7 +24,7 @@ NEARLY_EMPTY = WHOLE // 16
 # Alone, these get 75, 83, 92 and 95% of a queue. Each group has room beyond its largest member.
 _TIMES_FREE = {Level.SENDER: 3, Level.NEWCOMERS: 5, Level.HOST: 12, Level.PEER: 19}
 _TIMES_FREE_ON_RETURN = 7  # for a newcomer that comes back under its name
-_RETURN_SECONDS, _SETTLED_SECONDS, _KNOWN_SECONDS = 0.5, 2, 60
+_RETURN_SECONDS, _KNOWN_SECONDS = 0.5, 60
 _BLAMED_FROM = WHOLE // 8  # whoever is refused with less has merely met a full queue
 _POLLED_SHARES = {Level.SENDER: 0.6, Level.PEER: 0.7, Level.FOREIGN: 0.8}
 _MOST_PARTS = 256  # of a larger batch, this many are a sample by size
@@ -65,10 +65,10 @@ class SenderShares:
                 self._names.meet(name, _KNOWN_SECONDS if is_counted else 0)
         return self.owners([batch]) if is_counted else NOBODY
 
-    def is_settled(self, author: Author) -> bool:
-        """Known, and not just by a burst of requests under one invented name."""
-        first_heard = self._names.known.get(hash(author))
-        return first_heard is not None and time.monotonic() - first_heard >= _SETTLED_SECONDS
+    def age_of(self, author: Author) -> float:
+        """In seconds, and 0 unless it is known."""
+        now = time.monotonic()
+        return now - self._names.known.get(hash(author), now)
 
     def known(self) -> set[int]:
         """The hashes of the authors."""

@@ -87,6 +87,11 @@ class Writer:
         self._history = SampleHistory()
         self._info_sent: BoundedCache[Hashable, int] = BoundedCache(64 * 2**20)
 
+    def take_forgotten_totals(self) -> int:
+        """How many resources' totals have been forgotten since the last call."""
+        count, self._kept.pushed_out = self._kept.pushed_out, 0
+        return count
+
     def fold_histograms(self) -> None:
         """From now on, write exponential histograms as classic ones."""
         self.native_histograms = False

@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from racktel.caching import REPEAT_SECONDS, BoundedCache
+from racktel.caching import BoundedCache
 from racktel.jobs.ingest.live import Extractor
 from racktel.model.batch import Batch, Part
 from racktel.model.layout import Frame, Layout
@@ -23,6 +23,7 @@ MOST_SERIES, MOST_BYTES = 6500, 2**20
 _CACHED_SERIES = 200_000
 _SERIES_A_PIECE = 30  # what remembering one costs besides its series
 _PARTS_PER_STEP = 200
+_LATE_PIECE_SECONDS = 10
 
 _Key = tuple[Resource, Scope, int]
 _Pieces = dict[Layout, tuple[Frame, set[str]]]  # each with its topics
@@ -38,7 +39,7 @@ class Rejoiner:
         self._layouts: BoundedCache[tuple[Layout, ...], tuple[Layout, Indices]]
         self._layouts = BoundedCache(_CACHED_SERIES)
         self._recent: BoundedCache[_Key, _Pieces]
-        self._recent = BoundedCache(_CACHED_SERIES, patience=REPEAT_SECONDS)
+        self._recent = BoundedCache(_CACHED_SERIES, patience=_LATE_PIECE_SECONDS)
 
     def rejoined(self, batch: Batch) -> Iterator[list[Part]]:
         """The parts to read, a short step of work at a time."""
