@@ -12,7 +12,7 @@ from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
-from racktel.system.turns import finish, in_turns
+from racktel.system.turns import in_turns
 
 MIB = 2**20
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
@@ -167,12 +167,15 @@ class Headroom:
         now = time.monotonic()
         if now - self._first_heard.note(hash(sender), now) < LASTING_SECONDS:
             self._brought_by_new_names += cost
-        is_due = self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE
-        if is_due and (self._forgetting is None or self._forgetting.done()):
+        if self._brought_by_new_names > (self.soft_limit - self.idle) * PASSING_SHARE:
             self._brought_by_new_names = 0
             if self.is_half_full:
                 self._flood_ends = now + LASTING_SECONDS
-                self._forgetting = asyncio.create_task(in_turns(forgetting_passed()))
+                self._forget_passed()
+
+    def _forget_passed(self) -> None:
+        if self._forgetting is None or self._forgetting.done():
+            self._forgetting = asyncio.create_task(in_turns(forgetting_passed()))
 
     def note_taken(self, retried_as: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""
@@ -265,11 +268,7 @@ class Headroom:
         heap.trim()
         self._measure()
         if began < self._flood_ends and self.used <= self._ceiling(_FOR_KNOWN_SENDERS):
-            finish(
-                forgetting_passed()
-            )  # the flood would refill the room of steady senders' layouts
-            heap.trim()
-            self._measure()
+            self._forget_passed()  # the flood would only refill what steady senders gave up
         elif self.used > self.soft_limit or began >= self._next_shrink:
             self._next_shrink = began + _SHRINK_SECONDS
             shrink_caches(0.5)

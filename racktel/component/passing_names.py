@@ -122,7 +122,7 @@ class PassingNames(Generic[K]):
                 what = f", most with `{group[1]}`," if group[1] else ""
                 return (
                     key,
-                    f"{peer} has brought {names:,} names{what} that have not lasted a minute",
+                    f"{peer} has brought {names:,} names{what} that did not last",
                 )
             keys.move_to_end(key)  # or an honest job would shield all behind it
         return None
