@@ -253,7 +253,8 @@ class Trial:
         for tier in self.node, self.cluster:
             for component in tier.get("/status")["components"]:
                 for one, kind in itertools.product(component["losses"], self._named):
-                    if one[kind]:
+                    # Both scraped pages go by one name; `missing` covers the good one.
+                    if one[kind] and one["sender"] != "good-node/prometheus":
                         self._named[kind].add(one["sender"].partition("/")[0])
 
     def _stored(self, store, since="1d"):
