@@ -21,6 +21,7 @@ from racktel.formats.influx.reading import read_lines
 from racktel.model.decoding import decoding
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
+_MOST_HEADER_BYTES = 2**17
 _MESSAGE_OVERHEAD = 1000
 _SIGNALS = {signal_suffix(signal): signal for signal in Signal}
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
@@ -95,7 +96,10 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
         connection.max_unsettled_bytes = most_waiting_bytes()
         try:
-            await connection.open(min(round(settings.session_expiry), 2**32 - 1), settings.prefetch)
+            # A packet is read whole before it can be refused, so a huge one would take all memory.
+            most_bytes = max(settings.max_message_bytes + _MOST_HEADER_BYTES, most_waiting_bytes())
+            session_seconds = min(round(settings.session_expiry), 2**32 - 1)
+            await connection.open(session_seconds, settings.prefetch, most_bytes)
             await connection.subscribe(settings.topics)
             yield
         finally:

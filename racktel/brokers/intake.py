@@ -272,7 +272,7 @@ class BrokerReceiver(Receiver[S]):
                 return
             refusal = InVain(str(refusal))
         if message.batch:
-            message.was_taken = await self._send_in_parts(message.batch, refusal, send)
+            message.was_taken = await self._send_in_parts(message.batch, refusal, send, inbox)
         else:
             self._drop_unreadable(message, refusal)
 
@@ -298,7 +298,7 @@ class BrokerReceiver(Receiver[S]):
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
 
     async def _send_in_parts(
-        self, batch: Batch, refusal: BadData | Misfit | None, send: _Send
+        self, batch: Batch, refusal: BadData | Misfit | None, send: _Send, inbox: Inbox
     ) -> bool:
         """As a tier does after a 413, which no publisher gets. Returns whether all were taken."""
         parts, halvings, is_whole = [batch], _MOST_HALVINGS, True
@@ -306,6 +306,11 @@ class BrokerReceiver(Receiver[S]):
             part = parts.pop(0)
             if refusal and halvings and (halves := await _halves(part, refusal)):
                 parts[:0], halvings = halves, halvings - 1
+            elif type(refusal) is Misfit and not refusal.will_last:  # such as a new job's part
+                if inbox.lost:
+                    raise TryAgain(inbox.lost)
+                parts.insert(0, part)
+                await asyncio.sleep(refusal.retry_after)
             elif refusal:
                 self._count_refused(part, str(refusal))
                 is_whole = False

@@ -96,13 +96,16 @@ class Connection:
         if not self._paused.done():
             self._paused.set_result(None)
 
-    async def open(self, session_seconds: int = 0, prefetch: int = 0) -> None:
-        """Raises TryAgain."""
+    async def open(
+        self, session_seconds: int = 0, prefetch: int = 0, most_bytes: int = 2**28
+    ) -> None:
+        """Raises TryAgain. The broker discards a packet of over `most_bytes`."""
         options: dict[str, Any] = {}
         if self._is_v5 and self._keeps_session:
             properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
             properties.SessionExpiryInterval = session_seconds
             properties.ReceiveMaximum = prefetch
+            properties.MaximumPacketSize = min(most_bytes, 2**28 - 1)
             options = {"clean_start": False, "properties": properties}
         answer = self._expect(_CONNECT)
         # Not the loop's executor: a slow look-up there would hold up the process's exit.

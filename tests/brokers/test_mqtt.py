@@ -296,3 +296,13 @@ async def test_a_hosts_lines_keep_their_order_and_times_while_others_pass(broker
         may_end.set()
         await until(lambda: [one.value for one in seen()[2:]] == [1, 2], receiver)
     assert seen()[2].time_ns < seen()[3].time_ns
+
+
+async def test_a_message_too_large_to_read_is_not_fetched_and_holds_up_nobody(broker, monkeypatch):
+    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 2**20)
+    async with started(MqttReceiver, broker.settings(max_message_bytes="100KiB")) as receiver:
+        sent = "x" * 2 * 2**20, "x" * 500_000, "after"
+        send_raw(broker, *[("racktel/v1/logs", logs(text).encode()) for text in sent])
+        await until(lambda: texts(receiver) == ["after"], receiver)
+        await until(lambda: receiver.stats.errors, receiver)
+    assert receiver.stats.errors == {"too_large": 1}

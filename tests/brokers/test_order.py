@@ -12,7 +12,7 @@ from racktel.brokers import intake, unsettled
 from racktel.brokers.intake import BrokerReceiver
 from racktel.brokers.reading import senders_of_otlp
 from racktel.brokers.settings import ConsumerSettings
-from racktel.component.headroom import MIB, Misfit
+from racktel.component.headroom import MIB, Misfit, OverShare
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.testing import Recorder
@@ -102,3 +102,35 @@ async def test_small_messages_are_joined_but_not_with_one_that_may_be_costly(mon
     a, b, c = (otlp.many_series(host, 3) for host in "abc")
     _, costly = otlp.COSTLY["exponential"]("x", 1)
     assert await _deliveries([a, b, costly, a, c]) == ["aabc", "x"]
+
+
+class Crowded(Recorder):
+    """One sender is over its share, and a new job has to try twice."""
+
+    newcomer_tries = 0
+
+    async def deliver(self, batch, timeout):
+        if any(resource.author[0] == "greedy" for resource, _ in batch.parts):
+            raise OverShare("its series have taken too much")
+        self.newcomer_tries += 1
+        if self.newcomer_tries < 3:
+            raise Misfit("memory is short")
+        self.offer(batch)
+
+
+async def test_a_new_jobs_part_waits_while_its_neighbours_is_dropped():
+    batch = Batch.join([logs(host, resource={"host.name": host}) for host in ("greedy", "new")])
+    settled = []
+
+    async def decode(_claim):
+        return batch
+
+    async def settle(was_taken):
+        settled.append(was_taken)
+
+    async with started(Fed, {}) as receiver:
+        receiver.context.outlet = Crowded()
+        receiver.inbox.put(unsettled.Message("", 1, decode, settle, list))
+        await until(lambda: settled, receiver)
+    assert texts(receiver) == ["new"]
+    assert [one["sender"] for one in receiver.stats.losses.worst(9)] == ["greedy"]
