@@ -283,7 +283,8 @@ class BrokerReceiver(Receiver[S]):
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
-                with Claim(peer):
+                with Claim(peer) as claim:
+                    claim.address = self.id
                     await self.context.outlet.deliver(batch, self.settings.ack_timeout)
                 self._last_taken = time.monotonic()
                 return None

@@ -155,6 +155,7 @@ class Claim:
     def __init__(self, peer: str, stats: Stats | None = None) -> None:
         self._stats = stats
         self.peer = peer
+        self.address = peer  # where it came from, if its sender may choose `peer`
         self.sender = peer  # a better name, once the request is decoded
         self.cost = 0
         self._promised = self._foreseen = self._first_cost = 0

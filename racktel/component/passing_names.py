@@ -58,7 +58,7 @@ class PassingNames(Generic[K]):
     def add(self, key: K, name: int, kin: str, origin: Mapping[str, str], now: float) -> None:
         """For a new table; `name` is a hash. The collector's own readings never make way."""
         claim = current_claim()
-        peer = source_of_polled(origin) or (claim.peer if claim else "")
+        peer = source_of_polled(origin) or (claim.address if claim else "")
         if not peer or now - (first := self._first_heard.note(name, now)) >= LASTING_SECONDS:
             return
         is_familiar = hash((peer, kin)) in self._first_heard

@@ -265,6 +265,15 @@ async def test_a_new_job_passes_invented_names_at_its_address(tmp_path, monkeypa
         assert not to.got["invented-8", 0]
 
 
+async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_LAG_NS", 0)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for number in range(9):
+            await router.deliver(tick(f"invented-{number}", 0, range(20)), 60)
+        assert to.sender.queue.has_costly
+
+
 @pytest.mark.parametrize("any_size_seconds", [0, 5])
 def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(any_size_seconds):
     """The destination gets through 100 kB of costly data a second."""

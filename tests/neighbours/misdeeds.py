@@ -166,5 +166,13 @@ ON_THE_NODE = {
 }
 
 
+def _invent_by_broker(broker, tier, host, size):
+    for number in range(int(100 * size)):
+        tier.publish(broker, "metrics", otlp.many_series(f"{host}.{number}", 2000, f"{number}."))
+        time.sleep(0.4)  # more than the tier can take would delay all behind it in the broker
+    return []
+
+
 def through(broker):
-    return {f"{broker}: {shape}": partial(_by_broker, shape, broker) for shape in otlp.COSTLY}
+    costly = {f"{broker}: {shape}": partial(_by_broker, shape, broker) for shape in otlp.COSTLY}
+    return costly | {f"{broker}: invented hosts": partial(_invent_by_broker, broker)}

@@ -4,6 +4,7 @@ A record goes to a costly lane if it is costly, or if its sender still has data 
 once the ordinary lanes have delivered all that came before it. They never wait for it.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,8 @@ class Overtaking:
         self._pairs = pairs
         self._shares = shares
         self._work: Counter[int] = Counter()
-        self._earlier_work: dict[int, int] = {}
+        self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
+        self._active_kin: set[int] = set()
         self._period_ends = 0.0
         self._layouts: WeakSet[Layout] = WeakSet()
 
@@ -83,7 +85,7 @@ class Overtaking:
         # Our own readings have no peer, and are never costly.
         if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
             kins = {resource.names: _kin(chunk) for resource, chunk in reversed(batch.parts)}
-            slow |= self._costly(self._work_by_sender(batch, slow), kins, peer)
+            slow |= self._costly(self._work_by_sender(batch, slow), kins, peer, lane)
         return slow
 
     def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
@@ -105,27 +107,41 @@ class Overtaking:
         self._layouts.add(layout)
         return has_recurred
 
-    def _costly(self, work: Counter[Names], kins: dict[Names, str], peer: str) -> set[Names]:
+    def _costly(
+        self, work: Counter[Names], kins: dict[Names, str], peer: str, lane: Lane
+    ) -> set[Names]:
         """Names are free to invent, so a peer's new ones also count together as one sender.
 
         First come those that report the same thing, for a minute, which spares other newcomers.
         """
-        if (now := time.monotonic()) > self._period_ends or len(self._work) > _MOST_NAMES:
-            self._earlier_work = self._work if now < self._period_ends + _PERIOD_SECONDS else {}
-            self._work, self._period_ends = Counter(), now + _PERIOD_SECONDS
-        costly = self._over(work, {names: hash(names[:3]) for names in work})
+        is_much = len(self._work) + len(self._work_of_kin) > _MOST_NAMES
+        if time.monotonic() > self._period_ends or is_much:
+            self._begin_period(_lags(lane) and not is_much)
+        costly = _over(self._work, work, {names: hash(names[:3]) for names in work})
         ages = {names: self._shares.age_of(author_of(names)) for names in work.keys() - costly}
         young = {one: hash((peer, kins[one])) for one in ages if ages[one] < LASTING_SECONDS}
-        costly |= self._over(work, young)
-        # No name keeps them in the costly line, so each period would begin with a free share.
-        costly |= {one for one in young if self._earlier_work.get(young[one], 0) > _COSTLY_WORK}
+        self._active_kin.update(young.values())
+        costly |= _over(self._work_of_kin, work, young)
         new = (one for one in young.keys() - costly if ages[one] <= _BURST_SECONDS)
-        return costly | self._over(work, dict.fromkeys(new, hash(peer)))
+        return costly | _over(self._work, work, dict.fromkeys(new, hash(peer)))
 
-    def _over(self, work: Counter[Names], accounts: dict[Names, int]) -> set[Names]:
-        for names, account in accounts.items():
-            self._work[account] += work[names]
-        return {names for names, account in accounts.items() if self._work[account] > _COSTLY_WORK}
+    def _begin_period(self, lags: bool) -> None:
+        """No name keeps a flood of new ones in the costly line, so its count is carried over.
+
+        So are smaller counts while the ordinary line lags, as a slow flood may be the cause.
+        """
+        least = 0 if lags else _COSTLY_WORK if self.is_on else math.inf
+        counts = ((kin, self._work_of_kin[kin]) for kin in self._active_kin)
+        self._work_of_kin = Counter({kin: work for kin, work in counts if work > least})
+        self._work, self._active_kin = Counter(), set()
+        self._period_ends = time.monotonic() + _PERIOD_SECONDS
+
+
+def _over(counts: Counter[int], work: Counter[Names], accounts: dict[Names, int]) -> set[Names]:
+    """Adds each one's work to its account. Returns those whose account is then too large."""
+    for names, account in accounts.items():
+        counts[account] += work[names]
+    return {names for names, account in accounts.items() if counts[account] > _COSTLY_WORK}
 
 
 def _layout(chunk: Chunk) -> "Layout | None":
