@@ -6,12 +6,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 
+from racktel.component.budget import BUDGET
 from racktel.system.turns import Steps, in_turns
 
 Text = Callable[[], Iterator[bytes]]
 
-_MOST_HELD = 3
-_STALE_SECONDS = 5.0  # while that many are being read, the newest serves for this long
+_MOST_HELD, _MOST_HELD_IF_SHORT = 3, 2
+_STALE_SECONDS = 5.0  # with so many, or little memory, one that is being read serves this long
 
 
 @dataclass(eq=False)
@@ -47,8 +48,9 @@ class Snapshots:
             self._forget_unread()
 
     async def _since(self, came: float) -> _Snapshot:
-        is_full = len(self._held) >= _MOST_HELD
-        if self._held and self._held[-1].began >= came - is_full * _STALE_SECONDS:
+        is_full = len(self._held) >= (_MOST_HELD_IF_SHORT if BUDGET.is_short else _MOST_HELD)
+        is_thrifty = is_full or BUDGET.is_half_full
+        if self._held and self._held[-1].began >= came - is_thrifty * _STALE_SECONDS:
             return self._held[-1]
         for close in self._held.pop(0).readers if is_full else ():
             close()

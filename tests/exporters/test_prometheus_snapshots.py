@@ -6,6 +6,8 @@ import pytest
 
 from racktel.exporters import prometheus_snapshots
 from racktel.exporters.prometheus_snapshots import Snapshots
+from racktel.formats.prometheus.store import render_batch
+from tests.otlp_data import gauge, metrics, point
 
 
 @pytest.fixture
@@ -45,3 +47,10 @@ async def test_readers_that_stall_hold_three_and_then_make_way(snapshots, monkey
         assert (got, closed) == ([0, 1, 2, 2, 2], [])
         monkeypatch.setattr(prometheus_snapshots, "_STALE_SECONDS", 0)
         assert (await scrape(snapshots), closed) == (3, [0])
+
+
+def test_a_stalled_reader_holds_little_however_long_a_neighbours_labels_are():
+    readings = [point(1, n=n) for n in range(20_000)] + [point(1, n="x" * 50_000)]
+    chunks = list(render_batch(metrics(gauge("g", *readings))))
+    assert b"".join(chunks).count(b"\ng{") == 20_001
+    assert max(map(len, chunks)) < 200_000 and len(chunks) < 30

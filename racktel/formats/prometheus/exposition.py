@@ -1,6 +1,7 @@
 """The lines of a scrape, ordered by family."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from racktel.formats.prometheus import text
 from racktel.formats.samples import Family
 from racktel.system.turns import Steps
 
-_LINES_PER_CHUNK = 2000  # joining takes 320 bytes a line, besides the text
-_BYTES_PER_CHUNK = 2**20
+_BYTES_PER_CHUNK = 2**17  # each slow reader holds a few
+_BYTES_PER_VALUE = 40  # with what ends its line
 _LINES_PER_STEP = 100_000
 
 
@@ -20,41 +21,59 @@ class Exposition:
     """It holds until a series comes or goes. `tables` are columns, and the resource's labels."""
 
     def __init__(
-        self,
-        tables: Sequence[tuple[Mapping[str, NDArray[Any]], bytes]],
-        longest: int,
-        open_metrics: bool,
-    ):
+        self, tables: Sequence[tuple[Mapping[str, NDArray[Any]], bytes]], open_metrics: bool
+    ) -> None:
         self._open_metrics = open_metrics
         self._tables = tables
-        self._step = max(1, min(_LINES_PER_CHUNK, _BYTES_PER_CHUNK // longest))
+        self._chunks: list[slice] = []
 
     def arrange(self, stats: Stats) -> Steps[None]:
-        born, column = self._column("born"), self._column("family")
+        """No request is charged for this, so each array of all series is freed once it is used."""
+        by_age = np.argsort(self._column("born")).astype(np.int32)
         yield
-        by_age, families = np.argsort(born), dict[Family, None]()
-        spans = [slice(at, at + _LINES_PER_STEP) for at in range(0, len(born), _LINES_PER_STEP)]
-        for span in spans:
-            yield
-            families |= dict.fromkeys(column[by_age[span]].tolist())
-        ranks, ordered = _rank_families(families, stats)
-        headers = [text.family_header(family, self._open_metrics) for family in ordered]
-        rank = np.empty(len(born), np.int64)
-        for span in spans:
-            yield
-            rank[span] = list(map(ranks.__getitem__, column[span].tolist()))
-        owner = np.repeat(np.arange(len(self._tables)), [len(t["id"]) for t, _ in self._tables])
+        rank, ordered = yield from self._ranking(by_age, stats)
+        sizes = [len(columns["id"]) for columns, _ in self._tables]
+        owner = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[by_age]
         yield
-        rows = by_age[np.argsort((rank * len(self._tables) + owner)[by_age], kind="stable")]
-        self._rows = rows[rank[rows] >= 0]
+        order = np.argsort(rank.astype(np.int64) * len(sizes) + owner, kind="stable")
+        order = order[rank[order] >= 0]
+        self._rows, rank, owner = by_age[order], rank[order], owner[order]
+        del by_age, order
         yield
         self._heads = self._column("head")[self._rows]
         yield
-        middles = np.fromiter((middle for _, middle in self._tables), object)
-        self._middles = middles[owner[self._rows]]
-        rank = rank[self._rows]
-        for first in np.flatnonzero(np.diff(rank, prepend=-1)).tolist():
-            self._heads[first] = headers[rank[first]] + self._heads[first]
+        self._middles = np.fromiter((middle for _, middle in self._tables), object)[owner]
+        for first in np.flatnonzero(np.diff(rank, prepend=np.int32(-1))).tolist():
+            header = text.family_header(ordered[rank[first]], self._open_metrics)
+            self._heads[first] = header + self._heads[first]
+        for span in _spans(len(self._rows)):
+            yield
+            self._cut(span)
+
+    def _ranking(
+        self, by_age: NDArray[np.int32], stats: Stats
+    ) -> Steps[tuple[NDArray[np.int32], list[Family]]]:
+        """The place of each row's family, oldest row first, and the families in their order."""
+        column, families = self._column("family")[by_age], dict[Family, None]()
+        for span in _spans(len(column)):
+            yield
+            families |= dict.fromkeys(column[span].tolist())
+        ranks, ordered = _rank_families(families, stats)
+        rank = np.empty(len(column), np.int32)
+        for span in _spans(len(column)):
+            yield
+            rank[span] = list(map(ranks.__getitem__, column[span].tolist()))
+        return rank, ordered
+
+    def _cut(self, span: slice) -> None:
+        """By the lines' own sizes, so that one long line does not make all chunks tiny."""
+        sizes = sum(
+            np.fromiter(map(len, column[span].tolist()), np.int64)
+            for column in (self._heads, self._middles)
+        )
+        numbers = np.cumsum(sizes + _BYTES_PER_VALUE) // _BYTES_PER_CHUNK
+        starts = span.start + np.flatnonzero(np.diff(numbers, prepend=-1))
+        self._chunks += starmap(slice, pairwise([*starts.tolist(), span.start + len(numbers)]))
 
     def _column(self, name: str) -> NDArray[Any]:
         return np.concatenate([columns[name] for columns, _ in self._tables])
@@ -64,10 +83,7 @@ class Exposition:
         values = self._column("value")[self._rows]
         times = self._column("time")[self._rows] // 10**6 if timestamps else None
         exemplars = self._column("exemplar")[self._rows] if self._open_metrics else None
-        step, starts = self._step, range(0, len(values), self._step)
-        return lambda: (
-            self._chunk(slice(at, at + step), values, times, exemplars) for at in starts
-        )
+        return lambda: (self._chunk(span, values, times, exemplars) for span in self._chunks)
 
     def _chunk(
         self,
@@ -91,6 +107,10 @@ class Exposition:
         elif times is not None:
             pieces[3::4] = [b" %d\n" % ms if ms else b"\n" for ms in times[span].tolist()]
         return b"".join(pieces)
+
+
+def _spans(count: int) -> Iterator[slice]:
+    return (slice(at, at + _LINES_PER_STEP) for at in range(0, count, _LINES_PER_STEP))
 
 
 def _rank_families(

@@ -63,7 +63,6 @@ class _Table:
         if with_exemplars:
             self.columns["exemplar"] = np.empty(0, object)  # the end of its line
         self.rows: WeakKeyDictionary[SampleLines, Indices] = WeakKeyDictionary()
-        self.longest_line = 0
 
     def __len__(self) -> int:
         return len(self.columns["id"])
@@ -91,8 +90,6 @@ class _Table:
         }
         added |= {"head": lines.heads[new], "family": lines.families[new], "value": 0, "time": 0}
         self.columns = {n: np.insert(c, places, added[n]) for n, c in self.columns.items()}
-        longest = max(map(len, added["head"].tolist())) + len(self.middle)
-        self.longest_line = max(self.longest_line, longest)
         self.rows.clear()
 
     def note_exemplars(self, rows: Indices, found: Exemplars) -> None:
@@ -374,9 +371,9 @@ class SeriesStore:
         if not (tables := self._tables.values()):
             return lambda: iter(ending)
         if (exposition := self._expositions.get(open_metrics)) is None:
-            changes, longest = self._changes, max(table.longest_line for table in tables)
+            changes = self._changes
             columns = [(table.columns, table.middle) for table in tables]
-            exposition = Exposition(columns, longest, open_metrics)
+            exposition = Exposition(columns, open_metrics)
             yield from exposition.arrange(self._stats)
             if changes == self._changes:
                 self._expositions[open_metrics] = exposition
