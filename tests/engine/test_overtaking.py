@@ -18,6 +18,7 @@ from racktel.model.signal import Signal
 from tests.engine.test_disk_queue import until
 from tests.engine.test_parallel import Distant, sending, tick
 from tests.neighbours import requests as otlp
+from tests.otlp_data import gauge, metrics, point
 
 MANY = range(120)
 
@@ -263,6 +264,30 @@ async def test_a_new_job_passes_invented_names_at_its_address(tmp_path, monkeypa
         await router.deliver(decoded("good", "b"), 60)
         await until(lambda: to.got["good", 0] == [0])
         assert not to.got["invented-8", 0]
+
+
+async def test_a_flood_of_modest_requests_is_costly_before_the_line_lags(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_LAG_NS", 10**15)
+    monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for n in range(9):
+            batch = tick(f"invented-{n}", 0, range(20 * n, 20 * n + 20))
+            await router.deliver(batch.with_parts((r, frame_of(c)) for r, c in batch.parts), 60)
+        assert to.sender.queue.has_costly
+
+
+async def test_one_scraped_target_is_not_costly_for_another_of_its_job(tmp_path, monkeypatch):
+    def page(instance, series):
+        readings = gauge("g", *(point(0, 1, n=n) for n in series))
+        return metrics(readings, resource={"host.name": "n1", "service.instance.id": instance})
+
+    monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        await router.offer_foreign(page("bad", MANY), "bad:9100")
+        await router.offer_foreign(page("good", [0]), "good:9100")
+        assert to.sender.queue._polled.costly.items == len(MANY)
 
 
 async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monkeypatch):

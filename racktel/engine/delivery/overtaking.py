@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # it loads NumPy
 # In units of a new series, from one sender within the period. A large node's first report is less.
 _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
 _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
+_WATCHED_SHARE = 1 / 20
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
 _BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
@@ -50,7 +51,7 @@ class Overtaking:
 
     def sort(self, pair: LanePair, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
         """The batch in up to two, each with its lane and its note. Stage each as it comes."""
-        is_watched = self.is_on or _may_be_costly(batch) or _lags(pair.ordinary)
+        is_watched = self.is_on or self._may_be_costly(batch) or _lags(pair.ordinary)
         if not (is_watched and (slow := self._slow_senders(pair.ordinary, batch))):
             yield pair.ordinary, batch, ""
             return
@@ -73,6 +74,15 @@ class Overtaking:
             if lane.batches and lane.head.offset < end:
                 return False
         return True
+
+    def _may_be_costly(self, batch: Batch) -> bool:
+        """Alone, or as one of many that bring new series, which a lag would show too late."""
+        work, new = batch.size // _BYTES_PER_UNIT, 0
+        for _, chunk in batch.parts:
+            work += SCOPE_WORK + _samples(chunk)
+            if (layout := _layout(chunk)) is not None and layout not in self._layouts:
+                new += layout.samples
+        return work > _COSTLY_WORK or new > _COSTLY_WORK * _WATCHED_SHARE
 
     def _slow_senders(self, lane: Lane, batch: Batch) -> set[Names]:
         senders = {resource.names for resource, _ in batch.parts}
@@ -117,7 +127,7 @@ class Overtaking:
         is_much = len(self._work) + len(self._work_of_kin) > _MOST_NAMES
         if time.monotonic() > self._period_ends or is_much:
             self._begin_period(_lags(lane) and not is_much)
-        costly = _over(self._work, work, {names: hash(names[:3]) for names in work})
+        costly = _over(self._work, work, {one: hash((peer, one[:3])) for one in work})
         ages = {names: self._shares.age_of(author_of(names)) for names in work.keys() - costly}
         young = {one: hash((peer, kins[one])) for one in ages if ages[one] < LASTING_SECONDS}
         self._active_kin.update(young.values())
@@ -155,13 +165,6 @@ def _samples(chunk: Chunk) -> int:
 
 def _kin(chunk: Chunk) -> str:
     return "" if (layout := _layout(chunk)) is None else kin_of(layout)
-
-
-def _may_be_costly(batch: Batch) -> bool:
-    work = batch.size // _BYTES_PER_UNIT
-    for _, chunk in batch.parts:
-        work += SCOPE_WORK + _samples(chunk)
-    return work > _COSTLY_WORK
 
 
 def _lags(lane: Lane) -> bool:
