@@ -15,6 +15,7 @@ from racktel.model.template import Indices, Template, Words, lay_out
 T = TypeVar("T")
 
 _USUAL_BUCKETS = 40  # of an exponential histogram
+_MANY_LABELS = 16
 
 
 class Layout:
@@ -52,9 +53,12 @@ class Layout:
 
     @cached_property
     def samples(self) -> int:
-        """About how many series it is to a store that takes each bucket as one."""
-        kinds = [one.metric.kind for one in self.series]
-        return self.cells + _USUAL_BUCKETS * kinds.count(Kind.EXPONENTIAL_HISTOGRAM)
+        """About how many usual series it is to a store that takes each bucket as one."""
+        return sum(
+            (one.cells + _USUAL_BUCKETS * (one.metric.kind is Kind.EXPONENTIAL_HISTOGRAM))
+            * (1 + len(one.attributes) // _MANY_LABELS)
+            for one in self.series
+        )
 
     @cached_property
     def float_cells(self) -> NDArray[np.bool_]:

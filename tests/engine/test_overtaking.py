@@ -82,6 +82,17 @@ async def test_within_a_line_others_pass_whom_the_destination_puts_off(tmp_path,
         assert to.got["greedy", 0] == to.got["large", 0] == [0, 1]
 
 
+async def test_others_pass_a_sender_whose_one_batch_is_more_than_is_merged(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 10**6)
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 10**7)
+    async with sending(Short, folder=tmp_path, num_consumers=1) as (router, to):
+        to.retry_after = 0.001
+        await router.deliver(tick("greedy", 0, [0], scope="x" * 100_000), 60)
+        await until(lambda: to.stats.errors["send_failed"] > 3)
+        await router.deliver(tick("good", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [0])
+
+
 class Crowded(Distant):
     """A tier that is short of memory: it takes small requests, whoever they are from."""
 

@@ -15,6 +15,7 @@ _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
 # A destination may be slow whatever the size, and in tiny requests a backlog would never drain.
 _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _MOST_SUSPECTS = 8
+_BYTES_PER_ITEM = 100  # one point or record can be the largest by far
 # Under a rate limit only retries are taken, so now and then one must leave nobody out.
 _MOST_PASSINGS = 2
 _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
@@ -31,6 +32,11 @@ class SendingLine:
         self._passings = 0  # requests that were taken without them
         self._pardoned_at = -math.inf
         self._put_off_at = math.inf  # unless that was the last answer
+
+    @property
+    def look_ahead_bytes(self) -> float:
+        """Those who are to pass a suspect stand behind it, however small a request has to be."""
+        return math.inf if self.suspects else self.timely_bytes
 
     def note_answer(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
         settings, began = self._settings, time.monotonic() - seconds
@@ -64,7 +70,7 @@ class SendingLine:
         items: Counter[Author] = Counter()
         for entry in sent:
             for resource, chunk in entry.unsent_parts:
-                items[resource.author] += chunk.items
+                items[resource.author] += chunk.items + chunk.size // _BYTES_PER_ITEM
         self.suspects += (one for one, _ in items.most_common(1) if one not in self.suspects)
 
 

@@ -245,13 +245,13 @@ class Sender:
                 continue
             is_planned = width > 1 or self._flights or any(line.suspects for line in self._lines)
             scale = _LOOK_AHEAD * self._consumers if is_planned else 1
-            most_bytes = int(min(self._max_bytes * scale, self._ordinary.timely_bytes))
+            most_bytes = int(min(self._max_bytes * scale, self._ordinary.look_ahead_bytes))
             entries = await self.queue.oldest(most_bytes, most_items := self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
                 ordinary = [] if entries[0].is_costly else entries
                 turn = self._costly_turns.most_bytes if self._consumers == 1 else math.inf
-                most_bytes = int(min(self._max_bytes * scale, self._costly.timely_bytes, turn))
+                most_bytes = int(min(self._max_bytes * scale, self._costly.look_ahead_bytes, turn))
                 entries = self._in_turn(ordinary, queue.oldest_costly(most_bytes, most_items))
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
@@ -337,7 +337,9 @@ class Sender:
         if planned and (self._flights or self._has_backlog or suspects):
             if not (width := self._width()):
                 return False
-            self._planner.max_bytes, self._planner.max_items = self._max_bytes, self._max_items
+            timely = self._lines[is_costly].timely_bytes if suspects else math.inf
+            self._planner.max_bytes = int(min(self._max_bytes, timely))
+            self._planner.max_items = self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
             # What may go of the two kinds never shares a series.
             flying = [entry for entry in flying if entry.is_costly == is_costly]
