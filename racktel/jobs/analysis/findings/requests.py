@@ -44,16 +44,18 @@ class MemoryOverrequest(FindingRule[MemoryOverrequestSettings]):
             each = " on each node" * ((job.nodes or 1) > 1)
             of_given = f"{size(demand.memory)} of {size(given)}{each}"
             if demand.is_memory_sampled:
-                seen, unless = f"It needed at most {of_given}.", "Ask"
+                title = "Most of the memory went unused"
+                seen, ask = f"It needed at most {of_given}.", "Ask"
             else:
+                title = "Most of the memory may have gone unused"
                 seen = f"Accounting saw at most {of_given}, and can miss a brief peak."
-                unless = "If it has no such peak, ask"
+                ask = "If it has no such peak, ask"
             yield Finding(
                 "memory_overrequest",
                 Severity.NOTE,
-                "Most of the memory went unused",
+                title,
                 seen,
-                f"{unless} for less memory: the job will start sooner, and leave room for others.",
+                f"{ask} for less memory: the job will start sooner, and leave room for others.",
                 "memory",
             )
 
