@@ -205,9 +205,8 @@ class Claim:
             )
         if headroom := BUDGET.headroom:
             others, whole = BUDGET.promised - self._promised, max(cost, self._foreseen)
-            retried_as = (
-                self._unnamed if whole > TRIFLE and self.sender == self.peer else self.sender
-            )
+            is_unnamed = whole > TRIFLE and self.sender == self.peer
+            retried_as = self._unnamed if is_unnamed else self.sender
             try:
                 headroom.admit(self.sender, whole, size, others, has_new_series, retried_as)
             except (TryAgain, InVain) as error:

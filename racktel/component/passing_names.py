@@ -120,9 +120,6 @@ class PassingNames(Generic[K]):
             young = self._young[key := next(iter(keys))]
             if has_passed(young.first_heard, young.last_heard, now):
                 what = f", most with `{group[1]}`," if group[1] else ""
-                return (
-                    key,
-                    f"{peer} has brought {names:,} names{what} that did not last",
-                )
+                return key, f"{peer} has brought {names:,} names{what} that did not last"
             keys.move_to_end(key)  # or an honest job would shield all behind it
         return None
