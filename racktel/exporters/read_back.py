@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from racktel.api import RacktelError, TryAgain, describe
 from racktel.exporters.http_push import failure
@@ -23,7 +24,7 @@ from racktel.system.turns import ShortSteps
 
 _NAME = b"__name__"
 _ROWS_AT_ONCE, _QUERIES_AT_ONCE = 10_000, 1000
-_MOST_PROBES = 100
+_MOST_PROBES, _MOST_SHAPES = 100, 8
 _TRIES = 3  # deliveries that may fail for want of an answer, before they go on without one
 _REST_SECONDS = 60
 _AHEAD_MS = 600_000
@@ -44,7 +45,7 @@ class _Question:
 
     rows: list[Row] = field(default_factory=list)
     series: dict[EncodedPairs, list[Row]] = field(default_factory=dict)
-    wanted: dict[bytes, Collection[bytes]] = field(default_factory=dict)
+    span_ms: tuple[int, int] = (0, 0)
 
     async def query(self, pace: ShortSteps) -> bytes:
         known: dict[bytes, EncodedPairs] = {}
@@ -54,13 +55,39 @@ class _Question:
                 known[row.series] = TimeSeries.of(row.encoded).labels()
             self.series.setdefault(known[row.series], []).append(row)
         common = frozenset.intersection(*self.series)
-        self.wanted = {name: [value] for name, value in map(name_and_value, common)}
+        wanted = _exactly(common)
         names = (label for label in frozenset().union(*self.series) if _NAME in label)
-        self.wanted[_NAME] = [value for name, value in map(name_and_value, names) if name == _NAME]
+        wanted[_NAME] = [value for name, value in map(name_and_value, names) if name == _NAME]
         times = [row.time_ms for row in self.rows]
         if self.rows[0].point is None:  # any later `target_info` does as well
             times.append(time.time_ns() // 10**6 + _AHEAD_MS)
-        return encode_query(self.wanted, min(times), max(times))
+        self.span_ms = min(times), max(times)
+        return encode_query(wanted, *self.span_ms)
+
+    async def probes(
+        self, answer: Collection[EncodedPairs], pace: ShortSteps
+    ) -> dict[bytes, bytes]:
+        """For each label that a stored series has beyond one of ours, a query for ours without it.
+
+        Only a name that all stored series have can be external, but some may have it themselves.
+        """
+        name_of = {}
+        for label in frozenset().union(*answer, *self.series):
+            await pace.turn()
+            name_of[label] = name_and_value(label)[0]
+        everywhere = frozenset.intersection(*(frozenset(map(name_of.get, one)) for one in answer))
+        shapes = {everywhere.difference(map(name_of.get, own)) for own in self.series}
+        probes = {}
+        for lacking in islice(filter(None, shapes), _MOST_SHAPES):
+            for labels in answer:
+                await pace.turn()
+                beyond = {label for label in labels if name_of[label] in lacking}
+                if (own := labels - beyond) in self.series:
+                    for label in beyond:
+                        wanted = _exactly(own) | {name_of[label]: [b""]}
+                        probes[label] = encode_query(wanted, *self.span_ms)
+                    break
+        return probes
 
 
 class ReadBack:
@@ -103,7 +130,7 @@ class ReadBack:
         for number, series in await self._read([await one.query(pace) for one in questions]):
             await pace.turn()
             answers[number][series.labels()] = series
-        external = await self._external_labels(questions, answers)
+        external = await self._external_labels(questions, answers, pace)
         for question, answer in zip(questions, answers, strict=True):
             for labels, rows in question.series.items():
                 if external:
@@ -118,22 +145,17 @@ class ReadBack:
                     _judge(row, values, row in doubted, found)
 
     async def _external_labels(
-        self, questions: list[_Question], answers: list[dict[EncodedPairs, TimeSeries]]
+        self,
+        questions: list[_Question],
+        answers: list[dict[EncodedPairs, TimeSeries]],
+        pace: ShortSteps,
     ) -> dict[bytes, bytes]:
         """Prometheus adds its own to each series, even to one that was chosen for lacking them."""
         probes: dict[bytes, bytes] = {}
         for question, answer in zip(questions, answers, strict=True):
-            if not answer or answer.keys() <= question.series.keys():
-                continue
-            labels = min(answer, key=len)
-            if not (sample := next(answer[labels].samples(), None)):
-                continue
-            or_absent = {name: [value, b""] for name, value in map(name_and_value, labels)}
-            for name in or_absent.keys() - question.wanted.keys() - probes.keys():
-                if len(probes) < _MOST_PROBES:
-                    wanted = or_absent | {_NAME: or_absent[_NAME][:1], name: [b""]}
-                    probes[name] = encode_query(wanted, sample.time_ms, sample.time_ms)
-        names, external = list(probes), {}
+            if len(probes) < _MOST_PROBES and not answer.keys() <= question.series.keys():
+                probes = await question.probes(answer, pace) | probes
+        names, external = [name_and_value(label)[0] for label in probes], {}
         for number, series in await self._read([*probes.values()]) if probes else ():
             for label in series.labels():
                 if name_and_value(label)[0] == names[number]:
@@ -147,6 +169,10 @@ class ReadBack:
         if reply.status != 200:
             raise failure(reply)
         return read_reply(reply.body, len(queries))
+
+
+def _exactly(labels: EncodedPairs) -> dict[bytes, list[bytes]]:
+    return {name: [value] for name, value in map(name_and_value, labels)}
 
 
 def _judge(row: Row, values: dict[int, bytes], is_doubted: bool, found: StoredRows) -> None:

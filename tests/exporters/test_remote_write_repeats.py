@@ -137,6 +137,25 @@ async def test_the_same_sample_of_a_series_with_one_more_label_is_no_repeat(fron
     assert blamed(await front.exporter().send_again(readings("n1", NOW, [0]))) == {"n1": 1}
 
 
+@pytest.mark.parametrize("front", [{"site": "north"}], indirect=True)
+async def test_external_labels_are_found_though_some_series_skipped_the_repeated_reading(front):
+    queue = [report("n1", 0, range(4)), report("n1", 1, [2, 3]), report("n1", 2, range(4))]
+    await front.exporter().send(Batch.join(queue))
+    assert await front.exporter().send_again(queue[1]) is None
+
+
+@pytest.mark.parametrize("own", ["north", "south"])
+@pytest.mark.parametrize("front", [{"site": "north"}], indirect=True)
+async def test_external_labels_are_found_though_some_series_have_them_already(front, own):
+    def mixed(second):
+        at = NOW + second * SECOND
+        has, lacks = gauge("a", point(1, at, site=own)), gauge("g", point(1, at, n=0, more="x"))
+        return metrics(has, lacks, resource={"host.name": "n1"})
+
+    await front.exporter().send(Batch.join([mixed(0), mixed(1)]))
+    assert await front.exporter().send_again(mixed(0)) is None
+
+
 async def test_what_a_node_repeats_after_its_own_crash_is_not_held_against_it(front):
     queue = [report("n1", second, range(3)) for second in range(250)]
     tier = front.exporter()
