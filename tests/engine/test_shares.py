@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from racktel.engine.delivery import disk_queue, shares
+from racktel.engine.delivery import admission, shares
 from racktel.engine.delivery.holdings import WHOLE, BacklogHolders, QueueHoldings
 from racktel.engine.delivery.records import Mark
 from racktel.errors import TryAgain
@@ -103,7 +103,7 @@ async def test_invented_names_share_one_share(outage, no_waiting, invent):
 
 async def test_a_name_does_not_become_known_by_having_two_scopes(outage):
     await outage[0].deliver(Batch.join([data("n1"), data("n1")]), 60)
-    assert not outage[1].sender.queue._shares.known()
+    assert not outage[1].sender.queue._admission.shares.known()
 
 
 async def test_a_newcomer_that_keeps_trying_gets_a_share_of_its_own(
@@ -217,7 +217,7 @@ async def test_a_memory_queue_has_shares_too(connect):
 
 
 async def test_so_has_the_memory_in_front_of_a_slow_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_queue, "MAX_STAGED_BYTES", SIZE)
+    monkeypatch.setattr(admission, "MAX_STAGED_BYTES", SIZE)
     async with queue_in(tmp_path) as (router, destination):
         stuck = threading.Event()
         destination.sender.queue._call(stuck.wait, 60)

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
-from operator import attrgetter, gt
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from racktel.engine.delivery.admission import MAX_STAGED_BYTES, QueueAdmission
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
-from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
 from racktel.engine.delivery.lane import (
     WINDOW_BYTES,
     Lane,
@@ -33,7 +33,6 @@ from racktel.engine.delivery.queue import (
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.segments import probe
-from racktel.engine.delivery.shares import PolledShares, QueueFull, Room, SenderShares
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import MAX_SCOPES, Batch
@@ -42,7 +41,6 @@ from racktel.system.turns import in_turns
 
 T = TypeVar("T")
 
-MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each kind of data, while the disk is slow or full
 # Polled data waits this long, or for this much, so that a tick's polls share a sync and a request.
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
@@ -73,8 +71,6 @@ class DiskQueue:
         self._costly_rest: asyncio.TimerHandle | None = None
         self._disk_retry_at = 0.0
         self.disk_error = ""
-        self._shares, self._polled_shares = SenderShares(), PolledShares(self._stats)
-        self._full = f"the queue of `{self._name}` is full"
         storage.configured.add((exporter.id, signal))
 
     def __len__(self) -> int:
@@ -124,7 +120,8 @@ class DiskQueue:
             for logs in (self._files.acknowledged, self._files.polled)
         )
         self._lanes = *self._acknowledged.lanes, *self._polled.lanes
-        self._overtaking = Overtaking(self._pairs, self._shares)
+        self._admission = QueueAdmission(self._name, self._stats, self._pairs, self._bound)
+        self._overtaking = Overtaking(self._pairs, self._admission.shares)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -160,52 +157,11 @@ class DiskQueue:
             raise TryAgain("the collector is starting or shutting down", 1)
         if self.disk_error and time.monotonic() < self._disk_retry_at:
             raise self._disk_refusal()
-        pair = self._acknowledged
-        if pair.ordinary.staged_holdings or pair.staged_memory > MAX_STAGED_BYTES:
-            self._check_staging(batches)
-        if not (held := pair.held).batches:
-            return  # or a batch above the bound could never pass
-        new, taken = _extent(batches), self._taken(held, batches)
-        if holdings := pair.holdings:
-            self._shares.check(batches, self._room(holdings, new, taken), self._full)
-        if any(map(gt, taken.plus(new), self._bound)):
-            raise QueueFull(self._full, 1)
-
-    def _check_staging(self, batches: list[Batch]) -> None:
-        pair, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
-        if (free := MAX_STAGED_BYTES - pair.staged_memory) < 0:
-            raise TryAgain(slow, 1)
-        try:
-            self._shares.check(batches, Room(pair.ordinary.staged_holdings, 0, free), slow)
-        except QueueFull:
-            raise TryAgain(slow, 1) from None  # it passes, so nothing may be dropped for it
-
-    def _taken(self, held: Mark, batches: list[Batch]) -> Mark:
-        """With the polled data that does not give way, as most must or it would shut senders out.
-
-        It keeps half of what the largest other sender leaves.
-        """
-        polled, kept = self._polled.held, 0.5
-        if not polled.batches:
-            return held
-        if holdings := self._acknowledged.holdings:
-            kept *= max(1 - holdings.largest_beside(self._shares.owners(batches)) / WHOLE, 0)
-        floors = (min(own, int(most * kept)) for own, most in zip(polled, self._bound, strict=True))
-        return held.plus(Mark(*floors))
-
-    def _room(self, holdings: QueueHoldings, new: Mark, taken: Mark) -> Room:
-        return Room(holdings, weigh(new, self._bound), WHOLE - weigh(taken, self._bound))
+        self._admission.check(batches)
 
     def divide(self, batch: Batch) -> tuple[Batch, Batch]:
         """What there is room for, sender by sender, and the rest."""
-        pair = self._acknowledged
-        room = self._room(pair.holdings, _extent([batch]), self._taken(pair.held, [batch]))
-        kept, lost = self._shares.divide(batch, room)
-        if kept.items and not any(
-            map(gt, self._taken(pair.held, [kept]).plus(_extent([kept])), self._bound)
-        ):
-            return kept, lost
-        return batch.with_parts(()), batch
+        return self._admission.divide(batch)
 
     def _disk_refusal(self) -> TryAgain:
         return TryAgain(f"the queue of `{self._name}` cannot be written: {self.disk_error}", 1)
@@ -217,16 +173,10 @@ class DiskQueue:
             receipts.append(asyncio.get_running_loop().create_future())
             *leading, last = _decodable(own)
             for one in leading:
-                self._stage(lane, one, note, None)
-            self._stage(lane, last, note, receipts[-1])
+                self._admission.stage(lane, one, note, None)
+            self._admission.stage(lane, last, note, receipts[-1])
         self._to_write.set()
         return receipts[0] if len(receipts) == 1 else receipt_after(asyncio.gather(*receipts))
-
-    def _stage(self, lane: Lane, batch: Batch, note: str, receipt: Receipt | None) -> None:
-        pair, payload = self._acknowledged, pack(batch, note)
-        is_crowded = pair.staged_memory > MAX_STAGED_BYTES // 16
-        owners = self._shares.take(batch, is_crowded or not pair.is_nearly_empty(payload))
-        lane.stage(Staged(batch, payload, receipt, owners))
 
     def offer(self, batch: Batch) -> None:
         if self._closing or not self._lanes:
@@ -237,21 +187,11 @@ class DiskQueue:
             pair.shed(self.disk_error or "the disk is too slow")
         for lane, own, note in self._overtaking.sort(pair, batch):
             for one in _decodable(own):
-                self._stage_polled(lane, one, note)
+                self._admission.stage_polled(lane, one, note)
         if pair.staged_memory >= _GATHER_BYTES:
             self._to_write.set()
         else:
             self._write_soon(_GATHER_SECONDS)
-
-    def _stage_polled(self, lane: Lane, batch: Batch, note: str) -> None:
-        pair, payload = self._polled, pack(batch, note)
-        if (owners := self._polled_shares.owners(batch)) and pair.held.batches:
-            room = self._room(pair.holdings, payload.extent, self._acknowledged.held)
-            if (kept := self._polled_shares.keep(batch, owners, room)) is not batch:
-                if not kept.items:
-                    return
-                batch, payload, owners = kept, pack(kept, note), self._polled_shares.owners(kept)
-        lane.stage(Staged(batch, payload, None, owners))
 
     async def _write_until_closed(self) -> None:
         last = False
@@ -481,11 +421,6 @@ def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:
     if first.window and second.window:
         return heapq.merge(first.window, second.window, key=attrgetter("time_ns"))
     return first.window or second.window
-
-
-def _extent(batches: list[Batch]) -> Mark:
-    """Before compression."""
-    return Mark(sum(b.size for b in batches), len(batches), sum(b.items for b in batches))
 
 
 def _decodable(batch: Batch) -> list[Batch]:
