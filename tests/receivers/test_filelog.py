@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from racktel.errors import BadData, ConfigError, RacktelError, TryAgain
 from racktel.extensions.file_storage import FileStorage
-from racktel.receivers.filelog import tracker
+from racktel.receivers.filelog import placing, tracker
 from racktel.receivers.filelog.globs import Globs
 from racktel.receivers.filelog.receiver import FilelogReceiver
 from racktel.receivers.filelog.splitting import Splitter
@@ -339,7 +339,7 @@ async def test_a_flooding_file_does_not_starve_the_others(tmp_path):
 
 
 async def test_more_files_than_descriptors_and_than_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracker, "MAX_FILES", 15)
+    monkeypatch.setattr(placing, "MAX_FILES", 15)
     for number in range(40):
         append(tmp_path / f"{number:02}.log", number)
     before = len(os.listdir("/proc/self/fd"))
