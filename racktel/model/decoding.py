@@ -33,6 +33,14 @@ def learning_cost(size: int, points: int) -> int:
     return 400 * points + 6 * size
 
 
+def charge_for_parts(count: int, charge: Callable[[int], None]) -> bool:
+    """Call as each part joins a batch. Many are charged at once; returns whether they were now."""
+    if count % _PARTS_PER_CHARGE:
+        return False
+    charge(_PARTS_PER_CHARGE * _BYTES_PER_PART)
+    return True
+
+
 def decoding(
     signal: Signal, request: bytes, origin: Mapping[str, str], charge: Callable[[int], None]
 ) -> Steps[Batch]:
@@ -55,8 +63,7 @@ def decoding(
             for chunk in chunks:
                 items += chunk.items
                 parts.append((resource, chunk))
-                if not len(parts) % _PARTS_PER_CHARGE:
-                    charge(_PARTS_PER_CHARGE * _BYTES_PER_PART)
+                if charge_for_parts(len(parts), charge):
                     yield
         if resources > 1:
             yield

@@ -18,6 +18,7 @@ from racktel.jobs.tracks import END, START, Channel, Samples
 from racktel.model import resource as keys
 from racktel.model.attributes import Value
 from racktel.model.batch import Batch, Part
+from racktel.model.decoding import charge_for_parts
 from racktel.model.layout import Layout, order_by_metric
 from racktel.model.resource import Resource
 from racktel.model.series import Metric, Scope, Series
@@ -40,7 +41,6 @@ _OF_THE_JOB = {
 }
 _RECORD = re.compile(r"^[0-9][0-9.]* \S+ (\S+)", re.MULTILINE)
 _HOST = re.compile(r"^(?:\$hostname|[0-9][0-9.]* \S+) (\S+)", re.MULTILINE | re.IGNORECASE)
-_BYTES_PER_PART, _PARTS_PER_CHARGE = 1000, 256
 
 
 class TaccMessages:
@@ -81,8 +81,7 @@ class TaccMessages:
                 for part in self._parts(record):
                     parts.append(part)
                     points += part[1].items
-                    if not len(parts) % _PARTS_PER_CHARGE:
-                        charge(_PARTS_PER_CHARGE * _BYTES_PER_PART)
+                    charge_for_parts(len(parts), charge)
                     yield
                 yield
                 if points > MAX_POINTS:
