@@ -6,14 +6,23 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from racktel.component.deadlines import Deadline
-from racktel.component.headroom import MIB, PASSING_SHARE, Headroom, InVain, Misfit, OverShare
+from racktel.component.headroom import (
+    MIB,
+    PASSING_SHARE,
+    Headroom,
+    InVain,
+    Misfit,
+    OverShare,
+    UnsizedReader,
+)
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
 from racktel.model.batch import Batch
@@ -90,6 +99,7 @@ class Budget:
         self.headroom: Headroom | None = None
         self.promised = 0  # charged ahead of its use, so a measurement may not show it yet
         self._limiters: list[Headroom] = []
+        self._readers: list[UnsizedReader] = []
 
     @cached_property
     def pool(self) -> Pool:
@@ -108,6 +118,10 @@ class Budget:
         return self.headroom is not None and self.headroom.is_half_full
 
     @property
+    def is_nearly_full(self) -> bool:
+        return self.headroom is not None and self.headroom.is_nearly_full
+
+    @property
     def room_for_passing_names(self) -> int:
         """What one component may keep for them, once memory is half full."""
         return int(self.pool.capacity * PASSING_SHARE)
@@ -118,8 +132,8 @@ class Budget:
 
     def follow(self, headroom: Headroom) -> Headroom:
         """Returns the one to use: limiters with the same limits share what they measure."""
-        limits = headroom.limit, headroom.soft_limit
-        shared = next((h for h in self._limiters if (h.limit, h.soft_limit) == limits), headroom)
+        limits = attrgetter("limit", "given_soft_limit")
+        shared = next((h for h in self._limiters if limits(h) == limits(headroom)), headroom)
         self._limiters.append(shared)
         self._resize()
         return shared
@@ -129,7 +143,19 @@ class Budget:
             self._limiters.remove(headroom)
             self._resize()
 
+    @contextlib.contextmanager
+    def keeping_room_for(self, reader: UnsizedReader) -> Iterator[None]:
+        self._readers.append(reader)
+        self._resize()
+        try:
+            yield
+        finally:
+            self._readers.remove(reader)
+            self._resize()
+
     def _resize(self) -> None:
+        for limiter in self._limiters:
+            limiter.keep_free_for(self._readers)
         tightest = self.headroom = min(self._limiters, key=lambda h: h.soft_limit, default=None)
         room = tightest.soft_limit - tightest.idle if tightest else available_bytes() // 2
         self.pool.capacity = room

@@ -4,7 +4,8 @@ import asyncio
 import math
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from racktel.caching import LASTING_SECONDS, BoundedCache, forgetting_passed, shrink_caches
 from racktel.component.known_names import FirstHeard, KnownNames
@@ -15,6 +16,9 @@ from racktel.system.memory import resident_bytes
 from racktel.system.turns import in_turns
 
 MIB = 2**20
+# Of an unsized reader's largest message: it reads two at least, and one at a time is inflated and
+# then copied twice.
+UNSIZED_READS, UNSIZED_COPIES = 2, 3
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
@@ -35,6 +39,7 @@ _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
 # How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
 # steady sender's series can look new.
 _FOR_NEWCOMERS, _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 4 / 8, 6 / 8, 7 / 8
+_MOST_KEPT_FREE = 1 / 3  # of the room
 
 
 class Misfit(TryAgain):
@@ -51,6 +56,16 @@ class InVain(TooLarge):
     """As Misfit, once waiting has not helped."""
 
 
+class UnsizedReader(Protocol):
+    """It learns a message's size only once it has read it, and so cannot be charged first."""
+
+    largest: int
+
+    @property
+    def may_hold(self) -> int:
+        """The most memory that its reads can be taking now."""
+
+
 class Headroom:
     """The first to be refused is the sender that made the process grow, then large requests,
     then new series, then everybody, and last the collector's own readings.
@@ -61,7 +76,10 @@ class Headroom:
     ) -> None:
         """`idle` is what the process took without data, if that was measured earlier."""
         self.limit = limit
-        self.soft_limit = soft_limit
+        self.soft_limit = self.given_soft_limit = soft_limit
+        self.lacks_for_readers = 0
+        self._spike = limit - soft_limit
+        self._readers: Sequence[UnsizedReader] = ()
         self.used = resident_bytes()
         self.idle = int(min(self.used, idle))
         self._check_interval = check_interval
@@ -75,7 +93,7 @@ class Headroom:
         self._forgetting: asyncio.Task[None] | None = None
         self._next_relief = self._next_shrink = self._flood_ends = 0.0
         self._last_roomy = self._last_open = self._measured_at
-        self._small = (limit - soft_limit) // 16
+        self._small = self._spike // 16
         # Since when, when last, and at what cost.
         self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(_SENDERS_KEPT)
 
@@ -86,6 +104,18 @@ class Headroom:
     @property
     def is_half_full(self) -> bool:
         return 2 * (self.used - self.idle) > self.soft_limit - self.idle
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return 8 * (self.used - self.idle) > 7 * (self.soft_limit - self.idle)
+
+    def keep_free_for(self, readers: Sequence[UnsizedReader]) -> None:
+        """All else is refused that much earlier."""
+        self._readers, sizes = readers, [reader.largest for reader in readers]
+        needed = UNSIZED_READS * sum(sizes) + UNSIZED_COPIES * max(sizes, default=0)
+        needed = max(needed - int(self._spike * (1 - _FOR_KNOWN_SERIES)), 0)
+        taken = min(needed, int((self.given_soft_limit - self.idle) * _MOST_KEPT_FREE))
+        self.soft_limit, self.lacks_for_readers = self.given_soft_limit - taken, needed - taken
 
     def admit_own(self, cost: int) -> None:
         self._refresh(cost)
@@ -185,7 +215,7 @@ class Headroom:
     def can_lend(self, cost: int) -> bool:
         """For a moment, from the room that a flood of new series leaves for known ones."""
         self._measure()
-        is_modest = 4 * cost <= self.limit - self.soft_limit
+        is_modest = 4 * cost <= self._spike
         return is_modest and self.used + cost <= self._ceiling(_FOR_KNOWN_SERIES)
 
     def expect_growth(self, sender: str, cost: int) -> None:
@@ -214,19 +244,19 @@ class Headroom:
         }
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
-        spike, grown = self.limit - self.soft_limit, self._grown.get(sender, 0)
+        grown = self._grown.get(sender, 0)
         held, is_known = grown + cost, hash(sender) in self._names.known
         is_bystander = grown < _BYSTANDER_SHARE * (self.used - self.idle)
         if (cost if is_bystander else held) <= self._small:
             share = _FOR_KNOWN_SENDERS if is_known else _FOR_NEWCOMERS
             return self.used + cost <= self._ceiling(share if is_new else _FOR_KNOWN_SERIES)
         left = self.soft_limit - self.used - cost
-        if cost <= self._small and not is_new and left + spike // 4 >= 0:
+        if cost <= self._small and not is_new and left + self._spike // 4 >= 0:
             return True  # its series are paid for, and refusing them would only hold up its relay
         return in_flight <= left and held <= _GREED * left
 
     def _ceiling(self, share: float) -> float:
-        return self.soft_limit + (self.limit - self.soft_limit) * share
+        return self.soft_limit + self._spike * share
 
     def _shortage(self) -> TryAgain:
         used, limit = self.used // MIB, self.limit // MIB
@@ -242,6 +272,9 @@ class Headroom:
         now, before = time.monotonic(), self.used
         self.used = resident_bytes()
         expected = sum(self._working.values())
+        if (unexplained := self.used - before - 2 * expected) > 0:
+            # Their room is kept free already, and must not count against others a second time.
+            self.used -= min(unexplained, sum(reader.may_hold for reader in self._readers))
         if (growth := min(self.used - before, 2 * expected)) > 0:
             for sender, cost in self._working.items():
                 self._grown[sender] += growth * cost // expected

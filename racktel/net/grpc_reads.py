@@ -13,23 +13,28 @@ from typing import Any
 
 from racktel.component.budget import BUDGET, Claim
 from racktel.component.deadlines import Deadline
+from racktel.component.headroom import UNSIZED_COPIES, UNSIZED_READS
 from racktel.errors import BadData, TryAgain
+from racktel.system import heap
 
 # What a sender can push before its call is read. Probing would raise it to many megabytes.
-_WINDOW_BYTES = 2**20
+_WINDOW_BYTES = 2**17
 WINDOW_OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
+    ("grpc.experimental.tcp_max_read_chunk_size", 2**16),  # a connection keeps its buffer
     ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
-    ("grpc.http2.max_frame_size", _WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", 2**20),
 )
 
-_LEAST_PLACES = 3  # one fewer while that many reads could pass the memory limit
-_COPIES_IN_A_READ = 3
+_LEAST_PLACES = 3  # unless that many reads could pass the memory limit
+_FEW_WINDOWS = 16
+_LARGE_BYTES = 2**20
 _PLACES_SHARE = 8  # of the budget, in messages of the largest size
 # While others wait, a read may take this long: less on a connection that has yet to finish one.
 _PATIENCE_SECONDS, _STRANGER_PATIENCE_SECONDS = 5, 1
 _READ_SECONDS = 30
 _CHECK_SECONDS = 0.25
+_RETURN_SECONDS = 2  # for the heap to give back what a large message took
 _CONNECTIONS_KEPT = 2**15
 
 
@@ -44,11 +49,19 @@ class _Read:
 
 class MessageReader:
     def __init__(self, largest: int) -> None:
-        self._largest = largest
+        self.largest = largest
         self._reading: set[_Read] = set()
         self._waiting: OrderedDict[str, dict[_Read, None]] = OrderedDict()  # by connection
         self._proven: OrderedDict[str, None] = OrderedDict()  # connections that finished a read
         self._checking: asyncio.TimerHandle | None = None
+        self._windows = 0  # reads that wait
+        self._large_until = 0.0
+
+    @property
+    def may_hold(self) -> int:
+        """Less what those that wait have pushed, which is charged and must show."""
+        kept = UNSIZED_READS + UNSIZED_COPIES if time.monotonic() < self._large_until else 0
+        return max((len(self._reading) + kept) * self.largest - self._windows * _WINDOW_BYTES, 0)
 
     async def read(self, call: Any, connection: str, claim: Claim, seconds: float) -> bytes:
         """The call's message. It waits for a place for at most `seconds`."""
@@ -69,6 +82,10 @@ class MessageReader:
             self._reading.discard(read)
             if self._waiting:
                 self._pass_places_on(read)
+        if not isinstance(message, bytes) or len(message) > _LARGE_BYTES:
+            self._large_until = time.monotonic() + _RETURN_SECONDS
+            if BUDGET.is_nearly_full:  # or each read would leave other holes of the heap resident
+                heap.trim()
         if not isinstance(message, bytes):
             raise BadData("its message is missing, damaged, or over `max_recv_msg_size_mib`")
         if read.is_stranger:
@@ -78,22 +95,27 @@ class MessageReader:
         return message
 
     async def _wait_for_place(self, read: _Read, claim: Claim, seconds: float) -> None:
-        claim.charge(_WINDOW_BYTES)
+        # A crowd must stop short of the last room, as new series do.
+        claim.charge(_WINDOW_BYTES, has_new_series=self._windows >= _FEW_WINDOWS)
         read.place = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(read.connection, {})[read] = None
         if read.is_stranger and len(self._waiting[read.connection]) == 1:
             # Stalled strangers pile up, so the newest is the likeliest to be sound.
             self._waiting.move_to_end(read.connection, last=False)
         read.limit.move(seconds)
-        await read.place
+        self._windows += 1
+        try:
+            await read.place
+        finally:
+            self._windows -= 1
         read.limit.move(math.inf)
 
     def _has_place(self, read: _Read) -> bool:
         """The last place is for a connection that has shown that it sends, and holds no other."""
-        free = max(BUDGET.pool.capacity // _PLACES_SHARE // self._largest, _LEAST_PLACES)
-        if (headroom := BUDGET.headroom) and free == _LEAST_PLACES:
-            if headroom.used + free * _COPIES_IN_A_READ * self._largest > headroom.limit:
-                free -= 1
+        free = max(BUDGET.pool.capacity // _PLACES_SHARE // self.largest, _LEAST_PLACES)
+        if headroom := BUDGET.headroom:
+            fitting = (headroom.limit - headroom.used) // self.largest - UNSIZED_COPIES
+            free = min(free, max(fitting, UNSIZED_READS))
         free -= len(self._reading)
         if free != 1:
             return free > 0

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import grpc
 
 from racktel.api import BadData, Batch, RacktelError, Receiver, Signal, TryAgain
-from racktel.component.budget import COPIES, Claim, Pool
+from racktel.component.budget import BUDGET, COPIES, Claim, Pool
 from racktel.model.decoding import decoding
 from racktel.model.schema import grpc_service
 from racktel.net.acceptor import descriptors_set_aside
@@ -69,6 +69,7 @@ class OtlpGrpcServer:
     async def start(self) -> None:
         settings = self._settings
         connections = self._held.enter_context(descriptors_set_aside(settings.max_connections))
+        self._keep_room_for_reads()
         handshake = HANDSHAKE_SECONDS if self._certificates else _PLAIN_HANDSHAKE_SECONDS
         server = grpc.aio.server(
             options=[
@@ -100,6 +101,15 @@ class OtlpGrpcServer:
         self._held.callback(keeping.cancel)
         protocol = "gRPC with TLS" if self._certificates else "gRPC"
         self._receiver.log.info("listening for %s on %s:%d", protocol, host, self.port)
+
+    def _keep_room_for_reads(self) -> None:
+        self._held.enter_context(BUDGET.keeping_room_for(self._reader))
+        if BUDGET.headroom and (lacking := BUDGET.headroom.lacks_for_readers):
+            self._receiver.log.warning(
+                "the largest gRPC messages could take the process %d MiB past its memory limit; "
+                "lower `max_recv_msg_size_mib`, or raise `limit_mib`",
+                -(-lacking // 2**20),
+            )
 
     def _handler(self, signal: Signal) -> Callable[[object, Any], Awaitable[bytes]]:
         """A plain function: grpcio inspects it twice a call, which is slow for a `partial`."""
