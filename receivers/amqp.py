@@ -12,7 +12,7 @@ from aio_pika.abc import AbstractIncomingMessage
 from racktel.api import BadData, Batch, Context, Signal, setting
 from racktel.brokers import amqp
 from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
-from racktel.brokers.reading import plain_pieces, senders_of_otlp, unpacked
+from racktel.brokers.reading import plain_pieces, sections_of_otlp, senders_of_otlp, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
 from racktel.brokers.unsettled import Glance, Message
 from racktel.component.budget import Claim
@@ -71,17 +71,21 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             signal = _SIGNALS.get(message.type or "")
             reader = partial(senders_of_otlp, signal) if signal else self._senders_of_tacc
             glance = partial(reader, message.body, settings.max_message_bytes)
-            work = partial(self._decode, message), partial(settle, message)
+            sections = partial(sections_of_otlp, message.body, settings.max_message_bytes)
+            decode = partial(self._decode, message.type or "")
             inbox.put(
                 Message(
                     f"in `{settings.queue}`",
                     len(message.body),
-                    *work,
+                    partial(decode, message.body),
+                    partial(settle, message),
                     glance,
                     # TACC's samples are decoded against earlier ones, which only we have seen.
                     can_return=signal is not None,
                     needs_earlier=signal is None,
                     author=message.user_id or "",
+                    sections=sections if signal else None,
+                    decode_sections=decode,
                 )
             )
 
@@ -92,7 +96,9 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                     channel = await connection.channel(publisher_confirms=False)
                     lost = f"lost the connection to {settings.where}"
                     channel.close_callbacks.add(lambda *_: inbox.lose(lost))
-                    (await channel.get_underlay_channel()).on_consumer_cancel_callbacks.add(
+                    underlying = await channel.get_underlay_channel()
+                    amqp.cut_bodies_past(underlying, settings.max_message_bytes)
+                    underlying.on_consumer_cancel_callbacks.add(
                         lambda _: inbox.lose(f"the queue `{settings.queue}` was deleted")
                     )
                     await channel.set_qos(prefetch_count=prefetch)
@@ -105,9 +111,8 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
         host = self._tacc.host_of(next(plain_pieces(body, limit), b""))
         yield Signal.METRICS, (host, "tacc")
 
-    async def _decode(self, message: AbstractIncomingMessage, claim: Claim) -> Batch:
-        body = await unpacked(message.body, self.settings.max_message_bytes, claim)
-        kind = message.type or ""
+    async def _decode(self, kind: str, packed: bytes, claim: Claim) -> Batch:
+        body = await unpacked(packed, self.settings.max_message_bytes, claim)
         if kind in _SIGNALS:
             return await claim.run(decoding(_SIGNALS[kind], body, {}, claim.charge))
         if kind.startswith("otlp."):

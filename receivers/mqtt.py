@@ -12,7 +12,13 @@ from paho.mqtt.client import MQTTMessage
 from racktel.api import Batch, Context, Duration, Signal, setting
 from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
-from racktel.brokers.reading import senders_of_lines, senders_of_otlp, unpacked
+from racktel.brokers.reading import (
+    sections_of_lines,
+    sections_of_otlp,
+    senders_of_lines,
+    senders_of_otlp,
+    unpacked,
+)
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
 from racktel.brokers.unsettled import Message
 from racktel.component.budget import Claim
@@ -21,7 +27,6 @@ from racktel.formats.influx.reading import read_lines
 from racktel.model.decoding import decoding
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
-_MOST_HEADER_BYTES = 2**17
 _MESSAGE_OVERHEAD = 1000
 _SIGNALS = {signal_suffix(signal): signal for signal in Signal}
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
@@ -86,20 +91,29 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
             unpaced += weight(message)
             signal, body = _signal_of(topic), bytes(message.payload)
             # Messages are decoded in any order, so lines without a time get that of their arrival.
-            decode = partial(self._decode, signal, topic, body, time.time_ns())
-            reader = partial(senders_of_otlp, signal) if signal else senders_of_lines
-            glance = partial(reader, body, settings.max_message_bytes)
-            work = decode, partial(settle, message), glance
-            inbox.put(Message(source, len(body), *work, author=topic))
+            decode = partial(self._decode, signal, topic, time.time_ns())
+            senders = partial(senders_of_otlp, signal) if signal else senders_of_lines
+            sections = sections_of_otlp if signal else sections_of_lines
+            inbox.put(
+                Message(
+                    source,
+                    len(body),
+                    partial(decode, body),
+                    partial(settle, message),
+                    partial(senders, body, settings.max_message_bytes),
+                    author=topic,
+                    sections=partial(sections, body, settings.max_message_bytes),
+                    decode_sections=decode,
+                )
+            )
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
         connection.max_unsettled_bytes = most_waiting_bytes()
+        connection.cut_payloads_past(settings.max_message_bytes)
         try:
-            # A packet is read whole before it can be refused, so a huge one would take all memory.
-            most_bytes = max(settings.max_message_bytes + _MOST_HEADER_BYTES, most_waiting_bytes())
             session_seconds = min(round(settings.session_expiry), 2**32 - 1)
-            await connection.open(session_seconds, settings.prefetch, most_bytes)
+            await connection.open(session_seconds, settings.prefetch)
             await connection.subscribe(settings.topics)
             yield
         finally:
@@ -109,7 +123,7 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
                 self.stats.error("overflow", f"dropped about {unpaced:,} bytes of QoS 0 messages")
 
     async def _decode(
-        self, signal: Signal | None, topic: str, packed: bytes, arrived_ns: int, claim: Claim
+        self, signal: Signal | None, topic: str, arrived_ns: int, packed: bytes, claim: Claim
     ) -> Batch:
         body = await unpacked(packed, self.settings.max_message_bytes, claim)
         if signal:

@@ -5,11 +5,15 @@ import contextlib
 import logging
 import ssl
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractQueue
 from aio_pika.exceptions import AMQPError, ChannelInvalidStateError
+from aiormq.abc import AbstractChannel as UnderlyingChannel
+from pamqp.body import ContentBody
+from pamqp.header import ContentHeader
 
 from racktel.errors import TryAgain, describe
 from racktel.model.resource import local_host_name
@@ -81,6 +85,24 @@ async def queue_on(channel: AbstractChannel, settings: AmqpSettings) -> Abstract
     if settings.exchange:  # the nameless exchange reaches every queue already
         await queue.bind(settings.exchange, settings.queue)
     return queue
+
+
+def cut_bodies_past(channel: UnderlyingChannel, size: int) -> None:
+    """A longer body arrives cut to one byte more. The library would keep it whole, twice."""
+    put, wanted = channel.frames.put, 0
+
+    async def put_if_wanted(item: tuple[int, Any]) -> None:
+        nonlocal wanted
+        if isinstance(frame := item[1], ContentHeader):
+            wanted = frame.body_size = min(frame.body_size, size + 1)
+        elif isinstance(frame, ContentBody):
+            if not wanted:
+                return
+            frame.value = frame.value[:wanted]
+            wanted -= len(frame.value)
+        await put(item)
+
+    channel.frames.put = put_if_wanted  # type: ignore[method-assign]
 
 
 async def close(connection: AbstractConnection) -> None:

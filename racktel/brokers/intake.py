@@ -3,36 +3,30 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections import deque
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from racktel.component import Context, Receiver
 from racktel.component.budget import BUDGET, Claim
 from racktel.component.headroom import InVain, Misfit, OverShare
-from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
-from racktel.engine.delivery.halving import halves_by_sender, halves_by_size
-from racktel.errors import BadData, RacktelError, TooLarge, TryAgain, describe
+from racktel.errors import BadData, RacktelError, TryAgain, describe
 from racktel.model.batch import Batch
-from racktel.system.turns import take_turn
 
+from .in_parts import InParts, Refusal, count_unreadable, is_worth_cutting
 from .settings import ConsumerSettings
-from .unsettled import Message, Unsettled, rough_size
+from .unsettled import Message, Unsettled
 
 S = TypeVar("S", bound=ConsumerSettings)
-_Send: TypeAlias = Callable[[Batch], Awaitable[BadData | Misfit | None]]
 
 _BRIEF_SECONDS, _BRIEF_BYTES = 0.05, 2 * 2**20  # what decoding a message in the line may take
 _GATHERING_SECONDS, _ROUND_SECONDS = 0.001, 0.1
 _STRETCH_SECONDS, _REST_SECONDS = 0.02, 0.002
 _MOST_WAITING_BYTES = 256 * 2**20
-# In search of parts that fit. A message far over what a tier sends is cut only between senders.
-_MOST_HALVINGS, _LEAST_CUT_BYTES, _MOST_CUT_BYTES = 128, 2**14, 8 * 2**20
-_MOST_CUT_SCOPES = 10_000  # cutting more would hold the loop
 _PARTING_SECONDS = 2
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
 _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10))
@@ -59,6 +53,12 @@ class Inbox:
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason
         self.changed.set()
+
+    async def wait(self, seconds: float) -> None:
+        """Before another try, which is pointless once the connection is lost."""
+        if self.lost:
+            raise TryAgain(self.lost)
+        await asyncio.sleep(seconds)
 
 
 class _NotBrief(Exception):
@@ -189,11 +189,14 @@ class BrokerReceiver(Receiver[S]):
             message = inbox.messages.popleft()
             if message.needs_earlier:
                 await self._glance(message, pace)
+            fault = None
             if unsettled.may_decode(message):
                 with contextlib.suppress(_NotBrief, TryAgain):
-                    await self._decode_once(message, _BriefClaim(self.id))
-            if message.batch is None and message.was_taken is None:
+                    fault = await self._decode_once(message, _BriefClaim(self.id))
+            if message.batch is None:
                 await self._glance(message, pace)
+            if fault and not is_worth_cutting(message, fault):
+                self._drop_unreadable(message, fault)
             unsettled.add(message)
             await pace.rest()
 
@@ -206,7 +209,8 @@ class BrokerReceiver(Receiver[S]):
         except Exception:  # decoding will judge it
             self.log.debug("failed", exc_info=True)
 
-    async def _decode_once(self, message: Message, claim: Claim) -> None:
+    async def _decode_once(self, message: Message, claim: Claim) -> BadData | None:
+        """Returns what is wrong with it."""
         try:
             with claim:
                 # Only once it is decoded can it be passed on in parts.
@@ -215,21 +219,28 @@ class BrokerReceiver(Receiver[S]):
         except (ImportError, MemoryError, TryAgain, _NotBrief):
             raise  # no fault of the message
         except Exception as error:  # it would only come back and block the rest
-            self._drop_unreadable(message, error)
+            fault = error if isinstance(error, BadData) else BadData(describe(error))
+            return fault.with_traceback(None)  # or it would keep the work in memory
+        return None
 
-    async def _decode_in_time(self, message: Message, peer: str, inbox: Inbox) -> Misfit | None:
+    async def _decode_in_time(self, message: Message, peer: str, inbox: Inbox) -> Refusal | None:
         """Returns a refusal that is this message's own, and waits out any other."""
         while True:
             try:
-                await self._decode_once(message, Claim(peer))
-                return None
+                return await self._decode_once(message, Claim(peer))
             except Misfit as error:
                 return error.with_traceback(None)
             except TryAgain as error:
-                if inbox.lost:
-                    raise
                 self.stats.error("held", f"messages stay with the broker: {error}")
-            await asyncio.sleep(1)
+            await inbox.wait(1)
+
+    async def _decode_piece(
+        self, message: Message, peer: str, inbox: Inbox, plain: bytes
+    ) -> Batch | Refusal:
+        assert message.decode_sections
+        piece = replace(message, decode=partial(message.decode_sections, plain))
+        refusal = await self._decode_in_time(piece, peer, inbox)
+        return refusal or piece.batch or BadData("it is empty")
 
     async def _pass_on(self, group: list[Message], inbox: Inbox, unsettled: Unsettled) -> None:
         """Those that it does not finish wait for another try."""
@@ -237,13 +248,15 @@ class BrokerReceiver(Receiver[S]):
         peer = f"{self.id} {next(iter(first.senders), '')}"  # peers take turns on the loop
         send = partial(self._send, peer, all(one.can_return for one in group), inbox)
         try:
-            refusal: BadData | Misfit | None = None
+            refusal: Refusal | None = None
             if first.batch is None:
                 refusal = await self._decode_in_time(first, peer, inbox)
             if first.batch:
                 refusal = await send(Batch.join([one.batch for one in group if one.batch]))
             if refusal and len(group) == 1:
-                await self._after_refusal(first, refusal, send, inbox, unsettled)
+                decode = partial(self._decode_piece, first, peer, inbox)
+                parts = InParts(self.stats, send, decode, inbox.wait)
+                await self._after_refusal(first, refusal, parts, inbox, unsettled)
             elif first.batch and not refusal:
                 for message in group:
                     message.was_taken = True
@@ -259,8 +272,8 @@ class BrokerReceiver(Receiver[S]):
     async def _after_refusal(
         self,
         message: Message,
-        refusal: BadData | Misfit,
-        send: _Send,
+        refusal: Refusal,
+        parts: InParts,
         inbox: Inbox,
         unsettled: Unsettled,
     ) -> None:
@@ -272,13 +285,17 @@ class BrokerReceiver(Receiver[S]):
                 return
             refusal = InVain(str(refusal))
         if message.batch:
-            message.was_taken = await self._send_in_parts(message.batch, refusal, send, inbox)
+            await parts.send(message.batch, refusal)
+        elif is_worth_cutting(message, refusal):
+            await parts.decode_and_send(message)
         else:
             self._drop_unreadable(message, refusal)
+            return
+        message.was_taken = parts.is_whole
 
     async def _send(
         self, peer: str, can_return: bool, inbox: Inbox, batch: Batch
-    ) -> BadData | Misfit | None:
+    ) -> Refusal | None:
         """Returns a refusal that is this batch's own, and waits out any other."""
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
@@ -298,51 +315,6 @@ class BrokerReceiver(Receiver[S]):
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
 
-    async def _send_in_parts(
-        self, batch: Batch, refusal: BadData | Misfit | None, send: _Send, inbox: Inbox
-    ) -> bool:
-        """As a tier does after a 413, which no publisher gets. Returns whether all were taken."""
-        parts, halvings, is_whole = [batch], _MOST_HALVINGS, True
-        while True:
-            part = parts.pop(0)
-            if refusal and halvings and (halves := await _halves(part, refusal)):
-                parts[:0], halvings = halves, halvings - 1
-            elif type(refusal) is Misfit and not refusal.will_last:  # such as a new job's part
-                if inbox.lost:
-                    raise TryAgain(inbox.lost)
-                parts.insert(0, part)
-                await asyncio.sleep(refusal.retry_after)
-            elif refusal:
-                self._count_refused(part, str(refusal))
-                is_whole = False
-            if not parts:
-                return is_whole
-            await take_turn()
-            refusal = await send(parts[0])
-
-    def _count_refused(self, batch: Batch, why: str) -> None:
-        """Against the sender that has most in it."""
-        items: Counter[str] = Counter()
-        for resource, chunk in batch.parts:
-            items[sender_of(resource)] += chunk.items
-        most = max(items, key=items.__getitem__, default="")
-        self.stats.drop("rejected", batch.signal, batch.items, why, most)
-
     def _drop_unreadable(self, message: Message, error: Exception) -> None:
-        reason = "too_large" if isinstance(error, TooLarge) else "malformed"
-        detail = f"dropped a message {message.source}: {describe(error)}"
-        self.stats.error(reason, detail)
-        self.stats.losses.refused(message.author or self.id, reason, detail)
-        self.stats.note_loss(reason, message.author)
+        count_unreadable(self.stats, message, error)
         message.was_taken = False
-
-
-async def _halves(batch: Batch, refusal: BadData | Misfit) -> list[Batch]:
-    """Empty if smaller parts would fare no better."""
-    if not isinstance(refusal, Misfit | TooLarge) or len(batch.parts) > _MOST_CUT_SCOPES:
-        return []
-    if (halves := halves_by_sender(batch)) or isinstance(refusal, OverShare):
-        return halves
-    if batch.items > 1 and _LEAST_CUT_BYTES < rough_size(batch) <= _MOST_CUT_BYTES:
-        return await halves_by_size(batch)
-    return []

@@ -22,6 +22,8 @@ from .settings import MqttSettings
 
 ANSWER_SECONDS = 15
 _CONNECT = 0  # in place of a packet's id
+_MOST_HEADER_BYTES = 2**17  # a topic, and properties
+_READ_BYTES = 2**18
 
 
 def default_client_id(section: str, component: str) -> str:
@@ -31,6 +33,19 @@ def default_client_id(section: str, component: str) -> str:
 def signal_suffix(signal: str) -> str:
     """A topic that ends like this carries OTLP."""
     return f"/v1/{signal}"
+
+
+class _Client(paho.Client):
+    """paho keeps a packet whole, and one may be 256 MiB. This one forgets all past `most_bytes`."""
+
+    most_bytes = 2**28
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        data = super()._sock_recv(min(bufsize, _READ_BYTES))
+        if len(data) > 1 and len(self._in_packet["packet"]) >= self.most_bytes:
+            self._in_packet["to_process"] -= len(data) - 1
+            return data[:1]  # none at all would mean that the connection has ended
+        return data
 
 
 class Connection:
@@ -59,7 +74,7 @@ class Connection:
         self._started = False
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._paused: asyncio.Future[None] = self._loop.create_future()
-        self._client = client = paho.Client(
+        self._client = client = _Client(
             CallbackAPIVersion.VERSION2,
             client_id,
             clean_session=None if self._is_v5 else not self._keeps_session,
@@ -83,6 +98,10 @@ class Connection:
         if on_message:
             client.on_message = lambda _c, _u, message: self._arrive(on_message, message)
 
+    def cut_payloads_past(self, size: int) -> None:
+        """A longer one arrives cut short, but still longer than `size`."""
+        self._client.most_bytes = size + _MOST_HEADER_BYTES
+
     def _arrive(self, take: Callable[[paho.MQTTMessage], None], message: paho.MQTTMessage) -> None:
         """On paho's thread, which reads no more while it waits here."""
         with self._settled:
@@ -96,16 +115,13 @@ class Connection:
         if not self._paused.done():
             self._paused.set_result(None)
 
-    async def open(
-        self, session_seconds: int = 0, prefetch: int = 0, most_bytes: int = 2**28
-    ) -> None:
-        """Raises TryAgain. The broker discards a packet of over `most_bytes`."""
+    async def open(self, session_seconds: int = 0, prefetch: int = 0) -> None:
+        """Raises TryAgain."""
         options: dict[str, Any] = {}
         if self._is_v5 and self._keeps_session:
             properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
             properties.SessionExpiryInterval = session_seconds
             properties.ReceiveMaximum = prefetch
-            properties.MaximumPacketSize = min(most_bytes, 2**28 - 1)
             options = {"clean_start": False, "properties": properties}
         answer = self._expect(_CONNECT)
         # Not the loop's executor: a slow look-up there would hold up the process's exit.

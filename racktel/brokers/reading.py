@@ -1,28 +1,33 @@
-"""Unpacks a message, or finds its senders with little time and memory and without decoding it."""
+"""Unpacks a message, or finds its senders or its sections with little time and memory."""
 
 import contextlib
 import re
 import sys
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 import zstandard
 from google.protobuf.message import DecodeError
 
-from racktel.component.budget import Claim
+from racktel.component.budget import BUDGET, Claim
+from racktel.component.senders import sender_of
 from racktel.errors import BadData, TooLarge
 from racktel.model import wire
+from racktel.model.batch import MAX_SCOPES
 from racktel.model.pieces import runs
 from racktel.model.resource import HOST, Resource
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress_in_turn
 
-from .unsettled import Glance
+from .unsettled import Glance, Section
 
 _MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
 _PIECE_BYTES = 2**16
 _MOST_SEEN, _MOST_SEEN_BYTES = 10_000, 2 * 2**20  # of one message's resources or hosts
+_MOST_HELD_BYTES = 4 * 2**20  # of one section, once memory is half full: a tier's largest message
+_MOST_MEMBERS = 64
 _MOST_LINES = 200_000  # twice what the parser takes
 _FIELDS_TRIED = 8  # of an entry; libraries write its resource first
 _HOST_TAG = re.compile(rb",host(?:name)?=((?:[^ ,\n]++|(?<=\\)[ ,])++)")
@@ -34,9 +39,13 @@ def _encoding(body: bytes) -> str:
     return _MAGIC.get(body[:4]) or _MAGIC.get(body[:2], "")
 
 
+def _over(limit: int) -> TooLarge:
+    return TooLarge(f"it is larger than `max_message_bytes`, {limit:,}")
+
+
 async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
     if len(body) > limit:
-        raise TooLarge(f"it is larger than `max_message_bytes`, {limit:,}")
+        raise _over(limit)
     return await decompress_in_turn(_encoding(body), body, limit, claim)
 
 
@@ -86,29 +95,99 @@ def senders_of_lines(body: bytes, limit: int) -> Glance:
         yield Signal.METRICS, Resource.of({HOST: name}).author
 
 
+def sections_of_otlp(body: bytes, limit: int) -> Iterator[Section | None]:
+    """One for each resource."""
+    pieces, ahead = _unpacking(body, limit), bytearray()
+    for _ in range(MAX_SCOPES):
+        while len(ahead) < _PIECE_BYTES and (piece := next(pieces, b"")):
+            ahead += piece
+        if not ahead:
+            return
+        entry = next(runs(bytes(ahead[:32]), 0, sys.maxsize, max_bytes=0))
+        head = bytes(ahead[: min(entry.end, _PIECE_BYTES)])
+        is_held = entry.end <= _MOST_HELD_BYTES or not BUDGET.is_half_full
+        left = entry.end
+        while len(ahead) < left:
+            if not (piece := next(pieces, b"")):
+                raise BadData("it is not an OTLP message, or is cut short")
+            if not is_held:
+                left -= len(ahead)
+                ahead.clear()
+            ahead += piece
+            yield None
+        plain = bytes(ahead[:left]) if is_held else None
+        del ahead[:left]
+        yield Section(plain, partial(_sender_in, head, entry.payload, entry.end))
+    if ahead or next(pieces, b""):
+        raise TooLarge(f"it has more than {MAX_SCOPES:,} resources")
+
+
+def _sender_in(head: bytes, at: int, end: int) -> str:
+    with contextlib.suppress(BadData, DecodeError):
+        if any((resource := _resource(head, at, end)).author):
+            return sender_of(resource)
+    return ""
+
+
+def sections_of_lines(body: bytes, limit: int) -> Iterator[Section | None]:
+    """Whole lines, about a piece at a time."""
+    rest, is_skipping = b"", False
+    for piece in chain(_unpacking(body, limit), [b"\n"]):
+        if is_skipping:
+            _, found, piece = piece.partition(b"\n")
+            is_skipping = not found
+        whole, end, rest = (rest + piece).rpartition(b"\n")
+        yield Section(whole + end, str) if whole else None
+        if len(rest) > _MOST_HELD_BYTES:
+            yield Section(None, str)
+            rest, is_skipping = b"", True
+
+
 def plain_pieces(body: bytes, limit: int) -> Iterator[bytes]:
     """None is empty. They end early where the data is damaged, or over the limit."""
+    with contextlib.suppress(BadData):
+        yield from _unpacking(body, limit)
+
+
+def _unpacking(body: bytes, limit: int) -> Iterator[bytes]:
     size, encoding = 0, _encoding(body)
-    pieces: Iterator[bytes] = (
-        body[at : at + _PIECE_BYTES] for at in range(0, len(body), _PIECE_BYTES)
-    )
-    if encoding == "gzip":
-        pieces = _inflated(pieces)
-    elif encoding == "zstd":
-        unpacker = zstandard.ZstdDecompressor(max_window_size=32 * 2**20)
-        pieces = unpacker.read_to_iter(body, write_size=_PIECE_BYTES)
-    with contextlib.suppress(zlib.error, zstandard.ZstdError):
+    pieces = {"gzip": _inflated, "zstd": _from_zstd, "": _slices}[encoding](body)
+    try:
         for piece in pieces:
             if (size := size + len(piece)) > limit:
-                return
+                break
             yield piece
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise BadData(f"it is not valid {encoding}: {error}") from None
+    if max(size, len(body)) > limit:
+        raise _over(limit)
 
 
-def _inflated(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj(31)
-    for packed in pieces:
-        while plain := inflater.decompress(packed, _PIECE_BYTES):
+def _slices(body: bytes) -> Iterator[bytes]:
+    return (body[at : at + _PIECE_BYTES] for at in range(0, len(body), _PIECE_BYTES))
+
+
+def _inflated(body: bytes) -> Iterator[bytes]:
+    inflater, members = zlib.decompressobj(31), 1
+    for packed in _slices(body):
+        plain = b""
+        while packed or (plain and not inflater.eof):
+            if inflater.eof:
+                if (members := members + 1) > _MOST_MEMBERS:
+                    raise zlib.error(f"it has more than {_MOST_MEMBERS} members")
+                inflater = zlib.decompressobj(31)
+            if plain := inflater.decompress(packed, _PIECE_BYTES):
+                yield plain
+            packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if not inflater.eof:
+        raise zlib.error("it is cut short")
+
+
+def _from_zstd(body: bytes) -> Iterator[bytes]:
+    unpacker, size = zstandard.ZstdDecompressor(max_window_size=32 * 2**20), 0
+    with unpacker.stream_reader(body, read_across_frames=True) as reader:
+        while plain := reader.read(_PIECE_BYTES):
+            size += len(plain)
             yield plain
-            packed = inflater.unconsumed_tail
-        if inflater.eof:
-            return
+    if size < zstandard.frame_content_size(body):  # the reader does not notice
+        raise zstandard.ZstdError("it is cut short")

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from racktel.component.budget import Claim
 from racktel.component.headroom import Misfit
@@ -29,6 +29,13 @@ _RETRY_SECONDS = 1
 _PATIENCE_SECONDS = 5  # the longest that those without memory may crowd out the others
 
 
+class Section(NamedTuple):
+    """A stretch of a message that can be decoded without the rest."""
+
+    plain: bytes | None  # None if it is too large to hold
+    sender: Callable[[], str]  # empty if it may have several
+
+
 @dataclass(eq=False, slots=True)
 class Message:
     source: str  # for the log
@@ -39,6 +46,9 @@ class Message:
     can_return: bool = False  # whether to leave it to another replica, if we are stuck
     needs_earlier: bool = False  # it cannot be decoded before its senders' earlier ones are
     author: str = ""  # what the broker tells of its publisher
+    # With None at each pause. It raises BadData where no more can be found.
+    sections: Callable[[], Iterator[Section | None]] | None = None
+    decode_sections: Callable[[bytes, Claim], Awaitable[Batch]] | None = None
 
     senders: set[Author] = field(default_factory=set, init=False)
     after: set["Message"] = field(default_factory=set, init=False)  # the last of each sender
@@ -48,6 +58,7 @@ class Message:
     is_in_hand: bool = field(default=False, init=False)
     goes_alone: bool = field(default=False, init=False)
     was_put_off: bool = field(default=False, init=False)  # as memory was short for it
+    was_cut: bool = field(default=False, init=False)  # into its sections
     was_taken: bool | None = field(default=None, init=False)  # None until it can be settled
 
     def learning(self, batch: Batch) -> Steps[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from racktel.brokers.intake import Inbox
 from racktel.component.headroom import InVain, Misfit
 from racktel.testing import Recorder
 from tests.brokers.servers import started, texts, until
@@ -60,6 +61,12 @@ async def others_pass_one_that_takes_long(receiving, exporting, settings):
         await until(lambda: texts(receiver) == ["good"], receiver)
         Slow.may_end.set()
         await until(lambda: texts(receiver) == ["good", *["long"] * 30_000, "after it"], receiver)
+
+
+def sizes_that_arrive(monkeypatch):
+    sizes, put = [], Inbox.put
+    monkeypatch.setattr(Inbox, "put", lambda inbox, one: sizes.append(one.size) or put(inbox, one))
+    return sizes
 
 
 def hold_decoding(receiver, is_held):

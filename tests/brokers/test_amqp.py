@@ -228,3 +228,14 @@ async def test_a_daemons_samples_wait_for_its_large_message_and_the_schema_in_it
         may_end.set()
         await until(lambda: seen()[1:] == [("c1", 1700000001), ("c1", 1700000002)], receiver)
     assert not receiver.stats.errors
+
+
+async def test_a_huge_message_is_counted_and_never_held_whole(broker, monkeypatch):
+    sizes = stepping_aside.sizes_that_arrive(monkeypatch)
+    settings = broker.settings(queue="huge", max_message_bytes="300KiB")
+    async with started(AmqpReceiver, settings) as receiver, channel_of(broker) as channel:
+        for text in "x" * 20 * 2**20, "after":
+            message = aio_pika.Message(logs(text).encode(), type="otlp.v1.logs")
+            await channel.default_exchange.publish(message, "huge")
+        await until(lambda: texts(receiver) == ["after"], receiver)
+    assert max(sizes) == 300 * 2**10 + 1 and receiver.stats.errors == {"too_large": 1}

@@ -1,14 +1,22 @@
 """What one sender or destination does wrong costs no other. All data is simulated."""
 
+import gzip
 from functools import partial
 
-from racktel.brokers import intake
+import pytest
+import zstandard
+
+from racktel.brokers.reading import sections_of_otlp, senders_of_otlp, unpacked
 from racktel.brokers.unsettled import Message
+from racktel.component.headroom import MIB
 from racktel.errors import TooLarge, TryAgain
 from racktel.model.batch import Batch
+from racktel.model.decoding import decoding
+from racktel.model.signal import Signal
 from racktel.testing import Recorder
 from tests.brokers.servers import started, texts, until
 from tests.brokers.test_order import Fed
+from tests.neighbours import requests as otlp
 from tests.otlp_data import log_texts, logs
 
 
@@ -55,10 +63,46 @@ async def test_a_message_that_is_too_much_at_once_is_taken_in_parts():
     assert await _through_a_narrow_pipeline(_of("a", *own)) == (own, [True], [])
 
 
-async def test_a_message_that_cannot_be_cut_is_counted_against_who_has_most_in_it(monkeypatch):
-    monkeypatch.setattr(intake, "_MOST_CUT_SCOPES", 5)
-    batches = _of("a", "one", "two"), *[_of("bad", "x" * 10_000)] * 9
-    assert await _through_a_narrow_pipeline(*batches) == ([], [False], ["bad"])
+async def test_a_bystander_is_found_among_any_number_of_scopes_and_names():
+    crowd = [_of(f"bad{number}", "x" * 60_000) for number in range(300)]
+    tiny = [_of("bad", "")] * 10_050
+    found, settled, blamed = await _through_a_narrow_pipeline(*tiny, *crowd, _of("a", "last"))
+    assert (found[-1], settled) == ("last", [False]) and "a" not in blamed
+
+
+def message_of(body, settled, signal=Signal.LOGS, limit=20 * MIB):
+    """As the receivers make one."""
+
+    async def decode(packed, claim):
+        plain = await unpacked(packed, limit, claim)
+        return await claim.run(decoding(signal, plain, {}, claim.charge))
+
+    async def settle(was_taken):
+        settled.append(was_taken)
+
+    work = partial(decode, body), settle, partial(senders_of_otlp, signal, body, limit)
+    sections = partial(sections_of_otlp, body, limit)
+    return Message("", len(body), *work, author="topic", sections=sections, decode_sections=decode)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        otlp.request("bad", otlp.scope(otlp.nested(2, b"\xff"))),
+        otlp.request("bad", otlp.scope(), **{f"k{number}": "" for number in range(3000)}),
+    ],
+    ids=["malformed", "too large"],
+)
+async def test_what_cannot_be_decoded_takes_no_others_in_its_message_along(bad, pack):
+    good, settled = [_of(f"h{number}", str(number)).encode() for number in range(600)], []
+    async with started(Fed, {}) as receiver:
+        receiver.inbox.put(message_of(pack(b"".join([*good[:400], bad, *good[400:]])), settled))
+        receiver.inbox.put(message_of(pack(bad), settled))
+        await until(lambda: len(settled) == 2, receiver)
+    assert (texts(receiver), settled) == ([str(number) for number in range(600)], [False] * 2)
+    (blamed,) = receiver.stats.losses.worst(9)
+    assert (blamed["sender"], sum(blamed["refused"].values())) == ("bad", 2)
 
 
 async def test_a_destination_that_is_down_does_not_keep_the_receiver_from_connecting_again():

@@ -298,11 +298,23 @@ async def test_a_hosts_lines_keep_their_order_and_times_while_others_pass(broker
     assert seen()[2].time_ns < seen()[3].time_ns
 
 
-async def test_a_message_too_large_to_read_is_not_fetched_and_holds_up_nobody(broker, monkeypatch):
-    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 2**20)
-    async with started(MqttReceiver, broker.settings(max_message_bytes="100KiB")) as receiver:
-        sent = "x" * 2 * 2**20, "x" * 500_000, "after"
+@pytest.mark.parametrize("version", ["5", "3.1.1"])
+async def test_a_huge_message_is_counted_and_never_held_whole(broker, monkeypatch, version):
+    sizes = stepping_aside.sizes_that_arrive(monkeypatch)
+    settings = broker.tls_settings(max_message_bytes="100KiB", protocol_version=version)
+    async with started(MqttReceiver, settings) as receiver:
+        sent = "x" * 20 * 2**20, "after"
         send_raw(broker, *[("racktel/v1/logs", logs(text).encode()) for text in sent])
         await until(lambda: texts(receiver) == ["after"], receiver)
         await until(lambda: receiver.stats.errors, receiver)
+    assert max(sizes) < 2**20
     assert receiver.stats.errors == {"too_large": 1}
+
+
+async def test_more_lines_than_are_parsed_at_once_cost_their_hosts_nothing(broker):
+    lines = [f"m,host=h{number % 2} v={number} {10**18 + number}" for number in range(100_100)]
+    async with started(MqttReceiver, broker.settings()) as receiver:
+        send_raw(broker, ("racktel/lines", "\n".join(lines).encode()))
+        batches = receiver.context.outlet.batches
+        await until(lambda: sum(one.items for one in batches) == len(lines), receiver)
+    assert not receiver.stats.errors

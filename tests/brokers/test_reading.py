@@ -6,7 +6,13 @@ import random
 import pytest
 import zstandard
 
-from racktel.brokers.reading import senders_of_lines, senders_of_otlp
+from racktel.brokers.reading import (
+    sections_of_lines,
+    sections_of_otlp,
+    senders_of_lines,
+    senders_of_otlp,
+)
+from racktel.errors import BadData
 from racktel.model.signal import Signal
 from tests.neighbours import requests as otlp
 
@@ -57,3 +63,21 @@ def test_damage_ends_it_and_keeps_what_was_found(pack):
         assert ("first", "") in _authors(senders_of_otlp(Signal.LOGS, body, _LIMIT))
         cut = body[: rng.randrange(60)] + rng.randbytes(9)
         assert len(_authors(senders_of_otlp(Signal.LOGS, cut, _LIMIT))) <= 2
+
+
+@packings
+def test_sections_make_up_the_whole_message_or_say_that_they_do_not(pack):
+    rng = random.Random(3)
+    texts = [rng.randbytes(rng.choice([1, 900, 70_000])).hex() for _ in range(60)]
+    entries = [otlp.request("h", otlp.scope(otlp.log_record(text))) for text in texts]
+    lines = [f'm v="{text}"\n'.encode() for text in texts]
+    for sections, units in (sections_of_otlp, entries), (sections_of_lines, lines):
+        whole, edge = b"".join(units), rng.randrange(10**5)
+        body = pack(whole[:edge]) + pack(whole[edge:])
+        found = [one.plain for one in sections(body, _LIMIT) if one]
+        assert b"".join(found) == whole and len(found) > 10
+        assert found == units or all(one.endswith(b'"\n') for one in found)
+        is_cut_seen = pack is not bytes or sections is sections_of_otlp
+        for given in [(body, len(whole) - 1)] + [(pack(whole)[:-5], _LIMIT)] * is_cut_seen:
+            with pytest.raises(BadData):
+                list(sections(*given))

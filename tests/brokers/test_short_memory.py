@@ -1,18 +1,16 @@
 """Another's series hold the memory, under the real limiter. Its size and the data are simulated."""
 
-from functools import partial
-
 import pytest
+import zstandard
 
 from racktel.brokers import unsettled
-from racktel.brokers.reading import senders_of_otlp, unpacked
 from racktel.component import headroom
 from racktel.component.budget import COPIES, current_claim
 from racktel.component.headroom import MIB
 from racktel.model.batch import Batch
-from racktel.model.signal import Signal
 from racktel.testing import Recorder
 from tests.brokers.servers import started, texts, until
+from tests.brokers.test_bystanders import message_of
 from tests.brokers.test_order import Fed
 from tests.component.test_budget import memory, send  # noqa: F401
 from tests.otlp_data import logs
@@ -26,23 +24,13 @@ class Charging(Recorder):
         self.offer(batch)
 
 
-async def _decode(body, claim):
-    return Batch.decode(Signal.LOGS, await unpacked(body, 20 * MIB, claim))
-
-
 async def _received(batches, **settings):
     """The texts, whether each message was taken, and who lost any."""
     settled = []
-
-    async def settle(was_taken):
-        settled.append(was_taken)
-
     async with started(Fed, settings) as receiver:
         receiver.context.outlet = Charging()
-        for body in map(Batch.encode, batches):
-            glance = partial(senders_of_otlp, Signal.LOGS, body, 20 * MIB)
-            message = unsettled.Message("", len(body), partial(_decode, body), settle, glance)
-            receiver.inbox.put(message)
+        for batch in batches:
+            receiver.inbox.put(message_of(zstandard.compress(batch.encode()), settled))
         await until(lambda: len(settled) == len(batches), receiver)
     return texts(receiver), settled, [one["sender"] for one in receiver.stats.losses.worst(9)]
 
@@ -66,3 +54,14 @@ async def test_a_sender_over_its_share_takes_no_others_in_its_message_along(memo
         logs(*[host] * n, resource={"host.name": host}) for host, n in [("greedy", 9), ("b", 2)]
     ]
     assert await _received([Batch.join(both)]) == (["b", "b"], [False], ["greedy"])
+
+
+async def test_a_message_that_finds_no_memory_to_be_decoded_is_read_in_pieces(memory, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(unsettled, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05)
+    send("greedy", 220, memory)
+    memory[0] = 425 * MIB
+    own = [f"{number} {'x' * 10**5}" for number in range(90)]
+    parts = [logs(text, resource={"host.name": f"h{n % 2}"}) for n, text in enumerate(own)]
+    parts.insert(40, logs("x" * 7 * MIB, resource={"host.name": "huge"}))
+    assert await _received([Batch.join(parts)]) == (own, [False], ["huge"])
