@@ -12,7 +12,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 LASTING_SECONDS = 60  # a name or a value that is in use for that long is taken to be steady
-ONE_REPORT_SECONDS = 90  # an SDK reports once a minute
 
 _SILENCE = 1.5
 _LITTLE_SHARE = 1 / 16
@@ -54,7 +53,6 @@ class BoundedCache(Generic[K, V]):
     ) -> None:
         self.capacity = capacity
         self.weight = 0
-        self.pushed_out = 0  # values that went because memory was short
         self._evicted = evicted
         self._idle_seconds = idle_seconds
         self._patience = patience
@@ -135,7 +133,6 @@ class BoundedCache(Generic[K, V]):
         return [pair for pair in pairs if has_passed(pair[1].put_at, pair[1].used_at, by)]
 
     def _push_out(self, key: K) -> None:
-        self.pushed_out += 1
         self._release(self._entries.pop(key))
 
     def _evict_oldest(self) -> None:

@@ -7,7 +7,7 @@ Author = tuple[str, str]  # a host, and a job or service on it
 _RECOUNT_SECONDS = 0.25
 
 
-class _Tally:
+class Ranking:
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
         self._largest, self._recount_at = "", 0.0
@@ -32,13 +32,13 @@ class Holdings:
     """Hosts are made equal first, so a host gains nothing by having many names for its senders."""
 
     def __init__(self) -> None:
-        self._hosts = _Tally()
-        self._within: dict[str, _Tally] = {}
+        self._hosts = Ranking()
+        self._within: dict[str, Ranking] = {}
 
     def add(self, author: Author, count: int) -> None:
         host, part = author
         self._hosts.add(host, count)
-        within = self._within.get(host) or self._within.setdefault(host, _Tally())
+        within = self._within.get(host) or self._within.setdefault(host, Ranking())
         within.add(part, count)
         if not within.counts:
             del self._within[host]

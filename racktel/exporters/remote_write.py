@@ -9,7 +9,7 @@ import time
 from bisect import bisect
 from collections import Counter
 from collections.abc import Hashable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -32,13 +32,13 @@ from racktel.api import (
     unhonoured,
 )
 from racktel.engine.delivery.losses import Itemised, Loss
-from racktel.exporters.fault_search import Allowance, FaultSearch, all_of
+from racktel.exporters.fault_search import all_of
 from racktel.exporters.http_push import HttpPushExporter, HttpPushSettings, failure
+from racktel.exporters.lost_rows import UNCONFIRMED, RefusedRows, SilentlyDroppedRows, Why
 from racktel.exporters.read_back import ReadBack
 from racktel.formats.labels import Enabled, Labeller, MappingSettings
 from racktel.formats.prometheus.exemplars import count_left_out
-from racktel.formats.prometheus.history import Written
-from racktel.formats.prometheus.refusals import Refusal, read_refusal, retention_in
+from racktel.formats.prometheus.refusals import Refusal, read_refusal
 from racktel.formats.prometheus.request import Request, Row
 from racktel.formats.prometheus.write_format import compress
 from racktel.formats.prometheus.write_plan import EncodedLabels
@@ -50,7 +50,7 @@ from racktel.model.batch import Part
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import Varying, steadied, steady_frame
 from racktel.net.http_client import Reply
-from racktel.system.turns import ShortSteps, take_turn
+from racktel.system.turns import ShortSteps
 
 _PROTOCOL_HEADERS = {
     "Content-Encoding": "snappy",
@@ -73,17 +73,8 @@ _WHY_LEFT_OUT = {
     "one `service.instance.id`?",
     "late_delta": "newer deltas of their series came long before, so these may be repeats",
 }
-_UNCONFIRMED = "unconfirmed"
-_MAY_BE_REPEATS = (
-    "they were sent again after a restart or a failure, so the store may have them or lack them"
-)
-# VictoriaMetrics answers 204 to what it drops: all past its retention, which is a day at least,
-# and all that is over two days ahead.
 _VICTORIA_HEADER = "X-Server-Hostname"
-_DAY = 86400
 _NO_WAL = "data is kept on disk only with `sending_queue.storage`"
-
-_Why: TypeAlias = tuple[str, str]  # a reason and a message
 
 
 class HttpSection(Settings):
@@ -181,7 +172,7 @@ class _Parcel:
     is_done: bool = False
     may_have_arrived: bool = False
     was_refused: bool = False
-    lost: dict[int, _Why] = dataclasses.field(default_factory=dict)  # by point
+    lost: dict[int, Why] = dataclasses.field(default_factory=dict)  # by point
 
     def lose_all(self, reason: str, message: str) -> None:
         self.is_done, self.lost = True, dict.fromkeys(range(self.frame.items), (reason, message))
@@ -210,18 +201,15 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         # Of batches that failed half way. What the store took would be out of order if sent again.
         self._begun: BoundedCache[Part, list[_Parcel]]
         self._begun = BoundedCache(64 * 2**20, patience=math.inf)
-        self._was_taken: BoundedCache[int, bool] = BoundedCache(100_000)  # each sender's last data
-        self._allowance = Allowance()
-        # What the store may or may not have. A sender that retries brings it as if it were new.
-        self._in_doubt: BoundedCache[int, bool] = BoundedCache(100_000, patience=math.inf)
-        self._read_url, can_read = _WRITE_PATH.subn("/api/v1/read", settings.endpoint.strip())
-        self._read_back = ReadBack(self._read, settings.timeout / 4) if can_read else None
+        endpoint, timeout = settings.endpoint.strip(), settings.timeout
+        self._read_url, can_read = _WRITE_PATH.subn("/api/v1/read", endpoint)
+        read_back = ReadBack(self._read, timeout / 4) if can_read else None
+        self._refused = RefusedRows(self._post, read_back, self.stats, timeout / 2)
+        self._dropped = SilentlyDroppedRows(endpoint, self.get, self.stats, timeout / 4)
         self._is_victoria = False
-        self._retention: float | None = None
-        self._retention_due = 0.0
 
     def expect_repeats(self) -> None:
-        self._allowance.expect_repeats()
+        self._refused.allowance.expect_repeats()
 
     def order_key(self, resource: Resource) -> Hashable:
         return self._writer.target(resource).lane
@@ -233,10 +221,11 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         return await self._send(batch, again=True)
 
     async def _send(self, batch: Batch, again: bool) -> Rejected | None:
-        if forgotten := self._writer.take_forgotten_totals():
-            what = f"the delta totals of {forgotten:,} silent senders made way for others"
-            self.stats.error("totals_forgotten", f"{what}; any that return start again from zero")
+        if (totals := self._writer.totals).forgotten:
+            what = f"{totals.forgotten:,} totals of deltas made way, and start again from zero"
+            self.stats.error("totals_forgotten", f"{what}: {totals.why_forgotten}")
             self.stats.note_loss("totals_forgotten")
+            totals.forgotten = 0
         now = time.time_ns()
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64
@@ -276,10 +265,10 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
                 if parcel.lost:
                     messages = dict(parcel.lost.values())
                     for reason, count in Counter(why for why, _ in parcel.lost.values()).items():
-                        blames = reason != _UNCONFIRMED
+                        blames = reason != UNCONFIRMED
                         losses.append(Loss(part, reason, count, messages[reason], blames))
         for sender, was_taken in taken.items():
-            self._was_taken.put(sender, was_taken)
+            self._refused.was_taken.put(sender, was_taken)
         return Itemised.of(losses)
 
     def _parcels(
@@ -312,7 +301,7 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         groups: dict[tuple[bool, int], list[_Parcel]] = {}
         for parcel in parcels:
             if not parcel.is_done:
-                is_suspect = self._was_taken.get(parcel.target.lane) is False
+                is_suspect = self._refused.was_taken.get(parcel.target.lane) is False
                 groups.setdefault((is_suspect, bisect(edges, parcel.newest_ns)), []).append(parcel)
         for _, group in sorted(groups.items()):
             group.sort(key=lambda parcel: steady_frame(parcel.frame).row.item(parcel.frame.items))
@@ -335,25 +324,22 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
                 await (self._write(request, parcels) if request else pace.turn())
 
     async def _write(self, request: Request, parcels: list[_Parcel]) -> None:
-        lost: dict[Row, _Why] = {}
+        lost: dict[Row, Why] = {}
         # Even with nothing left to write, only the store's answer shows that it works.
         is_due = request.size or any(why == "duplicate" for *_, why in request.left_out)
         try:
             if is_due and (refusal := await self._post_compressed(request.compressed())):
-                lost = await self._search(request, refusal, parcels)
-            elif self._is_victoria:
-                lost = await self._dropped_in_silence(request, parcels)
+                repeated = {number for number, one in enumerate(parcels) if one.may_have_arrived}
+                lost = await self._refused.find(request, refusal, repeated)
+            elif self._is_victoria and parcels:
+                lost = await self._dropped.find(request, parcels[0].newest_ns)
         except BaseException:
-            for run in filter(None, (*request.runs, *request.others)):
-                first_ms = int(run.times_ns[0]) // 10**6 if len(run.times_ns) else 0
-                self._in_doubt.put(_mark(run.sender, run.written, first_ms), True)
+            self._refused.note_unanswered(request)
             raise
         for row, why in lost.items():
             if row.point is not None:
                 parcels[row.frame].lost[row.point] = why
-            if why[0] == _UNCONFIRMED:
-                self._in_doubt.put(_mark(row.sender, row.written, row.time_ms), True)
-            else:
+            if why[0] != UNCONFIRMED:
                 parcels[row.frame].was_refused = True
             if row.written:
                 row.written.is_void = True
@@ -377,77 +363,6 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         if why:
             self.stats.error("exemplars", f"the store did not take some exemplars: {why}")
 
-    async def _search(
-        self, request: Request, refusal: Refusal, parcels: list[_Parcel]
-    ) -> dict[Row, _Why]:
-        rows = request.rows()
-        await take_turn()
-        doubted = {
-            row
-            for row in rows
-            if parcels[row.frame].may_have_arrived
-            or self._in_doubt.get(_mark(row.sender, row.written, row.time_ms))
-        }
-        unknown, why_unknown = doubted, "the store is not asked what it has"
-        # A second time, for a request that timed out and was stored only after the first.
-        for _ in range(2):
-            if not self._read_back or refusal.keeps_rest:
-                break
-            held = await self._read_back.look_up(rows, doubted)
-            unknown, why_unknown = doubted & held.unknown, held.why_unknown
-            if not held.stored:
-                break
-            rows = [row for row in rows if row not in held.stored]
-            if not (rows and (new := await self._post(b"".join(row.encoded for row in rows)))):
-                return {}
-            refusal = new
-        search = FaultSearch(
-            self._post,
-            lambda sender: bool(self._was_taken.get(sender)),
-            self._allowance,
-            self.settings.timeout / 2,
-            unknown if refusal.is_mistimed else (),
-        )
-        await search.run(rows, refusal, had_more=bool(request.families))
-        lost = {
-            row: (_UNCONFIRMED, f"{_MAY_BE_REPEATS} ({why_unknown}): {why.message}")
-            if why.is_mistimed and row in unknown
-            else ("rejected", why.message)
-            for row, why in search.lost.items()
-        }
-        if refusal.is_mistimed and any(reason == "rejected" for reason, _ in lost.values()):
-            hint = "unless a sender's clock is wrong, widen the store's out-of-order window"
-            self.stats.error("out_of_order", f"{refusal.message}; {hint}")
-        if search.unchecked:
-            what = f"some of {search.unchecked:,} more samples may have been refused"
-            self.stats.error("uncounted", f"{what}: {refusal.message}")
-        return lost
-
-    async def _dropped_in_silence(
-        self, request: Request, parcels: list[_Parcel]
-    ) -> dict[Row, _Why]:
-        now = time.time()
-        if not parcels or -_DAY < parcels[0].newest_ns / 1e9 - now < 600:
-            return {}  # all of them are of one period
-        if time.monotonic() >= self._retention_due:
-            self._retention_due = time.monotonic() + 600
-            self._retention = await self._ask_retention()
-        earliest = (now - self._retention) * 1000 if self._retention else 0
-        why = "VictoriaMetrics drops what is past its retention, or over two days ahead"
-        latest = (now + 2 * _DAY) * 1000
-        outside = (row for row in request.rows() if not earliest <= row.time_ms <= latest)
-        return dict.fromkeys(outside, ("rejected", why))
-
-    async def _ask_retention(self) -> float | None:
-        base = re.sub(r"(/prometheus)?/api/v1/write.*", "", self.settings.endpoint.strip())
-        with contextlib.suppress(RacktelError, TimeoutError):
-            async with asyncio.timeout(self.settings.timeout / 4):
-                if retention := retention_in((await self.get(f"{base}/metrics")).body):
-                    return retention
-        what = "data over a day old was written, and the store's retention is not known"
-        self.stats.error("uncounted", f"{what}; set `sample_age_limit` to it")
-        return None
-
     async def _read(self, plain: bytes) -> Reply:
         return await self.post(self._read_url, _READ_HEADERS, compress(plain))
 
@@ -468,8 +383,3 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         if reply.status in (404, 405):
             raise BadData(f"{error}; `endpoint` is the whole URL, such as .../api/v1/write")
         raise error
-
-
-def _mark(sender: int, written: Written | None, time_ms: int) -> int:
-    """Equal for the same samples of a frame, whichever request they come in."""
-    return hash((sender, written.oldest, written.checksum) if written else (sender, time_ms))

@@ -17,6 +17,8 @@ SHARED = "job.shared"  # true on the own readings of a node that has several job
 SHARING = "job.ids"  # on a shared node's own readings: the jobs that were active there
 ORIGIN, BY_COMMAND = "job.origin", "command"  # says that `job.id` is only a program's name
 
+# A BMC that another machine polls goes on reporting under a dead host's name. These do not.
+_OWN_SOURCES = "host", "hpc", "jobs"
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 _SLURM_CGROUP = re.compile(r"job_([0-9]{1,20})|(s[0-9A-HJKMNP-TV-Z]{13})")
 _PBS_CGROUP = re.compile(r"/pbs_jobs\.service/jobid/([^/\n]+)")
@@ -52,6 +54,14 @@ def origin_of(attributes: Mapping[str, object]) -> Origin:
         if not job[:1].isdecimal():
             return Origin.COMMAND
     return Origin.NAMED
+
+
+def is_nodes_own(attributes: Mapping[str, object]) -> bool:
+    """Whether these readings show that a node tier runs on their host."""
+    from racktel.model.resource import HOST, INSTANCE
+
+    host, _, source = str(attributes.get(INSTANCE, "")).partition("/")
+    return source in _OWN_SOURCES and short_host(host) == short_host(attributes.get(HOST, ""))
 
 
 def jobs_sharing(attributes: Mapping[str, object]) -> tuple[str, ...]:

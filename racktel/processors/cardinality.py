@@ -185,7 +185,7 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             new = self._fitting(identities, new, self._room(admitted, len(new), now))
             if len(new):
                 if admitted.author and key not in self._admitted:
-                    self._passing.add(admitted, key, identities.kin, origin, now)
+                    self._passing.add(admitted, key, identities.kin, admitted.author, origin, now)
                     self._passing.grow(admitted, 0, _BYTES_PER_RESOURCE)
                 self._passing.grow(admitted, len(new), _BYTES_PER_SERIES * len(new))
                 admitted.add(identities.ids[new], identities.names[new], now)

@@ -23,6 +23,8 @@ from racktel.api import (
     frame_of,
     setting,
 )
+from racktel.component.accounts import UNCONFIRMED, WITNESSES
+from racktel.component.known_names import FirstHeard
 from racktel.jobs import identity
 from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, short_host
 from racktel.jobs.node import presence
@@ -68,6 +70,7 @@ class _Subject:
     cluster: str
     is_local: bool
     takes_label: bool
+    is_nodes_own: bool  # read by a collector on that host
     jobs: frozenset[str] = _NO_JOBS
     labelled: Resource | None = None
     time_ns: int = 0
@@ -91,6 +94,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         self._runs: BoundedCache[str, dict[tuple[str, str, str], _Run]]
         self._runs = BoundedCache(_MAX_HOSTS, patience=math.inf)
         self._local: presence.KnowsLocalJobs | None = None
+        self._nodes = FirstHeard()
 
     def validate(self) -> None:
         """A reload calls this again, so a replaced source is found."""
@@ -98,6 +102,26 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         before, self._local = self._local, next(sources, None)
         if (before is None) != (self._local is None):
             self._subjects.shrink(0)
+
+    async def start(self) -> None:
+        WITNESSES.append(self)
+
+    async def stop(self) -> None:
+        if self in WITNESSES:
+            WITNESSES.remove(self)
+
+    def account_of(self, author: tuple[str, str]) -> str:
+        """When names must make way, real jobs and nodes do not answer for invented ones."""
+        host, job = author[0].lower(), author[1]
+        name = short_host(host)
+        if (local := self._local) and same_host(host, self._own_host):
+            runs = local.job_runs() if job and isinstance(local, presence.KnowsLocalRuns) else ()
+            is_job = any(run.id == job for run in runs)
+        else:
+            is_job = any(key[2] == job for key in self._runs.get(name) or ())
+            if not is_job and hash(name) not in self._nodes:
+                return UNCONFIRMED
+        return f"{name}/{job}" if is_job else name
 
     @cached_property
     def _own_host(self) -> str:
@@ -114,6 +138,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         renamed: set[Resource] = set()
         for resource, chunk in batch.parts:
             subject = self._subject(resource)
+            if subject.is_nodes_own:
+                self._nodes.note(hash(subject.short_host), 0)
             if not subject.takes_label:
                 parts.append((resource, chunk))
                 continue
@@ -139,9 +165,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             from_itself = str(attributes.get(INSTANCE, "")).lower().startswith(f"{host}/")
             takes_label = bool(host) and not from_itself and JOB not in attributes
         takes_label &= SHARED not in attributes
-        subject = _Subject(
-            host, short_host(host), str(attributes.get(CLUSTER, "")), is_local, takes_label
-        )
+        cluster, is_own = str(attributes.get(CLUSTER, "")), identity.is_nodes_own(attributes)
+        subject = _Subject(host, short_host(host), cluster, is_local, takes_label, is_own)
         return self._subjects.put(resource, subject, 400 + 2 * len(resource.fields))
 
     def _label(

@@ -16,6 +16,7 @@ from racktel.formats.prometheus.store import SeriesStore
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.processors.cardinality import CardinalityProcessor
+from racktel.processors.job_labels import JobLabelsProcessor
 from racktel.testing import build
 from tests.otlp_data import gauge, metrics, point
 
@@ -31,10 +32,29 @@ def memory(monkeypatch):
     BUDGET.unfollow(followed)
 
 
-def report(host, metric="g", series=3, peer="10.0.0.1"):
-    readings = gauge(metric, *(point(1, who=host, n=n) for n in range(series)))
-    parts = metrics(readings, resource={"host.name": host}).parts
+def report(host, metric="g", series=3, peer="10.0.0.1", who=None, **names):
+    readings = gauge(metric, *(point(1, who=who or host, n=n) for n in range(series)))
+    names = {key.replace("_", "."): name for key, name in names.items()}
+    parts = metrics(readings, resource={"host.name": host} | names).parts
     return Batch(Signal.METRICS, parts, {"client.address": peer} if peer else {})
+
+
+@pytest.fixture
+async def labels():
+    """The cluster tier's `job_labels`."""
+    processor = build(JobLabelsProcessor, {})
+    await processor.start()
+    yield processor
+    await processor.stop()
+
+
+def nodes_own(host):
+    return report(host, "cpu", who=f"own_{host}", service_instance_id=f"{host}/host")
+
+
+def job_begins(host, job):
+    about = {"host.name": host, "job.id": job, "service.instance.id": f"{host}/jobs/{job}"}
+    return metrics(gauge("job.info", point(1)), resource=about, scope={"name": "racktel.jobs"})
 
 
 class Page:
@@ -86,6 +106,45 @@ def test_a_newcomer_that_looks_the_same_is_kept_from_its_second_report(memory):
     page.take(report("new"))
     page.flood(lambda number: f"invented{number}", 1200)
     assert "new" in page.hosts()
+
+
+@pytest.mark.parametrize("invented", ["job_id", "service_name", "service_instance_id"])
+@pytest.mark.parametrize("metric", [lambda _: "g", "m{}".format, lambda n: f"m{n // 5}"])
+async def test_a_real_job_keeps_its_first_report_however_much_a_flood_looks_like_it(
+    memory, labels, invented, metric
+):
+    page = Page()
+    for batch in nodes_own("n1"), job_begins("n1", "7"):
+        labels.process(batch)
+    page.take(report("n1", series=40, who="honest", job_id="8"))
+    labels.process(job_begins("n1", "8"))  # which may come after its first data
+    for number in range(600):
+        names = {"job_id": "7"} | {invented: f"bad{number}"}
+        page.take(report("n1", metric(number), who=f"bad{number}", **names))
+    assert "honest" in (hosts := page.hosts()) and len(hosts) < 200
+    assert "n1/8" not in {one["sender"] for one in page.stats.losses.worst(1000)}
+
+
+def test_a_service_whose_instances_never_last_costs_no_other_service(memory):
+    page = Page()
+    for name in "honest", "honest_too":
+        page.take(report("n1", who=name, service_name=name))
+    for number in range(600):
+        names = {"service_name": "tool", "service_instance_id": number}
+        page.take(report("n1", who=f"bad{number}", **names))
+    assert {"honest", "honest_too"} < (hosts := page.hosts()) and len(hosts) < 200
+
+
+@pytest.mark.parametrize("is_nearly_full", [False, True])
+async def test_nodes_behind_one_proxy_are_all_kept_while_memory_lasts(
+    memory, labels, is_nearly_full
+):
+    page = Page()
+    memory.used = (88 if is_nearly_full else 86) * MIB
+    for number in range(300):
+        for batch in nodes_own(f"n{number}"), report(f"n{number}"):
+            page.take(labels.process(batch))
+    assert len(page.hosts()) < 200 if is_nearly_full else len(page.hosts()) == 600
 
 
 def test_names_that_last_a_few_seconds_gain_nothing(memory):

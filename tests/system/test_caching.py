@@ -57,7 +57,7 @@ def test_what_has_not_lasted_goes_first_unless_it_may_yet_be_needed(monkeypatch)
     assert (len(derived), len(totals)) == (2, 4)
     now = 120
     finish(caching.forgetting_passed())
-    assert (len(derived), len(totals), totals.get("steady"), totals.pushed_out) == (1, 2, 60, 6)
+    assert (len(derived), len(totals), totals.get("steady")) == (1, 2, 60)
 
 
 def test_a_few_totals_outlast_any_shortage():

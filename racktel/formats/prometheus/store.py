@@ -218,7 +218,8 @@ class SeriesStore:
             table = self._tables.get(labels)
             if table is None:
                 table = _Table(labels, arrival.author, self._with_exemplars)
-                self._passing.add(table, hash(labels), kin_of(layout), arrival.origin, arrival.now)
+                name, kin = hash(labels), kin_of(layout)
+                self._passing.add(table, name, kin, arrival.author, arrival.origin, arrival.now)
             self._passing.hear(table, arrival.now)
             rows = table.rows.get(lines)
             usable: Any = slice(None)

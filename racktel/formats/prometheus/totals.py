@@ -1,13 +1,14 @@
 """Running totals of delta series, which change only once the store has taken them."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
 from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
+from racktel.formats.prometheus.kept_totals import DeltaSource, KeptTotals, Total
 from racktel.formats.prometheus.native import Native
 from racktel.model.template import Words
 
@@ -28,49 +29,37 @@ class Totals:
     """Changes to `kept` that wait for `commit`, so that a retry computes the same values again.
 
     Each new total gets a later millisecond than the last, even if its delta came late.
-    A total that is evicted starts again from zero, which queries read as a counter's reset.
     """
 
-    def __init__(
-        self,
-        kept: BoundedCache[Hashable, Any],
-        seen: BoundedCache[Hashable, SeenDeltas],
-        sent: BoundedCache[Hashable, int],
-    ) -> None:
+    def __init__(self, kept: KeptTotals, sent: BoundedCache[Hashable, int]) -> None:
         self._kept = kept
-        self._seen = seen
-        self._seeing: dict[Hashable, SeenDeltas] = {}
         self._sent = sent
-        self._staged: dict[Hashable, tuple[Any, int]] = {}
+        self._staged: dict[Hashable, tuple[DeltaSource, Total]] = {}
         self._sending: dict[Hashable, int] = {}
 
     def commit(self) -> None:
-        for key, (state, weight) in self._staged.items():
-            self._kept.put(key, state, weight)
+        for key, (source, total) in self._staged.items():
+            self._kept.put(key, source, total)
         for key, time_ns in self._sending.items():
             self._sent.put(key, time_ns, 300)
-        for key, seen in self._seeing.items():
-            self._seen.put(key, seen, 600 + 16 * len(seen.prints))
-        self._seeing.clear()
+        self._kept.tidy()
         self._staged.clear()
         self._sending.clear()
 
-    def _get(self, key: Hashable) -> Any:
-        return self._staged[key][0] if key in self._staged else self._kept.get(key)
-
-    def _judge(
-        self, owner: Hashable, deltas: Deltas, latest: Words, of_owner: Words
-    ) -> tuple[Mask, Mask]:
-        seen = self._seeing.get(owner) or self._seen.get(owner)
-        seen = seen or SeenDeltas(forgotten_until=int(of_owner.max()))
-        fresh, late, self._seeing[owner] = seen.judge(deltas, latest, len(of_owner))
-        return fresh, late
+    def _get(self, key: Hashable, source: DeltaSource) -> Total:
+        return self._staged[key][1] if key in self._staged else self._kept.use(key, source)
 
     def add(
-        self, owner: Hashable, ids: NDArray[np.int64], amounts: NDArray[np.float64], deltas: Deltas
+        self,
+        owner: Hashable,
+        source: DeltaSource,
+        ids: NDArray[np.int64],
+        amounts: NDArray[np.float64],
+        deltas: Deltas,
     ) -> tuple[NDArray[np.float64], Words, Mask]:
         """Each series' total, its time, and which deltas were too late. No id may come twice."""
-        sums: _Sums = self._get(owner) or _NO_SUMS
+        before = self._get(owner, source)
+        sums: _Sums = before.state or _NO_SUMS
         if len(sums.ids) > _MAX_SERIES_OF_RESOURCE:
             newest = np.sort(np.argsort(sums.times)[-_MAX_SERIES_OF_RESOURCE // 2 :])
             sums = _Sums(*(column[newest] for column in sums))  # type: ignore[arg-type]
@@ -80,22 +69,28 @@ class Totals:
         rows = np.searchsorted(known, sums.ids)
         totals[rows], latest[rows], written[rows] = sums[1:]
         rows = np.searchsorted(known, ids)
-        fresh, late = self._judge(owner, deltas, latest[rows], latest)
+        fresh, late, seen = _judge(before.seen, deltas, latest[rows], latest)
         totals[rows] += np.where(fresh & np.isfinite(amounts), amounts, 0)
         latest[rows] = np.maximum(latest[rows], deltas.times)
         written[rows] = np.where(fresh, _after(written[rows], deltas.times), written[rows])
-        self._staged[owner] = _Sums(known, totals, latest, written), 1000 + 32 * len(known)
+        self._staged[owner] = (
+            source,
+            Total(_Sums(known, totals, latest, written), 32 * len(known), seen),
+        )
         return totals[rows], written[rows], late
 
-    def add_native(self, labels: bytes, amount: Native, delta: Deltas) -> tuple[Native, int, bool]:
+    def add_native(
+        self, labels: bytes, source: DeltaSource, amount: Native, delta: Deltas
+    ) -> tuple[Native, int, bool]:
         """As `add`, for one histogram."""
-        never = np.zeros(1, np.uint64)
-        total, latest, written = self._get(labels) or (Native(), never, never)
-        fresh, late = self._judge(labels, delta, latest, latest)
+        before, never = self._get(labels, source), np.zeros(1, np.uint64)
+        total, latest, written = before.state or (Native(), never, never)
+        fresh, late, seen = _judge(before.seen, delta, latest, latest)
         if fresh[0]:
             total, written = total.plus(amount), _after(written, delta.times)
-            state = total, np.maximum(latest, delta.times), written
-            self._staged[labels] = state, 1300 + len(labels) + 100 * total.buckets
+            latest = np.maximum(latest, delta.times)
+        size = 300 + len(labels) + 100 * total.buckets
+        self._staged[labels] = source, Total((total, latest, written), size, seen)
         return total, int(written[0]), bool(late[0])
 
     def is_due(self, key: Hashable, time_ns: int, every_ns: int) -> bool:
@@ -104,6 +99,13 @@ class Totals:
             return False
         self._sending[key] = time_ns
         return True
+
+
+def _judge(
+    seen: SeenDeltas | None, deltas: Deltas, latest: Words, of_owner: Words
+) -> tuple[Mask, Mask, SeenDeltas]:
+    seen = seen or SeenDeltas(forgotten_until=int(of_owner.max()))
+    return seen.judge(deltas, latest, len(of_owner))
 
 
 def _after(written: Words, times: Words) -> Words:

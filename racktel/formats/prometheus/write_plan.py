@@ -30,6 +30,7 @@ class EncodedLabels(NamedTuple):
     info: bytes  # all labels of its target_info, if it has one
     size: int
     lane: int  # equal for resources that could share a series
+    author: tuple[str, str]
 
 
 class SampleGroup:

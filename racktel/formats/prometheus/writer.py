@@ -5,17 +5,18 @@ import zlib
 from bisect import bisect
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.caching import ONE_REPORT_SECONDS, BoundedCache
+from racktel.caching import BoundedCache
+from racktel.component.passing_names import kin_of
 from racktel.formats.labels import Labeller
 from racktel.formats.prometheus import write_format
-from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
+from racktel.formats.prometheus.deltas import Deltas, Mask
 from racktel.formats.prometheus.exemplars import Exemplars
 from racktel.formats.prometheus.history import SampleHistory, Written
+from racktel.formats.prometheus.kept_totals import DeltaSource, KeptTotals
 from racktel.formats.prometheus.native import Natives
 from racktel.formats.prometheus.request import Request, SampleRun
 from racktel.formats.prometheus.totals import Totals
@@ -34,7 +35,6 @@ from racktel.model.varying import Varying, rests_of, selected, steady_frame
 MAX_RESOURCE_LABEL_BYTES = 16 * 2**10  # they are repeated in each series
 _INFO_EVERY_NS = 60 * 10**9
 _NATIVE_OWNER = hash("native")  # their history is kept apart from that of numbers
-_TOTALS_IDLE_SECONDS = 2 * 86400  # a daily job's deltas must still add up
 
 
 class _Draft:
@@ -78,19 +78,9 @@ class Writer:
         self._plans: PerLayout[BoundedCache[tuple[str, ...], WritePlan]]
         self._plans = PerLayout(lambda _: BoundedCache(16))
         self._targets: BoundedCache[Resource, EncodedLabels] = BoundedCache(128 * 2**20)
-        self._kept: BoundedCache[Hashable, Any]
-        self._kept = BoundedCache(
-            128 * 2**20, idle_seconds=_TOTALS_IDLE_SECONDS, patience=ONE_REPORT_SECONDS
-        )
-        self._seen: BoundedCache[Hashable, SeenDeltas]
-        self._seen = BoundedCache(64 * 2**20, patience=ONE_REPORT_SECONDS)
+        self.totals = KeptTotals()
         self._history = SampleHistory()
         self._info_sent: BoundedCache[Hashable, int] = BoundedCache(64 * 2**20)
-
-    def take_forgotten_totals(self) -> int:
-        """How many resources' totals have been forgotten since the last call."""
-        count, self._kept.pushed_out = self._kept.pushed_out, 0
-        return count
 
     def fold_histograms(self) -> None:
         """From now on, write exponential histograms as classic ones."""
@@ -108,7 +98,9 @@ class Writer:
             described = write_format.encode_labels((("__name__", name), *labels, *info))
         size = sum(map(len, encoded))
         names = tuple(name for name, _ in labels)
-        target = EncodedLabels(labels, names, encoded, described, size, hash(labels))
+        target = EncodedLabels(
+            labels, names, encoded, described, size, hash(labels), resource.author
+        )
         return self._targets.put(resource, target, 1200 + 6 * size + len(described))
 
     def requests(
@@ -118,7 +110,7 @@ class Writer:
 
         With `pauses`, None comes before each frame, for the caller to let other work run.
         """
-        draft = _Draft(Totals(self._kept, self._seen, self._info_sent))
+        draft = _Draft(Totals(self.totals, self._info_sent))
         try:
             for number, (target, frame) in enumerate(frames):
                 if pauses:
@@ -163,7 +155,10 @@ class Writer:
         labels, owner = group.labels(target), target.lane ^ group.clash_hash
         if len(rows := group.delta):
             ids, deltas = group.delta_ids, Deltas.of(frame, group.series[rows], group.delta_ids)
-            values[rows], times[rows], late = draft.totals.add(owner, ids, values[rows], deltas)
+            source = DeltaSource(target.author, kin_of(frame.layout))
+            values[rows], times[rows], late = draft.totals.add(
+                owner, source, ids, values[rows], deltas
+            )
             if late.any():
                 draft.leave_out(group.series[rows[late]], "late_delta")
         if len(group.ended):
@@ -310,12 +305,15 @@ def _added_up(
 ) -> Natives:
     """With totals in place of deltas. It gives those their `times`, and marks the late ones."""
     each, fields = natives.each(), natives.encode(times)
+    source = DeltaSource(draft.target.author, kin_of(frame.layout))
     for row in group.delta[~left_out[group.delta]].tolist():
         index = int(group.series[row])
         start = int(frame.starts[index])
         mark = hash((fields[row], start, int(times[row]))) % 2**64
         delta = Deltas(np.array([mark], np.uint64), times[[row]], np.array([start > 0]))
-        each[row], times[row], is_late = draft.totals.add_native(labels[row], each[row], delta)
+        each[row], times[row], is_late = draft.totals.add_native(
+            labels[row], source, each[row], delta
+        )
         if is_late:
             left_out[row] = True
             draft.leave_out([index], "late_delta")

@@ -3,12 +3,10 @@
 import time
 
 from racktel.caching import BoundedCache
-from racktel.jobs.identity import short_host, storable
+from racktel.jobs.identity import is_nodes_own, short_host, storable
 from racktel.model.batch import Batch
-from racktel.model.resource import CLUSTER, HOST, INSTANCE, SIMULATED, Resource
+from racktel.model.resource import CLUSTER, HOST, SIMULATED, Resource
 
-# A BMC that another machine polls goes on reporting under a dead host's name. These do not.
-_OWN_SOURCES = "host", "hpc", "jobs"
 _MAX_HOSTS = 100_000
 
 
@@ -34,8 +32,6 @@ class Heartbeats:
 
 def _whose(resource: Resource) -> tuple[str, str]:
     given = resource.attributes
-    host, _, source = str(given.get(INSTANCE, "")).partition("/")
-    name = short_host(given.get(HOST, ""))
-    if source in _OWN_SOURCES and short_host(host) == name and not given.get(SIMULATED):
-        return name, storable(given.get(CLUSTER, ""))
+    if is_nodes_own(given) and not given.get(SIMULATED):
+        return short_host(given.get(HOST, "")), storable(given.get(CLUSTER, ""))
     return "", ""
