@@ -22,11 +22,19 @@ _RATE_SECONDS = 30
 
 def sender_of(resource: Resource, origin: Mapping[str, str] | None = None) -> str:
     """`host`, or `host/job` or `host/service`. With no `host.name`, now or later in its
-    pipeline, the peer stands for it.
+    pipeline, the peer stands for it. A scraped page goes by its own address.
     """
+    if origin and TARGET in origin:
+        return origin[TARGET]
     host, part = resource.author
     name = host or (origin or {}).get(DEFAULT_HOST) or peer_of(origin or {})
     return f"{name}/{part}" if part else name
+
+
+def holder_of(resource: Resource, origin: Mapping[str, str]) -> tuple[str, str]:
+    """Whose share it counts against: a host, and a job, a service or a scraped page on it."""
+    host, part = resource.author
+    return host or peer_of(origin), origin.get(TARGET, part)
 
 
 def peer_of(origin: Mapping[str, str]) -> str:

@@ -19,13 +19,13 @@ from racktel.api import (
     Resource,
     Settings,
     Signal,
-    peer_of,
     sender_of,
     setting,
 )
 from racktel.component.budget import current_claim
 from racktel.component.holdings import Author, Holdings
 from racktel.component.passing_names import PassingNames, kin_of
+from racktel.component.senders import holder_of
 from racktel.model import resource as keys
 from racktel.model.attributes import as_text
 from racktel.model.subsets import subset_with_rests
@@ -143,9 +143,8 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
                 if not identities.has_markers and admitted.touch_if_all_known(identities.ids, now):
                     parts.append((resource, whole))
                     continue
-            host, part = resource.author
-            is_own = is_polled and not part
-            author = None if is_own else (host or peer_of(batch.origin), part)
+            is_own = is_polled and not resource.author[1]
+            author = None if is_own else holder_of(resource, batch.origin)
             keep = self._admit(resource, author, identities, batch.origin, now)
             if keep.any():
                 parts.append((resource, subset_with_rests(whole, keep)))

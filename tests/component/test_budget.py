@@ -12,6 +12,7 @@ from benchmarks import load
 from racktel.component import headroom as measuring
 from racktel.component.budget import BUDGET, Claim, Pool
 from racktel.component.headroom import MIB, Headroom, Misfit, OverShare
+from racktel.component.senders import TARGET
 from racktel.component.slicing import Needs, slicing
 from racktel.errors import TooLarge, TryAgain
 from racktel.model.batch import Batch
@@ -279,6 +280,23 @@ def test_a_refused_request_is_freed_at_once(memory):
         assert refused()() is None
     finally:
         gc.enable()
+
+
+def test_a_scraped_page_does_not_answer_for_another_of_its_host_and_job(memory):
+    def scrape(target, layout):
+        about = {"host.name": "n1", "service.name": "prometheus", "service.instance.id": target}
+        part = Resource.of(about), layout.frame(np.zeros(layout.count, np.uint64), 1)
+        with Claim(target) as claim:
+            batch = Batch(Signal.METRICS, [part], {TARGET: target})
+            finish(slicing(batch, Needs(True, True, False), claim))
+            return claim.sender
+
+    greedy = scrape("http://n1:9100/metrics", load.layout(901))
+    send(greedy, 220, memory)
+    memory[0] = 380 * MIB
+    with pytest.raises(OverShare, match="n1:9100"):
+        scrape("http://n1:9100/metrics", load.layout(902))
+    assert scrape("http://n1:9400/metrics", load.layout(903)) != greedy
 
 
 def test_growth_is_held_against_who_brings_new_series_and_not_the_largest(memory):

@@ -104,6 +104,7 @@ class Trial:
             processes, "cluster", _LIMIT_MIB, overlay, brokers, JOBS_DB=self._database, **variables
         )
         good_page, bad_page = self._closing(Server(self._good_page)), self._closing(BadPage())
+        self._good_url = f"{good_page.url}/"
         variables = {
             "HOST": "good-node",
             "CLUSTER": f"http://127.0.0.1:{self.cluster.ports['http']}",
@@ -253,8 +254,10 @@ class Trial:
         for tier in self.node, self.cluster:
             for component in tier.get("/status")["components"]:
                 for one, kind in itertools.product(component["losses"], self._named):
-                    # Both scraped pages go by one name; `missing` covers the good one.
-                    if one[kind] and one["sender"] != "good-node/prometheus":
+                    if one["sender"].startswith(self._good_url):
+                        one["sender"] = "good-page"
+                    # Past the node, both pages are one service; `missing` covers the good one.
+                    if one[kind] and (tier is self.node or one["sender"] != "good-node/prometheus"):
                         self._named[kind].add(one["sender"].partition("/")[0])
 
     def _stored(self, store, since="1d"):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.component.passing_names import PassingNames, kin_of
-from racktel.component.senders import peer_of, sender_of
+from racktel.component.senders import holder_of, sender_of
 from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, Labels, MappingSettings, ResourceLabels
 from racktel.formats.prometheus import text
@@ -178,8 +178,7 @@ class SeriesStore:
             finish(self.expire(now))
         refused: list[Rejected] = []
         for resource, chunk in batch.parts:
-            host, part = resource.author
-            author = host or peer_of(batch.origin), part
+            author = holder_of(resource, batch.origin)
             arrival = _Arrival(
                 author, sender_of(resource, batch.origin), batch.origin, now, refused
             )
