@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Literal
@@ -22,12 +23,13 @@ from racktel.brokers.reading import (
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
 from racktel.brokers.unsettled import Message
 from racktel.component.budget import Claim
-from racktel.formats.influx.parser import LineConverter
+from racktel.formats.influx.parser import LineConverter, LineError
 from racktel.formats.influx.reading import read_lines
 from racktel.model.decoding import decoding
 
 MAX_UNPACED_BYTES = 64 * 2**20  # of QoS 0 messages, which a broker sends without waiting
 _MESSAGE_OVERHEAD = 1000
+_MOST_BLAMED = 20  # hosts, for the bad lines of one message
 _SIGNALS = {signal_suffix(signal): signal for signal in Signal}
 _FILTER = re.compile(r"((\+|[^+#/\0]*)/)*(\+|#|[^+#/\0]*)")
 
@@ -109,7 +111,9 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
-        connection.max_unsettled_bytes = most_waiting_bytes()
+        # One message, however long it takes, must not stop the reading of all others.
+        largest = settings.max_message_bytes * 5 // 4
+        connection.max_unsettled_bytes = max(most_waiting_bytes(), largest)
         connection.cut_payloads_past(settings.max_message_bytes)
         try:
             session_seconds = min(round(settings.session_expiry), 2**32 - 1)
@@ -133,11 +137,18 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
             self._converter, body, precision, {}, claim, arrived_ns
         )
         if errors:
-            detail = f"on `{topic[:200]}`, {errors[0]}"
-            self.stats.drop("malformed", Signal.METRICS, len(errors), detail, claim.sender)
+            self._count_bad_lines(errors, topic)
         if strings:
             self.stats.drop("string_field", Signal.METRICS, strings, "text cannot be a metric")
         return batch
+
+    def _count_bad_lines(self, errors: list[LineError], topic: str) -> None:
+        firsts = {error.host: error for error in reversed(errors)}
+        blamed = Counter(dict(Counter(error.host for error in errors).most_common(_MOST_BLAMED)))
+        blamed[""] += len(errors) - blamed.total()
+        for host, count in (+blamed).items():
+            detail = f"on `{topic[:200]}`, {firsts.get(host, errors[0])}"
+            self.stats.drop("malformed", Signal.METRICS, count, detail, host or topic)
 
 
 def _signal_of(topic: str) -> Signal | None:

@@ -17,7 +17,7 @@ from racktel.model.batch import Batch
 from racktel.model.pieces import MAX_ITEMS
 from racktel.system.turns import ShortSteps, take_turn
 
-from .unsettled import Message, Section, rough_size
+from .unsettled import UNREAD, Message, Section, rough_size
 
 Refusal: TypeAlias = BadData | Misfit
 
@@ -36,12 +36,13 @@ def is_worth_cutting(message: Message, refusal: Refusal) -> bool:
 def count_unreadable(stats: Stats, message: Message, error: Exception, sender: str = "") -> None:
     """Without a `sender`, against the only one that the message names, or else its publisher."""
     if not sender and len(message.senders) == 1:
-        sender = "/".join(filter(None, next(iter(message.senders))[1]))
+        ((_, author),) = message.senders
+        sender = "" if author == UNREAD else "/".join(filter(None, author))
     reason = "too_large" if isinstance(error, TooLarge | Misfit) else "malformed"
     what = "part of a message" if message.was_cut else "a message"
     detail = f"dropped {what} {message.source}: {describe(error)}"
     stats.error(reason, detail)
-    stats.losses.refused(sender or message.author or "(unknown)", reason, detail)
+    stats.losses.refused(sender or message.author, reason, detail)
     stats.note_loss(reason, sender or message.author)
 
 
@@ -78,21 +79,24 @@ class InParts:
     async def decode_and_send(self, message: Message) -> None:
         """A few sections at a time, so that the whole is never in memory."""
         assert message.sections
-        message.was_cut, pace = True, ShortSteps()
+        pace = ShortSteps()
         piece: list[Section] = []
         size = 0
         try:
             for section in message.sections():
                 await pace.turn()
-                if section and section.plain is None:
-                    error = TooLarge("memory is short, and it is too large to be cut further")
+                if section is None:
+                    continue
+                message.was_cut = True
+                if section.plain is None:
+                    error = TooLarge("it is too large to be read on its own")
                     self._count_unreadable(message, error, section)
-                elif section and section.plain:
-                    piece.append(section)
-                    size += len(section.plain)
-                if size >= _PIECE_BYTES or len(piece) >= _PIECE_SECTIONS:
+                    continue
+                size += len(section.plain)
+                if piece and (size > _PIECE_BYTES or len(piece) >= _PIECE_SECTIONS):
                     await self._take(message, piece)
-                    piece, size = [], 0
+                    piece, size = [], len(section.plain)
+                piece.append(section)
                 if self._items > MAX_ITEMS:
                     raise TooLarge(f"it has more than {MAX_ITEMS:,} items")
         except BadData as error:  # nothing further can be found in it

@@ -187,6 +187,7 @@ class BrokerReceiver(Receiver[S]):
                 inbox.changed.set()
                 return
             message = inbox.messages.popleft()
+            message.author = message.author or self.id
             if message.needs_earlier:
                 await self._glance(message, pace)
             fault = None
@@ -214,7 +215,7 @@ class BrokerReceiver(Receiver[S]):
         try:
             with claim:
                 # Only once it is decoded can it be passed on in parts.
-                claim.sender, claim.may_borrow = message.author or self.id, True
+                claim.sender, claim.may_borrow = message.author, True
                 await claim.run(message.learning(await message.decode(claim)))
         except (ImportError, MemoryError, TryAgain, _NotBrief):
             raise  # no fault of the message

@@ -24,6 +24,7 @@ ANSWER_SECONDS = 15
 _CONNECT = 0  # in place of a packet's id
 _MOST_HEADER_BYTES = 2**17  # a topic, and properties
 _READ_BYTES = 2**18
+_PAUSE_SECONDS = 0.1
 
 
 def default_client_id(section: str, component: str) -> str:
@@ -36,11 +37,18 @@ def signal_suffix(signal: str) -> str:
 
 
 class _Client(paho.Client):
-    """paho keeps a packet whole, and one may be 256 MiB. This one forgets all past `most_bytes`."""
+    """paho keeps a packet whole, and one may be 256 MiB. This one forgets all past `most_bytes`.
+
+    It can also stop reading, while its acknowledgements and keep-alives go on.
+    """
 
     most_bytes = 2**28
+    may_read: Callable[[], bool] = staticmethod(lambda: True)
 
     def _sock_recv(self, bufsize: int) -> bytes:
+        if not self.may_read():
+            self._ping_t = 0  # the answer to a keep-alive waits behind the messages
+            raise BlockingIOError
         data = super()._sock_recv(min(bufsize, _READ_BYTES))
         if len(data) > 1 and len(self._in_packet["packet"]) >= self.most_bytes:
             self._in_packet["to_process"] -= len(data) - 1
@@ -97,19 +105,26 @@ class Connection:
         client.on_socket_open = lambda _c, _u, opened: _no_delay(opened)
         if on_message:
             client.on_message = lambda _c, _u, message: self._arrive(on_message, message)
+            client.may_read = self._wait_for_room
 
     def cut_payloads_past(self, size: int) -> None:
         """A longer one arrives cut short, but still longer than `size`."""
         self._client.most_bytes = size + _MOST_HEADER_BYTES
 
     def _arrive(self, take: Callable[[paho.MQTTMessage], None], message: paho.MQTTMessage) -> None:
-        """On paho's thread, which reads no more while it waits here."""
+        """On paho's thread."""
         with self._settled:
             self._unsettled_bytes += len(message.payload) if message.qos else 0
-            self._soon(take, message)
-            while self._unsettled_bytes > self.max_unsettled_bytes and not self.lost:
-                self._soon(self._note_pause)
-                self._settled.wait(1)
+        self._soon(take, message)
+
+    def _wait_for_room(self) -> bool:
+        """On paho's thread, briefly. Returns whether there is any."""
+        if self._unsettled_bytes > self.max_unsettled_bytes and not self.lost:
+            self._soon(self._note_pause)
+            with self._settled:
+                self._settled.wait(_PAUSE_SECONDS)
+            return False
+        return True
 
     def _note_pause(self) -> None:
         if not self._paused.done():

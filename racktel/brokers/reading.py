@@ -14,21 +14,23 @@ from google.protobuf.message import DecodeError
 from racktel.component.budget import BUDGET, Claim
 from racktel.component.senders import sender_of
 from racktel.errors import BadData, TooLarge
+from racktel.formats.influx.parser import MAX_LINES, host_in
 from racktel.model import wire
 from racktel.model.batch import MAX_SCOPES
 from racktel.model.pieces import runs
-from racktel.model.resource import HOST, Resource
+from racktel.model.resource import HOST, JOB, SERVICE, Resource
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress_in_turn
 
-from .unsettled import Glance, Section
+from .unsettled import UNREAD, Glance, Section
 
 _MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
 _PIECE_BYTES = 2**16
 _MOST_SEEN, _MOST_SEEN_BYTES = 10_000, 2 * 2**20  # of one message's resources or hosts
 _MOST_HELD_BYTES = 4 * 2**20  # of one section, once memory is half full: a tier's largest message
 _MOST_MEMBERS = 64
-_MOST_LINES = 200_000  # twice what the parser takes
+_ZSTD_STEP_BYTES = 256  # which can hold 8 MiB; the way that bounds the output misses a cut end
+_MOST_LINES = 2 * MAX_LINES
 _FIELDS_TRIED = 8  # of an entry; libraries write its resource first
 _HOST_TAG = re.compile(rb",host(?:name)?=((?:[^ ,\n]++|(?<=\\)[ ,])++)")
 _NAMELESS_LINE = re.compile(rb"\n(?!.*,host=|(?=.*,hostname=).*,type=|[ \t\r]*+(?:#|\n|\Z))")
@@ -51,19 +53,24 @@ async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
 
 def senders_of_otlp(signal: Signal, body: bytes, limit: int) -> Glance:
     plain, at, seen, seen_bytes = b"", 0, 0, 0
-    with contextlib.suppress(BadData, DecodeError):  # decoding will say what is wrong
+    try:
         for piece in chain(plain_pieces(body, limit), [b""]):
             plain, at = plain[at:] + piece, max(at - len(plain), 0)
             while at < len(plain) - (_PIECE_BYTES if piece else 0):  # so a resource is all there
                 if (seen := seen + 1) > _MOST_SEEN or seen_bytes > _MOST_SEEN_BYTES:
-                    return
+                    raise TooLarge
                 entry = next(runs(plain, at, sys.maxsize, max_bytes=0))
                 if entry.key == wire.tag(1):
-                    resource = _resource(plain, entry.payload, entry.end)
-                    yield signal, resource.author
-                    seen_bytes += len(resource.encoded)
+                    author = UNREAD
+                    with contextlib.suppress(BadData, DecodeError):
+                        resource = _resource(plain, entry.payload, entry.end)
+                        seen_bytes += len(resource.encoded)
+                        author = resource.author
+                    yield signal, author
                 at = entry.end
             yield None
+    except BadData:  # decoding will say what is wrong
+        yield signal, UNREAD
 
 
 def _resource(plain: bytes, at: int, end: int) -> Resource:
@@ -88,6 +95,7 @@ def senders_of_lines(body: bytes, limit: int) -> Glance:
         if _NAMELESS_LINE.search(b"\n" + whole):
             hosts.add(b"")
         if len(hosts) > _MOST_SEEN or (lines := lines + piece.count(b"\n")) > _MOST_LINES:
+            yield Signal.METRICS, UNREAD
             break
         yield None
     for host in hosts:
@@ -97,6 +105,7 @@ def senders_of_lines(body: bytes, limit: int) -> Glance:
 
 def sections_of_otlp(body: bytes, limit: int) -> Iterator[Section | None]:
     """One for each resource."""
+    yield from _checking(body, limit)
     pieces, ahead = _unpacking(body, limit), bytearray()
     for _ in range(MAX_SCOPES):
         while len(ahead) < _PIECE_BYTES and (piece := next(pieces, b"")):
@@ -123,24 +132,41 @@ def sections_of_otlp(body: bytes, limit: int) -> Iterator[Section | None]:
 
 
 def _sender_in(head: bytes, at: int, end: int) -> str:
-    with contextlib.suppress(BadData, DecodeError):
-        if any((resource := _resource(head, at, end)).author):
-            return sender_of(resource)
-    return ""
+    """From the attributes that can be read, as it may be another that is wrong."""
+    names, encoded = list[bytes](), b""
+    with contextlib.suppress(BadData):
+        encoded = _resource(head, at, end).encoded
+    with contextlib.suppress(BadData):
+        for field in islice(runs(encoded, 0, len(encoded), max_bytes=0), _MOST_SEEN):
+            pair = encoded[field.start : field.end]
+            if any(key.encode() in pair[:32] for key in (HOST, JOB, SERVICE)) and len(names) < 8:
+                with contextlib.suppress(DecodeError):
+                    names += [pair] if any(Resource(pair, "").author) else []
+    resource = Resource(b"".join(names), "")
+    return sender_of(resource) if any(resource.author) else ""
 
 
 def sections_of_lines(body: bytes, limit: int) -> Iterator[Section | None]:
     """Whole lines, about a piece at a time."""
-    rest, is_skipping = b"", False
+    yield from _checking(body, limit)
+    rest, lines, is_skipping = b"", 0, False
     for piece in chain(_unpacking(body, limit), [b"\n"]):
+        if lines > MAX_LINES:
+            raise TooLarge(f"it has more than {MAX_LINES:,} lines")
         if is_skipping:
             _, found, piece = piece.partition(b"\n")
             is_skipping = not found
         whole, end, rest = (rest + piece).rpartition(b"\n")
+        lines += piece.count(b"\n")
         yield Section(whole + end, str) if whole else None
         if len(rest) > _MOST_HELD_BYTES:
-            yield Section(None, str)
+            yield Section(None, partial(host_in, rest[:1000].decode(errors="replace")))
             rest, is_skipping = b"", True
+
+
+def _checking(body: bytes, limit: int) -> Iterator[None]:
+    """Before any of it is used: damage shows only at the end, and can change values before that."""
+    return (None for _ in _unpacking(body, limit))
 
 
 def plain_pieces(body: bytes, limit: int) -> Iterator[bytes]:
@@ -184,10 +210,19 @@ def _inflated(body: bytes) -> Iterator[bytes]:
 
 
 def _from_zstd(body: bytes) -> Iterator[bytes]:
-    unpacker, size = zstandard.ZstdDecompressor(max_window_size=32 * 2**20), 0
-    with unpacker.stream_reader(body, read_across_frames=True) as reader:
-        while plain := reader.read(_PIECE_BYTES):
-            size += len(plain)
-            yield plain
-    if size < zstandard.frame_content_size(body):  # the reader does not notice
+    unpacker, plain = zstandard.ZstdDecompressor(max_window_size=32 * 2**20), b""
+    frame, frames = unpacker.decompressobj(), 1
+    for at in range(0, len(body), _ZSTD_STEP_BYTES):
+        packed = body[at : at + _ZSTD_STEP_BYTES]
+        while packed:
+            if frame.eof:
+                if (frames := frames + 1) > _MOST_MEMBERS:
+                    raise zstandard.ZstdError(f"it has more than {_MOST_MEMBERS} frames")
+                frame = unpacker.decompressobj()
+            plain += frame.decompress(packed)
+            packed = frame.unused_data
+            if len(plain) >= _PIECE_BYTES or frame.eof:
+                yield from _slices(plain)
+                plain = b""
+    if not frame.eof:
         raise zstandard.ZstdError("it is cut short")

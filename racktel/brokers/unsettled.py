@@ -18,6 +18,8 @@ from racktel.system.turns import Steps
 Author: TypeAlias = tuple[Signal, tuple[str, str]]  # with `Resource.author`
 Glance: TypeAlias = Iterator[Author | None]  # a message's senders, and None at each other pause
 
+UNREAD = "", "(unread)"  # in a glance, for the senders that it could not make out
+
 _JOINED_BYTES = 2**20  # messages are passed on together until they reach this
 _SHARED_WORK = 40_000  # of different senders in one delivery, in new series: a second or two
 _UNSEEN_WORK = 40  # a point may be a histogram of that many series

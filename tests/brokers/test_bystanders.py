@@ -91,18 +91,33 @@ def message_of(body, settled, signal=Signal.LOGS, limit=20 * MIB):
     [
         otlp.request("bad", otlp.scope(otlp.nested(2, b"\xff"))),
         otlp.request("bad", otlp.scope(), **{f"k{number}": "" for number in range(3000)}),
+        otlp.request("bad", otlp.scope(), command="caf?").replace(b"caf?", b"caf\xe9"),
     ],
-    ids=["malformed", "too large"],
+    ids=["malformed", "too large", "Latin-1 in its resource"],
 )
-async def test_what_cannot_be_decoded_takes_no_others_in_its_message_along(bad, pack):
+@pytest.mark.parametrize("at", [0, 1, 400])
+async def test_what_cannot_be_decoded_takes_no_others_in_its_message_along(bad, pack, at):
     good, settled = [_of(f"h{number}", str(number)).encode() for number in range(600)], []
     async with started(Fed, {}) as receiver:
-        receiver.inbox.put(message_of(pack(b"".join([*good[:400], bad, *good[400:]])), settled))
-        receiver.inbox.put(message_of(pack(bad), settled))
-        await until(lambda: len(settled) == 2, receiver)
-    assert (texts(receiver), settled) == ([str(number) for number in range(600)], [False] * 2)
+        receiver.inbox.put(message_of(pack(b"".join([*good[:at], bad, *good[at:]])), settled))
+        await until(lambda: settled, receiver)
+    assert (texts(receiver), settled) == ([str(number) for number in range(600)], [False])
     (blamed,) = receiver.stats.losses.worst(9)
-    assert (blamed["sender"], sum(blamed["refused"].values())) == ("bad", 2)
+    assert (blamed["sender"], sum(blamed["refused"].values())) == ("bad", 1)
+
+
+async def test_nothing_is_taken_from_a_message_whose_packing_is_damaged():
+    whole = b"".join(_of(f"h{number}", "1000" * 50).encode() for number in range(2000))
+    flipped = gzip.compress(whole, 0).replace(b"1000", b"3000", 1)
+    stream = zstandard.ZstdCompressor().compressobj()
+    unfinished = stream.compress(whole) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    async with started(Fed, {}) as receiver:
+        settled = []
+        for body in flipped, unfinished:
+            receiver.inbox.put(message_of(body, settled))
+        await until(lambda: len(settled) == 2, receiver)
+    assert (texts(receiver), settled) == ([], [False, False])
+    assert [one["sender"] for one in receiver.stats.losses.worst(9)] == ["topic"]
 
 
 async def test_a_destination_that_is_down_does_not_keep_the_receiver_from_connecting_again():

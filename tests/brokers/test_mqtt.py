@@ -232,7 +232,7 @@ async def test_large_messages_stay_with_the_broker_while_the_pipeline_is_full(br
     fetched, put = [], Inbox.put
     monkeypatch.setattr(Inbox, "put", lambda *given: fetched.append(put(*given)))
     sent = [f"{number}{'x' * 100_000}" for number in range(20)]
-    async with started(MqttReceiver, broker.settings()) as receiver:
+    async with started(MqttReceiver, broker.settings(max_message_bytes="150KiB")) as receiver:
         receiver.context.outlet.refusal = TryAgain("the destination is down")
         messages = [("racktel/v1/logs", logs(text).encode()) for text in sent]
         await asyncio.to_thread(send_raw, broker, *messages)
@@ -246,7 +246,7 @@ async def test_large_messages_stay_with_the_broker_while_the_pipeline_is_full(br
 async def test_a_backlog_of_large_messages_is_taken_after_an_absence(broker, monkeypatch, version):
     """The broker sends it ahead of its answer to the subscription."""
     monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
-    settings = broker.settings(protocol_version=version)
+    settings = broker.settings(protocol_version=version, max_message_bytes="150KiB")
     async with started(MqttReceiver, settings):
         pass
     sent = [f"{number}{'x' * 100_000}" for number in range(20)]
@@ -311,10 +311,24 @@ async def test_a_huge_message_is_counted_and_never_held_whole(broker, monkeypatc
     assert receiver.stats.errors == {"too_large": 1}
 
 
-async def test_more_lines_than_are_parsed_at_once_cost_their_hosts_nothing(broker):
-    lines = [f"m,host=h{number % 2} v={number} {10**18 + number}" for number in range(100_100)]
+async def test_bad_lines_are_held_against_their_host_and_too_many_against_the_publisher(broker):
+    lines = ["m,host=good v=1", "m,host=bad v=", "m,host=good w=2", *["junk"] * 10**6]
     async with started(MqttReceiver, broker.settings()) as receiver:
         send_raw(broker, ("racktel/lines", "\n".join(lines).encode()))
-        batches = receiver.context.outlet.batches
-        await until(lambda: sum(one.items for one in batches) == len(lines), receiver)
-    assert not receiver.stats.errors
+        await until(lambda: receiver.stats.errors["too_large"], receiver)
+    assert sum(one.items for one in receiver.context.outlet.batches) == 2
+    lost = {one["sender"]: one["dropped"]["malformed"] for one in receiver.stats.losses.worst(9)}
+    assert lost.pop("racktel/lines") < 130_000 and lost == {"bad": 1}
+
+
+async def test_the_connection_outlasts_a_long_pause_in_reading(broker, monkeypatch):
+    monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
+    settings = broker.settings(keep_alive="1s", max_message_bytes="150KiB")
+    sent = [f"{number}{'x' * 100_000}" for number in range(8)]
+    async with started(MqttReceiver, settings) as receiver:
+        receiver.context.outlet.refusal = TryAgain("its destination is down")
+        send_raw(broker, *[("racktel/v1/logs", logs(text).encode()) for text in sent])
+        await asyncio.sleep(7)  # Mosquitto looks for silent clients every 5 s
+        receiver.context.outlet.refusal = None
+        await until(lambda: len(texts(receiver)) >= len(sent), receiver)
+    assert texts(receiver) == sent and not receiver.stats.errors["connection"]

@@ -52,6 +52,7 @@ _GOOD_FIELDS = re.compile(rf"(?:{_FIELD_KEY}={_VALUE},)*+", _FLAGS)
 _ANY_FIELD = re.compile(rf"({_FIELD_KEY})=({_STRING}(?![^ ,])|[^ ,]*+)", _FLAGS)
 _NOTHING = re.compile(r"(?:[ \t\r\n]++|#[^\n]*+)*+")
 _COMMA, _EQUALS = re.compile(r"(?<!\\),"), re.compile(r"(?<!\\)=")
+_HOST_TAG = re.compile(r",host(?:name)?=([\w.:-]{1,100})", re.ASCII)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LONGEST_CACHED_KEY = 512
 _LONG_LINE = 2**16
@@ -70,9 +71,16 @@ class Line(NamedTuple):
 class LineError(NamedTuple):
     number: int
     cause: str
+    host: str = ""
 
     def __str__(self) -> str:
         return f"line {self.number}: {self.cause}"
+
+
+def host_in(line: str) -> str:
+    """As far as a line that may be wrong shows it."""
+    found = _HOST_TAG.search(line)
+    return found[1] if found else ""
 
 
 def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], list[LineError]]:
@@ -120,7 +128,9 @@ def parse_lines(body: bytes, precision: str, now_ns: int) -> tuple[list[Line], l
             expanded += len(pairs) * (len(key) + 8 * len(tags))
             lines.append(Line(number, measurement, tags, _fields(pairs), time_ns))
         except ValueError as error:
-            errors.append(LineError(number, str(error)))
+            errors.append(
+                LineError(number, str(error), host_in(text[start : min(end, start + 1000)]))
+            )
         if fields > MAX_FIELDS:
             raise TooLarge(f"the body has more than {MAX_FIELDS:,} fields")
         if expanded > MAX_EXPANDED_BYTES:
