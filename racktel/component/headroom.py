@@ -33,6 +33,7 @@ _IN_VAIN_SECONDS, _IN_VAIN_ANYHOW_SECONDS, _FORGOTTEN_SECONDS = 10, 300, 60
 _NOT_REFUSED = -math.inf, -math.inf, 0
 # One sender may hold this many times what it leaves free.
 _GREED = 3
+_MOST_WARINESS = 4  # times what others have in flight, which a large request must leave free
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
 _BLAMED_SHARE = 1 / 4
 _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
@@ -253,14 +254,18 @@ class Headroom:
         left = self.soft_limit - self.used - cost
         if cost <= self._small and not is_new and left + self._spike // 4 >= 0:
             return True  # its series are paid for, and refusing them would only hold up its relay
-        return in_flight <= left and held <= _GREED * left
+        # The largest go one at a time, or a flood of them would leave no room for middling ones.
+        wariness = min(max(cost / (2 * self._small), 1), _MOST_WARINESS)
+        return wariness * in_flight <= left and held <= _GREED * left
 
     def _ceiling(self, share: float) -> float:
         return self.soft_limit + self._spike * share
 
     def _shortage(self) -> TryAgain:
         used, limit = self.used // MIB, self.limit // MIB
-        return TryAgain(f"memory is short: {used:,} MiB in use is near the limit of {limit:,}", 1)
+        text = f"memory is short: {used:,} MiB in use is near the limit of {limit:,}"
+        kept = (self.given_soft_limit - self.soft_limit) // MIB
+        return TryAgain(f"{text}, less {kept:,} kept for gRPC" if kept else text, 1)
 
     def _refresh(self, cost: int) -> None:
         is_stale = time.monotonic() - self._measured_at >= self._check_interval

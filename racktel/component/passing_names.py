@@ -25,6 +25,7 @@ K = TypeVar("K")
 _PLACES_SHARE = 1 / 4  # of a limit on series
 # An account's names that stay in any case: when a tier starts, every node's are new.
 _SPARED_IF_SMALL, _SPARED, _SMALL_SHARE = 16, 2, 1 / 16
+_NODE_SILENCE_SECONDS = 30  # a real node has reported again by then
 _LARGEST_SHARE = 1 / 4  # one name counts for no more, or one large sender would push out the small
 
 
@@ -116,16 +117,17 @@ class PassingNames(Generic[K]):
             key = crowd.choose(circle, is_overdue)
         # Many nodes can come through one peer, but a sender can also pose as many.
         elif BUDGET.is_nearly_full and has_many(whose := circle[:1]):
-            key = next(filter(is_overdue, self._oldest_of(circle.peer)), None)
+            key = next(filter(is_overdue, self._silent_of(circle.peer, now)), None)
             circle = Circle(circle.peer, "", "")
         else:
             return None
         why = circle.blame(f"brought {crowd.number_of(whose):,} names that did not last")
         return None if key is None else (key, why)
 
-    def _oldest_of(self, peer: str) -> Iterator[K]:
+    def _silent_of(self, peer: str, now: float) -> Iterator[K]:
         """Among the first few, which then move to the back."""
         for _ in range(MOST_TRIED):
             self._young.move_to_end(key := next(iter(self._young)))
-            if self._young[key].peer == peer:
+            young = self._young[key]
+            if young.peer == peer and now - young.last_heard > _NODE_SILENCE_SECONDS:
                 yield key

@@ -221,11 +221,11 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
         return await self._send(batch, again=True)
 
     async def _send(self, batch: Batch, again: bool) -> Rejected | None:
-        if (totals := self._writer.totals).forgotten:
-            what = f"{totals.forgotten:,} totals of deltas made way, and start again from zero"
+        if (totals := self._writer.totals).why_forgotten:
+            what = f"{totals.forgotten:,} totals of deltas have made way, to start again from zero"
             self.stats.error("totals_forgotten", f"{what}: {totals.why_forgotten}")
             self.stats.note_loss("totals_forgotten")
-            totals.forgotten = 0
+            totals.why_forgotten = ""
         now = time.time_ns()
         age, ahead = self.settings.sample_age_limit, self.settings.sample_future_limit
         limits = now - round(age * 1e9) if age else 0, now + round(ahead * 1e9) if ahead else 2**64

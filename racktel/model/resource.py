@@ -24,9 +24,12 @@ INSTANCE = "service.instance.id"
 DAOS_RANK = "daos.rank"
 DAOS_JOB = "daos.job.id"
 SIMULATED = "racktel.simulated"
+# The `job.id` is only that of the job which had the host to itself; the data may be anybody's.
+JOB_ORIGIN, BY_HOST = "job.origin", "host"
 
 _NAME_KEYS = HOST, JOB, SERVICE, INSTANCE
 _MAX_SEARCHED = 256
+_JOB_IS_THE_HOSTS = encode_attributes(1, ((JOB_ORIGIN, BY_HOST),))
 
 
 def local_host_name() -> str:
@@ -72,9 +75,11 @@ class Resource:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """Host, job, service and instance, at a bounded cost. Any may be empty."""
+        """Host, its own job, service and instance, at a bounded cost. Any may be empty."""
         pairs = resource_pb2.Resource.FromString(self.encoded).attributes[:_MAX_SEARCHED]
         found = {p.key: str(value_of(p.value))[:100] for p in pairs if p.key in _NAME_KEYS}
+        if SERVICE in found and _JOB_IS_THE_HOSTS in self.encoded:
+            found.pop(JOB, "")
         return tuple([found.get(key, "") for key in _NAME_KEYS])
 
     @cached_property

@@ -29,7 +29,18 @@ from racktel.jobs import identity
 from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, short_host
 from racktel.jobs.node import presence
 from racktel.model.batch import Chunk, Part
-from racktel.model.resource import CLUSTER, DAOS_JOB, HOST, INSTANCE, JOB, PID, local_host_name
+from racktel.model.resource import (
+    BY_HOST,
+    CLUSTER,
+    DAOS_JOB,
+    HOST,
+    INSTANCE,
+    JOB,
+    JOB_ORIGIN,
+    PID,
+    SERVICE,
+    local_host_name,
+)
 from racktel.model.varying import Varying, steady_frame
 
 _MAX_HOSTS = 200_000
@@ -199,7 +210,8 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         subject.time_ns = max(subject.time_ns, time_ns)
         if not _has_ended(frame.layout):
             subject.layouts.pop(frame.layout, None)  # so that the longest unseen come first
-            subject.layouts[frame.layout] = time_ns
+            newest = frame.times.item(frame.times.argmax()) if frame.items else time_ns
+            subject.layouts[frame.layout] = newest  # an end must follow all of its points
             if len(subject.layouts) > _MAX_LAYOUTS:
                 del subject.layouts[next(iter(subject.layouts))]
         return labelled, markers
@@ -261,6 +273,8 @@ def _labelled(resource: Resource, jobs: frozenset[str]) -> Resource:
             attributes.setdefault(DAOS_JOB, attributes[JOB])
         [attributes[JOB]] = jobs
         attributes.pop(identity.ORIGIN, None)
+        if SERVICE in attributes and JOB not in resource.attributes:
+            attributes[JOB_ORIGIN] = BY_HOST  # so that the job does not answer for its faults
     elif jobs and (PID not in attributes or attributes.get(JOB) == DFUSE):
         attributes[SHARED] = True
         attributes[identity.SHARING] = ",".join(sorted(jobs))

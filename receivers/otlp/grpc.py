@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
@@ -29,6 +30,11 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _SHARE_OF_DEADLINE = 0.8  # the refusal must still get back in time
 _SHUTDOWN_SECONDS = 5
 _PLAIN_HANDSHAKE_SECONDS = 5  # so that silent connections leave soon
+
+# It logs a traceback for each answer to a call that has ended meanwhile.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not record.getMessage().startswith("ExecuteBatchError")
+)
 
 
 class OtlpGrpcServer:

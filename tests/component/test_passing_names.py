@@ -135,16 +135,32 @@ def test_a_service_whose_instances_never_last_costs_no_other_service(memory):
     assert {"honest", "honest_too"} < (hosts := page.hosts()) and len(hosts) < 200
 
 
-@pytest.mark.parametrize("is_nearly_full", [False, True])
-async def test_nodes_behind_one_proxy_are_all_kept_while_memory_lasts(
-    memory, labels, is_nearly_full
-):
+async def test_nodes_behind_one_proxy_are_all_kept_unless_they_never_report_again(memory, labels):
+    page, memory.used = Page(), 88 * MIB
+
+    def start(numbers):
+        for number in numbers:
+            for batch in nodes_own(f"n{number}"), report(f"n{number}"):
+                page.take(labels.process(batch))
+
+    start(range(300))
+    assert len(page.hosts()) == 600
+    page.now += 40
+    start(range(300, 400))
+    assert 200 <= len(page.hosts()) < 500
+
+
+async def test_the_only_job_on_a_node_does_not_answer_for_a_service_there(memory, labels):
     page = Page()
-    memory.used = (88 if is_nearly_full else 86) * MIB
-    for number in range(300):
-        for batch in nodes_own(f"n{number}"), report(f"n{number}"):
-            page.take(labels.process(batch))
-    assert len(page.hosts()) < 200 if is_nearly_full else len(page.hosts()) == 600
+    for batch in nodes_own("n1"), job_begins("n1", "7"):
+        labels.process(batch)
+    page.take(labels.process(report("n1", who="honest", job_id="7", service_name="solver")))
+    for number in range(600):
+        page.take(labelled := labels.process(report("n1", service_name=f"bad{number}")))
+    assert labelled.parts[0][0].attributes["job.id"] == "7" and "honest" in page.hosts()
+    assert all(one["sender"].startswith("n1/bad") for one in page.stats.losses.worst(1000))
+    assert "n1/7" not in page.stats.last_error
+    assert b"job_origin" not in b"".join(page.store.render(page.now))
 
 
 def test_names_that_last_a_few_seconds_gain_nothing(memory):

@@ -51,7 +51,8 @@ class _Entry:
 
 class KeptTotals:
     def __init__(self) -> None:
-        self.forgotten, self.why_forgotten = 0, ""  # for the owner to report, and then reset
+        self.forgotten = 0
+        self.why_forgotten = ""  # the last; the owner clears it once it is reported
         # Both longest silent first.
         self._active: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._resting: OrderedDict[Hashable, _Entry] = OrderedDict()
