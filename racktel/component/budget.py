@@ -27,6 +27,7 @@ from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
 from racktel.model.batch import Batch
 from racktel.system.memory import available_bytes
+from racktel.system.socket_owners import owner_of
 from racktel.system.turns import Steps, take_turn
 
 T = TypeVar("T")
@@ -182,6 +183,7 @@ class Claim:
         self._stats = stats
         self.peer = peer
         self.address = peer  # where it came from, if its sender may choose `peer`
+        self.ports: tuple[int, int] | None = None  # of its connection: the client's, and ours
         self.sender = peer  # a better name, once the request is decoded
         self.cost = 0
         self._promised = self._foreseen = self._first_cost = 0
@@ -215,6 +217,11 @@ class Claim:
         BUDGET.promised -= self._promised
         for pool in self._pools:
             pool.release(self)
+
+    @cached_property
+    def user(self) -> int | None:
+        """Who sent it, if that was on this machine. Unlike a name, this cannot be invented."""
+        return owner_of(self.address, *self.ports) if self.ports else None
 
     @property
     def _unnamed(self) -> str:

@@ -60,6 +60,8 @@ class PassingNames(Generic[K]):
         peer = source_of_polled(origin) or (claim.address if claim else "")
         if not peer or now - (first := self._first_heard.note(name, now)) >= LASTING_SECONDS:
             return
+        if claim and claim.user is not None:
+            peer = f"{peer} (uid {claim.user})"
         self._young[key] = _Young(peer, first, now)
         self._crowd.add(key, peer, kin, author)
 

@@ -105,6 +105,12 @@ def origin_of(request: web.BaseRequest) -> dict[str, str]:
     return request.origin if isinstance(request, _Request) else make_origin(request.remote or "")
 
 
+def ports_of(request: web.BaseRequest) -> tuple[int, int] | None:
+    """The client's, and ours."""
+    theirs, ours = map(request.get_extra_info, ("peername", "sockname"))
+    return (theirs[1], ours[1]) if theirs and ours else None
+
+
 def encoding_of(request: web.BaseRequest) -> str:
     return request.headers.get("Content-Encoding", "").strip().lower()
 

@@ -24,6 +24,7 @@ from racktel.api import (
 from racktel.component.budget import Claim
 from racktel.formats.influx.parser import LineConverter, LineError
 from racktel.formats.influx.reading import read_lines
+from racktel.net.http_server import ports_of
 
 _V2_WRITE = "/api/v2/write"
 _V2_CODES = {
@@ -85,6 +86,7 @@ class InfluxdbReceiver(Receiver[InfluxdbReceiverSettings]):
             return _refusal(request, 405, "use POST", {"Allow": "POST"})
         try:
             with Claim(request.remote or "", self.stats) as claim:
+                claim.ports = ports_of(request)
                 complaint = await self._take(
                     await self._reader.read(request, claim), request, claim
                 )

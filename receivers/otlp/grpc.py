@@ -168,9 +168,10 @@ class OtlpGrpcServer:
         if (remaining := call.time_remaining()) is not None:
             timeout = min(timeout, remaining * _SHARE_OF_DEADLINE)
         connection = call.peer()
-        address = _address_in(connection)
+        address, port = _address_in(connection)
         try:
             with Claim(address, self._receiver.stats) as claim:
+                claim.ports = port, self.port
                 if (origin := await self._admit(call, address)) is None:
                     return b""
                 request = await self._reader.read(call, connection, claim, timeout)
@@ -193,6 +194,7 @@ class OtlpGrpcServer:
 
 
 @lru_cache(maxsize=1024)
-def _address_in(peer: str) -> str:
+def _address_in(peer: str) -> tuple[str, int]:
     """grpcio names a peer like `ipv6:%5B::1%5D:4317`."""
-    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    address, _, port = unquote(peer).partition(":")[2].rpartition(":")
+    return address.strip("[]"), int(port) if port.isdecimal() else 0

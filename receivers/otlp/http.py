@@ -21,7 +21,7 @@ from racktel.model.decoding import decoding
 from racktel.model.large_json import json_to_protobuf
 from racktel.model.otlp_json import to_json
 from racktel.model.schema import request_class
-from racktel.net.http_server import encoding_of
+from racktel.net.http_server import encoding_of, ports_of
 from racktel.net.otlp_status import response_for, status_for
 from racktel.net.repeats import PlainReply
 
@@ -52,7 +52,7 @@ class OtlpHttpServer(HttpListener):
         content_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
         if content_type not in (_PROTOBUF, _JSON):
             return web.Response(status=415, text=f"Content-Type must be {_PROTOBUF} or {_JSON}\n")
-        take = partial(self._take, signal, content_type, origin_of(request))
+        take = partial(self._take, signal, content_type, origin_of(request), ports_of(request))
         answer = await take(partial(self._reader.read, request))
         if answer.status in (200, 503):  # so its head was in order
             unpack, encoding = self._reader.unpack, encoding_of(request)
@@ -66,12 +66,14 @@ class OtlpHttpServer(HttpListener):
         signal: Signal,
         content_type: str,
         origin: dict[str, str],
+        ports: tuple[int, int] | None,
         read: Callable[[Claim], Awaitable[bytes]],
     ) -> PlainReply:
         if not self._outlet.accepts(signal):
             return _answer(404, status_for(BadData(f"no pipeline takes {signal}"))[1], content_type)
         try:
             with Claim(origin["client.address"], self._stats) as claim:
+                claim.ports = ports
                 body = await read(claim)
                 if content_type == _JSON:
                     steps = json_to_protobuf(body or b"{}", request_class(signal), claim.charge)
