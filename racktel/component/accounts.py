@@ -20,3 +20,8 @@ WITNESSES: list[NameWitness] = []  # the components that run now
 
 def account_of(author: Author) -> str:
     return max((one.account_of(author) for one in WITNESSES), key=len, default=UNCONFIRMED)
+
+
+def is_real_job(sender: str) -> bool:
+    host, _, job = sender.partition("/")
+    return bool(job) and "/" in account_of((host, job))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from racktel.caching import LASTING_SECONDS, BoundedCache, forgetting_passed, shrink_caches
+from racktel.component.accounts import is_real_job
 from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
@@ -39,7 +40,9 @@ _BLAMED_SHARE = 1 / 4
 _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
 # How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
 # steady sender's series can look new.
-_FOR_NEWCOMERS, _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 4 / 8, 6 / 8, 7 / 8
+_FOR_NEWCOMERS, _FOR_MODEST_NEWCOMERS = 4 / 8, 5 / 8
+_FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 6 / 8, 7 / 8
+_MODEST_SHARE = 1 / 16  # of a small request: room for a hundred series or so
 _MOST_KEPT_FREE = 1 / 3  # of the room
 
 
@@ -246,17 +249,25 @@ class Headroom:
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
         grown = self._grown.get(sender, 0)
-        held, is_known = grown + cost, hash(sender) in self._names.known
+        held = grown + cost
         is_bystander = grown < _BYSTANDER_SHARE * (self.used - self.idle)
         if (cost if is_bystander else held) <= self._small:
-            share = _FOR_KNOWN_SENDERS if is_known else _FOR_NEWCOMERS
-            return self.used + cost <= self._ceiling(share if is_new else _FOR_KNOWN_SERIES)
+            if self.used + cost <= self._ceiling(_FOR_NEWCOMERS):  # the usual case, kept cheap
+                return True
+            return self.used + cost <= self._ceiling(self._share_for(sender, cost, is_new))
         left = self.soft_limit - self.used - cost
         if cost <= self._small and not is_new and left + self._spike // 4 >= 0:
             return True  # its series are paid for, and refusing them would only hold up its relay
         # The largest go one at a time, or a flood of them would leave no room for middling ones.
         wariness = min(max(cost / (2 * self._small), 1), _MOST_WARINESS)
         return wariness * in_flight <= left and held <= _GREED * left
+
+    def _share_for(self, sender: str, cost: int, is_new: bool) -> float:
+        if not is_new:
+            return _FOR_KNOWN_SERIES
+        if hash(sender) in self._names.known or is_real_job(sender):
+            return _FOR_KNOWN_SENDERS
+        return _FOR_MODEST_NEWCOMERS if cost <= self._small * _MODEST_SHARE else _FOR_NEWCOMERS
 
     def _ceiling(self, share: float) -> float:
         return self.soft_limit + self._spike * share

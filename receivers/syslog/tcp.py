@@ -100,8 +100,7 @@ class TcpListener:
                         await take_turn(ip, len(data) * _COST_PER_BYTE)
                     messages = [(next(numbers), m) for m in framed[first:][:_MESSAGES_PER_TURN]]
                     await self._hand_on(self._intake.batch(messages, peer, add_peer, origin))
-                most = min(MAX_UNFINISHED_BYTES, BUDGET.pool.capacity // 8)
-                if held > _LONG_MESSAGE and self._unfinished > most:
+                if held > _LONG_MESSAGE and self._is_over_share(held):
                     detail = f"closed the connection of {ip}: too many messages are unfinished"
                     self._stats.drop("framing", Signal.LOGS, 1, detail, ip)
                     return
@@ -113,6 +112,11 @@ class TcpListener:
             self._unfinished -= held
             connection.forget()
             stream.transport.close()
+
+    def _is_over_share(self, held: int) -> bool:
+        """They are not charged to the budget, so they get little once memory is short."""
+        most = min(MAX_UNFINISHED_BYTES, BUDGET.pool.capacity // (32 if BUDGET.is_short else 8))
+        return self._unfinished > most and held > most // len(self._connections)
 
     def _framer(self) -> Framer:
         settings, longest = self._receiver.settings, self._settings.max_log_size

@@ -19,6 +19,7 @@ from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.system.turns import finish, take_turn
+from tests.component.test_passing_names import job_begins, labels  # noqa: F401
 
 
 def fill(pool, peer, size):
@@ -179,7 +180,8 @@ def test_who_is_still_served_as_memory_runs_out(memory):
     def served():
         attempts = {
             "large": lambda: send("a", 20, new=False),
-            "new names": lambda: send(str(memory), 0.1),
+            "new names": lambda: send(f"b{memory}", 1),
+            "modest new names": lambda: send(f"c{memory}", 0.1),
             "new series": lambda: send("a", 0.1),
             "known series": lambda: send("a", 0.1, new=False),
             "own": lambda: BUDGET.headroom.admit_own(100_000),
@@ -189,12 +191,14 @@ def test_who_is_still_served_as_memory_runs_out(memory):
                 attempt()
                 yield name
 
-    counts, in_order = [], ["large", "new names", "new series", "known series", "own"]
-    for memory[0] in 300 * MIB, 400 * MIB, 440 * MIB, 460 * MIB, 470 * MIB, 481 * MIB, 300 * MIB:
+    counts = []
+    in_order = ["large", "new names", "modest new names", "new series", "known series", "own"]
+    for used in 300, 400, 440, 450, 460, 470, 481, 300:
+        memory[0] = used * MIB
         names = list(served())
-        assert names == in_order[5 - len(names) :]
+        assert names == in_order[6 - len(names) :]
         counts.append(len(names))
-    assert counts == [5, 4, 3, 2, 1, 0, 5]
+    assert counts == [6, 5, 4, 3, 2, 1, 0, 6]
 
 
 def test_all_garbage_is_collected_only_once_everybody_has_been_refused_for_a_while(
@@ -280,6 +284,19 @@ def test_a_refused_request_is_freed_at_once(memory):
         assert refused()() is None
     finally:
         gc.enable()
+
+
+async def test_a_flood_of_names_leaves_room_for_modest_newcomers_and_real_jobs(memory, labels):  # noqa: F811
+    memory[0] = 385 * MIB
+    with pytest.raises(Misfit):
+        for number in range(100):
+            send(f"invented{number}", 3, memory)
+    memory[0] += 8 * MIB  # of something else
+    send("modest", 0.1)
+    labels.process(job_begins("n1", "7"))
+    send("n1/7", 3)
+    with pytest.raises(Misfit):
+        send("n1/8", 3)
 
 
 def test_a_scraped_page_does_not_answer_for_another_of_its_host_and_job(memory):
