@@ -34,6 +34,7 @@ class Stats:
         self.peers = SenderPeers()  # of an exporter with a queue
         self.taps: list[Callable[[Batch], None]] = []  # of `racktel tap`, while it watches
         self._quiet_until: dict[str, float] = {}
+        self._warned: set[str] = set()  # reasons
 
     def count(self, event: str, signal: Signal, items: int) -> None:
         self.items[event, signal] += items
@@ -81,6 +82,11 @@ class Stats:
         self.errors[reason] += 1
         self._report(reason, detail)
 
+    def note_recovery(self, reason: str, message: str) -> None:
+        """It is logged only after a warning, so a fault that comes and goes cannot fill the log."""
+        self._log.log(logging.INFO if reason in self._warned else logging.DEBUG, "%s", message)
+        self._warned.discard(reason)
+
     def inherit(self, earlier: "Stats") -> None:
         """Carry on from the component that a reload replaced with this one."""
         self.items.update(earlier.items)
@@ -96,6 +102,7 @@ class Stats:
         now = time.monotonic()
         if now >= self._quiet_until.get(reason, 0.0):
             self._quiet_until[reason] = now + _REPEAT_SECONDS
+            self._warned.add(reason)
             self._log.warning("%s", self.last_error)
         else:
             self._log.debug("%s", self.last_error)

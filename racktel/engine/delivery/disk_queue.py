@@ -359,7 +359,7 @@ class DiskQueue:
         while lane.has_unread and lane.window_memory < wanted:
             if 0 < max_items <= lane.window_items:
                 return
-            step = min(wanted, WINDOW_BYTES // 2)
+            step = min(wanted, WINDOW_BYTES // (8 if lane.is_costly else 2))
             try:
                 records, reached = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
             except OSError as error:

@@ -8,9 +8,10 @@ from functools import reduce
 from operator import attrgetter
 from typing import NamedTuple
 
-from racktel.component.budget import BUDGET, current_claim
+from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
 from racktel.engine.delivery.costly_senders import CostlySenders
+from racktel.engine.delivery.held_layouts import HeldLayouts, bare
 from racktel.engine.delivery.holdings import (
     NOBODY,
     WHOLE,
@@ -25,7 +26,7 @@ from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.engine.delivery.shares import NEARLY_EMPTY
 from racktel.errors import BadData, TooLarge
-from racktel.model.batch import Batch, Encoded
+from racktel.model.batch import Batch
 from racktel.model.decoding import decoding
 from racktel.model.signal import Signal
 from racktel.net.compression import compress, decompress
@@ -34,6 +35,7 @@ from racktel.system.turns import Steps
 WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
+_BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
 
 
 def pack(batch: Batch, note: str = "") -> Payload:
@@ -121,6 +123,7 @@ class Lane:
         self.staged_memory = 0
         self.window: OrderedDict[Stored, None] = OrderedDict()
         self.window_memory = 0
+        self._layouts = HeldLayouts()  # of a costly window; steady senders' are in memory anyway
         self.read = log.head  # all before it has been in the window
         self.opened_at = log.tail.offset
         self.window_items = 0
@@ -229,8 +232,6 @@ class Lane:
 
     def _has_room(self) -> bool:
         """A busy tier fills the window in a moment, and what it reads back it decodes again."""
-        if self.is_costly and BUDGET.is_half_full:  # new series' layouts take many times their size
-            return not self.window
         is_moving = time.monotonic() < self._moving_until
         return self.window_memory < (_MOVING_WINDOW_BYTES if is_moving else WINDOW_BYTES)
 
@@ -265,27 +266,35 @@ class Lane:
         entry = Stored(batch, None, self.polled, is_costly=self.is_costly, start=record.start)
         entry.time_ns, entry.note = record.payload.time_ns, record.payload.note
         entry.on_disk, entry.is_inherited = on_disk, record.start.offset < self.opened_at
+        if self.is_costly and not self._layouts.add_if_room(entry, batch):
+            entry.batch = batch.with_parts((whose, bare(chunk)) for whose, chunk in batch.parts)
         self.window[entry] = None
-        self.window_memory += batch.size + ENTRY_OVERHEAD
+        self.window_memory += self._memory_of(entry.batch)
         self.window_items += batch.items
+
+    def _memory_of(self, batch: Batch) -> int:
+        scopes = len(batch.parts) if self.is_costly else 0
+        return batch.size + ENTRY_OVERHEAD + _BYTES_PER_COSTLY_SCOPE * scopes
 
     def forgetting_layouts(self) -> Steps[None]:
         """What waits keeps only its bytes. The layouts of new series take many times as much."""
         for entry in list(self.window):
             parts = []
             for resource, chunk in entry.batch.parts:
-                parts.append((resource, Encoded(bytes(chunk.encode()), chunk.items)))
+                parts.append((resource, bare(chunk)))
                 yield
             if entry in self.window and not (entry.sending or entry.pieces):
                 plain = entry.batch.with_parts(parts)
                 self.window_memory += plain.size - entry.batch.size
                 entry.batch = plain
+                self._layouts.remove(entry)
 
     def remove(self, entry: Stored) -> None:
         if entry in self.window:
             del self.window[entry]
             self._moving_until = time.monotonic() + _MOVING_SECONDS
-            self.window_memory -= entry.batch.size + ENTRY_OVERHEAD
+            self._layouts.remove(entry)
+            self.window_memory -= self._memory_of(entry.batch)
             self.window_items -= entry.batch.items
 
     def give_up_before(self, floor: Mark, reason: str, detail: str) -> None:

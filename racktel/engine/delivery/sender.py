@@ -379,7 +379,7 @@ class Sender:
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
-                self.exporter.log.info("sending %s again", self.signal)
+                self._stats.note_recovery("send_failed", f"sending {self.signal} again")
                 self.failing_since = None
                 self._ordinary.backoff.reset()
         finally:
