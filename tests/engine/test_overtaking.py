@@ -239,7 +239,7 @@ async def test_without_its_list_of_costly_senders_a_queue_keeps_their_order(tmp_
         assert to.got["greedy", 119] == [*range(2, 13)]
 
 
-async def test_a_known_sender_passes_one_that_invents_more_names_than_are_listed(
+async def test_known_and_new_senders_pass_one_that_invents_more_names_than_are_listed(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(costly_senders, "_MOST_LISTED", 3)
@@ -249,10 +249,24 @@ async def test_a_known_sender_passes_one_that_invents_more_names_than_are_listed
             await router.deliver(tick(f"invented-{number}", 0, MANY), 60)
         await router.deliver(tick("invented-9", 1, [0]), 60)
         await router.deliver(tick("good", 12, [0]), 60)
-        await until(lambda: to.got["good", 0] == [*range(13)])
+        await router.deliver(tick("newcomer", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [*range(13)] and to.got["newcomer", 0] == [0])
         to.refuses = False
         await until(lambda: not to.sender.queue)
         assert to.got["invented-9", 0] == [0, 1]
+
+
+def test_of_many_unlisted_names_all_wait_until_their_data_is_gone_and_few_others_do():
+    def names(kind, count):
+        return [("n1", "", f"{kind}{number}", "") for number in range(count)]
+
+    senders, flood = costly_senders.CostlySenders(b"", 0), names("invented", 160_000)
+    for end in range(1, 17):
+        senders.add(flood[(end - 1) * 10_000 : end * 10_000], 0, end, set)
+    assert [*senders.waiting(flood[::7], 0)] == flood[::7]
+    assert len([*senders.waiting(names("good", 10_000), 0)]) < 10
+    assert [*senders.waiting(flood[150_000:], 15)] == flood[150_000:]
+    assert not [*senders.waiting(flood[::7], 16)]
 
 
 async def test_a_new_sender_is_not_costly_for_a_new_flooder_at_its_address(tmp_path, monkeypatch):
