@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -74,15 +73,11 @@ class Tier:
         command = program("prlimit"), f"--nofile={_DESCRIPTORS}", *RACKTEL, "run", name, path
         env = {f"RACKTEL_{key}": value for key, value in (own | variables).items()}
         self.process = processes.start(*command, env=env)
-        self._clock = (~self.process.pid << 3) | 2  # what clock_getcpuclockid gives
 
     def wait_until_ready(self):
         log = self.process.log
         eventually(lambda: self.process.poll() is not None or "ready:" in log.read_text(), 120)
         assert self.process.poll() is None, log.read_text()
-
-    def cpu_seconds(self):
-        return time.clock_gettime(self._clock)
 
     def peak_mib(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()

@@ -13,6 +13,8 @@ import random
 import re
 import resource
 import socket
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -21,7 +23,7 @@ from urllib.parse import urlencode
 
 from tests.brokers.servers import Mosquitto, RabbitMq
 from tests.job_data import postgres
-from tests.neighbours import misdeeds
+from tests.neighbours import misdeeds, probe
 from tests.neighbours import requests as otlp
 from tests.neighbours.tier import BadPage, Server, Tier, mqtt_client
 from tests.support import eventually, fetch, free_port, program, racktel
@@ -226,11 +228,15 @@ class Trial:
         return " and ".join(sorted(self._doing.copy().values()))
 
     def _probe(self, tier):
-        while not self._ended.wait(0.1):
-            before = tier.cpu_seconds()
-            tier.get("/live")
-            key = f"{tier.name}, during {self._during()}"
-            self.holds[key] = max(self.holds[key], round(tier.cpu_seconds() - before, 2))
+        command = sys.executable, probe.__file__, str(tier.process.pid), str(tier.ports["status"])
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as prober:
+            try:
+                while not self._ended.is_set():
+                    seconds = round(float(prober.stdout.readline()), 2)
+                    key = f"{tier.name}, during {self._during()}"
+                    self.holds[key] = max(self.holds[key], seconds)
+            finally:
+                prober.kill()
 
     def all_misdeeds(self):
         """Each with its tier, in this seed's order."""
