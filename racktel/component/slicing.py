@@ -22,6 +22,7 @@ from racktel.model.workload import (
     known_workload,
     weighing,
 )
+from racktel.system import heap
 from racktel.system.turns import Steps
 
 # Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
@@ -74,6 +75,7 @@ class Slices(NamedTuple):
     def mark_compiled(self) -> None:
         for workload, resource in self.new:
             workload.note_passed(resource)
+        heap.note_new(sum(growth + _BYTES_PER_NEW_SENDER for _, growth in self.growers))
         if headroom := BUDGET.headroom:
             for sender, growth in self.growers:
                 headroom.note_new_series(sender, growth + _BYTES_PER_NEW_SENDER)

@@ -8,16 +8,19 @@ are still freed with their last reference. Only a cycle among them has to wait f
 import asyncio
 import ctypes
 import gc
+import math
 import time
 
 _M_ARENA_MAX = -8
 _TIDY_SECONDS = 30
 _TIDY_SHARE = 0.001  # of a core, at most
 _YOUNG_OBJECTS = 50_000  # new ones, between two collections
+_YOUNG_BYTES = 24 * 2**20  # of new series and names, as they are charged
 _LONG_SECONDS = 0.04
 _COLLECT_ALL_SECONDS = 86_400
 
 _libc = ctypes.CDLL(None)
+_room_for_young = math.inf  # until collections are kept short
 
 
 def use_one_arena() -> None:
@@ -31,15 +34,24 @@ def keep_collections_short() -> None:
     began = 0.0
 
     def freeze_if_long(phase: str, collection: dict[str, int]) -> None:
+        global _room_for_young
         nonlocal began
         if phase == "start":
-            began = time.thread_time()
+            began, _room_for_young = time.thread_time(), _YOUNG_BYTES
         elif collection["generation"] and time.thread_time() - began > _LONG_SECONDS:
             gc.freeze()
 
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, 0, 0)  # so that no generation grows large unseen
     gc.callbacks.append(freeze_if_long)
+
+
+def note_new(size: int) -> None:
+    """Python counts new objects less freed ones, so those that replace others pile up unseen."""
+    global _room_for_young
+    _room_for_young -= size
+    if _room_for_young < 0:
+        gc.collect()
 
 
 def collect_all() -> None:
