@@ -1,7 +1,8 @@
 """Chooses what makes way when too much is kept: what the likeliest culprit has left longest.
 
-That is the peer that has most, there the account, and there the kin: what tends to stay the same
-when one program changes its name. If one sender has over half of that, it is only that sender's.
+That is the peer that has most, there the account, there the user, and there the kin: what tends to
+stay the same when one program changes its name. If one sender has over half of that, it is only
+that sender's.
 """
 
 from collections import Counter, OrderedDict
@@ -16,17 +17,27 @@ from racktel.component.known_names import FirstHeard
 K = TypeVar("K")
 
 MOST_TRIED = 64
-_UNRELATED = ""  # in place of a kin that has come only once, as kins can be invented too
+_UNRELATED = ""  # in place of a user or kin that has come only once, as those can be invented too
+
+
+class NameSource(NamedTuple):
+    author: Author
+    user: int | None
+    kin: str
 
 
 class Circle(NamedTuple):
     peer: str
-    account: str
-    kin: str
+    account: str = ""
+    user: str = ""
+    kin: str = ""
 
     def blame(self, what: str) -> str:
         is_host = self.account and "/" not in self.account
-        names = f"a sender on {self.account}" if is_host else self.account, self.peer
+        names = (
+            f"{self.user or 'a sender'} on {self.account}" if is_host else self.account,
+            self.peer,
+        )
         who = " at ".join(filter(None, names)) or "a sender on unknown hosts"
         return f"{who} has {what}" + (f", most with `{self.kin}`" if self.kin else "")
 
@@ -56,13 +67,17 @@ class Contenders(Generic[K]):
         self._circles: dict[Circle, _Members[K]] = {}
         self._sizes: dict[tuple[str, ...], Ranking] = {}
         self._numbers: Counter[tuple[str, ...]] = Counter()
-        self._kins = FirstHeard()
+        self._traits = FirstHeard()
 
-    def add(self, key: K, peer: str, kin: str, author: Author) -> None:
-        is_familiar = hash((peer, kin)) in self._kins
-        self._kins.note(hash((peer, kin)), 0)
-        circle = Circle(peer, self._account_of(author), kin if is_familiar else _UNRELATED)
-        self._enter(key, circle, author)
+    def add(self, key: K, peer: str, source: NameSource) -> None:
+        user = "" if source.user is None else self._if_familiar(peer, f"uid {source.user}")
+        kin = self._if_familiar(peer, source.kin)
+        self._enter(key, Circle(peer, self._account_of(source.author), user, kin), source.author)
+
+    def _if_familiar(self, peer: str, trait: str) -> str:
+        is_familiar = hash((peer, trait)) in self._traits
+        self._traits.note(hash((peer, trait)), 0)
+        return trait if is_familiar else _UNRELATED
 
     def _enter(self, key: K, circle: Circle, author: Author) -> None:
         self._members[key] = _Member(circle, author)

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from racktel.caching import LASTING_SECONDS, has_passed
 from racktel.component.budget import BUDGET, current_claim
-from racktel.component.contenders import MOST_TRIED, Circle, Contenders
-from racktel.component.holdings import Author
+from racktel.component.contenders import MOST_TRIED, Circle, Contenders, NameSource
 from racktel.component.known_names import FirstHeard
 from racktel.component.senders import source_of_polled
 
@@ -53,7 +52,7 @@ class PassingNames(Generic[K]):
         self._series = self._added = 0
 
     def add(
-        self, key: K, name: int, kin: str, author: Author, origin: Mapping[str, str], now: float
+        self, key: K, name: int, source: NameSource, origin: Mapping[str, str], now: float
     ) -> None:
         """For a new table; `name` is a hash. The collector's own readings never make way."""
         claim = current_claim()
@@ -63,7 +62,7 @@ class PassingNames(Generic[K]):
         if claim and claim.user is not None:
             peer = f"{peer} (uid {claim.user})"
         self._young[key] = _Young(peer, first, now)
-        self._crowd.add(key, peer, kin, author)
+        self._crowd.add(key, peer, source)
 
     def grow(self, key: K, series: int, size: int) -> None:
         """`size` is about the memory that they take. Both may be negative."""
@@ -120,7 +119,7 @@ class PassingNames(Generic[K]):
         # Many nodes can come through one peer, but a sender can also pose as many.
         elif BUDGET.is_nearly_full and has_many(whose := circle[:1]):
             key = next(filter(is_overdue, self._silent_of(circle.peer, now)), None)
-            circle = Circle(circle.peer, "", "")
+            circle = Circle(circle.peer)
         else:
             return None
         why = circle.blame(f"brought {crowd.number_of(whose):,} names that did not last")

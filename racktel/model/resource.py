@@ -30,6 +30,9 @@ JOB_ORIGIN, BY_HOST = "job.origin", "host"
 _NAME_KEYS = HOST, JOB, SERVICE, INSTANCE
 _MAX_SEARCHED = 256
 _JOB_IS_THE_HOSTS = encode_attributes(1, ((JOB_ORIGIN, BY_HOST),))
+# The key of field 30,001, a fixed32. OTLP has no such field, so other receivers pass over it, while
+# an attribute would become a label in some.
+_USER_KEY = b"\x8d\xd3\x0e"
 
 
 def local_host_name() -> str:
@@ -85,6 +88,16 @@ class Resource:
     @cached_property
     def author(self) -> tuple[str, str]:
         return author_of(self.names)
+
+    @property
+    def user(self) -> int | None:
+        """The uid that sent it to its node tier. A sender that bypasses that can claim any."""
+        is_given = self.encoded[-7:-4] == _USER_KEY
+        return int.from_bytes(self.encoded[-4:], "little") if is_given else None
+
+    def sent_by(self, user: int) -> "Resource":
+        field = _USER_KEY + user.to_bytes(4, "little")
+        return Resource.parse(self.encoded + field, self.schema_url)
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

@@ -23,6 +23,7 @@ from racktel.api import (
     setting,
 )
 from racktel.component.budget import current_claim
+from racktel.component.contenders import NameSource
 from racktel.component.holdings import Author, Holdings
 from racktel.component.passing_names import PassingNames, kin_of
 from racktel.component.senders import holder_of
@@ -184,7 +185,8 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
             new = self._fitting(identities, new, self._room(admitted, len(new), now))
             if len(new):
                 if admitted.author and key not in self._admitted:
-                    self._passing.add(admitted, key, identities.kin, admitted.author, origin, now)
+                    source = NameSource(admitted.author, resource.user, identities.kin)
+                    self._passing.add(admitted, key, source, origin, now)
                     self._passing.grow(admitted, 0, _BYTES_PER_RESOURCE)
                 self._passing.grow(admitted, len(new), _BYTES_PER_SERIES * len(new))
                 admitted.add(identities.ids[new], identities.names[new], now)

@@ -24,6 +24,7 @@ from racktel.api import (
     setting,
 )
 from racktel.component.accounts import UNCONFIRMED, WITNESSES
+from racktel.component.budget import current_claim
 from racktel.component.known_names import FirstHeard
 from racktel.jobs import identity
 from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, short_host
@@ -76,6 +77,7 @@ class _Run:
 class _Subject:
     """A resource, and what it was last given."""
 
+    resource: Resource  # with its user, so that later tiers can tell a node's users apart
     host: str
     short_host: str
     cluster: str
@@ -152,9 +154,9 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             if subject.is_nodes_own:
                 self._nodes.note(hash(subject.short_host), 0)
             if not subject.takes_label:
-                parts.append((resource, chunk))
+                parts.append((subject.resource, chunk))
                 continue
-            labelled, markers = self._label(resource, subject, chunk)
+            labelled, markers = self._label(subject, chunk)
             if markers:
                 ends += markers
                 renamed.add(resource)
@@ -177,17 +179,17 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             takes_label = bool(host) and not from_itself and JOB not in attributes
         takes_label &= SHARED not in attributes
         cluster, is_own = str(attributes.get(CLUSTER, "")), identity.is_nodes_own(attributes)
-        subject = _Subject(host, short_host(host), cluster, is_local, takes_label, is_own)
+        user = claim.user if self._local and (claim := current_claim()) else None
+        signed = resource if user is None else resource.sent_by(user)
+        subject = _Subject(signed, host, short_host(host), cluster, is_local, takes_label, is_own)
         return self._subjects.put(resource, subject, 400 + 2 * len(resource.fields))
 
-    def _label(
-        self, resource: Resource, subject: _Subject, chunk: Chunk
-    ) -> tuple[Resource, list[Part]]:
+    def _label(self, subject: _Subject, chunk: Chunk) -> tuple[Resource, list[Part]]:
         """Its new name and, if that has changed, the markers that end all series of the old."""
         local = self._local if subject.is_local else None
         runs = None if local else self._runs.get(subject.short_host)
         if not (local or runs or subject.jobs or isinstance(chunk, Frame | Varying)):
-            subject.labelled = subject.labelled or _labelled(resource, _NO_JOBS)
+            subject.labelled = subject.labelled or _labelled(subject.resource, _NO_JOBS)
             return subject.labelled, []  # a host that runs no jobs is not worth decoding
         frame = steady_frame(chunk)
         time_ns = int(frame.times[0]) if frame.items else subject.time_ns
@@ -198,7 +200,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         labelled = subject.labelled
         markers: list[Part] = []
         if labelled is None or jobs != subject.jobs:
-            labelled = _labelled(resource, jobs)
+            labelled = _labelled(subject.resource, jobs)
             if not local and 0 < time_ns < subject.time_ns:
                 return labelled, []  # it is late, and says nothing about the present
             if subject.labelled and labelled != subject.labelled:

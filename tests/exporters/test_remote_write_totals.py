@@ -23,14 +23,15 @@ NEIGHBOURS = {
     "job": ("work", {"host.name": "n1", "job.id": "8"}),
     "other_node": ("work", {"host.name": "n2", "service.name": "backup"}),
     "other_program": ("other_work", {"host.name": "n1", "service.name": "backup"}),
+    "other_user": ("work", {"host.name": "n1", "service.name": "twin"}),
 }
 
 
 def ten_more(who, metric, resource, turn):
     at = NOW + turn * SECOND
-    return metrics(
-        counter(metric, point(10, at, at - SECOND, who=who), delta=True), resource=resource
-    )
+    sums = counter(metric, point(10, at, at - SECOND, who=who), delta=True)
+    batch, user = metrics(sums, resource=resource), 1001 if who == "other_user" else 1000
+    return batch.with_parts((whose.sent_by(user), chunk) for whose, chunk in batch.parts)
 
 
 @pytest.mark.parametrize("silence", [100, 3600])
@@ -59,5 +60,5 @@ async def test_a_flood_of_names_resets_no_slow_neighbours_total(
     )
     totals = {one["metric"]["who"]: one["value"][1] for one in page["data"]["result"]}
     assert totals == dict.fromkeys(NEIGHBOURS, "30")
-    culprit = "n1 has" if invented == "job.id" else "a sender on unknown hosts has"
+    culprit = "uid 1000 on n1 has" if invented == "job.id" else "a sender on unknown hosts has"
     assert culprit in exporter.stats.last_error and "`/work`" in exporter.stats.last_error

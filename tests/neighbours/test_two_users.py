@@ -10,7 +10,7 @@ import pytest
 from racktel.system.socket_owners import owner_of
 from tests.neighbours import requests as otlp
 from tests.neighbours.tier import Tier
-from tests.support import fetch
+from tests.support import eventually, fetch
 
 _OTHER_UID = 12_345
 
@@ -65,3 +65,31 @@ def test_one_users_invented_names_cost_the_other_nothing(processes, protocol):
     page = fetch(f"http://127.0.0.1:{node.ports['prometheus']}/metrics")
     assert len(re.findall(r'id="honest\.', page)) == 2000
     assert all("(uid 0)" in one["last_error"] for one in losers()) and losers()
+
+
+def test_the_cluster_tier_tells_a_nodes_users_apart_and_makes_no_label_of_it(processes):
+    cluster = Tier(processes, "cluster", 400, {}, {})
+    cluster.wait_until_ready()
+    onward = {"CLUSTER": f"http://127.0.0.1:{cluster.ports['http']}", "SEND_JITTER": "0s"}
+    node = Tier(processes, "node", 1000, {}, {}, HOST="n1", KERNEL_LOG="", EVENTS="", **onward)
+    node.wait_until_ready()
+
+    def send(name):
+        return node.post("/v1/metrics", otlp.many_series("n1", 2000, f"{name}.", service_name=name))
+
+    def exporter():
+        (own,) = (one for one in cluster.get("/status")["components"] if one["id"] == "prometheus")
+        return own
+
+    assert send("warm") == "ok"
+    with as_other_user():
+        assert send("honest") == "ok"
+    for number in range(1000):
+        send(f"bad{number}")
+        if len(exporter()["losses"]) >= 10:
+            break
+    eventually(lambda: len(exporter()["losses"]) >= 10, 120)
+    page = fetch(f"http://127.0.0.1:{cluster.ports['prometheus']}/metrics")
+    assert len(re.findall(r'id="honest\.', page)) == 2000
+    assert not re.search(rf'="{_OTHER_UID}"', page)
+    assert all("uid 0 on n1" in one["last_error"] for one in exporter()["losses"])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from racktel.caching import LASTING_SECONDS
+from racktel.component.budget import current_claim
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
@@ -94,7 +95,7 @@ class Overtaking:
                 slow.update(pair.senders.waiting(senders, pair.costly.head.offset))
         # Our own readings have no peer, and are never costly.
         if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
-            kins = {resource.names: _kin(chunk) for resource, chunk in reversed(batch.parts)}
+            kins = {one.names: (one.user, _kin(chunk)) for one, chunk in reversed(batch.parts)}
             slow |= self._costly(self._work_by_sender(batch, slow), kins, peer, lane)
         return slow
 
@@ -118,22 +119,25 @@ class Overtaking:
         return has_recurred
 
     def _costly(
-        self, work: Counter[Names], kins: dict[Names, str], peer: str, lane: Lane
+        self, work: Counter[Names], kins: dict[Names, tuple[int | None, str]], peer: str, lane: Lane
     ) -> set[Names]:
         """Names are free to invent, so a peer's new ones also count together as one sender.
 
-        First come those that report the same thing, for a minute, which spares other newcomers.
+        First come one user's that report the same thing, for a minute, which spares other names.
         """
         is_much = len(self._work) + len(self._work_of_kin) > _MOST_NAMES
         if time.monotonic() > self._period_ends or is_much:
             self._begin_period(_lags(lane) and not is_much)
         costly = _over(self._work, work, {one: hash((peer, one[:3])) for one in work})
         ages = {names: self._shares.age_of(author_of(names)) for names in work.keys() - costly}
-        young = {one: hash((peer, kins[one])) for one in ages if ages[one] < LASTING_SECONDS}
+        if not (recent := [one for one in ages if ages[one] < LASTING_SECONDS]):
+            return costly
+        caller = peer, claim.user if (claim := current_claim()) else None
+        young = {one: hash((caller, kins[one])) for one in recent}
         self._active_kin.update(young.values())
         costly |= _over(self._work_of_kin, work, young)
         new = (one for one in young.keys() - costly if ages[one] <= _BURST_SECONDS)
-        return costly | _over(self._work, work, dict.fromkeys(new, hash(peer)))
+        return costly | _over(self._work, work, dict.fromkeys(new, hash(caller)))
 
     def _begin_period(self, lags: bool) -> None:
         """No name keeps a flood of new ones in the costly line, so its count is carried over.

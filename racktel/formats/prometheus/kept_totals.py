@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from racktel.caching import LASTING_SECONDS, has_passed
 from racktel.component.accounts import account_of
 from racktel.component.budget import BUDGET
-from racktel.component.contenders import Circle, Contenders
-from racktel.component.holdings import Author
+from racktel.component.contenders import Circle, Contenders, NameSource
 from racktel.component.known_names import FirstHeard
 from racktel.formats.prometheus.deltas import SeenDeltas
 
@@ -22,11 +21,6 @@ _SILENT_SECONDS = 600
 _ENDED_SECONDS = 2 * 86400  # a daily job's deltas must still add up
 _BYTES_PER_ENTRY, _BYTES_PER_PRINT = 2000, 16
 _STEPS = 32  # of tidying, for each total that is used
-
-
-class DeltaSource(NamedTuple):
-    author: Author
-    kin: str
 
 
 class Total(NamedTuple):
@@ -42,7 +36,7 @@ class Total(NamedTuple):
 
 @dataclass(slots=True)
 class _Entry:
-    origin: DeltaSource
+    origin: NameSource
     crowd: Contenders[Hashable]
     first_heard: float
     last_heard: float
@@ -62,16 +56,16 @@ class KeptTotals:
         self._silent: Contenders[Hashable] = Contenders(lambda author: account_of((author[0], "")))
         self._first_heard = FirstHeard()  # outlives a total, so that a name that returns can last
 
-    def use(self, key: Hashable, origin: DeltaSource) -> Total:
+    def use(self, key: Hashable, origin: NameSource) -> Total:
         self.tidy()
         return self._heard(key, origin).total
 
-    def put(self, key: Hashable, origin: DeltaSource, total: Total) -> None:
+    def put(self, key: Hashable, origin: NameSource, total: Total) -> None:
         entry = self._active.get(key) or self._heard(key, origin)
         entry.crowd.grow(key, total.weight - entry.total.weight)
         entry.total = total
 
-    def _heard(self, key: Hashable, origin: DeltaSource) -> _Entry:
+    def _heard(self, key: Hashable, origin: NameSource) -> _Entry:
         now = time.monotonic()
         entry = self._active.pop(key, None) or self._resting.pop(key, None)
         if entry is None:
@@ -87,7 +81,7 @@ class KeptTotals:
 
     @staticmethod
     def _join(key: Hashable, entry: _Entry) -> None:
-        entry.crowd.add(key, "", entry.origin.kin, entry.origin.author)
+        entry.crowd.add(key, "", entry.origin)
         entry.crowd.grow(key, entry.total.weight)
 
     def tidy(self) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
+from racktel.component.contenders import NameSource
 from racktel.component.passing_names import PassingNames, kin_of
 from racktel.component.senders import holder_of, sender_of
 from racktel.component.stats import Stats
@@ -137,6 +138,7 @@ class _Arrival(NamedTuple):
     """One part of a batch, and what has been refused of the whole."""
 
     author: Author
+    user: int | None
     sender: str
     origin: Mapping[str, str]
     now: float
@@ -180,7 +182,7 @@ class SeriesStore:
         for resource, chunk in batch.parts:
             author = holder_of(resource, batch.origin)
             arrival = _Arrival(
-                author, sender_of(resource, batch.origin), batch.origin, now, refused
+                author, resource.user, sender_of(resource, batch.origin), batch.origin, now, refused
             )
             self._update(resource, steadied(chunk), arrival)
         for table, why in self._passing.over_memory(now):
@@ -217,8 +219,8 @@ class SeriesStore:
             table = self._tables.get(labels)
             if table is None:
                 table = _Table(labels, arrival.author, self._with_exemplars)
-                name, kin = hash(labels), kin_of(layout)
-                self._passing.add(table, name, kin, arrival.author, arrival.origin, arrival.now)
+                source = NameSource(arrival.author, arrival.user, kin_of(layout))
+                self._passing.add(table, hash(labels), source, arrival.origin, arrival.now)
             self._passing.hear(table, arrival.now)
             rows = table.rows.get(lines)
             usable: Any = slice(None)

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
+from racktel.component.contenders import NameSource
 from racktel.formats.prometheus.deltas import Deltas, Mask, SeenDeltas
-from racktel.formats.prometheus.kept_totals import DeltaSource, KeptTotals, Total
+from racktel.formats.prometheus.kept_totals import KeptTotals, Total
 from racktel.formats.prometheus.native import Native
 from racktel.model.template import Words
 
@@ -34,7 +35,7 @@ class Totals:
     def __init__(self, kept: KeptTotals, sent: BoundedCache[Hashable, int]) -> None:
         self._kept = kept
         self._sent = sent
-        self._staged: dict[Hashable, tuple[DeltaSource, Total]] = {}
+        self._staged: dict[Hashable, tuple[NameSource, Total]] = {}
         self._sending: dict[Hashable, int] = {}
 
     def commit(self) -> None:
@@ -46,13 +47,13 @@ class Totals:
         self._staged.clear()
         self._sending.clear()
 
-    def _get(self, key: Hashable, source: DeltaSource) -> Total:
+    def _get(self, key: Hashable, source: NameSource) -> Total:
         return self._staged[key][1] if key in self._staged else self._kept.use(key, source)
 
     def add(
         self,
         owner: Hashable,
-        source: DeltaSource,
+        source: NameSource,
         ids: NDArray[np.int64],
         amounts: NDArray[np.float64],
         deltas: Deltas,
@@ -80,7 +81,7 @@ class Totals:
         return totals[rows], written[rows], late
 
     def add_native(
-        self, labels: bytes, source: DeltaSource, amount: Native, delta: Deltas
+        self, labels: bytes, source: NameSource, amount: Native, delta: Deltas
     ) -> tuple[Native, int, bool]:
         """As `add`, for one histogram."""
         before, never = self._get(labels, source), np.zeros(1, np.uint64)

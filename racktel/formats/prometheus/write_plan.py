@@ -31,6 +31,7 @@ class EncodedLabels(NamedTuple):
     size: int
     lane: int  # equal for resources that could share a series
     author: tuple[str, str]
+    user: int | None
 
 
 class SampleGroup:

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.caching import BoundedCache
+from racktel.component.contenders import NameSource
 from racktel.component.passing_names import kin_of
 from racktel.formats.labels import Labeller
 from racktel.formats.prometheus import write_format
 from racktel.formats.prometheus.deltas import Deltas, Mask
 from racktel.formats.prometheus.exemplars import Exemplars
 from racktel.formats.prometheus.history import SampleHistory, Written
-from racktel.formats.prometheus.kept_totals import DeltaSource, KeptTotals
+from racktel.formats.prometheus.kept_totals import KeptTotals
 from racktel.formats.prometheus.native import Natives
 from racktel.formats.prometheus.request import Request, SampleRun
 from racktel.formats.prometheus.totals import Totals
@@ -99,7 +100,7 @@ class Writer:
         size = sum(map(len, encoded))
         names = tuple(name for name, _ in labels)
         target = EncodedLabels(
-            labels, names, encoded, described, size, hash(labels), resource.author
+            labels, names, encoded, described, size, hash(labels), resource.author, resource.user
         )
         return self._targets.put(resource, target, 1200 + 6 * size + len(described))
 
@@ -155,7 +156,7 @@ class Writer:
         labels, owner = group.labels(target), target.lane ^ group.clash_hash
         if len(rows := group.delta):
             ids, deltas = group.delta_ids, Deltas.of(frame, group.series[rows], group.delta_ids)
-            source = DeltaSource(target.author, kin_of(frame.layout))
+            source = NameSource(target.author, target.user, kin_of(frame.layout))
             values[rows], times[rows], late = draft.totals.add(
                 owner, source, ids, values[rows], deltas
             )
@@ -305,7 +306,7 @@ def _added_up(
 ) -> Natives:
     """With totals in place of deltas. It gives those their `times`, and marks the late ones."""
     each, fields = natives.each(), natives.encode(times)
-    source = DeltaSource(draft.target.author, kin_of(frame.layout))
+    source = NameSource(draft.target.author, draft.target.user, kin_of(frame.layout))
     for row in group.delta[~left_out[group.delta]].tolist():
         index = int(group.series[row])
         start = int(frame.starts[index])
