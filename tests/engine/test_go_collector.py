@@ -1,7 +1,9 @@
 """Interoperation with the real OpenTelemetry Collector, which is built on first use."""
 
 import json
+import re
 import subprocess
+import time
 import urllib.request
 
 import pytest
@@ -122,3 +124,14 @@ def test_both_give_the_same_prometheus_series(start):
         # To Prometheus an empty label is no label.
         scrapes.append({(n, frozenset(p for p in ls if p[1])): v for (n, ls), v in series.items()})
     assert scrapes[0] == scrapes[1] and len(scrapes[0]) == 13
+
+
+def test_the_user_that_a_node_passes_on_is_no_label_in_the_collector(start):
+    served = f"127.0.0.1:{free_port()}"
+    settings = {"endpoint": served, "resource_to_telemetry_conversion": {"enabled": True}}
+    addresses = start("go", {"prometheus": settings}, [Signal.METRICS])
+    batch = data.metrics(data.gauge("seen", data.point(5, time.time_ns())), resource=RESOURCE)
+    signed = batch.with_parts((whose.sent_by(54_321), chunk) for whose, chunk in batch.parts)
+    post(addresses, Signal.METRICS, signed.message())
+    [line] = eventually(lambda: re.findall("seen{.*} 5", fetch(f"http://{served}/metrics")))
+    assert '"linux"' in line and "54321" not in line
