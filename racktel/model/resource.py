@@ -30,9 +30,9 @@ JOB_ORIGIN, BY_HOST = "job.origin", "host"
 _NAME_KEYS = HOST, JOB, SERVICE, INSTANCE
 _MAX_SEARCHED = 256
 _JOB_IS_THE_HOSTS = encode_attributes(1, ((JOB_ORIGIN, BY_HOST),))
-# The key of field 30,001, a fixed32. OTLP has no such field, so other receivers pass over it, while
-# an attribute would become a label in some.
-_USER_KEY = b"\x8d\xd3\x0e"
+# OTLP has no such fields, so other receivers pass over them. Some make labels of attributes.
+_USER_KEY = b"\x8d\xd3\x0e"  # of field 30,001, a fixed32
+_STANDS_APART = b"\x90\xd3\x0e\x01"  # field 30,002, set to true
 
 
 def local_host_name() -> str:
@@ -83,6 +83,8 @@ class Resource:
         found = {p.key: str(value_of(p.value))[:100] for p in pairs if p.key in _NAME_KEYS}
         if SERVICE in found and _JOB_IS_THE_HOSTS in self.encoded:
             found.pop(JOB, "")
+        if _STANDS_APART in self.encoded:
+            found[SERVICE] = f"{found.get(SERVICE, '')}/{found.get(INSTANCE, '')}"
         return tuple([found.get(key, "") for key in _NAME_KEYS])
 
     @cached_property
@@ -98,6 +100,10 @@ class Resource:
     def sent_by(self, user: int) -> "Resource":
         field = _USER_KEY + user.to_bytes(4, "little")
         return Resource.parse(self.encoded + field, self.schema_url)
+
+    def standing_apart(self) -> "Resource":
+        """As a sender of its own, which does not answer for its service's other instances."""
+        return Resource.parse(self.encoded + _STANDS_APART, self.schema_url)
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

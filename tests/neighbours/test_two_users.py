@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import socket
+import threading
 
 import pytest
 
 from racktel.system.socket_owners import owner_of
 from tests.neighbours import requests as otlp
-from tests.neighbours.tier import Tier
+from tests.neighbours.tier import Server, Tier
 from tests.support import eventually, fetch
 
 _OTHER_UID = 12_345
@@ -93,3 +94,33 @@ def test_the_cluster_tier_tells_a_nodes_users_apart_and_makes_no_label_of_it(pro
     assert len(re.findall(r'id="honest\.', page)) == 2000
     assert not re.search(rf'="{_OTHER_UID}"', page)
     assert all("uid 0 on n1" in one["last_error"] for one in exporter()["losses"])
+
+
+def test_the_cluster_tier_takes_series_from_a_greedy_page_and_not_from_the_one_beside_it(processes):
+    limit = {"exporters": {"prometheus": {"max_series": 20_000}}}
+    cluster = Tier(processes, "cluster", 400, limit, {})
+    cluster.wait_until_ready()
+    is_full = threading.Event()
+
+    def lines(name, count):
+        return "".join(f'{name}{{n="{n}"}} 1\n' for n in range(count)).encode()
+
+    def served():
+        return fetch(f"http://127.0.0.1:{cluster.ports['prometheus']}/metrics")
+
+    greedy = Server(lambda *_: lines("greedy", 19_000))
+    modest = Server(lambda *_: lines("modest", 2000 * is_full.is_set()))
+    with contextlib.closing(greedy), contextlib.closing(modest):
+        variables = {
+            "CLUSTER": f"http://127.0.0.1:{cluster.ports['http']}",
+            "SCRAPE": f"{greedy.url},{modest.url}",
+            "SEND_JITTER": "0s",
+            "INTERVAL": "1s",
+        }
+        lean = {"service": {"pipelines": {"metrics": {"receivers": ["prometheus"]}}}}
+        Tier(processes, "node", 400, lean, {}, KERNEL_LOG="", EVENTS="", **variables)
+        eventually(lambda: served().count("\ngreedy{") == 19_000, 60)
+        is_full.set()
+        eventually(lambda: served().count("\nmodest{") == 2000, 60)
+    (own,) = (one for one in cluster.get("/status")["components"] if one["id"] == "prometheus")
+    assert all(one["sender"].endswith(f":{greedy.server_port}") for one in own["losses"])

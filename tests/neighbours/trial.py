@@ -106,7 +106,7 @@ class Trial:
             processes, "cluster", _LIMIT_MIB, overlay, brokers, JOBS_DB=self._database, **variables
         )
         good_page, bad_page = self._closing(Server(self._good_page)), self._closing(BadPage())
-        self._good_url = f"{good_page.url}/"
+        self._pages = {"good-page": good_page.server_port, "bad-page": bad_page.server_port}
         variables = {
             "HOST": "good-node",
             "CLUSTER": f"http://127.0.0.1:{self.cluster.ports['http']}",
@@ -260,11 +260,12 @@ class Trial:
         for tier in self.node, self.cluster:
             for component in tier.get("/status")["components"]:
                 for one, kind in itertools.product(component["losses"], self._named):
-                    if one["sender"].startswith(self._good_url):
-                        one["sender"] = "good-page"
-                    # Past the node, both pages are one service; `missing` covers the good one.
-                    if one[kind] and (tier is self.node or one["sender"] != "good-node/prometheus"):
-                        self._named[kind].add(one["sender"].partition("/")[0])
+                    if one[kind]:
+                        self._named[kind].add(self._host_or_page(one["sender"]))
+
+    def _host_or_page(self, sender):
+        pages = (name for name, port in self._pages.items() if re.search(rf":{port}\b", sender))
+        return next(pages, sender.partition("/")[0])
 
     def _stored(self, store, since="1d"):
         """Each good host's numbers, as a store has them."""

@@ -14,7 +14,7 @@ from racktel.errors import Absent, RacktelError, describe
 from racktel.model.attributes import Value
 from racktel.model.batch import Batch
 from racktel.model.layout import Frame
-from racktel.model.resource import HOST, INSTANCE, Resource, local_host_name
+from racktel.model.resource import HOST, INSTANCE, SERVICE, Resource, local_host_name
 from racktel.model.series import Metric, Scope
 from racktel.model.signal import Signal
 
@@ -65,6 +65,8 @@ class Poller:
         host = local_host_name()
         instance = "/".join(filter(None, (host, receiver, target.name)))
         self._resource = Resource.of({HOST: host, INSTANCE: instance, **target.attributes})
+        if SERVICE in target.attributes:  # such as a scraped page, which is another party's
+            self._resource = self._resource.standing_apart()
         self._history = History()
         self._arrangements: Mapping[tuple[Resource, int], Arrangement] = {}
         self._health_arrangements: Mapping[tuple[Resource, int], Arrangement] = {}
