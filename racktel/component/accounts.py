@@ -11,6 +11,10 @@ UNCONFIRMED = ""
 
 
 class NameWitness(Protocol):
+    @property
+    def is_on_node(self) -> bool:
+        """Whether it knows this host's own jobs, so that those who call are their users."""
+
     def account_of(self, author: Author) -> str:
         """`host/job` for a job that runs there, `host` for another name on a real host."""
 
@@ -20,6 +24,10 @@ WITNESSES: list[NameWitness] = []  # the components that run now
 
 def account_of(author: Author) -> str:
     return max((one.account_of(author) for one in WITNESSES), key=len, default=UNCONFIRMED)
+
+
+def is_node() -> bool:
+    return any(one.is_on_node for one in WITNESSES)
 
 
 def is_real_job(sender: str) -> bool:

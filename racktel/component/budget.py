@@ -13,7 +13,9 @@ from operator import attrgetter
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from racktel.component.accounts import is_node
 from racktel.component.deadlines import Deadline
+from racktel.component.growth import NOBODY, Owner
 from racktel.component.headroom import (
     MIB,
     PASSING_SHARE,
@@ -26,6 +28,7 @@ from racktel.component.headroom import (
 from racktel.component.stats import Stats
 from racktel.errors import BadData, TooLarge, TryAgain
 from racktel.model.batch import Batch
+from racktel.model.resource import Resource
 from racktel.system.memory import available_bytes
 from racktel.system.socket_owners import owner_of
 from racktel.system.turns import Steps, take_turn
@@ -185,6 +188,7 @@ class Claim:
         self.address = peer  # where it came from, if its sender may choose `peer`
         self.ports: tuple[int, int] | None = None  # of its connection: the client's, and ours
         self.sender = peer  # a better name, once the request is decoded
+        self.owner = NOBODY  # that sender's, if it brings new series
         self.cost = 0
         self._promised = self._foreseen = self._first_cost = 0
         self.began = time.monotonic()
@@ -223,6 +227,13 @@ class Claim:
         """Who sent it, if that was on this machine. Unlike a name, this cannot be invented."""
         return owner_of(self.address, *self.ports) if self.ports else None
 
+    def user_behind(self, resource: Resource) -> int | None:
+        """Past the node, whoever is at the other end is only a relay."""
+        return self.user if is_node() and self.user is not None else resource.user
+
+    def owner_of(self, resource: Resource) -> Owner:
+        return Owner.of(resource, self.user_behind(resource), self.address)
+
     @property
     def _unnamed(self) -> str:
         """Until it is decoded, only its size tells a request from a neighbour's at that address."""
@@ -241,7 +252,9 @@ class Claim:
             is_unnamed = whole > TRIFLE and self.sender == self.peer
             retried_as = self._unnamed if is_unnamed else self.sender
             try:
-                headroom.admit(self.sender, whole, size, others, has_new_series, retried_as)
+                headroom.admit(
+                    self.sender, whole, size, others, has_new_series, retried_as, self.owner
+                )
             except (TryAgain, InVain) as error:
                 is_misfit = isinstance(error, Misfit | InVain)
                 if not (self.may_borrow and is_misfit and headroom.can_lend(cost)):
@@ -267,10 +280,12 @@ class Claim:
         if cost > self.cost:
             self.charge(cost - self.cost)
 
-    def expect_growth(self, size: int, sender: str = "") -> None:
+    def expect_growth(self, size: int, sender: str = "", owner: Owner = NOBODY) -> None:
         """What the next step leaves behind, such as series, is held against the sender."""
         if BUDGET.headroom:
-            BUDGET.headroom.expect_growth(sender or self.sender, size)
+            BUDGET.headroom.expect_growth(
+                sender or self.sender, size, owner if sender else self.owner
+            )
 
     def hold(self, pool: Pool, size: int) -> None:
         """Also count bytes against a listener's own limit."""

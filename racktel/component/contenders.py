@@ -34,11 +34,9 @@ class Circle(NamedTuple):
 
     def blame(self, what: str) -> str:
         is_host = self.account and "/" not in self.account
-        names = (
-            f"{self.user or 'a sender'} on {self.account}" if is_host else self.account,
-            self.peer,
-        )
-        who = " at ".join(filter(None, names)) or "a sender on unknown hosts"
+        whose = f"{self.user or 'a sender'} on {self.account}" if is_host else self.account
+        peer = self.peer.partition(" (")[0] if is_host and self.user else self.peer
+        who = " at ".join(filter(None, (whose, peer))) or "a sender on unknown hosts"
         return f"{who} has {what}" + (f", most with `{self.kin}`" if self.kin else "")
 
 

@@ -3,12 +3,12 @@
 import asyncio
 import math
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from racktel.caching import LASTING_SECONDS, BoundedCache, forgetting_passed, shrink_caches
 from racktel.component.accounts import is_real_job
+from racktel.component.growth import MOST_KEPT, NOBODY, Growth, Owner
 from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
@@ -24,8 +24,6 @@ PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names th
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
-_HALF_LIFE_SECONDS = 300  # of the growth held against a sender; series expire in that time
-_SENDERS_KEPT = 256
 # Collecting all garbage holds the loop and seldom frees much. So memory must have been short for
 # longer than series last, or everybody refused for longer than a burst does.
 _SHORT_SECONDS, _REFUSING_SECONDS = 600, 10
@@ -37,6 +35,7 @@ _GREED = 3
 _MOST_WARINESS = 4  # times what others have in flight, which a large request must leave free
 _BYSTANDER_SHARE = 1 / 16  # of the growth; with less, a sender's small requests are anybody's
 _BLAMED_SHARE = 1 / 4
+_OWNERS_SHARE = 1 / 3  # of the room; with less, its senders are judged one by one
 _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
 # How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
 # steady sender's series can look new.
@@ -89,8 +88,7 @@ class Headroom:
         self._check_interval = check_interval
         self._measured_at = time.monotonic()
         self._let_in = 0  # what may have been added since `used` was measured
-        self._working: dict[str, int] = {}  # the same, by sender, of what may stay
-        self._grown: Counter[str] = Counter()
+        self._growth = Growth()
         self._names = KnownNames()
         self._first_heard = FirstHeard()
         self._brought_by_new_names = 0
@@ -99,7 +97,7 @@ class Headroom:
         self._last_roomy = self._last_open = self._measured_at
         self._small = self._spike // 16
         # Since when, when last, and at what cost.
-        self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(_SENDERS_KEPT)
+        self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(MOST_KEPT)
 
     @property
     def largest_request(self) -> int:
@@ -129,13 +127,24 @@ class Headroom:
                 raise self._shortage()
 
     def admit(
-        self, sender: str, cost: int, added: int, in_flight: int, is_new: bool, retried_as: str
+        self,
+        sender: str,
+        cost: int,
+        added: int,
+        in_flight: int,
+        is_new: bool,
+        retried_as: str,
+        owner: Owner = NOBODY,
     ) -> None:
         """A request now costs `cost`, which is `added` more. `is_new`: it has new series.
 
         `retried_as` is the name under which its retries are timed.
         """
         self._refresh(added)
+        if is_new and self._is_over_owners_share(sender, owner, cost):
+            self._relieve()
+            if self._is_over_owners_share(sender, owner, cost):
+                raise self._owners_refusal(owner, cost, in_flight, retried_as)
         if self._fits(sender, cost, in_flight, is_new):
             return
         if in_flight and self._fits(sender, cost, 0, is_new):
@@ -145,16 +154,44 @@ class Headroom:
             # In a variable here it would form a cycle, which keeps the refused request in memory.
             raise self._refusal(sender, cost, in_flight, is_new, retried_as)
 
+    def _is_over_owners_share(self, sender: str, owner: Owner, cost: int) -> bool:
+        """Together they may hold what one sender may. Those that take little get further."""
+        left, room = self.soft_limit - self.used - cost, self.soft_limit - self.idle
+        most = max(_GREED * left - cost, _OWNERS_SHARE * room)
+        if self._growth.by_owner.get(owner.name, 0) <= most:
+            return False
+        if self._growth.of_lesser_senders(owner, _BLAMED_SHARE * room) <= most:
+            return False
+        modest, own = self._small * _MODEST_SHARE, self._growth.by_sender[sender]
+        if own > self._small:
+            return True
+        if cost > modest:
+            return own > modest or not owner.is_shared
+        # Halving the caches makes a steady sender's few series look new, again and again.
+        return not owner.is_shared and self.used + cost > self._ceiling(_FOR_NEWCOMERS)
+
+    def _owners_refusal(
+        self, owner: Owner, cost: int, in_flight: int, retried_as: str
+    ) -> Exception:
+        refusal = self._over_share(owner.name, self._growth.by_owner[owner.name])
+        if self._others_pass(in_flight) and self._is_in_vain(retried_as, cost):
+            return InVain(f"{refusal}; no more fits until series expire")
+        refusal.will_last = True
+        return refusal
+
+    def _over_share(self, who: str, grown: int) -> OverShare:
+        return OverShare(
+            f"the series of {who} have taken {grown // MIB:,} MiB, and the "
+            f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
+            2,  # a relay's other senders may wait as long
+        )
+
     def _refusal(
         self, sender: str, cost: int, in_flight: int, is_new: bool, retried_as: str
     ) -> Exception:
         refusal = self._shortage()
         if self._fits("", cost, in_flight, is_new):
-            refusal = OverShare(
-                f"the series of {sender} have taken {self._grown[sender] // MIB:,} MiB, and the "
-                f"rest of the limit of {self.limit // MIB:,} MiB is kept for others",
-                2,  # a relay's other senders may wait as long
-            )
+            refusal = self._over_share(sender, self._growth.by_sender[sender])
         is_its_own = (
             cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)
         )
@@ -166,11 +203,11 @@ class Headroom:
             what = "no more fits" if cost <= self._small else "only smaller requests fit"
             return InVain(f"{refusal}; {what} until series expire")
         misfit = refusal if isinstance(refusal, Misfit) else Misfit(str(refusal), 1)
-        misfit.will_last = bool(self._grown)
+        misfit.will_last = bool(self._growth.by_sender)
         return misfit
 
     def _has_grown_most(self, sender: str) -> bool:
-        return 2 * self._grown[sender] > self.used - self.idle
+        return 2 * self._growth.by_sender[sender] > self.used - self.idle
 
     def _others_pass(self, in_flight: int) -> bool:
         """Known senders' small requests do, and it is not those in flight that take the memory."""
@@ -187,7 +224,9 @@ class Headroom:
         first, last, _ = self._refused.get(retried_as) or _NOT_REFUSED
         first = now if now - last > _FORGOTTEN_SECONDS else first
         self._refused.put(retried_as, (first, now, cost))
-        return now - first >= (_IN_VAIN_SECONDS if self._grown else _IN_VAIN_ANYHOW_SECONDS)
+        return now - first >= (
+            _IN_VAIN_SECONDS if self._growth.by_sender else _IN_VAIN_ANYHOW_SECONDS
+        )
 
     def note_served(self, sender: str) -> None:
         if (name := hash(sender)) not in self._names.known:
@@ -222,10 +261,10 @@ class Headroom:
         is_modest = 4 * cost <= self._spike
         return is_modest and self.used + cost <= self._ceiling(_FOR_KNOWN_SERIES)
 
-    def expect_growth(self, sender: str, cost: int) -> None:
+    def expect_growth(self, sender: str, cost: int, owner: Owner = NOBODY) -> None:
         """What the process grows by next, up to about `cost`, is this sender's doing."""
         self._refresh(cost)
-        self._working[sender] = self._working.get(sender, 0) + cost
+        self._growth.expect(sender, owner, cost)
 
     def status(self) -> dict[str, Any]:
         self._refresh(0)
@@ -233,11 +272,12 @@ class Headroom:
             self._relieve()
         growers = [
             {"sender": printable(sender), "bytes": size}
-            for sender, size in self._grown.most_common(3)
+            for sender, size in self._growth.by_sender.most_common(3)
         ]
-        blame = ""
-        if growers and self._grown.most_common(1)[0][1] >= _BLAMED_SHARE * (self.used - self.idle):
-            blame = f"; {growers[0]['sender']} has taken most"
+        blame, least = "", _BLAMED_SHARE * (self.used - self.idle)
+        largest = (*self._growth.by_sender.most_common(1), *self._growth.by_owner.most_common(1))
+        if culprit := next((who for who, size in largest if size >= least), ""):
+            blame = f"; {printable(culprit)} has taken most"
         elif time.monotonic() < self._flood_ends:
             blame = "; many new names keep coming"
         return {
@@ -248,7 +288,7 @@ class Headroom:
         }
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
-        grown = self._grown.get(sender, 0)
+        grown = self._growth.by_sender.get(sender, 0)
         held = grown + cost
         is_bystander = grown < _BYSTANDER_SHARE * (self.used - self.idle)
         if (cost if is_bystander else held) <= self._small:
@@ -287,28 +327,18 @@ class Headroom:
     def _measure(self) -> None:
         now, before = time.monotonic(), self.used
         self.used = resident_bytes()
-        expected = sum(self._working.values())
-        if (unexplained := self.used - before - 2 * expected) > 0:
+        if (unexplained := self.used - before - 2 * self._growth.expected) > 0:
             # Their room is kept free already, and must not count against others a second time.
             self.used -= min(unexplained, sum(reader.may_hold for reader in self._readers))
-        if (growth := min(self.used - before, 2 * expected)) > 0:
-            for sender, cost in self._working.items():
-                self._grown[sender] += growth * cost // expected
+        self._growth.share_out(self.used - before)
         is_new_second = int(now) != int(self._measured_at)
-        if is_new_second or before - self.used > MIB or len(self._grown) > 2 * _SENDERS_KEPT:
-            self._forgive(int(now) - int(self._measured_at))
-        self._measured_at, self._let_in, self._working = now, 0, {}
+        if is_new_second or before - self.used > MIB or self._growth.is_crowded:
+            self._growth.forgive(int(now) - int(self._measured_at), self.used - self.idle)
+        self._measured_at, self._let_in = now, 0
         if min(before, self.used) <= self.soft_limit:
             self._last_roomy = now
         if min(before, self.used) <= self._ceiling(_FOR_KNOWN_SERIES):
             self._last_open = now
-
-    def _forgive(self, seconds: float) -> None:
-        """Growth fades, and is never more than the process still has."""
-        still_there = (self.used - self.idle) / max(self._grown.total(), 1)
-        share = min(0.5 ** (seconds / _HALF_LIFE_SECONDS), still_there)
-        most = self._grown.most_common(_SENDERS_KEPT)
-        self._grown = +Counter({sender: int(size * share) for sender, size in most})
 
     def _relieve(self) -> None:
         self._measure()

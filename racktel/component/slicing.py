@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from racktel.component import Component, Processor
 from racktel.component.budget import BUDGET, COPIES, Claim
+from racktel.component.growth import NOBODY
 from racktel.component.senders import sender_of
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.decoding import learning_cost
@@ -124,7 +125,9 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             from racktel.model.varying import steady_frame, steadying  # it loads NumPy
 
             learning = learning_cost(chunk.size, chunk.items)
-            claim.expect_growth(learning, sender_of(resource, batch.origin))
+            claim.expect_growth(
+                learning, sender_of(resource, batch.origin), claim.owner_of(resource)
+            )
             whole = yield from (chunk.framing() if needs.rests_in_layouts else steadying(chunk))
             frame = steady_frame(whole)
         else:
@@ -142,8 +145,8 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         if hash(resource) not in workload.resources:
             new.append((workload, resource))
             growth[sender := sender_of(resource, batch.origin)] += cost
-            if growth[sender] > growth[claim.sender]:
-                claim.sender = sender
+            if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
+                claim.sender, claim.owner = sender, claim.owner_of(resource)
         if (uncharged := uncharged + cost) > 2**20:  # so that a refusal comes before all is learnt
             claim.charge(uncharged, bool(new))
             uncharged = 0

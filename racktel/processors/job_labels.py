@@ -123,6 +123,10 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         if self in WITNESSES:
             WITNESSES.remove(self)
 
+    @property
+    def is_on_node(self) -> bool:
+        return self._local is not None
+
     def account_of(self, author: tuple[str, str]) -> str:
         """When names must make way, real jobs and nodes do not answer for invented ones."""
         host, job = author[0].lower(), author[1]

@@ -11,6 +11,7 @@ import pytest
 from benchmarks import load
 from racktel.component import headroom as measuring
 from racktel.component.budget import BUDGET, Claim, Pool
+from racktel.component.growth import Owner
 from racktel.component.headroom import MIB, Headroom, Misfit, OverShare
 from racktel.component.senders import TARGET
 from racktel.component.slicing import Needs, slicing
@@ -333,3 +334,51 @@ def test_growth_is_held_against_who_brings_new_series_and_not_the_largest(memory
     assert relay(part("steady", report)) == ("largest", False)
     assert relay(part("steady", report), part("greedy", load.layout(9, "x"))) == ("greedy", True)
     assert relay(part("twin", report)) == ("twin", True)
+
+
+@pytest.mark.parametrize("ranks", [20, 2000])
+@pytest.mark.parametrize("known_by", ["user", "job", "host"])
+def test_many_steady_senders_of_one_owner_leave_room_for_others(memory, known_by, ranks):
+    def send_as(owner, number, mib):
+        names = {
+            "user": {"host.name": f"n{number}", "service.name": f"rank{number}"},
+            "job": {"host.name": f"n{number}", "job.id": str(owner)},
+            "host": {"host.name": f"n{owner}", "service.name": f"rank{number}"},
+        }
+        resource = Resource.of(names[known_by])
+        with Claim("127.0.0.1") as claim:
+            claim.sender = "/".join(resource.author)
+            claim.owner = claim.owner_of(
+                resource.sent_by(owner) if known_by == "user" else resource
+            )
+            claim.charge(int(mib * MIB), True)
+            claim.expect_growth(int(mib * MIB))
+            memory[0] += int(mib * MIB)
+
+    refusals = []
+    for turn in range(3000):
+        try:
+            send_as(666, turn % ranks, 1)
+        except Misfit as refusal:
+            refusals.append(str(refusal))
+    assert "666 have taken" in refusals[-1] or (known_by, ranks) == ("host", 2000)
+    send_as(7, 0, 0.1)
+    if (known_by, ranks) != ("host", 2000):  # a host's senders that took little are not refused
+        send_as(8, 0, 20)
+        memory[0] = 390 * MIB
+        assert "666 has taken most" in BUDGET.status()["shortage"]
+
+
+def test_one_greedy_sender_does_not_use_up_the_share_of_its_owners_others(memory):
+    def send_as(name):
+        with Claim("127.0.0.1") as claim:
+            claim.sender, claim.owner = name, Owner("uid 0", is_shared=False)
+            claim.charge(MIB, True)
+            claim.expect_growth(MIB)
+            memory[0] += MIB
+
+    with pytest.raises(Misfit, match="greedy"):
+        for _ in range(400):
+            send_as("greedy")
+    for _ in range(5):
+        send_as("backup")

@@ -397,3 +397,27 @@ async def test_in_any_mix_each_series_arrives_once_and_in_order(tmp_path, seed, 
         await until(lambda: not to.sender.queue and not to.sender.queue.bytes)
         assert to.got == sent and not to.sender.queue.items and not to.stats.dropped
         assert to.stats.errors.keys() <= {"send_failed"}
+
+
+async def test_a_large_job_does_not_wait_behind_another_users_backlog(tmp_path, monkeypatch):
+    def of_user(user, host, value):
+        batch = tick(host, value, MANY, scope=f"{host} {value}")
+        return batch.with_parts((whose.sent_by(user), chunk) for whose, chunk in batch.parts)
+
+    monkeypatch.setattr(overtaking, "_BACKLOG_NS", 0)
+    monkeypatch.setattr(overtaking, "_SPARED_WORK", 500)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        log = to.sender.queue._acknowledged.costly.log
+
+        async def goes_second(user, host, value):
+            before = log.tail
+            await router.deliver(of_user(user, host, value), 60)
+            return log.tail != before
+
+        assert all([await goes_second(666, "greedy", value) for value in range(10)])
+        assert await goes_second(666, "its-other-name", 0)
+        lines = [await goes_second(7, "large", value) for value in range(10)]
+        assert lines == [False] * 3 + [True] * 7  # each takes 136 of its allowance
+        to.refuses = False
+        await until(lambda: not to.sender.queue)
+        assert to.got["large", 119] == to.got["greedy", 119] == [*range(10)]

@@ -65,7 +65,7 @@ def test_one_users_invented_names_cost_the_other_nothing(processes, protocol):
             break
     page = fetch(f"http://127.0.0.1:{node.ports['prometheus']}/metrics")
     assert len(re.findall(r'id="honest\.', page)) == 2000
-    assert all("(uid 0)" in one["last_error"] for one in losers()) and losers()
+    assert all("uid 0" in one["last_error"] for one in losers()) and losers()
 
 
 def test_the_cluster_tier_tells_a_nodes_users_apart_and_makes_no_label_of_it(processes):

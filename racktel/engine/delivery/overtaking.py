@@ -33,6 +33,8 @@ _WATCHED_SHARE = 1 / 20
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
 _BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
+# From this backlog on, each user with no part in it may bring so much more in such a time.
+_BACKLOG_NS, _SPARED_WORK, _SPARING_NS = 5 * 10**9, 60_000, 300 * 10**9
 
 
 class Overtaking:
@@ -42,7 +44,9 @@ class Overtaking:
         self._work: Counter[int] = Counter()
         self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
         self._active_kin: set[int] = set()
-        self._period_ends = 0.0
+        self._period_ends = self._sparing_ends = 0.0
+        self._spared: Counter[int | None] = Counter()  # work, by user and in all
+        self._last_costly: dict[int, int] = {}  # by user: when its data last went that way
         self._layouts: WeakSet[Layout] = WeakSet()
 
     @property
@@ -96,19 +100,42 @@ class Overtaking:
         # Our own readings have no peer, and are never costly.
         if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
             kins = {one.names: (one.user, _kin(chunk)) for one, chunk in reversed(batch.parts)}
-            slow |= self._costly(self._work_by_sender(batch, slow), kins, peer, lane)
+            work = self._work_by_sender(batch, slow)
+            slow |= self._costly(work, kins, peer, lane)
+            return self._less_spared(slow, work, batch) if slow else slow
+        return slow
+
+    def _less_spared(self, slow: set[Names], work: Counter[Names], batch: Batch) -> set[Names]:
+        """Behind other users' long backlog, a large job would stay in the costly line for good."""
+        claim, now = current_claim(), time.time_ns()
+        oldest = min(_oldest_ns(pair.costly, now) for pair in self._pairs)
+        if now > self._sparing_ends:
+            self._spared, self._sparing_ends = Counter(), now + _SPARING_NS
+            self._last_costly = {user: at for user, at in self._last_costly.items() if at >= oldest}
+        for names, resource in {r.names: r for r, _ in batch.parts if r.names in slow}.items():
+            if (user := claim.user_behind(resource) if claim else resource.user) is None:
+                continue
+            is_bystander = self._last_costly.get(user, 0) + _BACKLOG_NS < oldest < now - _BACKLOG_NS
+            has_room = work[names] <= min(
+                _SPARED_WORK - self._spared[user], 3 * _SPARED_WORK - self._spared[None]
+            )
+            if names in work and is_bystander and has_room:
+                self._spared.update(dict.fromkeys((user, None), work[names]))
+                slow.remove(names)
+            elif user in self._last_costly or len(self._last_costly) < _MOST_NAMES:
+                self._last_costly[user] = now
         return slow
 
     def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
         work: Counter[Names] = Counter()
         for resource, chunk in batch.parts:
-            if (names := resource.names) in left_out or work[names] > _COSTLY_WORK:
+            if (names := resource.names) in left_out or work[names] > _SPARED_WORK:
                 continue
             items = _samples(chunk)
             if batch.signal is not Signal.METRICS or self._has_recurred(chunk):
                 items //= _KNOWN_ITEMS_PER_UNIT
             size = chunk.size + len(resource.fields)
-            work[names] += SCOPE_WORK + items + size // _BYTES_PER_UNIT
+            work[names] += SCOPE_WORK + max(items, size // _BYTES_PER_UNIT)
         return work
 
     def _has_recurred(self, chunk: Chunk) -> bool:
@@ -173,3 +200,7 @@ def _kin(chunk: Chunk) -> str:
 
 def _lags(lane: Lane) -> bool:
     return bool(lane.window) and time.time_ns() - next(iter(lane.window)).time_ns > _LAG_NS
+
+
+def _oldest_ns(lane: Lane, now: int) -> int:
+    return next(iter(lane.window)).time_ns if lane.window else now
