@@ -224,9 +224,8 @@ class Headroom:
         first, last, _ = self._refused.get(retried_as) or _NOT_REFUSED
         first = now if now - last > _FORGOTTEN_SECONDS else first
         self._refused.put(retried_as, (first, now, cost))
-        return now - first >= (
-            _IN_VAIN_SECONDS if self._growth.by_sender else _IN_VAIN_ANYHOW_SECONDS
-        )
+        patience = _IN_VAIN_SECONDS if self._growth.by_sender else _IN_VAIN_ANYHOW_SECONDS
+        return now - first >= patience
 
     def note_served(self, sender: str) -> None:
         if (name := hash(sender)) not in self._names.known:

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 
 from racktel.api import frame_of
-from racktel.engine.delivery import costly_senders, lane, lines, overtaking
+from racktel.engine.delivery import allowances, costly_senders, lane, lines, overtaking
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
@@ -404,8 +404,8 @@ async def test_a_large_job_does_not_wait_behind_another_users_backlog(tmp_path, 
         batch = tick(host, value, MANY, scope=f"{host} {value}")
         return batch.with_parts((whose.sent_by(user), chunk) for whose, chunk in batch.parts)
 
-    monkeypatch.setattr(overtaking, "_BACKLOG_NS", 0)
-    monkeypatch.setattr(overtaking, "_SPARED_WORK", 500)
+    monkeypatch.setattr(allowances, "_BACKLOG_NS", 0)
+    monkeypatch.setattr(allowances, "MOST_WORK", 500)
     async with sending(Short, folder=tmp_path) as (router, to):
         log = to.sender.queue._acknowledged.costly.log
 

@@ -15,6 +15,7 @@ from racktel.caching import LASTING_SECONDS
 from racktel.component.budget import current_claim
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
+from racktel.engine.delivery.allowances import MOST_WORK, Allowances
 from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
 from racktel.engine.delivery.lane import Lane, LanePair, Stored
 from racktel.engine.delivery.shares import SenderShares
@@ -33,8 +34,6 @@ _WATCHED_SHARE = 1 / 20
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
 _BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
-# From this backlog on, each user with no part in it may bring so much more in such a time.
-_BACKLOG_NS, _SPARED_WORK, _SPARING_NS = 5 * 10**9, 60_000, 300 * 10**9
 
 
 class Overtaking:
@@ -44,9 +43,8 @@ class Overtaking:
         self._work: Counter[int] = Counter()
         self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
         self._active_kin: set[int] = set()
-        self._period_ends = self._sparing_ends = 0.0
-        self._spared: Counter[int | None] = Counter()  # work, by user and in all
-        self._last_costly: dict[int, int] = {}  # by user: when its data last went that way
+        self._period_ends = 0.0
+        self._allowances = Allowances()
         self._layouts: WeakSet[Layout] = WeakSet()
 
     @property
@@ -102,34 +100,25 @@ class Overtaking:
             kins = {one.names: (one.user, _kin(chunk)) for one, chunk in reversed(batch.parts)}
             work = self._work_by_sender(batch, slow)
             slow |= self._costly(work, kins, peer, lane)
-            return self._less_spared(slow, work, batch) if slow else slow
+            return self._less_allowed(slow, work, batch) if slow else slow
         return slow
 
-    def _less_spared(self, slow: set[Names], work: Counter[Names], batch: Batch) -> set[Names]:
-        """Behind other users' long backlog, a large job would stay in the costly line for good."""
-        claim, now = current_claim(), time.time_ns()
-        oldest = min(_oldest_ns(pair.costly, now) for pair in self._pairs)
-        if now > self._sparing_ends:
-            self._spared, self._sparing_ends = Counter(), now + _SPARING_NS
-            self._last_costly = {user: at for user, at in self._last_costly.items() if at >= oldest}
+    def _less_allowed(self, slow: set[Names], work: Counter[Names], batch: Batch) -> set[Names]:
+        """Those whose earlier data waits have no `work`, and must follow it."""
+        claim, oldest = current_claim(), min(_oldest_ns(pair.costly) for pair in self._pairs)
         for names, resource in {r.names: r for r, _ in batch.parts if r.names in slow}.items():
             if (user := claim.user_behind(resource) if claim else resource.user) is None:
                 continue
-            is_bystander = self._last_costly.get(user, 0) + _BACKLOG_NS < oldest < now - _BACKLOG_NS
-            has_room = work[names] <= min(
-                _SPARED_WORK - self._spared[user], 3 * _SPARED_WORK - self._spared[None]
-            )
-            if names in work and is_bystander and has_room:
-                self._spared.update(dict.fromkeys((user, None), work[names]))
+            if names in work and self._allowances.take(user, work[names], oldest):
                 slow.remove(names)
-            elif user in self._last_costly or len(self._last_costly) < _MOST_NAMES:
-                self._last_costly[user] = now
+            else:
+                self._allowances.note_costly(user)
         return slow
 
     def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
         work: Counter[Names] = Counter()
         for resource, chunk in batch.parts:
-            if (names := resource.names) in left_out or work[names] > _SPARED_WORK:
+            if (names := resource.names) in left_out or work[names] > MOST_WORK:
                 continue
             items = _samples(chunk)
             if batch.signal is not Signal.METRICS or self._has_recurred(chunk):
@@ -199,8 +188,8 @@ def _kin(chunk: Chunk) -> str:
 
 
 def _lags(lane: Lane) -> bool:
-    return bool(lane.window) and time.time_ns() - next(iter(lane.window)).time_ns > _LAG_NS
+    return bool(lane.window) and time.time_ns() - _oldest_ns(lane) > _LAG_NS
 
 
-def _oldest_ns(lane: Lane, now: int) -> int:
-    return next(iter(lane.window)).time_ns if lane.window else now
+def _oldest_ns(lane: Lane) -> int:
+    return next(iter(lane.window)).time_ns if lane.window else time.time_ns()
