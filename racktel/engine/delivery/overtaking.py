@@ -5,6 +5,7 @@ once the ordinary lanes have delivered all that came before it. They never wait 
 """
 
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -188,8 +189,8 @@ def _kin(chunk: Chunk) -> str:
 
 
 def _lags(lane: Lane) -> bool:
-    return bool(lane.window) and time.time_ns() - _oldest_ns(lane) > _LAG_NS
+    return time.time_ns() - _oldest_ns(lane) > _LAG_NS
 
 
 def _oldest_ns(lane: Lane) -> int:
-    return next(iter(lane.window)).time_ns if lane.window else time.time_ns()
+    return next(iter(lane.window)).time_ns if lane.window else sys.maxsize
