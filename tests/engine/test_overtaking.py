@@ -325,10 +325,14 @@ async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monk
 
 
 @pytest.mark.parametrize("any_size_seconds", [0, 5])
-def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(any_size_seconds):
+def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(
+    any_size_seconds, monkeypatch
+):
     """The destination gets through 100 kB of costly data a second."""
     turns, entry = lines.CostlyTurns(), Entry(tick("greedy", 0, MANY), None)
-    assert turns.most_bytes > 2**40
+    assert turns.most_bytes <= 2**18  # at a start, ordinary data is about to come
+    monkeypatch.setattr(lines, "_START_SECONDS", 0)
+    assert lines.CostlyTurns().most_bytes > 2**40
     for _ in range(10):
         turns.note_taken([], False, any_size_seconds)
         sent = [entry] * int(turns.most_bytes // entry.batch.size)

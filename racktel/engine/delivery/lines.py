@@ -19,6 +19,7 @@ _BYTES_PER_ITEM = 100  # one point or record can be the largest by far
 # Under a rate limit only retries are taken, so now and then one must leave nobody out.
 _MOST_PASSINGS = 2
 _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
+_START_SECONDS = 15
 
 
 class SendingLine:
@@ -79,16 +80,18 @@ class CostlyTurns:
 
     def __init__(self) -> None:
         self._bytes: float = _FIRST_TURN_BYTES
-        self._ordinary_seconds, self._ordinary_at = 0.0, -math.inf
+        # After a restart a backlog is ready at once, and ordinary data is about to come.
+        self._ordinary_seconds, self._company_until = 0.0, time.monotonic() + _START_SECONDS
 
     @property
     def most_bytes(self) -> float:
         """No limit while no ordinary data flows."""
-        return self._bytes if time.monotonic() < self._ordinary_at + _COMPANY_SECONDS else math.inf
+        return self._bytes if time.monotonic() < self._company_until else math.inf
 
     def note_taken(self, sent: list[Entry], is_costly: bool, seconds: float) -> None:
         if not is_costly:  # the measure of a destination that is slow whatever the size
-            self._ordinary_seconds, self._ordinary_at = seconds, time.monotonic()
+            self._ordinary_seconds = seconds
+            self._company_until = time.monotonic() + _COMPANY_SECONDS
             return
         size = sum(entry.batch.size for entry in sent)
         turns = (seconds - self._ordinary_seconds) / _TURN_SECONDS
