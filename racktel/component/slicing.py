@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from racktel.component import Component, Processor
 from racktel.component.budget import BUDGET, COPIES, Claim
 from racktel.component.growth import NOBODY
+from racktel.component.known_names import FirstHeard
 from racktel.component.senders import sender_of
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.decoding import learning_cost
@@ -32,6 +33,10 @@ _BYTES_PER_CUT_SERIES = 40
 _BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 _BYTES_PER_RECORD = 100  # what processors may add to it
 _RESOURCE_BYTES_PER_UNIT = 32
+_LEAST_REMEMBERED_WORK = 50  # less is let in anyway
+
+# Series that have come again. When the caches forget their layout, they must not count as new.
+_steady = FirstHeard()
 
 
 class Needs(NamedTuple):
@@ -142,18 +147,23 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             new_layouts.add(id(workload))
         work = SCOPE_WORK + (workload.kept if needs.exports_series else workload.kept_as_points)
         cost = work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
-        if hash(resource) not in workload.resources:
+        if (came_again := workload.resources.get(key := hash(resource))) is None:
             new.append((workload, resource))
-            growth[sender := sender_of(resource, batch.origin)] += cost
-            if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
-                claim.sender, claim.owner = sender, claim.owner_of(resource)
+            if hash((key, workload.fingerprint)) not in _steady:
+                growth[sender := sender_of(resource, batch.origin)] += cost
+                if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
+                    claim.sender, claim.owner = sender, claim.owner_of(resource)
+        elif not came_again:
+            workload.resources[key] = True
+            if workload.work >= _LEAST_REMEMBERED_WORK:
+                _steady.note(hash((key, workload.fingerprint)), 0)
         if (uncharged := uncharged + cost) > 2**20:  # so that a refusal comes before all is learnt
-            claim.charge(uncharged, bool(new))
+            claim.charge(uncharged, bool(growth))
             uncharged = 0
         cuts: list[tuple[Chunk, int]] = cut_frame(whole, workload)
         weighed += [((resource, cut), own) for cut, own in cuts]
         yield
-    claim.charge(uncharged, bool(new))
+    claim.charge(uncharged, bool(growth))
     batches = _grouped(batch, weighed)
     return Slices(batches, growth.total() // len(batches), tuple(new), tuple(growth.items()))
 

@@ -47,7 +47,9 @@ class Workload:
     kept: int = 0  # the part of `work` whose memory outlasts its step
     kept_as_points: int = 0  # the same if no exporter takes its distributions apart
     cuts: list[tuple[Selection, int]] = field(default_factory=list)
-    resources: set[int] = field(default_factory=set)  # hashes of those that it has passed with
+    # By the hashes of those that it has passed with: whether it has come again.
+    resources: dict[int, bool] = field(default_factory=dict)
+    fingerprint: int = 0  # of its series' names, and so the same when the layout is learnt again
 
     @property
     def is_new(self) -> bool:
@@ -57,7 +59,7 @@ class Workload:
     def note_passed(self, resource: Resource) -> None:
         if len(self.resources) >= _MOST_RESOURCES:
             self.resources.clear()
-        self.resources.add(hash(resource))
+        self.resources.setdefault(hash(resource), False)
 
 
 class Grain(NamedTuple):
@@ -80,9 +82,11 @@ def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
     step = _OWN_STEP_WORK if layout.scope.is_own else STEP_WORK
     scope_text, series = len(str(tuple(layout.scope))), layout.series
     spans, first, since_cut, total, as_points = [], 0, 0.0, 0.0, 0.0
+    fingerprint = hash(layout.scope.name)
     for index, one in enumerate(series):
-        metric = one.metric
-        text = scope_text + len(metric.name) + len(str(one.attributes))
+        metric, labels = one.metric, str(one.attributes)
+        fingerprint = hash((fingerprint, metric.name, labels))
+        text = scope_text + len(metric.name) + len(labels)
         work = point = 0.5 + text / _TEXT_PER_UNIT
         if metric.kind is Kind.EXPONENTIAL_HISTOGRAM and not grain.folds:
             work *= _NATIVE_WORK
@@ -103,7 +107,9 @@ def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
             paused_at = total
             yield
         since_cut, total, as_points = since_cut + work, total + work, as_points + point
-    workload = Workload(round(total), round(total - passing), round(as_points))
+    workload = Workload(
+        round(total), round(total - passing), round(as_points), fingerprint=fingerprint
+    )
     for start, end, work in [*spans, (first, len(series), since_cut)] if spans else ():
         workload.cuts.append((Selection(layout, range(start, end)), round(work)))
         yield

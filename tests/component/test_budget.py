@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import load
+from racktel.caching import shrink_caches
 from racktel.component import headroom as measuring
 from racktel.component.budget import BUDGET, Claim, Pool
 from racktel.component.growth import Owner
@@ -21,6 +22,7 @@ from racktel.model.resource import Resource
 from racktel.model.signal import Signal
 from racktel.system.turns import finish, take_turn
 from tests.component.test_passing_names import job_begins, labels  # noqa: F401
+from tests.neighbours import requests as otlp
 
 
 def fill(pool, peer, size):
@@ -382,3 +384,21 @@ def test_one_greedy_sender_does_not_use_up_the_share_of_its_owners_others(memory
             send_as("greedy")
     for _ in range(5):
         send_as("backup")
+
+
+def test_steady_series_do_not_count_as_new_once_the_caches_have_forgotten_them(memory):
+    def report(prefix):
+        batch = Batch.decode(Signal.METRICS, otlp.many_series("n1", 1200, prefix))
+        with Claim("127.0.0.1") as claim:
+            finish(slicing(batch, Needs(True, True, False), claim)).mark_compiled()
+
+    for _ in range(4):
+        report("steady.")
+    shrink_caches(0)
+    gc.collect()
+    memory[0] = 400 * MIB
+    BUDGET.headroom._growth.by_owner["n1"] = 200 * MIB
+    BUDGET.headroom._growth.by_sender["n1"] = 10 * MIB
+    with pytest.raises(Misfit, match="series of n1"):
+        report("fresh.")
+    report("steady.")
