@@ -104,8 +104,6 @@ class Labeller:
     def translate(self, resource: Resource) -> ResourceLabels:
         """As `of_resource`, for a caller that keeps a cache of its own."""
         given = {key: value for key, value in resource.attributes.items() if key != _NEIGHBOURS}
-        if given.get(keys.JOB_ORIGIN) == keys.BY_HOST:  # only for telling senders apart
-            del given[keys.JOB_ORIGIN]
         text = {key: as_text(given.get(key)) for key in (*_SERVICE_KEYS, *IDENTITY_LABELS)}
         labels = self.of_attributes(given.items()) if self._copy_all else {}
         labels |= {label: text[key] for key, label in IDENTITY_LABELS.items() if text[key]}

@@ -24,15 +24,13 @@ INSTANCE = "service.instance.id"
 DAOS_RANK = "daos.rank"
 DAOS_JOB = "daos.job.id"
 SIMULATED = "racktel.simulated"
-# The `job.id` is only that of the job which had the host to itself; the data may be anybody's.
-JOB_ORIGIN, BY_HOST = "job.origin", "host"
 
 _NAME_KEYS = HOST, JOB, SERVICE, INSTANCE
 _MAX_SEARCHED = 256
-_JOB_IS_THE_HOSTS = encode_attributes(1, ((JOB_ORIGIN, BY_HOST),))
 # OTLP has no such fields, so other receivers pass over them. Some make labels of attributes.
 _USER_KEY = b"\x8d\xd3\x0e"  # of field 30,001, a fixed32
 _STANDS_APART = b"\x90\xd3\x0e\x01"  # field 30,002, set to true
+_JOB_IS_THE_HOSTS = b"\x98\xd3\x0e\x01"  # likewise, 30,003
 
 
 def local_host_name() -> str:
@@ -104,6 +102,10 @@ class Resource:
     def standing_apart(self) -> "Resource":
         """As a sender of its own, which does not answer for its service's other instances."""
         return Resource.parse(self.encoded + _STANDS_APART, self.schema_url)
+
+    def with_job_of_host(self) -> "Resource":
+        """Its `job.id` is only that of the job which had the host; the data may be anybody's."""
+        return Resource.parse(_JOB_IS_THE_HOSTS + self.encoded, self.schema_url)
 
     def with_attributes(self, attributes: Mapping[str, Value]) -> "Resource":
         """This resource with `attributes` in place of its own, and its other fields kept."""

@@ -31,13 +31,11 @@ from racktel.jobs.identity import DFUSE, SHARED, Origin, origin_of, same_host, s
 from racktel.jobs.node import presence
 from racktel.model.batch import Chunk, Part
 from racktel.model.resource import (
-    BY_HOST,
     CLUSTER,
     DAOS_JOB,
     HOST,
     INSTANCE,
     JOB,
-    JOB_ORIGIN,
     PID,
     SERVICE,
     local_host_name,
@@ -84,6 +82,7 @@ class _Subject:
     is_local: bool
     takes_label: bool
     is_nodes_own: bool  # read by a collector on that host
+    user: int | None = None
     jobs: frozenset[str] = _NO_JOBS
     labelled: Resource | None = None
     time_ns: int = 0
@@ -153,8 +152,12 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
         ends: list[Part] = []
         parts: list[Part] = []
         renamed: set[Resource] = set()
+        user = claim.user if self._local and (claim := current_claim()) else None
         for resource, chunk in batch.parts:
             subject = self._subject(resource)
+            if user is not None and user != subject.user:  # two can run the same program
+                subject.user, subject.resource = user, resource.sent_by(user)
+                subject.labelled = subject.labelled and _labelled(subject.resource, subject.jobs)
             if subject.is_nodes_own:
                 self._nodes.note(hash(subject.short_host), 0)
             if not subject.takes_label:
@@ -183,9 +186,7 @@ class JobLabelsProcessor(Processor[JobLabelsSettings]):
             takes_label = bool(host) and not from_itself and JOB not in attributes
         takes_label &= SHARED not in attributes
         cluster, is_own = str(attributes.get(CLUSTER, "")), identity.is_nodes_own(attributes)
-        user = claim.user if self._local and (claim := current_claim()) else None
-        signed = resource if user is None else resource.sent_by(user)
-        subject = _Subject(signed, host, short_host(host), cluster, is_local, takes_label, is_own)
+        subject = _Subject(resource, host, short_host(host), cluster, is_local, takes_label, is_own)
         return self._subjects.put(resource, subject, 400 + 2 * len(resource.fields))
 
     def _label(self, subject: _Subject, chunk: Chunk) -> tuple[Resource, list[Part]]:
@@ -280,7 +281,8 @@ def _labelled(resource: Resource, jobs: frozenset[str]) -> Resource:
         [attributes[JOB]] = jobs
         attributes.pop(identity.ORIGIN, None)
         if SERVICE in attributes and JOB not in resource.attributes:
-            attributes[JOB_ORIGIN] = BY_HOST  # so that the job does not answer for its faults
+            # So that the job does not answer for its faults.
+            return resource.with_attributes(attributes).with_job_of_host()
     elif jobs and (PID not in attributes or attributes.get(JOB) == DFUSE):
         attributes[SHARED] = True
         attributes[identity.SHARING] = ",".join(sorted(jobs))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -219,3 +220,14 @@ async def test_new_names_make_the_caches_forget_what_served_once(memory):
         memory.note_new_series(f"bad{number}", MIB // 64)
         await asyncio.sleep(0.001)
     assert len(cache) < 600 and cache.get(999) and cache.get(0) is None
+
+
+def test_each_user_of_one_resource_is_passed_on_and_no_attribute_is_added(labels, monkeypatch):
+    monkeypatch.setattr(labels, "_local", SimpleNamespace(local_jobs=frozenset({"7"})))
+    batch = metrics(gauge("g", point(1)), resource={"service.name": "app"})
+    for user in 2001, 2002, 2001:
+        with Claim("127.0.0.1") as claim:
+            claim.user = user
+            [(resource, _)] = labels.process(batch).parts
+        assert resource.user == user and resource.author == ("", "app")
+        assert resource.attributes == {"service.name": "app", "job.id": "7"}

@@ -85,6 +85,9 @@ def test_the_cluster_tier_tells_a_nodes_users_apart_and_makes_no_label_of_it(pro
     assert send("warm") == "ok"
     with as_other_user():
         assert send("honest") == "ok"
+        for number in range(10):  # names that the other user will have too
+            body = otlp.many_series("n1", 1, "own.", service_name=f"bad{number}")
+            assert node.post("/v1/metrics", body) == "ok"
     for number in range(1000):
         send(f"bad{number}")
         if len(exporter()["losses"]) >= 10:
