@@ -190,7 +190,7 @@ class Headroom:
         self, sender: str, cost: int, in_flight: int, is_new: bool, retried_as: str
     ) -> Exception:
         refusal = self._shortage()
-        if self._fits("", cost, in_flight, is_new):
+        if not self._is_bystander(sender) and self._fits("", cost, in_flight, is_new):
             refusal = self._over_share(sender, self._growth.by_sender[sender])
         is_its_own = (
             cost > self._small or isinstance(refusal, OverShare) or self._has_grown_most(sender)
@@ -205,6 +205,9 @@ class Headroom:
         misfit = refusal if isinstance(refusal, Misfit) else Misfit(str(refusal), 1)
         misfit.will_last = bool(self._growth.by_sender)
         return misfit
+
+    def _is_bystander(self, sender: str) -> bool:
+        return self._growth.by_sender[sender] < _BYSTANDER_SHARE * (self.used - self.idle)
 
     def _has_grown_most(self, sender: str) -> bool:
         return 2 * self._growth.by_sender[sender] > self.used - self.idle
@@ -287,10 +290,8 @@ class Headroom:
         }
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
-        grown = self._growth.by_sender.get(sender, 0)
-        held = grown + cost
-        is_bystander = grown < _BYSTANDER_SHARE * (self.used - self.idle)
-        if (cost if is_bystander else held) <= self._small:
+        held = self._growth.by_sender.get(sender, 0) + cost
+        if held <= self._small or (cost <= self._small and self._is_bystander(sender)):
             if self.used + cost <= self._ceiling(_FOR_NEWCOMERS):  # the usual case, kept cheap
                 return True
             return self.used + cost <= self._ceiling(self._share_for(sender, cost, is_new))

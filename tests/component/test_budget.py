@@ -402,3 +402,11 @@ def test_steady_series_do_not_count_as_new_once_the_caches_have_forgotten_them(m
     with pytest.raises(Misfit, match="series of n1"):
         report("fresh.")
     report("steady.")
+
+
+def test_a_sender_that_took_little_is_not_named_when_its_large_request_just_misses(memory):
+    memory[0] = 340 * MIB
+    send("steady", 4, memory)
+    send("newcomer", 29.5)
+    with pytest.raises(Misfit, match="memory is short"):
+        send("steady", 29.5)

@@ -56,6 +56,7 @@ class _Table:
     def __init__(self, labels: Labels, author: Author, with_exemplars: bool) -> None:
         self.labels = labels
         self.author = author
+        self.user: int | None = None  # who brought most of its series
         self.deltas = SeenDeltas()
         # Of the last data that was not the newest: its time, when it came, and the newest time.
         self._behind = 0, 0.0, 0
@@ -219,8 +220,9 @@ class SeriesStore:
             table = self._tables.get(labels)
             if table is None:
                 table = _Table(labels, arrival.author, self._with_exemplars)
-                source = NameSource(arrival.author, arrival.user, kin_of(layout))
-                self._passing.add(table, hash(labels), source, arrival.origin, arrival.now)
+                self._hold_against(arrival, table, layout)
+            elif arrival.user != table.user and len(lines.ids) > 2 * len(table):
+                self._hold_against(arrival, table, layout)  # two users can claim the same name
             self._passing.hear(table, arrival.now)
             rows = table.rows.get(lines)
             usable: Any = slice(None)
@@ -239,6 +241,14 @@ class SeriesStore:
             for found in exemplars:
                 table.note_exemplars(rows, found.among(lines.chosen))
         return lost
+
+    def _hold_against(self, arrival: _Arrival, table: _Table, layout: Layout) -> None:
+        source, table.user = NameSource(table.author, arrival.user, kin_of(layout)), arrival.user
+        self._passing.remove(table)
+        self._passing.add(table, hash(table.labels), source, arrival.origin, arrival.now)
+        if rows := len(table):
+            size = _BYTES_PER_TABLE + _BYTES_PER_ROW * rows + table.text_size(table.columns["head"])
+            self._passing.grow(table, rows, size)
 
     def _write(
         self,
