@@ -131,7 +131,7 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
 
             learning = learning_cost(chunk.size, chunk.items)
             claim.expect_growth(
-                learning, sender_of(resource, batch.origin), claim.owner_of(resource)
+                learning, sender_of(resource, batch.origin), claim.owner_behind(resource)
             )
             whole = yield from (chunk.framing() if needs.rests_in_layouts else steadying(chunk))
             frame = steady_frame(whole)
@@ -152,7 +152,7 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             if hash((key, workload.fingerprint)) not in _steady:
                 growth[sender := sender_of(resource, batch.origin)] += cost
                 if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
-                    claim.sender, claim.owner = sender, claim.owner_of(resource)
+                    claim.sender, claim.owner = sender, claim.owner_behind(resource)
         elif not came_again:
             workload.resources[key] = True
             if workload.work >= _LEAST_REMEMBERED_WORK:

@@ -350,7 +350,7 @@ def test_many_steady_senders_of_one_owner_leave_room_for_others(memory, known_by
         resource = Resource.of(names[known_by])
         with Claim("127.0.0.1") as claim:
             claim.sender = "/".join(resource.author)
-            claim.owner = claim.owner_of(
+            claim.owner = claim.owner_behind(
                 resource.sent_by(owner) if known_by == "user" else resource
             )
             claim.charge(int(mib * MIB), True)

@@ -15,20 +15,19 @@ _MOST_USERS = 100_000
 class Allowances:
     def __init__(self) -> None:
         self._used: Counter[int] = Counter()
-        self._used_in_all = self._period_ends = 0
+        self._period_ends = 0
         self._last_costly: dict[int, int] = {}  # when each user's data last went the costly way
 
     def take(self, user: int, work: int, oldest_ns: int) -> bool:
         """`oldest_ns` is when the first in the costly line came."""
         if (now := time.time_ns()) > self._period_ends:
-            self._used, self._used_in_all, self._period_ends = Counter(), 0, now + _PERIOD_NS
+            self._used, self._period_ends = Counter(), now + _PERIOD_NS
             self._last_costly = {u: at for u, at in self._last_costly.items() if at >= oldest_ns}
         if not self._last_costly.get(user, 0) + _BACKLOG_NS < oldest_ns < now - _BACKLOG_NS:
             return False
-        if work > min(MOST_WORK - self._used[user], _USERS_IN_ALL * MOST_WORK - self._used_in_all):
+        if work > min(MOST_WORK - self._used[user], _USERS_IN_ALL * MOST_WORK - self._used.total()):
             return False
         self._used[user] += work
-        self._used_in_all += work
         return True
 
     def note_costly(self, user: int) -> None:
