@@ -166,7 +166,7 @@ def show(
                 break
             line = f"{found.name}  {_when(payload.time_ns)}  {kind}  {payload.items:,} items"
             if form == "text":
-                why = "" if kind.endswith("costly") else payload.note.decode(errors="replace")
+                why = "" if "costly" in kind else payload.note.decode(errors="replace")
                 click.echo(_printable(f"{line}  {why if payload.intact else 'DAMAGED'}".rstrip()))
                 continue
             try:

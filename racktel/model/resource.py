@@ -1,5 +1,6 @@
 """Who the data is about: a host, a job, a process."""
 
+import hashlib
 import os
 import socket
 from collections.abc import Mapping
@@ -88,6 +89,13 @@ class Resource:
     @cached_property
     def author(self) -> tuple[str, str]:
         return author_of(self.names)
+
+    @cached_property
+    def order_key(self) -> int:
+        """Equal for resources that could share a series, also after a restart. It has 64 bits."""
+        host, job, service, instance = self.names
+        names = f"{host}\0{service}\0{instance or job}".encode()
+        return int.from_bytes(hashlib.blake2b(names, digest_size=8).digest())
 
     @property
     def user(self) -> int | None:

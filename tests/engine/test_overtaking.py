@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 
 from racktel.api import frame_of
-from racktel.engine.delivery import allowances, costly_senders, lane, lines, overtaking
+from racktel.engine.delivery import costly_senders, lane, lines, overtaking
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
@@ -239,10 +239,8 @@ async def test_without_its_list_of_costly_senders_a_queue_keeps_their_order(tmp_
         assert to.got["greedy", 119] == [*range(2, 13)]
 
 
-async def test_known_and_new_senders_pass_one_that_invents_more_names_than_are_listed(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(costly_senders, "_MOST_LISTED", 3)
+async def test_known_and_new_senders_pass_one_that_invents_many_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(costly_senders, "_MOST_RECENT", 3)
     async with sending(Short, folder=tmp_path) as (router, to):
         await flood_and_neighbour(router, to)
         for number in range(10):
@@ -254,19 +252,6 @@ async def test_known_and_new_senders_pass_one_that_invents_more_names_than_are_l
         to.refuses = False
         await until(lambda: not to.sender.queue)
         assert to.got["invented-9", 0] == [0, 1]
-
-
-def test_of_many_unlisted_names_all_wait_until_their_data_is_gone_and_few_others_do():
-    def names(kind, count):
-        return [("n1", "", f"{kind}{number}", "") for number in range(count)]
-
-    senders, flood = costly_senders.CostlySenders(b"", 0), names("invented", 160_000)
-    for end in range(1, 17):
-        senders.add(flood[(end - 1) * 10_000 : end * 10_000], 0, end, set)
-    assert [*senders.waiting(flood[::7], 0)] == flood[::7]
-    assert len([*senders.waiting(names("good", 10_000), 0)]) < 10
-    assert [*senders.waiting(flood[150_000:], 15)] == flood[150_000:]
-    assert not [*senders.waiting(flood[::7], 16)]
 
 
 async def test_a_new_sender_is_not_costly_for_a_new_flooder_at_its_address(tmp_path, monkeypatch):
@@ -284,11 +269,11 @@ async def test_a_new_job_passes_invented_names_at_its_address(tmp_path, monkeypa
 
     monkeypatch.setattr(overtaking, "_PERIOD_SECONDS", 3600)
     async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
         await router.deliver(tick("greedy", 0, MANY), 60)
         await router.deliver(Batch.join([decoded(f"invented-{n}", "a") for n in range(9)]), 60)
         await router.deliver(decoded("good", "b"), 60)
-        await until(lambda: to.got["good", 0] == [0])
-        assert not to.got["invented-8", 0]
+        assert to.sender.queue._acknowledged.ordinary.items == 40
 
 
 async def test_a_flood_of_modest_requests_is_costly_before_the_line_lags(tmp_path, monkeypatch):
@@ -299,7 +284,7 @@ async def test_a_flood_of_modest_requests_is_costly_before_the_line_lags(tmp_pat
         for n in range(9):
             batch = tick(f"invented-{n}", 0, range(20 * n, 20 * n + 20))
             await router.deliver(batch.with_parts((r, frame_of(c)) for r, c in batch.parts), 60)
-        assert to.sender.queue.has_costly
+        assert to.sender.queue.costly_lines
 
 
 async def test_one_scraped_target_is_not_costly_for_another_of_its_job(tmp_path, monkeypatch):
@@ -312,7 +297,7 @@ async def test_one_scraped_target_is_not_costly_for_another_of_its_job(tmp_path,
         to.failure_rate = 1
         await router.offer_foreign(page("bad", MANY), "bad:9100")
         await router.offer_foreign(page("good", [0]), "good:9100")
-        assert to.sender.queue._polled.costly.items == len(MANY)
+        assert to.sender.queue._polled.by_line[1].items == len(MANY)
 
 
 async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monkeypatch):
@@ -321,7 +306,7 @@ async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monk
         to.failure_rate = 1
         for number in range(9):
             await router.deliver(tick(f"invented-{number}", 0, range(20)), 60)
-        assert to.sender.queue.has_costly
+        assert to.sender.queue.costly_lines
 
 
 @pytest.mark.parametrize("any_size_seconds", [0, 5])
@@ -330,14 +315,14 @@ def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(
 ):
     """The destination gets through 100 kB of costly data a second."""
     turns, entry = lines.CostlyTurns(), Entry(tick("greedy", 0, MANY), None)
-    assert turns.most_bytes <= 2**18  # at a start, ordinary data is about to come
+    assert turns.most_bytes(1, True) <= 2**18  # at a start, ordinary data is about to come
     monkeypatch.setattr(lines, "_START_SECONDS", 0)
-    assert lines.CostlyTurns().most_bytes > 2**40
+    assert lines.CostlyTurns().most_bytes(1, True) > 2**40
     for _ in range(10):
-        turns.note_taken([], False, any_size_seconds)
-        sent = [entry] * int(turns.most_bytes // entry.batch.size)
-        turns.note_taken(sent, True, any_size_seconds + len(sent) * entry.batch.size / 100_000)
-    assert 50_000 < turns.most_bytes < 125_000
+        turns.note_taken([], 0, any_size_seconds)
+        sent = [entry] * int(turns.most_bytes(1, True) // entry.batch.size)
+        turns.note_taken(sent, 1, any_size_seconds + len(sent) * entry.batch.size / 100_000)
+    assert 50_000 < turns.most_bytes(1, True) < 125_000
 
 
 @pytest.mark.parametrize(
@@ -380,7 +365,7 @@ async def test_nothing_passes_a_reading_that_a_full_disk_left_in_memory(tmp_path
 @pytest.mark.parametrize("seed", range(8))
 async def test_in_any_mix_each_series_arrives_once_and_in_order(tmp_path, seed, monkeypatch):
     rng, sent = random.Random(seed), defaultdict(list)
-    monkeypatch.setattr(costly_senders, "_MOST_LISTED", rng.choice([1, 100]))
+    monkeypatch.setattr(costly_senders, "_MOST_RECENT", rng.choice([1, 100]))
     queue = {"num_consumers": rng.choice([1, 2, 5]), "batch": {"max_size": 400}}
     async with sending(folder=tmp_path, **queue) as (router, to):
         to.failure_rate = 0.15
@@ -401,27 +386,3 @@ async def test_in_any_mix_each_series_arrives_once_and_in_order(tmp_path, seed, 
         await until(lambda: not to.sender.queue and not to.sender.queue.bytes)
         assert to.got == sent and not to.sender.queue.items and not to.stats.dropped
         assert to.stats.errors.keys() <= {"send_failed"}
-
-
-async def test_a_large_job_does_not_wait_behind_another_users_backlog(tmp_path, monkeypatch):
-    def of_user(user, host, value):
-        batch = tick(host, value, MANY, scope=f"{host} {value}")
-        return batch.with_parts((whose.sent_by(user), chunk) for whose, chunk in batch.parts)
-
-    monkeypatch.setattr(allowances, "_BACKLOG_NS", 0)
-    monkeypatch.setattr(allowances, "MOST_WORK", 500)
-    async with sending(Short, folder=tmp_path) as (router, to):
-        log = to.sender.queue._acknowledged.costly.log
-
-        async def goes_second(user, host, value):
-            before = log.tail
-            await router.deliver(of_user(user, host, value), 60)
-            return log.tail != before
-
-        assert all([await goes_second(666, "greedy", value) for value in range(10)])
-        assert await goes_second(666, "its-other-name", 0)
-        lines = [await goes_second(7, "large", value) for value in range(10)]
-        assert lines == [False] * 3 + [True] * 7  # each takes 136 of its allowance
-        to.refuses = False
-        await until(lambda: not to.sender.queue)
-        assert to.got["large", 119] == to.got["greedy", 119] == [*range(10)]

@@ -103,7 +103,7 @@ async def test_invented_names_share_one_share(outage, no_waiting, invent):
 
 async def test_a_name_does_not_become_known_by_having_two_scopes(outage):
     await outage[0].deliver(Batch.join([data("n1"), data("n1")]), 60)
-    assert not outage[1].sender.queue._admission.shares.known()
+    assert not outage[1].sender.queue._admission.shares._names.known
 
 
 async def test_a_newcomer_that_keeps_trying_gets_a_share_of_its_own(

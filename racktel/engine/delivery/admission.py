@@ -5,7 +5,7 @@ from operator import gt
 
 from racktel.component.stats import Stats
 from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
-from racktel.engine.delivery.lane import Lane, LanePair, Staged, pack
+from racktel.engine.delivery.lane import Lane, LaneSet, Staged, pack
 from racktel.engine.delivery.queue import Receipt
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.shares import PolledShares, QueueFull, Room, SenderShares
@@ -18,32 +18,32 @@ MAX_STAGED_BYTES = 32 * 2**20  # in memory, of each kind of data, while the disk
 class QueueAdmission:
     """It stages each batch in its owners' names, and does no I/O."""
 
-    def __init__(self, name: str, stats: Stats, pairs: Sequence[LanePair], bound: Mark) -> None:
+    def __init__(self, name: str, stats: Stats, sets: Sequence[LaneSet], bound: Mark) -> None:
         self._name = name
-        self._acknowledged, self._polled = pairs
+        self._acknowledged, self._polled = sets
         self._bound = bound
         self.shares, self._polled_shares = SenderShares(), PolledShares(stats)
         self._full = f"the queue of `{name}` is full"
 
     def check(self, batches: list[Batch]) -> None:
         """Raises QueueFull, or a plain TryAgain if the disk is only slow."""
-        pair = self._acknowledged
-        if pair.ordinary.staged_holdings or pair.staged_memory > MAX_STAGED_BYTES:
+        lanes = self._acknowledged
+        if lanes.ordinary.staged_holdings or lanes.staged_memory > MAX_STAGED_BYTES:
             self._check_staging(batches)
-        if not (held := pair.held).batches:
+        if not (held := lanes.held).batches:
             return  # or a batch above the bound could never pass
         new, taken = _extent(batches), self._taken(held, batches)
-        if holdings := pair.holdings:
+        if holdings := lanes.holdings:
             self.shares.check(batches, self._room(holdings, new, taken), self._full)
         if any(map(gt, taken.plus(new), self._bound)):
             raise QueueFull(self._full, 1)
 
     def _check_staging(self, batches: list[Batch]) -> None:
-        pair, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
-        if (free := MAX_STAGED_BYTES - pair.staged_memory) < 0:
+        lanes, slow = self._acknowledged, f"the disk under the queue of `{self._name}` is too slow"
+        if (free := MAX_STAGED_BYTES - lanes.staged_memory) < 0:
             raise TryAgain(slow, 1)
         try:
-            self.shares.check(batches, Room(pair.ordinary.staged_holdings, 0, free), slow)
+            self.shares.check(batches, Room(lanes.ordinary.staged_holdings, 0, free), slow)
         except QueueFull:
             raise TryAgain(slow, 1) from None  # it passes, so nothing may be dropped for it
 
@@ -65,27 +65,27 @@ class QueueAdmission:
 
     def divide(self, batch: Batch) -> tuple[Batch, Batch]:
         """What there is room for, sender by sender, and the rest."""
-        pair = self._acknowledged
-        room = self._room(pair.holdings, _extent([batch]), self._taken(pair.held, [batch]))
+        lanes = self._acknowledged
+        room = self._room(lanes.holdings, _extent([batch]), self._taken(lanes.held, [batch]))
         kept, lost = self.shares.divide(batch, room)
         if kept.items and not any(
-            map(gt, self._taken(pair.held, [kept]).plus(_extent([kept])), self._bound)
+            map(gt, self._taken(lanes.held, [kept]).plus(_extent([kept])), self._bound)
         ):
             return kept, lost
         return batch.with_parts(()), batch
 
     def stage(self, lane: Lane, batch: Batch, note: str, receipt: Receipt | None) -> None:
         """For a sender's batch that has passed `check`."""
-        pair, payload = self._acknowledged, pack(batch, note)
-        is_crowded = pair.staged_memory > MAX_STAGED_BYTES // 16
-        owners = self.shares.take(batch, is_crowded or not pair.is_nearly_empty(payload))
+        lanes, payload = self._acknowledged, pack(batch, note)
+        is_crowded = lanes.staged_memory > MAX_STAGED_BYTES // 16
+        owners = self.shares.take(batch, is_crowded or not lanes.is_nearly_empty(payload))
         lane.stage(Staged(batch, payload, receipt, owners))
 
     def stage_polled(self, lane: Lane, batch: Batch, note: str) -> None:
         """What is over its source's share is dropped, and counted."""
-        pair, payload = self._polled, pack(batch, note)
-        if (owners := self._polled_shares.owners(batch)) and pair.held.batches:
-            room = self._room(pair.holdings, payload.extent, self._acknowledged.held)
+        lanes, payload = self._polled, pack(batch, note)
+        if (owners := self._polled_shares.owners(batch)) and lanes.held.batches:
+            room = self._room(lanes.holdings, payload.extent, self._acknowledged.held)
             if (kept := self._polled_shares.keep(batch, owners, room)) is not batch:
                 if not kept.items:
                     return

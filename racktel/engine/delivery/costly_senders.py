@@ -1,139 +1,129 @@
-"""Whose data waits in a costly lane, so that their later data follows it there. No I/O."""
+"""Whose data waits in one costly log, so that their later data does not pass it. No I/O."""
 
 import struct
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from typing import TypeAlias
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from racktel.model.resource import author_of
+MOST_NAMES = 2**19  # of all the logs of one queue
+_MOST_RECENT = 2**14
+_FEW = 500  # keys are searched for one by one; for more, one pass over a shelf is quicker
 
-Names: TypeAlias = tuple[str, ...]  # a resource's host, job, service and instance
-
-_VERSION = 1
-_HEADER = struct.Struct("<B?")  # the version, and whether some senders are not listed
+_VERSION = b"\x02"
+_BLOCK = struct.Struct("<QI")  # the end of a shelf's data, or _RECENT; and how many keys follow
+_RECENT, _ANYBODY = 0, 2**32 - 1  # the second is a number of keys
 _CHECKSUM_BYTES = 4
-_MOST_LISTED = 2**15
-MOST_AT_ONCE = 10_000  # senders of one batch; with more it is costly as a whole, and none is listed
-_FORGET_SECONDS = 1  # it takes a pass over the list
-_FILTER_BITS, _KEYS_PER_FILTER = 2**23, 100_000  # with so many, one in 20,000 others matches
 
 
-class _KeyFilter:
-    """A Bloom filter of the keys that have data before `until`."""
+class _Shelf(NamedTuple):
+    """Sorted keys, which take a twelfth of the memory that they would in a dict."""
 
-    def __init__(self) -> None:
-        self.count = self.until = 0
-        self._bits = bytearray(_FILTER_BITS // 8)
+    until: int
+    keys: "array[int]"
 
-    def add(self, key: int, end: int) -> None:
-        self.count, self.until = self.count + 1, end
-        for place in self._places(key):
-            self._bits[place >> 3] |= 1 << (place & 7)
+    def among(self, wanted: set[int]) -> Iterable[int]:
+        if len(wanted) > _FEW:
+            return wanted.intersection(self.keys)
+        keys, last = self.keys, len(self.keys) - 1
+        return (key for key in wanted if keys[bisect_left(keys, key, hi=last)] == key)
 
-    def __contains__(self, key: int) -> bool:
-        return all(self._bits[place >> 3] >> (place & 7) & 1 for place in self._places(key))
 
-    @staticmethod
-    def _places(key: int) -> tuple[int, ...]:
-        mixed = hash(key.to_bytes(4))
-        return mixed % _FILTER_BITS, (mixed >> 20) % _FILTER_BITS, (mixed >> 40) % _FILTER_BITS
+class SendersUpdate(NamedTuple):
+    content: bytes
+    is_whole: bool  # or else it goes at the end of the file
 
 
 class CostlySenders:
-    """Past the list's bound, a filter tells who may wait. Where even that cannot tell, all are
-    taken to wait but those known not to.
-    """
+    """By `Resource.order_key`. Offsets are those of the log."""
 
     def __init__(self, saved: bytes, tail: int) -> None:
-        """Without a sound note of them, anybody may have data before `tail`."""
-        keys, has_unlisted = _decode(saved) or ((), True)
-        self._until = dict.fromkeys(keys, tail)  # where each one's last record ends
-        self._unlisted_until = tail if has_unlisted else 0
-        self._filters: list[_KeyFilter] = []  # of the unlisted; two, so that each can expire
-        self._unfiltered_until = self._unlisted_until
-        self._not_waiting: set[int] = set()  # authors' hashes; it counts while some are unlisted
+        """Without a sound file, anybody may have data before `tail`."""
+        self._recent: dict[int, int] = {}  # where each one's last record ends
+        self._shelves: list[_Shelf] = []
+        self._anybody_until = 0
+        self._unsaved: list[int] | None = None  # None if the file must be written afresh
         self._forget_at = 0.0
-        self.changes = self.saved = 0
+        try:
+            self._restore(saved, tail)
+        except (ValueError, struct.error):
+            self._anybody_until = tail
 
-    def waiting(self, senders: Collection[Names], head: int) -> Iterator[Names]:
-        has_unlisted = self._unlisted_until > head
-        for names in senders:
-            if self._until.get(key := _order_key(names), 0) > head or (
-                has_unlisted
-                and hash(author_of(names)) not in self._not_waiting
-                and self._may_be_unlisted(key, head)
-            ):
-                yield names
+    def _restore(self, saved: bytes, tail: int) -> None:
+        for until, keys in _blocks(saved):
+            if keys is None:
+                self._anybody_until = min(until, tail)
+            elif until == _RECENT:
+                self._recent |= dict.fromkeys(keys, tail)
+            else:
+                self._shelves.append(_Shelf(min(until, tail), keys))
 
-    def _may_be_unlisted(self, key: int, head: int) -> bool:
-        filters = (one for one in self._filters if one.until > head)
-        return self._unfiltered_until > head or any(key in one for one in filters)
+    def waiting(self, keys: set[int], head: int) -> set[int]:
+        if self._anybody_until > head:
+            return keys
+        found = {key for key in keys if self._recent.get(key, 0) > head}
+        for shelf in self._shelves if len(found) < len(keys) else ():
+            if shelf.until > head:
+                found.update(shelf.among(keys))
+        return found
 
-    def add(
-        self, senders: Collection[Names], head: int, end: int, known: Callable[[], set[int]]
-    ) -> None:
-        unlisted = senders
-        if len(senders) <= MOST_AT_ONCE:
-            unlisted = [one for one in senders if not self._list(_order_key(one), end)]
-        else:
-            self._unfiltered_until = end
-        if unlisted:
-            if self._unlisted_until <= head:
-                self._not_waiting = known()
-                self.changes += 1
-            self._unlisted_until = end
-            self._not_waiting.difference_update(hash(author_of(one)) for one in unlisted)
-
-    def _list(self, key: int, end: int) -> bool:
-        """Returns False if it is put in a filter instead."""
-        if key not in self._until:
-            if len(self._until) >= _MOST_LISTED:
-                filters = self._filters
-                if not filters or (len(filters) == 1 and filters[0].count >= _KEYS_PER_FILTER):
-                    filters.append(_KeyFilter())
-                filters[-1].add(key, end)
-                return False
-            self.changes += 1
-        self._until[key] = end
-        return True
+    def add(self, keys: set[int], end: int, most: int) -> None:
+        """Past `most` names, those that have been silent longest lose their order."""
+        if self._unsaved is not None:
+            self._unsaved += keys.difference(self._recent)
+        self._recent |= dict.fromkeys(keys, end)
+        if len(self._recent) >= _MOST_RECENT:
+            self._shelves.append(_Shelf(end, array("Q", sorted(self._recent))))
+            self._recent, self._unsaved = {}, None
+        while len(self._shelves) > 1 and sum(len(one.keys) for one in self._shelves) > most:
+            del self._shelves[0]
 
     def forget_before(self, head: int) -> None:
         """Or after a restart, one whose data has long gone would wait behind all that is left."""
         if (now := time.monotonic()) < self._forget_at:
             return
-        self._forget_at, listed = now + _FORGET_SECONDS, len(self._until)
-        self._until = {key: end for key, end in self._until.items() if end > head}
-        self.changes += listed - len(self._until)
-        self._filters = [one for one in self._filters if one.until > head]
-        if 0 < self._unlisted_until <= head:
-            self._unlisted_until, self._not_waiting = 0, set()
-            self.changes += 1
+        self._forget_at = now + 1 + len(self._shelves)  # the whole file is written again
+        recent = {key: end for key, end in self._recent.items() if end > head}
+        shelves = [one for one in self._shelves if one.until > head]
+        if len(recent) < len(self._recent) or len(shelves) < len(self._shelves):
+            self._recent, self._shelves, self._unsaved = recent, shelves, None
 
     def forget_all(self) -> None:
-        self._until, self._filters, self._not_waiting = {}, [], set()
-        self._unlisted_until = self._unfiltered_until = 0
-        self.changes += 1
+        self._recent, self._shelves, self._anybody_until, self._unsaved = {}, [], 0, None
 
-    def encode(self) -> bytes:
-        keys = struct.pack(f"<{len(self._until)}I", *self._until)
-        content = _HEADER.pack(_VERSION, self._unlisted_until > 0) + keys
-        return content + _checksum(content)
+    def take_update(self) -> SendersUpdate | None:
+        """What the file lacks. If that cannot be written, call `note_unsaved`."""
+        unsaved, self._unsaved = self._unsaved, []
+        if unsaved is not None:
+            return SendersUpdate(_block(_RECENT, array("Q", unsaved)), False) if unsaved else None
+        blocks = [_block(self._anybody_until, None), *(_block(*one) for one in self._shelves)]
+        blocks.append(_block(_RECENT, array("Q", self._recent)))
+        return SendersUpdate(b"".join((_VERSION, *blocks)), True)
+
+    def note_unsaved(self) -> None:
+        self._unsaved = None
 
 
-def _decode(saved: bytes) -> tuple[tuple[int, ...], bool] | None:
-    content = saved[:-_CHECKSUM_BYTES]
-    if content[:1] != bytes([_VERSION]) or content + _checksum(content) != saved:
-        return None
-    keys = content[_HEADER.size :]
-    return struct.unpack(f"<{len(keys) // 4}I", keys), _HEADER.unpack_from(content)[1]
+def _block(until: int, keys: "array[int] | None") -> bytes:
+    """Without keys it stands for anybody."""
+    content = _BLOCK.pack(until, _ANYBODY if keys is None else len(keys)) + bytes(keys or b"")
+    return content + _checksum(content)
+
+
+def _blocks(saved: bytes) -> Iterator[tuple[int, "array[int] | None"]]:
+    if not saved.startswith(_VERSION) or saved == _VERSION:
+        raise ValueError
+    at = len(_VERSION)
+    while at < len(saved):
+        until, count = _BLOCK.unpack_from(saved, at)
+        end = at + _BLOCK.size + (0 if count == _ANYBODY else 8 * count)
+        if _checksum(saved[at:end]) != saved[end : end + _CHECKSUM_BYTES]:
+            raise ValueError
+        yield until, None if count == _ANYBODY else array("Q", saved[at + _BLOCK.size : end])
+        at = end + _CHECKSUM_BYTES
 
 
 def _checksum(content: bytes) -> bytes:
     return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
-
-
-def _order_key(names: Names) -> int:
-    """Equal for resources that could share a series, also after a restart."""
-    host, job, service, instance = names
-    return zlib.crc32(f"{host}\0{service}\0{instance or job}".encode())

@@ -16,7 +16,7 @@ from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.lane import (
     WINDOW_BYTES,
     Lane,
-    LanePair,
+    LaneSet,
     Staged,
     Stored,
     pack,
@@ -62,16 +62,20 @@ class DiskQueue:
         self._log = exporter.log
         self._signal = signal
         self._storage = storage
-        self._lanes: tuple[Lane, ...] = ()  # empty until it is open
+        self._sets: tuple[LaneSet, ...] = ()  # empty until it is open
         self._closing = False
         self._to_write = asyncio.Event()
         self._arrived = asyncio.Event()
         self._write_timer: asyncio.TimerHandle | None = None
         self._write_due = math.inf
-        self._costly_rest: asyncio.TimerHandle | None = None
+        self.resting: set[int] = set()  # costly lines
         self._disk_retry_at = 0.0
         self.disk_error = ""
         storage.configured.add((exporter.id, signal))
+
+    @property
+    def _lanes(self) -> tuple[Lane, ...]:
+        return self._acknowledged.in_use + self._polled.in_use if self._sets else ()
 
     def __len__(self) -> int:
         return sum(lane.batches for lane in self._lanes)
@@ -80,7 +84,7 @@ class DiskQueue:
         return isinstance(entry, Stored) and entry in self._lane_of(entry).window
 
     def _lane_of(self, entry: Entry) -> Lane:
-        return self._pairs[entry.polled].lanes[entry.is_costly]
+        return self._sets[entry.polled].by_line[entry.line]
 
     @property
     def bytes(self) -> int:
@@ -97,7 +101,7 @@ class DiskQueue:
 
     @property
     def dead_letters(self) -> int:
-        return self._files.dead.waiting.batches if self._lanes else 0
+        return self._files.dead.waiting.batches if self._sets else 0
 
     def open(self) -> None:
         self._storage.claim()
@@ -109,19 +113,18 @@ class DiskQueue:
         for problem in self._files.recover():
             self._log.error("%s", problem)  # each one: the counter's own message is rate-limited
             self._stats.error("queue_damaged", f"the queue in {folder} was damaged")
-        # Each lane's oldest segment, of up to twice the usual size, is partly delivered.
+        # Each log's oldest segment, of up to twice its usual size, is partly delivered.
         self._bound = Mark(
             capacity - 8 * segment_size(capacity),
             settings.sizer == "requests" and settings.queue_size or 2**63,
             settings.sizer == "items" and settings.queue_size or 2**63,
         )
-        self._acknowledged, self._polled = self._pairs = tuple(
-            LanePair(logs, self._signal, self._stats, logs is self._files.polled, self._bound)
+        self._acknowledged, self._polled = self._sets = tuple(
+            LaneSet(logs, self._signal, self._stats, logs is self._files.polled, self._bound)
             for logs in (self._files.acknowledged, self._files.polled)
         )
-        self._lanes = *self._acknowledged.lanes, *self._polled.lanes
-        self._admission = QueueAdmission(self._name, self._stats, self._pairs, self._bound)
-        self._overtaking = Overtaking(self._pairs, self._admission.shares)
+        self._admission = QueueAdmission(self._name, self._stats, self._sets, self._bound)
+        self._overtaking = Overtaking(self._sets, self._admission.shares)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -153,7 +156,7 @@ class DiskQueue:
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def check_room(self, batches: list[Batch]) -> None:
-        if self._closing or not self._lanes:
+        if self._closing or not self._sets:
             raise TryAgain("the collector is starting or shutting down", 1)
         if self.disk_error and time.monotonic() < self._disk_retry_at:
             raise self._disk_refusal()
@@ -179,16 +182,16 @@ class DiskQueue:
         return receipts[0] if len(receipts) == 1 else receipt_after(asyncio.gather(*receipts))
 
     def offer(self, batch: Batch) -> None:
-        if self._closing or not self._lanes:
+        if self._closing or not self._sets:
             self._stats.drop("shutdown", self._signal, batch.items, "the queue is closed")
             return
-        pair = self._polled
-        while pair.staged_memory > MAX_STAGED_BYTES:
-            pair.shed(self.disk_error or "the disk is too slow")
-        for lane, own, note in self._overtaking.sort(pair, batch):
+        lanes = self._polled
+        while lanes.staged_memory > MAX_STAGED_BYTES:
+            lanes.shed(self.disk_error or "the disk is too slow")
+        for lane, own, note in self._overtaking.sort(lanes, batch):
             for one in _decodable(own):
                 self._admission.stage_polled(lane, one, note)
-        if pair.staged_memory >= _GATHER_BYTES:
+        if lanes.staged_memory >= _GATHER_BYTES:
             self._to_write.set()
         else:
             self._write_soon(_GATHER_SECONDS)
@@ -201,7 +204,9 @@ class DiskQueue:
             self._cancel_timer()
             last = self._closing
             for lane in self._lanes:
-                if lane.is_costly and not (lane.staged or lane.log.head < lane.log.tail):
+                if lane.line and not (lane.staged or lane.log.head < lane.log.tail):
+                    if self._sets[lane.polled].retire(lane):
+                        await self._call(lane.log.finish, lane.head)
                     continue
                 try:
                     await self._make_room()
@@ -215,7 +220,7 @@ class DiskQueue:
     async def _write(self, lane: Lane) -> None:
         if not lane.staged and lane.log.head < lane.head:
             await self._call(lane.log.release, lane.head)
-            if lane.is_costly:
+            if lane.line:
                 with contextlib.suppress(OSError):  # a full disk must drain
                     await self._save_senders(lane)
         left = len(lane.staged)  # no more, or a busy lane would starve the others
@@ -228,11 +233,15 @@ class DiskQueue:
             await self._call(lane.log.write_holders, lane.backlog.encode())
 
     async def _save_senders(self, lane: Lane) -> None:
-        senders = self._pairs[lane.polled].senders
-        senders.forget_before(lane.head.offset)
-        if senders.saved != (changes := senders.changes):
-            await self._call(lane.log.write_senders, senders.encode())
-            senders.saved = changes
+        lane.senders.forget_before(lane.head.offset)
+        while update := lane.senders.take_update():
+            try:
+                await self._call(lane.log.write_senders, *update)
+                return
+            except OSError:
+                lane.senders.note_unsaved()
+                if update.is_whole:
+                    raise
 
     async def _check_disk(self) -> None:
         """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
@@ -247,7 +256,7 @@ class DiskQueue:
         payloads = [one.payload for one in group]
         lane.writing(group)
         try:
-            if lane.is_costly:
+            if lane.line:
                 await self._save_senders(lane)
             records = await self._call(lane.log.append_and_release, payloads, lane.head)
         except Exception:
@@ -289,7 +298,7 @@ class DiskQueue:
         """Past the bound the oldest polled data goes. Acknowledged data never does."""
         if not self._polled.held.batches or max(self._excess()) <= 0:
             return
-        lanes = sorted(self._polled.lanes, key=attrgetter("held"), reverse=True)
+        lanes = sorted(self._polled.in_use, key=attrgetter("held"), reverse=True)
         for lane in lanes:
             if lane.head < lane.log.tail and max(excess := self._excess()) > 0:
                 floor = await self._call(lane.log.mark_after, lane.head, excess)
@@ -320,46 +329,46 @@ class DiskQueue:
             for lane in self._lanes:
                 if lane.window or lane.has_unread:
                     lane.sweep()
-                    await self._fill(lane, min(max_bytes, _MAX_READ_AHEAD), max_items)
-            for lane in self._polled.lanes if self.disk_error else ():
+                    wanted = min(max_bytes, _MAX_READ_AHEAD) // lane.sharers or 1
+                    await self._fill(lane, wanted, max_items)
+            for lane in self._polled.in_use if self.disk_error else ():
                 lane.bypass_disk()
             ordinary = _by_age(self._acknowledged.ordinary, self._polled.ordinary)
             if entries := first_request(ordinary, max_bytes, max_items):
                 return _of_one_run(entries)
-            if entries := self.oldest_costly(max_bytes, max_items):
-                return entries
+            for line in self.costly_lines:
+                if entries := self.oldest_costly(line, max_bytes, max_items):
+                    return entries
             await self._arrived.wait()
 
     @property
-    def has_costly(self) -> bool:
-        return self._overtaking.is_on
+    def costly_lines(self) -> set[int]:
+        """Those that have data."""
+        return self._overtaking.lines
 
-    def oldest_costly(self, max_bytes: int, max_items: int) -> list[Entry]:
+    def oldest_costly(self, line: int, max_bytes: int, max_items: int) -> list[Entry]:
         """Those that may go now, if any."""
-        if self._costly_rest:
+        if line in self.resting:
             return []
-        costly = _by_age(self._acknowledged.costly, self._polled.costly)
+        costly = _by_age(self._acknowledged.by_line[line], self._polled.by_line[line])
         due = takewhile(self._overtaking.is_due, costly)
         return _of_one_run(first_request(due, max_bytes, max_items))
 
-    def rest_costly(self, seconds: float) -> None:
-        """None of them is offered for that long."""
+    def rest_costly(self, line: int, seconds: float) -> None:
+        """Nothing of that line is offered for so long."""
 
         def end() -> None:
-            self._costly_rest = None
+            self.resting.discard(line)
             self._arrived.set()
 
-        self._costly_rest = asyncio.get_running_loop().call_later(seconds, end)
-
-    @property
-    def is_costly_resting(self) -> bool:
-        return self._costly_rest is not None
+        self.resting.add(line)
+        asyncio.get_running_loop().call_later(seconds, end)
 
     async def _fill(self, lane: Lane, wanted: int, max_items: int) -> None:
         while lane.has_unread and lane.window_memory < wanted:
             if 0 < max_items <= lane.window_items:
                 return
-            step = min(wanted, WINDOW_BYTES // (8 if lane.is_costly else 2))
+            step = min(wanted, WINDOW_BYTES // (8 if lane.line else 2))
             try:
                 records, reached = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
             except OSError as error:
@@ -395,7 +404,7 @@ class DiskQueue:
 
     async def perform(self, action: str) -> QueueChange:
         """As QueueFiles.perform, while data flows."""
-        if self._closing or not self._lanes:
+        if self._closing or not self._sets:
             raise TryAgain("the collector is starting or shutting down; try again")
         if action != "purge":
             try:

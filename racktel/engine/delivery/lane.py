@@ -20,6 +20,7 @@ from racktel.engine.delivery.holdings import (
     QueueHoldings,
     weigh,
 )
+from racktel.engine.delivery.line_choice import COSTLY_LINES
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
@@ -35,6 +36,7 @@ from racktel.system.turns import Steps
 WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
+_IDLE_SECONDS = 5
 _BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
 
 
@@ -103,9 +105,10 @@ class Lane:
         stats: Stats,
         polled: bool,
         bound: Mark,
+        line: int = 0,
         beside: "Lane | None" = None,
     ) -> None:
-        """With `beside` it is the costly senders' lane, and shares that lane's books."""
+        """A costly lane shares the books of the ordinary one, which is `beside` it."""
         self.log = log
         self._bound = bound
         self._little = Mark(*(most * NEARLY_EMPTY // WHOLE for most in bound))
@@ -115,7 +118,10 @@ class Lane:
         self.backlog.restore(log.read_holders(), log.tail.offset)
         # In bytes of memory.
         self.staged_holdings: QueueHoldings = beside.staged_holdings if beside else QueueHoldings()
-        self.is_costly = beside is not None
+        self.line = line
+        self.senders = CostlySenders(log.read_senders() if line else b"", log.tail.offset)
+        self.sharers = 1  # the costly lanes in use divide one window's memory
+        self.staged_at = 0.0  # of a costly lane, when it last got data
         self._writing: list[Staged] = []
         self.polled = polled
         self.staged: deque[Staged] = deque()
@@ -123,7 +129,9 @@ class Lane:
         self.staged_memory = 0
         self.window: OrderedDict[Stored, None] = OrderedDict()
         self.window_memory = 0
-        self._layouts = HeldLayouts()  # of a costly window; steady senders' are in memory anyway
+        # Of the costly windows; steady senders' are in memory anyway.
+        self._layouts: HeldLayouts = beside._layouts if beside else HeldLayouts()
+        self._admitted_ns = 0  # the time of the last record that entered the window
         self.read = log.head  # all before it has been in the window
         self.opened_at = log.tail.offset
         self.window_items = 0
@@ -151,6 +159,13 @@ class Lane:
     def end(self) -> int:
         """The log's offset once all that is staged is written."""
         return self._tail.offset + self.staged_extent.offset
+
+    @property
+    def oldest_ns(self) -> int:
+        """When its oldest data came, or a little earlier."""
+        if self.window:
+            return next(iter(self.window)).time_ns
+        return self._admitted_ns if self.has_unread else time.time_ns()
 
     def is_nearly_empty(self, more: Payload) -> bool:
         """By the log's own marks, which lag a little and cost far less than `held`."""
@@ -233,12 +248,13 @@ class Lane:
     def _has_room(self) -> bool:
         """A busy tier fills the window in a moment, and what it reads back it decodes again."""
         is_moving = time.monotonic() < self._moving_until
-        return self.window_memory < (_MOVING_WINDOW_BYTES if is_moving else WINDOW_BYTES)
+        most = _MOVING_WINDOW_BYTES if is_moving else WINDOW_BYTES
+        return self.window_memory * self.sharers < most
 
     def bypass_disk(self) -> None:
         """Send what could not be written, if nothing older waits."""
         if not self.window and self.read == self._tail:
-            while self.staged and self.window_memory < WINDOW_BYTES:
+            while self.staged and self.window_memory * self.sharers < WINDOW_BYTES:
                 batch, payload, *_ = self.unstage()
                 self._admit(batch, QueueRecord(self.read, payload), on_disk=False)
 
@@ -263,17 +279,18 @@ class Lane:
         return lost
 
     def _admit(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> None:
-        entry = Stored(batch, None, self.polled, is_costly=self.is_costly, start=record.start)
+        entry = Stored(batch, None, self.polled, line=self.line, start=record.start)
         entry.time_ns, entry.note = record.payload.time_ns, record.payload.note
         entry.on_disk, entry.is_inherited = on_disk, record.start.offset < self.opened_at
-        if self.is_costly and not self._layouts.add_if_room(entry, batch):
+        self._admitted_ns = entry.time_ns
+        if self.line and not self._layouts.add_if_room(entry, batch):
             entry.batch = batch.with_parts((whose, bare(chunk)) for whose, chunk in batch.parts)
         self.window[entry] = None
         self.window_memory += self._memory_of(entry.batch)
         self.window_items += batch.items
 
     def _memory_of(self, batch: Batch) -> int:
-        scopes = len(batch.parts) if self.is_costly else 0
+        scopes = len(batch.parts) if self.line else 0
         return batch.size + ENTRY_OVERHEAD + _BYTES_PER_COSTLY_SCOPE * scopes
 
     def forgetting_layouts(self) -> Steps[None]:
@@ -318,33 +335,67 @@ class Lane:
             self._stats.drop(reason, self._signal, sum(e.unsent_items for e in lost), detail)
 
 
-class LanePair:
-    """Senders' data, or polled data. Costly senders' has its own lane, so the rest can pass it."""
+class LaneSet:
+    """Senders' data, or polled data: a lane for each line, so that one can pass another."""
 
     def __init__(
         self, logs: tuple[SegmentLog, ...], signal: Signal, stats: Stats, polled: bool, bound: Mark
     ) -> None:
-        self.ordinary = Lane(logs[0], signal, stats, polled, bound)
-        self.costly = Lane(logs[1], signal, stats, polled, bound, beside=self.ordinary)
-        self.lanes = self.ordinary, self.costly
-        self.senders = CostlySenders(logs[1].read_senders(), logs[1].tail.offset)
+        first = self.ordinary = Lane(logs[0], signal, stats, polled, bound)
+        others = (Lane(logs[n], signal, stats, polled, bound, n, first) for n in COSTLY_LINES)
+        self.by_line = first, *others
+        self._use([lane for lane in self.by_line[1:] if lane.log.tail.offset])
+
+    def _use(self, costly: list[Lane]) -> None:
+        """Most queues have no costly data, and must not pay for the lanes."""
+        self.costly = tuple(costly)
+        self.in_use = self.ordinary, *costly
+        for lane in costly:
+            lane.sharers = len(costly)
+
+    def open(self, line: int) -> Lane:
+        """Call before anything is staged in a costly lane."""
+        if (lane := self.by_line[line]) not in self.costly:
+            self._use([*self.costly, lane])
+        if not lane.batches:
+            lane.senders.forget_all()
+        lane.staged_at = time.monotonic()
+        return lane
+
+    def retire(self, lane: Lane) -> bool:
+        """If it has been empty for a while. Its log is then to be closed."""
+        if lane.batches or time.monotonic() < lane.staged_at + _IDLE_SECONDS:
+            return False
+        lane.release_holdings()
+        lane.senders.forget_all()
+        self._use([one for one in self.costly if one is not lane])
+        return True
 
     @property
     def held(self) -> Mark:
         held = self.ordinary.held
-        return held.plus(self.costly.held) if self.costly.batches else held
+        for lane in self.costly:
+            held = held.plus(lane.held)
+        return held
 
     @property
     def holdings(self) -> QueueHoldings:
-        self.costly.release_holdings()
+        for lane in self.costly:
+            lane.release_holdings()
         return self.ordinary.release_holdings()
 
     @property
     def staged_memory(self) -> int:
-        return self.ordinary.staged_memory + self.costly.staged_memory
+        memory = self.ordinary.staged_memory
+        for lane in self.costly:
+            memory += lane.staged_memory
+        return memory
 
     def is_nearly_empty(self, more: Payload) -> bool:
-        return self.ordinary.is_nearly_empty(more) and self.costly.is_nearly_empty(more)
+        for lane in self.in_use:
+            if not lane.is_nearly_empty(more):
+                return False
+        return True
 
     def shed(self, why: str) -> None:
-        max(self.lanes, key=attrgetter("staged_memory")).shed(why)
+        max(self.in_use, key=attrgetter("staged_memory")).shed(why)

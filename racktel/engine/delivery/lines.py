@@ -1,8 +1,8 @@
-"""What the answers have taught about one line of a queue: the ordinary or the costly."""
+"""What the answers have taught about one line of a queue: the ordinary or a costly one."""
 
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import PushSettings
@@ -30,6 +30,7 @@ class SendingLine:
         # A destination that names a time to retry may lack room for only one sender's data. So the
         # largest is left out of the next request, and each success lets the first of them back in.
         self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
+        self.last_turn = 0.0
         self._passings = 0  # requests that were taken without them
         self._pardoned_at = -math.inf
         self._put_off_at = math.inf  # unless that was the last answer
@@ -76,26 +77,26 @@ class SendingLine:
 
 
 class CostlyTurns:
-    """With one consumer, ordinary data waits for each costly request, so those are kept short."""
+    """With one consumer, all other data waits for each costly request, so those are kept short."""
 
     def __init__(self) -> None:
-        self._bytes: float = _FIRST_TURN_BYTES
+        self._bytes: defaultdict[int, float] = defaultdict(lambda: _FIRST_TURN_BYTES)  # by line
         # After a restart a backlog is ready at once, and ordinary data is about to come.
         self._ordinary_seconds, self._company_until = 0.0, time.monotonic() + _START_SECONDS
 
-    @property
-    def most_bytes(self) -> float:
-        """No limit while no ordinary data flows."""
-        return self._bytes if time.monotonic() < self._company_until else math.inf
+    def most_bytes(self, line: int, is_only_costly: bool) -> float:
+        """No limit while no other data flows."""
+        is_alone = is_only_costly and time.monotonic() >= self._company_until
+        return math.inf if is_alone else self._bytes[line]
 
-    def note_taken(self, sent: list[Entry], is_costly: bool, seconds: float) -> None:
-        if not is_costly:  # the measure of a destination that is slow whatever the size
+    def note_taken(self, sent: list[Entry], line: int, seconds: float) -> None:
+        if not line:  # the measure of a destination that is slow whatever the size
             self._ordinary_seconds = seconds
             self._company_until = time.monotonic() + _COMPANY_SECONDS
             return
         size = sum(entry.batch.size for entry in sent)
         turns = (seconds - self._ordinary_seconds) / _TURN_SECONDS
         if turns > 1:
-            self._bytes = max(min(size, self._bytes) / turns, _LEAST_MERGED_BYTES)
+            self._bytes[line] = max(min(size, self._bytes[line]) / turns, _LEAST_MERGED_BYTES)
         elif turns < 0.5:
-            self._bytes = max(self._bytes, 2 * size)
+            self._bytes[line] = max(self._bytes[line], 2 * size)

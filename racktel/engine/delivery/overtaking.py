@@ -1,32 +1,35 @@
-"""Lets ordinary data pass a costly sender's in a disk queue, while each series keeps its order.
+"""Lets other data pass a costly sender's in a disk queue, while each series keeps its order.
 
-A record goes to a costly lane if it is costly, or if its sender still has data there. It is sent
-once the ordinary lanes have delivered all that came before it. They never wait for it.
+A record goes to a costly line if it is costly, or if its sender still has data in one. It is sent
+once the ordinary line, and any other that holds data of its senders, has delivered all that came
+before it. The ordinary line never waits.
 """
 
 import math
-import sys
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet
 
 from racktel.caching import LASTING_SECONDS
 from racktel.component.budget import current_claim
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
-from racktel.engine.delivery.allowances import MOST_WORK, Allowances
-from racktel.engine.delivery.costly_senders import MOST_AT_ONCE, Names
-from racktel.engine.delivery.lane import Lane, LanePair, Stored
+from racktel.engine.delivery.costly_senders import MOST_NAMES
+from racktel.engine.delivery.lane import Lane, LaneSet, Stored
+from racktel.engine.delivery.line_choice import LineBacklog, LineChoice
 from racktel.engine.delivery.shares import SenderShares
-from racktel.model.batch import Batch, Chunk, Encoded
-from racktel.model.resource import author_of
+from racktel.model.batch import Batch, Chunk, Encoded, Part
+from racktel.model.resource import Resource, author_of
 from racktel.model.signal import Signal
 from racktel.model.workload import SCOPE_WORK
 
 if TYPE_CHECKING:  # it loads NumPy
     from racktel.model.layout import Layout
+
+Names: TypeAlias = tuple[str, ...]  # a resource's host, job, service and instance
 
 # In units of a new series, from one sender within the period. A large node's first report is less.
 _COSTLY_WORK, _PERIOD_SECONDS = 5000, 2.0
@@ -34,49 +37,81 @@ _KNOWN_ITEMS_PER_UNIT, _BYTES_PER_UNIT = 10, 500
 _WATCHED_SHARE = 1 / 20
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
+_MOST_JUDGED = 10_000  # senders of one batch; with more it is costly as a whole
 _BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
 
 
+@dataclass
+class _Bound:
+    """The senders of a batch that are bound for one costly line."""
+
+    keys: set[int] = field(default_factory=set)
+    after: set[int] = field(default_factory=set)  # the lines with their earlier data
+
+
 class Overtaking:
-    def __init__(self, pairs: Sequence[LanePair], shares: SenderShares) -> None:
-        self._pairs = pairs
+    def __init__(self, sets: Sequence[LaneSet], shares: SenderShares) -> None:
+        self._sets = sets
         self._shares = shares
         self._work: Counter[int] = Counter()
         self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
         self._active_kin: set[int] = set()
         self._period_ends = 0.0
-        self._allowances = Allowances()
+        self._choice = LineChoice()
         self._layouts: WeakSet[Layout] = WeakSet()
 
     @property
-    def is_on(self) -> bool:
-        acknowledged, polled = self._pairs
-        return bool(acknowledged.costly.batches or polled.costly.batches)
+    def _costly_lanes(self) -> list[Lane]:
+        return [lane for lanes in self._sets for lane in lanes.costly if lane.batches]
 
-    def sort(self, pair: LanePair, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
-        """The batch in up to two, each with its lane and its note. Stage each as it comes."""
-        is_watched = self.is_on or self._may_be_costly(batch) or _lags(pair.ordinary)
-        if not (is_watched and (slow := self._slow_senders(pair.ordinary, batch))):
-            yield pair.ordinary, batch, ""
+    @property
+    def lines(self) -> set[int]:
+        """The costly ones that have data."""
+        return {lane.line for lane in self._costly_lanes}
+
+    def sort(self, lanes: LaneSet, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
+        """The batch by line, each part with its lane and its note. Stage each as it comes."""
+        ordinary = lanes.ordinary
+        # Our own readings have no peer, and never wait for anybody's.
+        peer = source_of_polled(batch.origin) if ordinary.polled else peer_of(batch.origin)
+        is_watched = peer and (self._costly_lanes or self._may_be_costly(batch) or _lags(ordinary))
+        if not (is_watched and (bound := self._bound(ordinary, batch, peer))):
+            yield ordinary, batch, ""
             return
-        # What a full disk has left in memory stands at the head, and takes no offsets.
-        ordinary = [one.ordinary for one in self._pairs]
-        note = " ".join(str(max(one.end, one.head.offset + bool(one.window))) for one in ordinary)
-        if (quick := batch.with_parts(p for p in batch.parts if p[0].names not in slow)).items:
-            yield pair.ordinary, quick, ""
-            batch = batch.with_parts(part for part in batch.parts if part[0].names in slow)
-        if not pair.costly.batches:
-            pair.senders.forget_all()
-        yield pair.costly, batch, note
-        pair.senders.add(slow, pair.costly.head.offset, pair.costly.end, self._shares.known)
+        notes = {line: self._note(own.after - {line}) for line, own in bound.items()}
+        line_of = {key: line for line, own in bound.items() for key in own.keys}
+        by_line = defaultdict[int, list[Part]](list)
+        for part in batch.parts:
+            by_line[line_of.get(part[0].order_key, 0)].append(part)
+        for line, parts in by_line.items():
+            own = batch if len(by_line) == 1 else batch.with_parts(parts)
+            if line:
+                yield (lane := lanes.open(line)), own, notes[line]
+                most = MOST_NAMES // max(len(self._costly_lanes), 1)
+                lane.senders.add(bound[line].keys, lane.end, most)
+            elif own.items:
+                yield ordinary, own, ""
+
+    def _note(self, after: set[int]) -> str:
+        """Where the lanes end that must go first: the two ordinary ones, then `line:end` twice."""
+        ends = (
+            # What a full disk has left in memory stands at the head, and takes no offsets.
+            (line, max(lane.end, lane.head.offset + bool(lane.window)))
+            for line in (0, *after)
+            for lane in (lanes.by_line[line] for lanes in self._sets)
+        )
+        return " ".join(f"{line}:{end}" if line else str(end) for line, end in ends)
 
     def is_due(self, entry: Stored) -> bool:
-        """Whether a costly entry may go. Its note says where the ordinary lanes ended."""
-        for pair, end in zip(self._pairs, map(int, entry.note.split()), strict=True):
-            lane = pair.ordinary  # a crash, or a lost folder, may have left it shorter
-            end = min(end, lane.opened_at) if entry.is_inherited else end
+        """Whether a costly entry may go."""
+        for place, word in enumerate(entry.note.split()):
+            line, _, number = word.rpartition(b":")
+            lane = self._sets[place % 2].by_line[int(line or 0)]
+            # A crash, a lost folder or a sender that gave up may have left the lane shorter.
+            end = min(int(number), lane.opened_at) if entry.is_inherited else int(number)
             if lane.batches and lane.head.offset < end:
-                return False
+                if not (line and lane.window and lane.oldest_ns >= entry.time_ns):
+                    return False  # but two costly lines must never wait for each other
         return True
 
     def _may_be_costly(self, batch: Batch) -> bool:
@@ -88,38 +123,58 @@ class Overtaking:
                 new += layout.samples
         return work > _COSTLY_WORK or new > _COSTLY_WORK * _WATCHED_SHARE
 
-    def _slow_senders(self, lane: Lane, batch: Batch) -> set[Names]:
-        senders = {resource.names for resource, _ in batch.parts}
-        if len(senders) > MOST_AT_ONCE:
-            return senders
-        slow: set[Names] = set()
-        for pair in self._pairs:
-            if pair.costly.batches:
-                slow.update(pair.senders.waiting(senders, pair.costly.head.offset))
-        # Our own readings have no peer, and are never costly.
-        if peer := source_of_polled(batch.origin) if lane.polled else peer_of(batch.origin):
-            kins = {one.names: (one.user, _kin(chunk)) for one, chunk in reversed(batch.parts)}
-            work = self._work_by_sender(batch, slow)
-            slow |= self._costly(work, kins, peer, lane)
-            return self._less_allowed(slow, work, batch) if slow else slow
-        return slow
+    def _bound(self, ordinary: Lane, batch: Batch, peer: str) -> dict[int, _Bound]:
+        """By costly line."""
+        keys, lanes = {resource.order_key for resource, _ in batch.parts}, self._costly_lanes
+        waiting = [(lane.line, lane.senders.waiting(keys, lane.head.offset)) for lane in lanes]
+        caller = peer, claim.user if (claim := current_claim()) else None
+        if len(keys) > _MOST_JUDGED:
+            self._choice.refresh(_backlogs(lanes))
+            party = self._party(*batch.parts[len(batch.parts) // 2])
+            after = {line for line, own in waiting if own}
+            return {self._choice.choose(party, caller, batch.items, [*after]): _Bound(keys, after)}
+        slow = set[int]().union(*(own for _, own in waiting))
+        firsts = {part[0].names: part for part in reversed(batch.parts)}
+        kins = {names: (one.user, _kin(chunk)) for names, (one, chunk) in firsts.items()}
+        costly = self._costly(self._work_by_sender(batch, slow), kins, caller, ordinary)
+        if not (slow := slow | {firsts[names][0].order_key for names in costly}):
+            return {}
+        self._choice.refresh(_backlogs(lanes))
+        bound = defaultdict[int, _Bound](_Bound)
+        for (party, held_in), (own, work) in self._groups(batch, slow, waiting).items():
+            line = bound[self._choice.choose(party, caller, work, held_in)]
+            line.keys |= own
+            line.after.update(held_in)
+        return bound
 
-    def _less_allowed(self, slow: set[Names], work: Counter[Names], batch: Batch) -> set[Names]:
-        """Those whose earlier data waits have no `work`, and must follow it."""
-        claim, oldest = current_claim(), min(_oldest_ns(pair.costly) for pair in self._pairs)
-        for names, resource in {r.names: r for r, _ in batch.parts if r.names in slow}.items():
-            if (user := claim.user_behind(resource) if claim else resource.user) is None:
-                continue
-            if names in work and self._allowances.take(user, work[names], oldest):
-                slow.remove(names)
-            else:
-                self._allowances.note_costly(user)
-        return slow
+    def _groups(
+        self, batch: Batch, slow: set[int], waiting: list[tuple[int, set[int]]]
+    ) -> dict[tuple[Hashable, tuple[int, ...]], tuple[set[int], int]]:
+        """Keys and their work, by party and by the lines that hold their earlier data."""
+        firsts, work = dict[int, Part](), Counter[int]()
+        for part in batch.parts:
+            if (key := part[0].order_key) in slow:
+                firsts.setdefault(key, part)
+                work[key] += SCOPE_WORK + _samples(part[1])
+        groups = defaultdict[tuple[Hashable, tuple[int, ...]], set[int]](set)
+        for key, part in firsts.items():
+            groups[self._party(*part), tuple([n for n, own in waiting if key in own])].add(key)
+        return {group: (keys, sum(map(work.__getitem__, keys))) for group, keys in groups.items()}
 
-    def _work_by_sender(self, batch: Batch, left_out: set[Names]) -> Counter[Names]:
+    def _party(self, resource: Resource, chunk: Chunk) -> Hashable:
+        """Its user, or else its job. A young name goes with those that report the same thing."""
+        claim = current_claim()
+        if (user := claim.user_behind(resource) if claim else resource.user) is not None:
+            return user
+        if job := resource.names[1]:
+            return job
+        is_young = self._shares.age_of(resource.author) < LASTING_SECONDS
+        return (_kin(chunk),) if is_young else resource.author
+
+    def _work_by_sender(self, batch: Batch, left_out: set[int]) -> Counter[Names]:
         work: Counter[Names] = Counter()
         for resource, chunk in batch.parts:
-            if (names := resource.names) in left_out or work[names] > MOST_WORK:
+            if resource.order_key in left_out or work[names := resource.names] > _COSTLY_WORK:
                 continue
             items = _samples(chunk)
             if batch.signal is not Signal.METRICS or self._has_recurred(chunk):
@@ -136,7 +191,11 @@ class Overtaking:
         return has_recurred
 
     def _costly(
-        self, work: Counter[Names], kins: dict[Names, tuple[int | None, str]], peer: str, lane: Lane
+        self,
+        work: Counter[Names],
+        kins: dict[Names, tuple[int | None, str]],
+        caller: tuple[str, int | None],
+        lane: Lane,
     ) -> set[Names]:
         """Names are free to invent, so a peer's new ones also count together as one sender.
 
@@ -145,11 +204,10 @@ class Overtaking:
         is_much = len(self._work) + len(self._work_of_kin) > _MOST_NAMES
         if time.monotonic() > self._period_ends or is_much:
             self._begin_period(_lags(lane) and not is_much)
-        costly = _over(self._work, work, {one: hash((peer, one[:3])) for one in work})
+        costly = _over(self._work, work, {one: hash((caller[0], one[:3])) for one in work})
         ages = {names: self._shares.age_of(author_of(names)) for names in work.keys() - costly}
         if not (recent := [one for one in ages if ages[one] < LASTING_SECONDS]):
             return costly
-        caller = peer, claim.user if (claim := current_claim()) else None
         young = {one: hash((caller, kins[one])) for one in recent}
         self._active_kin.update(young.values())
         costly |= _over(self._work_of_kin, work, young)
@@ -161,7 +219,7 @@ class Overtaking:
 
         So are smaller counts while the ordinary line lags, as a slow flood may be the cause.
         """
-        least = 0 if lags else _COSTLY_WORK if self.is_on else math.inf
+        least = 0 if lags else _COSTLY_WORK if self._costly_lanes else math.inf
         counts = ((kin, self._work_of_kin[kin]) for kin in self._active_kin)
         self._work_of_kin = Counter({kin: work for kin, work in counts if work > least})
         self._work, self._active_kin = Counter(), set()
@@ -189,8 +247,12 @@ def _kin(chunk: Chunk) -> str:
 
 
 def _lags(lane: Lane) -> bool:
-    return time.time_ns() - _oldest_ns(lane) > _LAG_NS
+    return bool(lane.window) and time.time_ns() - lane.oldest_ns > _LAG_NS
 
 
-def _oldest_ns(lane: Lane) -> int:
-    return next(iter(lane.window)).time_ns if lane.window else sys.maxsize
+def _backlogs(lanes: list[Lane]) -> dict[int, LineBacklog]:
+    backlogs: dict[int, LineBacklog] = {}
+    for lane in lanes:
+        items, oldest = backlogs.get(lane.line) or (0, lane.oldest_ns)
+        backlogs[lane.line] = LineBacklog(items + lane.items, min(oldest, lane.oldest_ns))
+    return backlogs

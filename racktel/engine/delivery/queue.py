@@ -33,7 +33,7 @@ class Entry:
     receipt: Receipt | None  # set while a sender waits for the outcome
     polled: bool = False  # nobody was, or will be, told that it is safe
     sending: bool = False
-    is_costly: bool = False  # newer entries may go before it; see `overtaking.py`
+    line: int = 0  # above 0 it is costly, and newer entries may pass it; see `overtaking.py`
     failing_since: float | None = None
     # A batch that did not go in one request: what is left to send, and what was rejected so far.
     pieces: list[Batch] = field(default_factory=list)

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from racktel.engine.delivery.line_choice import COSTLY_LINES
 from racktel.engine.delivery.records import Mark, Payload
 from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
 from racktel.model.signal import Signal
 
 _REPLAY_STEP_BYTES = 16 * 2**20
-_WAITING = "acknowledged", "acknowledged-costly", "polled", "polled-costly"
+_KINDS = "acknowledged", "polled"
+_LINE_SUFFIXES = "", "-costly", *(f"-costly-{line}" for line in COSTLY_LINES[1:])
+_WAITING = [kind + suffix for kind in _KINDS for suffix in _LINE_SUFFIXES]
 
 
 class QueueChange(NamedTuple):
@@ -37,12 +40,21 @@ def segment_size(max_bytes: int) -> int:
     return min(max_bytes // 128, MAX_SEGMENT_BYTES)
 
 
+def logs_of_lines(folder: Path, kind: str, max_bytes: int) -> tuple[SegmentLog, ...]:
+    """By line. The costly ones together waste no more room than the ordinary one."""
+    size = segment_size(max_bytes)
+    return tuple(
+        SegmentLog(folder / (kind + suffix), size // len(COSTLY_LINES) if suffix else size)
+        for suffix in _LINE_SUFFIXES
+    )
+
+
 class QueueFiles:
     """Polled data has its own logs, so dropping its oldest never touches acknowledged data."""
 
     def __init__(self, folder: Path, max_bytes: int = 2**30, max_dead_bytes: int = 2**30) -> None:
-        self.queued = tuple(SegmentLog(folder / name, segment_size(max_bytes)) for name in _WAITING)
-        self.acknowledged, self.polled = self.queued[:2], self.queued[2:]  # ordinary, then costly
+        self.acknowledged, self.polled = (logs_of_lines(folder, kind, max_bytes) for kind in _KINDS)
+        self.queued = self.acknowledged + self.polled
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
         self.logs = *self.queued, self.dead
         self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)

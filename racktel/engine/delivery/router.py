@@ -280,8 +280,8 @@ def _selecting(sender: Sender, slices: list[Batch]) -> Steps[Batch]:
         yield
         if one.items and (chosen := sender.select(one)).size:  # which lays out templates
             parts += chosen.parts
-            for resource, _ in chosen.parts:
-                resource.author  # noqa: B018  # it is kept: a queue would parse all in one step
+            for resource, _ in chosen.parts:  # they are kept: a queue would find all in one step
+                resource.author, resource.order_key  # noqa: B018
     return slices[0].with_parts(parts)
 
 

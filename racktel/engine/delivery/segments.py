@@ -34,7 +34,7 @@ MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
 _READ_BUFFER = 2**18
 _BLOCK = 4096
-_HOLDERS, _SENDERS, _MAX_HINT_BYTES = "holders", "senders", 2**21
+_HOLDERS, _SENDERS, _MAX_HINT_BYTES = "holders", "senders", 2**24
 
 
 class SegmentLog:
@@ -97,11 +97,19 @@ class SegmentLog:
                 file.write(content)
                 file.truncate()
 
-    def write_senders(self, content: bytes) -> None:
+    def write_senders(self, content: bytes, is_whole: bool) -> None:
         """Their order depends on it, so it is synced. Raises OSError."""
         self.check_place()
         make_folder(self.folder)
-        write_atomically(self.folder / _SENDERS, content, mode=0o600)
+        if is_whole:
+            write_atomically(self.folder / _SENDERS, content, mode=0o600)
+            return
+        # A file that was deleted stays so until it is written whole, or it would pass for sound.
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(self.folder / _SENDERS, flags), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fdatasync(file.fileno())
 
     def _list_segments(self) -> list[Mark]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []

@@ -5,6 +5,7 @@ import asyncio
 import math
 import random
 import time
+from collections import defaultdict
 from typing import Any
 
 from racktel.component import Rejected
@@ -66,10 +67,8 @@ class Sender:
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
-        self._ordinary, self._costly = self._lines = (
-            SendingLine(self._settings),
-            SendingLine(self._settings),
-        )
+        self._lines = defaultdict[int, SendingLine](lambda: SendingLine(self._settings))
+        self._ordinary = self._lines[0]
         self._costly_turns = CostlyTurns()
         self._retry_at = self._failed_at = 0.0
         self._max_items = 0
@@ -243,16 +242,16 @@ class Sender:
             width = self._width()
             if not width or time.monotonic() >= self._last_request_at:
                 continue
-            is_planned = width > 1 or self._flights or any(line.suspects for line in self._lines)
+            lines = self._lines.values()
+            is_planned = width > 1 or self._flights or any(line.suspects for line in lines)
             scale = _LOOK_AHEAD * self._consumers if is_planned else 1
             most_bytes = int(min(self._max_bytes * scale, self._ordinary.look_ahead_bytes))
-            entries = await self.queue.oldest(most_bytes, most_items := self._max_items * scale)
+            entries = await self.queue.oldest(most_bytes, self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
-                ordinary = [] if entries[0].is_costly else entries
-                turn = self._costly_turns.most_bytes if self._consumers == 1 else math.inf
-                most_bytes = int(min(self._max_bytes * scale, self._costly.look_ahead_bytes, turn))
-                entries = self._in_turn(ordinary, queue.oldest_costly(most_bytes, most_items))
+                entries = [one for one in entries if not (one.line or one.sending)]
+                if not (entries and self._last_was_costly):
+                    entries = self._costly_in_turn(queue, scale) or entries
             if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
@@ -270,24 +269,37 @@ class Sender:
             if self._task:
                 self._awaited.clear()
             # A wait uses up no turn. Finding that its series are on their way does.
-            self._last_was_costly = entries[0].is_costly
+            self._last_was_costly = bool(entries[0].line)
+            self._lines[entries[0].line].last_turn = time.monotonic()
             if self._launch(entries, planned=scale > 1) and self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
 
     def _with_costly(self) -> DiskQueue | None:
         queue = self.queue
-        return queue if isinstance(queue, DiskQueue) and queue.has_costly else None
+        return queue if isinstance(queue, DiskQueue) and queue.costly_lines else None
 
-    def _in_turn(self, ordinary: list[Entry], costly: list[Entry]) -> list[Entry]:
-        ordinary, costly = ([one for one in own if not one.sending] for own in (ordinary, costly))
-        may_go = costly and self._costly_width() > 0
-        return costly if may_go and not (self._last_was_costly and ordinary) else ordinary
+    def _costly_in_turn(self, queue: DiskQueue, scale: int) -> list[Entry]:
+        """Of the line that has waited longest, among those that have something to send."""
+        lines = queue.costly_lines
+        for line in sorted(lines, key=lambda number: self._lines[number].last_turn):
+            if self._costly_width(line) <= 0:
+                continue
+            most = min(self._max_bytes * scale, self._lines[line].look_ahead_bytes)
+            if self._consumers <= len(lines):
+                most = min(most, self._costly_turns.most_bytes(line, len(lines) == 1))
+            entries = queue.oldest_costly(line, int(most), self._max_items * scale)
+            if entries := [entry for entry in entries if not entry.sending]:
+                return entries
+        return []
 
-    def _costly_width(self) -> int:
-        """One consumer is kept for the ordinary entries."""
-        is_troubled = self.failing_since is not None or self._costly.timely_bytes < math.inf
-        most = 1 if is_troubled else max(self._consumers - 1, 1)
-        return most - sum(source_of(own[0]).is_costly for own in self._flights.values())
+    def _costly_width(self, line: int) -> int:
+        """One consumer is kept for the ordinary entries, and the lines divide the rest."""
+        assert isinstance(self.queue, DiskQueue)
+        flying = [source_of(own[0]).line for own in self._flights.values()]
+        in_all = max(self._consumers - 1, 1)
+        is_troubled = self.failing_since is not None or self._lines[line].timely_bytes < math.inf
+        most = 1 if is_troubled else max(in_all // len(self.queue.costly_lines), 1)
+        return min(most - flying.count(line), in_all - len(flying) + flying.count(0))
 
     async def _wait_for_landing(self) -> None:
         """With a consumer to spare, only for as long as a quick destination would take."""
@@ -307,9 +319,10 @@ class Sender:
         self._company = 0
 
     def _width(self) -> int:
-        """How many more requests may start. A destination that fails gets one of each kind."""
+        """How many more requests may start. A destination that fails gets one for each line."""
         if self.failing_since is not None or self._ordinary.timely_bytes < math.inf:
-            most = min(2 if self._flights and self._with_costly() else 1, self._consumers)
+            queue = self._with_costly() if self._flights else None
+            most = min(1 + len(queue.costly_lines), self._consumers) if queue else 1
             return max(most - len(self._flights), 0)
         is_slow = self._round_trip > _SLOW_SECONDS
         return self._consumers - len(self._flights) if is_slow or self._flights else 1
@@ -331,19 +344,19 @@ class Sender:
         return min(self._gathering_since + sizes.flush_timeout - now, _SLOW_SECONDS)
 
     def _launch(self, entries: list[Entry], planned: bool) -> bool:
-        requests, is_costly = [entries], entries[0].is_costly
-        suspects = self._lines[is_costly].suspects
+        requests, line = [entries], entries[0].line
+        suspects = self._lines[line].suspects
         self._has_backlog = planned and self._exceeds_one_request(entries)
         if planned and (self._flights or self._has_backlog or suspects):
             if not (width := self._width()):
                 return False
-            timely = self._lines[is_costly].timely_bytes if suspects else math.inf
+            timely = self._lines[line].timely_bytes if suspects else math.inf
             self._planner.max_bytes = int(min(self._max_bytes, timely))
             self._planner.max_items = self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
-            # What may go of the two kinds never shares a series.
-            flying = [entry for entry in flying if entry.is_costly == is_costly]
-            width = min(width, self._costly_width()) if is_costly else width
+            # What may go of two lines never shares a series.
+            flying = [entry for entry in flying if entry.line == line]
+            width = min(width, self._costly_width(line)) if line else width
             plan = None if flying else self._planner.plan_without(entries, suspects)
             plan = plan or self._planner.plan(entries, flying, width)
             requests = self._attempts.requests_of(plan)
@@ -366,16 +379,16 @@ class Sender:
                 landed = self._attempts.land(entries)
                 for entry in landed:
                     entry.sending = False
-            is_costly = source_of(entries[0]).is_costly
-            self._lines[is_costly].note_answer(entries, failure, time.monotonic() - began)
+            line = source_of(entries[0]).line
+            self._lines[line].note_answer(entries, failure, time.monotonic() - began)
             if failure:
-                await self._back_off([e for e in landed if e in self.queue], is_costly, failure)
-                await self._spare_memory(self._lines[is_costly], failure)
+                await self._back_off([e for e in landed if e in self.queue], line, failure)
+                await self._spare_memory(self._lines[line], failure)
                 return
-            if is_costly:
-                self._costly.backoff.reset()
+            if line:
+                self._lines[line].backoff.reset()
             self._round_trip = time.monotonic() - began
-            self._costly_turns.note_taken(entries, is_costly, self._round_trip)
+            self._costly_turns.note_taken(entries, line, self._round_trip)
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
@@ -394,15 +407,15 @@ class Sender:
             line.merge_little()  # each retry may compile what it holds
             await self.queue.forget_layouts()
 
-    async def _back_off(self, entries: list[Entry], is_costly: bool, failure: Exception) -> None:
+    async def _back_off(self, entries: list[Entry], line: int, failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
         self.failing_since = self.failing_since or time.time()
         self._stats.error("send_failed", f"cannot send {self.signal}: {describe(failure)}")
         hint = failure.retry_after if isinstance(failure, TryAgain) else 0
         # Requests that fail together count as one failure.
-        if is_costly and (queue := self._with_costly()):  # the fault may be that sender's alone
-            if not queue.is_costly_resting:
-                queue.rest_costly(self._costly.backoff.next_wait(hint))
+        if line and (queue := self._with_costly()):  # the fault may be that sender's alone
+            if line not in queue.resting:
+                queue.rest_costly(line, self._lines[line].backoff.next_wait(hint))
         else:
             self._retry_at = self._retry_at or now + self._ordinary.backoff.next_wait(hint)
             self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))

@@ -70,10 +70,6 @@ class SenderShares:
         now = time.monotonic()
         return now - self._names.known.get(hash(author), now)
 
-    def known(self) -> set[int]:
-        """The hashes of the authors."""
-        return set(self._names.known)
-
     def owners(self, batches: Sequence[Batch]) -> Owners:
         return self._owners(peer_of(batches[0].origin), _authors(batches))
 
