@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,11 @@ from aio_pika.abc import AbstractIncomingMessage
 
 from racktel.api import BadData, Batch, Context, Signal, setting
 from racktel.brokers import amqp
-from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
+from racktel.brokers.inbox import Inbox
+from racktel.brokers.intake import BrokerReceiver, most_waiting_bytes
 from racktel.brokers.reading import plain_pieces, sections_of_otlp, senders_of_otlp, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
-from racktel.brokers.unsettled import Glance, Message
+from racktel.brokers.unsettled import Envelope, Glance, Message
 from racktel.component.budget import Claim
 from racktel.model.decoding import decoding
 
@@ -68,26 +69,16 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             if inbox.lost:
                 return
             waiting += len(message.body)
-            signal = _SIGNALS.get(message.type or "")
-            reader = partial(senders_of_otlp, signal) if signal else self._senders_of_tacc
-            glance = partial(reader, message.body, settings.max_message_bytes)
-            sections = partial(sections_of_otlp, message.body, settings.max_message_bytes)
-            decode = partial(self._decode, message.type or "")
-            inbox.put(
-                Message(
-                    f"in `{settings.queue}`",
-                    len(message.body),
-                    partial(decode, message.body),
-                    partial(settle, message),
-                    glance,
-                    # TACC's samples are decoded against earlier ones, which only we have seen.
-                    can_return=signal is not None,
-                    needs_earlier=signal is None,
-                    author=message.user_id or "",
-                    sections=sections if signal else None,
-                    decode_sections=decode,
-                )
-            )
+            kind, author, body = message.type or "", message.user_id or "", message.body
+            if signal := _SIGNALS.get(kind):
+                envelope = Envelope(signal, author, time.time_ns(), body)
+                inbox.put(self.message_of(envelope, partial(settle, message)))
+                return
+            # TACC's samples are decoded against earlier ones, which only we have seen.
+            work = partial(self._decode, kind, body), partial(settle, message)
+            glance = partial(self._senders_of_tacc, body, settings.max_message_bytes)
+            source = f"in `{settings.queue}`"
+            inbox.put(Message(source, len(body), *work, glance, needs_earlier=True, author=author))
 
         with amqp.explained(settings):
             connection = await amqp.connect(settings, self._tls, self.id)
@@ -106,6 +97,26 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                 yield
             finally:
                 await amqp.close(connection)
+
+    def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
+        signal, author, _, body = envelope
+        assert signal
+        decode, limit = (
+            partial(self._decode, amqp.MESSAGE_TYPES[signal]),
+            self.settings.max_message_bytes,
+        )
+        return Message(
+            f"in `{self.settings.queue}`",
+            len(body),
+            partial(decode, body),
+            settle,
+            partial(senders_of_otlp, signal, body, limit),
+            can_return=True,
+            author=author,
+            sections=partial(sections_of_otlp, body, limit),
+            decode_sections=decode,
+            envelope=envelope,
+        )
 
     def _senders_of_tacc(self, body: bytes, limit: int) -> Glance:
         host = self._tacc.host_of(next(plain_pieces(body, limit), b""))

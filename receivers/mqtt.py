@@ -4,14 +4,15 @@ import contextlib
 import re
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Literal
 
 from paho.mqtt.client import MQTTMessage
 
 from racktel.api import Batch, Context, Duration, Signal, setting
-from racktel.brokers.intake import BrokerReceiver, Inbox, most_waiting_bytes
+from racktel.brokers.inbox import Inbox
+from racktel.brokers.intake import BrokerReceiver, most_waiting_bytes
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
 from racktel.brokers.reading import (
     sections_of_lines,
@@ -21,7 +22,7 @@ from racktel.brokers.reading import (
     unpacked,
 )
 from racktel.brokers.settings import ConsumerSettings, MqttSettings
-from racktel.brokers.unsettled import Message
+from racktel.brokers.unsettled import Envelope, Message
 from racktel.component.budget import Claim
 from racktel.formats.influx.parser import LineConverter, LineError
 from racktel.formats.influx.reading import read_lines
@@ -91,23 +92,9 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
                 self.stats.note_loss("overflow", topic)
                 return
             unpaced += weight(message)
-            signal, body = _signal_of(topic), bytes(message.payload)
             # Messages are decoded in any order, so lines without a time get that of their arrival.
-            decode = partial(self._decode, signal, topic, time.time_ns())
-            senders = partial(senders_of_otlp, signal) if signal else senders_of_lines
-            sections = sections_of_otlp if signal else sections_of_lines
-            inbox.put(
-                Message(
-                    source,
-                    len(body),
-                    partial(decode, body),
-                    partial(settle, message),
-                    partial(senders, body, settings.max_message_bytes),
-                    author=topic,
-                    sections=partial(sections, body, settings.max_message_bytes),
-                    decode_sections=decode,
-                )
-            )
+            envelope = Envelope(_signal_of(topic), topic, time.time_ns(), bytes(message.payload))
+            inbox.put(self.message_of(envelope, partial(settle, message)))
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
         connection = Connection(settings, client_id, self._tls, inbox.lose, arrive)
@@ -125,6 +112,25 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
             await connection.wait_closed()
             if unpaced:
                 self.stats.error("overflow", f"dropped about {unpaced:,} bytes of QoS 0 messages")
+
+    def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
+        signal, topic, arrived_ns, body = envelope
+        decode, limit = (
+            partial(self._decode, signal, topic, arrived_ns),
+            self.settings.max_message_bytes,
+        )
+        senders = partial(senders_of_otlp, signal) if signal else senders_of_lines
+        return Message(
+            f"on `{topic[:200]}`",
+            len(body),
+            partial(decode, body),
+            settle,
+            partial(senders, body, limit),
+            author=topic,
+            sections=partial(sections_of_otlp if signal else sections_of_lines, body, limit),
+            decode_sections=decode,
+            envelope=envelope,
+        )
 
     async def _decode(
         self, signal: Signal | None, topic: str, arrived_ns: int, packed: bytes, claim: Claim

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,20 +14,27 @@ from racktel.component.headroom import InVain, Misfit, OverShare
 from racktel.config.settings import Duration
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
-from racktel.errors import BadData, RacktelError, TryAgain, describe
+from racktel.engine.delivery.storage import QueueStorage
+from racktel.errors import BadData, ConfigError, RacktelError, TryAgain, describe
 from racktel.model.batch import Batch
+from racktel.system.turns import Steps
 
 from .in_parts import InParts, Refusal, count_unreadable, is_worth_cutting
-from .settings import ConsumerSettings
-from .unsettled import Message, Unsettled
+from .inbox import Inbox
+from .settings import DEFAULT_STORAGE, ConsumerSettings
+from .siding import Siding
+from .siding_feed import SidingFeed
+from .unsettled import Envelope, Message, Unsettled
 
 S = TypeVar("S", bound=ConsumerSettings)
+T = TypeVar("T")
 
 _BRIEF_SECONDS, _BRIEF_BYTES = 0.05, 2 * 2**20  # what decoding a message in the line may take
 _GATHERING_SECONDS, _ROUND_SECONDS = 0.001, 0.1
 _STRETCH_SECONDS, _REST_SECONDS = 0.02, 0.002
 _MOST_WAITING_BYTES = 256 * 2**20
 _PARTING_SECONDS = 2
+_LOOK_SECONDS = 0.1  # how often a line that does not move is looked at for the siding
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
 _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10))
 
@@ -35,30 +42,6 @@ _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10)
 def most_waiting_bytes() -> int:
     """Of the messages that one receiver has fetched and not yet settled."""
     return min(BUDGET.pool.capacity // 8, _MOST_WAITING_BYTES)
-
-
-class Inbox:
-    """The messages of one connection. It is filled on the event loop."""
-
-    def __init__(self, window: int) -> None:
-        self.window = window  # how many the broker sends before any is settled
-        self.messages: deque[Message] = deque()
-        self.lost = ""
-        self.changed = asyncio.Event()
-
-    def put(self, message: Message) -> None:
-        self.messages.append(message)
-        self.changed.set()
-
-    def lose(self, reason: str) -> None:
-        self.lost = self.lost or reason
-        self.changed.set()
-
-    async def wait(self, seconds: float) -> None:
-        """Before another try, which is pointless once the connection is lost."""
-        if self.lost:
-            raise TryAgain(self.lost)
-        await asyncio.sleep(seconds)
 
 
 class _NotBrief(Exception):
@@ -94,6 +77,15 @@ class _Pace:
             await asyncio.sleep(_REST_SECONDS)
             self._until = time.monotonic() + _STRETCH_SECONDS
 
+    async def run(self, steps: Steps[T]) -> T:
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            await self.rest()
+
 
 class BrokerReceiver(Receiver[S]):
     """Keeps a connection, and passes each sender's messages on in order.
@@ -107,37 +99,65 @@ class BrokerReceiver(Receiver[S]):
         super().__init__(settings, context)
         self.connected = False
         self._task: asyncio.Task[None] | None = None
-        self._is_idle, self._is_stopping = asyncio.Event(), False
-        self._is_idle.set()
+        self._inbox, self._is_stopping = Inbox(0), False
+        self._siding: Siding | None = None
+        self._feed: SidingFeed | None = None
         self._last_taken = 0.0
 
     def session(self, inbox: Inbox) -> contextlib.AbstractAsyncContextManager[Any]:
         """Connected, and filling `inbox`. What is unsettled at its end goes back to the broker."""
         raise NotImplementedError
 
+    def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
+        """Needed if its messages have envelopes."""
+        raise NotImplementedError
+
+    def validate(self) -> None:
+        self._storage()
+
+    def _storage(self) -> QueueStorage[Any] | None:
+        name = self.settings.storage.strip()
+        try:
+            return self.context.extension(name, QueueStorage) if name else None
+        except ConfigError:
+            if name != DEFAULT_STORAGE:
+                raise
+            return None
+
     async def start(self) -> None:
         self._is_stopping = False
+        if storage := self._storage():
+            self._siding = Siding(self, storage, self.settings.max_siding_bytes)
+            await self._siding.open()
+            consume = partial(self._consume, most_bytes=most_waiting_bytes() // 16)
+            self._feed = SidingFeed(self, self._siding, self.message_of, consume)
         self._task = asyncio.create_task(self._keep_connected())
 
     async def stop(self) -> None:
-        if self._task is None:
-            return
         self._is_stopping = True
         with contextlib.suppress(TimeoutError):  # or the messages in hand would come twice
             async with asyncio.timeout(_PARTING_SECONDS):
-                await self._is_idle.wait()
-        self._task.cancel()
-        await asyncio.wait([self._task])
+                for inbox in self._inbox, *(self._feed.inboxes if self._feed else ()):
+                    await inbox.is_idle.wait()
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._feed:
+            await self._feed.stop()
+        if self._siding:
+            await self._siding.close()
+        self._siding = self._feed = None
 
     async def _keep_connected(self) -> None:
         backoff, failures = Backoff(_RETRY), 0
         while True:
-            began, inbox = time.monotonic(), Inbox(self.settings.prefetch)
+            began = time.monotonic()
+            inbox = self._inbox = Inbox(self.settings.prefetch)
             try:
                 async with self.session(inbox):
                     self.connected, self.stats.failing, failures = True, "", 0
                     self.log.info("connected to the broker")
-                    await self._consume(inbox)
+                    await self._consume(inbox, most_waiting_bytes() // 2, self._siding)
             except Exception as error:
                 if not isinstance(error, RacktelError):
                     self.log.debug("failed", exc_info=True)
@@ -149,8 +169,9 @@ class BrokerReceiver(Receiver[S]):
                 backoff.reset()
             await asyncio.sleep(backoff.next_wait())
 
-    async def _consume(self, inbox: Inbox) -> None:
-        unsettled = Unsettled(inbox.window, most_waiting_bytes() // 2)
+    async def _consume(self, inbox: Inbox, most_bytes: int, siding: Siding | None = None) -> None:
+        unsettled = Unsettled(inbox.window, most_bytes)
+        look_again: asyncio.TimerHandle | None = None
         pass_on = partial(self._pass_on, inbox=inbox, unsettled=unsettled)
         work: set[asyncio.Task[None]] = set()
         try:
@@ -160,27 +181,56 @@ class BrokerReceiver(Receiver[S]):
                 if len(inbox.messages) < inbox.window // 2:  # a delivery costs as much as several
                     await asyncio.sleep(_GATHERING_SECONDS)
                 inbox.changed.clear()
-                self._is_idle.clear()
+                inbox.is_idle.clear()
                 if not (inbox.lost or self._is_stopping):
-                    await self._take_in(inbox, unsettled)
+                    if siding:
+                        siding.crowding.note_line(unsettled.is_crowded(inbox.messages))
+                    await self._take_in(inbox, unsettled, siding)
+                    if siding:
+                        await self._shunt(inbox, unsettled, siding)
                     if groups := unsettled.take_groups():
                         new = [asyncio.create_task(pass_on(group)) for group in groups]
                         work.update(new)
                         # Meanwhile more arrive to be joined, and these can be settled in order.
                         await asyncio.wait(new, timeout=_ROUND_SECONDS)
                 work = {task for task in work if not task.done()}
-                for message in unsettled.take_finished():
-                    await message.settle(bool(message.was_taken))
-                    inbox.changed.set()
+                await self._settle(inbox, unsettled)
                 if not work:
-                    self._is_idle.set()
+                    inbox.is_idle.set()
+                if look_again:
+                    look_again.cancel()
+                if siding and any(unsettled):
+                    loop = asyncio.get_running_loop()
+                    look_again = loop.call_later(_LOOK_SECONDS, inbox.changed.set)
             raise TryAgain(inbox.lost)
         finally:
-            self._is_idle.set()
+            inbox.is_idle.set()
             for task in work:
                 task.cancel()
 
-    async def _take_in(self, inbox: Inbox, unsettled: Unsettled) -> None:
+    async def _settle(self, inbox: Inbox, unsettled: Unsettled) -> None:
+        for message in unsettled.take_finished():
+            await message.settle(bool(message.was_taken))
+            inbox.changed.set()
+
+    async def _shunt(self, inbox: Inbox, unsettled: Unsettled, siding: Siding) -> None:
+        if not (siding.is_alert or any(one.is_for_siding for one in unsettled)):
+            return
+        pace = _Pace()
+        for message, rest in await siding.take(unsettled, pace.run):
+            message.become(self.message_of(rest, message.settle))
+            await siding.survey(message, pace.run, is_new=False)
+            if unsettled.may_decode(message) and not message.is_for_siding:
+                with contextlib.suppress(_NotBrief, TryAgain):
+                    await self._decode_once(message, _BriefClaim(self.id))
+            unsettled.count_batch(message)
+        assert self._feed
+        self._feed.wake()
+        await self._settle(inbox, unsettled)  # so that the broker sends more meanwhile
+        if siding.is_stuck and any(one.is_for_siding and one.can_return for one in unsettled):
+            inbox.lose("gave messages back to the broker: their earlier ones are not taken")
+
+    async def _take_in(self, inbox: Inbox, unsettled: Unsettled, siding: Siding | None) -> None:
         ends, pace = time.monotonic() + _ROUND_SECONDS, _Pace()
         while inbox.messages and not unsettled.is_full:
             if time.monotonic() > ends:
@@ -190,12 +240,16 @@ class BrokerReceiver(Receiver[S]):
             message.author = message.author or self.id
             if message.needs_earlier:
                 await self._glance(message, pace)
-            fault = None
-            if unsettled.may_decode(message):
+            fault, may_leave = None, False
+            if siding and siding.is_alert:
+                may_leave = await siding.survey(message, pace.run)
+            if unsettled.may_decode(message) and not may_leave:
                 with contextlib.suppress(_NotBrief, TryAgain):
                     fault = await self._decode_once(message, _BriefClaim(self.id))
-            if message.batch is None:
+            if message.batch is None and message.portions is None:
                 await self._glance(message, pace)
+            if siding:
+                siding.crowding.hear(message.senders)
             if fault and not is_worth_cutting(message, fault):
                 self._drop_unreadable(message, fault)
             unsettled.add(message)
@@ -305,8 +359,10 @@ class BrokerReceiver(Receiver[S]):
                     claim.address = self.id
                     await self.context.outlet.deliver(batch, self.settings.ack_timeout)
                 self._last_taken = time.monotonic()
+                self._note_answer()
                 return None
             except (BadData, Misfit) as error:
+                self._note_answer()
                 return error.with_traceback(None)  # or it would keep the work in memory
             except TryAgain as error:
                 is_stuck = time.monotonic() - max(began, self._last_taken) > self.give_back_after
@@ -315,6 +371,10 @@ class BrokerReceiver(Receiver[S]):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
+
+    def _note_answer(self) -> None:
+        if self._siding:
+            self._siding.last_answer = time.monotonic()
 
     def _drop_unreadable(self, message: Message, error: Exception) -> None:
         count_unreadable(self.stats, message, error)

@@ -4,9 +4,10 @@ import contextlib
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
+from typing import NamedTuple
 
 import zstandard
 from google.protobuf.message import DecodeError
@@ -32,6 +33,7 @@ _MOST_MEMBERS = 64
 _ZSTD_STEP_BYTES = 256  # which can hold 8 MiB; the way that bounds the output misses a cut end
 _MOST_LINES = 2 * MAX_LINES
 _FIELDS_TRIED = 8  # of an entry; libraries write its resource first
+_KIN_BYTES = 100
 _HOST_TAG = re.compile(rb",host(?:name)?=((?:[^ ,\n]++|(?<=\\)[ ,])++)")
 _NAMELESS_LINE = re.compile(rb"\n(?!.*,host=|(?=.*,hostname=).*,type=|[ \t\r]*+(?:#|\n|\Z))")
 _ESCAPE = re.compile(rb"\\([ ,=])")
@@ -51,26 +53,67 @@ async def unpacked(body: bytes, limit: int, claim: Claim) -> bytes:
     return await decompress_in_turn(_encoding(body), body, limit, claim)
 
 
+def is_packed(body: bytes) -> bool:
+    return bool(_encoding(body))
+
+
+class ResourceEntry(NamedTuple):
+    """One resource's stretch of an unpacked message."""
+
+    start: int
+    end: int
+    author: tuple[str, str] = UNREAD
+    job: str = ""
+    user: int | None = None
+    kin: int = 0  # of its first scope, which stays the same when one program changes its name
+
+
 def senders_of_otlp(signal: Signal, body: bytes, limit: int) -> Glance:
-    plain, at, seen, seen_bytes = b"", 0, 0, 0
     try:
-        for piece in chain(plain_pieces(body, limit), [b""]):
-            plain, at = plain[at:] + piece, max(at - len(plain), 0)
-            while at < len(plain) - (_PIECE_BYTES if piece else 0):  # so a resource is all there
-                if (seen := seen + 1) > _MOST_SEEN or seen_bytes > _MOST_SEEN_BYTES:
-                    raise TooLarge
-                entry = next(runs(plain, at, sys.maxsize, max_bytes=0))
-                if entry.key == wire.tag(1):
-                    author = UNREAD
-                    with contextlib.suppress(BadData, DecodeError):
-                        resource = _resource(plain, entry.payload, entry.end)
-                        seen_bytes += len(resource.encoded)
-                        author = resource.author
-                    yield signal, author
-                at = entry.end
-            yield None
+        for entry in entries_of_otlp(body, limit, plain_pieces):
+            yield entry and (signal, entry.author)
     except BadData:  # decoding will say what is wrong
         yield signal, UNREAD
+
+
+def entries_of_otlp(
+    body: bytes, limit: int, pieces: Callable[[bytes, int], Iterator[bytes]]
+) -> Iterator[ResourceEntry | None]:
+    """With None at each other pause. Raises BadData."""
+    plain, at, passed, seen, seen_bytes = b"", 0, 0, 0, 0
+    for piece in chain(pieces(body, limit), [b""]):
+        passed += min(at, len(plain))
+        plain, at = plain[at:] + piece, max(at - len(plain), 0)
+        while at < len(plain) - (_PIECE_BYTES if piece else 0):  # so a resource is all there
+            if (seen := seen + 1) > _MOST_SEEN or seen_bytes > _MOST_SEEN_BYTES:
+                raise TooLarge
+            run = next(runs(plain, at, sys.maxsize, max_bytes=0))
+            if run.key == wire.tag(1):
+                entry = ResourceEntry(passed + at, passed + run.end)
+                with contextlib.suppress(BadData, DecodeError):
+                    resource = _resource(plain, run.payload, run.end)
+                    seen_bytes += len(resource.encoded)
+                    job, kin = resource.names[1], _kin(plain, run.payload, run.end)
+                    entry = ResourceEntry(
+                        entry.start, entry.end, resource.author, job, resource.user, kin
+                    )
+                yield entry
+            at = run.end
+        yield None
+    if at > len(plain) and pieces is unpacking:  # the other way, an early end is no news
+        raise BadData("it is cut short")
+
+
+def _kin(plain: bytes, at: int, end: int) -> int:
+    with contextlib.suppress(BadData):
+        for one in islice(runs(plain, at, end, max_bytes=0), _FIELDS_TRIED):
+            if one.key == wire.tag(2) and one.payload < min(one.end, len(plain) - 10):
+                scope = next(runs(plain, one.payload, one.end, max_bytes=0))
+                named = plain[scope.payload : min(scope.end, scope.payload + _KIN_BYTES)]
+                return hash(named) if scope.key == wire.tag(1) else 0
+            if one.end >= min(end, len(plain) - 10):
+                break
+    return 0
 
 
 def _resource(plain: bytes, at: int, end: int) -> Resource:
@@ -106,7 +149,7 @@ def senders_of_lines(body: bytes, limit: int) -> Glance:
 def sections_of_otlp(body: bytes, limit: int) -> Iterator[Section | None]:
     """One for each resource."""
     yield from _checking(body, limit)
-    pieces, ahead = _unpacking(body, limit), bytearray()
+    pieces, ahead = unpacking(body, limit), bytearray()
     for _ in range(MAX_SCOPES):
         while len(ahead) < _PIECE_BYTES and (piece := next(pieces, b"")):
             ahead += piece
@@ -150,7 +193,7 @@ def sections_of_lines(body: bytes, limit: int) -> Iterator[Section | None]:
     """Whole lines, about a piece at a time."""
     yield from _checking(body, limit)
     rest, lines, is_skipping = b"", 0, False
-    for piece in chain(_unpacking(body, limit), [b"\n"]):
+    for piece in chain(unpacking(body, limit), [b"\n"]):
         if lines > MAX_LINES:
             raise TooLarge(f"it has more than {MAX_LINES:,} lines")
         if is_skipping:
@@ -166,16 +209,17 @@ def sections_of_lines(body: bytes, limit: int) -> Iterator[Section | None]:
 
 def _checking(body: bytes, limit: int) -> Iterator[None]:
     """Before any of it is used: damage shows only at the end, and can change values before that."""
-    return (None for _ in _unpacking(body, limit))
+    return (None for _ in unpacking(body, limit))
 
 
 def plain_pieces(body: bytes, limit: int) -> Iterator[bytes]:
     """None is empty. They end early where the data is damaged, or over the limit."""
     with contextlib.suppress(BadData):
-        yield from _unpacking(body, limit)
+        yield from unpacking(body, limit)
 
 
-def _unpacking(body: bytes, limit: int) -> Iterator[bytes]:
+def unpacking(body: bytes, limit: int) -> Iterator[bytes]:
+    """Raises BadData."""
     size, encoding = 0, _encoding(body)
     pieces = {"gzip": _inflated, "zstd": _from_zstd, "": _slices}[encoding](body)
     try:

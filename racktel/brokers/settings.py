@@ -8,6 +8,7 @@ from racktel.config.settings import ByteSize, Duration, Secret, Settings, settin
 from racktel.net.address import join_address, parse_url, without_login
 from racktel.net.tls import ClientTls, client_context
 
+DEFAULT_STORAGE = "file_storage"
 _AMQP_NAME = re.compile(r"[-\w.:@#,/ ]+", re.ASCII)  # the library refuses to send any other
 
 
@@ -103,6 +104,15 @@ class ConsumerSettings(Settings):
     prefetch: int = setting("The most messages held unacknowledged.", default=32)
     ack_timeout: Duration = setting(
         "How long one attempt to make a message safe may take.", default=Duration(30)
+    )
+    storage: str = setting(
+        "The `file_storage` for the siding, where the messages of senders that crowd the broker's "
+        "line wait. The default is used if it is there.",
+        default=DEFAULT_STORAGE,
+    )
+    max_siding_bytes: ByteSize = setting(
+        "What may wait in the siding; with 0, all wait in the broker's one line.",
+        default=ByteSize(2**30),
     )
 
     def check(self) -> None:

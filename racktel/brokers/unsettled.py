@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from racktel.component.budget import Claim
@@ -38,6 +39,27 @@ class Section(NamedTuple):
     sender: Callable[[], str]  # empty if it may have several
 
 
+class Envelope(NamedTuple):
+    """All that it takes to make a message again."""
+
+    signal: Signal | None  # None for line protocol
+    publisher: str
+    arrived_ns: int
+    body: bytes
+
+
+@dataclass(eq=False, slots=True)
+class Portion:
+    """What one sender has in a message."""
+
+    author: Author
+    kin: int
+    job: str = ""
+    user: int | None = None
+    size: int = 0
+    spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
+
+
 @dataclass(eq=False, slots=True)
 class Message:
     source: str  # for the log
@@ -51,7 +73,10 @@ class Message:
     # With None at each pause. It raises BadData where no more can be found.
     sections: Callable[[], Iterator[Section | None]] | None = None
     decode_sections: Callable[[bytes, Claim], Awaitable[Batch]] | None = None
+    envelope: Envelope | None = None  # without one it never goes to the siding
 
+    portions: list[Portion] | None = field(default=None, init=False)  # once it is surveyed
+    is_for_siding: bool = field(default=False, init=False)  # some of it, as soon as it can go
     senders: set[Author] = field(default_factory=set, init=False)
     after: set["Message"] = field(default_factory=set, init=False)  # the last of each sender
     batch: Batch | None = field(default=None, init=False)
@@ -62,6 +87,11 @@ class Message:
     was_put_off: bool = field(default=False, init=False)  # as memory was short for it
     was_cut: bool = field(default=False, init=False)  # into its sections
     was_taken: bool | None = field(default=None, init=False)  # None until it can be settled
+
+    def become(self, rest: "Message") -> None:
+        """What is left of it. It keeps its place, and its count against the memory."""
+        self.decode, self.glance, self.sections = rest.decode, rest.glance, rest.sections
+        self.envelope, self.batch, self.portions = rest.envelope, None, None
 
     def learning(self, batch: Batch) -> Steps[None]:
         """Takes note of what it has been decoded to."""
@@ -111,6 +141,15 @@ class Unsettled:
     def is_full(self) -> bool:
         return len(self._messages) >= self._window
 
+    def __iter__(self) -> Iterator[Message]:
+        return (one for one in self._messages if one.was_taken is None)
+
+    def is_crowded(self, arrived: Collection[Message]) -> bool:
+        """With those that have not left the inbox."""
+        if 2 * (len(self._messages) + len(arrived)) > self._window:
+            return True
+        return sum(one.size for one in chain(self._messages, arrived)) > self._most_bytes
+
     def may_decode(self, message: Message) -> bool:
         """Ahead of its turn."""
         return self._kept_bytes <= self._most_bytes and not (
@@ -125,9 +164,9 @@ class Unsettled:
         if message.was_taken is None:
             message.after = self._ahead_of(message)
             self._last |= dict.fromkeys(message.senders, message)
-            self._count_batch(message)
+            self.count_batch(message)
 
-    def _count_batch(self, message: Message) -> None:
+    def count_batch(self, message: Message) -> None:
         batch = message.batch
         size = rough_size(batch) + _BYTES_PER_SCOPE * len(batch.parts) if batch else 0
         self._kept_bytes += size - message.kept_bytes
@@ -154,6 +193,8 @@ class Unsettled:
         strand_of: dict[Message, _Strand] = {}
         for message in self._messages:
             if message.was_taken is not None or message.is_in_hand or message in self._resting:
+                continue
+            if message.is_for_siding:
                 continue
             ahead = {strand_of.get(one) for one in message.after if one.was_taken is None}
             if (batch := message.batch) is None or message.goes_alone:
@@ -192,11 +233,11 @@ class Unsettled:
     def put_off(self, message: Message, when_due: Callable[[], None]) -> None:
         message.was_put_off = True
         self._resting.add(message)
-        self._count_batch(message)
+        self.count_batch(message)
         is_much = message.kept_bytes > _MOST_KEPT_DECODED or self._kept_bytes > self._most_bytes
         if is_much and (batch := message.batch) and batch.parts:
             message.author, message.batch = sender_of(batch.parts[0][0]), None
-            self._count_batch(message)
+            self.count_batch(message)
 
         def wake() -> None:
             self._resting.remove(message)

@@ -1,0 +1,130 @@
+"""Who crowds a broker's line. No I/O.
+
+A party is a set of senders that may have one cause, such as a job's ranks. The narrowest one that
+explains much of a crowded line is marked, so that as few as possible go with it.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from racktel.caching import LASTING_SECONDS
+from racktel.component.known_names import KnownNames
+from racktel.component.senders import printable
+
+from .unsettled import Author, Portion
+
+_CALM_SECONDS = 0.25  # with room in the line, after which it is crowded no more
+_WATCH_SECONDS, _PERIOD_SECONDS, _MARK_SECONDS = 0.5, 0.5, 5
+_SHARE, _LEAST_PORTIONS = 1 / 8, 4
+_BYTES_PER_PORTION = 2000  # what the smallest costs, as the bytes of a larger one
+_MOST_SAMPLES = 5000
+_STARTING_SECONDS = 3 * LASTING_SECONDS  # when a tier starts, every node's name is new
+
+
+class Party(NamedTuple):
+    breadth: int
+    name: str  # for people
+    key: Hashable = None
+    is_of_new_names: bool = False
+
+
+class Crowding:
+    def __init__(self) -> None:
+        self._names = KnownNames()
+        self._first: Author | None = None
+        self._has_neighbours = False
+        self._began = time.monotonic()
+        self._crowded_since = self._calm_since = self._period_began = math.inf
+        self._marked: dict[Party, float] = {}  # until when
+        self._samples: list[tuple[list[Party], int]] = []
+
+    def hear(self, senders: Iterable[Author]) -> None:
+        for sender in senders:
+            if (name := hash(sender)) not in self._names.known:
+                self._names.meet(name, LASTING_SECONDS)
+                self._first = self._first or sender
+                self._has_neighbours |= sender != self._first
+
+    def note_line(self, is_crowded: bool) -> None:
+        """Call at each round of the line."""
+        now = time.monotonic()
+        if now > self._calm_since + _CALM_SECONDS:
+            self._crowded_since = math.inf
+        if is_crowded:
+            self._crowded_since, self._calm_since = min(self._crowded_since, now), math.inf
+        else:
+            self._calm_since = min(self._calm_since, now)
+        if now > self._period_began + _PERIOD_SECONDS:
+            self._judge(now)
+        if self._marked:
+            self._marked = {party: end for party, end in self._marked.items() if end > now}
+
+    @property
+    def is_crowded(self) -> bool:
+        return time.monotonic() > self._crowded_since + _WATCH_SECONDS and self._has_neighbours
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self._marked)
+
+    def sample(self, portion: Portion) -> None:
+        self._period_began = min(self._period_began, time.monotonic())
+        if len(self._samples) < _MOST_SAMPLES:
+            self._samples.append((self._parties(portion), portion.size + _BYTES_PER_PORTION))
+
+    def marked_party(self, portion: Portion) -> Party | None:
+        parties = self._parties(portion) if self._marked else ()
+        return next((party for party in parties if party in self._marked), None)
+
+    def is_to_blame(self, party: Party) -> bool:
+        return not party.is_of_new_names or time.monotonic() > self._began + _STARTING_SECONDS
+
+    def _parties(self, portion: Portion) -> list[Party]:
+        """Narrowest first."""
+        signal, (host, part) = portion.author
+        place, size = printable(host), portion.size.bit_length() // 2
+        parties = [Party(0, printable(f"{host}/{part}".strip("/")), signal)]
+        if portion.user is not None:
+            parties.append(Party(1, f"uid {portion.user}", signal))
+        if portion.job:
+            parties.append(Party(2, f"job {printable(portion.job)}", signal))
+        parties.append(Party(3, f"one program on {place}", (signal, portion.kin, size)))
+        if hash(portion.author) not in self._names.known:
+            keys = (signal, portion.kin, size), (signal, size), signal
+            parties += (Party(4 + n, "new names", key, True) for n, key in enumerate(keys))
+        parties.append(Party(7, place, signal))
+        return parties
+
+    def _judge(self, now: float) -> None:
+        samples = self._samples
+        if len(samples) < _LEAST_PORTIONS and self.is_crowded:
+            return
+        self._samples, self._period_began = [], math.inf
+        if len(samples) < _LEAST_PORTIONS:
+            return
+        shares: Counter[Party | None] = Counter()
+        unmarked = []
+        for parties, size in samples:
+            shares[party := next((one for one in parties if one in self._marked), None)] += size
+            unmarked += [] if party else [(parties, size)]
+        least = _SHARE * shares.total()
+        found = [party for party, size in shares.items() if party and size >= least]
+        found += _largest(unmarked, least) if self.is_crowded else []
+        self._marked |= dict.fromkeys(found, now + _MARK_SECONDS)
+
+
+def _largest(samples: list[tuple[list[Party], int]], least: float) -> list[Party]:
+    """What a narrow party explains does not count for a broad one."""
+    found: set[Party] = set()
+    for breadth in sorted({party.breadth for parties, _ in samples for party in parties}):
+        sizes, counts = Counter[Party](), Counter[Party]()
+        for parties, size in samples:
+            for party in parties if found.isdisjoint(parties) else ():
+                if party.breadth == breadth:
+                    sizes[party] += size
+                    counts[party] += 1
+        found.update(p for p in sizes if sizes[p] >= least and counts[p] >= _LEAST_PORTIONS)
+    return list(found)

@@ -1,0 +1,239 @@
+"""Where the messages of those who crowd a broker's line wait, so that all others pass them.
+
+A broker hands out its messages in one order, and only a few before the first is settled. So the
+crowd's are synced to disk undecoded, which is cheap, and settled at once.
+"""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from racktel.caching import BoundedCache
+from racktel.component import Component
+from racktel.engine.delivery.line_choice import COSTLY_LINES, LineChoice
+from racktel.engine.delivery.queue_files import segment_size
+from racktel.engine.delivery.segments import SegmentLog
+from racktel.engine.delivery.storage import QueueStorage
+from racktel.errors import describe
+from racktel.system.turns import Steps
+
+from .crowding import Crowding, Party
+from .portions import packing, packing_whole, surveying
+from .settings import ConsumerSettings
+from .siding_line import SidingLine, order_keys, payload_of
+from .unsettled import Author, Envelope, Message, Portion, Unsettled
+
+Run = Callable[[Steps[Any]], Awaitable[Any]]
+
+_FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
+_GREEDY_SHARE = 1 / 4  # of the room; with less in its line, nobody's messages are dropped
+_NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
+_STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
+_DISK_RETRY_SECONDS = 5
+_QUIET_SECONDS = 60
+_MOST_PARTIES = 256
+_DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
+_DROPPED = 0  # in place of a line
+
+
+class _Move(NamedTuple):
+    message: Message
+    parts: dict[int, list[Portion]]  # by line
+    rest: list[Portion]
+    must_wait: bool  # some of the rest is to come here later
+
+
+class Siding:
+    def __init__(self, owner: Component[Any], storage: QueueStorage[Any], max_bytes: int) -> None:
+        self._owner, self._storage, self._max_bytes = owner, storage, max_bytes
+        self._limit: int = owner.settings.max_message_bytes
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
+        self.lines: dict[int, SidingLine] = {}
+        self.crowding = Crowding()
+        self._choice = LineChoice()
+        self._homes: BoundedCache[Party, int] = BoundedCache(_MOST_PARTIES)  # each one's line
+        self.last_answer = time.monotonic()  # of the pipeline, other than to try again
+        self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
+
+    async def open(self) -> None:
+        """Raises RacktelError or OSError."""
+        self._storage.claim()
+        if self._storage.default_max_bytes < self._max_bytes == _DEFAULT_MAX_BYTES:
+            self._max_bytes = 0  # it is in memory or on a network, and the broker's disk is safer
+        folder = self._storage.folder / "sidings" / ("of-" + quote(self._owner.id, safe="")[:240])
+        loop = asyncio.get_running_loop()
+        for number in COSTLY_LINES:
+            line = await loop.run_in_executor(self._thread, self._open_line, folder / str(number))
+            self.lines[number] = line
+            for problem in line.log.problems:
+                self._owner.stats.error("siding", problem)
+
+    def _open_line(self, folder: Path) -> SidingLine:
+        log = SegmentLog(folder, segment_size(self._max_bytes or _DEFAULT_MAX_BYTES))
+        log.check_place = self._storage.check_place
+        return SidingLine(log, self._thread)
+
+    async def close(self) -> None:
+        for line in self.lines.values():
+            await line.close()
+        self._thread.shutdown(wait=False)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(line.tail.offset - line.head.offset for line in self.lines.values())
+
+    @property
+    def is_alert(self) -> bool:
+        """Else no message need be looked at."""
+        crowding = self.crowding
+        is_wanted = bool(self._max_bytes) and (crowding.is_crowded or crowding.has_marks)
+        return is_wanted or self.waiting_bytes > 0
+
+    @property
+    def is_stuck(self) -> bool:
+        return time.monotonic() > self.last_answer + _STUCK_SECONDS
+
+    async def survey(self, message: Message, run: Run, is_new: bool = True) -> bool:
+        """Returns whether any of it is likely to come here."""
+        if message.envelope is None:
+            return False
+        message.portions = await run(surveying(message.envelope, self._limit))
+        assert message.portions is not None
+        for portion in message.portions:
+            message.senders.add(portion.author)
+            if is_new:
+                self.crowding.sample(portion)
+        return any(map(self.crowding.marked_party, message.portions)) or bool(
+            self._held_in(message.portions)
+        )
+
+    async def take(self, unsettled: Unsettled, run: Run) -> list[tuple[Message, Envelope]]:
+        """What belongs here. Returns the messages that it took only a part of, with their rest."""
+        moves = await self._plan(unsettled, run)
+        if not moves:
+            return []
+        written: dict[int, list[Envelope]] = defaultdict(list)
+        authors: dict[int, list[Author]] = defaultdict(list)
+        for move in moves:
+            for number, portions in move.parts.items():
+                if number != _DROPPED:
+                    written[number].append(await run(self._packing(move.message, portions)))
+                    authors[number] += (portion.author for portion in portions)
+        try:
+            for number, envelopes in written.items():
+                payloads = [payload_of(envelope) for envelope in envelopes]
+                await self.lines[number].append(payloads, order_keys(authors[number]))
+        except OSError as error:
+            self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
+            detail = f"cannot write the siding, so all wait in the broker's line: {describe(error)}"
+            self._owner.stats.error("siding", detail)
+            return []
+        rests = []
+        for message, parts, rest, must_wait in moves:
+            message.is_for_siding = must_wait
+            self._count_dropped(message, parts.get(_DROPPED, ()))
+            if rest:
+                rests.append((message, await run(self._packing(message, rest))))
+            else:
+                message.was_taken = _DROPPED not in parts
+        return rests
+
+    def _packing(self, message: Message, portions: list[Portion]) -> Steps[Envelope]:
+        assert message.envelope and message.portions
+        body = message.envelope.body
+        if len(portions) < len(message.portions):
+            body = yield from packing(body, portions, self._limit)
+        elif len(body) <= self._limit:
+            body = yield from packing_whole(body)
+        return message.envelope._replace(body=body)
+
+    async def _plan(self, unsettled: Unsettled, run: Run) -> list[_Move]:
+        """A portion goes only after its sender's earlier ones, and its later ones follow it."""
+        moves: list[_Move] = []
+        staying: set[Author] = set()
+        planned: dict[Author, int] = {}
+        self._choice.refresh({n: one.backlog for n, one in self.lines.items() if one.waiting[0]})
+        for message in list(unsettled):
+            if message.portions is None and not message.is_in_hand:
+                await self.survey(message, run)
+            portions = message.portions or []
+            if message.is_in_hand or message.was_cut or not portions:
+                staying |= {one.author for one in portions} or message.senders
+                continue
+            units = [[one] for one in portions] if portions[0].spans else [portions]
+            parts: dict[int, list[Portion]] = defaultdict(list)
+            rest: list[Portion] = []
+            message.is_for_siding = False
+            for unit in units:
+                number = self._place(message, unit, staying, planned)
+                if number is None:
+                    rest += unit
+                    staying.update(one.author for one in unit)
+                else:
+                    parts[number] += unit
+                    planned |= {one.author: number for one in unit if number != _DROPPED}
+            if parts:
+                moves.append(_Move(message, parts, rest, message.is_for_siding))
+                message.is_for_siding = True  # also if the write fails
+        return moves
+
+    def _held_in(self, portions: Iterable[Portion]) -> list[int]:
+        keys = order_keys(portion.author for portion in portions) if self.waiting_bytes else set()
+        return [number for number, line in self.lines.items() if keys and line.holds_any(keys)]
+
+    def _place(
+        self,
+        message: Message,
+        unit: list[Portion],
+        staying: set[Author],
+        planned: dict[Author, int],
+    ) -> int | None:
+        """Its line, or None if it stays: for good, unless the message `is_for_siding`."""
+        held_in = self._held_in(unit) + [planned[p.author] for p in unit if p.author in planned]
+        party = next(filter(None, map(self.crowding.marked_party, unit)), None)
+        now, used = time.monotonic(), self.waiting_bytes
+        if not (party or held_in):
+            self._last_neighbour = now
+            return None
+        if party and used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party, held_in):
+            return _DROPPED
+        has_room = used < self._max_bytes and now > self._disk_retry_at and not self.is_stuck
+        if not has_room or any(one.author in staying for one in unit):
+            message.is_for_siding |= has_room or bool(held_in)
+            return None
+        if not party:
+            return max(held_in, key=lambda number: self.lines[number].waiting)
+        if now > self._quiet_until:
+            self._quiet_until = now + _QUIET_SECONDS
+            self._owner.log.warning("messages of %s crowd the line, and wait on disk", party.name)
+        home = self._choice.choose(party, party, sum(one.size for one in unit), held_in)
+        self._homes.put(party, home)
+        return home
+
+    def _must_lose(self, party: Party, held_in: list[int]) -> bool:
+        """Only to keep the line open for others, and only who has filled much of the room."""
+        lines = held_in or [self._homes.get(party) or _DROPPED]
+        own = max(self.lines[n].waiting.offset if n in self.lines else 0 for n in lines)
+        has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
+        is_greedy = self._max_bytes > 0 and own >= _GREEDY_SHARE * self._max_bytes
+        return (
+            is_greedy and has_neighbours and not self.is_stuck and self.crowding.is_to_blame(party)
+        )
+
+    def _count_dropped(self, message: Message, portions: Iterable[Portion]) -> None:
+        stats = self._owner.stats
+        for portion in portions:
+            sender = "/".join(filter(None, portion.author[1])) or message.author
+            detail = (
+                f"dropped the data of {sender} in a message {message.source}: it comes faster "
+                "than it can be taken, and has filled its share of `max_siding_bytes`"
+            )
+            stats.error("overflow", detail)
+            stats.losses.refused(sender, "overflow", detail)
+            stats.note_loss("overflow", sender)

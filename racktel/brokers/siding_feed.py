@@ -1,0 +1,89 @@
+"""Plays the broker for each line of a siding that has messages."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from racktel.component import Component
+from racktel.engine.delivery.records import Mark
+from racktel.errors import describe
+
+from .inbox import Inbox
+from .siding import Siding
+from .siding_line import SidingLine
+from .unsettled import Envelope, Message
+
+_WINDOW = 32
+_READ_BYTES, _MOST_BYTES = 2**19, 2**20  # at once, and of one line's messages in hand
+_GIVING_WAY_SECONDS = 0.25  # before each read, while the broker's line is crowded
+_RETRY_SECONDS = 5
+
+
+class SidingFeed:
+    def __init__(
+        self,
+        owner: Component[Any],
+        siding: Siding,
+        message_of: Callable[[Envelope, Callable[[bool], Awaitable[None]]], Message],
+        consume: Callable[[Inbox], Coroutine[Any, Any, None]],
+    ) -> None:
+        self._stats, self._siding = owner.stats, siding
+        self._message_of, self._consume = message_of, consume
+        self._tasks: dict[SidingLine, asyncio.Task[None]] = {}
+        self._changed = {line: asyncio.Event() for line in siding.lines.values()}
+        self.inboxes: set[Inbox] = set()
+        self.wake()
+
+    def wake(self) -> None:
+        """Call when lines may have got messages."""
+        for line, changed in self._changed.items():
+            if line.has_unread:
+                changed.set()
+                if line not in self._tasks:
+                    self._tasks[line] = asyncio.create_task(self._keep_feeding(line))
+
+    async def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _keep_feeding(self, line: SidingLine) -> None:
+        while True:
+            self.inboxes.add(inbox := Inbox(_WINDOW))
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._consume(inbox))
+                    await self._feed(line, inbox)
+            except ExceptionGroup as errors:
+                self._stats.error("siding", f"cannot drain it: {describe(errors.exceptions[0])}")
+            self.inboxes.remove(inbox)
+            line.rewind()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _feed(self, line: SidingLine, inbox: Inbox) -> None:
+        changed = self._changed[line]
+
+        async def settle(end: Mark, _was_taken: bool) -> None:
+            line.finish(end)
+            changed.set()
+
+        while True:
+            changed.clear()
+            await line.release()
+            in_hand = [len(payload.body) for payload in line.in_hand]
+            if not line.has_unread or 2 * len(in_hand) > _WINDOW or sum(in_hand) > _MOST_BYTES:
+                await changed.wait()
+                continue
+            most = _READ_BYTES
+            if self._siding.crowding.is_crowded:
+                await asyncio.sleep(_GIVING_WAY_SECONDS)
+                most //= 4
+            found, lost = await line.read(most)
+            if lost:
+                self._stats.error("siding", f"{lost:,} messages in {line.log.folder} are damaged")
+                self._stats.note_loss("siding")
+            for end, envelope in found:
+                message = self._message_of(envelope, partial(settle, end))
+                message.can_return = False
+                inbox.put(message)

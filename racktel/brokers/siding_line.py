@@ -1,0 +1,139 @@
+"""One line of a siding: messages in a log on disk, and who has any there.
+
+A record's body is the message, compressed; its note is `1 <signal or "lines"> <publisher>`.
+"""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from racktel.engine.delivery.costly_senders import MOST_NAMES, CostlySenders
+from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog
+from racktel.engine.delivery.records import Mark, Payload, QueueRecord
+from racktel.engine.delivery.segments import SegmentLog
+from racktel.errors import RacktelError
+from racktel.model.signal import Signal
+
+from .unsettled import Author, Envelope
+
+T = TypeVar("T")
+
+_FORMAT = "1"
+_LINES = "lines"
+_RECORD_BYTES = 2**15  # what the smallest counts for, so that few are read at once
+
+
+def order_keys(authors: Iterable[Author]) -> set[int]:
+    """The same after a restart."""
+    names = (f"{signal}\0{host}\0{part}" for signal, (host, part) in authors)
+    digests = (hashlib.blake2b(one.encode(errors="replace"), digest_size=8) for one in names)
+    return {int.from_bytes(one.digest()) for one in digests}
+
+
+def payload_of(envelope: Envelope) -> Payload:
+    note = f"{_FORMAT} {envelope.signal or _LINES} {envelope.publisher}"
+    return Payload.of(envelope.body, len(envelope.body), 1, envelope.arrived_ns, note)
+
+
+def _envelope_of(payload: Payload) -> Envelope:
+    version, _, rest = payload.note.decode(errors="ignore").partition(" ")
+    if version != _FORMAT:
+        raise RacktelError("the siding was written by a newer racktel; drain it with that one")
+    kind, _, publisher = rest.partition(" ")
+    signal = None if kind == _LINES else Signal(kind)
+    return Envelope(signal, publisher, payload.time_ns, payload.body)
+
+
+class SidingLine:
+    """For the event loop. All of its I/O is done on `thread`, where it is also made."""
+
+    def __init__(self, log: SegmentLog, thread: Executor) -> None:
+        log.recover()
+        self.log, self._thread = log, thread
+        self.head, self.tail = log.head, log.tail
+        self._read = log.head
+        self._senders = CostlySenders(log.read_senders(), log.tail.offset)
+        self._in_hand: OrderedDict[Mark, QueueRecord | None] = OrderedDict()  # None: finished
+        self._oldest_ns = 0
+
+    @property
+    def waiting(self) -> Mark:
+        return self.tail.minus(self.head)
+
+    @property
+    def backlog(self) -> LineBacklog:
+        return LineBacklog(self.waiting.offset, self._oldest_ns)
+
+    @property
+    def has_unread(self) -> bool:
+        return self._read < self.tail
+
+    @property
+    def in_hand(self) -> list[Payload]:
+        return [record.payload for record in self._in_hand.values() if record]
+
+    def holds_any(self, keys: set[int]) -> bool:
+        return self.head < self.tail and bool(self._senders.waiting(keys, self.head.offset))
+
+    async def _call(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    async def append(self, payloads: Sequence[Payload], keys: set[int]) -> None:
+        """They are synced when it returns. Raises OSError."""
+        if self.head >= self.tail:
+            self._senders.forget_all()
+            self._oldest_ns = payloads[0].time_ns
+        self._senders.forget_before(self.head.offset)
+        end = self.log.tail.offset + sum(payload.extent.offset for payload in payloads)
+        self._senders.add(keys, end, MOST_NAMES // len(COSTLY_LINES))
+        try:
+            if update := self._senders.take_update():
+                await self._call(self.log.write_senders, *update)
+            await self._call(self.log.append, payloads)
+        except OSError:
+            self._senders.note_unsaved()
+            raise
+        self.tail = self.log.tail
+
+    async def read(self, most_bytes: int) -> tuple[list[tuple[Mark, Envelope]], int]:
+        """The next ones, each with what `finish` takes; and how many were lost to damage."""
+        records, end = await self._call(self.log.read, self._read, most_bytes, _RECORD_BYTES)
+        sound = [record for record in records if record.payload.intact]
+        found = [(record.end, _envelope_of(record.payload)) for record in sound]
+        self._in_hand.update((record.end, record) for record in sound)
+        self._in_hand.setdefault(end, None)
+        lost, self._read = end.batches - self._read.batches - len(sound), end
+        self.tail = max(self.tail, end)
+        self._advance()
+        return found, lost
+
+    def finish(self, end: Mark) -> None:
+        self._in_hand[end] = None
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._in_hand:
+            end, record = next(iter(self._in_hand.items()))
+            if record:
+                self._oldest_ns = record.payload.time_ns
+                return
+            self.head = end
+            del self._in_hand[end]
+
+    def rewind(self) -> None:
+        self._read = self.head
+        self._in_hand.clear()
+
+    async def release(self) -> None:
+        """Until then, what is finished would come again after a kill."""
+        if self.head >= self.tail:
+            await self._call(self.log.finish, self.head)  # an idle line holds no descriptors
+        elif self.head > self.log.head:
+            await self._call(self.log.release, self.head)
+
+    async def close(self) -> None:
+        if self.log.head < self.log.tail:
+            await self._call(self.log.finish, self.head)
