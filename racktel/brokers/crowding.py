@@ -20,7 +20,7 @@ _CALM_SECONDS = 0.25  # with room in the line, after which it is crowded no more
 _WATCH_SECONDS, _PERIOD_SECONDS, _MARK_SECONDS = 0.5, 0.5, 5
 _SHARE, _LEAST_PORTIONS = 1 / 8, 4
 _BYTES_PER_PORTION = 2000  # what the smallest costs, as the bytes of a larger one
-_MOST_SAMPLES = 5000
+_PLENTY, _MOST_SAMPLES = 16, 5000
 _STARTING_SECONDS = 3 * LASTING_SECONDS  # when a tier starts, every node's name is new
 
 
@@ -57,7 +57,12 @@ class Crowding:
             self._crowded_since, self._calm_since = min(self._crowded_since, now), math.inf
         else:
             self._calm_since = min(self._calm_since, now)
-        if now > self._period_began + _PERIOD_SECONDS:
+
+    def judge(self) -> None:
+        """Marks who has crowded the line since the last time, if enough has been seen."""
+        now = time.monotonic()
+        is_plenty = not self._marked and len(self._samples) >= _PLENTY
+        if is_plenty or now > self._period_began + _PERIOD_SECONDS:
             self._judge(now)
         if self._marked:
             self._marked = {party: end for party, end in self._marked.items() if end > now}

@@ -11,6 +11,8 @@ from .reading import entries_of_otlp, is_packed, senders_of_lines, unpacking
 from .unsettled import UNREAD, Author, Envelope, Portion
 
 _LEVEL = 1
+_PACKER = zstandard.ZstdCompressor(_LEVEL)  # to make one takes longer than a small message
+_LEAST_PACKED_BYTES, _AT_ONCE_BYTES = 500, 2**19
 _MOST_SPANS = 2000  # a message with more stays whole
 
 
@@ -45,8 +47,10 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
 
 
 def packing_whole(body: bytes) -> Steps[bytes]:
-    if is_packed(body):
+    if is_packed(body) or len(body) < _LEAST_PACKED_BYTES:
         return body
+    if len(body) <= _AT_ONCE_BYTES:
+        return _PACKER.compress(body)
     packer, packed = zstandard.ZstdCompressor(_LEVEL).compressobj(len(body)), []
     for piece in unpacking(body, len(body)):
         packed.append(packer.compress(piece))

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from racktel.caching import BoundedCache
 from racktel.component import Component
 from racktel.engine.delivery.line_choice import COSTLY_LINES, LineChoice
 from racktel.engine.delivery.queue_files import segment_size
@@ -32,12 +31,11 @@ from .unsettled import Author, Envelope, Message, Portion, Unsettled
 Run = Callable[[Steps[Any]], Awaitable[Any]]
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
-_GREEDY_SHARE = 1 / 4  # of the room; with less in its line, nobody's messages are dropped
+_GREEDY_SHARE = 1 / 4  # of the room; a party with less has nothing dropped
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
 _QUIET_SECONDS = 60
-_MOST_PARTIES = 256
 _DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
 _DROPPED = 0  # in place of a line
 
@@ -57,7 +55,7 @@ class Siding:
         self.lines: dict[int, SidingLine] = {}
         self.crowding = Crowding()
         self._choice = LineChoice()
-        self._homes: BoundedCache[Party, int] = BoundedCache(_MOST_PARTIES)  # each one's line
+        self._is_short_of_room = False
         self.last_answer = time.monotonic()  # of the pipeline, other than to try again
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
 
@@ -96,6 +94,12 @@ class Siding:
         return is_wanted or self.waiting_bytes > 0
 
     @property
+    def is_pressed(self) -> bool:
+        """Messages come here as fast as they can be read, and others may wait behind them."""
+        crowding = self.crowding
+        return crowding.has_marks and crowding.is_crowded and not self._is_short_of_room
+
+    @property
     def is_stuck(self) -> bool:
         return time.monotonic() > self.last_answer + _STUCK_SECONDS
 
@@ -109,26 +113,28 @@ class Siding:
             message.senders.add(portion.author)
             if is_new:
                 self.crowding.sample(portion)
-        return any(map(self.crowding.marked_party, message.portions)) or bool(
-            self._held_in(message.portions)
-        )
+        return bool(self._party_of(message.portions) or self._held_in(message.portions))
 
     async def take(self, unsettled: Unsettled, run: Run) -> list[tuple[Message, Envelope]]:
         """What belongs here. Returns the messages that it took only a part of, with their rest."""
         moves = await self._plan(unsettled, run)
         if not moves:
             return []
+        parties: dict[int, list[Party | None]] = defaultdict(list)
         written: dict[int, list[Envelope]] = defaultdict(list)
         authors: dict[int, list[Author]] = defaultdict(list)
         for move in moves:
             for number, portions in move.parts.items():
                 if number != _DROPPED:
                     written[number].append(await run(self._packing(move.message, portions)))
+                    parties[number].append(self._party_of(portions))
                     authors[number] += (portion.author for portion in portions)
         try:
             for number, envelopes in written.items():
                 payloads = [payload_of(envelope) for envelope in envelopes]
-                await self.lines[number].append(payloads, order_keys(authors[number]))
+                await self.lines[number].append(
+                    payloads, order_keys(authors[number]), parties[number]
+                )
         except OSError as error:
             self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
             detail = f"cannot write the siding, so all wait in the broker's line: {describe(error)}"
@@ -158,6 +164,8 @@ class Siding:
         moves: list[_Move] = []
         staying: set[Author] = set()
         planned: dict[Author, int] = {}
+        self.crowding.judge()
+        self._is_short_of_room = False
         self._choice.refresh({n: one.backlog for n, one in self.lines.items() if one.waiting[0]})
         for message in list(unsettled):
             if message.portions is None and not message.is_in_hand:
@@ -183,6 +191,9 @@ class Siding:
                 message.is_for_siding = True  # also if the write fails
         return moves
 
+    def _party_of(self, portions: list[Portion]) -> Party | None:
+        return next(filter(None, map(self.crowding.marked_party, portions)), None)
+
     def _held_in(self, portions: Iterable[Portion]) -> list[int]:
         keys = order_keys(portion.author for portion in portions) if self.waiting_bytes else set()
         return [number for number, line in self.lines.items() if keys and line.holds_any(keys)]
@@ -196,15 +207,16 @@ class Siding:
     ) -> int | None:
         """Its line, or None if it stays: for good, unless the message `is_for_siding`."""
         held_in = self._held_in(unit) + [planned[p.author] for p in unit if p.author in planned]
-        party = next(filter(None, map(self.crowding.marked_party, unit)), None)
+        party = self._party_of(unit)
         now, used = time.monotonic(), self.waiting_bytes
         if not (party or held_in):
             self._last_neighbour = now
             return None
-        if party and used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party, held_in):
+        if party and used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party):
             return _DROPPED
         has_room = used < self._max_bytes and now > self._disk_retry_at and not self.is_stuck
         if not has_room or any(one.author in staying for one in unit):
+            self._is_short_of_room |= not has_room
             message.is_for_siding |= has_room or bool(held_in)
             return None
         if not party:
@@ -212,14 +224,11 @@ class Siding:
         if now > self._quiet_until:
             self._quiet_until = now + _QUIET_SECONDS
             self._owner.log.warning("messages of %s crowd the line, and wait on disk", party.name)
-        home = self._choice.choose(party, party, sum(one.size for one in unit), held_in)
-        self._homes.put(party, home)
-        return home
+        return self._choice.choose(party, party, sum(one.size for one in unit), held_in)
 
-    def _must_lose(self, party: Party, held_in: list[int]) -> bool:
+    def _must_lose(self, party: Party) -> bool:
         """Only to keep the line open for others, and only who has filled much of the room."""
-        lines = held_in or [self._homes.get(party) or _DROPPED]
-        own = max(self.lines[n].waiting.offset if n in self.lines else 0 for n in lines)
+        own = sum(line.bytes_of[party] for line in self.lines.values())
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
         is_greedy = self._max_bytes > 0 and own >= _GREEDY_SHARE * self._max_bytes
         return (

@@ -1,6 +1,7 @@
 """Plays the broker for each line of a siding that has messages."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from .unsettled import Envelope, Message
 
 _WINDOW = 32
 _READ_BYTES, _MOST_BYTES = 2**19, 2**20  # at once, and of one line's messages in hand
-_GIVING_WAY_SECONDS = 0.25  # before each read, while the broker's line is crowded
+_REST_TIMES, _LONGEST_REST = 4, 1  # as long as it worked, while the broker's line needs the loop
 _RETRY_SECONDS = 5
 
 
@@ -62,7 +63,7 @@ class SidingFeed:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _feed(self, line: SidingLine, inbox: Inbox) -> None:
-        changed = self._changed[line]
+        changed, read_at = self._changed[line], time.monotonic()
 
         async def settle(end: Mark, _was_taken: bool) -> None:
             line.finish(end)
@@ -72,14 +73,15 @@ class SidingFeed:
             changed.clear()
             await line.release()
             in_hand = [len(payload.body) for payload in line.in_hand]
-            if not line.has_unread or 2 * len(in_hand) > _WINDOW or sum(in_hand) > _MOST_BYTES:
+            most_in_hand = 0 if self._siding.is_pressed else _WINDOW // 2
+            if not line.has_unread or len(in_hand) > most_in_hand or sum(in_hand) > _MOST_BYTES:
                 await changed.wait()
                 continue
-            most = _READ_BYTES
-            if self._siding.crowding.is_crowded:
-                await asyncio.sleep(_GIVING_WAY_SECONDS)
-                most //= 4
-            found, lost = await line.read(most)
+            if self._siding.is_pressed:
+                busy = time.monotonic() - read_at
+                await asyncio.sleep(min(_REST_TIMES * len(self.inboxes) * busy, _LONGEST_REST))
+            read_at = time.monotonic()
+            found, lost = await line.read(_READ_BYTES // (8 if self._siding.is_pressed else 1))
             if lost:
                 self._stats.error("siding", f"{lost:,} messages in {line.log.folder} are damaged")
                 self._stats.note_loss("siding")

@@ -5,8 +5,8 @@ A record's body is the message, compressed; its note is `1 <signal or "lines"> <
 
 import asyncio
 import hashlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _FORMAT = "1"
 _LINES = "lines"
+_MOST_PARTIES = 64  # of one stretch
 _RECORD_BYTES = 2**15  # what the smallest counts for, so that few are read at once
 
 
@@ -58,6 +59,8 @@ class SidingLine:
         self._senders = CostlySenders(log.read_senders(), log.tail.offset)
         self._in_hand: OrderedDict[Mark, QueueRecord | None] = OrderedDict()  # None: finished
         self._oldest_ns = 0
+        self._stretches: deque[tuple[int, Counter[Hashable]]] = deque()  # by where each begins
+        self.bytes_of = Counter[Hashable]()  # by party, of what came since the start
 
     @property
     def waiting(self) -> Mark:
@@ -81,7 +84,9 @@ class SidingLine:
     async def _call(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    async def append(self, payloads: Sequence[Payload], keys: set[int]) -> None:
+    async def append(
+        self, payloads: Sequence[Payload], keys: set[int], parties: Sequence[Hashable]
+    ) -> None:
         """They are synced when it returns. Raises OSError."""
         if self.head >= self.tail:
             self._senders.forget_all()
@@ -96,6 +101,13 @@ class SidingLine:
         except OSError:
             self._senders.note_unsaved()
             raise
+        stretches = self._stretches
+        if not stretches or self.tail.offset > stretches[-1][0] + self.log.segment_bytes:
+            stretches.append((self.tail.offset, Counter()))
+        for party, payload in zip(parties, payloads, strict=True):
+            if party in stretches[-1][1] or len(stretches[-1][1]) < _MOST_PARTIES:
+                stretches[-1][1][party] += payload.extent.offset
+                self.bytes_of[party] += payload.extent.offset
         self.tail = self.log.tail
 
     async def read(self, most_bytes: int) -> tuple[list[tuple[Mark, Envelope]], int]:
@@ -129,6 +141,8 @@ class SidingLine:
 
     async def release(self) -> None:
         """Until then, what is finished would come again after a kill."""
+        while self._stretches and self._stretches[0][0] < self.head.offset:
+            self.bytes_of -= self._stretches.popleft()[1]
         if self.head >= self.tail:
             await self._call(self.log.finish, self.head)  # an idle line holds no descriptors
         elif self.head > self.log.head:
