@@ -96,11 +96,11 @@ class Crowding:
             parties.append(Party(1, f"uid {portion.user}", signal))
         if portion.job:
             parties.append(Party(2, f"job {printable(portion.job)}", signal))
-        parties.append(Party(3, f"one program on {place}", (signal, portion.kin, size)))
+        kinds = (signal, portion.kin, size), (signal, portion.kin[0], size), (signal, size), signal
+        parties.append(Party(3, f"one program on {place}", kinds[0]))
         if hash(portion.author) not in self._names.known:
-            keys = (signal, portion.kin, size), (signal, size), signal
-            parties += (Party(4 + n, "new names", key, True) for n, key in enumerate(keys))
-        parties.append(Party(7, place, signal))
+            parties += (Party(4 + n, "new names", key, True) for n, key in enumerate(kinds))
+        parties.append(Party(8, place, signal))
         return parties
 
     def _judge(self, now: float) -> None:

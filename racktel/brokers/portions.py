@@ -25,7 +25,7 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
         for author in senders_of_lines(body, limit):
             authors += [author] if author else []
             yield
-        kin = hash(envelope.publisher)
+        kin = 0, hash(envelope.publisher)
         return [Portion(one, kin, size=len(body) // len(authors)) for one in authors]
     spans = 0
     try:
@@ -39,7 +39,7 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
                 spans += 1
             yield
     except BadData:  # decoding will say what is wrong
-        found.setdefault((signal, UNREAD), Portion((signal, UNREAD), 0, size=len(body)))
+        found.setdefault((signal, UNREAD), Portion((signal, UNREAD), (0, 0), size=len(body)))
     if spans > _MOST_SPANS or (signal, UNREAD) in found:
         for portion in found.values():
             portion.spans = []

@@ -23,7 +23,7 @@ from racktel.model.resource import HOST, JOB, SERVICE, Resource
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress_in_turn
 
-from .unsettled import UNREAD, Glance, Section
+from .unsettled import UNREAD, Glance, Kin, Section
 
 _MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
 _PIECE_BYTES = 2**16
@@ -65,7 +65,7 @@ class ResourceEntry(NamedTuple):
     author: tuple[str, str] = UNREAD
     job: str = ""
     user: int | None = None
-    kin: int = 0  # of its first scope, which stays the same when one program changes its name
+    kin: Kin = (0, 0)
 
 
 def senders_of_otlp(signal: Signal, body: bytes, limit: int) -> Glance:
@@ -104,16 +104,26 @@ def entries_of_otlp(
         raise BadData("it is cut short")
 
 
-def _kin(plain: bytes, at: int, end: int) -> int:
+def _kin(plain: bytes, at: int, end: int) -> Kin:
+    """In logs and traces, the first item has no name there, or one that changes."""
+    scope = _field(plain, 2, at, end)
+    item = _field(plain, 2, *scope)
+    names = _field(plain, 1, *scope), _field(plain, 1, *item)
+    scope_name, item_name = (plain[start : min(stop, start + _KIN_BYTES)] for start, stop in names)
+    return hash(scope_name), hash(item_name)
+
+
+def _field(plain: bytes, number: int, at: int, end: int) -> tuple[int, int]:
+    """Where its payload is, if it is among the first few. `plain` may stop before `end`."""
     with contextlib.suppress(BadData):
-        for one in islice(runs(plain, at, end, max_bytes=0), _FIELDS_TRIED):
-            if one.key == wire.tag(2) and one.payload < min(one.end, len(plain) - 10):
-                scope = next(runs(plain, one.payload, one.end, max_bytes=0))
-                named = plain[scope.payload : min(scope.end, scope.payload + _KIN_BYTES)]
-                return hash(named) if scope.key == wire.tag(1) else 0
+        for one in islice(
+            runs(plain, at, end, max_bytes=0), _FIELDS_TRIED * (at < len(plain) - 10)
+        ):
+            if one.key == wire.tag(number):
+                return one.payload, one.end
             if one.end >= min(end, len(plain) - 10):
                 break
-    return 0
+    return 0, 0
 
 
 def _resource(plain: bytes, at: int, end: int) -> Resource:

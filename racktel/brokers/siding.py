@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from racktel.caching import BoundedCache
 from racktel.component import Component
-from racktel.engine.delivery.line_choice import COSTLY_LINES, LineChoice
 from racktel.engine.delivery.queue_files import segment_size
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.engine.delivery.storage import QueueStorage
@@ -25,7 +25,7 @@ from racktel.system.turns import Steps
 from .crowding import Crowding, Party
 from .portions import packing, packing_whole, surveying
 from .settings import ConsumerSettings
-from .siding_line import SidingLine, order_keys, payload_of
+from .siding_line import LINE_NUMBERS, SidingLine, order_keys, payload_of
 from .unsettled import Author, Envelope, Message, Portion, Unsettled
 
 Run = Callable[[Steps[Any]], Awaitable[Any]]
@@ -36,6 +36,7 @@ _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is no
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
 _QUIET_SECONDS = 60
+_MOST_HOMES = 256
 _DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
 _DROPPED = 0  # in place of a line
 
@@ -54,7 +55,7 @@ class Siding:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
         self.crowding = Crowding()
-        self._choice = LineChoice()
+        self._homes: BoundedCache[Party, int] = BoundedCache(_MOST_HOMES)  # each one's line
         self._is_short_of_room = False
         self.last_answer = time.monotonic()  # of the pipeline, other than to try again
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
@@ -66,7 +67,7 @@ class Siding:
             self._max_bytes = 0  # it is in memory or on a network, and the broker's disk is safer
         folder = self._storage.folder / "sidings" / ("of-" + quote(self._owner.id, safe="")[:240])
         loop = asyncio.get_running_loop()
-        for number in COSTLY_LINES:
+        for number in LINE_NUMBERS:
             line = await loop.run_in_executor(self._thread, self._open_line, folder / str(number))
             self.lines[number] = line
             for problem in line.log.problems:
@@ -166,7 +167,6 @@ class Siding:
         planned: dict[Author, int] = {}
         self.crowding.judge()
         self._is_short_of_room = False
-        self._choice.refresh({n: one.backlog for n, one in self.lines.items() if one.waiting[0]})
         for message in list(unsettled):
             if message.portions is None and not message.is_in_hand:
                 await self.survey(message, run)
@@ -212,19 +212,29 @@ class Siding:
         if not (party or held_in):
             self._last_neighbour = now
             return None
+        is_next = not any(one.author in staying for one in unit)
         if party and used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party):
-            return _DROPPED
+            message.is_for_siding |= not is_next
+            return _DROPPED if is_next else None
         has_room = used < self._max_bytes and now > self._disk_retry_at and not self.is_stuck
-        if not has_room or any(one.author in staying for one in unit):
+        if not (has_room and is_next):
             self._is_short_of_room |= not has_room
             message.is_for_siding |= has_room or bool(held_in)
             return None
-        if not party:
+        if held_in or not party:
             return max(held_in, key=lambda number: self.lines[number].waiting)
         if now > self._quiet_until:
             self._quiet_until = now + _QUIET_SECONDS
             self._owner.log.warning("messages of %s crowd the line, and wait on disk", party.name)
-        return self._choice.choose(party, party, sum(one.size for one in unit), held_in)
+        return self._home_of(party, set(planned.values()))
+
+    def _home_of(self, party: Party, planned: set[int]) -> int:
+        """A line of its own, while there are enough."""
+        home = self._homes.get(party)
+        if not home or not (home in planned or self.lines[home].waiting.offset):
+            home = min(self.lines, key=lambda n: (self.lines[n].waiting.offset, n in planned))
+            self._homes.put(party, home)
+        return home
 
     def _must_lose(self, party: Party) -> bool:
         """Only to keep the line open for others, and only who has filled much of the room."""

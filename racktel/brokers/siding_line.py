@@ -11,7 +11,6 @@ from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from racktel.engine.delivery.costly_senders import MOST_NAMES, CostlySenders
-from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.errors import RacktelError
@@ -21,6 +20,7 @@ from .unsettled import Author, Envelope
 
 T = TypeVar("T")
 
+LINE_NUMBERS = range(1, 9)
 _FORMAT = "1"
 _LINES = "lines"
 _MOST_PARTIES = 64  # of one stretch
@@ -58,17 +58,12 @@ class SidingLine:
         self._read = log.head
         self._senders = CostlySenders(log.read_senders(), log.tail.offset)
         self._in_hand: OrderedDict[Mark, QueueRecord | None] = OrderedDict()  # None: finished
-        self._oldest_ns = 0
         self._stretches: deque[tuple[int, Counter[Hashable]]] = deque()  # by where each begins
         self.bytes_of = Counter[Hashable]()  # by party, of what came since the start
 
     @property
     def waiting(self) -> Mark:
         return self.tail.minus(self.head)
-
-    @property
-    def backlog(self) -> LineBacklog:
-        return LineBacklog(self.waiting.offset, self._oldest_ns)
 
     @property
     def has_unread(self) -> bool:
@@ -90,10 +85,9 @@ class SidingLine:
         """They are synced when it returns. Raises OSError."""
         if self.head >= self.tail:
             self._senders.forget_all()
-            self._oldest_ns = payloads[0].time_ns
         self._senders.forget_before(self.head.offset)
         end = self.log.tail.offset + sum(payload.extent.offset for payload in payloads)
-        self._senders.add(keys, end, MOST_NAMES // len(COSTLY_LINES))
+        self._senders.add(keys, end, MOST_NAMES // len(LINE_NUMBERS))
         try:
             if update := self._senders.take_update():
                 await self._call(self.log.write_senders, *update)
@@ -130,7 +124,6 @@ class SidingLine:
         while self._in_hand:
             end, record = next(iter(self._in_hand.items()))
             if record:
-                self._oldest_ns = record.payload.time_ns
                 return
             self.head = end
             del self._in_hand[end]
@@ -149,5 +142,5 @@ class SidingLine:
             await self._call(self.log.release, self.head)
 
     async def close(self) -> None:
-        if self.log.head < self.log.tail:
+        if self.log.tail.offset:
             await self._call(self.log.finish, self.head)

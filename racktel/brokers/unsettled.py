@@ -18,6 +18,8 @@ from racktel.system.turns import Steps
 
 Author: TypeAlias = tuple[Signal, tuple[str, str]]  # with `Resource.author`
 Glance: TypeAlias = Iterator[Author | None]  # a message's senders, and None at each other pause
+# Hashes of a first scope and metric, which tend to stay when one program changes its name.
+Kin: TypeAlias = tuple[int, int]
 
 UNREAD = "", "(unread)"  # in a glance, for the senders that it could not make out
 
@@ -53,7 +55,7 @@ class Portion:
     """What one sender has in a message."""
 
     author: Author
-    kin: int
+    kin: Kin
     job: str = ""
     user: int | None = None
     size: int = 0

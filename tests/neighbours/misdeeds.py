@@ -167,9 +167,8 @@ ON_THE_NODE = {
 
 
 def _invent_by_broker(broker, tier, host, size):
-    for number in range(int(100 * size)):
+    for number in range(int(300 * size)):
         tier.publish(broker, "metrics", otlp.many_series(f"{host}.{number}", 2000, f"{number}."))
-        time.sleep(0.4)  # more than the tier can take would delay all behind it in the broker
     return []
 
 

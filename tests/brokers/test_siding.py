@@ -1,0 +1,303 @@
+"""Whoever crowds a broker's line waits on disk, and the others pass. All data is simulated."""
+
+import asyncio
+import contextlib
+import gzip
+import itertools
+import random
+import shutil
+from collections import defaultdict, deque
+from functools import partial
+
+import pytest
+import zstandard
+
+from racktel.brokers import crowding, intake, siding, siding_feed
+from racktel.brokers.portions import packing, surveying
+from racktel.brokers.unsettled import Envelope
+from racktel.errors import ConfigError, TryAgain
+from racktel.extensions.file_storage import FileStorage
+from racktel.model.batch import Batch
+from racktel.model.signal import Signal
+from racktel.system.turns import finish
+from racktel.testing import Recorder, build
+from receivers.amqp import AmqpReceiver
+from receivers.mqtt import MqttReceiver
+from tests.brokers.servers import until
+from tests.neighbours import requests as otlp
+from tests.otlp_data import log_texts, logs
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(crowding, "_WATCH_SECONDS", 0.02)
+    monkeypatch.setattr(crowding, "_PERIOD_SECONDS", 0.02)
+    monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
+    monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(intake, "_PARTING_SECONDS", 0.2)
+    monkeypatch.setattr(siding_feed, "_LONGEST_REST", 0.01)
+
+
+class Line:
+    """A broker's queue: one order, a window, and what is unsettled comes again."""
+
+    def __init__(self):
+        self.waiting, self.out, self.rejected = deque(), {}, 0
+        self.hand_out = None
+
+    def publish(self, *bodies):
+        self.waiting.extend(bodies)
+        self.pump()
+
+    def pump(self):
+        while self.hand_out and self.waiting and len(self.out) < 32:
+            self.out[tag := object()] = self.waiting.popleft()
+            self.hand_out(self.out[tag], partial(self.settle, tag))
+
+    async def settle(self, tag, was_taken):
+        self.rejected += self.out.pop(tag, None) is not None and not was_taken
+        self.pump()
+
+    @property
+    def is_empty(self):
+        return not (self.waiting or self.out)
+
+
+class Slow(Recorder):
+    """It takes the texts that begin with `bad` slowly, and only `allowance` of them."""
+
+    def __init__(self, allowance):
+        super().__init__()
+        self.texts, self.allowance, self.seconds = [], allowance, 0.002
+
+    async def deliver(self, batch, timeout):
+        texts = log_texts(batch)
+        bad = sum(text.startswith("bad") for text in texts)
+        await asyncio.sleep(self.seconds * bad)
+        while bad and len(self.texts) > self.allowance and not self.is_from_the_broker():
+            await asyncio.sleep(0.01)
+        self.texts += texts
+
+    def is_from_the_broker(self):
+        return asyncio.current_task() not in self.of_the_siding
+
+
+@contextlib.asynccontextmanager
+async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
+    outlet.of_the_siding = set()
+
+    class Fed(kind):
+        @contextlib.asynccontextmanager
+        async def session(self, inbox):
+            self.inbox = inbox
+            make = partial(Envelope, Signal.LOGS, "a/v1/logs", 1)
+            line.hand_out = lambda body, settle: inbox.put(self.message_of(make(body), settle))
+            line.pump()
+            try:
+                yield
+            finally:
+                line.hand_out = None
+                line.waiting.extendleft(reversed(line.out.values()))
+                line.out.clear()
+
+        async def _pass_on(self, group, inbox, unsettled):
+            if inbox is not getattr(self, "inbox", None):
+                outlet.of_the_siding.add(asyncio.current_task())
+            await super()._pass_on(group, inbox, unsettled)
+
+    storage = build(FileStorage, {"directory": str(folder)}, "file_storage")
+    storage.context.section = "extensions"
+    receiver = build(Fed, settings)
+    receiver.context.outlet, receiver.context.components = outlet, [storage]
+    await receiver.start()
+    try:
+        yield receiver
+    finally:
+        await receiver.stop()
+        await storage.stop()
+
+
+def one(host, text, job="", padding=""):
+    resource = {"host.name": host, "padding": padding} | ({"job.id": job} if job else {})
+    return logs(text, resource=resource).encode()
+
+
+def good(number):
+    return one("n1", f"good {number}", "7")
+
+
+_PADDING = random.Random(0).randbytes(2000).hex()
+FLOODS = {
+    "one sender": lambda n: one("n2", f"bad {n}"),
+    "a job's ranks": lambda n: one(f"r{n % 50}", f"bad {n}", "8"),
+    "new names": lambda n: one(f"x{n}", f"bad {n}", padding=_PADDING),
+    "three senders": lambda n: one(f"y{n % 3}", f"bad {n}"),
+}
+
+
+def of(outlet, word):
+    return [int(text.split()[1]) for text in outlet.texts if text.startswith(word)]
+
+
+def flooded(flood, count=1000):
+    return [b for n in range(count) for b in [good(n // 50)] * (n % 50 == 0) + [flood(n)]]
+
+
+@pytest.mark.parametrize("kind", [MqttReceiver, AmqpReceiver])
+@pytest.mark.parametrize("flood", FLOODS)
+async def test_the_others_pass_a_flood_and_it_arrives_later(flood, kind, tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, kind) as receiver:
+        line.publish(*flooded(FLOODS[flood]))
+        await until(lambda: line.is_empty, receiver)
+        assert of(outlet, "good") == list(range(20)) and len(of(outlet, "bad")) < 500
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) >= 1020, receiver)
+        await until(lambda: not list(tmp_path.rglob("*.seg")), receiver)
+    assert sorted(of(outlet, "bad")) == list(range(1000)) and not line.rejected
+
+
+async def test_a_neighbour_in_the_same_messages_passes_too(tmp_path):
+    line, outlet = Line(), Slow(0)
+    bodies = (one("n1", f"bad {n}", "8", _PADDING * 8) + good(n) for n in range(500))
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*map(gzip.compress, bodies))
+        await until(lambda: line.is_empty, receiver)
+        assert of(outlet, "good") == list(range(500)) and len(of(outlet, "bad")) < 250
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) >= 1000, receiver)
+    assert of(outlet, "bad") == list(range(500))
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_siding_bytes": 0}])
+async def test_after_a_restart_later_messages_follow_those_on_disk(settings, tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*flooded(FLOODS["one sender"]))
+        await until(lambda: line.is_empty, receiver)
+    async with receiving(line, outlet, tmp_path, **settings) as receiver:
+        line.publish(one("n2", "bad 1000"), good(20))
+        await until(lambda: 20 in of(outlet, "good"), receiver)
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) >= 1022, receiver)
+    assert of(outlet, "bad") == list(range(1001))
+
+
+@pytest.mark.parametrize("flood", ["one sender", "new names"])
+async def test_a_full_siding_drops_only_the_floods_messages_and_counts_them(flood, tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=60_000) as receiver:
+        line.publish(*flooded(FLOODS[flood]))
+        await until(lambda: line.is_empty, receiver)
+        assert sum(path.stat().st_size for path in tmp_path.rglob("*.seg")) < 60_000 + 32 * 2500
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) + line.rejected >= 1020, receiver)
+    assert of(outlet, "good") == list(range(20))
+    assert receiver.stats.errors["overflow"] == line.rejected == 1000 - len(of(outlet, "bad")) > 0
+    assert not any(one["sender"].startswith("n1") for one in receiver.stats.losses.worst(2000))
+
+
+async def test_a_fleet_that_catches_up_in_bursts_loses_nothing_to_a_full_siding(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(crowding, "_STARTING_SECONDS", 180)
+    line, outlet = Line(), Slow(10**6)
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=40_000) as receiver:
+        line.publish(*(one(f"n{n // 40}", f"bad {n}") for n in range(1600)))
+        await until(lambda: len(outlet.texts) + line.rejected >= 1600, receiver)
+    assert sorted(of(outlet, "bad"), key=lambda n: n // 40) == list(range(1600))
+
+
+async def test_a_sender_alone_stays_with_the_broker(tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*map(FLOODS["one sender"], range(300)))
+        await until(lambda: len(outlet.texts) == 300, receiver)
+    assert not (tmp_path / "sidings").exists()
+
+
+async def test_without_a_disk_all_wait_in_the_line_and_nothing_is_lost(tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        (tmp_path / "sidings").write_text("in the way")
+        line.publish(*flooded(FLOODS["one sender"], 400))
+        await until(lambda: line.is_empty, receiver)
+    assert of(outlet, "bad") == list(range(400))
+    assert "cannot write the siding" in receiver.stats.last_error
+
+
+async def test_what_is_deleted_from_it_is_counted(tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*flooded(FLOODS["one sender"]))
+        await until(lambda: line.is_empty, receiver)
+        shutil.rmtree(tmp_path / "sidings")
+        outlet.allowance, outlet.seconds = 10**6, 0
+        line.publish(one("n2", "bad 1000"))
+        await until(lambda: 1000 in of(outlet, "bad"), receiver)
+    assert f"{1001 - len(of(outlet, 'bad')):,} messages" in receiver.stats.last_error
+    assert [loss["reason"] for loss in receiver.stats.recent_losses()] == ["siding"]
+
+
+async def test_while_the_destination_is_down_they_stay_with_the_broker(tmp_path, monkeypatch):
+    async def refuse(_batch, _timeout):
+        raise TryAgain("it is down")
+
+    monkeypatch.setattr(siding, "_STUCK_SECONDS", 0)
+    line, outlet = Line(), Slow(0)
+    outlet.deliver = refuse
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*flooded(FLOODS["one sender"], 100))
+        await until(lambda: receiver.stats.errors["held"] > 2, receiver)
+    assert len(line.waiting) == 102
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_each_senders_order_holds_in_any_mix(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(crowding, "_MARK_SECONDS", 0.05)
+    rng, sent, counter = random.Random(seed), defaultdict(list), itertools.count()
+    line, outlet = Line(), Slow(10**6)
+    outlet.seconds = 0.0005
+    async with receiving(line, outlet, tmp_path) as receiver:
+        for _ in range(8):
+            hosts = [*"abcdefghijkl", *[rng.choice("abc")] * rng.choice([0, 30])]
+            for _ in range(100):
+                body = b""
+                for host in rng.choices(hosts, k=rng.choice([1, 1, 3])):
+                    sent[host].append(text := f"bad {next(counter)} {host}")
+                    body += one(host, text)
+                line.publish(rng.choice([bytes, zstandard.compress])(body))
+            await asyncio.sleep(rng.choice([0, 0.1]))
+        total = next(counter)
+        await until(lambda: len(outlet.texts) >= total, receiver)
+    assert {host: [text for text in outlet.texts if text[-1] == host] for host in sent} == sent
+    assert (tmp_path / "sidings").exists()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
+def test_portions_are_cut_exactly_across_pieces(pack):
+    rng = random.Random(1)
+    entries = [(rng.choice("abc"), rng.choice([1, 50, 4000])) for _ in range(30)]
+    plain = [otlp.many_series(host, count) for host, count in entries]
+    body = pack(b"".join(plain))
+    portions = finish(surveying(Envelope(Signal.METRICS, "", 0, body), 2**24))
+    assert len(portions) == 3 and len({portion.kin for portion in portions}) == 1
+    for portion in portions:
+        packed = finish(packing(body, [portion], 2**24))
+        own = (
+            b for b, (host, _) in zip(plain, entries, strict=True) if host == portion.author[1][0]
+        )
+        assert zstandard.ZstdDecompressor().decompressobj().decompress(packed) == b"".join(own)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_damaged_message_is_never_cut(pack):
+    body = pack(Batch.join([logs("x" * 99, resource={"host.name": h}) for h in "ab"]).encode())
+    portions = finish(surveying(Envelope(Signal.LOGS, "", 0, body[:-5]), 2**24))
+    assert portions and not any(portion.spans for portion in portions)
+
+
+def test_a_storage_that_is_named_must_be_there():
+    build(MqttReceiver).validate()
+    with pytest.raises(ConfigError, match="file_storage/other"):
+        build(MqttReceiver, {"storage": "file_storage/other"}).validate()
