@@ -69,11 +69,12 @@ class Crowding:
 
     @property
     def is_crowded(self) -> bool:
-        return time.monotonic() > self._crowded_since + _WATCH_SECONDS and self._has_neighbours
+        begins, ends = self._crowded_since + _WATCH_SECONDS, self._calm_since + _CALM_SECONDS
+        return self._has_neighbours and begins < time.monotonic() < ends
 
     @property
     def has_marks(self) -> bool:
-        return bool(self._marked)
+        return max(self._marked.values(), default=0) > time.monotonic()
 
     def sample(self, portion: Portion) -> None:
         self._period_began = min(self._period_began, time.monotonic())

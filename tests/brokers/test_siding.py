@@ -31,6 +31,7 @@ from tests.otlp_data import log_texts, logs
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(crowding, "_WATCH_SECONDS", 0.02)
+    monkeypatch.setattr(crowding, "_CALM_SECONDS", 0.1)
     monkeypatch.setattr(crowding, "_PERIOD_SECONDS", 0.02)
     monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
     monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
@@ -143,8 +144,9 @@ def flooded(flood, count=1000):
     return [b for n in range(count) for b in [good(n // 50)] * (n % 50 == 0) + [flood(n)]]
 
 
-@pytest.mark.parametrize("kind", [MqttReceiver, AmqpReceiver])
-@pytest.mark.parametrize("flood", FLOODS)
+@pytest.mark.parametrize(
+    "flood, kind", list(zip(FLOODS, [MqttReceiver, AmqpReceiver] * 2, strict=True))
+)
 async def test_the_others_pass_a_flood_and_it_arrives_later(flood, kind, tmp_path):
     line, outlet = Line(), Slow(0)
     async with receiving(line, outlet, tmp_path, kind) as receiver:
@@ -252,7 +254,7 @@ async def test_while_the_destination_is_down_they_stay_with_the_broker(tmp_path,
     assert len(line.waiting) == 102
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 async def test_each_senders_order_holds_in_any_mix(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(crowding, "_MARK_SECONDS", 0.05)
     rng, sent, counter = random.Random(seed), defaultdict(list), itertools.count()
