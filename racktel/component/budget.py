@@ -231,8 +231,8 @@ class Claim:
         """Past the node, whoever is at the other end is only a relay."""
         return self.user if is_node() and self.user is not None else resource.user
 
-    def owner_behind(self, resource: Resource) -> Owner:
-        return Owner.of(resource, self.user_behind(resource), self.address)
+    def owner_behind(self, resource: Resource, kin: str = "") -> Owner:
+        return Owner.of(resource, self.user_behind(resource), self.address, kin)
 
     @property
     def _unnamed(self) -> str:

@@ -141,6 +141,9 @@ class Headroom:
         `retried_as` is the name under which its retries are timed.
         """
         self._refresh(added)
+        if is_new and owner.is_shared and self._has_filled_share(owner):
+            # Else each of its names would hold up a relay that has only one line, as old nodes do.
+            retried_as = f"{owner.name} {owner.kin}"
         if is_new and self._is_over_owners_share(sender, owner, cost):
             self._relieve()
             if self._is_over_owners_share(sender, owner, cost):
@@ -154,6 +157,10 @@ class Headroom:
             # In a variable here it would form a cycle, which keeps the refused request in memory.
             raise self._refusal(sender, cost, in_flight, is_new, retried_as)
 
+    def _has_filled_share(self, owner: Owner) -> bool:
+        is_large = self._growth.by_owner[owner.name] > _OWNERS_SHARE * (self.soft_limit - self.idle)
+        return is_large and not self._growth.is_of_another_program(owner)
+
     def _is_over_owners_share(self, sender: str, owner: Owner, cost: int) -> bool:
         """Together they may hold what one sender may. Those that take little get further."""
         left, room = self.soft_limit - self.used - cost, self.soft_limit - self.idle
@@ -161,6 +168,8 @@ class Headroom:
         if self._growth.by_owner.get(owner.name, 0) <= most:
             return False
         if self._growth.of_lesser_senders(owner, _BLAMED_SHARE * room) <= most:
+            return False
+        if self._growth.is_of_another_program(owner):
             return False
         modest, own = self._small * _MODEST_SHARE, self._growth.by_sender[sender]
         if own > self._small:

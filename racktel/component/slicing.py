@@ -9,6 +9,7 @@ from racktel.component import Component, Processor
 from racktel.component.budget import BUDGET, COPIES, Claim
 from racktel.component.growth import NOBODY
 from racktel.component.known_names import FirstHeard
+from racktel.component.passing_names import kin_of
 from racktel.component.senders import sender_of
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.decoding import learning_cost
@@ -152,7 +153,8 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             if hash((key, workload.fingerprint)) not in _steady:
                 growth[sender := sender_of(resource, batch.origin)] += cost
                 if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
-                    claim.sender, claim.owner = sender, claim.owner_behind(resource)
+                    claim.sender = sender
+                    claim.owner = claim.owner_behind(resource, kin_of(frame.layout))
         elif not came_again:
             workload.resources[key] = True
             if workload.work >= _LEAST_REMEMBERED_WORK:

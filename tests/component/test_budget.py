@@ -371,6 +371,38 @@ def test_many_steady_senders_of_one_owner_leave_room_for_others(memory, known_by
         assert "666 has taken most" in BUDGET.status()["shortage"]
 
 
+def _run_on_n1(memory, service, program):
+    """As an old node relays it: with no uid."""
+    resource = Resource.of({"host.name": "n1", "service.name": service})
+    with Claim("10.0.0.1") as claim:
+        claim.sender, claim.owner = f"n1/{service}", claim.owner_behind(resource, program)
+        claim.charge(MIB, True)
+        claim.expect_growth(MIB)
+        memory[0] += MIB
+
+
+def _fill_n1s_share(memory):
+    with pytest.raises(Misfit, match="of n1 have taken"):
+        for turn in range(400):
+            _run_on_n1(memory, f"rank{turn % 20}", "app/flood")
+
+
+def test_one_programs_many_names_do_not_use_up_the_share_of_its_hosts_others(memory):
+    _fill_n1s_share(memory)
+    for _ in range(12):
+        _run_on_n1(memory, "backup", "backup/files")
+
+
+def test_one_programs_many_names_are_waited_for_once(memory, monkeypatch):
+    _fill_n1s_share(memory)
+    later = time.monotonic() + 11
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    for rank in range(20):
+        with pytest.raises(TooLarge, match="until series expire"):
+            for _ in range(9):  # growth has faded a little
+                _run_on_n1(memory, f"rank{rank}", "app/flood")
+
+
 def test_one_greedy_sender_does_not_use_up_the_share_of_its_owners_others(memory):
     def send_as(name):
         with Claim("127.0.0.1") as claim:
