@@ -38,7 +38,9 @@ class Growth:
         self.by_owner: Counter[str] = Counter()
         self._by_kin: Counter[Owner] = Counter()
         self._owners: dict[str, str] = {}  # by sender
-        self._working: dict[tuple[str, Owner], int] = {}  # what may stay, since the last measurement
+        self._working: dict[
+            tuple[str, Owner], int
+        ] = {}  # what may stay, since the last measurement
 
     @property
     def expected(self) -> int:

@@ -141,9 +141,13 @@ class Headroom:
         `retried_as` is the name under which its retries are timed.
         """
         self._refresh(added)
-        if is_new and owner.is_shared and self._has_filled_share(owner):
+        # Until a request's series are known, it has only a sender.
+        likely = (
+            Owner(sender.partition("/")[0]) if owner is NOBODY and cost > self._small else owner
+        )
+        if is_new and likely.is_shared and self._has_filled_share(likely):
             # Else each of its names would hold up a relay that has only one line, as old nodes do.
-            retried_as = f"{owner.name} {owner.kin}"
+            retried_as = f"all of {likely.name}"
         if is_new and self._is_over_owners_share(sender, owner, cost):
             self._relieve()
             if self._is_over_owners_share(sender, owner, cost):

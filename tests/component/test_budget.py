@@ -401,6 +401,9 @@ def test_one_programs_many_names_are_waited_for_once(memory, monkeypatch):
         with pytest.raises(TooLarge, match="until series expire"):
             for _ in range(9):  # growth has faded a little
                 _run_on_n1(memory, f"rank{rank}", "app/flood")
+    with pytest.raises(TooLarge, match="until series expire"), Claim("10.0.0.1") as claim:
+        claim.sender = "n1/unheard"  # in a relay's large request, whose series are not yet known
+        claim.charge(150 * MIB, True)
 
 
 def test_one_greedy_sender_does_not_use_up_the_share_of_its_owners_others(memory):
