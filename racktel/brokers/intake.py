@@ -127,11 +127,21 @@ class BrokerReceiver(Receiver[S]):
     async def start(self) -> None:
         self._is_stopping = False
         if storage := self._storage():
-            self._siding = Siding(self, storage, self.settings.max_siding_bytes)
-            await self._siding.open()
-            consume = partial(self._consume, most_bytes=most_waiting_bytes() // 16)
-            self._feed = SidingFeed(self, self._siding, self.message_of, consume)
+            await self._open_siding(storage)
         self._task = asyncio.create_task(self._keep_connected())
+
+    async def _open_siding(self, storage: QueueStorage[Any]) -> None:
+        try:
+            storage.claim()
+        except RacktelError as error:
+            if self.settings.storage.strip() != DEFAULT_STORAGE:
+                raise
+            self.log.warning("there is no siding, so all wait in the broker's line: %s", error)
+            return
+        self._siding = Siding(self, storage, self.settings.max_siding_bytes)
+        await self._siding.open()
+        consume = partial(self._consume, most_bytes=most_waiting_bytes() // 16)
+        self._feed = SidingFeed(self, self._siding, self.message_of, consume)
 
     async def stop(self) -> None:
         self._is_stopping = True

@@ -61,8 +61,7 @@ class Siding:
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
 
     async def open(self) -> None:
-        """Raises RacktelError or OSError."""
-        self._storage.claim()
+        """The storage must be claimed. Raises RacktelError or OSError."""
         if self._storage.default_max_bytes < self._max_bytes == _DEFAULT_MAX_BYTES:
             self._max_bytes = 0  # it is in memory or on a network, and the broker's disk is safer
         folder = self._storage.folder / "sidings" / ("of-" + quote(self._owner.id, safe="")[:240])

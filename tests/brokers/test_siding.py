@@ -299,6 +299,15 @@ def test_a_damaged_message_is_never_cut(pack):
     assert portions and not any(portion.spans for portion in portions)
 
 
+async def test_a_default_storage_that_cannot_be_had_does_not_stop_the_start(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path / "file" / "queue") as receiver:
+        line.publish(good(0))
+        await until(lambda: outlet.texts, receiver)
+    assert "there is no siding" in caplog.text
+
+
 def test_a_storage_that_is_named_must_be_there():
     build(MqttReceiver).validate()
     with pytest.raises(ConfigError, match="file_storage/other"):
