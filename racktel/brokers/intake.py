@@ -17,21 +17,18 @@ from racktel.engine.delivery.exporter import RetrySettings
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import BadData, ConfigError, RacktelError, TryAgain, describe
 from racktel.model.batch import Batch
-from racktel.system.turns import Steps
 
 from .in_parts import InParts, Refusal, count_unreadable, is_worth_cutting
 from .inbox import Inbox
+from .pacing import BriefClaim, LinePace, NotBrief
 from .settings import DEFAULT_STORAGE, ConsumerSettings
 from .siding import Siding
 from .siding_feed import SidingFeed
 from .unsettled import Envelope, Message, Unsettled
 
 S = TypeVar("S", bound=ConsumerSettings)
-T = TypeVar("T")
 
-_BRIEF_SECONDS, _BRIEF_BYTES = 0.05, 2 * 2**20  # what decoding a message in the line may take
 _GATHERING_SECONDS, _ROUND_SECONDS = 0.001, 0.1
-_STRETCH_SECONDS, _REST_SECONDS = 0.02, 0.002
 _MOST_WAITING_BYTES = 256 * 2**20
 _PARTING_SECONDS = 2
 _LOOK_SECONDS = 0.1  # how often a line that does not move is looked at for the siding
@@ -42,49 +39,6 @@ _RETRY = RetrySettings(initial_interval=Duration(0.2), max_interval=Duration(10)
 def most_waiting_bytes() -> int:
     """Of the messages that one receiver has fetched and not yet settled."""
     return min(BUDGET.pool.capacity // 8, _MOST_WAITING_BYTES)
-
-
-class _NotBrief(Exception):
-    pass
-
-
-class _BriefClaim(Claim):
-    """For work that all publishers wait for. Raises _NotBrief once it turns out to be more."""
-
-    def __init__(self, peer: str) -> None:
-        super().__init__(peer)
-        self._cpu_began = time.thread_time()  # or on a busy machine, much would be decoded twice
-
-    def charge(self, size: int, has_new_series: bool = False) -> None:
-        if self.cost + size > _BRIEF_BYTES:
-            raise _NotBrief
-        super().charge(size, has_new_series)
-
-    async def turn(self) -> None:
-        is_late = time.monotonic() > self.began + _BRIEF_SECONDS  # which is cheaper to ask
-        if is_late and time.thread_time() > self._cpu_began + _BRIEF_SECONDS:
-            raise _NotBrief
-
-
-class _Pace:
-    """The line rests, but takes no turns: it would wait for every step of the work beside it."""
-
-    def __init__(self) -> None:
-        self._until = time.monotonic() + _STRETCH_SECONDS
-
-    async def rest(self) -> None:
-        if time.monotonic() > self._until:
-            await asyncio.sleep(_REST_SECONDS)
-            self._until = time.monotonic() + _STRETCH_SECONDS
-
-    async def run(self, steps: Steps[T]) -> T:
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            await self.rest()
 
 
 class BrokerReceiver(Receiver[S]):
@@ -226,13 +180,13 @@ class BrokerReceiver(Receiver[S]):
     async def _shunt(self, inbox: Inbox, unsettled: Unsettled, siding: Siding) -> None:
         if not (siding.is_alert or any(one.is_for_siding for one in unsettled)):
             return
-        pace = _Pace()
+        pace = LinePace()
         for message, rest in await siding.take(unsettled, pace.run):
             message.become(self.message_of(rest, message.settle))
             await siding.survey(message, pace.run, is_new=False)
             if unsettled.may_decode(message) and not message.is_for_siding:
-                with contextlib.suppress(_NotBrief, TryAgain):
-                    await self._decode_once(message, _BriefClaim(self.id))
+                with contextlib.suppress(NotBrief, TryAgain):
+                    await self._decode_once(message, BriefClaim(self.id))
             unsettled.count_batch(message)
         assert self._feed
         self._feed.wake()
@@ -241,7 +195,7 @@ class BrokerReceiver(Receiver[S]):
             inbox.lose("gave messages back to the broker: their earlier ones are not taken")
 
     async def _take_in(self, inbox: Inbox, unsettled: Unsettled, siding: Siding | None) -> None:
-        ends, pace = time.monotonic() + _ROUND_SECONDS, _Pace()
+        ends, pace = time.monotonic() + _ROUND_SECONDS, LinePace()
         while inbox.messages and not unsettled.is_full:
             if time.monotonic() > ends:
                 inbox.changed.set()
@@ -254,8 +208,8 @@ class BrokerReceiver(Receiver[S]):
             if siding and siding.is_alert:
                 may_leave = await siding.survey(message, pace.run)
             if unsettled.may_decode(message) and not may_leave:
-                with contextlib.suppress(_NotBrief, TryAgain):
-                    fault = await self._decode_once(message, _BriefClaim(self.id))
+                with contextlib.suppress(NotBrief, TryAgain):
+                    fault = await self._decode_once(message, BriefClaim(self.id))
             if message.batch is None and message.portions is None:
                 await self._glance(message, pace)
             if siding:
@@ -265,7 +219,7 @@ class BrokerReceiver(Receiver[S]):
             unsettled.add(message)
             await pace.rest()
 
-    async def _glance(self, message: Message, pace: _Pace) -> None:
+    async def _glance(self, message: Message, pace: LinePace) -> None:
         try:
             for found in message.glance():
                 if found:
@@ -281,7 +235,7 @@ class BrokerReceiver(Receiver[S]):
                 # Only once it is decoded can it be passed on in parts.
                 claim.sender, claim.may_borrow = message.author, True
                 await claim.run(message.learning(await message.decode(claim)))
-        except (ImportError, MemoryError, TryAgain, _NotBrief):
+        except (ImportError, MemoryError, TryAgain, NotBrief):
             raise  # no fault of the message
         except Exception as error:  # it would only come back and block the rest
             fault = error if isinstance(error, BadData) else BadData(describe(error))
