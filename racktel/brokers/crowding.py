@@ -6,6 +6,7 @@ explains much of a crowded line is marked, so that as few as possible go with it
 
 import math
 import time
+import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -21,21 +22,31 @@ _WATCH_SECONDS, _PERIOD_SECONDS, _MARK_SECONDS = 0.5, 0.5, 5
 _SHARE, _LEAST_PORTIONS = 1 / 8, 4
 _BYTES_PER_PORTION = 2000  # what the smallest costs, as the bytes of a larger one
 _PLENTY, _MOST_SAMPLES = 16, 5000
-_STARTING_SECONDS = 3 * LASTING_SECONDS  # when a tier starts, every node's name is new
+_ONE_PROGRAMS_NEW_NAMES = 4  # a breadth
+_STARTING_SECONDS = 2 * LASTING_SECONDS  # when a tier starts, every node's name is new
 
 
 class Party(NamedTuple):
     breadth: int
     name: str  # for people
     key: Hashable = None
-    is_of_new_names: bool = False
+
+    @property
+    def label(self) -> str:
+        """The same after a restart. Its last word is only to tell it from its namesakes."""
+        return f"{self.name} {zlib.crc32(repr((self.breadth, self.key)).encode()):x}"
+
+    @property
+    def is_narrow(self) -> bool:
+        """A broader one may well have strangers in it."""
+        return self.breadth <= _ONE_PROGRAMS_NEW_NAMES
 
 
 class Crowding:
     def __init__(self) -> None:
         self._names = KnownNames()
         self._first: Author | None = None
-        self._has_neighbours = False
+        self.has_neighbours = False
         self._began = time.monotonic()
         self._crowded_since = self._calm_since = self._period_began = math.inf
         self._marked: dict[Party, float] = {}  # until when
@@ -46,7 +57,7 @@ class Crowding:
             if (name := hash(sender)) not in self._names.known:
                 self._names.meet(name, LASTING_SECONDS)
                 self._first = self._first or sender
-                self._has_neighbours |= sender != self._first
+                self.has_neighbours |= sender != self._first
 
     def note_line(self, is_crowded: bool) -> None:
         """Call at each round of the line."""
@@ -70,7 +81,7 @@ class Crowding:
     @property
     def is_crowded(self) -> bool:
         begins, ends = self._crowded_since + _WATCH_SECONDS, self._calm_since + _CALM_SECONDS
-        return self._has_neighbours and begins < time.monotonic() < ends
+        return self.has_neighbours and begins < time.monotonic() < ends
 
     @property
     def has_marks(self) -> bool:
@@ -85,8 +96,9 @@ class Crowding:
         parties = self._parties(portion) if self._marked else ()
         return next((party for party in parties if party in self._marked), None)
 
-    def is_to_blame(self, party: Party) -> bool:
-        return not party.is_of_new_names or time.monotonic() > self._began + _STARTING_SECONDS
+    def may_be_the_fleet(self, party: Party) -> bool:
+        is_starting = time.monotonic() < self._began + _STARTING_SECONDS
+        return is_starting and party.breadth >= _ONE_PROGRAMS_NEW_NAMES
 
     def _parties(self, portion: Portion) -> list[Party]:
         """Narrowest first."""
@@ -100,7 +112,9 @@ class Crowding:
         kinds = (signal, portion.kin, size), (signal, portion.kin[0], size), (signal, size), signal
         parties.append(Party(3, f"one program on {place}", kinds[0]))
         if hash(portion.author) not in self._names.known:
-            parties += (Party(4 + n, "new names", key, True) for n, key in enumerate(kinds))
+            parties += (
+                Party(n, "new names", key) for n, key in enumerate(kinds, _ONE_PROGRAMS_NEW_NAMES)
+            )
         parties.append(Party(8, place, signal))
         return parties
 

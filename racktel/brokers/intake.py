@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from racktel.component import Context, Receiver
 from racktel.component.budget import BUDGET, Claim
 from racktel.component.headroom import InVain, Misfit, OverShare
+from racktel.component.senders import sender_of
 from racktel.config.settings import Duration
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import RetrySettings
@@ -24,7 +25,7 @@ from .pacing import BriefClaim, LinePace, NotBrief
 from .settings import DEFAULT_STORAGE, ConsumerSettings
 from .siding import Siding
 from .siding_feed import SidingFeed
-from .unsettled import Envelope, Message, Unsettled
+from .unsettled import Author, Envelope, Message, Unsettled
 
 S = TypeVar("S", bound=ConsumerSettings)
 
@@ -94,6 +95,7 @@ class BrokerReceiver(Receiver[S]):
             return
         self._siding = Siding(self, storage, self.settings.max_siding_bytes)
         await self._siding.open()
+        self.stats.siding = self._siding.status
         consume = partial(self._consume, most_bytes=most_waiting_bytes() // 16)
         self._feed = SidingFeed(self, self._siding, self.message_of, consume)
 
@@ -181,7 +183,7 @@ class BrokerReceiver(Receiver[S]):
         if not (siding.is_alert or any(one.is_for_siding for one in unsettled)):
             return
         pace = LinePace()
-        for message, rest in await siding.take(unsettled, pace.run):
+        for message, rest in await siding.take(unsettled, pace.run, self._count_overflow):
             message.become(self.message_of(rest, message.settle))
             await siding.survey(message, pace.run, is_new=False)
             if unsettled.may_decode(message) and not message.is_for_siding:
@@ -193,6 +195,23 @@ class BrokerReceiver(Receiver[S]):
         await self._settle(inbox, unsettled)  # so that the broker sends more meanwhile
         if siding.is_stuck and any(one.is_for_siding and one.can_return for one in unsettled):
             inbox.lose("gave messages back to the broker: their earlier ones are not taken")
+
+    async def _count_overflow(self, message: Message, senders: set[Author]) -> None:
+        """In items if that is quick, as it is for OTLP of a usual size; else in messages."""
+        why = "it comes faster than it can be taken, and has filled its share of the siding"
+        if message.batch is None and message.envelope and message.envelope.signal:
+            with contextlib.suppress(NotBrief, TryAgain):
+                await self._decode_once(message, BriefClaim(self.id))
+        if batch := message.batch:
+            for resource, chunk in batch.parts:
+                if (batch.signal, resource.author) in senders:
+                    self.stats.drop("overflow", batch.signal, chunk.items, why, sender_of(resource))
+            return
+        for _, author in senders:
+            sender = "/".join(filter(None, author)) or message.author
+            self.stats.error("overflow", f"dropped a message of {sender} {message.source}: {why}")
+            self.stats.losses.refused(sender, "overflow", self.stats.last_error)
+            self.stats.note_loss("overflow", sender)
 
     async def _take_in(self, inbox: Inbox, unsettled: Unsettled, siding: Siding | None) -> None:
         ends, pace = time.monotonic() + _ROUND_SECONDS, LinePace()

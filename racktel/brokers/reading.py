@@ -23,7 +23,7 @@ from racktel.model.resource import HOST, JOB, SERVICE, Resource
 from racktel.model.signal import Signal
 from racktel.net.compression import decompress_in_turn
 
-from .unsettled import UNREAD, Glance, Kin, Section
+from .unsettled import UNREAD, Author, Glance, Kin, Section
 
 _MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b": "gzip"}  # neither can begin OTLP or text
 _PIECE_BYTES = 2**16
@@ -33,7 +33,7 @@ _MOST_MEMBERS = 64
 _ZSTD_STEP_BYTES = 256  # which can hold 8 MiB; the way that bounds the output misses a cut end
 _MOST_LINES = 2 * MAX_LINES
 _FIELDS_TRIED = 8  # of an entry; libraries write its resource first
-_KIN_BYTES = 100
+_KIN_BYTES, HEAD_BYTES = 100, 4096
 _HOST_TAG = re.compile(rb",host(?:name)?=((?:[^ ,\n]++|(?<=\\)[ ,])++)")
 _NAMELESS_LINE = re.compile(rb"\n(?!.*,host=|(?=.*,hostname=).*,type=|[ \t\r]*+(?:#|\n|\Z))")
 _ESCAPE = re.compile(rb"\\([ ,=])")
@@ -66,6 +66,7 @@ class ResourceEntry(NamedTuple):
     job: str = ""
     user: int | None = None
     kin: Kin = (0, 0)
+    head: bytes = b""  # of its first scope
 
 
 def senders_of_otlp(signal: Signal, body: bytes, limit: int) -> Glance:
@@ -93,9 +94,15 @@ def entries_of_otlp(
                 with contextlib.suppress(BadData, DecodeError):
                     resource = _resource(plain, run.payload, run.end)
                     seen_bytes += len(resource.encoded)
-                    job, kin = resource.names[1], _kin(plain, run.payload, run.end)
+                    scope = _field(plain, 2, run.payload, run.end)
                     entry = ResourceEntry(
-                        entry.start, entry.end, resource.author, job, resource.user, kin
+                        entry.start,
+                        entry.end,
+                        resource.author,
+                        resource.names[1],
+                        resource.user,
+                        _kin(plain, scope),
+                        plain[scope[0] : min(scope[1], scope[0] + HEAD_BYTES)],
                     )
                 yield entry
             at = run.end
@@ -104,13 +111,11 @@ def entries_of_otlp(
         raise BadData("it is cut short")
 
 
-def _kin(plain: bytes, at: int, end: int) -> Kin:
-    """In logs and traces, the first item has no name there, or one that changes."""
-    scope = _field(plain, 2, at, end)
+def _kin(plain: bytes, scope: tuple[int, int]) -> Kin:
     item = _field(plain, 2, *scope)
     names = _field(plain, 1, *scope), _field(plain, 1, *item)
     scope_name, item_name = (plain[start : min(stop, start + _KIN_BYTES)] for start, stop in names)
-    return hash(scope_name), hash(item_name)
+    return zlib.crc32(scope_name), zlib.crc32(item_name)
 
 
 def _field(plain: bytes, number: int, at: int, end: int) -> tuple[int, int]:
@@ -151,9 +156,19 @@ def senders_of_lines(body: bytes, limit: int) -> Glance:
             yield Signal.METRICS, UNREAD
             break
         yield None
-    for host in hosts:
-        name = _ESCAPE.sub(rb"\1", host[:1000]).decode(errors="replace")
-        yield Signal.METRICS, Resource.of({HOST: name}).author
+    yield from map(author_of_tag, hosts)
+
+
+def author_of_tag(host: bytes) -> Author:
+    name = _ESCAPE.sub(rb"\1", host[:1000]).decode(errors="replace")
+    return Signal.METRICS, Resource.of({HOST: name}).author
+
+
+def host_of_line(line: bytes) -> bytes | None:
+    """As it is written. None if that takes the parser: a string may go on in the next line."""
+    found = _HOST_TAG.findall(line)
+    is_plain = len(found) == 1 and not _NAMELESS_LINE.match(b"\n" + line)
+    return found[0] if is_plain and b'"' not in line else None
 
 
 def sections_of_otlp(body: bytes, limit: int) -> Iterator[Section | None]:

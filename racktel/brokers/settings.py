@@ -9,6 +9,7 @@ from racktel.net.address import join_address, parse_url, without_login
 from racktel.net.tls import ClientTls, client_context
 
 DEFAULT_STORAGE = "file_storage"
+LEAST_SIDING_BYTES = 2**20
 _AMQP_NAME = re.compile(r"[-\w.:@#,/ ]+", re.ASCII)  # the library refuses to send any other
 
 
@@ -117,5 +118,7 @@ class ConsumerSettings(Settings):
 
     def check(self) -> None:
         super().check()
+        if 0 < self.max_siding_bytes < LEAST_SIDING_BYTES:
+            raise ValueError("`max_siding_bytes` must be 0, or at least 1MiB")
         if not 1 <= self.prefetch <= 1000 or not self.ack_timeout:
             raise ValueError("`prefetch` must be from 1 to 1000, and `ack_timeout` above 0")

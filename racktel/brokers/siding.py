@@ -7,14 +7,13 @@ crowd's are synced to disk undecoded, which is cheap, and settled at once.
 import asyncio
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from racktel.caching import BoundedCache
 from racktel.component import Component
 from racktel.engine.delivery.queue_files import segment_size
 from racktel.engine.delivery.segments import SegmentLog
@@ -25,18 +24,20 @@ from racktel.system.turns import Steps
 from .crowding import Crowding, Party
 from .portions import packing, packing_whole, surveying
 from .settings import ConsumerSettings
-from .siding_line import LINE_NUMBERS, SidingLine, order_keys, payload_of
+from .siding_line import LINE_NUMBERS, Arrival, SidingLine, order_keys
 from .unsettled import Author, Envelope, Message, Portion, Unsettled
 
 Run = Callable[[Steps[Any]], Awaitable[Any]]
+Drop = Callable[[Message, set[Author]], Awaitable[None]]  # counts those senders' data in it
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
-_GREEDY_SHARE = 1 / 4  # of the room; a party with less has nothing dropped
+_GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
+_WORKING_SECONDS = 5  # since the pipeline's last answer; later, the excess is not the senders'
+_NEARLY_FULL = 15 / 16
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
 _QUIET_SECONDS = 60
-_MOST_HOMES = 256
 _DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
 _DROPPED = 0  # in place of a line
 
@@ -55,7 +56,7 @@ class Siding:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
         self.crowding = Crowding()
-        self._homes: BoundedCache[Party, int] = BoundedCache(_MOST_HOMES)  # each one's line
+        self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
         self.last_answer = time.monotonic()  # of the pipeline, other than to try again
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
@@ -71,6 +72,21 @@ class Siding:
             self.lines[number] = line
             for problem in line.log.problems:
                 self._owner.stats.error("siding", problem)
+        if self.waiting_bytes:  # there were neighbours, who may now be far back in the line
+            self.crowding.has_neighbours, self._last_neighbour = True, time.monotonic()
+
+    def status(self) -> dict[str, Any]:
+        lines = [line for line in self.lines.values() if line.waiting.offset]
+        held = sum((line.accounts.held for line in lines), Counter[str]())
+        oldest_ns = min((line.oldest_ns for line in lines if line.oldest_ns), default=0)
+        return {
+            "messages": sum(line.waiting.batches for line in lines),
+            "bytes": self.waiting_bytes,
+            "capacity_bytes": self._max_bytes,
+            "oldest_at": oldest_ns / 1e9 or None,
+            "most_of": max(held, key=held.__getitem__, default="").rpartition(" ")[0],
+            "is_full": bool(lines) and self.waiting_bytes >= _NEARLY_FULL * self._max_bytes > 0,
+        }
 
     def _open_line(self, folder: Path) -> SidingLine:
         log = SegmentLog(folder, segment_size(self._max_bytes or _DEFAULT_MAX_BYTES))
@@ -115,26 +131,22 @@ class Siding:
                 self.crowding.sample(portion)
         return bool(self._party_of(message.portions) or self._held_in(message.portions))
 
-    async def take(self, unsettled: Unsettled, run: Run) -> list[tuple[Message, Envelope]]:
+    async def take(
+        self, unsettled: Unsettled, run: Run, drop: Drop
+    ) -> list[tuple[Message, Envelope]]:
         """What belongs here. Returns the messages that it took only a part of, with their rest."""
         moves = await self._plan(unsettled, run)
         if not moves:
             return []
-        parties: dict[int, list[Party | None]] = defaultdict(list)
-        written: dict[int, list[Envelope]] = defaultdict(list)
-        authors: dict[int, list[Author]] = defaultdict(list)
+        arrivals: dict[int, list[Arrival]] = defaultdict(list)
         for move in moves:
             for number, portions in move.parts.items():
                 if number != _DROPPED:
-                    written[number].append(await run(self._packing(move.message, portions)))
-                    parties[number].append(self._party_of(portions))
-                    authors[number] += (portion.author for portion in portions)
+                    envelope = await run(self._packing(move.message, portions))
+                    arrivals[number].append(self._arrival(envelope, portions))
         try:
-            for number, envelopes in written.items():
-                payloads = [payload_of(envelope) for envelope in envelopes]
-                await self.lines[number].append(
-                    payloads, order_keys(authors[number]), parties[number]
-                )
+            for number, own in arrivals.items():
+                await self.lines[number].append(own)
         except OSError as error:
             self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
             detail = f"cannot write the siding, so all wait in the broker's line: {describe(error)}"
@@ -143,7 +155,8 @@ class Siding:
         rests = []
         for message, parts, rest, must_wait in moves:
             message.is_for_siding = must_wait
-            self._count_dropped(message, parts.get(_DROPPED, ()))
+            if lost := parts.get(_DROPPED):
+                await drop(message, {portion.author for portion in lost})
             if rest:
                 rests.append((message, await run(self._packing(message, rest))))
             else:
@@ -165,7 +178,7 @@ class Siding:
         staying: set[Author] = set()
         planned: dict[Author, int] = {}
         self.crowding.judge()
-        self._is_short_of_room = False
+        self._is_short_of_room, self._new_homes = False, {}
         for message in list(unsettled):
             if message.portions is None and not message.is_in_hand:
                 await self.survey(message, run)
@@ -212,7 +225,7 @@ class Siding:
             self._last_neighbour = now
             return None
         is_next = not any(one.author in staying for one in unit)
-        if party and used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party):
+        if used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party, unit):
             message.is_for_siding |= not is_next
             return _DROPPED if is_next else None
         has_room = used < self._max_bytes and now > self._disk_retry_at and not self.is_stuck
@@ -225,33 +238,36 @@ class Siding:
         if now > self._quiet_until:
             self._quiet_until = now + _QUIET_SECONDS
             self._owner.log.warning("messages of %s crowd the line, and wait on disk", party.name)
-        return self._home_of(party, set(planned.values()))
+        return self._home_of(party)
 
-    def _home_of(self, party: Party, planned: set[int]) -> int:
-        """A line of its own, while there are enough."""
-        home = self._homes.get(party)
-        if not home or not (home in planned or self.lines[home].waiting.offset):
-            home = min(self.lines, key=lambda n: (self.lines[n].waiting.offset, n in planned))
-            self._homes.put(party, home)
-        return home
+    def _home_of(self, party: Party) -> int:
+        """Where it has data already, or else a line of its own, while there are enough."""
+        lines, new, label = self.lines, self._new_homes, party.label
+        if party not in new:
+            home = next((n for n, line in lines.items() if label in line.accounts.held), None)
+            new[party] = home or min(lines, key=lambda n: (lines[n].waiting[0], n in new.values()))
+        return new[party]
 
-    def _must_lose(self, party: Party) -> bool:
-        """Only to keep the line open for others, and only who has filled much of the room."""
-        own = sum(line.bytes_of[party] for line in self.lines.values())
+    def _is_all_of(self, party: Party, portions: list[Portion]) -> bool:
+        """In a message that cannot be cut, sizes are only guesses."""
+        is_clear = len(portions) == 1 or bool(portions[0].spans)
+        return is_clear and all(self.crowding.marked_party(one) == party for one in portions)
+
+    def _arrival(self, envelope: Envelope, portions: list[Portion]) -> Arrival:
+        """Excess is what is made now, faster than a working pipeline takes it. A backlog ends."""
+        authors = [portion.author for portion in portions]
+        if (party := self._party_of(portions)) is None:
+            return Arrival(envelope, authors, "", False)
+        is_working = time.monotonic() < self.last_answer + _WORKING_SECONDS
+        is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
+        is_live = all(portion.is_live for portion in portions)
+        return Arrival(envelope, authors, party.label, is_working and is_its_own and is_live)
+
+    def _must_lose(self, party: Party | None, unit: list[Portion]) -> bool:
+        """Only to keep the line open for others, and only who is known to flood."""
+        if not (party and party.is_narrow and self._max_bytes and self._is_all_of(party, unit)):
+            return False
+        label = party.label
+        excess = sum(line.accounts.excess[label] for line in self.lines.values())
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
-        is_greedy = self._max_bytes > 0 and own >= _GREEDY_SHARE * self._max_bytes
-        return (
-            is_greedy and has_neighbours and not self.is_stuck and self.crowding.is_to_blame(party)
-        )
-
-    def _count_dropped(self, message: Message, portions: Iterable[Portion]) -> None:
-        stats = self._owner.stats
-        for portion in portions:
-            sender = "/".join(filter(None, portion.author[1])) or message.author
-            detail = (
-                f"dropped the data of {sender} in a message {message.source}: it comes faster "
-                "than it can be taken, and has filled its share of `max_siding_bytes`"
-            )
-            stats.error("overflow", detail)
-            stats.losses.refused(sender, "overflow", detail)
-            stats.note_loss("overflow", sender)
+        return excess >= _GREEDY_SHARE * self._max_bytes and has_neighbours and not self.is_stuck

@@ -5,10 +5,10 @@ A record's body is the message, compressed; its note is `1 <signal or "lines"> <
 
 import asyncio
 import hashlib
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from racktel.engine.delivery.costly_senders import MOST_NAMES, CostlySenders
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
@@ -16,6 +16,7 @@ from racktel.engine.delivery.segments import SegmentLog
 from racktel.errors import RacktelError
 from racktel.model.signal import Signal
 
+from .line_accounts import LineAccounts
 from .unsettled import Author, Envelope
 
 T = TypeVar("T")
@@ -23,8 +24,14 @@ T = TypeVar("T")
 LINE_NUMBERS = range(1, 9)
 _FORMAT = "1"
 _LINES = "lines"
-_MOST_PARTIES = 64  # of one stretch
 _RECORD_BYTES = 2**15  # what the smallest counts for, so that few are read at once
+
+
+class Arrival(NamedTuple):
+    envelope: Envelope
+    authors: list[Author]
+    party: str  # empty if it only follows its senders' earlier ones
+    is_excess: bool
 
 
 def order_keys(authors: Iterable[Author]) -> set[int]:
@@ -34,7 +41,7 @@ def order_keys(authors: Iterable[Author]) -> set[int]:
     return {int.from_bytes(one.digest()) for one in digests}
 
 
-def payload_of(envelope: Envelope) -> Payload:
+def _payload_of(envelope: Envelope) -> Payload:
     note = f"{_FORMAT} {envelope.signal or _LINES} {envelope.publisher}"
     return Payload.of(envelope.body, len(envelope.body), 1, envelope.arrived_ns, note)
 
@@ -58,8 +65,9 @@ class SidingLine:
         self._read = log.head
         self._senders = CostlySenders(log.read_senders(), log.tail.offset)
         self._in_hand: OrderedDict[Mark, QueueRecord | None] = OrderedDict()  # None: finished
-        self._stretches: deque[tuple[int, Counter[Hashable]]] = deque()  # by where each begins
-        self.bytes_of = Counter[Hashable]()  # by party, of what came since the start
+        self.accounts = LineAccounts(log.read_holders(), log.segment_bytes)
+        self.accounts.forget_before(log.head.offset, log.tail.offset)
+        self.oldest_ns = 0  # when the first in hand arrived
 
     @property
     def waiting(self) -> Mark:
@@ -79,14 +87,14 @@ class SidingLine:
     async def _call(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    async def append(
-        self, payloads: Sequence[Payload], keys: set[int], parties: Sequence[Hashable]
-    ) -> None:
+    async def append(self, arrivals: Sequence[Arrival]) -> None:
         """They are synced when it returns. Raises OSError."""
+        payloads, start = [_payload_of(one.envelope) for one in arrivals], self.log.tail.offset
+        keys = order_keys(author for one in arrivals for author in one.authors)
         if self.head >= self.tail:
             self._senders.forget_all()
         self._senders.forget_before(self.head.offset)
-        end = self.log.tail.offset + sum(payload.extent.offset for payload in payloads)
+        end = start + sum(payload.extent.offset for payload in payloads)
         self._senders.add(keys, end, MOST_NAMES // len(LINE_NUMBERS))
         try:
             if update := self._senders.take_update():
@@ -95,14 +103,13 @@ class SidingLine:
         except OSError:
             self._senders.note_unsaved()
             raise
-        stretches = self._stretches
-        if not stretches or self.tail.offset > stretches[-1][0] + self.log.segment_bytes:
-            stretches.append((self.tail.offset, Counter()))
-        for party, payload in zip(parties, payloads, strict=True):
-            if party in stretches[-1][1] or len(stretches[-1][1]) < _MOST_PARTIES:
-                stretches[-1][1][party] += payload.extent.offset
-                self.bytes_of[party] += payload.extent.offset
+        self.accounts.forget_before(self.head.offset, self.tail.offset)
+        for one, payload in zip(arrivals, payloads, strict=True):
+            if one.party:
+                self.accounts.add(start, one.party, payload.extent.offset, one.is_excess)
         self.tail = self.log.tail
+        if self.accounts.is_worth_saving:
+            await self._call(self.log.write_holders, self.accounts.encode())
 
     async def read(self, most_bytes: int) -> tuple[list[tuple[Mark, Envelope]], int]:
         """The next ones, each with what `finish` takes; and how many were lost to damage."""
@@ -124,6 +131,7 @@ class SidingLine:
         while self._in_hand:
             end, record = next(iter(self._in_hand.items()))
             if record:
+                self.oldest_ns = record.payload.time_ns
                 return
             self.head = end
             del self._in_hand[end]
@@ -134,8 +142,7 @@ class SidingLine:
 
     async def release(self) -> None:
         """Until then, what is finished would come again after a kill."""
-        while self._stretches and self._stretches[0][0] < self.head.offset:
-            self.bytes_of -= self._stretches.popleft()[1]
+        self.accounts.forget_before(self.head.offset, self.tail.offset)
         if self.head >= self.tail:
             await self._call(self.log.finish, self.head)  # an idle line holds no descriptors
         elif self.head > self.log.head:
@@ -143,4 +150,5 @@ class SidingLine:
 
     async def close(self) -> None:
         if self.log.tail.offset:
+            await self._call(self.log.write_holders, self.accounts.encode())
             await self._call(self.log.finish, self.head)

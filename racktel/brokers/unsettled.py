@@ -18,7 +18,7 @@ from racktel.system.turns import Steps
 
 Author: TypeAlias = tuple[Signal, tuple[str, str]]  # with `Resource.author`
 Glance: TypeAlias = Iterator[Author | None]  # a message's senders, and None at each other pause
-# Hashes of a first scope and metric, which tend to stay when one program changes its name.
+# Checksums of a first scope and metric, which tend to stay when one program changes its name.
 Kin: TypeAlias = tuple[int, int]
 
 UNREAD = "", "(unread)"  # in a glance, for the senders that it could not make out
@@ -59,6 +59,7 @@ class Portion:
     job: str = ""
     user: int | None = None
     size: int = 0
+    is_live: bool = False  # it is of the last few seconds, and so no backlog
     spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from racktel.component.senders import SenderLosses, SenderPeers, SenderRates, printable
 from racktel.model.batch import Batch
@@ -32,6 +33,7 @@ class Stats:
         self.losses = SenderLosses()
         self.rates = SenderRates()
         self.peers = SenderPeers()  # of an exporter with a queue
+        self.siding: Callable[[], dict[str, Any]] | None = None  # of a broker's receiver
         self.taps: list[Callable[[Batch], None]] = []  # of `racktel tap`, while it watches
         self._quiet_until: dict[str, float] = {}
         self._warned: set[str] = set()  # reasons

@@ -67,6 +67,8 @@ def _component(place: Place, member: Member) -> dict[str, Any]:
         "losses": stats.losses.worst(_SENDERS_NAMED),
         "queues": [_queue(sender) for sender in member.senders.values()],
     }
+    if stats.siding:
+        found["siding"] = stats.siding()
     if isinstance(member.component, Source):
         found["targets"] = targets(member.component)
     return found

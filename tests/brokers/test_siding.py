@@ -6,13 +6,16 @@ import gzip
 import itertools
 import random
 import shutil
+import time
 from collections import defaultdict, deque
 from functools import partial
 
 import pytest
 import zstandard
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from racktel.brokers import crowding, intake, siding, siding_feed
+from racktel.brokers import crowding, intake, settings, siding, siding_feed
+from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope
 from racktel.errors import ConfigError, TryAgain
@@ -27,6 +30,8 @@ from tests.brokers.servers import until
 from tests.neighbours import requests as otlp
 from tests.otlp_data import log_texts, logs
 
+NOW = time.time_ns()
+
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
@@ -34,6 +39,7 @@ def _quick(monkeypatch):
     monkeypatch.setattr(crowding, "_CALM_SECONDS", 0.1)
     monkeypatch.setattr(crowding, "_PERIOD_SECONDS", 0.02)
     monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
+    monkeypatch.setattr(settings, "LEAST_SIDING_BYTES", 1)
     monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
     monkeypatch.setattr(intake, "_PARTING_SECONDS", 0.2)
     monkeypatch.setattr(siding_feed, "_LONGEST_REST", 0.01)
@@ -91,7 +97,7 @@ async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
         @contextlib.asynccontextmanager
         async def session(self, inbox):
             self.inbox = inbox
-            make = partial(Envelope, Signal.LOGS, "a/v1/logs", 1)
+            make = partial(Envelope, Signal.LOGS, "a/v1/logs", NOW)
             line.hand_out = lambda body, settle: inbox.put(self.message_of(make(body), settle))
             line.pump()
             try:
@@ -118,9 +124,11 @@ async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
         await storage.stop()
 
 
-def one(host, text, job="", padding=""):
+def one(host, text, job="", padding="", at=NOW):
     resource = {"host.name": host, "padding": padding} | ({"job.id": job} if job else {})
-    return logs(text, resource=resource).encode()
+    request = ExportLogsServiceRequest.FromString(logs(text, resource=resource).encode())
+    request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = at
+    return request.SerializeToString()
 
 
 def good(number):
@@ -195,7 +203,8 @@ async def test_a_full_siding_drops_only_the_floods_messages_and_counts_them(floo
         outlet.allowance, outlet.seconds = 10**6, 0
         await until(lambda: len(outlet.texts) + line.rejected >= 1020, receiver)
     assert of(outlet, "good") == list(range(20))
-    assert receiver.stats.errors["overflow"] == line.rejected == 1000 - len(of(outlet, "bad")) > 0
+    dropped = receiver.stats.dropped["overflow", Signal.LOGS]
+    assert dropped == line.rejected == 1000 - len(of(outlet, "bad")) > 0
     assert not any(one["sender"].startswith("n1") for one in receiver.stats.losses.worst(2000))
 
 
@@ -208,6 +217,66 @@ async def test_a_fleet_that_catches_up_in_bursts_loses_nothing_to_a_full_siding(
         line.publish(*(one(f"n{n // 40}", f"bad {n}") for n in range(1600)))
         await until(lambda: len(outlet.texts) + line.rejected >= 1600, receiver)
     assert sorted(of(outlet, "bad"), key=lambda n: n // 40) == list(range(1600))
+
+
+@pytest.mark.parametrize("hosts", [1, 50])
+async def test_a_backlog_that_fills_the_siding_loses_nothing(hosts, tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=40_000) as receiver:
+        line.publish(*flooded(lambda n: one(f"r{n % hosts}", f"bad {n}", "8", at=NOW - 60 * 10**9)))
+        await until(lambda: receiver.stats.siding()["is_full"], receiver)
+        assert receiver.stats.siding()["most_of"] == ("r0/8" if hosts == 1 else "job 8")
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) + line.rejected >= 1020, receiver)
+    assert sorted(of(outlet, "bad")) == list(range(1000))
+
+
+@pytest.mark.parametrize("comes, excess", [(900, 0), (3000, 200_000)])
+def test_only_what_comes_faster_than_it_drains_is_excess(comes, excess):
+    accounts, head, tail = LineAccounts(b"", 1000), 0, 500_000
+    accounts.add(0, "job", tail, False)
+    accounts.forget_before(head, tail)
+    for _ in range(100):
+        accounts.forget_before(head := head + 1000, tail)
+        for _ in range(comes // 100):
+            accounts.add(tail, "job", 100, True)
+            tail += 100
+    assert LineAccounts(accounts.encode(), 1000).excess["job"] == excess
+
+
+async def test_a_flood_that_filled_it_is_still_known_after_a_restart(tmp_path):
+    line, outlet = Line(), Slow(0)
+    for _ in range(2):
+        async with receiving(line, outlet, tmp_path, max_siding_bytes=60_000) as receiver:
+            line.publish(*flooded(FLOODS["one sender"]))
+            await until(lambda: line.is_empty, receiver)
+    assert of(outlet, "good") == [*range(20)] * 2
+
+
+async def test_a_line_that_a_job_has_left_is_not_its_home_any_more(tmp_path):
+    line, outlet = Line(), Slow(10**6)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        for host in "job", "flooder", "job":
+            line.publish(*flooded(lambda n, host=host: one(host, f"bad {n}"), 400))
+            await until(lambda: line.is_empty, receiver)
+            if outlet.allowance:
+                await until(lambda: not list(tmp_path.rglob("*.seg")), receiver)
+            outlet.allowance = 0
+        assert {path.parent.name for path in tmp_path.rglob("*.seg")} == {"1", "2"}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_lines_are_cut_between_hosts_if_each_has_one(pack):
+    lines = [f"m,host={'ab'[n % 500 == 7]} v={n} {NOW}\n" for n in range(5000)]
+    body = pack("".join(lines).rstrip().encode())
+    for portion in (portions := finish(surveying(Envelope(None, "", NOW, body), 2**24))):
+        packed = finish(packing(body, [portion], 2**24))
+        text = zstandard.ZstdDecompressor().decompressobj().decompress(packed).decode()
+        assert text.split() == "".join(x for x in lines if f"={portion.author[1][0]} " in x).split()
+    assert [portion.is_live for portion in portions] == [True, True]
+    quoted = pack(b'm,host=a s="x\nm,host=b y" 1\nm,host=c v=1 1')
+    portions = finish(surveying(Envelope(None, "", NOW, quoted), 2**24))
+    assert portions and not any(portion.spans or portion.is_live for portion in portions)
 
 
 async def test_a_sender_alone_stays_with_the_broker(tmp_path):

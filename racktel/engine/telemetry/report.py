@@ -194,6 +194,11 @@ def _notes(component: dict[str, Any], now: float) -> Iterator[str]:
         yield f"{one['endpoint']} is {one['state']}{since or ''}"
     for reason, counts in component["dropped"].items():
         yield f"dropped {sum(counts.values()):,} ({reason})"
+    if (siding := component.get("siding")) and siding["messages"]:
+        age = f", the oldest for {_age(now - siding['oldest_at'])}" if siding["oldest_at"] else ""
+        whose = f"; most are of {siding['most_of']}" if siding["most_of"] else ""
+        size = f"{_size(siding['bytes'])} of {_size(siding['capacity_bytes'])}"
+        yield f"{siding['messages']:,} messages wait in the siding ({size}){age}{whose}"
     if why := component.get("skipped"):
         yield f"skipped: {why}"
     targets = component.get("targets", {})
