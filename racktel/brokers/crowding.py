@@ -125,15 +125,10 @@ class Crowding:
         self._samples, self._period_began = [], math.inf
         if len(samples) < _LEAST_PORTIONS:
             return
-        shares: Counter[Party | None] = Counter()
-        unmarked = []
-        for parties, size in samples:
-            shares[party := next((one for one in parties if one in self._marked), None)] += size
-            unmarked += [] if party else [(parties, size)]
-        least = _SHARE * shares.total()
-        found = [party for party, size in shares.items() if party and size >= least]
-        found += _largest(unmarked, least) if self.is_crowded else []
-        self._marked |= dict.fromkeys(found, now + _MARK_SECONDS)
+        least = _SHARE * sum(size for _, size in samples)
+        if not self.is_crowded:  # marks are only kept up, or narrowed
+            samples = [one for one in samples if not self._marked.keys().isdisjoint(one[0])]
+        self._marked |= dict.fromkeys(_largest(samples, least), now + _MARK_SECONDS)
 
 
 def _largest(samples: list[tuple[list[Party], int]], least: float) -> list[Party]:

@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from racktel.brokers import crowding, intake, settings, siding, siding_feed
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
-from racktel.brokers.unsettled import Envelope
+from racktel.brokers.unsettled import Envelope, Portion
 from racktel.errors import ConfigError, TryAgain
 from racktel.extensions.file_storage import FileStorage
 from racktel.model.batch import Batch
@@ -242,6 +242,18 @@ def test_only_what_comes_faster_than_it_drains_is_excess(comes, excess):
             accounts.add(tail, "job", 100, True)
             tail += 100
     assert LineAccounts(accounts.encode(), 1000).excess["job"] == excess
+
+
+async def test_a_mark_on_new_names_narrows_to_those_that_go_on():
+    judge = crowding.Crowding()
+    judge.hear((Signal.LOGS, (host, "")) for host in "ab")
+    judge.note_line(True)
+    for hosts, name in (map(str, range(20)), "new names"), ("ab" * 10, "b"):
+        for host in hosts:
+            judge.sample(portion := Portion((Signal.LOGS, (host, "")), (0, 0)))
+        await asyncio.sleep(0.03)
+        judge.judge()
+        assert judge.marked_party(portion).name == name
 
 
 async def test_a_flood_that_filled_it_is_still_known_after_a_restart(tmp_path):
