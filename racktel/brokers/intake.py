@@ -335,6 +335,12 @@ class BrokerReceiver(Receiver[S]):
         self, peer: str, can_return: bool, inbox: Inbox, batch: Batch
     ) -> Refusal | None:
         """Returns a refusal that is this batch's own, and waits out any other."""
+        with self._siding.delivering() if self._siding else contextlib.nullcontext():
+            return await self._send_in_time(peer, can_return, inbox, batch)
+
+    async def _send_in_time(
+        self, peer: str, can_return: bool, inbox: Inbox, batch: Batch
+    ) -> Refusal | None:
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
@@ -342,10 +348,8 @@ class BrokerReceiver(Receiver[S]):
                     claim.address = self.id
                     await self.context.outlet.deliver(batch, self.settings.ack_timeout)
                 self._last_taken = time.monotonic()
-                self._note_answer()
                 return None
             except (BadData, Misfit) as error:
-                self._note_answer()
                 return error.with_traceback(None)  # or it would keep the work in memory
             except TryAgain as error:
                 is_stuck = time.monotonic() - max(began, self._last_taken) > self.give_back_after
@@ -354,10 +358,6 @@ class BrokerReceiver(Receiver[S]):
                     raise TryAgain(f"gave messages back to the broker: {error}") from None
                 self.stats.error("held", f"messages stay with the broker: {error}")
                 await asyncio.sleep(backoff.next_wait(min(error.retry_after, 5)))
-
-    def _note_answer(self) -> None:
-        if self._siding:
-            self._siding.last_answer = time.monotonic()
 
     def _drop_unreadable(self, message: Message, error: Exception) -> None:
         count_unreadable(self.stats, message, error)

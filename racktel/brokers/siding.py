@@ -5,10 +5,11 @@ crowd's are synced to disk undecoded, which is cheap, and settled at once.
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ Drop = Callable[[Message, set[Author]], Awaitable[None]]  # counts those senders
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
 _GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
-_WORKING_SECONDS = 5  # since the pipeline's last answer; later, the excess is not the senders'
+_WORKING_SECONDS = 5  # a pipeline that keeps anybody waiting longer may itself be at fault
 _NEARLY_FULL = 15 / 16
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
@@ -58,7 +59,8 @@ class Siding:
         self.crowding = Crowding()
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
-        self.last_answer = time.monotonic()  # of the pipeline, other than to try again
+        self._last_answer = time.monotonic()  # of the pipeline, other than to try again
+        self._deliveries: dict[object, float] = {}  # since when each in hand has been tried
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
 
     async def open(self) -> None:
@@ -117,7 +119,17 @@ class Siding:
 
     @property
     def is_stuck(self) -> bool:
-        return time.monotonic() > self.last_answer + _STUCK_SECONDS
+        return time.monotonic() > self._last_answer + _STUCK_SECONDS
+
+    @contextlib.contextmanager
+    def delivering(self) -> Iterator[None]:
+        """Around all tries of one delivery, from any line."""
+        self._deliveries[key := object()] = time.monotonic()
+        try:
+            yield
+            self._last_answer = time.monotonic()
+        finally:
+            del self._deliveries[key]
 
     async def survey(self, message: Message, run: Run, is_new: bool = True) -> bool:
         """Returns whether any of it is likely to come here."""
@@ -177,6 +189,10 @@ class Siding:
         moves: list[_Move] = []
         staying: set[Author] = set()
         planned: dict[Author, int] = {}
+        if self._is_short_of_room and not self.crowding.has_marks:  # no new ones can come to show
+            for message in unsettled:
+                for portion in message.portions or ():
+                    self.crowding.sample(portion)
         self.crowding.judge()
         self._is_short_of_room, self._new_homes = False, {}
         for message in list(unsettled):
@@ -258,7 +274,10 @@ class Siding:
         authors = [portion.author for portion in portions]
         if (party := self._party_of(portions)) is None:
             return Arrival(envelope, authors, "", False)
-        is_working = time.monotonic() < self.last_answer + _WORKING_SECONDS
+        is_working = (
+            time.monotonic()
+            < min([self._last_answer, *self._deliveries.values()]) + _WORKING_SECONDS
+        )
         is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
         is_live = all(portion.is_live for portion in portions)
         return Arrival(envelope, authors, party.label, is_working and is_its_own and is_live)

@@ -256,6 +256,19 @@ async def test_a_mark_on_new_names_narrows_to_those_that_go_on():
         assert judge.marked_party(portion).name == name
 
 
+async def test_what_piles_up_while_a_destination_puts_it_off_is_no_flood(tmp_path, monkeypatch):
+    monkeypatch.setattr(siding, "_WORKING_SECONDS", 0.2)
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=400_000) as receiver:
+        for number in range(200):
+            line.publish(*flooded(FLOODS["one sender"], 50 if number else 200))
+            await until(lambda: line.is_empty or receiver.stats.siding()["is_full"], receiver)
+            await asyncio.sleep(0 if number else 0.3)
+            if receiver.stats.siding()["is_full"]:
+                break
+    assert not line.rejected and number < 199
+
+
 async def test_a_flood_that_filled_it_is_still_known_after_a_restart(tmp_path):
     line, outlet = Line(), Slow(0)
     for _ in range(2):
