@@ -279,7 +279,8 @@ class Siding:
             < min([self._last_answer, *self._deliveries.values()]) + _WORKING_SECONDS
         )
         is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
-        is_live = all(portion.is_live for portion in portions)
+        has_waited = time.time() - envelope.arrived_ns / 1e9 > _WORKING_SECONDS
+        is_live = not has_waited and all(portion.is_live for portion in portions)
         return Arrival(envelope, authors, party.label, is_working and is_its_own and is_live)
 
     def _must_lose(self, party: Party | None, unit: list[Portion]) -> bool:

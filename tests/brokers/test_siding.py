@@ -50,7 +50,7 @@ class Line:
 
     def __init__(self):
         self.waiting, self.out, self.rejected = deque(), {}, 0
-        self.hand_out = None
+        self.hand_out, self.waited_ns = None, 0
 
     def publish(self, *bodies):
         self.waiting.extend(bodies)
@@ -97,7 +97,10 @@ async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
         @contextlib.asynccontextmanager
         async def session(self, inbox):
             self.inbox = inbox
-            make = partial(Envelope, Signal.LOGS, "a/v1/logs", NOW)
+
+            def make(body):
+                return Envelope(Signal.LOGS, "a/v1/logs", time.time_ns() - line.waited_ns, body)
+
             line.hand_out = lambda body, settle: inbox.put(self.message_of(make(body), settle))
             line.pump()
             try:
@@ -124,10 +127,12 @@ async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
         await storage.stop()
 
 
-def one(host, text, job="", padding="", at=NOW):
+def one(host, text, job="", padding="", age=0):
     resource = {"host.name": host, "padding": padding} | ({"job.id": job} if job else {})
     request = ExportLogsServiceRequest.FromString(logs(text, resource=resource).encode())
-    request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = at
+    request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = (
+        time.time_ns() - age * 10**9
+    )
     return request.SerializeToString()
 
 
@@ -219,11 +224,12 @@ async def test_a_fleet_that_catches_up_in_bursts_loses_nothing_to_a_full_siding(
     assert sorted(of(outlet, "bad"), key=lambda n: n // 40) == list(range(1600))
 
 
-@pytest.mark.parametrize("hosts", [1, 50])
-async def test_a_backlog_that_fills_the_siding_loses_nothing(hosts, tmp_path):
+@pytest.mark.parametrize("hosts, waited", [(1, 0), (50, 0), (1, 60)])
+async def test_a_backlog_that_fills_the_siding_loses_nothing(hosts, waited, tmp_path):
     line, outlet = Line(), Slow(0)
+    line.waited_ns = waited * 10**9  # in the receiver, and not with the broker
     async with receiving(line, outlet, tmp_path, max_siding_bytes=40_000) as receiver:
-        line.publish(*flooded(lambda n: one(f"r{n % hosts}", f"bad {n}", "8", at=NOW - 60 * 10**9)))
+        line.publish(*flooded(lambda n: one(f"r{n % hosts}", f"bad {n}", "8", age=60)))
         await until(lambda: receiver.stats.siding()["is_full"], receiver)
         assert receiver.stats.siding()["most_of"] == ("r0/8" if hosts == 1 else "job 8")
         outlet.allowance, outlet.seconds = 10**6, 0
