@@ -33,6 +33,7 @@ Drop = Callable[[Message, set[Author]], Awaitable[None]]  # counts those senders
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
 _GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
+_LEAST_EXCESS_BYTES = 32 * 2**20  # a backlog's last seconds look live, and come all at once
 _WORKING_SECONDS = 5  # a pipeline that keeps anybody waiting longer may itself be at fault
 _NEARLY_FULL = 15 / 16
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
@@ -290,4 +291,5 @@ class Siding:
         label = party.label
         excess = sum(line.accounts.excess[label] for line in self.lines.values())
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
-        return excess >= _GREEDY_SHARE * self._max_bytes and has_neighbours and not self.is_stuck
+        is_greedy = excess >= max(_GREEDY_SHARE * self._max_bytes, _LEAST_EXCESS_BYTES)
+        return is_greedy and has_neighbours and not self.is_stuck

@@ -40,6 +40,7 @@ def _quick(monkeypatch):
     monkeypatch.setattr(crowding, "_PERIOD_SECONDS", 0.02)
     monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
     monkeypatch.setattr(settings, "LEAST_SIDING_BYTES", 1)
+    monkeypatch.setattr(siding, "_LEAST_EXCESS_BYTES", 0)
     monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
     monkeypatch.setattr(intake, "_PARTING_SECONDS", 0.2)
     monkeypatch.setattr(siding_feed, "_LONGEST_REST", 0.01)
