@@ -190,6 +190,8 @@ def _read(usage: CgroupReading) -> bool:
     if folder := folders.get("memory"):
         table = _table(folder / "memory.stat")
         usage.cache = table.get("total_active_file", 0) + table.get("total_inactive_file", 0)
+        # v1 has no figure for the kernel's books on that cache, but they are most of its memory.
+        usage.cache += kernel_files.number(folder / "memory.kmem.usage_in_bytes") or 0
         usage.memory = kernel_files.number(folder / "memory.usage_in_bytes")
         usage.peak = kernel_files.number(folder / "memory.max_usage_in_bytes")
         usage.limit = kernel_files.number(folder / "memory.limit_in_bytes")
