@@ -323,12 +323,12 @@ async def test_bad_lines_are_held_against_their_host_and_too_many_against_the_pu
 
 async def test_the_connection_outlasts_a_long_pause_in_reading(broker, monkeypatch):
     monkeypatch.setattr(BUDGET.pool, "capacity", 8 * 250_000)
-    settings = broker.settings(keep_alive="1s", max_message_bytes="150KiB")
+    settings = broker.settings(keep_alive="3s", max_message_bytes="150KiB")
     sent = [f"{number}{'x' * 100_000}" for number in range(8)]
     async with started(MqttReceiver, settings) as receiver:
         receiver.context.outlet.refusal = TryAgain("its destination is down")
         send_raw(broker, *[("racktel/v1/logs", logs(text).encode()) for text in sent])
-        await asyncio.sleep(7)  # Mosquitto looks for silent clients every 5 s
+        await asyncio.sleep(11)  # Mosquitto allows 4.5 s of silence, and looks every 5 s
         receiver.context.outlet.refusal = None
         await until(lambda: len(texts(receiver)) >= len(sent), receiver)
     assert texts(receiver) == sent and not receiver.stats.errors["connection"]
