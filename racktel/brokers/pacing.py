@@ -5,7 +5,7 @@ import time
 from typing import TypeVar
 
 from racktel.component.budget import Claim
-from racktel.system.turns import Steps
+from racktel.system.turns import Steps, with_pauses
 
 T = TypeVar("T")
 
@@ -47,10 +47,4 @@ class LinePace:
             self._until = time.monotonic() + _STRETCH_SECONDS
 
     async def run(self, steps: Steps[T]) -> T:
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            await self.rest()
+        return await with_pauses(steps, self.rest)

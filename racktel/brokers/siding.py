@@ -262,7 +262,9 @@ class Siding:
         lines, new, label = self.lines, self._new_homes, party.label
         if party not in new:
             home = next((n for n, line in lines.items() if label in line.accounts.held), None)
-            new[party] = home or min(lines, key=lambda n: (lines[n].waiting[0], n in new.values()))
+            new[party] = home or min(
+                lines, key=lambda n: (lines[n].waiting.offset, n in new.values())
+            )
         return new[party]
 
     def _is_all_of(self, party: Party, portions: list[Portion]) -> bool:

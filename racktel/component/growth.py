@@ -38,9 +38,8 @@ class Growth:
         self.by_owner: Counter[str] = Counter()
         self._by_kin: Counter[Owner] = Counter()
         self._owners: dict[str, str] = {}  # by sender
-        self._working: dict[
-            tuple[str, Owner], int
-        ] = {}  # what may stay, since the last measurement
+        # What may stay, since the last measurement.
+        self._working: dict[tuple[str, Owner], int] = {}
 
     @property
     def expected(self) -> int:

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -116,11 +116,14 @@ class ShortSteps:
 
 async def in_turns(steps: Steps[T]) -> T:
     """The result of the collector's own work, with turns taken at its pauses."""
-    pace = ShortSteps()
+    return await with_pauses(steps, ShortSteps().turn)
+
+
+async def with_pauses(steps: Steps[T], pause: Callable[[], Awaitable[None]]) -> T:
     while True:
         try:
             next(steps)
         except StopIteration as end:
             result: T = end.value
             return result
-        await pace.turn()
+        await pause()
