@@ -53,7 +53,7 @@ COMPANY = Channel("job_company")  # 1 from each sample at which the node had ano
 SUSPENDED = Channel("job_suspended")  # likewise
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
-_BY_ID_FILE = Channel("job_ended", "id_file")
+_BY_ID_FILE, _LATEST_END = Channel("job_ended", "id_file"), Channel("job_latest_end")
 _CHANNELS = msgspec.msgpack.Decoder(list[Channel])
 _RECENT_LISTS = 4
 
@@ -108,6 +108,8 @@ class Stay(NamedTuple):
     restarts: float = 0.0  # how often the job had been requeued, if a hook said so
     nodes: int = 0  # how many the job has in all, if the node says so
     by_id_file: bool = False  # that gave its end, which may be only the next job's begin
+    latest_end: float | None = None  # set if `end` is only when the node last saw it run
+    held_until: float = 0.0  # accounting's end, if the node was not heard or did not look so long
 
     @property
     def finish(self) -> float:
@@ -221,7 +223,10 @@ class Track:
             vanished, cpus = self._vanished(first, end or last), self._last(_OWN_CPUS, first, until)
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
             restarts, nodes = (self._last(one, first, until) or 0.0 for one in (_RESTARTS, _NODES))
-            stay = stay._replace(by_id_file=self._has(_BY_ID_FILE, first, until))
+            latest_end = None if end is None else self._last(_LATEST_END, first, until)
+            stay = stay._replace(
+                by_id_file=self._has(_BY_ID_FILE, first, until), latest_end=latest_end
+            )
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
 

@@ -36,7 +36,7 @@ from racktel.jobs.node.ledger import FORMAT, Ledger
 from racktel.jobs.node.look import Look, NodeReader
 from racktel.jobs.node.machine import boot_id
 from racktel.jobs.node.notes import NOTE_NAME, default_folder
-from racktel.jobs.node.tracked import TrackedJob
+from racktel.jobs.node.tracked import EndReason, TrackedJob
 from racktel.jobs.node.watcher import Watcher
 from racktel.model.resource import JOB, local_host_name
 from racktel.system.textfile import read_text
@@ -221,6 +221,9 @@ class JobsSource(Source[JobsSettings]):
         if not (self.is_running and self._has_looked):
             self.local_jobs, self._has_looked = present, True
         elif present != self.local_jobs:
+            self._changed.set()
+        elif any(job.ending is EndReason.REQUEUED for job in self._ledger.jobs):
+            self._may_have_ended = True  # the label stays, but the new run needs its first sample
             self._changed.set()
         elif gone := [j.id for j in self._ledger.jobs if j.missed and j.missed[1] == look.time]:
             # That is its end, should no epilog come. But a job may have thousands of steps.

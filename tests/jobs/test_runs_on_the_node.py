@@ -432,3 +432,16 @@ async def test_a_hooks_count_stands_though_cpus_went_offline_while_the_collector
     node.busy(100 + 15 * 600)  # it now shows eight
     node.hook("end", "1")
     assert (await node.at(601))["1"]["cpu.time"] == 15 * 600
+
+
+async def test_other_sources_are_sampled_when_the_same_id_begins_again(node):
+    await (other := build(Counting)).poll_now()
+    node.source.context.components, node.source.is_running = [node.source, other], True
+    node.write("jobid", "7")
+    polls = []
+    for second, written in (0, 0), (300, 0), (600, 600), (601, 600):
+        os.utime(node.root / "jobid", (START + written, START + written))
+        await node.at(second)
+        await node.source.follow_change()
+        polls.append(other.polls)
+    assert polls == [1, 1, 2, 2]

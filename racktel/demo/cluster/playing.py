@@ -23,7 +23,7 @@ from racktel.demo.cluster.world.model import Outage, SimulatedNode, SimulatedRun
 from racktel.demo.cluster.world.nvml import SimulatedNvml
 from racktel.demo.cluster.world.slurmd import Slurmd, variables
 
-_PROLOG_SECONDS, _EPILOG_SECONDS = 0.1, 0.1  # before the start, and after the end
+HOOK_SECONDS = 0.1  # the prolog comes so long before the start, and the epilog after the end
 _WAKING_SECONDS = 0.002
 _REPEATED = 0.01  # of all batches, as after an answer that was lost
 _LAST_GLANCE = 0.7  # how often the collector is quick enough for one
@@ -84,9 +84,9 @@ def _events(site: Site, node: SimulatedNode) -> dict[float, list[tuple[_Event, A
         run, task = work
         poll_through(run.start, run.end + 900 * task.loses_epilog)
         if not task.loses_prolog:
-            events[run.start - _PROLOG_SECONDS].append((_Event.PROLOG, work))
+            events[run.start - HOOK_SECONDS].append((_Event.PROLOG, work))
         if not task.loses_epilog:
-            events[run.end + _EPILOG_SECONDS].append((_Event.EPILOG, work))
+            events[run.end + HOOK_SECONDS].append((_Event.EPILOG, work))
         edges = [0, *(task.pause or ()), run.slots] if site.cgroups else []
         for first, last in zip(edges[::2], edges[1::2], strict=True):
             events[run.at(first)].append((_Event.STEP_STARTS, work))

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from racktel.demo.cluster.playing import HOOK_SECONDS
 from racktel.demo.cluster.score_report import report_cases
 from racktel.demo.cluster.world import model
-from racktel.demo.cluster.world.books import Books, RunAccount, keep_books
+from racktel.demo.cluster.world.books import Books, RunAccount, keep_books, node_joules
 from racktel.demo.cluster.world.model import GIB, MIB, SimulatedNode, SimulatedRun, Site
 from racktel.jobs.catalog import TOTALS
 from racktel.jobs.model import Job, Severity
@@ -194,12 +195,18 @@ def _check_conservation(
     for group in dict.fromkeys(groups.values()):
         columns = {"cpu_seconds": model.CPU, **_TOTALS_OF_NODE}
         done = {k: sum(books.nodes[node][0][at] for node in group) for k, at in columns.items()}
-        done["energy_kwh"] = sum(books.nodes[node][1] for node in group) / _JOULES_A_KWH
+        done["energy_kwh"] = sum(_joules_of(site, books, node) for node in group) / _JOULES_A_KWH
         jobs = [job for run, job in stored.items() if run.tasks[0].node in group]
         for name, most in done.items():
             given = sum(job.metrics.get(name, 0) for job in jobs)
-            # Hooks come a moment outside a run, and a BMC's readings only sample the power.
+            # A BMC's readings only sample the power.
             slack = TOLERANCE if name == "energy_kwh" and site.has_bmcs else 0.002
             where = f"{min(node.name for node in group)} and {len(group) - 1} more"
             detail = f"{where}: gave out {given:.5g} of {most:.5g}"
             score.note("conservation", name, given <= most * (1 + slack), detail)
+
+
+def _joules_of(site: Site, books: Books, node: SimulatedNode) -> float:
+    """While it had a job, from each prolog to its epilog."""
+    hooks = (since for run, _ in node.work for since in (run.start - HOOK_SECONDS, run.end))
+    return books.nodes[node][1] + sum(node_joules(site, node, t, t + HOOK_SECONDS) for t in hooks)

@@ -1,6 +1,9 @@
 """Holds a report's totals for each user against the simulator's books."""
 
+import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books
@@ -63,8 +66,8 @@ def _bounds(
             slack += count * len(run.tasks) * _slack(site, run) / 3600
         bounds[f"{unit}_hours"] = given - slack, given + slack
         slack += tolerance * given
-        if unit == "gpu":  # a GPU gives its use of the moment, so a phase is placed within a poll
-            slack += sum(run.gpus * len(run.tasks) for run in runs) * site.interval / 3600
+        if unit == "gpu":
+            slack += sum(_sampling_error(site, run) for run in runs if run.gpus) / 3600
         bounds[f"wasted_{unit}_hours"] = 0, given - used + slack
         bounds[f"wasted or unmeasured {unit} hours"] = given - used - slack, given + slack
     if was_watched and not site.has_bmcs:
@@ -76,6 +79,16 @@ def _bounds(
         bounds["failed_jobs"] = failed, failed
         bounds["wait_hours"] = waited - len(runs) / 3600, waited + len(runs) / 3600
     return bounds
+
+
+def _sampling_error(site: Site, run: SimulatedRun) -> float:
+    """In GPU seconds. A GPU gives its use of the moment, so each change is placed within a poll.
+
+    This is three standard deviations of those errors, and at least one poll.
+    """
+    use = np.sum([task.rates[:, model.GPU :].sum(axis=1) for task in run.tasks], axis=0)
+    changes = np.diff(use[:: site.interval // model.SLOT], prepend=0, append=0)
+    return site.interval * max(3 * math.sqrt((changes**2).sum() / 12), run.gpus * len(run.tasks))
 
 
 def _given_until(site: Site, runs: list[SimulatedRun], moment: float) -> tuple[float, float]:

@@ -20,14 +20,13 @@ from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, add_served
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.catalog import COVERED_BY, TOTALS
-from racktel.jobs.events.model import Event
 from racktel.jobs.identity import nodelist_of
 from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Basis, Coverage, Job, Timeline
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 7
+VERSION = 8
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -81,11 +80,10 @@ def analyse_run(
     return Analysis(job, timelines | usage.each_gpu(), tenancies, comparison, uses)
 
 
-def analyse_record(record: Record, rules: Rules, events: Sequence[Event] = ()) -> Job:
+def analyse_record(record: Record, rules: Rules, around: Circumstances = UNEVENTFUL) -> Job:
     """For a run with no samples."""
     job = job_of(record)
     job.__dict__["demand"] = demand_of(job, record)  # quicker than `replace`
-    around = Circumstances(events) if events else UNEVENTFUL
     found = rules.findings(job, requested_cpus=record.requested_cpus, circumstances=around)
     return rules.finished(replace(job, findings=found) if found else job)
 

@@ -232,10 +232,12 @@ class HostCurves:
         stay = self.stay
         if all(name.startswith("daos_") for name in self._points) and not self._track.marks(START):
             return []
-        reported_until = stay.last if stay.overdue else stay.finish
+        is_left_paused = bool(self.paused) and self.paused[-1][1] >= stay.finish
+        finish = stay.finish if is_left_paused else max(stay.finish, stay.held_until)
+        reported_until = stay.last if stay.overdue else finish
         return [
-            Tenancy(since, until, self.cpus, reported_until if until == stay.finish else until)
-            for since, until in outside([(stay.start, stay.finish)], self.paused)
+            Tenancy(since, until, self.cpus, reported_until if until == finish else until)
+            for since, until in outside([(stay.start, finish)], self.paused)
         ]
 
     def _drop_impossible_cpu(self) -> None:

@@ -97,7 +97,7 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         # The first sample since the end closes the run. A later one is of an empty node.
         closing = int(points.times.searchsorted(stay.end - _SAME_MOMENT))
         if closing < len(points.times) and points.times[closing] <= stay.end + slack:
-            return points.part(0, max(closing + 1, 2))
+            return _closed_by(points, closing, stay.end, quantity.whose)
     if stay.end is None or points.times[-1] <= stay.end + slack:
         return points
     count = int(points.times.searchsorted(stay.end + slack, "right"))
@@ -123,6 +123,18 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         if quantity.whose is not Whose.APPORTIONED and following < next_job + HANDOVER:
             return own.before(stay.end, value, 0, longest)
     return own
+
+
+def _closed_by(points: Points, closing: int, end: float, owner: Whose) -> Points:
+    """The wait for a late sample must not thin out a short job's rates, nor add to its energy."""
+    if not closing or points.times[closing] <= end + SHORTEST_INTERVAL:
+        return points.part(0, max(closing + 1, 2))
+    whole = points.part(0, closing + 1)
+    times, values = whole.times.copy(), whole.values.copy()
+    if owner is Whose.APPORTIONED and values[-1] >= values[-2]:
+        values[-1] = _meter_at(end, points, closing)
+    times[-1] = end
+    return whole._replace(times=times, values=values)
 
 
 def _meter_at(end: float, points: Points, count: int) -> float:

@@ -2,6 +2,7 @@
 far each host's clock is off, and when the run ended.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -38,6 +39,10 @@ class Run:
     def span(self) -> tuple[float, float]:
         stays = self.stays.values()
         return min(s.start - s.skew for s in stays), max(s.finish - s.skew for s in stays)
+
+    @property
+    def whole(self) -> Stay:
+        return Stay(self.start, None, self.last, self.last)
 
     @property
     def nodes(self) -> int:
@@ -150,6 +155,11 @@ def _distance(record: Record, cluster: str, stay: Stay) -> tuple[float, float] |
     return (0.0 if is_alike and offset < _UNACCOUNTED_SKEW else gap + min(offset, 1.0)), offset
 
 
+def may_be(record: Record, run: Run) -> bool:
+    """By their times alone."""
+    return _distance(record, run.cluster, run.whole) is not None
+
+
 def _homes(stays: list[Placed], records: Mapping[int, Record]) -> dict[int, int]:
     """By a stay's place, the key of its record. A record takes one stay on each of its hosts."""
     candidates = []
@@ -172,9 +182,8 @@ def _pair(runs: list[Run], records: Mapping[int, Record]) -> None:
     taken = {run.record for run in runs}
     candidates = []
     for index, run in enumerate(runs):
-        whole = Stay(run.start, None, run.last, run.last)
         for key, record in records.items():
-            if distance := _distance(record, run.cluster, whole):
+            if distance := _distance(record, run.cluster, run.whole):
                 candidates.append((distance, index, key))
             elif _still_waits(record, run):
                 candidates.append(((float("inf"), -run.start), index, key))
@@ -206,6 +215,8 @@ def _correct(run: Run, record: Record | None) -> None:
         # A host that only joins late still ends with the others; a wrong clock moves both.
         agree = abs(early - late) <= max(_SKEW, abs(early) / (2 if stay.end is None else 4))
         lingers = is_accounted and late - max(early, 0.0) > _LINGERING
+        # An end that the node did not see is too early, so it need not move as far as the start.
+        agree |= is_accounted and stay.latest_end is not None and _LINGERING < late < early
         # Nor can it begin before both the scheduler and most of the others.
         is_too_early = early < (-_SKEW if stay.start < middle.start - _SKEW else -_LAST_EPILOG)
         if abs(early) > _SKEW and (agree or lingers or (record and is_too_early)):
@@ -219,6 +230,8 @@ def _correct(run: Run, record: Record | None) -> None:
             end = finish + (early if abs(early) <= _SKEW else stay.skew)
             if stay.finish > end + _CUT_SECOND:
                 stay = stay._replace(end=max(end, stay.start), overdue=True)
+        if is_accounted and (stay.end is None or stay.latest_end) and not stay.overdue:
+            stay = stay._replace(held_until=min(finish + stay.skew, stay.latest_end or math.inf))
         stays[host] = stay
     if not is_accounted:
         _end_ghosts(stays)

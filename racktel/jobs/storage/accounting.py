@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import VERSION, analyse_record
+from racktel.jobs.analysis.findings.evidence import Circumstances
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.catalog import COLUMN_FIGURES
-from racktel.jobs.events.model import Event
 from racktel.jobs.identity import hosts_of
 from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
@@ -54,10 +54,10 @@ def _add_chunk(database: Database, records: Sequence[Record], rules: Rules) -> i
         news = *new, *changed.values()
         with database.reading() as connection:
             known = circumstances.of_records(connection, news)
-        events = dict(zip(map(id, news), known, strict=True))
-        added = [(analyse_record(r, rules, events[id(r)]), r) for r in new if id(r) not in taken]
+        around = dict(zip(map(id, news), known, strict=True))
+        added = [(analyse_record(r, rules, around[id(r)]), r) for r in new if id(r) not in taken]
         changes = [
-            _change(row, one, rules, events[id(one)])
+            _change(row, one, rules, around[id(one)])
             for row in stored
             if (one := changed.get(row["key"]))
         ]
@@ -136,11 +136,11 @@ def _adoptions(stored: list[dict[str, Any]], new: list[Record]) -> dict[int, Rec
     return found
 
 
-def _change(row: dict[str, Any], record: Record, rules: Rules, events: list[Event]) -> _Change:
+def _change(row: dict[str, Any], record: Record, rules: Rules, around: Circumstances) -> _Change:
     """What was made of its samples stands until its next summary."""
     old = rows.job_in(row)
     version = VERSION if old.last_seen is None else row["analysis_version"]
-    return _Change(renewed(old, record, rules, events), record, old, version)
+    return _Change(renewed(old, record, rules, around), record, old, version)
 
 
 def _ask_for_new_summaries(connection: sa.Connection, raw_ids: set[str]) -> set[str]:

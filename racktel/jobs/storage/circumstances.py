@@ -1,19 +1,21 @@
 """Reads what went on around a run, for its analysis."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from racktel.jobs.analysis.contention.model import Involvement
-from racktel.jobs.analysis.findings.evidence import Circumstances
+from racktel.jobs.analysis.findings.evidence import UNEVENTFUL, Circumstances
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.events.model import Event, EventFilter, Nature
 from racktel.jobs.identity import hosts_of
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
-from racktel.jobs.storage import events
-from racktel.jobs.storage.schema import involvements
+from racktel.jobs.storage import events, schema
+from racktel.jobs.storage.schema import involvements, tracks
+from racktel.jobs.storage.writing import chunks
 
 _MOST_EVENTS = 2000  # the newest, of one run and nature
 _NATURES = Nature.HARDWARE, Nature.PROGRAM
@@ -46,8 +48,27 @@ def _bearing(connection: sa.Connection, wanted: EventFilter) -> list[Event]:
     return [event for one in choices for event in events.search(connection, one, _MOST_EVENTS)]
 
 
-def of_records(connection: sa.Connection, records: Sequence[Record]) -> list[list[Event]]:
+def of_records(connection: sa.Connection, records: Sequence[Record]) -> list[Circumstances]:
     """For each run that only accounting knows. An import has thousands, so hosts are read once."""
+    found = zip(_events_of(connection, records), _were_watched(connection, records), strict=True)
+    return [
+        Circumstances(own, is_watched=is_watched) if own or is_watched else UNEVENTFUL
+        for own, is_watched in found
+    ]
+
+
+def _were_watched(connection: sa.Connection, records: Sequence[Record]) -> list[bool]:
+    """Whether each ended after the store's oldest samples, on a host that reports."""
+    since = connection.scalar(sa.select(sa.func.min(tracks.c.latest))) or math.inf
+    used = [hosts_of(one.nodelist) if (one.end or 0) > since else set() for one in records]
+    reporting: set[str] = set()
+    for some in chunks(sorted(set().union(*used))):
+        names = sa.select(schema.hosts.c.name).where(schema.hosts.c.name.in_(some))
+        reporting.update(connection.scalars(names))
+    return [not reporting.isdisjoint(own) for own in used]
+
+
+def _events_of(connection: sa.Connection, records: Sequence[Record]) -> list[list[Event]]:
     starts = [record.start for record in records if record.start is not None]
     ends = [record.end for record in records if record.start is not None]
     until = None if None in ends else max(filter(None, ends), default=0.0) + events.LEEWAY

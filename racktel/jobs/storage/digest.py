@@ -15,11 +15,11 @@ import sqlalchemy as sa
 
 from racktel.jobs.analysis.analyse import analyse_record, analyse_run, analyse_summary, with_share
 from racktel.jobs.analysis.contention.use import FileSystemUse
+from racktel.jobs.analysis.findings.evidence import UNEVENTFUL, Circumstances
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.analysis.peers import Comparison
-from racktel.jobs.analysis.runs import Run, runs_of
+from racktel.jobs.analysis.runs import Run, may_be, runs_of
 from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, served_curves
-from racktel.jobs.events.model import Event
 from racktel.jobs.model import WELL_COVERED, Job
 from racktel.jobs.packing import unpack
 from racktel.jobs.records import Record, same_cluster
@@ -120,7 +120,7 @@ class Draft:
                 self._summarise(runs_of(stays, self._records), self._neighbourhood, now)
         if always:
             for key, old in self._stored.items():
-                job = renewed(old, self._records.get(key), rules, self._events_of(key))
+                job = renewed(old, self._records.get(key), rules, self._around(key))
                 self.summaries.append(Summary(job, self._records.get(key), old, None))
         self._seconds = time.monotonic() - began
 
@@ -162,10 +162,11 @@ class Draft:
             return None
         return self._consult(lambda reading: lustre_targets.watched(reading, names, *run.span))
 
-    def _events_of(self, key: int) -> list[Event]:
+    def _around(self, key: int) -> Circumstances:
         """For a run that has no samples."""
         records = [self._records[key]] if key in self._records else []
-        return next(iter(self._consult(partial(circumstances.of_records, records=records))), [])
+        found = self._consult(partial(circumstances.of_records, records=records))
+        return found[0] if found else UNEVENTFUL
 
     def _job_rows(self, connection: sa.Connection) -> list[dict[str, Any]]:
         query = jobs.select().where(jobs.c.raw_id == self.raw_id).order_by(jobs.c.key)
@@ -175,7 +176,7 @@ class Draft:
         for key, record in self._records.items():
             if self._stored[key].last_seen is None:
                 old = self._stored.pop(key)
-                job = analyse_record(record, self._rules, self._events_of(key))
+                job = analyse_record(record, self._rules, self._around(key))
                 job = replace(job, former_keys=old.former_keys)
                 job = self._rules.finished(with_share(job, record, share_of(connection, record)))
                 self.summaries.append(Summary(job, record, old, None))
@@ -211,11 +212,13 @@ class Draft:
             ]
             self._runtime = run.last - run.start
         for key, job in [*stored.items()]:  # made from samples that now belong to another row
-            if key in self._plotted and _sources(job, runs):
-                alone = analyse_record(records[key], self._rules, self._events_of(key))
+            # A record may have been taken for a run on hosts that it does not name.
+            was_paired = key in records and any(may_be(records[key], run) for run in runs)
+            if key in self._plotted and (was_paired or _sources(job, runs)):
+                alone = analyse_record(records[key], self._rules, self._around(key))
                 self.summaries.append(Summary(alone, records[key], stored.pop(key), {}))
             elif job.last_seen is None and key in records:  # a run that no node reported
-                again = renewed(job, records[key], self._rules, self._events_of(key))
+                again = renewed(job, records[key], self._rules, self._around(key))
                 if again.findings != job.findings:
                     self.summaries.append(Summary(again, records[key], stored.pop(key), None))
 
@@ -240,10 +243,10 @@ class Draft:
         self.summaries.append(Summary(job, record, old, plots, comparison, uses))
 
 
-def renewed(old: Job, record: Record | None, rules: Rules, events: Sequence[Event] = ()) -> Job:
+def renewed(old: Job, record: Record | None, rules: Rules, around: Circumstances) -> Job:
     """A stored run by today's rules, where the store has none of its samples."""
     if record and old.last_seen is None:
-        job = replace(analyse_record(record, rules, events), former_keys=old.former_keys)
+        job = replace(analyse_record(record, rules, around), former_keys=old.former_keys)
         if old.shared and (own := old.metrics.get("energy_kwh")):  # it was divided already
             metrics = {**job.metrics, "energy_kwh": own}
             job = replace(

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from racktel.errors import describe
 from racktel.jobs.analysis.analyse import VERSION
+from racktel.jobs.analysis.findings.evidence import UNEVENTFUL
 from racktel.jobs.analysis.findings.rule import Rules
 from racktel.jobs.model import Job
 from racktel.jobs.packing import unpack
@@ -85,10 +86,11 @@ def _unsampled(database: Database, keys: list[int], rules: Rules, dry_run: bool)
     records = {key: record for key, (_, record) in stored.items() if record}
     with database.reading() as connection:
         known = circumstances.of_records(connection, [*records.values()])
-    events = dict(zip(records, known, strict=True))
+    around = dict(zip(records, known, strict=True))
     for key, (old, record) in stored.items():
         try:
-            results[key] = old, record, digest.renewed(old, record, rules, events.get(key, ()))
+            job = digest.renewed(old, record, rules, around.get(key, UNEVENTFUL))
+            results[key] = old, record, job
         except Exception as error:
             step.problems.append(_problem(old.id, error))
     if dry_run:

@@ -29,6 +29,13 @@ def test_accounting_alone_gives_both_findings_and_a_report_that_ends_with_the_li
     assert msgspec.convert(document, Guidance) == store.guidance(store.job("7"))
 
 
+def test_where_nodes_report_accounting_alone_does_not_call_memory_unused(store):
+    stored(store, job_batches("1", hosts=["n1"]), "1")
+    store.add_records([ran(7, day=1), ran(8, day=1, nodelist="n2"), ran(9, day=-1)])
+    noted = [id for id in "789" if "memory_overrequest" in codes(store.job(id))]
+    assert noted == ["8", "9"]  # on a host that has no collector, and before any had one
+
+
 def test_a_leader_learns_nothing_of_the_owners_runs_in_other_accounts(store):
     leader, own = Rights("pi", accounts=("lab",)), {"name": "lammps"}
     store.add_records([ran(account="lab", **own)])

@@ -230,3 +230,13 @@ def test_a_daos_client_outside_any_job_is_no_job(store):
     about = {"host.name": "n1", "job.id": "python", "daos.job.id": "n1-41", "process.pid": 41}
     stored(store, [batch(about, START + t, {"client_pool_xferred_fetch": t}) for t in (0, 60)])
     assert not [*store.each()]
+
+
+def test_a_neighbour_whose_last_reports_are_lost_keeps_its_share_until_its_accounted_end(store):
+    moments, shared = range(0, 1201, 60), working(4, 4, lambda _: True)
+    store.add_records([record("7", cpus=4), record("8", cpus=4)])
+    batches = reports("7", "n1", moments, shared, end=1200) + reports(
+        "8", "n1", moments[:11], shared
+    )
+    job = stored(store, batches + node(moments, lambda _: {WATTS: 400}, lambda _: ["7", "8"]))
+    assert job.metrics["energy_kwh"] == pytest.approx(200 * 1200 / 3.6e6)

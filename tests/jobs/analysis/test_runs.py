@@ -271,3 +271,32 @@ def test_the_samples_between_a_jobs_exit_and_its_epilog_are_no_slowdown(store):
     moments = [*range(0, 601, 10), 600.1, 600.3, 600.5]
     job = stored(store, reports("7", "n1", moments, values, end=600.5))
     assert job.metrics["time_imbalance"] == pytest.approx(1, abs=0.03)
+
+
+def test_a_late_closing_sample_neither_thins_out_a_rate_nor_adds_energy(store):
+    def more(elapsed):  # 400 W and 8 MiB/s while the job runs, then 100 W
+        busy = min(elapsed, 30)
+        return {ENERGY: 1e6 + 300 * busy + 100 * elapsed, "infiniband.io": 2**23 * busy}
+
+    job = stored(store, reports("7", "n1", [0, 15, 34], working(0, 4, more=more), end=30))
+    assert job.metrics["energy_kwh"] == pytest.approx(400 * 30 / 3.6e6)
+    assert job.metrics["avg_fabricbw"] == pytest.approx(8)
+
+
+def test_an_unseen_run_does_not_keep_the_figures_of_the_jobs_next_run(store):
+    store.add_records([record(end=600, state="REQUEUED", cpus=4)])
+    stored(store, reports("7", "n2", range(900, 1501, 60), working(4, 4), end=1500))
+    store.add_records([record(start=900, end=1500, nodelist="n2", cpus=4)])
+    store.settle()
+    found = {job.nodelist: job.metrics.get("cpu_seconds") for job in store.runs("7")}
+    assert found == {"n1": None, "n2": 2400}
+
+
+def test_a_fast_clock_is_found_though_the_node_missed_the_end(store):
+    """The collector was away for the job's last 20 s, and says when it last saw it."""
+    store.add_records([record(end=600, cpus=4)])
+    unseen = {"job.latest_end_time": START + 1500}
+    values = working(4, 4, more=lambda t: {"net_bytes_recv": t} | (unseen if t > 600 else {}))
+    job = stored(store, reports("7", "n1", [*range(60, 641, 20), 1500], values, end=640))
+    times = store.timelines(job)["cpu"]
+    assert (times.start, times.times[-1]) == pytest.approx((START, START + 580), abs=1, rel=0)

@@ -61,6 +61,7 @@ class Circumstances(NamedTuple):
     events: Sequence[Event] = ()  # of its hosts, by their clocks; some lie just outside its time
     involvements: Sequence[Involvement] = ()  # in slowdowns of file systems
     uses: "Sequence[FileSystemUse]" = ()  # its own, of those
+    is_watched: bool = False  # its hosts had collectors, whether or not their samples came
 
 
 UNEVENTFUL = Circumstances()

@@ -39,7 +39,8 @@ class MemoryOverrequest(FindingRule[MemoryOverrequestSettings]):
             and given - demand.memory >= limits.least_unused
             and (job.runtime or 0) >= limits.shortest
             and is_whole_node(job, limits.whole_node_cpus) is False
-            and (demand.is_memory_sampled or not _may_have_spiked(run, limits.share * given))
+            # Accounting can miss a peak. Where nodes can tell, a run that they saw will show it.
+            and (demand.is_memory_sampled or not (run.sampled or run.circumstances.is_watched))
         ):
             each = " on each node" * ((job.nodes or 1) > 1)
             of_given = f"{size(demand.memory)} of {size(given)}{each}"
@@ -58,12 +59,6 @@ class MemoryOverrequest(FindingRule[MemoryOverrequestSettings]):
                 f"{ask} for less memory: the job will start sooner, and leave room for others.",
                 "memory",
             )
-
-
-def _may_have_spiked(run: Evidence, level: float) -> bool:
-    """The kernel's own peak also holds what happened while nobody looked."""
-    peaks = run.usage.said["job_memory_with_cache"].values() if run.sampled else ()
-    return max(peaks, default=0) >= level
 
 
 class TimeOverrequestSettings(Settings):
