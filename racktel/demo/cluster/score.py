@@ -9,13 +9,13 @@ from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books, RunAccount, keep_books, node_joules
 from racktel.demo.cluster.world.model import GIB, MIB, SimulatedNode, SimulatedRun, Site
 from racktel.jobs.catalog import TOTALS
-from racktel.jobs.model import Job, Severity
+from racktel.jobs.model import Basis, Job, Severity
 from racktel.jobs.reports.doubts import caveat
 from racktel.jobs.store import JobStore
 
 TOLERANCE = 0.02
 LEAST_FOUND = 0.95
-CHECKS = "runs", "totals", "report", "conservation", "healthy", "faults"
+CHECKS = "runs", "totals", "partial", "report", "conservation", "healthy", "faults"
 
 _JOULES_A_KWH = 3.6e6
 _MOST_NAMED_HOSTS = 20
@@ -144,19 +144,23 @@ def _true_figures(site: Site, run: SimulatedRun, entry: RunAccount) -> dict[str,
 
 
 def _check_totals(site: Site, run: SimulatedRun, entry: RunAccount, job: Job, score: Score) -> None:
-    """A figure must be right if all of the run was watched, or if the store says that it was."""
-    coverage = getattr(job, "coverage", {})
+    """A figure must be right if all of the run was watched, or if the store says that it was.
+
+    A total that the store calls partial may lack any part, but must hold no more than the whole.
+    """
     for name, truth in _true_figures(site, run, entry).items():
-        claimed = coverage[name].sampled if name in coverage else 0.0
-        mark = caveat(job, name)
-        is_claimed = claimed >= _FULL_COVERAGE or (name in TOTALS and not mark)
-        if entry.was_watched or (is_claimed and name in job.metrics):
-            found = job.metrics.get(name)
+        coverage, found = job.coverage.get(name), job.metrics.get(name)
+        claimed, mark = coverage.sampled if coverage else 0.0, caveat(job, name)
+        is_partial = name in TOTALS and coverage is not None and coverage.is_partial
+        is_claimed = not is_partial and (claimed >= _FULL_COVERAGE or (name in TOTALS and not mark))
+        shown = "absent" if found is None else f"{found:.5g}"
+        detail = f"{_about(site, run)}: {shown} for {truth:.5g}, coverage {claimed:.2f}"
+        detail += f" ({mark})" * bool(mark)
+        if entry.was_watched or (is_claimed and found is not None):
             is_right = found is not None and abs(found - truth) <= TOLERANCE * truth
-            shown = "absent" if found is None else f"{found:.5g}"
-            detail = f"{_about(site, run)}: {shown} for {truth:.5g}, coverage {claimed:.2f}"
-            detail += f" ({mark})" * bool(mark)
             score.note("totals", name, is_right, detail)
+        elif is_partial and coverage and coverage.source is Basis.SAMPLES and found is not None:
+            score.note("partial", name, found <= (1 + TOLERANCE) * truth, detail)
 
 
 def _check_findings(

@@ -1,9 +1,6 @@
 """Holds a report's totals for each user against the simulator's books."""
 
-import math
 from collections.abc import Iterator
-
-import numpy as np
 
 from racktel.demo.cluster.world import model
 from racktel.demo.cluster.world.books import Books
@@ -82,13 +79,16 @@ def _bounds(
 
 
 def _sampling_error(site: Site, run: SimulatedRun) -> float:
-    """In GPU seconds. A GPU gives its use of the moment, so each change is placed within a poll.
+    """In GPU seconds. A GPU gives only its use of the moment, so much depends on when polls fall.
 
-    This is three standard deviations of those errors, and at least one poll.
+    This is what their worst timing costs, and at least one poll.
     """
-    use = np.sum([task.rates[:, model.GPU :].sum(axis=1) for task in run.tasks], axis=0)
-    changes = np.diff(use[:: site.interval // model.SLOT], prepend=0, append=0)
-    return site.interval * max(3 * math.sqrt((changes**2).sum() / 12), run.gpus * len(run.tasks))
+    step, worst = site.interval // model.SLOT, 0.0
+    for task in run.tasks:
+        use = task.rates[:, model.GPU :].sum(axis=1)
+        errors = (abs(use[first::step].mean() - use.mean()) for first in range(min(step, len(use))))
+        worst += max(float(max(errors)) * len(use) * model.SLOT, run.gpus * site.interval)
+    return worst
 
 
 def _given_until(site: Site, runs: list[SimulatedRun], moment: float) -> tuple[float, float]:

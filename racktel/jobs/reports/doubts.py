@@ -18,7 +18,11 @@ def caveat(job: Job, figure: str) -> str:
     if coverage.source is Basis.ACCOUNTING:
         return "from accounting"
     seen = [f"covers {_percent(coverage.sampled)} of the job"] * _falls_short(job, figure)
-    return ", ".join(["an estimate"] * (coverage.source is Basis.ESTIMATE) + seen)
+    if coverage.source is Basis.ESTIMATE:
+        return ", ".join(["an estimate", *seen])
+    # A moment can hold much of a total, as when a job reads its input at once.
+    may_mislead = bool(seen) and figure in TOTALS and not coverage.is_thin
+    return ", ".join(seen + ["so it is a lower bound"] * may_mislead)
 
 
 def short_caveat(job: Job, figure: str) -> str:

@@ -69,7 +69,7 @@ def test_a_size_may_be_written_as_for_sbatch(store, size, is_more):
 
 
 def test_a_dry_run_tells_what_the_real_one_does_and_changes_nothing(store, rules):
-    store.add_records([ran(1, cores=2, name="a")])
+    store.add_records([ran(1, cores=2, name="a", nodelist="n9")])
     stored(store, job_batches(cores=lambda *_: 8))
     before = [*store.each()]
     lines = reanalyse(store, "--rules", rules, "--dry-run").splitlines()

@@ -168,7 +168,7 @@ def test_a_total_that_lacks_one_nodes_edge_says_so_however_little_time_that_is(s
     lines = {line.split()[0]: line for line in text.description(job, {}) if line.strip()}
     shown = lines["Read"], lines["Energy"], page(store, lambda views: views.job("7", {}))
     for one in shown:
-        assert ("covers over 99% of the job" in one) == (lost is not None)
+        assert ("covers over 99% of the job, so it is a lower bound" in one) == (lost is not None)
     assert ("seen)" in [*text.listing([job], ["lustre_read_bytes"])][1]) == (lost is not None)
     assert (text.as_json(job)["coverage"]["lustre_read_bytes"]["sampled"] < 1) == (lost is not None)
     assert bool(store.report().notes) == (lost is not None)
