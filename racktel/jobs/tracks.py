@@ -108,7 +108,7 @@ class Stay(NamedTuple):
     restarts: float = 0.0  # how often the job had been requeued, if a hook said so
     nodes: int = 0  # how many the job has in all, if the node says so
     by_id_file: bool = False  # that gave its end, which may be only the next job's begin
-    latest_end: float | None = None  # set if `end` is only when the node last saw it run
+    latest_end: float | None = None  # set if `end` is only when it is last known to have run
     held_until: float = 0.0  # accounting's end, if the node was not heard or did not look so long
 
     @property
@@ -220,15 +220,31 @@ class Track:
             end = max(own, default=None)
             if end is not None and self._goes_on(end, until):
                 end = None
-            vanished, cpus = self._vanished(first, end or last), self._last(_OWN_CPUS, first, until)
+            cpus, latest_end = self._last(_OWN_CPUS, first, until), None
+            if end is not None and (latest_end := self._last(_LATEST_END, first, until)):
+                end = max(end, self._ran_until(first, min(latest_end, last), until, cpus))
+            vanished = self._vanished(first, end or last)
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
             restarts, nodes = (self._last(one, first, until) or 0.0 for one in (_RESTARTS, _NODES))
-            latest_end = None if end is None else self._last(_LATEST_END, first, until)
             stay = stay._replace(
                 by_id_file=self._has(_BY_ID_FILE, first, until), latest_end=latest_end
             )
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
+
+    def _ran_until(self, start: float, latest: float, until: float, cpus: float | None) -> float:
+        """For a run whose end nobody saw. A collector that was killed knows only what it had
+        saved, while later samples may be here, and CPU time that it cannot have used at once.
+        """
+        heard = self.times[self.points(COMPANY)]
+        seen = float(heard[heard < latest - END_SLACK].max(initial=start))
+        own = self.points(_OWN_CPU)
+        times, used = self.times[own], self.values[own]
+        before, whole = used[(times >= start) & (times <= seen)], self._last(_OWN_CPU, start, until)
+        if not (len(before) and whole):
+            return seen
+        pace = max(cpus or 0, float(before[-1]) / max(seen - start, END_SLACK))
+        return min(seen + max(whole - float(before[-1]), 0) / pace, latest) if pace else seen
 
     def _last(self, channel: Channel, since: float, until: float) -> float | None:
         own = self.points(channel)

@@ -20,6 +20,8 @@ _LATE_JOIN = 86400.0  # a host may begin this long after the last sample of a ru
 _LAST_EPILOG = 120.0  # a host that goes on this long after another's end is still running
 _LINGERING = 30.0  # how long a node may take to clear a job away
 _WRONG_ZONE = 15 * 3600.0  # accounting that is off by no more than this still finds its samples
+# After these the job runs again, and that run's record may not be here yet.
+_RUNS_AGAIN = "REQUEUED", "NODE_FAIL", "PREEMPTED"
 
 Placed = tuple[str, str, Stay]  # with its cluster and host
 
@@ -146,9 +148,9 @@ def _distance(record: Record, cluster: str, stay: Stay) -> tuple[float, float] |
         return None
     gap = max(record.start - stay.finish, stay.start - (record.end or stay.start), 0.0)
     is_alike = record.end is not None and _as_long(stay, record.end - record.start)
-    # After these the job runs again, and that run's record may not be here yet.
-    runs_again = record.state in ("REQUEUED", "NODE_FAIL", "PREEMPTED")
-    if gap > (_CLOCK_SLACK if runs_again and not is_alike else _WRONG_ZONE):
+    runs_again = record.state in _RUNS_AGAIN
+    is_next = stay.restarts > 0 and stay.start >= (record.end or math.inf) + _REQUEUE_WAIT
+    if gap > (_CLOCK_SLACK if runs_again and (is_next or not is_alike) else _WRONG_ZONE):
         return None
     offset = abs(record.start - stay.start)
     # A stay of just the run's length is that run by a wrong clock, sooner than one that touches it.
@@ -183,7 +185,9 @@ def _pair(runs: list[Run], records: Mapping[int, Record]) -> None:
     candidates = []
     for index, run in enumerate(runs):
         for key, record in records.items():
-            if distance := _distance(record, run.cluster, run.whole):
+            # At another time and on other hosts, it is more likely the job's next run.
+            is_later = record.state in _RUNS_AGAIN and run.start > (record.end or math.inf)
+            if not is_later and (distance := _distance(record, run.cluster, run.whole)):
                 candidates.append((distance, index, key))
             elif _still_waits(record, run):
                 candidates.append(((float("inf"), -run.start), index, key))

@@ -25,13 +25,14 @@ from racktel.jobs.signals.file_systems import FILE_SYSTEMS
 from racktel.jobs.signals.io import DAOS_SIZES
 from racktel.jobs.signals.pace import hardware_of
 from racktel.jobs.stretches import Floats, Stretches, length, outside, overlaps, united
-from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import BUCKETS, RECENT_STEP, RECENT_STEPS
 
 MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
+_HOLE_SHARE = 0.015  # of a short stay, in which even a late first sample matters
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
     *(quantity.name for quantity in (*LIFE.quantities, *FILE_SYSTEMS.quantities)),
@@ -280,7 +281,8 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
     stay = found.stay
     until = sampled[-1][1] if sampled and stay.end is None else stay.finish
     holes = outside([(stay.start, until)], united(sampled, found.paused))
-    return all(until - since <= HANDOVER for since, until in holes)
+    longest = min(max(_HOLE_SHARE * (until - stay.start), SHORTEST_INTERVAL), HANDOVER)
+    return all(until - since <= longest for since, until in holes)
 
 
 def _is_estimate(power: Curve, found: HostCurves) -> bool:

@@ -21,8 +21,7 @@ def caveat(job: Job, figure: str) -> str:
     if coverage.source is Basis.ESTIMATE:
         return ", ".join(["an estimate", *seen])
     # A moment can hold much of a total, as when a job reads its input at once.
-    may_mislead = bool(seen) and figure in TOTALS and not coverage.is_thin
-    return ", ".join(seen + ["so it is a lower bound"] * may_mislead)
+    return ", ".join(seen + ["so it is a lower bound"] * (bool(seen) and figure in TOTALS))
 
 
 def short_caveat(job: Job, figure: str) -> str:

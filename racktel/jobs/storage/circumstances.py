@@ -58,7 +58,7 @@ def of_records(connection: sa.Connection, records: Sequence[Record]) -> list[Cir
 
 
 def _were_watched(connection: sa.Connection, records: Sequence[Record]) -> list[bool]:
-    """Whether each ended after the store's oldest samples, on a host that reports."""
+    """Whether each ended after the first run that has samples, on a host that reports."""
     since = connection.scalar(sa.select(sa.func.min(tracks.c.latest))) or math.inf
     used = [hosts_of(one.nodelist) if (one.end or 0) > since else set() for one in records]
     reporting: set[str] = set()

@@ -188,4 +188,4 @@ def test_energy_covers_only_the_time_for_which_all_its_meters_were_read(store):
 
     job = stored(store, job_batches(hosts=["n1"], more=more))
     assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(300 * 1200 + 900 * 600)
-    assert caveat(job, "energy_kwh") == "covers 50% of the job"
+    assert caveat(job, "energy_kwh") == "covers 50% of the job, so it is a lower bound"

@@ -1,5 +1,6 @@
 """When a job ran, and which samples and records are the same run."""
 
+import numpy as np
 import pytest
 
 from racktel.jobs.model import JobFilter
@@ -283,19 +284,61 @@ def test_a_late_closing_sample_neither_thins_out_a_rate_nor_adds_energy(store):
     assert job.metrics["avg_fabricbw"] == pytest.approx(8)
 
 
-def test_an_unseen_run_does_not_keep_the_figures_of_the_jobs_next_run(store):
+@pytest.mark.parametrize("host", ["n1", "n2"])
+def test_an_unseen_run_does_not_take_the_samples_of_the_jobs_next_run(store, host):
+    def found():
+        store.settle()
+        runs = sorted(store.runs("7"), key=lambda job: job.start)
+        return [(job.key, job.metrics.get("cpu_seconds")) for job in runs]
+
     store.add_records([record(end=600, state="REQUEUED", cpus=4)])
-    stored(store, reports("7", "n2", range(900, 1501, 60), working(4, 4), end=1500))
+    again = working(4, 4, more=lambda _: {"job.restarts": 1} if host == "n1" else {})
+    stored(store, reports("7", host, range(900, 1501, 60), again, end=1500))
+    before = found()
+    assert [cpu for _, cpu in before] == [None, 2400]
+    store.add_records([record(start=900, end=1500, nodelist=host, cpus=4)])
+    assert found() == before
+
+
+def test_an_unseen_run_gives_back_the_samples_of_the_run_before(store):
     store.add_records([record(start=900, end=1500, nodelist="n2", cpus=4)])
+    stored(store, reports("7", "n1", range(0, 601, 60), working(4, 4), end=600))
+    store.add_records([record(end=600, state="REQUEUED", cpus=4)])
     store.settle()
     found = {job.nodelist: job.metrics.get("cpu_seconds") for job in store.runs("7")}
-    assert found == {"n1": None, "n2": 2400}
+    assert found == {"n1": 2400, "n2": None}
+
+
+@pytest.mark.parametrize("is_accounted", [False, True])
+@pytest.mark.parametrize("used", [6 * 60, 6 * 87], ids=["as seen", "all"])
+def test_a_killed_collectors_saved_time_does_not_cut_a_run_short(store, is_accounted, used):
+    """It saved at 3 s, died after 60 and came back at 109. The job had ended at 87."""
+
+    def more(elapsed):
+        last = {"job.latest_end_time": START + 109, "job.cpu.time": used}
+        return {ENERGY: 250 * elapsed} if elapsed <= 60 else last
+
+    store.add_records([record(end=87, cpus=6)] * is_accounted)
+    values = working(6, 6, more=more)
+    job = stored(store, reports("7", "n1", [*range(0, 61, 10), 109], values, end=3))
+    assert job.end == pytest.approx(START + (87 if is_accounted else used / 6), abs=0.01, rel=0)
+    assert job.metrics["avg_cpuusage"] == pytest.approx(6, rel=0.01)
+    assert np.nanmax(store.timelines(job)["cpu"].values) == pytest.approx(6)
+    assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(250 * 60)
+    assert job.coverage["energy_kwh"].is_partial
+
+
+@pytest.mark.parametrize("late", [0.3, 1])
+def test_a_late_first_sample_marks_a_short_jobs_total(store, late):
+    values = working(4, 4, more=lambda t: {ENERGY: 300 * t})
+    job = stored(store, reports("7", "n1", [late, 10, 20, 25], values, start=0, end=25))
+    assert job.coverage["energy_kwh"].is_partial == (late == 1)
 
 
 def test_a_fast_clock_is_found_though_the_node_missed_the_end(store):
     """The collector was away for the job's last 20 s, and says when it last saw it."""
     store.add_records([record(end=600, cpus=4)])
-    unseen = {"job.latest_end_time": START + 1500}
+    unseen = {"job.latest_end_time": START + 1500, "job.cpu.time": 4 * 580}
     values = working(4, 4, more=lambda t: {"net_bytes_recv": t} | (unseen if t > 600 else {}))
     job = stored(store, reports("7", "n1", [*range(60, 641, 20), 1500], values, end=640))
     times = store.timelines(job)["cpu"]
