@@ -102,6 +102,7 @@ class Budget:
     def __init__(self) -> None:
         self.headroom: Headroom | None = None
         self.promised = 0  # charged ahead of its use, so a measurement may not show it yet
+        self.loans = Pool(0)  # what requests in flight have borrowed past the limiter's marks
         self._limiters: list[Headroom] = []
         self._readers: list[UnsizedReader] = []
 
@@ -162,7 +163,7 @@ class Budget:
             limiter.keep_free_for(self._readers)
         tightest = self.headroom = min(self._limiters, key=lambda h: h.soft_limit, default=None)
         room = tightest.soft_limit - tightest.idle if tightest else available_bytes() // 2
-        self.pool.capacity = room
+        self.pool.capacity, self.loans.capacity = room, tightest.most_lent if tightest else 0
 
 
 BUDGET = Budget()
@@ -252,9 +253,10 @@ class Claim:
             is_unnamed = whole > TRIFLE and self.sender == self.peer
             retried_as = self._unnamed if is_unnamed else self.sender
             try:
-                headroom.admit(
+                if headroom.admit(
                     self.sender, whole, size, others, has_new_series, retried_as, self.owner
-                )
+                ):
+                    self.hold(BUDGET.loans, size)
             except (TryAgain, InVain) as error:
                 is_misfit = isinstance(error, Misfit | InVain)
                 if not (self.may_borrow and is_misfit and headroom.can_lend(cost)):

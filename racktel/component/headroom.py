@@ -1,6 +1,5 @@
 """What is left under a memory limit, and who may have it."""
 
-import asyncio
 import math
 import time
 from collections.abc import Sequence
@@ -14,13 +13,14 @@ from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
-from racktel.system.turns import in_turns
+from racktel.system.turns import Chore
 
 MIB = 2**20
 # Of an unsized reader's largest message: it reads two at least, and one at a time is inflated and
 # then copied twice.
 UNSIZED_READS, UNSIZED_COPIES = 2, 3
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
+BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
@@ -43,6 +43,8 @@ _FOR_NEWCOMERS, _FOR_MODEST_NEWCOMERS = 4 / 8, 5 / 8
 _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 6 / 8, 7 / 8
 _MODEST_SHARE = 1 / 16  # of a small request: room for a hundred series or so
 _MOST_KEPT_FREE = 1 / 3  # of the room
+_LENT_UP_TO = 3 / 4  # of what is kept free for unsized readers
+_SERIES_SECONDS = 300  # in which those that were let in on loan expire
 
 
 class Misfit(TryAgain):
@@ -92,16 +94,22 @@ class Headroom:
         self._names = KnownNames()
         self._first_heard = FirstHeard()
         self._brought_by_new_names = 0
-        self._forgetting: asyncio.Task[None] | None = None
+        self._forgetting = Chore()
         self._next_relief = self._next_shrink = self._flood_ends = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = self._spike // 16
+        self._loans_repaid_at = 0.0
         # Since when, when last, and at what cost.
         self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(MOST_KEPT)
 
     @property
     def largest_request(self) -> int:
         return (self.soft_limit - self.idle) * _GREED // (_GREED + 1)
+
+    @property
+    def most_lent(self) -> int:
+        """To requests in flight. As much again may go to new series."""
+        return self._small
 
     @property
     def is_half_full(self) -> bool:
@@ -135,10 +143,10 @@ class Headroom:
         is_new: bool,
         retried_as: str,
         owner: Owner = NOBODY,
-    ) -> None:
+    ) -> bool:
         """A request now costs `cost`, which is `added` more. `is_new`: it has new series.
 
-        `retried_as` is the name under which its retries are timed.
+        `retried_as` is the name under which its retries are timed. Returns whether it is a loan.
         """
         self._refresh(added)
         # Until a request's series are known, it has only a sender.
@@ -153,13 +161,38 @@ class Headroom:
             if self._is_over_owners_share(sender, owner, cost):
                 raise self._owners_refusal(owner, cost, in_flight, retried_as)
         if self._fits(sender, cost, in_flight, is_new):
-            return
+            return False
         if in_flight and self._fits(sender, cost, 0, is_new):
             raise TryAgain("too much data is in flight", 1)
         self._relieve()
-        if not self._fits(sender, cost, in_flight, is_new):
-            # In a variable here it would form a cycle, which keeps the refused request in memory.
-            raise self._refusal(sender, cost, in_flight, is_new, retried_as)
+        if self._fits(sender, cost, in_flight, is_new):
+            return False
+        if self._lends(sender, cost, added, is_new, owner):
+            return True
+        # In a variable here it would form a cycle, which keeps the refused request in memory.
+        raise self._refusal(sender, cost, in_flight, is_new, retried_as)
+
+    def _lends(self, sender: str, cost: int, added: int, is_new: bool, owner: Owner) -> bool:
+        """From the room for unsized readers, which is seldom all in use.
+
+        Memory that nobody was charged for, such as a scrape's, can fill the last room of all, and
+        the heap may keep it. Senders that take next to nothing must not pay for that.
+        """
+        kept = (self.given_soft_limit - self.soft_limit) * _LENT_UP_TO
+        fits = kept and self.used + cost <= self._ceiling(_FOR_KNOWN_SERIES) + kept
+        if not (fits and self._is_slight(sender, cost)):
+            return False
+        is_modest = added <= self._small * _MODEST_SHARE
+        if not is_new or (owner is NOBODY and is_modest):  # nothing of it stays, so far
+            return True
+        # New series do stay. They share an allowance, of which strangers may use half.
+        now, part = time.monotonic(), (added + BYTES_PER_NEW_SENDER) / self._small
+        repaid_at = max(self._loans_repaid_at, now) + part * _SERIES_SECONDS
+        share = 1 if owner is not NOBODY and self._is_known(sender) else is_modest / 2
+        if repaid_at > now + share * _SERIES_SECONDS:
+            return False
+        self._loans_repaid_at = repaid_at
+        return True
 
     def _has_filled_share(self, owner: Owner) -> bool:
         is_large = self._growth.by_owner[owner.name] > _OWNERS_SHARE * (self.soft_limit - self.idle)
@@ -262,8 +295,7 @@ class Headroom:
                 self._forget_passed()
 
     def _forget_passed(self) -> None:
-        if self._forgetting is None or self._forgetting.done():
-            self._forgetting = asyncio.create_task(in_turns(forgetting_passed()))
+        self._forgetting.begin(forgetting_passed())
 
     def note_taken(self, retried_as: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""
@@ -303,8 +335,7 @@ class Headroom:
         }
 
     def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
-        held = self._growth.by_sender.get(sender, 0) + cost
-        if held <= self._small or (cost <= self._small and self._is_bystander(sender)):
+        if self._is_slight(sender, cost):
             if self.used + cost <= self._ceiling(_FOR_NEWCOMERS):  # the usual case, kept cheap
                 return True
             return self.used + cost <= self._ceiling(self._share_for(sender, cost, is_new))
@@ -313,12 +344,20 @@ class Headroom:
             return True  # its series are paid for, and refusing them would only hold up its relay
         # The largest go one at a time, or a flood of them would leave no room for middling ones.
         wariness = min(max(cost / (2 * self._small), 1), _MOST_WARINESS)
+        held = self._growth.by_sender.get(sender, 0) + cost
         return wariness * in_flight <= left and held <= _GREED * left
+
+    def _is_slight(self, sender: str, cost: int) -> bool:
+        held = self._growth.by_sender.get(sender, 0) + cost
+        return held <= self._small or (cost <= self._small and self._is_bystander(sender))
+
+    def _is_known(self, sender: str) -> bool:
+        return hash(sender) in self._names.known or is_real_job(sender)
 
     def _share_for(self, sender: str, cost: int, is_new: bool) -> float:
         if not is_new:
             return _FOR_KNOWN_SERIES
-        if hash(sender) in self._names.known or is_real_job(sender):
+        if self._is_known(sender):
             return _FOR_KNOWN_SENDERS
         return _FOR_MODEST_NEWCOMERS if cost <= self._small * _MODEST_SHARE else _FOR_NEWCOMERS
 

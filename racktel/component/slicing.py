@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from racktel.component import Component, Processor
 from racktel.component.budget import BUDGET, COPIES, Claim
 from racktel.component.growth import NOBODY
+from racktel.component.headroom import BYTES_PER_NEW_SENDER
 from racktel.component.known_names import FirstHeard
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import sender_of
@@ -31,13 +32,14 @@ from racktel.system.turns import Steps
 # Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
 _BYTES_IF_NEW, _BYTES_IF_KNOWN = 1100, 100
 _BYTES_PER_CUT_SERIES = 40
-_BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 _BYTES_PER_RECORD = 100  # what processors may add to it
 _RESOURCE_BYTES_PER_UNIT = 32
-_LEAST_REMEMBERED_WORK = 50  # less is let in anyway
+_LITTLE_WORK = 50
 
 # Series that have come again. When the caches forget their layout, they must not count as new.
-_steady = FirstHeard()
+# Small layouts are cheap to invent, and so are kept apart.
+_steady, _steady_and_small = FirstHeard(), FirstHeard()
+_settled = FirstHeard()  # resources whose newest series have come again
 
 
 class Needs(NamedTuple):
@@ -82,10 +84,10 @@ class Slices(NamedTuple):
     def mark_compiled(self) -> None:
         for workload, resource in self.new:
             workload.note_passed(resource)
-        heap.note_new(sum(growth + _BYTES_PER_NEW_SENDER for _, growth in self.growers))
+        heap.note_new(sum(growth + BYTES_PER_NEW_SENDER for _, growth in self.growers))
         if headroom := BUDGET.headroom:
             for sender, growth in self.growers:
-                headroom.note_new_series(sender, growth + _BYTES_PER_NEW_SENDER)
+                headroom.note_new_series(sender, growth + BYTES_PER_NEW_SENDER)
 
 
 async def sliced(batch: Batch, needs: Needs, claim: Claim) -> Slices:
@@ -117,9 +119,7 @@ def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
 
 
 def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
-    unknown = [chunk for _, chunk in batch.parts if isinstance(chunk, Encoded)]
-    if unknown:
-        claim.charge(sum(learning_cost(c.size, c.items + SCOPE_WORK) for c in unknown), True)
+    _charge_for_learning(batch, claim)
     weighed: list[tuple[Part, int]] = []
     new_layouts: set[int] = set()
     new: list[tuple[Workload, Resource]] = []
@@ -150,15 +150,16 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
         cost = work * (_BYTES_IF_NEW if is_new else _BYTES_IF_KNOWN)
         if (came_again := workload.resources.get(key := hash(resource))) is None:
             new.append((workload, resource))
-            if hash((key, workload.fingerprint)) not in _steady:
+            if hash((key, workload.fingerprint)) not in _steady_like(workload):
+                _settled.pop(key, None)
                 growth[sender := sender_of(resource, batch.origin)] += cost
                 if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
                     claim.sender = sender
                     claim.owner = claim.owner_behind(resource, kin_of(frame.layout))
         elif not came_again:
             workload.resources[key] = True
-            if workload.work >= _LEAST_REMEMBERED_WORK:
-                _steady.note(hash((key, workload.fingerprint)), 0)
+            _steady_like(workload).note(hash((key, workload.fingerprint)), 0)
+            _settled.note(key, 0)
         if (uncharged := uncharged + cost) > 2**20:  # so that a refusal comes before all is learnt
             claim.charge(uncharged, bool(growth))
             uncharged = 0
@@ -168,6 +169,22 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
     claim.charge(uncharged, bool(growth))
     batches = _grouped(batch, weighed)
     return Slices(batches, growth.total() // len(batches), tuple(new), tuple(growth.items()))
+
+
+def _steady_like(workload: Workload) -> FirstHeard:
+    return _steady if workload.work >= _LITTLE_WORK else _steady_and_small
+
+
+def _charge_for_learning(batch: Batch, claim: Claim) -> None:
+    """A settled resource's layout is more likely to be forgotten than new."""
+    costs = {False: 0, True: 0}
+    for resource, chunk in batch.parts:
+        if isinstance(chunk, Encoded):
+            is_new = hash(resource) not in _settled
+            costs[is_new] += learning_cost(chunk.size, chunk.items + SCOPE_WORK)
+    for is_new, cost in costs.items():
+        if cost:
+            claim.charge(cost, is_new)
 
 
 def _grouped(batch: Batch, weighed: list[tuple[Part, int]]) -> list[Batch]:

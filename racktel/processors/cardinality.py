@@ -31,6 +31,7 @@ from racktel.model import resource as keys
 from racktel.model.attributes import as_text
 from racktel.model.subsets import subset_with_rests
 from racktel.model.varying import steadied, steady_frame
+from racktel.system.turns import Chore, Steps, finish
 
 Hashes = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -128,12 +129,13 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
         # Dropped points, by metric and source.
         self._offenders: Counter[tuple[str, str]] = Counter()
         self._labels: dict[tuple[str, str], str] = {}
-        self._swept = time.monotonic()
+        self._swept, self._chore = time.monotonic(), Chore()
 
     def process(self, batch: Batch) -> Batch:
         now = time.monotonic()
         if now - self._swept > self.settings.expiration / 10:
-            self.sweep(now)
+            self._swept = now
+            self._chore.begin(self._sweeping(now))
         parts, is_polled = [], current_claim() is None
         dropped: Counter[str] = Counter()
         for resource, chunk in batch.parts:
@@ -269,10 +271,14 @@ class CardinalityProcessor(Processor[CardinalitySettings]):
     def sweep(self, now: float) -> None:
         """Free the places of series that have stopped, and let old offences fade."""
         self._swept = now
+        finish(self._sweeping(now))
+
+    def _sweeping(self, now: float) -> Steps[None]:
         for admitted in list(self._admitted.values()):
             gone = admitted.seen < now - self.settings.expiration
             if gone.any():
                 self._release(admitted, gone)
+            yield
         self._offenders = +Counter({key: count // 2 for key, count in self._offenders.items()})
 
     def _blame(self, resource: Resource, frame: Frame, refused: list[int]) -> None:

@@ -14,9 +14,9 @@ import time
 _M_ARENA_MAX = -8
 _TIDY_SECONDS = 30
 _TIDY_SHARE = 0.001  # of a core, at most
-_YOUNG_OBJECTS = 50_000  # new ones, between two collections
-_YOUNG_BYTES = 24 * 2**20  # of new series and names, as they are charged
-_LONG_SECONDS = 0.04
+_YOUNG_OBJECTS = 15_000  # new ones, between two collections
+_YOUNG_BYTES = 8 * 2**20  # of new series and names, as they are charged
+_LONG_SECONDS = 0.02
 _COLLECT_ALL_SECONDS = 86_400
 
 _libc = ctypes.CDLL(None)

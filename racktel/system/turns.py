@@ -127,3 +127,25 @@ async def with_pauses(steps: Steps[T], pause: Callable[[], Awaitable[None]]) -> 
             result: T = end.value
             return result
         await pause()
+
+
+class Chore:
+    """Upkeep that is usually brief, and is begun by code that cannot wait."""
+
+    def __init__(self) -> None:
+        self._rest: asyncio.Task[None] | None = None
+
+    def begin(self, steps: Steps[None]) -> None:
+        """What is not done at once goes on in turns. Until that ends, no other is begun."""
+        if self._rest and not self._rest.done():
+            return
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            finish(steps)
+            return
+        until = time.monotonic() + _SHORT_STEPS_SECONDS
+        for _ in steps:
+            if time.monotonic() > until:
+                self._rest = loop.create_task(in_turns(steps))
+                return

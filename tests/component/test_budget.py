@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -445,3 +446,47 @@ def test_a_sender_that_took_little_is_not_named_when_its_large_request_just_miss
     send("newcomer", 29.5)
     with pytest.raises(Misfit, match="memory is short"):
         send("steady", 29.5)
+
+
+@pytest.fixture
+def reporter(memory):
+    """Beside a gRPC listener, so that known series are refused from 400 MiB on."""
+
+    def report(host, count=2, prefix=""):
+        batch = Batch.decode(Signal.METRICS, otlp.many_series(host, count, prefix))
+        with Claim("127.0.0.1") as claim:
+            finish(slicing(batch, Needs(True, True, False), claim)).mark_compiled()
+
+    with BUDGET.keeping_room_for(SimpleNamespace(largest=16 * MIB, may_hold=0)):
+        yield report
+
+
+@pytest.mark.parametrize("count", [2, 1200])
+def test_memory_that_nobody_was_charged_for_does_not_shut_out_steady_senders(
+    memory, reporter, count
+):
+    for _ in range(2):
+        reporter("steady", count, "kept.")
+    memory[0] = 420 * MIB
+    reporter("new job")
+    for number in range(1000):  # a flood uses up the allowance for new series
+        with contextlib.suppress(TryAgain):
+            reporter(f"invented{number}", 20)
+    with pytest.raises(TryAgain):
+        reporter("invented", 20)
+    for _ in range(50):
+        shrink_caches(0)
+        gc.collect()
+        reporter("steady", count, "kept.")
+    memory[0] = 460 * MIB
+    with pytest.raises(TryAgain):
+        reporter("steady", count, "kept.")
+
+
+def test_requests_in_flight_borrow_little_of_the_room_for_grpc(memory, reporter):
+    memory[0] = 420 * MIB
+    with contextlib.ExitStack() as flood:
+        with pytest.raises(TryAgain):
+            for _ in range(7):
+                flood.enter_context(Claim("127.0.0.1")).charge(MIB)
+        send("neighbour", 0.01, new=False)

@@ -12,10 +12,11 @@ def main(pid, port):
     clock = (~pid << 3) | 2  # what clock_getcpuclockid gives
     while True:
         connection = HTTPConnection("127.0.0.1", port, timeout=60)
-        before = time.clock_gettime(clock)
+        used, began = time.clock_gettime(clock), time.monotonic()
         connection.request("GET", "/live")
         assert connection.getresponse().status == 200
-        print(time.clock_gettime(clock) - before, flush=True)
+        # Two busy threads use more CPU than time passes.
+        print(min(time.clock_gettime(clock) - used, time.monotonic() - began), flush=True)
         connection.close()
         time.sleep(0.1)
 

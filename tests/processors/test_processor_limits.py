@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from racktel.model.points import points
 from racktel.model.signal import Signal
 from racktel.processors.cardinality import CardinalityProcessor
 from racktel.processors.memory_limiter import MemoryLimiter
+from racktel.system import turns
 from racktel.system.memory import available_bytes, resident_bytes
 from racktel.testing import build
 from tests.otlp_data import gauge, logs, metrics, point
@@ -130,3 +132,16 @@ async def test_a_reload_does_not_take_the_series_for_what_the_process_needs_idle
     room = BUDGET.pool.capacity
     await later.stop()
     assert room == 320 * MIB
+
+
+async def test_many_senders_expire_in_turns(monkeypatch):
+    cap = build(CardinalityProcessor)
+    for number in range(3000):
+        cap.process(series("a", [1], f"n{number}"))
+    monkeypatch.setattr(turns, "_SHORT_STEPS_SECONDS", 0)
+    real = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: real() + 301)
+    assert passed(cap, series("a", [1], "n2999")) == [1] and cap.series > 2000
+    while cap.series > 1:
+        await asyncio.sleep(0.01)
+    assert passed(cap, series("a", [1], "n2999")) == [1] and cap.series == 1

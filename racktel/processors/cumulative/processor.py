@@ -18,6 +18,7 @@ from racktel.api import (
     sender_of,
     setting,
 )
+from racktel.system.turns import Chore, Steps
 
 from .totals import DeltaSeries, RunningTotals
 
@@ -51,12 +52,13 @@ class DeltaToCumulativeProcessor(Processor[DeltaToCumulativeSettings]):
         self._totals: dict[tuple[frozenset[object], Scope], RunningTotals] = {}
         self._streams = 0
         self._by_author: Counter[object] = Counter()
-        self._swept_at = time.monotonic()
+        self._swept_at, self._chore = time.monotonic(), Chore()
 
     def process(self, batch: Batch) -> Batch:
         now = time.monotonic()
         if now - self._swept_at >= min(self.settings.max_stale, _SWEEP_SECONDS):
-            self._sweep(now)
+            self._swept_at = now
+            self._chore.begin(self._sweeping(now))
         return batch.with_parts(
             (resource, self._add(resource, frame, batch, now)) for resource, frame in batch.frames()
         )
@@ -83,13 +85,14 @@ class DeltaToCumulativeProcessor(Processor[DeltaToCumulativeSettings]):
                 self.stats.drop(reason, Signal.METRICS, count, _WHY[reason], sender=sender)
         return result
 
-    def _sweep(self, now: float) -> None:
-        self._swept_at = now
-        self._by_author.clear()
+    def _sweeping(self, now: float) -> Steps[None]:
         for key, totals in list(self._totals.items()):
+            before = len(totals)
             totals.forget_before(now - self.settings.max_stale)
-            if totals:
-                self._by_author[totals.author] += len(totals)
-            else:
+            self._streams -= before - len(totals)
+            self._by_author[totals.author] -= before - len(totals)
+            if not totals:
                 del self._totals[key]
-        self._streams = self._by_author.total()
+            if not self._by_author[totals.author]:
+                del self._by_author[totals.author]
+            yield

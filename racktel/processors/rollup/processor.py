@@ -35,11 +35,13 @@ from racktel.processors.rollup.members import GroupMember
 from racktel.processors.rollup.rules import DAOS_SCOPE, GaugeRule, RollupRules
 from racktel.processors.rollup.table import Conflict
 from racktel.processors.scopes import scope_name
+from racktel.system.turns import Steps, finish, in_turns
 
 COLLECTOR = "racktel.collector"
 # What each costs, in units of one value of one member (about 60 bytes).
 _GROUP_WEIGHT, _MEMBER_WEIGHT, _SLOT_WEIGHT = 200, 80, 16
 _MAX_FORGOTTEN = 10_000
+_GROUPS_PER_STEP = 100
 _CELLS_AT_ONCE = 40_000  # in one array step, so that its arrays stay in the CPU's cache
 
 
@@ -320,15 +322,18 @@ class RollupProcessor(Processor[RollupSettings]):
                 await self._in_use.wait()
             await asyncio.sleep(min(max(self.settings.min_interval, 0.1), 1))
             try:
-                self.tick(time.monotonic())
+                await in_turns(self._ticking(time.monotonic()))
             except Exception as error:
                 self.log.debug("failed", exc_info=True)
                 self.stats.error("internal", describe(error))
 
     def tick(self, now: float) -> None:
         """Send snapshots that were held back, forget silent members, and end finished sets."""
+        finish(self._ticking(now))
+
+    def _ticking(self, now: float) -> Steps[None]:
         parts: list[Part] = []
-        for key, group in list(self._groups.items()):
+        for number, (key, group) in enumerate(list(self._groups.items()), 1):
             self._forget_silent(group, now)
             if self._is_due(group, now):
                 parts += self._snapshots([group], now)
@@ -339,6 +344,10 @@ class RollupProcessor(Processor[RollupSettings]):
                     del self._groups[key]
                     self._weight -= _SLOT_WEIGHT * len(group.table)
                     self._weight -= _GROUP_WEIGHT + len(key[0].fields) // 10
+            if not number % _GROUPS_PER_STEP:
+                self._offer(parts)  # before the pause, in which a later snapshot may pass
+                parts = []
+                yield
         self._offer(parts)
 
     def _forget_silent(self, group: Group, now: float) -> None:
