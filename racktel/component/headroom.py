@@ -20,7 +20,6 @@ MIB = 2**20
 # then copied twice.
 UNSIZED_READS, UNSIZED_COPIES = 2, 3
 PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names that do not last
-BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
@@ -39,7 +38,7 @@ _OWNERS_SHARE = 1 / 3  # of the room; with less, its senders are judged one by o
 _KNOWN_SECONDS = 60  # for a name that first comes while memory is short
 # How much of the spike room small requests may fill. Halving the caches forgets layouts, so a
 # steady sender's series can look new.
-_FOR_NEWCOMERS, _FOR_MODEST_NEWCOMERS = 4 / 8, 5 / 8
+_FOR_NEWCOMERS, _FOR_MODEST_NEWCOMERS = 3 / 8, 5 / 8
 _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 6 / 8, 7 / 8
 _MODEST_SHARE = 1 / 16  # of a small request: room for a hundred series or so
 _MOST_KEPT_FREE = 1 / 3  # of the room
@@ -186,8 +185,8 @@ class Headroom:
         if not is_new or (owner is NOBODY and is_modest):  # nothing of it stays, so far
             return True
         # New series do stay. They share an allowance, of which strangers may use half.
-        now, part = time.monotonic(), (added + BYTES_PER_NEW_SENDER) / self._small
-        repaid_at = max(self._loans_repaid_at, now) + part * _SERIES_SECONDS
+        now = time.monotonic()
+        repaid_at = max(self._loans_repaid_at, now) + _SERIES_SECONDS * added / self._small
         share = 1 if owner is not NOBODY and self._is_known(sender) else is_modest / 2
         if repaid_at > now + share * _SERIES_SECONDS:
             return False

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from racktel.component import Component, Processor
 from racktel.component.budget import BUDGET, COPIES, Claim
 from racktel.component.growth import NOBODY
-from racktel.component.headroom import BYTES_PER_NEW_SENDER
 from racktel.component.known_names import FirstHeard
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import sender_of
@@ -32,6 +31,7 @@ from racktel.system.turns import Steps
 # Memory for a unit of work: what is compiled for a new layout, and the arrays of a known one.
 _BYTES_IF_NEW, _BYTES_IF_KNOWN = 1100, 100
 _BYTES_PER_CUT_SERIES = 40
+_BYTES_PER_NEW_SENDER = 16_000  # its entries in a tier's caches and tables
 _BYTES_PER_RECORD = 100  # what processors may add to it
 _RESOURCE_BYTES_PER_UNIT = 32
 _LITTLE_WORK = 50
@@ -84,10 +84,10 @@ class Slices(NamedTuple):
     def mark_compiled(self) -> None:
         for workload, resource in self.new:
             workload.note_passed(resource)
-        heap.note_new(sum(growth + BYTES_PER_NEW_SENDER for _, growth in self.growers))
+        heap.note_new(sum(growth for _, growth in self.growers))
         if headroom := BUDGET.headroom:
             for sender, growth in self.growers:
-                headroom.note_new_series(sender, growth + BYTES_PER_NEW_SENDER)
+                headroom.note_new_series(sender, growth)
 
 
 async def sliced(batch: Batch, needs: Needs, claim: Claim) -> Slices:
@@ -152,7 +152,9 @@ def _slicing_series(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
             new.append((workload, resource))
             if hash((key, workload.fingerprint)) not in _steady_like(workload):
                 _settled.pop(key, None)
-                growth[sender := sender_of(resource, batch.origin)] += cost
+                if (sender := sender_of(resource, batch.origin)) not in growth:
+                    cost += _BYTES_PER_NEW_SENDER
+                growth[sender] += cost
                 if growth[sender] > growth[claim.sender] or claim.owner is NOBODY:
                     claim.sender = sender
                     claim.owner = claim.owner_behind(resource, kin_of(frame.layout))

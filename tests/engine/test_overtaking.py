@@ -112,6 +112,32 @@ async def test_a_backlog_of_many_senders_goes_in_small_requests_if_large_ones_wa
         await until(lambda: to.got["n299", 0] == [0])
 
 
+class Full(Distant):
+    """A tier that is short of memory: it takes no new names, however little they bring."""
+
+    is_full = True
+
+    async def send(self, batch):
+        if self.is_full and any("new" in one.resource["host.name"] for one in points(batch)):
+            raise TryAgain("memory is short", 0.001)
+        await super().send(batch)
+
+
+@pytest.mark.parametrize("consumers", [1, 4])
+async def test_known_senders_pass_any_number_of_small_newcomers(tmp_path, monkeypatch, consumers):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 10**6)
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 10**7)
+    async with sending(Full, folder=tmp_path, num_consumers=consumers) as (router, to):
+        for value in range(5):
+            new = [tick(f"new{number}", value, [0]) for number in range(20 * bool(value))]
+            known = [tick(host, value, range(5)) for host in ("n1", "n2")]
+            await router.deliver(Batch.join(new + known), 60)
+            await until(lambda: all(value in to.got[host, 0] for host in ("n1", "n2")))  # noqa: B023
+        to.is_full = False
+        await until(lambda: to.got["new19", 0] == [1, 2, 3, 4] and not to.sender.queue)
+        assert to.got["n1", 0] == [*range(5)]
+
+
 class Rationing(Distant):
     """It takes only the request that follows its wait, and small senders always have more."""
 

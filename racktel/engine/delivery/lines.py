@@ -3,12 +3,15 @@
 import math
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 
+from racktel.component.known_names import FirstHeard
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.shares import Author
 from racktel.errors import TryAgain
+from racktel.model.batch import Part
 
 # A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
 _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
@@ -28,8 +31,10 @@ class SendingLine:
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         # A destination that names a time to retry may lack room for only one sender's data. So the
-        # largest is left out of the next request, and each success lets the first of them back in.
-        self.suspects: deque[Author] = deque(maxlen=_MOST_SUSPECTS)
+        # largest is left out of the next request, and so are all that it has not taken before,
+        # whom None stands for. Each success lets the first of them back in.
+        self.suspects: deque[Author | None] = deque(maxlen=_MOST_SUSPECTS)
+        self._taken = FirstHeard()
         self.last_turn = 0.0
         self._passings = 0  # requests that were taken without them
         self._pardoned_at = -math.inf
@@ -39,6 +44,17 @@ class SendingLine:
     def look_ahead_bytes(self) -> float:
         """Those who are to pass a suspect stand behind it, however small a request has to be."""
         return math.inf if self.suspects else self.timely_bytes
+
+    def leaves_out(self, author: Author) -> bool:
+        return author in self.suspects or (None in self.suspects and self._is_new(author))
+
+    def _is_new(self, author: Author) -> bool:
+        return hash(author) not in self._taken
+
+    def note_taken(self, parts: Iterable[Part]) -> None:
+        for resource, _ in parts:
+            if (name := hash(resource.author)) not in self._taken:
+                self._taken.note(name, 0)
 
     def note_answer(self, sent: list[Entry], failure: Exception | None, seconds: float) -> None:
         settings, began = self._settings, time.monotonic() - seconds
@@ -58,7 +74,7 @@ class SendingLine:
                 self.suspects.clear()
                 self._passings, self._pardoned_at = 0, time.monotonic()
             elif began > self._pardoned_at:  # else it flew beside the one that ended the passing
-                self._suspect_largest(sent)
+                self._suspect(sent)
         elif self.suspects and not failure:
             self.suspects.popleft()
             self._passings += 1
@@ -68,12 +84,14 @@ class SendingLine:
     def merge_little(self) -> None:
         self.timely_bytes = _LEAST_MERGED_BYTES
 
-    def _suspect_largest(self, sent: list[Entry]) -> None:
+    def _suspect(self, sent: list[Entry]) -> None:
         items: Counter[Author] = Counter()
         for entry in sent:
             for resource, chunk in entry.unsent_parts:
                 items[resource.author] += chunk.items + chunk.size // _BYTES_PER_ITEM
         self.suspects += (one for one, _ in items.most_common(1) if one not in self.suspects)
+        if None not in self.suspects and 0 < sum(map(self._is_new, items)) < len(items):
+            self.suspects.append(None)
 
 
 class CostlyTurns:

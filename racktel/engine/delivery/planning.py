@@ -2,15 +2,14 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
+from racktel.engine.delivery.lines import SendingLine
 from racktel.engine.delivery.queue import Entry
-from racktel.engine.delivery.shares import Author
 from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_PARTS = 5000  # looked at in one plan
 _MOST_PARTS_OF_ONE = 4000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
-_CUTTING_SECONDS = 0.05  # of the loop, in one plan
+_STEP_SECONDS = 0.05  # of the loop, for the keys of one plan, and again for its cuts
 _FULL = 1 + 1e-9
 
 _Pieces: TypeAlias = list[tuple[Hashable, Part]]  # those with equal keys must share a request
@@ -52,7 +51,7 @@ class Planner:
             return Plan() if flying else Plan([{waiting[0]: waiting[0].unsent_parts}])
         self._keys.clear()
         busy = {self._key(part) for entry in flying for part in entry.unsent_parts}
-        waiting = list(_leading(waiting))
+        waiting = list(self._leading(waiting))
         parts = [part for entry in waiting for part in entry.unsent_parts]
         weights = [*map(self._weight, parts)]
         backlog = free = sum(weights)
@@ -67,17 +66,29 @@ class Planner:
         cut = self._pack(waiting, busy, most, divide) if divide else whole
         return cut if cut.filled > whole.filled else whole
 
-    def plan_without(self, waiting: list[Entry], suspects: deque[Author]) -> Plan | None:
+    def plan_without(self, waiting: list[Entry], line: SendingLine) -> Plan | None:
         """One request of the others' data. The first suspects are dropped until there is some."""
         self._keys.clear()
-        while suspects:
-            leading = list(_leading(waiting))
+        leading = list(self._leading(waiting)) if line.suspects else []
+        while line.suspects:
             parts = (part for entry in leading for part in entry.unsent_parts)
-            busy = {self._key(part) for part in parts if part[0].author in suspects}
+            busy = {self._key(part) for part in parts if line.leaves_out(part[0].author)}
             if (plan := self._pack(leading, busy, 1, _whole)).requests:
                 return plan
-            suspects.popleft()
+            line.suspects.popleft()
         return None
+
+    def _leading(self, entries: list[Entry]) -> Iterator[Entry]:
+        """As many as can be planned at once. An exporter's key for a new resource takes long."""
+        room, deadline = _MOST_PARTS, time.thread_time() + _STEP_SECONDS
+        for entry in entries:
+            if _travels_alone(entry):
+                return
+            yield entry
+            for part in entry.unsent_parts:
+                self._key(part)
+            if (room := room - len(entry.batch.parts)) <= 0 or time.thread_time() > deadline:
+                return
 
     def _key(self, part: Part) -> Hashable:
         if self._signal is Signal.TRACES:
@@ -135,7 +146,7 @@ class Planner:
         from racktel.model.varying import steadied, steady_frame
 
         self._cuts = cuts = self._cuts or SeriesCuts(count)
-        deadline = time.thread_time() + _CUTTING_SECONDS
+        deadline = time.thread_time() + _STEP_SECONDS
         layouts: dict[Hashable, set[Any]] = {}
         for part in parts:
             if isinstance(part[1], Encoded) and part[1].items > cuts.MOST_SERIES:
@@ -164,13 +175,3 @@ def _whole(key: Hashable, part: Part) -> _Pieces:
 
 def _travels_alone(entry: Entry) -> bool:
     return len(entry.batch.parts) > _MOST_PARTS_OF_ONE
-
-
-def _leading(entries: list[Entry]) -> Iterator[Entry]:
-    room = _MOST_PARTS
-    for entry in entries:
-        if _travels_alone(entry):
-            return
-        yield entry
-        if (room := room - len(entry.batch.parts)) <= 0:
-            return

@@ -357,7 +357,7 @@ class Sender:
             # What may go of two lines never shares a series.
             flying = [entry for entry in flying if entry.line == line]
             width = min(width, self._costly_width(line)) if line else width
-            plan = None if flying else self._planner.plan_without(entries, suspects)
+            plan = None if flying else self._planner.plan_without(entries, self._lines[line])
             plan = plan or self._planner.plan(entries, flying, width)
             requests = self._attempts.requests_of(plan)
         for request in requests:
@@ -368,7 +368,7 @@ class Sender:
         return bool(requests)
 
     async def _deliver(self, entries: list[Entry]) -> None:
-        began = time.monotonic()
+        began, parts = time.monotonic(), [p for entry in entries for p in entry.unsent_parts]
         try:
             try:
                 failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
@@ -385,6 +385,7 @@ class Sender:
                 await self._back_off([e for e in landed if e in self.queue], line, failure)
                 await self._spare_memory(self._lines[line], failure)
                 return
+            self._lines[line].note_taken(parts)
             if line:
                 self._lines[line].backoff.reset()
             self._round_trip = time.monotonic() - began
