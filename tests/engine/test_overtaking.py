@@ -113,7 +113,7 @@ async def test_a_backlog_of_many_senders_goes_in_small_requests_if_large_ones_wa
 
 
 class Full(Distant):
-    """A tier that is short of memory: it takes no new names, however little they bring."""
+    """A tier that is short of memory: it takes no name of a flood, however little it brings."""
 
     is_full = True
 
@@ -124,15 +124,17 @@ class Full(Distant):
 
 
 @pytest.mark.parametrize("consumers", [1, 4])
-async def test_known_senders_pass_any_number_of_small_newcomers(tmp_path, monkeypatch, consumers):
+async def test_others_pass_any_number_of_small_newcomers(tmp_path, monkeypatch, consumers):
     monkeypatch.setattr(overtaking, "_COSTLY_WORK", 10**6)
     monkeypatch.setattr(lane, "WINDOW_BYTES", 10**7)
     async with sending(Full, folder=tmp_path, num_consumers=consumers) as (router, to):
         for value in range(5):
             new = [tick(f"new{number}", value, [0]) for number in range(20 * bool(value))]
-            known = [tick(host, value, range(5)) for host in ("n1", "n2")]
-            await router.deliver(Batch.join(new + known), 60)
-            await until(lambda: all(value in to.got[host, 0] for host in ("n1", "n2")))  # noqa: B023
+            others = [tick(host, value, range(5)) for host in ("n1", "n2")]
+            others.append(tick(f"job{value}", value, [0], scope="solver"))
+            await router.deliver(Batch.join(new + others), 60)
+            hosts = "n1", "n2", f"job{value}"
+            await until(lambda: all(value in to.got[host, 0] for host in hosts))  # noqa: B023
         to.is_full = False
         await until(lambda: to.got["new19", 0] == [1, 2, 3, 4] and not to.sender.queue)
         assert to.got["n1", 0] == [*range(5)]
@@ -175,15 +177,43 @@ class Choking(Distant):
         await super().send(batch)
 
 
+@pytest.mark.parametrize("consumers", [1, 2])
 @pytest.mark.parametrize(("rest", "asked"), [(300, 1), (0, 2)])
-async def test_a_neighbour_waits_for_neither_a_costly_retry_nor_its_answer(tmp_path, rest, asked):
-    async with sending(Choking, folder=tmp_path, num_consumers=2) as (router, to):
+async def test_a_neighbour_waits_for_neither_a_costly_retry_nor_its_answer(
+    tmp_path, rest, asked, consumers
+):
+    async with sending(Choking, folder=tmp_path, num_consumers=consumers) as (router, to):
         to.rest = rest
         await router.deliver(tick("greedy", 0, MANY), 60)
         await until(lambda: to.asked == asked)
         await router.deliver(tick("good", 0, [0]), 60)
         await until(lambda: to.got["good", 0] == [0])
         assert to.asked == asked and to.stats.errors["send_failed"] == 1
+
+
+class Stumbling(Distant):
+    """It never answers the bad host, and fails once for the good one."""
+
+    is_asked = has_failed = False
+
+    async def send(self, batch):
+        if any(one.resource["host.name"] == "greedy" for one in points(batch)):
+            self.is_asked = True
+            await asyncio.Event().wait()
+        if not self.has_failed:
+            self.has_failed = True
+            raise TryAgain("not now", 0.001)
+        await super().send(batch)
+
+
+@pytest.mark.parametrize("consumers", [1, 2])
+async def test_a_neighbours_retry_does_not_wait_for_a_costly_answer(tmp_path, consumers):
+    async with sending(Stumbling, folder=tmp_path, num_consumers=consumers) as (router, to):
+        await router.deliver(tick("greedy", 0, MANY), 60)
+        await until(lambda: to.is_asked)
+        await router.deliver(tick("good", 0, [0]), 60)
+        await until(lambda: to.got["good", 0] == [0])
+        assert to.stats.errors["send_failed"] == 1
 
 
 async def test_the_pause_between_small_requests_uses_up_no_turn(tmp_path):

@@ -4,10 +4,12 @@ import math
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from racktel.component.known_names import FirstHeard
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.overtaking import kin_of_chunk
 from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.shares import Author
 from racktel.errors import TryAgain
@@ -25,15 +27,19 @@ _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 _START_SECONDS = 15
 
 
+class Newcomers(NamedTuple):
+    kin: str | None = None  # None stands for all
+
+
 class SendingLine:
     def __init__(self, settings: PushSettings) -> None:
         self._settings = settings
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         # A destination that names a time to retry may lack room for only one sender's data. So the
-        # largest is left out of the next request, and so are all that it has not taken before,
-        # whom None stands for. Each success lets the first of them back in.
-        self.suspects: deque[Author | None] = deque(maxlen=_MOST_SUSPECTS)
+        # largest is left out of the next request, and so are some that it has not taken before.
+        # Each success lets the first of them back in.
+        self.suspects: deque[Author | Newcomers] = deque(maxlen=_MOST_SUSPECTS)
         self._taken = FirstHeard()
         self.last_turn = 0.0
         self._passings = 0  # requests that were taken without them
@@ -45,8 +51,11 @@ class SendingLine:
         """Those who are to pass a suspect stand behind it, however small a request has to be."""
         return math.inf if self.suspects else self.timely_bytes
 
-    def leaves_out(self, author: Author) -> bool:
-        return author in self.suspects or (None in self.suspects and self._is_new(author))
+    def leaves_out(self, part: Part) -> bool:
+        author, suspects = part[0].author, self.suspects
+        if author in suspects or not self._is_new(author):
+            return author in suspects
+        return Newcomers() in suspects or Newcomers(kin_of_chunk(part[1])) in suspects
 
     def _is_new(self, author: Author) -> bool:
         return hash(author) not in self._taken
@@ -85,13 +94,18 @@ class SendingLine:
         self.timely_bytes = _LEAST_MERGED_BYTES
 
     def _suspect(self, sent: list[Entry]) -> None:
-        items: Counter[Author] = Counter()
+        """Newcomers go by what they report at first, which spares a new job beside a flood."""
+        items, kins = Counter[Author](), Counter[str]()
         for entry in sent:
             for resource, chunk in entry.unsent_parts:
-                items[resource.author] += chunk.items + chunk.size // _BYTES_PER_ITEM
-        self.suspects += (one for one, _ in items.most_common(1) if one not in self.suspects)
-        if None not in self.suspects and 0 < sum(map(self._is_new, items)) < len(items):
-            self.suspects.append(None)
+                items[resource.author] += (weight := chunk.items + chunk.size // _BYTES_PER_ITEM)
+                if self._is_new(resource.author):
+                    kins[kin_of_chunk(chunk)] += weight
+        found: list[Author | Newcomers] = [one for one, _ in items.most_common(1)]
+        if 0 < kins.total() < items.total():
+            is_again = any(isinstance(one, Newcomers) for one in self.suspects)
+            found.append(Newcomers(None if is_again else kins.most_common(1)[0][0]))
+        self.suspects += (one for one in found if one not in self.suspects)
 
 
 class CostlyTurns:

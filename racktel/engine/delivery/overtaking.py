@@ -135,7 +135,7 @@ class Overtaking:
             return {self._choice.choose(party, caller, batch.items, [*after]): _Bound(keys, after)}
         slow = set[int]().union(*(own for _, own in waiting))
         firsts = {part[0].names: part for part in reversed(batch.parts)}
-        kins = {names: (one.user, _kin(chunk)) for names, (one, chunk) in firsts.items()}
+        kins = {names: (one.user, kin_of_chunk(chunk)) for names, (one, chunk) in firsts.items()}
         costly = self._costly(self._work_by_sender(batch, slow), kins, caller, ordinary)
         if not (slow := slow | {firsts[names][0].order_key for names in costly}):
             return {}
@@ -169,7 +169,7 @@ class Overtaking:
         if job := resource.names[1]:
             return job
         is_young = self._shares.age_of(resource.author) < LASTING_SECONDS
-        return (_kin(chunk),) if is_young else resource.author
+        return (kin_of_chunk(chunk),) if is_young else resource.author
 
     def _work_by_sender(self, batch: Batch, left_out: set[int]) -> Counter[Names]:
         work: Counter[Names] = Counter()
@@ -242,7 +242,7 @@ def _samples(chunk: Chunk) -> int:
     return chunk.items if (layout := _layout(chunk)) is None else layout.samples
 
 
-def _kin(chunk: Chunk) -> str:
+def kin_of_chunk(chunk: Chunk) -> str:
     return "" if (layout := _layout(chunk)) is None else kin_of(layout)
 
 

@@ -72,7 +72,7 @@ class Planner:
         leading = list(self._leading(waiting)) if line.suspects else []
         while line.suspects:
             parts = (part for entry in leading for part in entry.unsent_parts)
-            busy = {self._key(part) for part in parts if line.leaves_out(part[0].author)}
+            busy = {self._key(part) for part in parts if line.leaves_out(part)}
             if (plan := self._pack(leading, busy, 1, _whole)).requests:
                 return plan
             line.suspects.popleft()

@@ -35,6 +35,7 @@ _DISTANT_SECONDS = 0.1
 # as much as several of theirs, so it waits this long for each, unless it is large already.
 _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
+_OVERDUE_SECONDS = 1.0  # of a costly request, after which an ordinary one may go beside it
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
@@ -70,7 +71,7 @@ class Sender:
         self._lines = defaultdict[int, SendingLine](lambda: SendingLine(self._settings))
         self._ordinary = self._lines[0]
         self._costly_turns = CostlyTurns()
-        self._retry_at = self._failed_at = 0.0
+        self._retry_at = self._failed_at = self._overdue_at = 0.0
         self._max_items = 0
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
@@ -234,7 +235,7 @@ class Sender:
         while time.monotonic() < self._last_request_at:
             if self._flights:
                 await self._wait_for_landing()
-            if self._retry_at and not self._flights:
+            if self._retry_at and not self._has_ordinary_flight:
                 await _wait(self._hurry, self._retry_at - time.monotonic())
                 self._hurry.clear()
                 self._retry_at = 0.0
@@ -305,7 +306,8 @@ class Sender:
         """With a consumer to spare, only for as long as a quick destination would take."""
         self._landed.clear()
         if not self._width():
-            await self._landed.wait()
+            is_timed = not self._has_ordinary_flight and self._overdue_at > time.monotonic()
+            await (_wait(self._landed, _OVERDUE_SECONDS) if is_timed else self._landed.wait())
             return
         is_urgent = self._has_backlog or self._round_trip > _DISTANT_SECONDS
         await _wait(self._landed, _SLOW_SECONDS if is_urgent else _DISTANT_SECONDS)
@@ -319,11 +321,21 @@ class Sender:
         self._company = 0
 
     def _width(self) -> int:
-        """How many more requests may start. A destination that fails gets one for each line."""
+        """How many more requests may start. The ordinary line waits for no slow costly one."""
+        if (free := self._free_consumers()) > 0 or self._has_ordinary_flight:
+            return max(free, 0)
+        return int(time.monotonic() >= self._overdue_at)
+
+    @property
+    def _has_ordinary_flight(self) -> bool:
+        return any(not source_of(own[0]).line for own in self._flights.values())
+
+    def _free_consumers(self) -> int:
+        """A destination that fails gets one request for each line."""
         if self.failing_since is not None or self._ordinary.timely_bytes < math.inf:
             queue = self._with_costly() if self._flights else None
             most = min(1 + len(queue.costly_lines), self._consumers) if queue else 1
-            return max(most - len(self._flights), 0)
+            return most - len(self._flights)
         is_slow = self._round_trip > _SLOW_SECONDS
         return self._consumers - len(self._flights) if is_slow or self._flights else 1
 
@@ -365,6 +377,8 @@ class Sender:
                 source_of(entry).sending = True
             self._flights[asyncio.create_task(self._deliver(request))] = request
             self._gathering_since = None
+            if line:
+                self._overdue_at = time.monotonic() + _OVERDUE_SECONDS
         return bool(requests)
 
     async def _deliver(self, entries: list[Entry]) -> None:
