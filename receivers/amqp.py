@@ -13,6 +13,7 @@ from racktel.api import BadData, Batch, Context, Signal, setting
 from racktel.brokers import amqp
 from racktel.brokers.inbox import Inbox
 from racktel.brokers.intake import BrokerReceiver, most_waiting_bytes
+from racktel.brokers.portions import surveying_tacc
 from racktel.brokers.reading import plain_pieces, sections_of_otlp, senders_of_otlp, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
 from racktel.brokers.unsettled import Envelope, Glance, Message
@@ -70,15 +71,11 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                 return
             waiting += len(message.body)
             kind, author, body = message.type or "", message.user_id or "", message.body
-            if signal := _SIGNALS.get(kind):
-                envelope = Envelope(signal, author, time.time_ns(), body)
-                inbox.put(self.message_of(envelope, partial(settle, message)))
-                return
-            # TACC's samples are decoded against earlier ones, which only we have seen.
-            work = partial(self._decode, kind, body), partial(settle, message)
-            glance = partial(self._senders_of_tacc, body, settings.max_message_bytes)
-            source = f"in `{settings.queue}`"
-            inbox.put(Message(source, len(body), *work, glance, needs_earlier=True, author=author))
+            envelope = Envelope(_SIGNALS.get(kind), author, time.time_ns(), body)
+            made = self.message_of(envelope, partial(settle, message))
+            if kind.startswith("otlp.") and not envelope.signal:  # it is only to be refused
+                made.decode, made.envelope = partial(self._decode, kind, body), None
+            inbox.put(made)
 
         with amqp.explained(settings):
             connection = await amqp.connect(settings, self._tls, self.id)
@@ -100,7 +97,8 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
 
     def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
         signal, author, _, body = envelope
-        assert signal
+        if signal is None:
+            return self._tacc_message_of(envelope, settle)
         decode, limit = (
             partial(self._decode, amqp.MESSAGE_TYPES[signal]),
             self.settings.max_message_bytes,
@@ -116,6 +114,24 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
             sections=partial(sections_of_otlp, body, limit),
             decode_sections=decode,
             envelope=envelope,
+        )
+
+    def _tacc_message_of(
+        self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]
+    ) -> Message:
+        """Its samples are decoded against earlier ones, which only we have seen."""
+        body, limit = envelope.body, self.settings.max_message_bytes
+        glance = partial(self._senders_of_tacc, body, limit)
+        return Message(
+            f"in `{self.settings.queue}`",
+            len(body),
+            partial(self._decode, "", body),
+            settle,
+            glance,
+            needs_earlier=True,
+            author=envelope.publisher,
+            envelope=envelope,
+            survey=lambda: surveying_tacc(envelope, limit, glance()),
         )
 
     def _senders_of_tacc(self, body: bytes, limit: int) -> Glance:

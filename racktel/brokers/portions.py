@@ -11,6 +11,7 @@ from racktel.errors import BadData
 from racktel.model.signal import Signal
 from racktel.system.turns import Steps
 
+from .data_times import time_in_lines, time_in_scope, time_in_tacc
 from .reading import (
     HEAD_BYTES,
     author_of_tag,
@@ -21,7 +22,7 @@ from .reading import (
     senders_of_lines,
     unpacking,
 )
-from .unsettled import UNREAD, Author, Envelope, Portion
+from .unsettled import UNREAD, Author, Envelope, Glance, Portion
 
 _LIVE_SECONDS = -20, 10  # around a message's arrival
 _LEVEL = 1
@@ -46,6 +47,7 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
                     kin = entry.kin if signal is Signal.METRICS else (entry.kin[0], 0)
                     portion = found[author] = Portion(author, kin, entry.job, entry.user)
                     portion.is_live = any(sign in entry.head for sign in signs)
+                    portion.time = None if portion.is_live else time_in_scope(signal, entry.head)
                 portion.size += entry.end - entry.start
                 portion.spans.append((entry.start, entry.end))
                 spans += 1
@@ -80,8 +82,18 @@ def _surveying_lines(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
     head = next(plain_pieces(body, limit), b"")[:HEAD_BYTES]
     is_live = any(b" %d" % tens in head for tens in range(first, last + 1))
     for portion in portions:
-        portion.is_live = is_live
+        portion.is_live, portion.time = is_live, None if is_live else time_in_lines(head)
     return portions
+
+
+def surveying_tacc(envelope: Envelope, limit: int, senders: Glance) -> Steps[list[Portion]]:
+    """A daemon's message is of one host, and is never cut."""
+    time = time_in_tacc(next(plain_pieces(envelope.body, limit), b""))
+    age = (time or 0) - envelope.arrived_ns / 1e9
+    is_live = _LIVE_SECONDS[0] <= age <= _LIVE_SECONDS[1]
+    yield
+    size = len(envelope.body)
+    return [Portion(one, (0, 0), size=size, is_live=is_live, time=time) for one in senders if one]
 
 
 def _finding_hosts_lines(body: bytes, limit: int) -> Steps[dict[Author, list[tuple[int, int]]]]:

@@ -23,6 +23,7 @@ from racktel.errors import describe
 from racktel.system.turns import Steps
 
 from .crowding import Crowding, Party
+from .data_times import DataPaces
 from .portions import packing, packing_whole, surveying
 from .settings import ConsumerSettings
 from .siding_line import LINE_NUMBERS, Arrival, SidingLine, order_keys
@@ -57,7 +58,7 @@ class Siding:
         self._limit: int = owner.settings.max_message_bytes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
-        self.crowding = Crowding()
+        self.crowding, self._paces = Crowding(), DataPaces()
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
         self._last_answer = time.monotonic()  # of the pipeline, other than to try again
@@ -136,7 +137,8 @@ class Siding:
         """Returns whether any of it is likely to come here."""
         if message.envelope is None:
             return False
-        message.portions = await run(surveying(message.envelope, self._limit))
+        steps = message.survey() if message.survey else surveying(message.envelope, self._limit)
+        message.portions = await run(steps)
         assert message.portions is not None
         for portion in message.portions:
             message.senders.add(portion.author)
@@ -282,8 +284,10 @@ class Siding:
             < min([self._last_answer, *self._deliveries.values()]) + _WORKING_SECONDS
         )
         is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
-        has_waited = time.time() - envelope.arrived_ns / 1e9 > _WORKING_SECONDS
-        is_live = not has_waited and all(portion.is_live for portion in portions)
+        arrived = envelope.arrived_ns / 1e9
+        is_live = time.time() - arrived <= _WORKING_SECONDS and all(
+            one.is_live or self._paces.keeps_pace(party, arrived, one.time) for one in portions
+        )
         return Arrival(envelope, authors, party.label, is_working and is_its_own and is_live)
 
     def _must_lose(self, party: Party | None, unit: list[Portion]) -> bool:

@@ -44,7 +44,7 @@ class Section(NamedTuple):
 class Envelope(NamedTuple):
     """All that it takes to make a message again."""
 
-    signal: Signal | None  # None for line protocol
+    signal: Signal | None  # None for the broker's text: line protocol, or TACC Stats' messages
     publisher: str
     arrived_ns: int
     body: bytes
@@ -60,6 +60,7 @@ class Portion:
     user: int | None = None
     size: int = 0
     is_live: bool = False  # it is of the last few seconds, and so no backlog
+    time: float | None = None  # of its first item, if it is not live
     spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
 
 
@@ -77,6 +78,7 @@ class Message:
     sections: Callable[[], Iterator[Section | None]] | None = None
     decode_sections: Callable[[bytes, Claim], Awaitable[Batch]] | None = None
     envelope: Envelope | None = None  # without one it never goes to the siding
+    survey: Callable[[], Steps[list[Portion]]] | None = None  # if it is neither OTLP nor lines
 
     portions: list[Portion] | None = field(default=None, init=False)  # once it is surveyed
     is_for_siding: bool = field(default=False, init=False)  # some of it, as soon as it can go

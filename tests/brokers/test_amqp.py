@@ -11,6 +11,7 @@ import pytest
 from racktel.component.budget import BUDGET
 from racktel.errors import ConfigError, TryAgain
 from racktel.exporters.amqp import AmqpExporter
+from racktel.extensions.file_storage import FileStorage
 from racktel.model.points import points
 from racktel.receivers.amqp import AmqpReceiver
 from racktel.testing import build
@@ -228,6 +229,39 @@ async def test_a_daemons_samples_wait_for_its_large_message_and_the_schema_in_it
         may_end.set()
         await until(lambda: seen()[1:] == [("c1", 1700000001), ("c1", 1700000002)], receiver)
     assert not receiver.stats.errors
+
+
+async def test_a_flooding_daemon_waits_in_the_siding_and_keeps_its_order(broker, tmp_path):
+    times, flood_is_slow = {"c1": [], "c2": []}, True
+
+    async def deliver(batch, _timeout):
+        seen = dict.fromkeys((p.resource["host.name"], p.time_ns // 10**9) for p in points(batch))
+        await asyncio.sleep(0.02 * flood_is_slow * sum(host == "c1" for host, _ in seen))
+        for host, time in seen:
+            times[host].append(time - 1_700_000_000)
+
+    def sample(host, second):
+        header = f"$tacc_stats 2.3.5\n$hostname {host}\n!cpu user,E,U=cs\n" * (not second)
+        text = f"{header}\n{1_700_000_000 + second} 42 {host}\ncpu 0 {second}\n"
+        return aio_pika.Message(text.encode())
+
+    storage = build(FileStorage, {"directory": str(tmp_path)}, "file_storage")
+    storage.context.section = "extensions"
+    receiver = build(AmqpReceiver, broker.settings(queue="tacc-flood"))
+    receiver.context.components, receiver.context.outlet.deliver = [storage], deliver
+    await receiver.start()
+    try:
+        await until(lambda: receiver.connected, receiver)
+        async with channel_of(broker) as channel:
+            for one in sample("c2", 0), *(sample("c1", n) for n in range(1500)), sample("c2", 1):
+                await channel.default_exchange.publish(one, "tacc-flood")
+        await until(lambda: times["c2"] == [0, 1], receiver)
+        assert len(times["c1"]) < 1200 and receiver.stats.siding()["most_of"] == "c1/tacc"
+        flood_is_slow = False
+        await until(lambda: times["c1"] == [*range(1500)], receiver)
+    finally:
+        await receiver.stop()
+        await storage.stop()
 
 
 async def test_a_huge_message_is_counted_and_never_held_whole(broker, monkeypatch):

@@ -41,7 +41,7 @@ async def test_a_bystanders_backlog_is_taken_in_parts_and_in_order(memory, monke
     monkeypatch.setattr(unsettled, "_PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05 if prefetch > 1 else 60)
     send("greedy", 220, memory)
-    memory[0] = 425 * MIB  # as far as new series take it
+    memory[0] = 413 * MIB  # as far as new series take it
     own = [[f"{one} {n} {'x' * 10**5}" for n in range(1 if one % 2 else 40)] for one in range(4)]
     batches = [logs(*some, resource={"host.name": "modest"}) for some in own]
     assert await _received(batches, prefetch=prefetch) == (sum(own, []), [True] * 4, [])
@@ -60,7 +60,7 @@ async def test_a_message_that_finds_no_memory_to_be_decoded_is_read_in_pieces(me
     monkeypatch.setattr(unsettled, "_RETRY_SECONDS", 0.01)
     monkeypatch.setattr(headroom, "_IN_VAIN_SECONDS", 0.05)
     send("greedy", 220, memory)
-    memory[0] = 425 * MIB
+    memory[0] = 413 * MIB
     own = [f"{number} {'x' * 10**5}" for number in range(90)]
     parts = [logs(text, resource={"host.name": f"h{n % 2}"}) for n, text in enumerate(own)]
     parts.insert(40, logs("x" * 7 * MIB, resource={"host.name": "huge"}))

@@ -14,7 +14,7 @@ import pytest
 import zstandard
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from racktel.brokers import crowding, intake, settings, siding, siding_feed
+from racktel.brokers import crowding, data_times, intake, settings, siding, siding_feed
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope, Portion
@@ -132,7 +132,7 @@ def one(host, text, job="", padding="", age=0):
     resource = {"host.name": host, "padding": padding} | ({"job.id": job} if job else {})
     request = ExportLogsServiceRequest.FromString(logs(text, resource=resource).encode())
     request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = (
-        time.time_ns() - age * 10**9
+        0 if age is None else time.time_ns() - age * 10**9
     )
     return request.SerializeToString()
 
@@ -236,6 +236,37 @@ async def test_a_backlog_that_fills_the_siding_loses_nothing(hosts, waited, tmp_
         outlet.allowance, outlet.seconds = 10**6, 0
         await until(lambda: len(outlet.texts) + line.rejected >= 1020, receiver)
     assert sorted(of(outlet, "bad")) == list(range(1000))
+
+
+@pytest.mark.parametrize(
+    "age, is_flood",
+    [(lambda _: 86400, True), (lambda _: None, True), (lambda n: 86400 - 5 * n, False)],
+    ids=["a wrong clock", "no times", "a backlog"],
+)
+async def test_old_data_is_a_flood_unless_it_catches_up(age, is_flood, tmp_path, monkeypatch):
+    monkeypatch.setattr(data_times, "_WATCH_SECONDS", 0.05)
+    line, outlet, numbers = Line(), Slow(0), itertools.count()
+
+    def flood(_):
+        return one("n2", f"bad {(n := next(numbers))}", age=age(n))
+
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=400_000) as receiver:
+        while not (line.rejected or receiver.stats.siding()["is_full"]):
+            line.publish(*flooded(flood, 50))
+            await until(lambda: line.is_empty or receiver.stats.siding()["is_full"], receiver)
+    assert bool(line.rejected) == is_flood
+
+
+def test_the_first_items_time_is_read_without_decoding():
+    pairs = {f"label{n}": n for n in range(30)}
+    point = otlp.nested(1, otlp.labels(7, pairs), otlp.fixed(3, 1_700_000_000 * 10**9))
+    for points, expected in (point, 1.7e9), (otlp.nested(1, otlp.labels(7, pairs)), 0):
+        body = otlp.request("n1", otlp.scope(otlp.metric("g", points)))
+        [portion] = finish(surveying(Envelope(Signal.METRICS, "", NOW, body), 2**24))
+        assert portion.time == expected
+        assert data_times.time_in_scope(Signal.METRICS, otlp.metric("g", points)[:-20]) is None
+    for text, expected in (b" 1700000000123\n", 1.7e9), (b"\r\n", 0), (b" 17", None):
+        assert data_times.time_in_lines(b"# x\nm,host=a v=1234567890" + text) == expected
 
 
 @pytest.mark.parametrize("comes, excess", [(900, 0), (3000, 200_000)])

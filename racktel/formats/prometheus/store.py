@@ -268,7 +268,8 @@ class SeriesStore:
             current |= times == 0
             older = ~current & ~lines.delta[usable]
             if older.any() and table.follow_clock(times[older], known[older], arrival.now):
-                self._stats.error("clock_step", f"the clock of {arrival.sender} has gone back")
+                why = "its clock was set back, or its data was delivered again"
+                self._stats.error("clock_step", f"the times of {arrival.sender} went back: {why}")
                 current |= older
         seen: Any = arrival.now
         if not lines.plain:
