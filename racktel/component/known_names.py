@@ -30,5 +30,8 @@ class KnownNames:
         else:
             self._others.note(name, time.monotonic())
 
+    def has_met(self, name: int) -> bool:
+        return name in self.known or name in self._others
+
     def has_lasted(self, name: int, seconds: float) -> bool:
         return name in self._others and time.monotonic() - self._others[name] >= seconds

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,8 @@ class Daemon:
         watchdog = asyncio.create_task(self._systemd.feed_watchdog())
         await service.start()
         heap.keep_collections_short()
+        # The loop waits this long for a busy thread, such as the job store's, at each system call.
+        sys.setswitchinterval(0.001)
         # glibc keeps twice the largest block freed so far. With less, it would return the memory
         # of each merged request to the system, and fault it in again for the next.
         bytes(MAX_REQUEST_BYTES)

@@ -365,6 +365,16 @@ async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monk
         assert to.sender.queue.costly_lines
 
 
+async def test_a_young_job_is_no_slow_flood_however_long_the_line_lags(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "_LAG_NS", 0)
+    monkeypatch.setattr(overtaking, "LASTING_SECONDS", 60)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for value in range(30):
+            await router.deliver(tick("job", value, [0]), 60)
+        assert not to.sender.queue.costly_lines
+
+
 @pytest.mark.parametrize("any_size_seconds", [0, 5])
 def test_costly_requests_take_about_a_second_longer_than_ordinary_ones(
     any_size_seconds, monkeypatch

@@ -55,6 +55,7 @@ class Overtaking:
         self._shares = shares
         self._work: Counter[int] = Counter()
         self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
+        self._first_work_of_kin: Counter[int] = Counter()  # of their first batches alone
         self._active_kin: set[int] = set()
         self._period_ends = 0.0
         self._choice = LineChoice()
@@ -211,17 +212,23 @@ class Overtaking:
         young = {one: hash((caller, kins[one])) for one in recent}
         self._active_kin.update(young.values())
         costly |= _over(self._work_of_kin, work, young)
+        for one, kin in young.items():
+            if not self._shares.has_met(author_of(one)):
+                self._first_work_of_kin[kin] += work[one]
         new = (one for one in young.keys() - costly if ages[one] <= _BURST_SECONDS)
         return costly | _over(self._work, work, dict.fromkeys(new, hash(caller)))
 
     def _begin_period(self, lags: bool) -> None:
         """No name keeps a flood of new ones in the costly line, so its count is carried over.
 
-        So are smaller counts while the ordinary line lags, as a slow flood may be the cause.
+        While the ordinary line lags, a slow flood may be the cause. Then first batches are
+        carried over too, but not what a young job goes on to report.
         """
-        least = 0 if lags else _COSTLY_WORK if self._costly_lanes else math.inf
+        least = _COSTLY_WORK if lags or self._costly_lanes else math.inf
         counts = ((kin, self._work_of_kin[kin]) for kin in self._active_kin)
-        self._work_of_kin = Counter({kin: work for kin, work in counts if work > least})
+        firsts = Counter({kin: self._first_work_of_kin[kin] for kin in self._active_kin if lags})
+        self._work_of_kin = firsts | Counter({kin: work for kin, work in counts if work > least})
+        self._first_work_of_kin = firsts
         self._work, self._active_kin = Counter(), set()
         self._period_ends = time.monotonic() + _PERIOD_SECONDS
 

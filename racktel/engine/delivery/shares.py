@@ -65,6 +65,9 @@ class SenderShares:
                 self._names.meet(name, _KNOWN_SECONDS if is_counted else 0)
         return self.owners([batch]) if is_counted else NOBODY
 
+    def has_met(self, author: Author) -> bool:
+        return self._names.has_met(hash(author))
+
     def age_of(self, author: Author) -> float:
         """In seconds, and 0 unless it is known."""
         now = time.monotonic()
