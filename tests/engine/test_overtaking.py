@@ -140,6 +140,25 @@ async def test_others_pass_any_number_of_small_newcomers(tmp_path, monkeypatch, 
         assert to.got["n1", 0] == [*range(5)]
 
 
+@pytest.mark.parametrize("was_taken", [False, True], ids=["new names", "known names"])
+async def test_others_pass_a_flood_that_fills_whole_requests(tmp_path, monkeypatch, was_taken):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 10**6)
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 10**7)
+
+    def decoded(host, value, scope):
+        batch = tick(host, value, range(5), scope)
+        return batch.with_parts((resource, frame_of(chunk)) for resource, chunk in batch.parts)
+
+    async with sending(Full, folder=tmp_path, num_consumers=1) as (router, to):
+        for value in range(not was_taken, 2):
+            to.is_full = bool(value)
+            flood = Batch.join([decoded(f"new{number}", value, "flood") for number in range(400)])
+            await router.deliver(flood, 60)
+            await until(lambda: to.stats.errors["send_failed"] > 3 or not to.sender.queue)
+        await router.deliver(decoded("n1", 0, "solver"), 60)
+        await until(lambda: to.got["n1", 0] == [0])
+
+
 class Rationing(Distant):
     """It takes only the request that follows its wait, and small senders always have more."""
 

@@ -27,8 +27,11 @@ _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 _START_SECONDS = 15
 
 
-class Newcomers(NamedTuple):
-    kin: str | None = None  # None stands for all
+class Lookalikes(NamedTuple):
+    """Senders that report the same thing."""
+
+    kin: str | None  # None stands for anything
+    are_new: bool  # only those that the destination has not taken before
 
 
 class SendingLine:
@@ -37,9 +40,9 @@ class SendingLine:
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         # A destination that names a time to retry may lack room for only one sender's data. So the
-        # largest is left out of the next request, and so are some that it has not taken before.
+        # largest is left out of the next request, and so are ever more that look like the most.
         # Each success lets the first of them back in.
-        self.suspects: deque[Author | Newcomers] = deque(maxlen=_MOST_SUSPECTS)
+        self.suspects: deque[Author | Lookalikes] = deque(maxlen=_MOST_SUSPECTS)
         self._taken = FirstHeard()
         self.last_turn = 0.0
         self._passings = 0  # requests that were taken without them
@@ -52,10 +55,15 @@ class SendingLine:
         return math.inf if self.suspects else self.timely_bytes
 
     def leaves_out(self, part: Part) -> bool:
-        author, suspects = part[0].author, self.suspects
-        if author in suspects or not self._is_new(author):
-            return author in suspects
-        return Newcomers() in suspects or Newcomers(kin_of_chunk(part[1])) in suspects
+        author, kin = part[0].author, kin_of_chunk(part[1])
+        groups = [author, Lookalikes(kin, False)]
+        groups += [Lookalikes(kin, True), Lookalikes(None, True)] * self._is_new(author)
+        return any(group in self.suspects for group in groups)
+
+    def suspect_fewer(self) -> None:
+        """For when nobody else has data. The widest group goes, or else the first sender."""
+        groups = [one for one in self.suspects if isinstance(one, Lookalikes)]
+        self.suspects.remove(groups[-1] if groups else self.suspects[0])
 
     def _is_new(self, author: Author) -> bool:
         return hash(author) not in self._taken
@@ -94,18 +102,19 @@ class SendingLine:
         self.timely_bytes = _LEAST_MERGED_BYTES
 
     def _suspect(self, sent: list[Entry]) -> None:
-        """Newcomers go by what they report at first, which spares a new job beside a flood."""
-        items, kins = Counter[Author](), Counter[str]()
+        """The narrowest group comes first, which spares a new job beside a flood of names."""
+        items, kins, new_kins = Counter[Author](), Counter[str](), Counter[str]()
         for entry in sent:
             for resource, chunk in entry.unsent_parts:
                 items[resource.author] += (weight := chunk.items + chunk.size // _BYTES_PER_ITEM)
-                if self._is_new(resource.author):
-                    kins[kin_of_chunk(chunk)] += weight
-        found: list[Author | Newcomers] = [one for one, _ in items.most_common(1)]
-        if 0 < kins.total() < items.total():
-            is_again = any(isinstance(one, Newcomers) for one in self.suspects)
-            found.append(Newcomers(None if is_again else kins.most_common(1)[0][0]))
-        self.suspects += (one for one in found if one not in self.suspects)
+                (new_kins if self._is_new(resource.author) else kins)[kin_of_chunk(chunk)] += weight
+        groups = [Lookalikes(kin, True) for kin, _ in new_kins.most_common(1)]
+        if new_kins and any(isinstance(one, Lookalikes) for one in self.suspects):
+            groups = [Lookalikes(None, True)]
+        elif self.suspects and not new_kins:
+            groups = [Lookalikes(kin, False) for kin, _ in kins.most_common(1)]
+        found: list[Author | Lookalikes] = [author for author, _ in items.most_common(1)]
+        self.suspects += [one for one in found + groups if one not in self.suspects]
 
 
 class CostlyTurns:

@@ -67,7 +67,7 @@ class Planner:
         return cut if cut.filled > whole.filled else whole
 
     def plan_without(self, waiting: list[Entry], line: SendingLine) -> Plan | None:
-        """One request of the others' data. The first suspects are dropped until there is some."""
+        """One request of the others' data. Suspects are dropped until there is some."""
         self._keys.clear()
         leading = list(self._leading(waiting)) if line.suspects else []
         while line.suspects:
@@ -75,7 +75,7 @@ class Planner:
             busy = {self._key(part) for part in parts if line.leaves_out(part)}
             if (plan := self._pack(leading, busy, 1, _whole)).requests:
                 return plan
-            line.suspects.popleft()
+            line.suspect_fewer()
         return None
 
     def _leading(self, entries: list[Entry]) -> Iterator[Entry]:
