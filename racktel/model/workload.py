@@ -28,7 +28,7 @@ SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, how
 
 # racktel's own scopes recur, so each cut would cost at every report. Anyone can use their name,
 # so such a step too must stay under 250 ms.
-_OWN_STEP_WORK = 5200
+_OWN_STEP_WORK = 3200
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
 _NATIVE_WORK = 4

@@ -9,6 +9,7 @@ import pytest
 
 from racktel.api import frame_of
 from racktel.engine.delivery import costly_senders, lane, lines, overtaking
+from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.queue import Entry
 from racktel.errors import TryAgain
@@ -157,6 +158,16 @@ async def test_others_pass_a_flood_that_fills_whole_requests(tmp_path, monkeypat
             await until(lambda: to.stats.errors["send_failed"] > 3 or not to.sender.queue)
         await router.deliver(decoded("n1", 0, "solver"), 60)
         await until(lambda: to.got["n1", 0] == [0])
+
+
+def test_who_is_put_off_again_after_others_have_passed_sits_out():
+    line, refusal = lines.SendingLine(PushSettings()), TryAgain("memory is short", 1)
+    good, flood = tick("n1", 0), Batch.join([tick(f"new{n}", 0, range(5)) for n in range(50)])
+    line.note_taken(good.parts)
+    for failure in refusal, None, None, refusal, refusal, None, None, None:
+        line.note_answer([Entry(Batch.join([good, flood]), None)], failure, 0)
+    assert not line.suspects and all(map(line.leaves_out, flood.parts))
+    assert not line.leaves_out(good.parts[0])
 
 
 class Rationing(Distant):

@@ -25,6 +25,7 @@ _BYTES_PER_ITEM = 100  # one point or record can be the largest by far
 _MOST_PASSINGS = 2
 _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 _START_SECONDS = 15
+_BENCH_TIMES, _LONGEST_BENCH_SECONDS = 8, 30  # the first is in retries' first intervals
 
 
 class Lookalikes(NamedTuple):
@@ -44,6 +45,11 @@ class SendingLine:
         # Each success lets the first of them back in.
         self.suspects: deque[Author | Lookalikes] = deque(maxlen=_MOST_SUSPECTS)
         self._taken = FirstHeard()
+        # Who is put off again once others have passed sits out, for longer each time. Else the
+        # others would wait through each of its refusals.
+        self._benched: Author | Lookalikes | None = None
+        self._bench_seconds = self._benched_until = 0.0
+        self._is_last_chance = False
         self.last_turn = 0.0
         self._passings = 0  # requests that were taken without them
         self._pardoned_at = -math.inf
@@ -52,13 +58,22 @@ class SendingLine:
     @property
     def look_ahead_bytes(self) -> float:
         """Those who are to pass a suspect stand behind it, however small a request has to be."""
-        return math.inf if self.suspects else self.timely_bytes
+        return math.inf if self.leaves_any_out else self.timely_bytes
 
     def leaves_out(self, part: Part) -> bool:
         author, kin = part[0].author, kin_of_chunk(part[1])
         groups = [author, Lookalikes(kin, False)]
         groups += [Lookalikes(kin, True), Lookalikes(None, True)] * self._is_new(author)
-        return any(group in self.suspects for group in groups)
+        benched = self._benched if self.is_benching else None
+        return any(group in self.suspects or group == benched for group in groups)
+
+    @property
+    def is_benching(self) -> bool:
+        return bool(self._benched_until) and time.monotonic() < self._benched_until
+
+    @property
+    def leaves_any_out(self) -> bool:
+        return bool(self.suspects) or self.is_benching
 
     def suspect_fewer(self) -> None:
         """For when nobody else has data. The widest group goes, or else the first sender."""
@@ -90,13 +105,14 @@ class SendingLine:
             if self._passings >= _MOST_PASSINGS:
                 self.suspects.clear()
                 self._passings, self._pardoned_at = 0, time.monotonic()
+                self._is_last_chance = True
             elif began > self._pardoned_at:  # else it flew beside the one that ended the passing
                 self._suspect(sent)
         elif self.suspects and not failure:
             self.suspects.popleft()
             self._passings += 1
         elif not failure:
-            self._passings = 0
+            self._passings, self._is_last_chance = 0, False
 
     def merge_little(self) -> None:
         self.timely_bytes = _LEAST_MERGED_BYTES
@@ -115,6 +131,22 @@ class SendingLine:
             groups = [Lookalikes(kin, False) for kin, _ in kins.most_common(1)]
         found: list[Author | Lookalikes] = [author for author, _ in items.most_common(1)]
         self.suspects += [one for one in found + groups if one not in self.suspects]
+        if self._is_last_chance and items and not self.is_benching:
+            sizes: dict[Author | Lookalikes, int] = dict(items.most_common(1))
+            sizes |= {Lookalikes(kin, True): size for kin, size in new_kins.most_common(1)}
+            self._bench(max(sizes, key=sizes.__getitem__))
+        self._is_last_chance = False
+
+    def _bench(self, who: Author | Lookalikes) -> None:
+        now, first = (
+            time.monotonic(),
+            _BENCH_TIMES * self._settings.retry_on_failure.initial_interval,
+        )
+        is_again = who == self._benched and now < self._benched_until + _LONGEST_BENCH_SECONDS
+        self._bench_seconds = min(
+            max(2 * self._bench_seconds * is_again, first), _LONGEST_BENCH_SECONDS
+        )
+        self._benched, self._benched_until = who, now + self._bench_seconds
 
 
 class CostlyTurns:

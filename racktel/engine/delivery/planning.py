@@ -69,12 +69,12 @@ class Planner:
     def plan_without(self, waiting: list[Entry], line: SendingLine) -> Plan | None:
         """One request of the others' data. Suspects are dropped until there is some."""
         self._keys.clear()
-        leading = list(self._leading(waiting)) if line.suspects else []
-        while line.suspects:
+        leading = list(self._leading(waiting)) if line.leaves_any_out else []
+        while line.leaves_any_out:
             parts = (part for entry in leading for part in entry.unsent_parts)
             busy = {self._key(part) for part in parts if line.leaves_out(part)}
-            if (plan := self._pack(leading, busy, 1, _whole)).requests:
-                return plan
+            if (plan := self._pack(leading, busy, 1, _whole)).requests or not line.suspects:
+                return plan if leading else None
             line.suspect_fewer()
         return None
 

@@ -244,7 +244,7 @@ class Sender:
             if not width or time.monotonic() >= self._last_request_at:
                 continue
             lines = self._lines.values()
-            is_planned = width > 1 or self._flights or any(line.suspects for line in lines)
+            is_planned = width > 1 or self._flights or any(line.leaves_any_out for line in lines)
             scale = _LOOK_AHEAD * self._consumers if is_planned else 1
             most_bytes = int(min(self._max_bytes * scale, self._ordinary.look_ahead_bytes))
             entries = await self.queue.oldest(most_bytes, self._max_items * scale)
@@ -272,7 +272,9 @@ class Sender:
             # A wait uses up no turn. Finding that its series are on their way does.
             self._last_was_costly = bool(entries[0].line)
             self._lines[entries[0].line].last_turn = time.monotonic()
-            if self._launch(entries, planned=scale > 1) and self.queue.durable:
+            if not self._launch(entries, planned=scale > 1):
+                await asyncio.sleep(0 if self._flights else _DURABLE_SPACING)  # they sit out
+            elif self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
 
     def _with_costly(self) -> DiskQueue | None:
@@ -357,7 +359,7 @@ class Sender:
 
     def _launch(self, entries: list[Entry], planned: bool) -> bool:
         requests, line = [entries], entries[0].line
-        suspects = self._lines[line].suspects
+        suspects = self._lines[line].leaves_any_out
         self._has_backlog = planned and self._exceeds_one_request(entries)
         if planned and (self._flights or self._has_backlog or suspects):
             if not (width := self._width()):
