@@ -1,5 +1,6 @@
 """What is left under a memory limit, and who may have it."""
 
+import asyncio
 import math
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from racktel.component.senders import printable
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
-from racktel.system.turns import Chore
+from racktel.system.turns import in_turns
 
 MIB = 2**20
 # Of an unsized reader's largest message: it reads two at least, and one at a time is inflated and
@@ -93,7 +94,7 @@ class Headroom:
         self._names = KnownNames()
         self._first_heard = FirstHeard()
         self._brought_by_new_names = 0
-        self._forgetting = Chore()
+        self._forgetting: asyncio.Task[None] | None = None
         self._next_relief = self._next_shrink = self._flood_ends = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = self._spike // 16
@@ -294,7 +295,8 @@ class Headroom:
                 self._forget_passed()
 
     def _forget_passed(self) -> None:
-        self._forgetting.begin(forgetting_passed())
+        if self._forgetting is None or self._forgetting.done():
+            self._forgetting = asyncio.create_task(in_turns(forgetting_passed()))
 
     def note_taken(self, retried_as: str, cost: int) -> None:
         """If as much was refused, that shortage is over, and the next is worth waiting out."""

@@ -168,6 +168,8 @@ def test_who_is_put_off_again_after_others_have_passed_sits_out():
         line.note_answer([Entry(Batch.join([good, flood]), None)], failure, 0)
     assert not line.suspects and all(map(line.leaves_out, flood.parts))
     assert not line.leaves_out(good.parts[0])
+    line.note_answer([Entry(good, None)], refusal, 0)  # so the cause is another
+    assert not line.is_benching
 
 
 class Rationing(Distant):

@@ -101,6 +101,9 @@ class SendingLine:
         elif not failure and seconds <= settings.timeout * _NEARLY_LATE:
             more = self.timely_bytes * (_SLOW_GROWTH if was_slow else 2)
             self.timely_bytes = more if more < settings.max_request_bytes else math.inf
+        # It has been taken too, or it was not the cause.
+        if self.is_benching if is_put_off else not (failure or self.leaves_any_out):
+            self._benched, self._benched_until = None, 0.0
         if is_put_off:
             if self._passings >= _MOST_PASSINGS:
                 self.suspects.clear()
@@ -131,22 +134,20 @@ class SendingLine:
             groups = [Lookalikes(kin, False) for kin, _ in kins.most_common(1)]
         found: list[Author | Lookalikes] = [author for author, _ in items.most_common(1)]
         self.suspects += [one for one in found + groups if one not in self.suspects]
-        if self._is_last_chance and items and not self.is_benching:
+        if items:
             sizes: dict[Author | Lookalikes, int] = dict(items.most_common(1))
             sizes |= {Lookalikes(kin, True): size for kin, size in new_kins.most_common(1)}
-            self._bench(max(sizes, key=sizes.__getitem__))
+            self._bench_if_due(max(sizes, key=sizes.__getitem__))
         self._is_last_chance = False
 
-    def _bench(self, who: Author | Lookalikes) -> None:
-        now, first = (
-            time.monotonic(),
-            _BENCH_TIMES * self._settings.retry_on_failure.initial_interval,
-        )
+    def _bench_if_due(self, who: Author | Lookalikes) -> None:
+        now = time.monotonic()
         is_again = who == self._benched and now < self._benched_until + _LONGEST_BENCH_SECONDS
-        self._bench_seconds = min(
-            max(2 * self._bench_seconds * is_again, first), _LONGEST_BENCH_SECONDS
-        )
-        self._benched, self._benched_until = who, now + self._bench_seconds
+        if is_again or self._is_last_chance:
+            first = _BENCH_TIMES * self._settings.retry_on_failure.initial_interval
+            seconds = 2 * self._bench_seconds if is_again else first
+            self._bench_seconds = min(seconds, _LONGEST_BENCH_SECONDS)
+            self._benched, self._benched_until = who, now + self._bench_seconds
 
 
 class CostlyTurns:
