@@ -32,6 +32,7 @@ MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
+_GUESSED_SHARE = 0.05
 _HOLE_SHARE = 0.015  # of a short stay, in which even a late first sample matters
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
@@ -280,6 +281,8 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
     """A stay with no end may have readings on their way, and only lags."""
     stay = found.stay
     until = sampled[-1][1] if sampled and stay.end is None else stay.finish
+    if stay.latest_end and not stay.overdue:  # it went on while the collector was away
+        until = max(until, stay.held_until or stay.latest_end)
     holes = outside([(stay.start, until)], united(sampled, found.paused))
     longest = min(max(_HOLE_SHARE * (until - stay.start), SHORTEST_INTERVAL), HANDOVER)
     return all(until - since <= longest for since, until in holes)
@@ -287,7 +290,10 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
 
 def _is_estimate(power: Curve, found: HostCurves) -> bool:
     is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
-    return bool(found.company or is_bridged)
+    # An end that only accounting knows has no sample, so the meter's reading there is a guess.
+    stay, heard = found.stay, found.heard
+    unseen = stay.finish - (heard[-1][1] if heard else stay.start) if stay.overdue else 0.0
+    return bool(found.company or is_bridged or unseen > _GUESSED_SHARE * (stay.finish - stay.start))
 
 
 def _inner_mean(gpu: Curve) -> float:

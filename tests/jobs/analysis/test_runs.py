@@ -343,3 +343,28 @@ def test_a_fast_clock_is_found_though_the_node_missed_the_end(store):
     job = stored(store, reports("7", "n1", [*range(60, 641, 20), 1500], values, end=640))
     times = store.timelines(job)["cpu"]
     assert (times.start, times.times[-1]) == pytest.approx((START, START + 580), abs=1, rel=0)
+
+
+def test_one_of_many_nodes_that_missed_the_end_marks_the_totals(store):
+    store.add_records([record(nodelist="n[1-9]", cpus=36)])
+    said = {"job.latest_end_time": START + 2000, "job.cpu.time": 4 * 1140}
+    values = working(4, 4, more=lambda t: said if t > 1200 else {ENERGY: 300 * t})
+    batches = reports("7", "n1", [*range(0, 1141, 60), 2000], values, end=1140)
+    for host in range(2, 10):
+        batches += reports("7", f"n{host}", range(0, 1201, 60), values, end=1200)
+    coverage = stored(store, batches).coverage["energy_kwh"]
+    assert coverage.sampled > 0.99 and coverage.is_partial
+
+
+def test_energy_up_to_an_end_far_from_any_sample_is_an_estimate(store):
+    store.add_records([record(end=30)])
+    values = working(0, 4, more=lambda t: {ENERGY: 1e6 + 300 * min(t, 30) + 100 * t})
+    job = stored(store, reports("7", "n1", [0, 96], values, end=96))
+    assert job.coverage["energy_kwh"].source == "estimate"
+
+
+@pytest.mark.parametrize(("quiet", "is_stall"), [(210, False), (600, True)])
+def test_a_brief_quiet_end_on_a_shared_node_may_be_its_final_writes(store, quiet, is_stall):
+    values = working(4, 4, lambda _: True, lambda t: {"job.cpu.time": 4 * min(t, 1800 - quiet)})
+    job = stored(store, reports("7", "n1", range(0, 1801, 30), values, end=1800))
+    assert ("stall" in codes(job)) == is_stall

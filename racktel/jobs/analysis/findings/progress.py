@@ -43,6 +43,9 @@ class StallSettings(Settings):
     )
     passing_time: Duration = setting("Or this, if it then recovers.", default=Duration(3600))
     shortest: Duration = setting("No stall is shorter than this.", default=Duration(120))
+    shared_factor: float = setting(
+        "Where a shared node hides its I/O, it must be quiet this many times as long.", default=1.5
+    )
 
 
 class Stall(FindingRule[StallSettings]):
@@ -84,6 +87,11 @@ class Stall(FindingRule[StallSettings]):
         # Time with no readings neither counts towards a stall nor interrupts one.
         edges, seen = np.append(timeline.start, timeline.times), np.flatnonzero(np.isfinite(values))
         values, working, widths = values[seen], working[seen], np.diff(edges)[seen]
+
+        def factor(first: int, end: int) -> float:
+            is_hidden = run.may_hide_io(hosts, edges[seen[first]], edges[seen[end - 1] + 1])
+            return limits.shared_factor if is_hidden else 1
+
         stretches = [
             (float(widths[first:end].sum()), first, end)
             for first, end in rows_of(quiet[seen])
@@ -92,7 +100,7 @@ class Stall(FindingRule[StallSettings]):
         stretches = [
             (length, first, end)
             for length, first, end in stretches
-            if length >= self._long_enough(run, final=end == len(values))
+            if length >= self._long_enough(run, final=end == len(values)) * factor(first, end)
         ]
         if level < least or not stretches:
             return
