@@ -25,6 +25,10 @@ class TryAgain(RacktelError):
         self.retry_after = retry_after
 
 
+class RateLimited(TryAgain):
+    """The destination takes only so many requests, whoever's data they hold."""
+
+
 class Absent(RacktelError):
     """What a source reads is not on this machine. That is normal, so it is not an error."""
 

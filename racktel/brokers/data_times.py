@@ -16,6 +16,7 @@ _WATCH_SECONDS, _FORGOTTEN_SECONDS = 10, 60
 _CATCHING_UP = 1.25  # seconds of data in a second
 _DISORDER_SECONDS = 2
 _MOST_PARTIES = 1000
+_SURE_STREAK = 100
 _ITEM, _POINT = {wire.tag(2)}, {wire.tag(1)}
 # The fields that lead from a scope to its first point or record, and those of its times.
 _PATHS = {
@@ -58,9 +59,19 @@ class DataPaces:
     def __init__(self) -> None:
         # When two earlier messages of a party came, and their times: the older one first.
         self._marks: BoundedCache[Hashable, list[tuple[float, float]]] = BoundedCache(_MOST_PARTIES)
+        self._streaks: BoundedCache[Hashable, int] = BoundedCache(_MOST_PARTIES)
+
+    def has_kept_pace(self, party: Hashable) -> bool:
+        """In so many messages in a row that it is no chance."""
+        return (self._streaks.get(party) or 0) >= _SURE_STREAK
 
     def keeps_pace(self, party: Hashable, arrived: float, time: float | None) -> bool:
         """False until the party has been watched for a while."""
+        keeps = self._compare(party, arrived, time)
+        self._streaks.put(party, keeps * ((self._streaks.get(party) or 0) + 1))
+        return keeps
+
+    def _compare(self, party: Hashable, arrived: float, time: float | None) -> bool:
         if time is None:
             return False
         marks = self._marks.get(party)

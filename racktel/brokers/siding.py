@@ -296,6 +296,8 @@ class Siding:
             return False
         label = party.label
         excess = sum(line.accounts.excess[label] for line in self.lines.values())
+        if excess and self._paces.has_kept_pace(party):  # so did what came while it was watched
+            excess = sum(line.accounts.held[label] for line in self.lines.values())
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
         is_greedy = excess >= max(_GREEDY_SHARE * self._max_bytes, _LEAST_EXCESS_BYTES)
         return is_greedy and has_neighbours and not self.is_stuck

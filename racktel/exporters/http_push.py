@@ -18,6 +18,7 @@ from racktel.api import (
     TryAgain,
     setting,
 )
+from racktel.errors import RateLimited
 from racktel.net.address import parse_url
 from racktel.net.auth import client_headers
 from racktel.net.http_client import Reply, header_values
@@ -78,5 +79,5 @@ def failure(reply: Reply) -> BadData | TryAgain:
     if 300 <= reply.status < 400:
         return TryAgain(f"HTTP {reply.status}: redirects are not followed; correct `endpoint`")
     if reply.status >= 500 or reply.status in _RETRIED:
-        return TryAgain(message, reply.retry_after)
+        return (RateLimited if reply.status == 429 else TryAgain)(message, reply.retry_after)
     return TooLarge(message) if reply.status == 413 else BadData(message)

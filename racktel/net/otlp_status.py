@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from racktel.component import Rejected
-from racktel.errors import BadData, TooLarge, TryAgain
+from racktel.errors import BadData, RateLimited, TooLarge, TryAgain
 from racktel.model.schema import response_class
 from racktel.model.signal import Signal
 
@@ -74,7 +74,7 @@ def http_error(code: int, body: bytes, retry_after: float) -> BadData | TryAgain
     message = f"HTTP {code}: {(text or body.decode(errors='replace'))[:300].strip()}"
     message = message.removesuffix(": ")
     if code in _RETRY_HTTP:
-        return TryAgain(message, retry_after)
+        return (RateLimited if code == 429 else TryAgain)(message, retry_after)
     return TooLarge(message) if code == 413 else BadData(message)
 
 

@@ -16,6 +16,7 @@ from racktel.errors import TryAgain
 from racktel.model.batch import Batch
 from racktel.model.points import points
 from racktel.model.signal import Signal
+from racktel.net.otlp_status import http_error
 from tests.engine.test_disk_queue import until
 from tests.engine.test_parallel import Distant, sending, tick
 from tests.neighbours import requests as otlp
@@ -163,6 +164,7 @@ async def test_others_pass_a_flood_that_fills_whole_requests(tmp_path, monkeypat
 def test_who_is_put_off_again_after_others_have_passed_sits_out():
     line, refusal = lines.SendingLine(PushSettings()), TryAgain("memory is short", 1)
     good, flood = tick("n1", 0), Batch.join([tick(f"new{n}", 0, range(5)) for n in range(50)])
+    flood = flood.with_parts((resource, frame_of(chunk)) for resource, chunk in flood.parts)
     line.note_taken(good.parts)
     for failure in refusal, None, None, refusal, refusal, None, None, None:
         line.note_answer([Entry(Batch.join([good, flood]), None)], failure, 0)
@@ -170,6 +172,13 @@ def test_who_is_put_off_again_after_others_have_passed_sits_out():
     assert not line.leaves_out(good.parts[0])
     line.note_answer([Entry(good, None)], refusal, 0)  # so the cause is another
     assert not line.is_benching
+
+
+def test_a_429_leaves_nobody_out_and_merges_no_less():
+    line = lines.SendingLine(PushSettings())
+    for _ in range(5):
+        line.note_answer([Entry(tick("n1", 0), None)], http_error(429, b"", 2), 0)
+    assert not line.leaves_any_out and line.timely_bytes > 2**30
 
 
 class Rationing(Distant):

@@ -12,7 +12,7 @@ from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.overtaking import kin_of_chunk
 from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.shares import Author
-from racktel.errors import TryAgain
+from racktel.errors import RateLimited, TryAgain
 from racktel.model.batch import Part
 
 # A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
@@ -92,6 +92,7 @@ class SendingLine:
         settings, began = self._settings, time.monotonic() - seconds
         was_slow = seconds > settings.timeout / _SHRINKING
         is_put_off = isinstance(failure, TryAgain) and bool(failure.retry_after)
+        is_put_off &= not isinstance(failure, RateLimited)  # to send less would waste its turns
         # A rate limit takes the retry. A tier that is short of memory takes only small requests.
         is_put_off_again = is_put_off and began > self._put_off_at
         self._put_off_at = time.monotonic() if is_put_off else math.inf
