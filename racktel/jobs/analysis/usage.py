@@ -138,6 +138,7 @@ class Usage:
             self.slowdowns.append(slowdown)
         if (power := curves.get("power")) and _is_estimate(power, found):
             self.estimated.add("power")
+            self.sampled["power"] -= min(_guessed_seconds(found), reduced[id(power)][3])
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
         if doubt > _NEGLIGIBLE * used:
             self.estimated.add("cpu")
@@ -290,10 +291,14 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
 
 def _is_estimate(power: Curve, found: HostCurves) -> bool:
     is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
-    # An end that only accounting knows has no sample, so the meter's reading there is a guess.
+    return bool(found.company or is_bridged or _guessed_seconds(found))
+
+
+def _guessed_seconds(found: HostCurves) -> float:
+    """An end that only accounting knows has no sample, so a meter's reading there is a guess."""
     stay, heard = found.stay, found.heard
     unseen = stay.finish - (heard[-1][1] if heard else stay.start) if stay.overdue else 0.0
-    return bool(found.company or is_bridged or unseen > _GUESSED_SHARE * (stay.finish - stay.start))
+    return unseen if unseen > _GUESSED_SHARE * (stay.finish - stay.start) else 0.0
 
 
 def _inner_mean(gpu: Curve) -> float:

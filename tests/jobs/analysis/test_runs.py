@@ -360,7 +360,7 @@ def test_energy_up_to_an_end_far_from_any_sample_is_an_estimate(store):
     store.add_records([record(end=30)])
     values = working(0, 4, more=lambda t: {ENERGY: 1e6 + 300 * min(t, 30) + 100 * t})
     job = stored(store, reports("7", "n1", [0, 96], values, end=96))
-    assert job.coverage["energy_kwh"].source == "estimate"
+    assert job.coverage["energy_kwh"].source == "estimate" and job.coverage["energy_kwh"].is_thin
 
 
 @pytest.mark.parametrize(("quiet", "is_stall"), [(210, False), (600, True)])
