@@ -28,7 +28,8 @@ SCOPE_WORK = 15  # the tables that each stage makes for a scope or resource, how
 
 # racktel's own scopes recur, so each cut would cost at every report. Anyone can use their name,
 # so such a step too must stay under 250 ms.
-_OWN_STEP_WORK = 3200
+_OWN_STEP_WORK = 5200
+_STEP_WORK_OF = {"racktel.prometheus": 3200, "racktel.influxdb": 3200}  # others choose these series
 _MAX_SERIES_WORK = 10_000
 _FOLDED_SAMPLES = 65  # an exponential histogram, as the classic one that Prometheus's text needs
 _NATIVE_WORK = 4
@@ -80,6 +81,7 @@ def weighing(layout: Layout, grain: Grain) -> Steps[Workload]:
 
     passing, paused_at = 0.0, 0.0
     step = _OWN_STEP_WORK if layout.scope.is_own else STEP_WORK
+    step = _STEP_WORK_OF.get(layout.scope.name, step)
     scope_text, series = len(str(tuple(layout.scope))), layout.series
     spans, first, since_cut, total, as_points = [], 0, 0.0, 0.0, 0.0
     fingerprint = hash(layout.scope.name)

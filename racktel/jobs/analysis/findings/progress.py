@@ -43,7 +43,7 @@ class StallSettings(Settings):
     )
     passing_time: Duration = setting("Or this, if it then recovers.", default=Duration(3600))
     shortest: Duration = setting("No stall is shorter than this.", default=Duration(120))
-    shared_factor: float = setting(
+    hidden_io_factor: float = setting(
         "Where a shared node hides its I/O, it must be quiet this many times as long.", default=1.5
     )
 
@@ -90,7 +90,7 @@ class Stall(FindingRule[StallSettings]):
 
         def factor(first: int, end: int) -> float:
             is_hidden = run.may_hide_io(hosts, edges[seen[first]], edges[seen[end - 1] + 1])
-            return limits.shared_factor if is_hidden else 1
+            return limits.hidden_io_factor if is_hidden else 1
 
         stretches = [
             (float(widths[first:end].sum()), first, end)
