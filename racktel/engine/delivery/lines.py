@@ -41,7 +41,7 @@ class SendingLine:
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         # A destination that names a time to retry may lack room for only one sender's data. So the
-        # largest is left out of the next request, and so are ever more that look like the most.
+        # largest is left out of the next request, and a wider group at each further refusal.
         # Each success lets the first of them back in.
         self.suspects: deque[Author | Lookalikes] = deque(maxlen=_MOST_SUSPECTS)
         self._taken = FirstHeard()

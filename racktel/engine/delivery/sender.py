@@ -359,19 +359,20 @@ class Sender:
 
     def _launch(self, entries: list[Entry], planned: bool) -> bool:
         requests, line = [entries], entries[0].line
-        suspects = self._lines[line].leaves_any_out
+        sending = self._lines[line]
+        leaves_out = sending.leaves_any_out
         self._has_backlog = planned and self._exceeds_one_request(entries)
-        if planned and (self._flights or self._has_backlog or suspects):
+        if planned and (self._flights or self._has_backlog or leaves_out):
             if not (width := self._width()):
                 return False
-            timely = self._lines[line].timely_bytes if suspects else math.inf
+            timely = sending.timely_bytes if leaves_out else math.inf
             self._planner.max_bytes = int(min(self._max_bytes, timely))
             self._planner.max_items = self._max_items
             flying = list({source_of(e): None for own in self._flights.values() for e in own})
             # What may go of two lines never shares a series.
             flying = [entry for entry in flying if entry.line == line]
             width = min(width, self._costly_width(line)) if line else width
-            plan = None if flying else self._planner.plan_without(entries, self._lines[line])
+            plan = None if flying else self._planner.plan_without(entries, sending)
             plan = plan or self._planner.plan(entries, flying, width)
             requests = self._attempts.requests_of(plan)
         for request in requests:
