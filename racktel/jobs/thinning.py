@@ -22,6 +22,7 @@ from racktel.jobs.tracks import (
     RECENT_STEP,
     RECENT_STEPS,
     SUSPENDED,
+    TENANTS,
     Channel,
     Track,
 )
@@ -182,7 +183,7 @@ def _pieces(track: Track, run: NDArray[np.intp]) -> tuple[list[float], _Choice]:
     cuts = [end + END_SLACK for end in track.marks(END)] + _turns(track, SUSPENDED)
     cuts = sorted(cuts + [at + side for _, at in track.late_reports() for side in (-1e-3, 1e-3)])
     piece = np.searchsorted(cuts, track.times, "right")
-    if turns := _turns(track, COMPANY):
+    if turns := _turns(track, COMPANY) + _turns(track, TENANTS):
         cuts = sorted((*cuts, *turns, *(turn + HANDOVER for turn in turns)))
         minds = np.array([_minds_company(channel) for channel in track.channels])
         piece = np.where(minds[track.index], np.searchsorted(cuts, track.times, "right"), piece)
@@ -192,7 +193,7 @@ def _pieces(track: Track, run: NDArray[np.intp]) -> tuple[list[float], _Choice]:
 def _minds_company(channel: Channel) -> bool:
     quantity = QUANTITIES.get(channel.quantity)
     of_the_node = quantity is not None and quantity.whose in (Whose.NODE, Whose.APPORTIONED)
-    return of_the_node or channel == COMPANY or channel.zero_at > 0
+    return of_the_node or channel in (COMPANY, TENANTS) or channel.zero_at > 0
 
 
 def _turns(track: Track, channel: Channel) -> list[float]:

@@ -51,6 +51,7 @@ START = Channel("start")
 END = Channel("end")  # its value is the time of the report that said so, or else 1
 COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
 SUSPENDED = Channel("job_suspended")  # likewise
+TENANTS = Channel("node_tenants")  # of a shared node: a number that changes when its jobs do
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
 _BY_ID_FILE, _LATEST_END = Channel("job_ended", "id_file"), Channel("job_latest_end")

@@ -22,6 +22,7 @@ END = Metric.gauge(presence.END_TIME, "s", "When it ended here; in its last repo
 LATEST_END = Metric.gauge(
     "job.latest_end_time", "s", "If its end was not seen: it lies between `job.end_time` and this"
 )
+INTERVAL = Metric.gauge("job.report.interval", "s", "How often it is reported, to tell gaps by")
 ENDED = _whole("job.ended", "", f"1 in its last report: {', '.join(EndReason)}", "reason")
 RESTARTS = _whole("job.restarts", "", "How often it has been requeued, if a hook was told of any")
 EXIT_STATUS = _whole("job.exit.status", "", "Its exit status, as the epilog was told")
@@ -55,7 +56,7 @@ EXECUTABLE = Metric.gauge(
 )
 
 METRICS = (
-    *(INFO, START, END, LATEST_END, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
+    *(INFO, START, END, LATEST_END, INTERVAL, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
     *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
     *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),

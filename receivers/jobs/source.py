@@ -41,7 +41,7 @@ from racktel.jobs.node.watcher import Watcher
 from racktel.model.resource import JOB, local_host_name
 from racktel.system.textfile import read_text
 
-from .report import EXECUTABLE, METRICS, report
+from .report import EXECUTABLE, INTERVAL, METRICS, report
 
 _TACC_FILES = "/var/run/TACC_jobid", "/var/run/stats_jobid"
 _SETTLE_SECONDS = 0.02  # Slurm makes a job's cgroups one controller after another
@@ -196,6 +196,7 @@ class JobsSource(Source[JobsSettings]):
                 continue
             ids.add(job.id)
             report(own := readings.about({JOB: job.id}), job, gpus.get(job.id))
+            own.add(INTERVAL, float(self.settings.collection_interval))
             for name, seconds in self._executables.busiest(job).items():
                 own.add(EXECUTABLE, seconds, executable=name)
             if job.end is not None:

@@ -182,6 +182,7 @@ async def test_v2_layouts_on_a_shared_node(node, scope):
         "suspended.time": 0,
         "io.read": 6,
         "io.write": 8,
+        "report.interval": 86400,
     }
 
 

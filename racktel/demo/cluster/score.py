@@ -156,7 +156,11 @@ def _check_totals(site: Site, run: SimulatedRun, entry: RunAccount, job: Job, sc
         shown = "absent" if found is None else f"{found:.5g}"
         detail = f"{_about(site, run)}: {shown} for {truth:.5g}, coverage {claimed:.2f}"
         detail += f" ({mark})" * bool(mark)
-        if entry.was_watched or (is_claimed and found is not None):
+        is_guess = coverage is not None and coverage.source is Basis.ESTIMATE
+        if entry.was_watched and is_guess and found is not None and claimed < _FULL_COVERAGE:
+            # Jobs that end together leave only the sum of their last CPU time.
+            score.note("partial", name, abs(found / truth - 1) <= TOLERANCE + 1 - claimed, detail)
+        elif entry.was_watched or (is_claimed and found is not None):
             is_right = found is not None and abs(found - truth) <= TOLERANCE * truth
             score.note("totals", name, is_right, detail)
         elif is_partial and coverage and coverage.source is Basis.SAMPLES and found is not None:
@@ -203,8 +207,10 @@ def _check_conservation(
         jobs = [job for run, job in stored.items() if run.tasks[0].node in group]
         for name, most in done.items():
             given = sum(job.metrics.get(name, 0) for job in jobs)
-            # A BMC's readings only sample the power.
-            slack = TOLERANCE if name == "energy_kwh" and site.has_bmcs else 0.002
+            slack = 0.002
+            if name == "energy_kwh" and site.has_bmcs:  # its readings only sample the power
+                seconds = sum(run.end - run.start for node in group for run, _ in node.work)
+                slack = max(TOLERANCE, site.interval / max(seconds, site.interval))
             where = f"{min(node.name for node in group)} and {len(group) - 1} more"
             detail = f"{where}: gave out {given:.5g} of {most:.5g}"
             score.note("conservation", name, given <= most * (1 + slack), detail)

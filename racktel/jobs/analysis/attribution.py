@@ -60,7 +60,11 @@ def suspensions(state: Points, seconds: Points) -> Stretches:
 
 
 def company(
-    said: Points | None, hinted: Stretches, stay: Stay, neighbours: Sequence[Tenancy]
+    said: Points | None,
+    hinted: Stretches,
+    stay: Stay,
+    neighbours: Sequence[Tenancy],
+    missed: Stretches = (),
 ) -> Stretches:
     """When the node had another job. `hinted` stands in where it does not say so at each sample."""
     if not (neighbours or hinted or (said and said.values.any())):
@@ -69,7 +73,7 @@ def company(
     if said:
         claimed = flagged(said, stay)
         ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
-        unsure = united(gaps_in(said)[0], ends, where(said.values[1:] > 0, said.times))
+        unsure = united(gaps_in(said, missed)[0], ends, where(said.values[1:] > 0, said.times))
     else:
         claimed, unsure = hinted, whole
     there = united((one.since, one.until) for one in neighbours)

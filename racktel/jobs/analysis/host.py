@@ -17,6 +17,7 @@ from racktel.jobs.analysis.points import (
     Points,
     counter_curve,
     level_curve,
+    missed_reports,
     points_of,
     until_the_end,
     whose,
@@ -96,8 +97,11 @@ class HostCurves:
                 hinted.append((first, last))
             self.facts |= said
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
+        self._missed: Stretches = ()
+        if said_company and (interval := self.highest_of_each("job_interval").get("")):
+            self._missed = self._unless_between_steps(missed_reports(said_company, stay, interval))
         self.company: Stretches = attribution.company(
-            said_company, united(hinted), stay, around.neighbours
+            said_company, united(hinted), stay, around.neighbours, self._missed
         )
         self.paused = self._pauses()
         if self.company:
@@ -205,7 +209,7 @@ class HostCurves:
             for channel, points in self._reported.items()
             if channel.terms and channel.quantity == "busy_share" and is_by_the_host
         ]
-        found = (level_curve(points, self.stay, holds=False) for points in every)
+        found = (level_curve(points, self.stay, False, self._missed) for points in every)
         heard = united(*(curve.sampled for curve in found if curve))
         # Between two steps a job may have no cgroup, and then there is nothing to report.
         ends = self._track.marks(END)
@@ -239,6 +243,10 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
+
+    def _unless_between_steps(self, pauses: Stretches) -> Stretches:
+        ends = self._track.marks(END)
+        return [one for one in pauses if not any(abs(one[0] - end) <= END_SLACK for end in ends)]
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""
@@ -304,9 +312,9 @@ class HostCurves:
         found = {}
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
-                curve = level_curve(points, self.stay, holds=kind is Sampling.LEVEL)
+                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self._missed)
             else:
-                curve = counter_curve(channel, points, self.stay, self._begins)
+                curve = counter_curve(channel, points, self.stay, self._begins, self._missed)
             if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
                 return
             if curve and (self.company or self.paused):

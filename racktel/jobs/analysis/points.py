@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, length, where
+from racktel.jobs.stretches import Floats, Stretches, length, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, INSTEAD, Channel, Stay, Track
 
@@ -62,9 +62,13 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
     inside = (track.times >= since) & (track.times < until)
     # A node's opening sample may bear a time just before the start that it was taken for.
     if (early := (track.times >= since - HANDOVER) & (track.times < since)).any():
-        inside |= early & np.array([*map(_counts_for_the_node, track.channels)])[track.index]
+        inside |= early & _of_the_node(track)
     for end, reported in track.late_reports():
-        inside[track.times == reported] = since < end <= until
+        is_then = track.times == reported
+        if since < end <= until:
+            inside |= is_then
+        else:  # a node's reading of that moment opens the next run too
+            inside &= ~is_then | _of_the_node(track)
     every = Points(track.times[inside], track.values[inside])
     if len(track.longest):
         every = every._replace(extras=track.extras[inside], longest=track.longest[inside])
@@ -74,6 +78,11 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
         for channel, low, high in zip(track.channels, bounds, bounds[1:], strict=False)
         if low < high
     }
+
+
+def _of_the_node(track: Track) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = np.array([*map(_counts_for_the_node, track.channels)])[track.index]
+    return found
 
 
 def _counts_for_the_node(channel: Channel) -> bool:
@@ -149,11 +158,35 @@ def _meter_at(end: float, points: Points, count: int) -> float:
     )
 
 
-def gaps_in(points: Points) -> tuple[Stretches, float]:
-    """And the usual interval between samples."""
+def missed_reports(reports: Points, stay: Stay, interval: float) -> Stretches:
+    """The pauses that are too long for a node which says how often it reports."""
+    times = np.concatenate(((stay.start,), reports.times, (stay.finish,)))
+    lengths = np.diff(times)
+    if reports.longest is not None:  # those that were thinned are many enough to show their gaps
+        lengths[1:-1] *= reports.longest[1:] == 0
+    late = np.flatnonzero(lengths > max(_MISSED * interval, 2 * HANDOVER))
+    return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
+
+
+def gaps_in(points: Points, missed: Stretches = ()) -> tuple[Stretches, float]:
+    """And the usual interval between samples.
+
+    A few samples cannot tell a gap from a slow source, but the node's `missed` reports can.
+    """
     if points.longest is None and len(points.times) <= _REMEMBERED_POINTS:
-        return _gaps_between(points.times.tobytes())
-    return _gaps(points.times, points.longest)
+        gaps, usual = _gaps_between(points.times.tobytes())
+    else:
+        gaps, usual = _gaps(points.times, points.longest)
+    if missed and len(points.times) > 1:
+        lengths = np.diff(points.times)
+        unseen = overlaps(missed, points.times)
+        # Most of a whole pause, with no sample in it: a source that went on has no gap there.
+        is_gap = unseen > 0.75 * min(until - since for since, until in missed)
+        if points.longest is not None:
+            is_gap &= points.longest[1:] == 0
+        gaps = united(gaps, where(is_gap, points.times))
+        usual = min(usual, float(lengths[~is_gap].max(initial=0)))
+    return gaps, usual
 
 
 @lru_cache(maxsize=16)
@@ -189,11 +222,11 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
     return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
 
 
-def level_curve(points: Points, stay: Stay, holds: bool) -> Curve | None:
+def level_curve(points: Points, stay: Stay, holds: bool, missed: Stretches = ()) -> Curve | None:
     """If it `holds`, its first and last samples also count for the time to the stay's ends."""
     if not len(points.times):
         return None
-    gaps, usual = gaps_in(points)
+    gaps, usual = gaps_in(points, missed)
     lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
     lead, tail = (float(edge) if 0 < edge <= 1.5 * usual else 0.0 for edge in (lead, tail))
     if holds and lead:
@@ -214,7 +247,7 @@ def level_curve(points: Points, stay: Stay, holds: bool) -> Curve | None:
 
 
 def counter_curve(
-    channel: Channel, points: Points, stay: Stay, begins: list[float]
+    channel: Channel, points: Points, stay: Stay, begins: list[float], missed: Stretches = ()
 ) -> Curve | None:
     """`begins` are when other runs began, at which TACC Stats restarts event counters."""
     is_own = QUANTITIES[channel.quantity].sampling is Sampling.OWN_COUNTER
@@ -224,7 +257,7 @@ def counter_curve(
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]
-    counted, gaps = steps, gaps_in(points)[0]
+    counted, gaps = steps, gaps_in(points, missed)[0]
     skipped: Stretches = ()
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]

@@ -33,6 +33,7 @@ MIB, GIB = 2**20, 2**30
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
 _GUESSED_SHARE = 0.05
+_FEW_READINGS = 60  # of watts, between which a dip or a burst can change the energy by some percent
 _HOLE_SHARE = 0.015  # of a short stay, in which even a late first sample matters
 _NO_CURVE = {
     *(name for name, quantity in QUANTITIES.items() if quantity.is_final),
@@ -291,7 +292,8 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
 
 def _is_estimate(power: Curve, found: HostCurves) -> bool:
     is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
-    return bool(found.company or is_bridged or _guessed_seconds(found))
+    is_sparse = not (power.cumulative or power.is_thinned) and len(power.times) < _FEW_READINGS
+    return bool(found.company or is_bridged or is_sparse or _guessed_seconds(found))
 
 
 def _guessed_seconds(found: HostCurves) -> float:

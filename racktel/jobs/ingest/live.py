@@ -32,6 +32,7 @@ from racktel.jobs.tracks import (
     NODE_PREFIX,
     PART_END,
     START,
+    TENANTS,
     WITNESS,
     Channel,
     Samples,
@@ -90,6 +91,7 @@ class _Who(NamedTuple):
     is_process: bool
     simulated: bool
     is_shared: bool  # it is the node's own, and the node has several jobs
+    tenants: int  # a digest of their ids, if it names them
     is_scheduler: bool  # it has a cluster's state
     is_server: bool  # it has what a Lustre server counted
 
@@ -348,6 +350,7 @@ def _who(resource: Resource) -> _Who:
         keys.PID in given,
         given.get(keys.SIMULATED) in (True, "true"),
         given.get(SHARED) in (True, "true") and keys.PID not in given,
+        zlib.crc32(storable(given.get(SHARING, "")).encode()) % 2**24,
         scheduler_state.SCHEDULER in given,
         lustre_servers.is_a_servers(resource),
     )
@@ -383,6 +386,8 @@ def _take(plan: _Plan, reports: Sequence[_Report]) -> int:
     for place, at in first_times.items():
         if (who := reports[place].who).simulated and who.job:
             reports[place].samples.add(_SIMULATED, at)
+        elif who.tenants and not who.job:  # so that thinning keeps the readings at each handover
+            reports[place].samples.add(TENANTS, at, who.tenants)
     return unusable
 
 

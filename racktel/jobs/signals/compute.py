@@ -169,6 +169,7 @@ LIFE = JobSignal(
         last_word("job_latest_end", Feed("job.latest_end_time")),
         own_counter("job_node_time", Feed("job.node.time")),
         last_word("job_cpu_doubt", Feed("job.cpu.estimated_time")),
+        last_word("job_interval", Feed("job.report.interval")),
         last_word("job_restarts", Feed("job.restarts")),
         last_word("job_nodes", Feed("job.node.count")),
         last_word("job_ended", Feed("job.ended", by="reason")),

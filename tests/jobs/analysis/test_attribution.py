@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from racktel.jobs.identity import SHARED, SHARING
 from racktel.jobs.importers.files import Importer
 from racktel.jobs.reports.doubts import caveat, short_caveat
 from racktel.jobs.storage.digest import digest, waiting
@@ -69,6 +70,22 @@ def test_energy_is_the_same_whichever_sender_is_late(store, order):
         stored(store, senders[index])
     found = [store.job(id).metrics["energy_kwh"] * 3.6e6 for id in "78"]
     assert found == pytest.approx([450_000, 30_000])
+
+
+def test_a_short_jobs_energy_is_of_its_own_seconds_however_many_readings_its_node_has(store):
+    """Job 9 raises the node from 200 to 1,000 W for 30 s, and has half of the CPUs then."""
+    since, until, batches = 2013, 2043, []
+    moments = sorted([*range(0, 4001, 10), since, until])
+    for at in moments:
+        joules = 200 * at + 800 * min(max(at - since, 0), until - since)
+        sharing = "7,8,9" if since <= at < until else "7,8"
+        about = {"host.name": "n1", SHARED: True, SHARING: sharing}
+        batches.append(batch(about, START + at, {"node_rapl_package_joules_total": joules}))
+    for id in "78":
+        batches += reports(id, "n1", moments, working(2, 2, lambda _: True), end=4000)
+    batches += reports("9", "n1", [since, until], working(4, 4, lambda _: True), end=until)
+    stored(store, batches)
+    assert store.job("9").metrics["energy_kwh"] * 3.6e6 == pytest.approx(15_000)
 
 
 def test_an_ended_jobs_energy_does_not_wait_for_its_nodes_turn(store):

@@ -189,3 +189,26 @@ def test_energy_covers_only_the_time_for_which_all_its_meters_were_read(store):
     job = stored(store, job_batches(hosts=["n1"], more=more))
     assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(300 * 1200 + 900 * 600)
     assert caveat(job, "energy_kwh") == "covers 50% of the job, so it is a lower bound"
+
+
+@pytest.mark.parametrize(
+    "heard, sampled",
+    [([0, 60, 120, 180], 1), ([599.9, 600], 0), ([0, 60, 540, 600], 0.2), ([0, 300, 600], 0)],
+)
+def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, sampled):
+    def more(elapsed):
+        return {"job.report.interval": 60, "node_rapl_package_joules_total": 300 * elapsed}
+
+    job = stored(store, reports("7", "n1", heard, working(4, 4, more=more), 0, heard[-1]))
+    assert job.metrics["cpu_seconds"] == pytest.approx(4 * heard[-1])
+    for name in "cpu_seconds", "energy_kwh":
+        assert job.coverage[name].sampled == pytest.approx(sampled, abs=0.001)
+
+
+def test_a_source_that_is_slower_than_the_jobs_receiver_has_no_gaps_for_that(store):
+    def more(elapsed):
+        return {"job.report.interval": 10} | ({} if elapsed % 300 else {WATTS: 600})
+
+    job = stored(store, reports("7", "n1", range(0, 601, 10), working(4, 4, more=more), end=600))
+    assert job.metrics["energy_kwh"] == pytest.approx(0.1)
+    assert job.coverage["energy_kwh"] == Coverage(1, "estimate")  # from only three readings

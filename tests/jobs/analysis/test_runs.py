@@ -368,3 +368,15 @@ def test_a_brief_quiet_end_on_a_shared_node_may_be_its_final_writes(store, quiet
     values = working(4, 4, lambda _: True, lambda t: {"job.cpu.time": 4 * min(t, 1800 - quiet)})
     job = stored(store, reports("7", "n1", range(0, 1801, 30), values, end=1800))
     assert ("stall" in codes(job)) == is_stall
+
+
+def test_a_nodes_reading_opens_a_run_though_it_comes_with_the_last_report_of_the_one_before(store):
+    def read(at):
+        return {("lustre.client.io", ("direction", "read")): 1000 * at}
+
+    first = working(4, 4, more=read)
+    second = working(4, 4, more=lambda elapsed: read(elapsed + 600))
+    batches = reports("7", "n1", [*range(0, 600, 60), 600.25], first, end=600)
+    stored(store, batches + reports("7", "n1", range(660, 1201, 60), second, 600, 1200))
+    later = max(store.runs("7"), key=lambda job: job.start)
+    assert later.metrics["lustre_read_bytes"] == pytest.approx(600_000, rel=0.001)
