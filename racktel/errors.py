@@ -29,6 +29,10 @@ class RateLimited(TryAgain):
     """The destination takes only so many requests, whoever's data they hold."""
 
 
+class Unreachable(TryAgain):
+    """No connection was made, so the destination has seen none of the data."""
+
+
 class Absent(RacktelError):
     """What a source reads is not on this machine. That is normal, so it is not an error."""
 

@@ -14,7 +14,7 @@ from yarl import URL
 
 from racktel import __version__
 from racktel.config.settings import Secret
-from racktel.errors import TooLarge, TryAgain
+from racktel.errors import TooLarge, TryAgain, Unreachable
 from racktel.net.address import without_login
 from racktel.net.tls import ClientTls, client_context, explain
 
@@ -106,7 +106,8 @@ class HttpClient:
                 return Reply(response.status, response.headers, await self._read(response, charge))
         except aiohttp.ClientError as error:
             cause = _cause(error, str(url).startswith("https:"))
-            raise TryAgain(f"{without_login(str(url))}: {cause}") from None
+            kind = Unreachable if isinstance(error, aiohttp.ClientConnectorError) else TryAgain
+            raise kind(f"{without_login(str(url))}: {cause}") from None
 
     async def _read(
         self, response: aiohttp.ClientResponse, charge: Callable[[int], None] | None

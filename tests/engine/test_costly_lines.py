@@ -50,7 +50,7 @@ async def test_with_more_costly_users_than_lines_the_one_that_lags_moves_on(tmp_
         for value in range(30):
             await router.deliver(of_user(666, "busy", value), 60)
         lanes = to.sender.queue._acknowledged.by_line
-        assert lanes[-1].items >= 20 * len(MANY)
+        assert lanes[line_choice.COSTLY_LINES[-1]].items >= 20 * len(MANY)
         to.failure_rate = 0
         await until(lambda: not to.sender.queue)
         assert to.got["busy", 119] == [*range(30)]

@@ -18,7 +18,7 @@ from racktel.model.points import points
 from racktel.model.signal import Signal
 from racktel.net.otlp_status import http_error
 from tests.engine.test_disk_queue import until
-from tests.engine.test_parallel import Distant, sending, tick
+from tests.engine.test_parallel import Distant, answer, sending, tick
 from tests.neighbours import requests as otlp
 from tests.otlp_data import gauge, metrics, point
 
@@ -165,19 +165,20 @@ def test_who_is_put_off_again_after_others_have_passed_sits_out():
     line, refusal = lines.SendingLine(PushSettings()), TryAgain("memory is short", 1)
     good, flood = tick("n1", 0), Batch.join([tick(f"new{n}", 0, range(5)) for n in range(50)])
     flood = flood.with_parts((resource, frame_of(chunk)) for resource, chunk in flood.parts)
-    line.note_taken(good.parts)
+    answer(line, good, None)
     for failure in refusal, None, None, refusal, refusal, None, None, None:
-        line.note_answer([Entry(Batch.join([good, flood]), None)], failure, 0)
-    assert not line.suspects and all(map(line.leaves_out, flood.parts))
-    assert not line.leaves_out(good.parts[0])
-    line.note_answer([Entry(good, None)], refusal, 0)  # so the cause is another
-    assert not line.is_benching
+        answer(line, Batch.join([good, flood]) if failure else good, failure)
+    assert not line.suspects.listed and all(map(line.suspects.leaves_out, flood.parts))
+    assert not line.suspects.leaves_out(good.parts[0])
+    answer(line, good, refusal)  # so the cause is another
+    assert not line.suspects.is_benching
 
 
-def test_a_429_leaves_nobody_out_and_merges_no_less():
+def test_a_rate_limit_leaves_nobody_out_and_merges_no_less():
     line = lines.SendingLine(PushSettings())
     for _ in range(5):
-        line.note_answer([Entry(tick("n1", 0), None)], http_error(429, b"", 2), 0)
+        answer(line, tick("n1", 0), http_error(429, b"", 2))
+        answer(line, tick("n1", 0), None)
     assert not line.leaves_any_out and line.timely_bytes > 2**30
 
 
@@ -207,7 +208,7 @@ async def test_a_rate_limit_does_not_starve_the_largest_sender(tmp_path, consume
 class Choking(Distant):
     """It asks for a long rest after the bad host's first request, or never answers the second."""
 
-    asked = 0
+    default_consumers, asked = 2, 0
 
     async def send(self, batch):
         if any(one.resource["host.name"] == "greedy" for one in points(batch)):
@@ -235,6 +236,7 @@ async def test_a_neighbour_waits_for_neither_a_costly_retry_nor_its_answer(
 class Stumbling(Distant):
     """It never answers the bad host, and fails once for the good one."""
 
+    default_consumers = 2
     is_asked = has_failed = False
 
     async def send(self, batch):

@@ -75,6 +75,10 @@ async def sending(kind=Distant, signal=Signal.METRICS, folder=None, **queue):
         await storage.stop()
 
 
+def answer(line, batch, failure, seconds=0):
+    line.note_answer([Entry(batch, None)], batch.parts, failure, seconds)
+
+
 def tick(host, value, series=range(20), scope="app"):
     readings = gauge("g", *(point(value, value + 1, n=n) for n in series))
     return metrics(readings, resource={"host.name": host}, scope={"name": scope})
@@ -142,13 +146,13 @@ async def test_a_backlog_that_times_out_as_one_request_drains_in_smaller_ones(tm
 async def test_requests_grow_again_at_a_destination_that_is_always_slow(tmp_path):
     async with sending(folder=tmp_path) as (_, to):
         line, timeout = SendingLine(to.settings), to.settings.timeout
-        sent = [Entry(tick("n1", 0), None)]
-        line.note_answer(sent, TimeoutError(), timeout)
+        sent = tick("n1", 0)
+        answer(line, sent, TimeoutError(), timeout)
         least = line.timely_bytes
-        line.note_answer(sent, None, 0.9 * timeout)
+        answer(line, sent, None, 0.9 * timeout)
         assert line.timely_bytes == least < to.settings.max_request_bytes
         for _ in range(50):
-            line.note_answer(sent, None, timeout / 3)
+            answer(line, sent, None, timeout / 3)
         assert line.timely_bytes >= to.settings.max_request_bytes
 
 

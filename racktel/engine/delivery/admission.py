@@ -81,6 +81,12 @@ class QueueAdmission:
         owners = self.shares.take(batch, is_crowded or not lanes.is_nearly_empty(payload))
         lane.stage(Staged(batch, payload, receipt, owners))
 
+    def stage_moved(self, lane: Lane, batch: Batch, time_ns: int, receipt: Receipt | None) -> None:
+        """For data that is in the queue already, and so needs no room."""
+        payload = pack(batch, time_ns=time_ns)
+        owners = self._polled_shares.owners(batch) if lane.polled else self.shares.owners([batch])
+        lane.stage(Staged(batch, payload, receipt, owners))
+
     def stage_polled(self, lane: Lane, batch: Batch, note: str) -> None:
         """What is over its source's share is dropped, and counted."""
         lanes, payload = self._polled, pack(batch, note)

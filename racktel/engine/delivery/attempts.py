@@ -1,6 +1,7 @@
 """Sends entries once, finds those that the destination rejects, and settles each of them."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.halving import halves_by_sender, halves_by_size, split_off_loop
 from racktel.engine.delivery.lane import Stored
+from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import Entry, MemoryQueue
@@ -22,18 +24,11 @@ _MOST_HALVINGS, _MOST_HALVINGS_IF_REJECTING = 32, 8
 _SMALL_BYTES = 2**14  # if so little is too large, it is not for its size
 
 
-@dataclass
-class _Divided:
-    """An entry whose parts travel in several requests."""
-
-    entry: Entry
-    left: list[Part]
-    shares: int = 0
-
-
 @dataclass(eq=False, slots=True)
 class _Share(Entry):
-    whole: _Divided = field(kw_only=True)
+    """The parts of an entry that travel in one request."""
+
+    whole: Entry = field(kw_only=True)
     is_done: bool = False
 
 
@@ -49,20 +44,18 @@ class Attempts:
         return self._first_rejection if self._rejections >= _REJECTIONS_IN_A_ROW else None
 
     def requests_of(self, plan: Plan) -> list[list[Entry]]:
-        """An entry that goes whole in one request stands for itself."""
-        divided: dict[Entry, _Divided] = {}
-        seen: set[Entry] = set()
-        for request in plan.requests:
-            for entry in request:
-                if entry in seen or entry in plan.left:
-                    divided[entry] = _Divided(entry, plan.left.get(entry, []))
-                seen.add(entry)
+        """An entry that goes whole in one request stands for itself. Call `land` for each."""
+        counts = Counter(entry for request in plan.requests for entry in request)
+        divided = {e for e, count in counts.items() if count > 1 or e.shares or e in plan.left}
+        for entry in divided:
+            entry.shares, entry.left = entry.shares + counts[entry], plan.left.get(entry, [])
+        for entry in counts:
+            entry.sending = True
 
         def share(entry: Entry, parts: list[Part]) -> Entry:
-            if (whole := divided.get(entry)) is None:
+            if entry not in divided:
                 return entry
-            whole.shares += 1
-            return _Share(entry.batch.with_parts(parts), None, whole=whole)
+            return _Share(entry.batch.with_parts(parts), None, whole=entry)
 
         return [[share(*pair) for pair in request.items()] for request in plan.requests]
 
@@ -71,19 +64,33 @@ class Attempts:
         landed = []
         for entry in entries:
             if isinstance(entry, _Share):
-                whole = entry.whole
-                whole.shares -= 1
-                whole.entry.rejected = add_rejected(whole.entry.rejected, entry.rejected)
-                if not entry.is_done:
-                    whole.left = entry.unsent_parts + whole.left
-                if whole.shares:
+                share, entry = entry, entry.whole
+                entry.shares -= 1
+                entry.rejected = add_rejected(entry.rejected, share.rejected)
+                if not share.is_done:
+                    entry.left = share.unsent_parts + entry.left
+                    entry.failing_since = entry.failing_since or time.monotonic()
+                if entry.shares:
                     continue
-                entry = whole.entry
-                entry.pieces = [entry.batch.with_parts(whole.left)]
-                if not whole.left:
+                entry.pieces, entry.left = [entry.batch.with_parts(entry.left)], []
+                if not entry.pieces[0].parts:
                     self._finish(entry)
+            entry.sending = False
             landed.append(entry)
         return landed
+
+    async def move_aside(self, plan: Plan, line: int) -> None:
+        """The plan's one request goes to that side line. Raises TryAgain if the disk fails."""
+        assert isinstance(self._queue, DiskQueue)
+        [request] = self.requests_of(plan)
+        try:
+            await self._queue.copy_aside(
+                line, ((source_of(e), Batch.join(e.unsent)) for e in request)
+            )
+            for entry in request:
+                self._finish(entry)
+        finally:
+            self.land(request)
 
     async def send(self, entries: list[Entry], limits: tuple[int, int]) -> Exception | None:
         """Returns the failure, if there is one to retry after. `limits` are bytes and items."""
@@ -103,7 +110,8 @@ class Attempts:
 
     def _may_have_arrived(self, entry: Entry) -> bool:
         entry = source_of(entry)
-        return (isinstance(entry, Stored) and entry.is_inherited) or entry.failing_since is not None
+        is_inherited = isinstance(entry, Stored) and entry.is_inherited
+        return is_inherited or entry.failing_since is not None or entry.line in SIDE_LINES
 
     def _settle_all_but(
         self, entries: list[Entry], unsent: Batch | None, rejected: Rejected | None
@@ -192,4 +200,4 @@ class Attempts:
 
 def source_of(entry: Entry) -> Entry:
     """The queue's own entry."""
-    return entry.whole.entry if isinstance(entry, _Share) else entry
+    return entry.whole if isinstance(entry, _Share) else entry

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from racktel.engine.delivery.admission import MAX_STAGED_BYTES, QueueAdmission
+from racktel.engine.delivery.costly_senders import MOST_NAMES
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
 from racktel.engine.delivery.lane import (
     WINDOW_BYTES,
@@ -22,6 +23,7 @@ from racktel.engine.delivery.lane import (
     pack,
     unpacking,
 )
+from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.queue import (
     ENTRY_OVERHEAD,
@@ -33,6 +35,7 @@ from racktel.engine.delivery.queue import (
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.segments import probe
+from racktel.engine.delivery.side_lines import SideLines
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import MAX_SCOPES, Batch
@@ -63,6 +66,7 @@ class DiskQueue:
         self._signal = signal
         self._storage = storage
         self._sets: tuple[LaneSet, ...] = ()  # empty until it is open
+        self.side_lines = SideLines(())
         self._closing = False
         self._to_write = asyncio.Event()
         self._arrived = asyncio.Event()
@@ -125,6 +129,7 @@ class DiskQueue:
         )
         self._admission = QueueAdmission(self._name, self._stats, self._sets, self._bound)
         self._overtaking = Overtaking(self._sets, self._admission.shares)
+        self.side_lines = SideLines(self._sets)
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -343,8 +348,8 @@ class DiskQueue:
 
     @property
     def costly_lines(self) -> set[int]:
-        """Those that have data."""
-        return self._overtaking.lines
+        """Those that have data, side lines among them."""
+        return {lane.line for lanes in self._sets for lane in lanes.costly if lane.batches}
 
     def oldest_costly(self, line: int, max_bytes: int, max_items: int) -> list[Entry]:
         """Those that may go now, if any."""
@@ -353,6 +358,19 @@ class DiskQueue:
         costly = _by_age(self._acknowledged.by_line[line], self._polled.by_line[line])
         due = takewhile(self._overtaking.is_due, costly)
         return _of_one_run(first_request(due, max_bytes, max_items))
+
+    async def copy_aside(self, line: int, shares: Iterable[tuple[Entry, Batch]]) -> None:
+        """Each is a part of that entry. Raises TryAgain if the disk fails."""
+        receipts: list[Receipt] = []
+        for entry, batch in shares:
+            lane, receipt = self._sets[entry.polled].open(line), None
+            if not entry.polled:
+                receipts.append(receipt := asyncio.get_running_loop().create_future())
+            self._admission.stage_moved(lane, batch, cast(Stored, entry).time_ns, receipt)
+            keys = {resource.order_key for resource, _ in batch.parts}
+            lane.senders.add(keys, lane.end, MOST_NAMES // len(SIDE_LINES))
+        self._to_write.set()
+        await asyncio.gather(*receipts)
 
     def rest_costly(self, line: int, seconds: float) -> None:
         """Nothing of that line is offered for so long."""

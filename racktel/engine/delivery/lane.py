@@ -20,7 +20,7 @@ from racktel.engine.delivery.holdings import (
     QueueHoldings,
     weigh,
 )
-from racktel.engine.delivery.line_choice import COSTLY_LINES
+from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
@@ -40,15 +40,16 @@ _IDLE_SECONDS = 5
 _BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
 
 
-def pack(batch: Batch, note: str = "") -> Payload:
+def pack(batch: Batch, note: str = "", time_ns: int = 0) -> Payload:
     """On the loop: in the writer thread, each batch would wait for the interpreter lock again."""
+    time_ns = time_ns or time.time_ns()
     if (claim := current_claim()) and claim.zstd_body and claim.decoded:
         body, plain_size = claim.zstd_body
         # A request that nothing has changed is kept as it came, unless it is padded.
         if batch.parts == claim.decoded.parts and plain_size <= batch.size:
-            return Payload.of(body, plain_size, batch.items, time.time_ns(), note)
+            return Payload.of(body, plain_size, batch.items, time_ns, note)
     plain = batch.encode()
-    return Payload.of(compress("zstd", plain), len(plain), batch.items, time.time_ns(), note)
+    return Payload.of(compress("zstd", plain), len(plain), batch.items, time_ns, note)
 
 
 def unpack(signal: Signal, payload: Payload) -> Batch:
@@ -342,12 +343,13 @@ class LaneSet:
         self, logs: tuple[SegmentLog, ...], signal: Signal, stats: Stats, polled: bool, bound: Mark
     ) -> None:
         first = self.ordinary = Lane(logs[0], signal, stats, polled, bound)
-        others = (Lane(logs[n], signal, stats, polled, bound, n, first) for n in COSTLY_LINES)
+        lines = *COSTLY_LINES, *SIDE_LINES
+        others = (Lane(logs[n], signal, stats, polled, bound, n, first) for n in lines)
         self.by_line = first, *others
         self._use([lane for lane in self.by_line[1:] if lane.log.tail.offset])
 
     def _use(self, costly: list[Lane]) -> None:
-        """Most queues have no costly data, and must not pay for the lanes."""
+        """Most queues have no costly data, and must not pay for the lanes. Side lanes count too."""
         self.costly = tuple(costly)
         self.in_use = self.ordinary, *costly
         for lane in costly:

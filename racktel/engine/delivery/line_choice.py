@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 COSTLY_LINES = range(1, 9)  # line 0 is the ordinary one
+SIDE_LINES = range(9, 13)  # see `side_lines.py`
 _LAST = COSTLY_LINES[-1]  # it is kept for those that move on
 _MOST_OF_ONE_CALLER = len(COSTLY_LINES) // 2  # a caller can invent parties
 _LAG_NS, _TIDY_NS = 5 * 10**9, 10**9

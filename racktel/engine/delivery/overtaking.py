@@ -19,7 +19,7 @@ from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_NAMES
 from racktel.engine.delivery.lane import Lane, LaneSet, Stored
-from racktel.engine.delivery.line_choice import LineBacklog, LineChoice
+from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog, LineChoice
 from racktel.engine.delivery.shares import SenderShares
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.resource import Resource, author_of
@@ -63,12 +63,8 @@ class Overtaking:
 
     @property
     def _costly_lanes(self) -> list[Lane]:
-        return [lane for lanes in self._sets for lane in lanes.costly if lane.batches]
-
-    @property
-    def lines(self) -> set[int]:
-        """The costly ones that have data."""
-        return {lane.line for lane in self._costly_lanes}
+        lanes = (lane for lanes in self._sets for lane in lanes.costly)
+        return [lane for lane in lanes if lane.line in COSTLY_LINES and lane.batches]
 
     def sort(self, lanes: LaneSet, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
         """The batch by line, each part with its lane and its note. Stage each as it comes."""

@@ -2,14 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.lines import SendingLine
-from racktel.engine.delivery.queue import Entry
+from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry
+from racktel.engine.delivery.triage import Triage
 from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _MOST_PARTS = 5000  # looked at in one plan
 _MOST_PARTS_OF_ONE = 4000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
+_MOST_MOVED_BYTES = 2**20  # to a side line in one step, which compresses them on the loop
 _STEP_SECONDS = 0.05  # of the loop, for the keys of one plan, and again for its cuts
 _FULL = 1 + 1e-9
 
@@ -52,7 +54,7 @@ class Planner:
         self._keys.clear()
         busy = {self._key(part) for entry in flying for part in entry.unsent_parts}
         waiting = list(self._leading(waiting))
-        parts = [part for entry in waiting for part in entry.unsent_parts]
+        parts = [part for entry in waiting for part in entry.free_parts]
         weights = [*map(self._weight, parts)]
         backlog = free = sum(weights)
         if busy:
@@ -66,17 +68,48 @@ class Planner:
         cut = self._pack(waiting, busy, most, divide) if divide else whole
         return cut if cut.filled > whole.filled else whole
 
-    def plan_without(self, waiting: list[Entry], line: SendingLine) -> Plan | None:
-        """One request of the others' data. Suspects are dropped until there is some."""
+    def plan_apart(
+        self, waiting: list[Entry], flying: list[Entry], line: SendingLine, held: Collection[int]
+    ) -> Plan | None:
+        """One request, while some senders are kept apart. None if they cannot be, or no longer.
+
+        `held` has the `Resource.order_key` of data that must not go.
+        """
         self._keys.clear()
-        leading = list(self._leading(waiting)) if line.leaves_any_out else []
-        while line.leaves_any_out:
-            parts = (part for entry in leading for part in entry.unsent_parts)
-            busy = {self._key(part) for part in parts if line.leaves_out(part)}
-            if (plan := self._pack(leading, busy, 1, _whole)).requests or not line.suspects:
-                return plan if leading else None
-            line.suspect_fewer()
+        leading = list(self._leading(waiting)) or waiting[: bool(line.triage.groups)]
+        if not leading or any(map(_travels_alone, flying)):
+            return None
+        away = [part for entry in flying for part in entry.unsent_parts]
+        parts = [part for entry in leading for part in entry.free_parts[:_MOST_PARTS_OF_ONE]]
+        busy = {*map(self._key, away)}
+        busy.update(self._key(part) for part in parts if held and part[0].order_key in held)
+        while line.suspects:  # they are let back in until there is some data
+            left_out = {self._key(part) for part in parts if line.suspects.leaves_out(part)}
+            plan = self._of_one_group(leading, parts, away, busy | left_out, line.triage)
+            if plan.requests or flying or not line.suspects.listed:
+                return plan
+            line.suspects.list_fewer()
+        if line.triage.groups or held:
+            return self._of_one_group(leading, parts, away, busy, line.triage)
         return None
+
+    def _of_one_group(
+        self,
+        waiting: list[Entry],
+        parts: list[Part],
+        away: list[Part],
+        busy: set[Hashable],
+        triage: Triage,
+    ) -> Plan:
+        if not triage.groups:
+            return self._pack(waiting, busy, 1, _whole)
+        firsts: dict[Hashable, Part] = {}  # a later part cannot go before these
+        for part in parts:
+            if (key := self._key(part)) not in busy:
+                firsts.setdefault(key, part)
+        if (group := triage.take_turn(firsts.values(), away)) is None:
+            return Plan()
+        return self._pack(waiting, busy, 1, _whole, lambda part: triage.group_of(part) is group)
 
     def _leading(self, entries: list[Entry]) -> Iterator[Entry]:
         """As many as can be planned at once. An exporter's key for a new resource takes long."""
@@ -85,9 +118,9 @@ class Planner:
             if _travels_alone(entry):
                 return
             yield entry
-            for part in entry.unsent_parts:
+            for part in (parts := entry.free_parts):
                 self._key(part)
-            if (room := room - len(entry.batch.parts)) <= 0 or time.thread_time() > deadline:
+            if (room := room - len(parts)) <= 0 or time.thread_time() > deadline:
                 return
 
     def _key(self, part: Part) -> Hashable:
@@ -107,14 +140,16 @@ class Planner:
         busy: set[Hashable],
         count: int,
         divide: Callable[[Hashable, Part], _Pieces],
+        is_wanted: Callable[[Part], bool] | None = None,
     ) -> Plan:
         plan, blocked = Plan([{} for _ in range(count)]), set(busy)
         loads = [0.0] * count
         places: dict[Hashable, int] = {}
         for entry in waiting:
-            for part in entry.unsent_parts:
+            parts = entry.free_parts
+            for part in parts[:_MOST_PARTS_OF_ONE]:
                 key = self._key(part)
-                if key not in blocked:
+                if key not in blocked and (is_wanted is None or is_wanted(part)):
                     pieces = divide(key, part)
                     if after := self._loads_with(pieces, loads, places):
                         loads = after
@@ -123,6 +158,8 @@ class Planner:
                         continue
                 blocked.add(key)  # or what follows would overtake this
                 plan.left.setdefault(entry, []).append(part)
+            if rest := parts[_MOST_PARTS_OF_ONE:]:  # only if it is the one entry
+                plan.left.setdefault(entry, []).extend(rest)
         plan.requests = [request for request in plan.requests if request]
         plan.filled = sum(min(load, 1) for load in loads)
         return plan
@@ -169,9 +206,22 @@ class Planner:
         return divide
 
 
+def plan_move(waiting: list[Entry], keys: Container[int]) -> Plan:
+    """One request with the first parts that have such a `Resource.order_key`."""
+    plan, size = Plan([{}]), 0
+    for entry in waiting:
+        if own := [part for part in entry.free_parts if part[0].order_key in keys]:
+            plan.requests[0][entry] = own
+            if left := [part for part in entry.free_parts if part[0].order_key not in keys]:
+                plan.left[entry] = left
+            if (size := size + sum(map(part_size, own)) + ENTRY_OVERHEAD) > _MOST_MOVED_BYTES:
+                break
+    return plan
+
+
 def _whole(key: Hashable, part: Part) -> _Pieces:
     return [(key, part)]
 
 
 def _travels_alone(entry: Entry) -> bool:
-    return len(entry.batch.parts) > _MOST_PARTS_OF_ONE
+    return len(entry.batch.parts) > _MOST_PARTS_OF_ONE < len(entry.free_parts)

@@ -38,6 +38,18 @@ class Entry:
     # A batch that did not go in one request: what is left to send, and what was rejected so far.
     pieces: list[Batch] = field(default_factory=list)
     rejected: Rejected | None = None
+    # While it is divided among requests: how many those are, and the parts that are in none.
+    shares: int = 0
+    left: list[Part] = field(default_factory=list)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether any of it is in no request."""
+        return not self.sending or bool(self.left)
+
+    @property
+    def free_parts(self) -> list[Part]:
+        return self.left if self.shares else self.unsent_parts
 
     @property
     def unsent(self) -> list[Batch]:

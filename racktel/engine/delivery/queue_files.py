@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from racktel.engine.delivery.line_choice import COSTLY_LINES
+from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.records import Mark, Payload
 from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
 from racktel.model.signal import Signal
 
 _REPLAY_STEP_BYTES = 16 * 2**20
 _KINDS = "acknowledged", "polled"
-_LINE_SUFFIXES = "", "-costly", *(f"-costly-{line}" for line in COSTLY_LINES[1:])
+_COSTLY_SUFFIXES = "-costly", *(f"-costly-{line}" for line in COSTLY_LINES[1:])
+_LINE_SUFFIXES = "", *_COSTLY_SUFFIXES, *(f"-side-{n + 1}" for n in range(len(SIDE_LINES)))
 _WAITING = [kind + suffix for kind in _KINDS for suffix in _LINE_SUFFIXES]
 
 
@@ -41,10 +42,10 @@ def segment_size(max_bytes: int) -> int:
 
 
 def logs_of_lines(folder: Path, kind: str, max_bytes: int) -> tuple[SegmentLog, ...]:
-    """By line. The costly ones together waste no more room than the ordinary one."""
+    """By line. The others together waste no more room than the ordinary one."""
     size = segment_size(max_bytes)
     return tuple(
-        SegmentLog(folder / (kind + suffix), size // len(COSTLY_LINES) if suffix else size)
+        SegmentLog(folder / (kind + suffix), size // SIDE_LINES[-1] if suffix else size)
         for suffix in _LINE_SUFFIXES
     )
 

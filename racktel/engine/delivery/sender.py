@@ -2,21 +2,25 @@
 parallel when the destination is slow."""
 
 import asyncio
+import contextlib
 import math
 import random
 import time
-from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from racktel.component import Rejected
 from racktel.component.budget import BUDGET, current_claim
+from racktel.component.senders import printable
 from racktel.engine.delivery.attempts import Attempts, source_of
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
+from racktel.engine.delivery.flights import Flights
+from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.lines import CostlyTurns, SendingLine
 from racktel.engine.delivery.losses import count_dropped
-from racktel.engine.delivery.planning import Planner
+from racktel.engine.delivery.planning import Plan, Planner, plan_move
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_after
 from racktel.engine.delivery.shares import QueueFull
 from racktel.errors import TryAgain, describe
@@ -35,7 +39,8 @@ _DISTANT_SECONDS = 0.1
 # as much as several of theirs, so it waits this long for each, unless it is large already.
 _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
-_OVERDUE_SECONDS = 1.0  # of a costly request, after which an ordinary one may go beside it
+_OVERDUE_SECONDS = 1.0  # of a request that may well be slow, after which another goes beside it
+_REST_PER_SECOND_HELD = 4  # of a side line, where nothing can go beside its requests
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
@@ -59,7 +64,7 @@ class Sender:
         self._attempts = Attempts(exporter, self.queue)
         self._planner = Planner(exporter, signal)
         self._consumers = exporter.consumers
-        self._flights: dict[asyncio.Task[None], list[Entry]] = {}  # the requests on their way
+        self._flights = Flights(exporter)
         self._landed = asyncio.Event()
         self._round_trip = 0.0
         self._has_backlog, self._is_idle, self._last_was_costly = False, True, True
@@ -68,10 +73,11 @@ class Sender:
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
-        self._lines = defaultdict[int, SendingLine](lambda: SendingLine(self._settings))
-        self._ordinary = self._lines[0]
+        self._lines: dict[int, SendingLine] = {}
+        self._ordinary = self._line(0)
         self._costly_turns = CostlyTurns()
-        self._retry_at = self._failed_at = self._overdue_at = 0.0
+        self._retry_at = self._failed_at = 0.0
+        self._last_error = ""
         self._max_items = 0
         self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
@@ -84,6 +90,11 @@ class Sender:
             self._max_bytes = min(self._max_bytes, sizes.max_size)
         elif sizes:
             self.limit_items(sizes.max_size, "sending_queue.batch")
+
+    def _line(self, number: int) -> SendingLine:
+        if number not in self._lines:
+            self._lines[number] = SendingLine(self._settings, number)
+        return self._lines[number]
 
     def limit_items(self, max_items: int, set_by: str = "") -> None:
         """No request will hold more items; 0 lifts the limit of `set_by`. The smallest wins."""
@@ -102,9 +113,17 @@ class Sender:
             "failing_since": self.failing_since,
             "rejecting_since": self._attempts.rejecting_since,
             "over_share": self._culprit if time.monotonic() < self._culprit_until else "",
+            "last_error": printable(self._last_error, 500) if self.failing_since else "",
+            "kept_apart": self._kept_apart(),
             "dead_letters": queue.dead_letters,
             "endpoints": self._endpoints.status(),
         }
+
+    def _kept_apart(self) -> list[str]:
+        if isinstance(self.queue, DiskQueue):
+            return self.queue.side_lines.senders()
+        authors = sorted(self._ordinary.triage.at_fault)[: len(SIDE_LINES)]
+        return [printable("/".join(filter(None, author))) for author in authors]
 
     @property
     def is_known_to_fail(self) -> bool:
@@ -235,7 +254,7 @@ class Sender:
         while time.monotonic() < self._last_request_at:
             if self._flights:
                 await self._wait_for_landing()
-            if self._retry_at and not self._has_ordinary_flight:
+            if self._retry_at and not self._flights.awaits_ordinary:
                 await _wait(self._hurry, self._retry_at - time.monotonic())
                 self._hurry.clear()
                 self._retry_at = 0.0
@@ -250,10 +269,10 @@ class Sender:
             entries = await self.queue.oldest(most_bytes, self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
-                entries = [one for one in entries if not (one.line or one.sending)]
+                entries = [one for one in entries if not one.line and one.is_free]
                 if not (entries and self._last_was_costly):
                     entries = self._costly_in_turn(queue, scale) or entries
-            if not (entries := [entry for entry in entries if not entry.sending]) or self._retry_at:
+            if not (entries := [entry for entry in entries if entry.is_free]) or self._retry_at:
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
                 await self._wait_for_company()
@@ -271,11 +290,39 @@ class Sender:
                 self._awaited.clear()
             # A wait uses up no turn. Finding that its series are on their way does.
             self._last_was_costly = bool(entries[0].line)
-            self._lines[entries[0].line].last_turn = time.monotonic()
-            if not self._launch(entries, planned=scale > 1):
+            self._line(entries[0].line).last_turn = time.monotonic()
+            if (held := await self._move_aside(entries)) is None:
+                continue
+            if not self._launch(entries, scale > 1, held):
                 await asyncio.sleep(0 if self._flights else _DURABLE_SPACING)  # they sit out
             elif self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
+
+    async def _move_aside(self, entries: list[Entry]) -> Collection[int] | None:
+        """None if some data was moved. Else the order keys of any that should be, but cannot."""
+        queue, line = self.queue, self._line(number := entries[0].line)
+        if number in SIDE_LINES or not isinstance(queue, DiskQueue):
+            return ()
+        at_fault = line.triage.at_fault
+        is_benching = not number and line.suspects.is_benching  # a flood is apart already
+        if not (at_fault or is_benching or queue.side_lines):
+            return ()
+        sides = queue.side_lines.lines_for(
+            [part for entry in entries for part in entry.free_parts],
+            lambda part: (
+                part[0].author in at_fault or is_benching and line.suspects.is_benched(part)
+            ),
+        )
+        # If a request that is on its way fails, its data must still come first.
+        flying = {part[0].order_key for part in self._flights.parts(number)} if sides else ()
+        free = {key: side for key, side in sides.items() if key not in flying}
+        if not free or queue.disk_error:
+            return sides
+        first = min(free.values())
+        with contextlib.suppress(TryAgain):  # the queue reports it
+            plan = plan_move(entries, {key for key in free if free[key] == first})
+            await self._attempts.move_aside(plan, first)
+        return None
 
     def _with_costly(self) -> DiskQueue | None:
         queue = self.queue
@@ -284,32 +331,29 @@ class Sender:
     def _costly_in_turn(self, queue: DiskQueue, scale: int) -> list[Entry]:
         """Of the line that has waited longest, among those that have something to send."""
         lines = queue.costly_lines
-        for line in sorted(lines, key=lambda number: self._lines[number].last_turn):
+        costly = lines.difference(SIDE_LINES if self._flights.may_overlap else ())
+        for line in sorted(lines, key=lambda number: self._line(number).last_turn):
             if self._costly_width(line) <= 0:
                 continue
-            most = min(self._max_bytes * scale, self._lines[line].look_ahead_bytes)
-            if self._consumers <= len(lines):
-                most = min(most, self._costly_turns.most_bytes(line, len(lines) == 1))
+            most = min(self._max_bytes * scale, self._line(line).look_ahead_bytes)
+            if line in costly and self._consumers <= len(costly):
+                most = min(most, self._costly_turns.most_bytes(line, len(costly) == 1))
             entries = queue.oldest_costly(line, int(most), self._max_items * scale)
-            if entries := [entry for entry in entries if not entry.sending]:
+            if entries := [entry for entry in entries if entry.is_free]:
                 return entries
         return []
 
     def _costly_width(self, line: int) -> int:
-        """One consumer is kept for the ordinary entries, and the lines divide the rest."""
         assert isinstance(self.queue, DiskQueue)
-        flying = [source_of(own[0]).line for own in self._flights.values()]
-        in_all = max(self._consumers - 1, 1)
-        is_troubled = self.failing_since is not None or self._lines[line].timely_bytes < math.inf
-        most = 1 if is_troubled else max(in_all // len(self.queue.costly_lines), 1)
-        return min(most - flying.count(line), in_all - len(flying) + flying.count(0))
+        is_troubled = self.failing_since is not None or self._line(line).timely_bytes < math.inf
+        return self._flights.width_of(line, self.queue.costly_lines, is_troubled)
 
     async def _wait_for_landing(self) -> None:
         """With a consumer to spare, only for as long as a quick destination would take."""
         self._landed.clear()
         if not self._width():
-            is_timed = not self._has_ordinary_flight and self._overdue_at > time.monotonic()
-            await (_wait(self._landed, _OVERDUE_SECONDS) if is_timed else self._landed.wait())
+            seconds = self._flights.seconds_to_overdue
+            await (_wait(self._landed, seconds) if seconds < math.inf else self._landed.wait())
             return
         is_urgent = self._has_backlog or self._round_trip > _DISTANT_SECONDS
         await _wait(self._landed, _SLOW_SECONDS if is_urgent else _DISTANT_SECONDS)
@@ -323,23 +367,13 @@ class Sender:
         self._company = 0
 
     def _width(self) -> int:
-        """How many more requests may start. The ordinary line waits for no slow costly one."""
-        if (free := self._free_consumers()) > 0 or self._has_ordinary_flight:
-            return max(free, 0)
-        return int(time.monotonic() >= self._overdue_at)
-
-    @property
-    def _has_ordinary_flight(self) -> bool:
-        return any(not source_of(own[0]).line for own in self._flights.values())
-
-    def _free_consumers(self) -> int:
-        """A destination that fails gets one request for each line."""
+        """How many more requests may start. A destination that fails gets one for each line."""
         if self.failing_since is not None or self._ordinary.timely_bytes < math.inf:
             queue = self._with_costly() if self._flights else None
             most = min(1 + len(queue.costly_lines), self._consumers) if queue else 1
-            return most - len(self._flights)
-        is_slow = self._round_trip > _SLOW_SECONDS
-        return self._consumers - len(self._flights) if is_slow or self._flights else 1
+        else:
+            most = self._consumers if self._round_trip > _SLOW_SECONDS or self._flights else 1
+        return self._flights.width(most)
 
     def _exceeds_one_request(self, entries: list[Entry]) -> bool:
         too_many = 0 < self._max_items < sum(entry.batch.items for entry in entries)
@@ -357,35 +391,40 @@ class Sender:
         self._gathering_since = self._gathering_since or now
         return min(self._gathering_since + sizes.flush_timeout - now, _SLOW_SECONDS)
 
-    def _launch(self, entries: list[Entry], planned: bool) -> bool:
-        requests, line = [entries], entries[0].line
-        sending = self._lines[line]
-        leaves_out = sending.leaves_any_out
+    def _launch(self, entries: list[Entry], planned: bool, held: Collection[int]) -> bool:
+        number = entries[0].line
+        line = self._line(number)
         self._has_backlog = planned and self._exceeds_one_request(entries)
-        if planned and (self._flights or self._has_backlog or leaves_out):
-            if not (width := self._width()):
-                return False
-            timely = sending.timely_bytes if leaves_out else math.inf
-            self._planner.max_bytes = int(min(self._max_bytes, timely))
-            self._planner.max_items = self._max_items
-            flying = list({source_of(e): None for own in self._flights.values() for e in own})
-            # What may go of two lines never shares a series.
-            flying = [entry for entry in flying if entry.line == line]
-            width = min(width, self._costly_width(line)) if line else width
-            plan = None if flying else self._planner.plan_without(entries, sending)
-            plan = plan or self._planner.plan(entries, flying, width)
-            requests = self._attempts.requests_of(plan)
+        if held or (planned and (self._flights or self._has_backlog or line.leaves_any_out)):
+            requests = self._attempts.requests_of(self._plan(entries, held))
+        else:
+            requests = [entries]
+            for entry in entries:
+                entry.sending = True
+        patience = _OVERDUE_SECONDS if number or line.triage.groups else line.triage.slow_seconds
         for request in requests:
-            for entry in request:
-                source_of(entry).sending = True
-            self._flights[asyncio.create_task(self._deliver(request))] = request
+            task = asyncio.create_task(self._deliver(request))
+            self._flights.add(task, request, number, patience)
             self._gathering_since = None
-            if line:
-                self._overdue_at = time.monotonic() + _OVERDUE_SECONDS
         return bool(requests)
+
+    def _plan(self, entries: list[Entry], held: Collection[int]) -> Plan:
+        number, planner = entries[0].line, self._planner
+        line, flying = self._line(number), self._flights.entries(number)
+        if not (width := min(self._width(), self._costly_width(number) if number else math.inf)):
+            return Plan()
+        timely = line.timely_bytes if line.leaves_any_out else math.inf
+        planner.max_bytes, planner.max_items = int(min(self._max_bytes, timely)), self._max_items
+        if (held or line.leaves_any_out) and (
+            plan := planner.plan_apart(entries, flying, line, held)
+        ):
+            return plan
+        return planner.plan(entries, flying, int(width))
 
     async def _deliver(self, entries: list[Entry]) -> None:
         began, parts = time.monotonic(), [p for entry in entries for p in entry.unsent_parts]
+        number = source_of(entries[0]).line
+        line = self._line(number)
         try:
             try:
                 failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
@@ -394,19 +433,19 @@ class Sender:
                 failure = error
             finally:
                 landed = self._attempts.land(entries)
-                for entry in landed:
-                    entry.sending = False
-            line = source_of(entries[0]).line
-            self._lines[line].note_answer(entries, failure, time.monotonic() - began)
+            seconds = time.monotonic() - began
+            line.note_answer(entries, parts, failure, seconds)
+            if number in SIDE_LINES and not self._flights.may_overlap:
+                self._rest_after_holding_up(number, seconds)
             if failure:
-                await self._back_off([e for e in landed if e in self.queue], line, failure)
-                await self._spare_memory(self._lines[line], failure)
+                await self._back_off([e for e in landed if e in self.queue], number, failure)
+                await self._spare_memory(line, failure)
                 return
-            self._lines[line].note_taken(parts)
-            if line:
-                self._lines[line].backoff.reset()
-            self._round_trip = time.monotonic() - began
-            self._costly_turns.note_taken(entries, line, self._round_trip)
+            if number:
+                line.backoff.reset()
+            if number not in SIDE_LINES:
+                self._round_trip = seconds
+                self._costly_turns.note_taken(entries, number, seconds)
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
@@ -414,9 +453,14 @@ class Sender:
                 self.failing_since = None
                 self._ordinary.backoff.reset()
         finally:
-            self._flights = {task: own for task, own in self._flights.items() if own is not entries}
+            self._flights.remove(entries)
             self._is_idle = not self.queue
             self._landed.set()
+
+    def _rest_after_holding_up(self, line: int, seconds: float) -> None:
+        queue = self._with_costly()
+        if queue and seconds > self._ordinary.triage.slow_seconds and line not in queue.resting:
+            queue.rest_costly(line, _REST_PER_SECOND_HELD * seconds)
 
     async def _spare_memory(self, line: SendingLine, failure: Exception) -> None:
         """Or an outage would keep series in memory that have expired everywhere else."""
@@ -428,12 +472,13 @@ class Sender:
     async def _back_off(self, entries: list[Entry], line: int, failure: Exception) -> None:
         now, retry = time.monotonic(), self._settings.retry_on_failure
         self.failing_since = self.failing_since or time.time()
-        self._stats.error("send_failed", f"cannot send {self.signal}: {describe(failure)}")
+        self._last_error = f"cannot send {self.signal}: {describe(failure)}"
+        self._stats.error("send_failed", self._last_error)
         hint = failure.retry_after if isinstance(failure, TryAgain) else 0
         # Requests that fail together count as one failure.
         if line and (queue := self._with_costly()):  # the fault may be that sender's alone
             if line not in queue.resting:
-                queue.rest_costly(line, self._lines[line].backoff.next_wait(hint))
+                queue.rest_costly(line, self._line(line).backoff.next_wait(hint))
         else:
             self._retry_at = self._retry_at or now + self._ordinary.backoff.next_wait(hint)
             self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))

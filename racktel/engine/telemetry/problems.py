@@ -27,6 +27,18 @@ def is_failing(queue: dict[str, Any]) -> bool:
     return bool(failing_since(queue) or queue["refusing"] or failing_endpoints(queue))
 
 
+def failing_queues(component: dict[str, Any]) -> list[dict[str, Any]]:
+    """All signals share the endpoints, so one that has not failed itself only repeats another."""
+    queues = component["queues"]
+    own = [queue for queue in queues if failing_since(queue) or queue["refusing"]]
+    return own or [*filter(failing_endpoints, queues)][:1]
+
+
+def error_of(queue: dict[str, Any], component: dict[str, Any]) -> str:
+    why: str = queue["disk_error"] or queue.get("last_error") or component["last_error"]
+    return why
+
+
 def name_of(component: dict[str, Any]) -> str:
     name = f"{component['section'][:-1]} {component['id']}"
     return f"{name} ({component['pipeline']})" if component["pipeline"] else name
@@ -51,10 +63,13 @@ def problems_of(component: dict[str, Any]) -> Iterator[Problem]:
         yield Problem("source", name, f"{target}: {why}{more}".removeprefix(": "))
     if why := component.get("failing"):
         yield Problem("destination" if component["section"] == "exporters" else "source", name, why)
-    for queue in filter(is_failing, component["queues"]):
-        why = queue["disk_error"] or component["last_error"] or "its queue is full"
+    for queue in failing_queues(component):
+        why = error_of(queue, component) or "its queue is full"
         yield Problem("destination", name, f"{queue['signal']}: {why}")
     for queue in component["queues"]:
+        for sender in queue.get("kept_apart", ()):
+            why = f"the destination fails or is slow for {sender}, whose data waits apart"
+            yield Problem("destination", name, f"{queue['signal']}: {why}", sender)
         if sender := queue.get("over_share"):
             why = f"{sender} is over its share of the queue, and is told to retry"
             yield Problem("destination", name, f"{queue['signal']}: {why}", sender)

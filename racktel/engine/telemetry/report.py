@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from racktel.engine.telemetry.problems import (
+    error_of,
     failing_endpoints,
     failing_since,
     is_failing,
@@ -44,7 +45,7 @@ def health(status: dict[str, Any]) -> dict[str, Any]:
                 {"endpoint": one["endpoint"], "since": _timestamp(one["failing_since"])}
                 for one in failing_endpoints(queue)
             ],
-            "error": queue["disk_error"] or component["last_error"],
+            "error": error_of(queue, component),
         }
         for component in status["components"]
         for queue in component["queues"]

@@ -1,0 +1,43 @@
+"""Which data leaves its line in a disk queue for a side line, and for which. No I/O.
+
+Data that the destination does not take would stay at the head of its log, so that nothing behind
+it could be freed. It is moved when its turn comes. What its senders bring later takes the same
+way, which keeps their order, until they have nothing left in the side line.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from racktel.component.senders import printable, sender_of
+from racktel.engine.delivery.lane import Lane, LaneSet
+from racktel.engine.delivery.line_choice import SIDE_LINES
+from racktel.model.batch import Part
+
+
+class SideLines:
+    def __init__(self, sets: Sequence[LaneSet]) -> None:
+        self._sets = sets
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    @property
+    def _lanes(self) -> list[Lane]:
+        lanes = (lane for lanes in self._sets for lane in lanes.costly)
+        return [lane for lane in lanes if lane.line in SIDE_LINES and lane.batches]
+
+    def senders(self) -> list[str]:
+        """One of each line."""
+        heads = (next(iter(lane.window)) for lane in self._lanes if lane.window)
+        parts = ((part, head.batch.origin) for head in heads for part in head.unsent_parts[:1])
+        return [*dict.fromkeys(printable(sender_of(part[0], origin)) for part, origin in parts)]
+
+    def lines_for(self, parts: Sequence[Part], is_blamed: Callable[[Part], bool]) -> dict[int, int]:
+        """By `Resource.order_key`, the side line of those that must go to one."""
+        keys, found = {resource.order_key for resource, _ in parts}, dict[int, int]()
+        items = Counter[int]()
+        for lane in self._lanes:
+            found |= dict.fromkeys(lane.senders.waiting(keys, lane.head.offset), lane.line)
+            items[lane.line] += lane.items
+        blamed = (p[0].order_key for p in parts if p[0].order_key not in found and is_blamed(p))
+        return dict.fromkeys(blamed, min(SIDE_LINES, key=items.__getitem__)) | found

@@ -1,0 +1,212 @@
+"""Finds whose data a destination is slow for, or keeps failing on. No I/O.
+
+The senders of such a request are divided into groups, each of which then travels by itself. A good
+answer clears a group, and a bad one divides it again. Nothing is sent twice for this.
+"""
+
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.overtaking import kin_of_chunk
+from racktel.engine.delivery.shares import Author
+from racktel.errors import RateLimited, TryAgain, Unreachable
+from racktel.model.batch import Part
+
+_SLOW_SECONDS, _TIMES_USUAL = 3.0, 4  # an answer is slow if it exceeds both
+_FADING = 0.95  # of what counts as usual, with each answer of a destination that is slow for all
+_LEAST_REQUEST_SECONDS = 0.05
+# A failure costs a moment and a slow answer far more, so the second is worth more requests.
+_WAYS_AFTER_FAILURE, _MOST_WAYS = 4, 32
+_MOST_GROUPS, _MOST_DOUBTED = 128, 100_000
+_MOST_GROUPS_IN_OUTAGE = 16  # each is one more request when it is over
+# In a row. Fewer are chance, and a rate limit that many share refuses some retries too.
+_FAILURES_TO_BEGIN, _FAILURES_TO_BLAME, _MOST_PATIENCE = 2, 3, 4
+_MEMORY_SECONDS = 120  # for so long a sender that was to blame travels alone
+
+
+@dataclass(eq=False, slots=True)
+class TriageGroup:
+    authors: set[Author]
+    doubted_at: float = 0.0  # a good answer for others counts against it from here on
+    bad_at: float = 0.0
+    strikes: int = 0  # bad answers in a row, since others have had a good one
+    was_at_fault: bool = False
+    rests_until: float = 0.0
+    last_turn: float = 0.0
+
+    @property
+    def is_at_fault(self) -> bool:
+        return self.strikes >= _FAILURES_TO_BLAME
+
+
+class Triage:
+    def __init__(self, settings: PushSettings, taken: Container[int], minds_delay: bool) -> None:
+        """`taken` has the hashes of the authors that the destination has taken before."""
+        self._settings, self._taken, self._minds_delay = settings, taken, minds_delay
+        self.groups: list[TriageGroup] = []
+        self._group_of: dict[Author, TriageGroup] = {}
+        self._others, self._newcomers = TriageGroup(set()), TriageGroup(set())
+        self._usual_seconds = self._good_seconds = 0.0
+        self._good_at = self._bad_at = self._divided_at = -math.inf
+        self._failures, self._patience = 0, 1
+        self._has_had_slow_trial = self._was_others_turn = False
+
+    @property
+    def slow_seconds(self) -> float:
+        least = min(_SLOW_SECONDS, self._settings.timeout / _TIMES_USUAL)
+        return max(least, _TIMES_USUAL * self._usual_seconds)
+
+    @property
+    def at_fault(self) -> set[Author]:
+        return {author for group in self.groups if group.is_at_fault for author in group.authors}
+
+    @property
+    def _in_doubt(self) -> int:
+        """Groups that are neither cleared nor found at fault."""
+        return sum(not group.was_at_fault for group in self.groups)
+
+    def group_of(self, part: Part) -> TriageGroup:
+        author = part[0].author
+        return self._group_of.get(author) or (
+            self._others if hash(author) in self._taken else self._newcomers
+        )
+
+    def take_turn(self, waiting: Iterable[Part], flying: Iterable[Part]) -> TriageGroup | None:
+        """The group with data that has waited longest. Those not in doubt get every other turn."""
+        now, away = time.monotonic(), {*map(self.group_of, flying)} - {self._others}
+        groups = dict.fromkeys(map(self.group_of, waiting))
+        ready = [group for group in groups if group not in away and group.rests_until <= now]
+        if self._others in groups and not self._was_others_turn:
+            ready = [self._others]
+        if chosen := min(ready, key=lambda group: group.last_turn, default=None):
+            chosen.last_turn, self._was_others_turn = now, chosen is self._others
+        return chosen
+
+    def note_answer(self, parts: Sequence[Part], failure: Exception | None, seconds: float) -> None:
+        is_slow = self._minds_delay and seconds > self.slow_seconds
+        if not (failure or is_slow):
+            self._note_good(parts, seconds)
+        elif not (failure and _is_about_no_data(failure)):
+            self._note_bad(parts, failure, seconds, is_slow)
+
+    def _note_good(self, parts: Sequence[Part], seconds: float) -> None:
+        now, is_long = time.monotonic(), seconds > _SLOW_SECONDS
+        self._usual_seconds = min(seconds, _FADING * self._usual_seconds) if is_long else seconds
+        self._good_at, self._good_seconds = now, seconds
+        self._failures, self._has_had_slow_trial = 0, self._has_had_slow_trial and is_long
+        if now > self._bad_at + _MEMORY_SECONDS:
+            self._patience = 1
+        if self.groups:
+            for group in {*map(self.group_of, parts)}:
+                if group.was_at_fault:
+                    group.strikes, group.doubted_at = 0, now
+                else:
+                    group.authors.difference_update(part[0].author for part in parts)
+            # Who was to blame, or has had no data since, is forgotten in the end.
+            self._keep(g for g in self.groups if now < g.bad_at + _MEMORY_SECONDS)
+
+    def _note_bad(
+        self, parts: Sequence[Part], failure: Exception | None, seconds: float, is_slow: bool
+    ) -> None:
+        self._bad_at = time.monotonic()
+        began, delay = self._bad_at - seconds, seconds if is_slow else 0.0
+        self._failures += 1
+        group, *more = {*map(self.group_of, parts)} or {self._others}
+        if not more and group.authors:
+            self._doubt_again(group, parts, failure, delay)
+        elif self._in_doubt >= _MOST_GROUPS or (self._in_doubt and (more or group is self._others)):
+            if began > self._divided_at:  # else it flew beside the one that began the search
+                self._give_up()
+        elif self._in_doubt or delay or self._failures >= self._failures_to_begin(failure):
+            self._divide(parts, delay, began)
+            if delay and self._good_at > began and len({part[0].author for part in parts}) == 1:
+                self._doubt_again(self.group_of(parts[0]), parts, failure, delay)
+
+    def _failures_to_begin(self, failure: Exception | None) -> int:
+        return (_FAILURES_TO_BEGIN + isinstance(failure, RateLimited)) * self._patience
+
+    def _doubt_again(
+        self, group: TriageGroup, parts: Sequence[Part], failure: Exception | None, delay: float
+    ) -> None:
+        """`delay` is 0 unless the answer was slow."""
+        now = group.bad_at = time.monotonic()
+        is_as_slow = not failure and delay < _TIMES_USUAL * self._good_seconds
+        if self._good_at <= group.doubted_at or is_as_slow:  # nothing shows that others fare better
+            if failure and len(group.authors) > 1 and self._in_doubt < _MOST_GROUPS_IN_OUTAGE:
+                self._single_out_one(group)
+            elif not (failure or group.was_at_fault):
+                self._note_slow_trial(delay)
+        elif len(group.authors) == 1:
+            group.strikes += _FAILURES_TO_BLAME if delay else 1
+            if group.is_at_fault:
+                group.was_at_fault, self._patience = True, 1
+            if failure:
+                retry = self._settings.retry_on_failure
+                rest = retry.initial_interval * 2 ** min(group.strikes - 1, 16)
+                group.rests_until = now + min(rest, retry.max_interval)
+        elif self._in_doubt < _MOST_GROUPS:
+            self._divide(parts, delay, group.doubted_at)
+
+    def _single_out_one(self, group: TriageGroup) -> None:
+        """Every group may hold some data that fails, while most senders' would be taken."""
+        group.authors.remove(author := random.choice([*group.authors]))
+        self._keep([*self.groups, TriageGroup({author}, group.doubted_at, group.bad_at)])
+
+    def _note_slow_trial(self, seconds: float) -> None:
+        if self._has_had_slow_trial:
+            self._usual_seconds = seconds
+            self._give_up()
+        else:
+            self._has_had_slow_trial = True
+
+    def _divide(self, parts: Sequence[Part], delay: float, doubted_at: float) -> None:
+        """Senders that are alike stay together, and the smaller ones are tried first."""
+        sizes, kinds = Counter[Author](), dict[Author, tuple[bool, str, str]]()
+        for resource, chunk in parts:
+            sizes[author := resource.author] += chunk.size
+            if author not in kinds:
+                kinds[author] = hash(author) not in self._taken, kin_of_chunk(chunk), author[1]
+        if len(self._group_of) + len(sizes) > _MOST_DOUBTED:
+            return
+        ways = _WAYS_AFTER_FAILURE
+        if delay:  # all of them together take at most half as long as that answer did
+            ways = int(delay / 2 / max(self._usual_seconds, _LEAST_REQUEST_SECONDS))
+        ways = max(min(ways, _MOST_WAYS), 2)
+        ordered = sorted(sizes, key=kinds.__getitem__)
+        step = math.ceil(len(ordered) / ways) or 1
+        for group in self.groups:
+            group.authors -= sizes.keys()
+        new = []
+        for start in range(0, len(ordered), step):
+            authors = {*ordered[start : start + step]}
+            size = sum(map(sizes.__getitem__, authors))
+            new.append(TriageGroup(authors, doubted_at, self._bad_at, last_turn=-1 / (1 + size)))
+        self._keep([*self.groups, *new])
+        self._divided_at = time.monotonic()
+
+    def _give_up(self) -> None:
+        """The trouble is with nobody's data in particular."""
+        self._failures, self._patience = 0, min(2 * self._patience, _MOST_PATIENCE)
+        self._has_had_slow_trial = False
+        self._keep(group for group in self.groups if group.was_at_fault)
+
+    def _keep(self, groups: Iterable[TriageGroup]) -> None:
+        self.groups = [group for group in groups if group.authors]
+        self._group_of = {author: group for group in self.groups for author in group.authors}
+
+
+def _is_about_no_data(failure: Exception) -> bool:
+    """Or is one that `suspects.py` deals with."""
+    is_down = isinstance(failure, Unreachable | OSError) and not isinstance(failure, TimeoutError)
+    return is_down or is_put_off(failure)
+
+
+def is_put_off(failure: Exception | None) -> bool:
+    """It names a time to retry. Under a rate limit, to send less would only waste turns."""
+    is_timed = isinstance(failure, TryAgain) and bool(failure.retry_after)
+    return is_timed and not isinstance(failure, RateLimited)

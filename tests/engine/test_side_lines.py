@@ -1,0 +1,238 @@
+"""A destination that fails or is slow for one sender's data. All data is simulated."""
+
+import asyncio
+import random
+from collections import defaultdict
+
+import pytest
+
+from racktel.engine.delivery import lane, overtaking, planning, segments, sender, triage
+from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.inspection import find_queues
+from racktel.engine.delivery.lines import SendingLine
+from racktel.errors import RateLimited, TryAgain, Unreachable
+from racktel.model.batch import Batch
+from racktel.model.points import points
+from tests.engine.test_disk_queue import until
+from tests.engine.test_parallel import Distant, answer, sending, tick
+
+FAILURES = {
+    "503": TryAgain("HTTP 503"),
+    "429": RateLimited("HTTP 429", 0.001),
+    "put off": TryAgain("memory is short", 0.001),
+    "timeout": TimeoutError(),
+}
+
+
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    monkeypatch.setattr(triage, "_SLOW_SECONDS", 0.3)
+    monkeypatch.setattr(sender, "_OVERDUE_SECONDS", 0.2)
+    monkeypatch.setattr(sender, "_DURABLE_SPACING", 0.005)
+
+
+class Picky(Distant):
+    """Requests with an `odd` host's data raise `trouble`, or else wait for it to be set."""
+
+    default_consumers, trouble, odd = 2, None, {"odd"}
+
+    def order_key(self, resource):
+        return resource.attributes["host.name"]
+
+    async def send(self, batch):
+        if self.trouble and any(one.resource["host.name"] in self.odd for one in points(batch)):
+            if isinstance(self.trouble, Exception):
+                raise self.trouble
+            await self.trouble()
+        await super().send(batch)
+
+
+def everybody(value, hosts=3):
+    return Batch.join([tick(host, value, [0]) for host in ("odd", *map(str, range(hosts)))])
+
+
+def has_all(to, values, hosts=3):
+    return all(to.got[str(host), 0] == [*values] for host in range(hosts))
+
+
+async def until_apart(router, to, hosts=3, send=None):
+    """Returns how many rounds were sent."""
+    for value in range(500):
+        await (send or router.deliver)(everybody(value, hosts), 60)
+        await asyncio.sleep(0.03)
+        if to.sender.status()["kept_apart"]:
+            return value + 1
+    raise AssertionError("nobody was kept apart")
+
+
+@pytest.mark.parametrize(("consumers", "hosts"), [(1, 3), (4, 100)])
+@pytest.mark.parametrize("kind", FAILURES)
+async def test_others_go_on_while_one_senders_data_keeps_failing(tmp_path, consumers, hosts, kind):
+    async with sending(Picky, folder=tmp_path, num_consumers=consumers) as (router, to):
+        to.trouble = FAILURES[kind]
+        rounds = await until_apart(router, to, hosts)
+        await until(lambda: has_all(to, range(rounds), hosts) and to.sender.queue.items == rounds)
+        assert to.sender.status()["kept_apart"] == ["odd"]
+        to.trouble = None
+        await until(lambda: not to.sender.queue)
+        await router.deliver(everybody(rounds, hosts), 60)
+        await until(lambda: to.got["odd", 0] == [*range(rounds + 1)])
+        assert not to.sender.status()["kept_apart"] and not to.stats.dropped
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("consumers", [1, 4])
+async def test_others_wait_for_one_slow_answer_and_no_more(tmp_path, consumers, on_disk):
+    async def slow_once_and_then_never():
+        to.trouble = asyncio.Event().wait
+        await asyncio.sleep(0.6)
+
+    async with sending(Picky, folder=on_disk and tmp_path, num_consumers=consumers) as (router, to):
+        to.trouble = slow_once_and_then_never
+        for value in range(6):
+            router.offer(everybody(value))
+            await until(lambda: has_all(to, range(value + 1)))  # noqa: B023
+        assert to.got["odd", 0] == [0]
+
+
+async def test_a_sender_that_is_always_slow_is_named_and_loses_nothing(tmp_path):
+    async with sending(Picky, folder=tmp_path, num_consumers=1) as (router, to):
+        to.trouble = lambda: asyncio.sleep(0.6)
+        rounds = await until_apart(router, to)
+        assert to.sender.status()["kept_apart"] == ["odd"]
+        await until(lambda: has_all(to, range(rounds)) and to.got["odd", 0] == [*range(rounds)])
+
+
+async def test_an_exporter_that_takes_one_call_at_a_time_never_gets_two(tmp_path):
+    class Serial(Picky):
+        default_consumers, calls, most_calls = 1, 0, 0
+
+        async def send(self, batch):
+            self.calls += 1
+            self.most_calls = max(self.most_calls, self.calls)
+            await super().send(batch)
+            self.calls -= 1
+
+    async with sending(Serial, folder=tmp_path) as (router, to):
+        to.trouble = lambda: asyncio.sleep(0.5)
+        rounds = await until_apart(router, to)
+        await until(lambda: has_all(to, range(rounds)) and to.got["odd", 0] == [*range(rounds)])
+        assert to.most_calls == 1
+
+
+async def test_a_backlog_passes_and_a_restart_repeats_none_of_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(lane, "_MOVING_WINDOW_BYTES", 20_000)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for value in range(200):
+            await router.deliver(everybody(value), 60)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble = FAILURES["503"]
+        await until(lambda: has_all(to, range(200)) and to.sender.queue.items == 200)
+    assert [queue.summary()["items"] for queue in find_queues(tmp_path)] == [200]
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        await router.deliver(everybody(200), 60)
+        await until(lambda: not to.sender.queue)
+        assert has_all(to, [200]) and to.got["odd", 0] == [*range(201)]
+
+
+async def test_a_large_job_passes_but_the_odd_senders_costly_data_keeps_its_place(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 3000)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble = FAILURES["503"]
+        rounds = await until_apart(router, to)
+        monkeypatch.setattr(overtaking, "_MOST_JUDGED", 1)  # so that they share a record
+        both = [tick(host, rounds, range(3100)) for host in ("odd", "large")]
+        await router.deliver(Batch.join(both), 60)
+        await until(lambda: to.got["large", 0])
+        to.trouble = None
+        await until(lambda: to.got["odd", 0] == [*range(rounds + 1)])
+
+
+async def test_one_who_recovers_does_not_wait_for_one_who_does_not(tmp_path):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble, to.odd, rounds = FAILURES["503"], {"odd", "0"}, 0
+        while len(to.sender.status()["kept_apart"]) < 2 and rounds < 500:
+            await router.deliver(everybody(rounds), 60)
+            await asyncio.sleep(0.03)
+            rounds += 1
+        to.odd = {"odd"}
+        await until(lambda: has_all(to, range(rounds)))
+        assert to.sender.status()["kept_apart"] == ["odd"]
+
+
+async def test_others_pass_within_a_batch_that_is_too_large_to_plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "_MOST_PARTS_OF_ONE", 10)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble = FAILURES["503"]
+        await router.deliver(everybody(0, 40), 60)
+        await until(lambda: has_all(to, [0], 40))
+
+
+async def test_on_a_full_disk_nothing_passes_its_own_older_data(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble = FAILURES["503"]
+        rounds = await until_apart(router, to)
+        await until(lambda: to.sender.queue.items == rounds)
+        with monkeypatch.context() as patched:
+            patched.setattr(segments.SegmentLog, "append_and_release", full)
+            router.offer(everybody(rounds))
+            await until(lambda: has_all(to, range(rounds + 1)))
+        to.trouble = None
+        await until(lambda: to.got["odd", 0] == [*range(rounds + 1)])
+
+
+@pytest.mark.parametrize(
+    ("failure", "seconds"), [(Unreachable("refused"), 0), (OSError("down"), 0), (None, 25)]
+)
+def test_trouble_for_everybody_blames_nobody_and_divides_few_requests(failure, seconds):
+    line, waiting, divided = SendingLine(PushSettings()), everybody(0, 50), 0
+    for _ in range(100):
+        group = line.triage.groups and line.triage.take_turn(waiting.parts, ())
+        parts = [part for part in waiting.parts if not group or line.triage.group_of(part) is group]
+        answer(line, waiting.with_parts(parts), failure, seconds)
+        divided += bool(group)
+        assert not line.triage.at_fault
+    assert divided <= (0 if failure else 10)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_in_order(
+    tmp_path, seed, monkeypatch
+):
+    rng, sent, got = random.Random(seed), defaultdict(list), defaultdict(list)
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", rng.choice([1000, 10**6]))
+    monkeypatch.setattr(triage, "_FAILURES_TO_BLAME", 1)
+    monkeypatch.setattr(lane, "_IDLE_SECONDS", rng.choice([0, 5]))
+    hosts, consumers = [f"n{number}" for number in range(8)], rng.choice([1, 2, 5])
+    for run in range(3):
+        async with sending(Picky, folder=tmp_path, num_consumers=consumers) as (router, to):
+            for value in range(45 * run, 45 * run + 45):
+                if not value % 15:
+                    to.trouble = rng.choice([*FAILURES.values()])
+                    to.odd = rng.sample(hosts, rng.randint(1, 3))
+                sizes = {host: rng.choice([1] * 9 + [400]) for host in rng.sample(hosts, 3)}
+                batch = Batch.join([tick(host, value, range(n)) for host, n in sizes.items()])
+                await router.deliver(batch, 60)
+                for host in sizes:
+                    sent[host].append(value)
+                await asyncio.sleep(rng.choice([0, 0.01, 0.05]))
+            to.trouble, to.odd = (to.trouble, hosts) if run < 2 else (None, ())
+            await until(lambda: not to.sender._flights and (to.trouble or not to.sender.queue))
+        assert not to.stats.dropped and to.stats.errors.keys() <= {"send_failed"}
+        for host in hosts:
+            got[host] += to.got[host, 0]
+    assert {host: [*dict.fromkeys(own)] for host, own in got.items()} == sent
+
+
+async def test_others_pass_though_every_tenth_sender_fails(tmp_path):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble, to.odd = FAILURES["503"], {"odd", *map(str, range(0, 100, 10))}
+        await router.deliver(everybody(0, 100), 60)
+        await until(lambda: all(to.got[str(host), 0] for host in range(100) if host % 10))
