@@ -32,6 +32,7 @@ ANY_UID = "any"
 
 _REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
 _STRAY_SECONDS = 86400
+_SAME_MARK = 1e-3  # marks are rounded, and values are not
 _VANISHED_SECONDS = 900
 
 
@@ -222,7 +223,7 @@ class Track:
             if end is not None and self._goes_on(end, until):
                 end = None
             cpus, latest_end = self._last(_OWN_CPUS, first, until), None
-            if end is not None and (latest_end := self._last(_LATEST_END, first, until)):
+            if end is not None and (latest_end := self._latest_end(end, until)):
                 end = max(end, self._ran_until(first, min(latest_end, last), until, cpus))
             vanished = self._vanished(first, end or last)
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
@@ -232,6 +233,12 @@ class Track:
             )
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
+
+    def _latest_end(self, end: float, until: float) -> float | None:
+        """It goes by its value, since its report may come after the id's next start."""
+        said = self.values[self.points(_LATEST_END)]
+        own = said[(said >= end) & (said <= until + _SAME_MARK)]
+        return float(own[-1]) if len(own) else None
 
     def _ran_until(self, start: float, latest: float, until: float, cpus: float | None) -> float:
         """For a run whose end nobody saw. A collector that was killed knows only what it had

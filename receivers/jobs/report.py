@@ -33,7 +33,9 @@ SUSPENDED = _whole("job.suspended", "", "1 while it is suspended")
 SUSPENDED_TIME = _seconds("job.suspended.time", "How long it has been suspended")
 CPU_TIME = _seconds("job.cpu.time", "CPU time since it began")
 ESTIMATED_CPU = Metric.gauge(
-    "job.cpu.estimated_time", "s", "How far that may be off, if it ended together with others"
+    "job.cpu.estimated_time",
+    "s",
+    "How far that may be off, if it ended with others or was seen late",
 )
 CPU_COUNT = _whole("job.cpu.count", "{cpu}", "CPUs that it was given here")
 NODE_COUNT = _whole("job.node.count", "{node}", "Nodes that it was given in all, if Slurm said so")

@@ -182,7 +182,8 @@ class JobsSource(Source[JobsSettings]):
         ledger.forget(self._reported)
         self._ended_runs += map(_run_of, self._reported)
         self._reported = []
-        members = ledger.update(look, patience=max(60, 2 * self.settings.collection_interval))
+        patience = max(60, 2 * self.settings.collection_interval)
+        members = ledger.update(look, patience, was_away=not self._has_looked)
         if self._state_problem:
             look.problems.append(("state_file", self._state_problem))
             self._state_problem = ""

@@ -445,3 +445,21 @@ async def test_other_sources_are_sampled_when_the_same_id_begins_again(node):
         await node.source.follow_change()
         polls.append(other.polls)
     assert polls == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("was_away", [False, True])
+async def test_cpu_time_since_an_id_file_changed_unseen_is_not_passed_off_as_known(node, was_away):
+    def name(job, second):
+        node.write("jobid", job)
+        os.utime(node.root / "jobid", (START + second, START + second))
+
+    node.source.is_running = True
+    name("1", 0)
+    await node.at(0)
+    name("2", 10)
+    node.busy(220)
+    if was_away:
+        await node.restart()
+    jobs = await node.at(30)
+    for job in jobs["1"], jobs["2"]:
+        assert ("cpu.time" not in job) if was_away else job["cpu.estimated_time"] == 8 * 20

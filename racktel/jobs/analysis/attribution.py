@@ -6,9 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.points import Points, gaps_in
-from racktel.jobs.stretches import Floats, Stretches, common, length, overlaps, united, where
-from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.analysis.points import UNSTATED, Points, Reporting, gaps_in
+from racktel.jobs.stretches import (
+    Floats,
+    Stretches,
+    common,
+    length,
+    outside,
+    overlaps,
+    united,
+    where,
+)
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import Stay, Track
 
 _FROZEN_CORES = 0.02
@@ -54,7 +63,7 @@ def suspensions(state: Points, seconds: Points) -> Stretches:
     was_suspended = np.interp(times[:-1], state.times, state.values) > 0.5
     since = np.where(was_suspended, times[:-1], times[1:] - lengths)
     until = np.where(was_suspended, times[:-1] + lengths, times[1:])
-    throughout = np.abs(lengths - np.diff(times)) < 0.01
+    throughout = np.abs(lengths - np.diff(times)) < np.minimum(SHORTEST_INTERVAL, lengths)
     since, until = np.where(throughout, times[:-1], since), np.where(throughout, times[1:], until)
     return united(zip(since[lengths > 0].tolist(), until[lengths > 0].tolist(), strict=True))
 
@@ -64,7 +73,7 @@ def company(
     hinted: Stretches,
     stay: Stay,
     neighbours: Sequence[Tenancy],
-    missed: Stretches = (),
+    reporting: Reporting = UNSTATED,
 ) -> Stretches:
     """When the node had another job. `hinted` stands in where it does not say so at each sample."""
     if not (neighbours or hinted or (said and said.values.any())):
@@ -73,7 +82,7 @@ def company(
     if said:
         claimed = flagged(said, stay)
         ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
-        unsure = united(gaps_in(said, missed)[0], ends, where(said.values[1:] > 0, said.times))
+        unsure = united(gaps_in(said, reporting)[0], ends, where(said.values[1:] > 0, said.times))
     else:
         claimed, unsure = hinted, whole
     there = united((one.since, one.until) for one in neighbours)
@@ -82,6 +91,12 @@ def company(
     for stretch in claimed:
         found += common([stretch], there) if common([stretch], ghosts) else [stretch]
     return common(united(found), whole)
+
+
+def fellow_tenants(shared: Stretches, stay: Stay, neighbours: Sequence[Tenancy]) -> Stretches:
+    """When the node's power is divided. A job between two steps is no company, but has its part."""
+    there = common([(stay.start, stay.finish)], united(one[:2] for one in neighbours))
+    return united(shared, (one for one in outside(there, shared) if one[1] - one[0] > HANDOVER))
 
 
 def touched(curve: Curve, stretches: Stretches) -> Stretches:

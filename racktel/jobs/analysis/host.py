@@ -14,11 +14,12 @@ from racktel.jobs.analysis import attribution
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
 from racktel.jobs.analysis.points import (
+    UNSTATED,
     Points,
     counter_curve,
     level_curve,
-    missed_reports,
     points_of,
+    reporting_of,
     until_the_end,
     whose,
 )
@@ -97,14 +98,15 @@ class HostCurves:
                 hinted.append((first, last))
             self.facts |= said
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
-        self._missed: Stretches = ()
-        if said_company and (interval := self.highest_of_each("job_interval").get("")):
-            self._missed = self._unless_between_steps(missed_reports(said_company, stay, interval))
+        self._reporting = UNSTATED
+        for intervals in self._points.get("job_interval", {}).values():
+            self._reporting = reporting_of(said_company, stay, intervals.values)
         self.company: Stretches = attribution.company(
-            said_company, united(hinted), stay, around.neighbours, self._missed
+            said_company, united(hinted), stay, around.neighbours, self._reporting
         )
+        self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         self.paused = self._pauses()
-        if self.company:
+        if self.dividing:
             self._add_node_readings()
 
     @property
@@ -209,7 +211,7 @@ class HostCurves:
             for channel, points in self._reported.items()
             if channel.terms and channel.quantity == "busy_share" and is_by_the_host
         ]
-        found = (level_curve(points, self.stay, False, self._missed) for points in every)
+        found = (level_curve(points, self.stay, False, self._reporting) for points in every)
         heard = united(*(curve.sampled for curve in found if curve))
         # Between two steps a job may have no cgroup, and then there is nothing to report.
         ends = self._track.marks(END)
@@ -223,7 +225,7 @@ class HostCurves:
     @cached_property
     def share(self) -> float | None:
         """Its mean part of the node."""
-        if not self.company:
+        if not self.dividing:
             return 1.0
         edges, parts = self._shares
         seconds = np.diff(edges)[np.isfinite(parts)]
@@ -243,10 +245,6 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
-
-    def _unless_between_steps(self, pauses: Stretches) -> Stretches:
-        ends = self._track.marks(END)
-        return [one for one in pauses if not any(abs(one[0] - end) <= END_SLACK for end in ends)]
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""
@@ -300,7 +298,7 @@ class HostCurves:
             return np.full(len(edges) - 1, own / every if own and every and own < every else np.nan)
 
         return attribution.shares(
-            self.stay, self.cpus, self.company, self.paused, self._around.neighbours, otherwise
+            self.stay, self.cpus, self.dividing, self.paused, self._around.neighbours, otherwise
         )
 
     def _each_member(self, quantity: str) -> Iterator[tuple[str, Curve]]:
@@ -312,17 +310,25 @@ class HostCurves:
         found = {}
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
-                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self._missed)
+                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self._reporting)
             else:
-                curve = counter_curve(channel, points, self.stay, self._begins, self._missed)
+                curve = counter_curve(channel, points, self.stay, self._begins, self._reporting)
             if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
                 return
-            if curve and (self.company or self.paused):
+            if curve and curve.gaps and quantity == "job_cpu":
+                curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
+            if curve and (self.dividing or self.paused):
                 curve = self._own_part(channel, kind, curve)
             if curve:
                 name = f"{channel.member}@{channel.zero_at}" if channel.zero_at else channel.member
                 found[name] = curve
         yield from found.items()
+
+    def _had_no_step(self, cpu: Curve, gap: tuple[float, float]) -> bool:
+        """With no step there may be no cgroup to read. Its count shows that nothing was missed."""
+        before, after = np.interp(gap, cpu.times, cpu.totals)
+        is_still = after - before <= SHORTEST_INTERVAL * (self.cpus or 1)
+        return bool(is_still) and length(outside([gap], self.heard)) <= HANDOVER
 
     def _own_part(self, channel: Channel, kind: Sampling, curve: Curve) -> Curve | None:
         owner = whose(channel, self.stay)

@@ -60,9 +60,12 @@ class Points(NamedTuple):
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
     inside = (track.times >= since) & (track.times < until)
-    # A node's opening sample may bear a time just before the start that it was taken for.
-    if (early := (track.times >= since - HANDOVER) & (track.times < since)).any():
-        inside |= early & _of_the_node(track)
+    # A node's opening sample may bear a time just before the start, and its closing one a time
+    # just after the next run's.
+    if (
+        near := (track.times >= since - HANDOVER) & (track.times < until + HANDOVER) & ~inside
+    ).any():
+        inside |= near & _of_the_node(track)
     for end, reported in track.late_reports():
         is_then = track.times == reported
         if since < end <= until:
@@ -158,26 +161,38 @@ def _meter_at(end: float, points: Points, count: int) -> float:
     )
 
 
-def missed_reports(reports: Points, stay: Stay, interval: float) -> Stretches:
-    """The pauses that are too long for a node which says how often it reports."""
-    times = np.concatenate(((stay.start,), reports.times, (stay.finish,)))
-    lengths = np.diff(times)
-    if reports.longest is not None:  # those that were thinned are many enough to show their gaps
+class Reporting(NamedTuple):
+    """What follows from a node's own word on how often it reports a job."""
+
+    missed: Stretches = ()  # pauses that are too long for that
+    former_interval: float = 0.0  # the longest, if it was changed during the run
+
+
+UNSTATED = Reporting()
+
+
+def reporting_of(reports: Points | None, stay: Stay, intervals: Floats) -> Reporting:
+    times = np.concatenate(((stay.start,), reports.times if reports else (), (stay.finish,)))
+    lengths, interval = np.diff(times), float(intervals.max())
+    if reports and reports.longest is not None:  # thinned ones are many enough to show their gaps
         lengths[1:-1] *= reports.longest[1:] == 0
     late = np.flatnonzero(lengths > max(_MISSED * interval, 2 * HANDOVER))
-    return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
+    missed = [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
+    return Reporting(missed, interval if intervals.min() < interval else 0.0)
 
 
-def gaps_in(points: Points, missed: Stretches = ()) -> tuple[Stretches, float]:
+def gaps_in(points: Points, reporting: Reporting = UNSTATED) -> tuple[Stretches, float]:
     """And the usual interval between samples.
 
-    A few samples cannot tell a gap from a slow source, but the node's `missed` reports can.
+    A few samples cannot tell a gap from a slow source, but the node's `reporting` can.
     """
     if points.longest is None and len(points.times) <= _REMEMBERED_POINTS:
         gaps, usual = _gaps_between(points.times.tobytes())
     else:
         gaps, usual = _gaps(points.times, points.longest)
-    if missed and len(points.times) > 1:
+    if reporting.former_interval:
+        gaps = [one for one in gaps if one[1] - one[0] > _MISSED * reporting.former_interval]
+    if (missed := reporting.missed) and len(points.times) > 1:
         lengths = np.diff(points.times)
         unseen = overlaps(missed, points.times)
         # Most of a whole pause, with no sample in it: a source that went on has no gap there.
@@ -222,11 +237,13 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
     return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
 
 
-def level_curve(points: Points, stay: Stay, holds: bool, missed: Stretches = ()) -> Curve | None:
+def level_curve(
+    points: Points, stay: Stay, holds: bool, reporting: Reporting = UNSTATED
+) -> Curve | None:
     """If it `holds`, its first and last samples also count for the time to the stay's ends."""
     if not len(points.times):
         return None
-    gaps, usual = gaps_in(points, missed)
+    gaps, usual = gaps_in(points, reporting)
     lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
     lead, tail = (float(edge) if 0 < edge <= 1.5 * usual else 0.0 for edge in (lead, tail))
     if holds and lead:
@@ -247,7 +264,11 @@ def level_curve(points: Points, stay: Stay, holds: bool, missed: Stretches = ())
 
 
 def counter_curve(
-    channel: Channel, points: Points, stay: Stay, begins: list[float], missed: Stretches = ()
+    channel: Channel,
+    points: Points,
+    stay: Stay,
+    begins: list[float],
+    reporting: Reporting = UNSTATED,
 ) -> Curve | None:
     """`begins` are when other runs began, at which TACC Stats restarts event counters."""
     is_own = QUANTITIES[channel.quantity].sampling is Sampling.OWN_COUNTER
@@ -257,7 +278,7 @@ def counter_curve(
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]
-    counted, gaps = steps, gaps_in(points, missed)[0]
+    counted, gaps = steps, gaps_in(points, reporting)[0]
     skipped: Stretches = ()
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]

@@ -293,7 +293,7 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
 def _is_estimate(power: Curve, found: HostCurves) -> bool:
     is_bridged = not power.cumulative and outside(power.gaps, power.skipped)
     is_sparse = not (power.cumulative or power.is_thinned) and len(power.times) < _FEW_READINGS
-    return bool(found.company or is_bridged or is_sparse or _guessed_seconds(found))
+    return bool(found.dividing or is_bridged or is_sparse or _guessed_seconds(found))
 
 
 def _guessed_seconds(found: HostCurves) -> float:

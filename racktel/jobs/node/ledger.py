@@ -15,6 +15,7 @@ _NAMING_SECONDS = 5  # how long a job's id and its cgroup may take to find each 
 _EPILOG_SECONDS = 5  # how long after a cgroup's removal its job waits for the epilog
 _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
 _REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
+_PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happens
 _PACE_SECONDS = 1  # over less, a rate is noise
 _MAX_LAPSED = 256
 _HOLDING_STEPS = {"batch", "extern", "interactive"}
@@ -56,7 +57,9 @@ class Ledger:
         self.jobs = [job for job in self.jobs if id(job) not in over]
         del self.lapsed[:-_MAX_LAPSED]
 
-    def update(self, look: Look, patience: float) -> list[tuple[TrackedJob, CgroupReading]]:
+    def update(
+        self, look: Look, patience: float, was_away: bool = False
+    ) -> list[tuple[TrackedJob, CgroupReading]]:
         """Returns the jobs that have a cgroup. `patience` is how old a begin may be when seen."""
         present_before = {id(job) for job in sharing.occupants(self.jobs)}
         away = {id(job) for job in self.jobs} - present_before
@@ -68,7 +71,7 @@ class Ledger:
                 self._take_note(note)
         if look.note_names is not None:
             self.seen_notes = look.note_names
-        self._follow_file(look, patience)
+        self._follow_file(look, patience, was_away)
         if not self.time:
             self.jobs = [j for j in self.jobs if (j.end or look.time) > look.time - _REPLAY_SECONDS]
         self.uses_cgroups |= look.has_cgroups
@@ -133,7 +136,7 @@ class Ledger:
                 return job
         return None
 
-    def _follow_file(self, look: Look, patience: float) -> None:
+    def _follow_file(self, look: Look, patience: float, was_away: bool) -> None:
         if look.file_job is None:
             return
         written_before, self.file_time = self.file_time, look.file_time
@@ -141,7 +144,10 @@ class Ledger:
         if is_same and not 0 < written_before < look.file_time - _REQUEUE_SECONDS:
             return
         changed = min(look.file_time, look.time)
-        node_cpu = look.cpu if look.time - changed <= patience else None
+        # The node's CPU time since the change would go to the wrong job.
+        lag = look.time - changed
+        node_cpu = look.cpu if lag <= (_PROMPT_SECONDS if was_away else patience) else None
+        doubt = round(lag * look.cpus, 3) if lag > _PROMPT_SECONDS and node_cpu is not None else 0.0
         job = self.running(self.file_job)
         # The file holds one id, so a new one does not end a job that is known to be there.
         if job and not job.hooked and not (look.file_job and job.inode):
@@ -152,11 +158,13 @@ class Ledger:
             job.node_cpu_end = node_cpu
             if node_cpu is None or not is_sure:
                 job.node_cpu_start = job.node_cpu_mark = None
+            job.estimated_cpu += 0 if job.counted else doubt
         self.file_job = look.file_job
         others = (j for j in self.jobs if j.id == look.file_job and j.ending != EndReason.REQUEUED)
         over = any((one.end or changed) >= changed for one in others)
         if look.file_job and not over:
-            self.jobs.append(TrackedJob(look.file_job, changed, node_cpu_start=node_cpu))
+            new = TrackedJob(look.file_job, changed, node_cpu_start=node_cpu, estimated_cpu=doubt)
+            self.jobs.append(new)
 
     def _read_cgroups(
         self, look: Look
@@ -207,6 +215,7 @@ class Ledger:
         """Returns the CPU time gained."""
         if not job.cgroup:
             job.peak = job.limit = None  # they were the node's
+            job.estimated_cpu = 0.0
         if job.inode != usage.inode:
             job.cgroup_cpu, job.cgroup_io, job.memory_mark = 0.0, (0, 0), None
             job.most_cache = 0

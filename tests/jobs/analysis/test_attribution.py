@@ -257,3 +257,18 @@ def test_a_neighbour_whose_last_reports_are_lost_keeps_its_share_until_its_accou
     )
     job = stored(store, batches + node(moments, lambda _: {WATTS: 400}, lambda _: ["7", "8"]))
     assert job.metrics["energy_kwh"] == pytest.approx(200 * 1200 / 3.6e6)
+
+
+def test_a_job_between_two_steps_and_its_neighbour_do_not_both_get_that_energy(store):
+    """The node says that job 7 is alone while job 8 has no cgroup."""
+    moments = range(0, 1201, 30)
+    steps = [at for at in moments if not 300 < at < 900]
+    batches = reports("7", "n1", moments, working(4, 4, lambda at: at in steps), end=1200)
+    batches += reports("8", "n1", steps, working(1, 4, lambda _: True), end=1200)
+    batches += node(
+        moments,
+        lambda at: {"node_rapl_package_joules_total": 300 * at},
+        lambda at: ["7", "8"] if at in steps else ["7"],
+    )
+    stored(store, batches)
+    assert [store.job(id).metrics["energy_kwh"] for id in "78"] == pytest.approx([0.05, 0.05])

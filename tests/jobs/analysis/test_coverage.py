@@ -212,3 +212,31 @@ def test_a_source_that_is_slower_than_the_jobs_receiver_has_no_gaps_for_that(sto
     job = stored(store, reports("7", "n1", range(0, 601, 10), working(4, 4, more=more), end=600))
     assert job.metrics["energy_kwh"] == pytest.approx(0.1)
     assert job.coverage["energy_kwh"] == Coverage(1, "estimate")  # from only three readings
+
+
+def stating(interval):
+    return lambda elapsed: {"job.report.interval": interval(elapsed)}
+
+
+def test_a_job_that_is_first_heard_of_after_its_end_is_not_called_healthy(store):
+    job = stored(store, reports("7", "n1", [70], working(8, 8, more=stating(lambda _: 10)), 0, 60))
+    assert job.coverage["cpu_seconds"].sampled == 0
+    assert text.as_json(job)["verdict"] == "too_little_seen"
+
+
+def test_an_interval_that_is_lowered_makes_no_gaps_of_the_time_before(store):
+    moments, more = [0, 60, *range(120, 301, 10)], stating(lambda at: 60 if at < 120 else 10)
+    job = stored(store, reports("7", "n1", moments, working(8, 8, more=more), end=300))
+    assert job.coverage["cpu_seconds"].sampled == 1
+
+
+@pytest.mark.parametrize(("unseen", "sampled"), [(0, 1), (300, 0.5)])
+def test_the_time_between_two_steps_is_covered_if_no_cpu_time_went_unseen(store, unseen, sampled):
+    def more(at):
+        used = 4 * min(at, 100) + (unseen + 4 * (at - 300)) * (at >= 300)
+        return {"job.report.interval": 10, "job.cpu.time": used}
+
+    values = working(0, 4, more=more)
+    batches = reports("7", "n1", range(0, 101, 10), values, end=100)
+    job = stored(store, batches + reports("7", "n1", range(300, 401, 10), values, 0, 400))
+    assert job.coverage["cpu_seconds"].sampled == sampled

@@ -380,3 +380,13 @@ def test_a_nodes_reading_opens_a_run_though_it_comes_with_the_last_report_of_the
     stored(store, batches + reports("7", "n1", range(660, 1201, 60), second, 600, 1200))
     later = max(store.runs("7"), key=lambda job: job.start)
     assert later.metrics["lustre_read_bytes"] == pytest.approx(600_000, rel=0.001)
+
+
+def test_a_run_that_a_killed_collector_ends_too_early_lasts_as_its_samples_show(store):
+    """It had saved its state at 60 s. Its report comes after the id has begun again."""
+    batches = reports("7", "n1", range(0, 111, 10), working(8, 8))
+    said = {"job.latest_end_time": START + 140}
+    batches += reports("7", "n1", [170], lambda _: said, 0, 60)
+    stored(store, batches + reports("7", "n1", range(171, 232, 10), working(2, 8), 140, 231))
+    first = min(store.runs("7"), key=lambda job: job.start)
+    assert (first.runtime, first.metrics["cpu_efficiency"]) == pytest.approx((110, 100))
