@@ -2,7 +2,9 @@
 
 import json
 import signal
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -92,6 +94,56 @@ def test_a_sender_with_no_host_has_one_name_from_intake_to_exporter(
         return {line.split()[0]: line.split()[2:] for line in lines.split("\n")[1:] if line}
 
     eventually(lambda: rows() == {name: ["21", "-", "clock_ahead,", "rejected"]})
+
+
+class PickyBackend(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(503 if b"unwanted" in body else 200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_sender_that_the_destination_fails_for_is_named_under_its_signal(processes, tmp_path):
+    collector, address = SimpleNamespace(ports={"http": free_port()}), f"127.0.0.1:{free_port()}"
+    backend = ThreadingHTTPServer(("127.0.0.1", 0), PickyBackend)
+    threading.Thread(target=backend.serve_forever, daemon=True).start()
+    exporter = {"endpoint": f"http://127.0.0.1:{backend.server_port}", "compression": "none"}
+    exporter["sending_queue"] = {"storage": "file_storage"}
+    exporter["retry_on_failure"] = {"initial_interval": "10ms"}
+    pipeline = {"receivers": ["otlp"], "exporters": ["otlp_http"]}
+    extensions = {
+        "health_check": {"endpoint": address},
+        "file_storage": {"directory": str(tmp_path)},
+    }
+    http = {"endpoint": f"127.0.0.1:{collector.ports['http']}"}
+    config = {
+        "receivers": {"otlp": {"protocols": {"http": http}}},
+        "exporters": {"otlp_http": exporter},
+        "extensions": extensions,
+        "service": {
+            "extensions": [*extensions],
+            "pipelines": {"metrics": pipeline, "logs": pipeline},
+        },
+    }
+    processes.racktel(json.dumps(config) + "\n")
+
+    def is_named():
+        for service in "unwanted", "welcome":
+            Tier.post(collector, "/v1/metrics", otlp.many_series("n1", 3, service_name=service))
+        problems = json.loads(fetch(f"http://{address}/status"))["health"]["problems"]
+        assert all(one["cause"].startswith("metrics: ") for one in problems)
+        return [one["sender"] for one in problems if one["sender"]]
+
+    try:
+        assert eventually(is_named) == ["n1/unwanted"]
+        shown = racktel("status", address)
+    finally:
+        backend.shutdown()
+        backend.server_close()
+    assert shown.returncode == 1 and "fails or is slow for n1/unwanted" in shown.stdout
 
 
 def test_a_name_that_two_peers_use_is_held_against_neither():

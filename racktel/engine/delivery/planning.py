@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Container, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.lines import SendingLine
-from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry
+from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.triage import Triage
 from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 _MOST_PARTS = 5000  # looked at in one plan
 _MOST_PARTS_OF_ONE = 4000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
-_MOST_MOVED_BYTES = 2**20  # to a side line in one step, which compresses them on the loop
 _STEP_SECONDS = 0.05  # of the loop, for the keys of one plan, and again for its cuts
 _FULL = 1 + 1e-9
 
@@ -204,19 +203,6 @@ class Planner:
             return [((scope, number), (part[0], piece)) for number, piece in slices]
 
         return divide
-
-
-def plan_move(waiting: list[Entry], keys: Container[int]) -> Plan:
-    """One request with the first parts that have such a `Resource.order_key`."""
-    plan, size = Plan([{}]), 0
-    for entry in waiting:
-        if own := [part for part in entry.free_parts if part[0].order_key in keys]:
-            plan.requests[0][entry] = own
-            if left := [part for part in entry.free_parts if part[0].order_key not in keys]:
-                plan.left[entry] = left
-            if (size := size + sum(map(part_size, own)) + ENTRY_OVERHEAD) > _MOST_MOVED_BYTES:
-                break
-    return plan
 
 
 def _whole(key: Hashable, part: Part) -> _Pieces:

@@ -2,7 +2,6 @@
 parallel when the destination is slow."""
 
 import asyncio
-import contextlib
 import math
 import random
 import time
@@ -20,9 +19,10 @@ from racktel.engine.delivery.flights import Flights
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.lines import CostlyTurns, SendingLine
 from racktel.engine.delivery.losses import count_dropped
-from racktel.engine.delivery.planning import Plan, Planner, plan_move
+from racktel.engine.delivery.planning import Plan, Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_after
 from racktel.engine.delivery.shares import QueueFull
+from racktel.engine.delivery.side_moves import SideMoves
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -65,6 +65,9 @@ class Sender:
         self._planner = Planner(exporter, signal)
         self._consumers = exporter.consumers
         self._flights = Flights(exporter)
+        self._side_moves: SideMoves | None = None
+        if isinstance(self.queue, DiskQueue):
+            self._side_moves = SideMoves(self.queue, self._attempts, self._flights)
         self._landed = asyncio.Event()
         self._round_trip = 0.0
         self._has_backlog, self._is_idle, self._last_was_costly = False, True, True
@@ -290,39 +293,15 @@ class Sender:
                 self._awaited.clear()
             # A wait uses up no turn. Finding that its series are on their way does.
             self._last_was_costly = bool(entries[0].line)
-            self._line(entries[0].line).last_turn = time.monotonic()
-            if (held := await self._move_aside(entries)) is None:
+            line = self._line(entries[0].line)
+            line.last_turn = time.monotonic()
+            held = await self._side_moves.move(entries, line) if self._side_moves else ()
+            if held is None:
                 continue
             if not self._launch(entries, scale > 1, held):
                 await asyncio.sleep(0 if self._flights else _DURABLE_SPACING)  # they sit out
             elif self.queue.durable:
                 next_at = time.monotonic() + _DURABLE_SPACING
-
-    async def _move_aside(self, entries: list[Entry]) -> Collection[int] | None:
-        """None if some data was moved. Else the order keys of any that should be, but cannot."""
-        queue, line = self.queue, self._line(number := entries[0].line)
-        if number in SIDE_LINES or not isinstance(queue, DiskQueue):
-            return ()
-        at_fault = line.triage.at_fault
-        is_benching = not number and line.suspects.is_benching  # a flood is apart already
-        if not (at_fault or is_benching or queue.side_lines):
-            return ()
-        sides = queue.side_lines.lines_for(
-            [part for entry in entries for part in entry.free_parts],
-            lambda part: (
-                part[0].author in at_fault or is_benching and line.suspects.is_benched(part)
-            ),
-        )
-        # If a request that is on its way fails, its data must still come first.
-        flying = {part[0].order_key for part in self._flights.parts(number)} if sides else ()
-        free = {key: side for key, side in sides.items() if key not in flying}
-        if not free or queue.disk_error:
-            return sides
-        first = min(free.values())
-        with contextlib.suppress(TryAgain):  # the queue reports it
-            plan = plan_move(entries, {key for key in free if free[key] == first})
-            await self._attempts.move_aside(plan, first)
-        return None
 
     def _with_costly(self) -> DiskQueue | None:
         queue = self.queue
