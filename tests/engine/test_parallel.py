@@ -240,7 +240,7 @@ service:
 
 
 async def test_a_batch_with_too_many_scopes_to_plan_goes_alone_and_in_its_turn(monkeypatch):
-    monkeypatch.setattr(planning, "_MOST_PARTS_OF_ONE", 3)
+    monkeypatch.setattr(planning, "MOST_PLANNED_PARTS", 3)
     hosts = [f"n{n}" for n in range(5)]
     async with sending(batch={"max_size": 40}) as (router, exporter):
         batches = []

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+import shutil
 from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import lane, overtaking, planning, segments, sender, triage
+from racktel.engine.delivery import disk_queue, lane, overtaking, planning, segments, sender, triage
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.lines import SendingLine
@@ -28,6 +29,7 @@ FAILURES = {
 def quickly(monkeypatch):
     monkeypatch.setattr(triage, "_SLOW_SECONDS", 0.3)
     monkeypatch.setattr(sender, "_OVERDUE_SECONDS", 0.2)
+    monkeypatch.setattr(disk_queue, "_STUCK_NS", 10**8)
     monkeypatch.setattr(sender, "_DURABLE_SPACING", 0.005)
 
 
@@ -165,7 +167,7 @@ async def test_one_who_recovers_does_not_wait_for_one_who_does_not(tmp_path):
 
 
 async def test_others_pass_within_a_batch_that_is_too_large_to_plan(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "_MOST_PARTS_OF_ONE", 10)
+    monkeypatch.setattr(planning, "MOST_PLANNED_PARTS", 10)
     async with sending(Picky, folder=tmp_path) as (router, to):
         to.trouble = FAILURES["503"]
         await router.deliver(everybody(0, 40), 60)
@@ -203,7 +205,7 @@ def test_trouble_for_everybody_blames_nobody_and_divides_few_requests(failure, s
 
 
 @pytest.mark.parametrize("seed", range(6))
-async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_in_order(
+async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_once_and_in_order(
     tmp_path, seed, monkeypatch
 ):
     rng, sent, got = random.Random(seed), defaultdict(list), defaultdict(list)
@@ -228,7 +230,7 @@ async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_in_order(
         assert not to.stats.dropped and to.stats.errors.keys() <= {"send_failed"}
         for host in hosts:
             got[host] += to.got[host, 0]
-    assert {host: [*dict.fromkeys(own)] for host, own in got.items()} == sent
+    assert got == sent
 
 
 async def test_others_pass_though_every_tenth_sender_fails(tmp_path):
@@ -236,3 +238,98 @@ async def test_others_pass_though_every_tenth_sender_fails(tmp_path):
         to.trouble, to.odd = FAILURES["503"], {"odd", *map(str, range(0, 100, 10))}
         await router.deliver(everybody(0, 100), 60)
         await until(lambda: all(to.got[str(host), 0] for host in range(100) if host % 10))
+
+
+async def hanging(router, to):
+    """The odd host's first request never ends, and the others' data passes it."""
+    to.trouble = asyncio.Event().wait
+    await router.deliver(tick("odd", 0, [0]), 60)
+    await until(lambda: to.sender._flights)
+    for value in range(5):
+        await router.deliver(everybody(value + 1), 60)
+        await until(lambda: has_all(to, range(1, value + 2)))  # noqa: B023
+
+
+@pytest.mark.parametrize("end", ["stop", "kill", "damage"])
+async def test_a_restart_repeats_nothing_that_has_passed_a_hanging_request(
+    tmp_path, monkeypatch, end
+):
+    monkeypatch.setattr(disk_queue, "_LEFTOVERS_SECONDS", 0)
+    folder, copy = tmp_path / "queue", tmp_path / "copy"
+    async with sending(Picky, folder=folder) as (router, to):
+        await hanging(router, to)
+        await until(lambda: all(one.pieces for one in [*to.sender.queue._lanes[0].window][1:]))
+        await router.deliver(tick("odd", 6, [0]), 60)  # what is left is noted with each write
+        await asyncio.sleep(0.3)
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.sock*", "control*"))
+    if end == "damage":
+        [file] = folder.rglob("leftovers")
+        file.write_bytes(file.read_bytes()[:-1])
+    async with sending(Picky, folder=copy if end == "kill" else folder) as (_, to):
+        await until(lambda: not to.sender.queue)
+        assert to.got["odd", 0] == [*range(7)] and not to.stats.dropped
+        assert has_all(to, range(1, 6) if end == "damage" else [])
+
+
+async def test_a_large_job_passes_a_hanging_request_but_not_its_own_data_there(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(overtaking, "_COSTLY_WORK", 3000)
+    answered = asyncio.Event()
+    async with sending(Picky, folder=tmp_path, num_consumers=4) as (router, to):
+        to.trouble = answered.wait
+        await router.deliver(tick("odd", 0, [0]), 60)
+        await until(lambda: to.sender._flights)
+        to.trouble = None
+        monkeypatch.setattr(overtaking, "_MOST_JUDGED", 1)  # so that they share a record
+        await router.deliver(Batch.join([tick(h, 1, range(3100)) for h in ("odd", "large")]), 60)
+        await until(lambda: to.got["large", 0])
+        answered.set()
+        await until(lambda: to.got["odd", 0] == [0, 1])
+
+
+async def test_others_pass_several_senders_that_hang(tmp_path):
+    async def slow_once_and_then_never():
+        to.trouble = asyncio.Event().wait
+        await asyncio.sleep(1)
+
+    async with sending(Picky, folder=tmp_path, num_consumers=1) as (router, to):
+        to.trouble, to.odd = slow_once_and_then_never, {"odd", "3", "4"}
+        for value in range(4):
+            await router.deliver(everybody(value, 5), 60)
+            await until(lambda: has_all(to, range(value + 1)))  # noqa: B023
+
+
+async def test_without_a_disk_others_are_not_refused_for_one_senders_rate_limit():
+    async with sending(Picky) as (router, to):
+        to.trouble = FAILURES["429"]
+        rounds = await until_apart(
+            router, to, send=lambda batch, _: asyncio.sleep(0, router.offer(batch))
+        )
+        to.trouble, failures = RateLimited("HTTP 429", 60), to.stats.errors["send_failed"]
+        await until(lambda: to.stats.errors["send_failed"] > failures)
+        assert not await router.deliver(tick("0", rounds, [0]), 5)
+        assert not to.sender.is_known_to_fail
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_destination_that_is_slow_at_random_gets_nobody_named(seed):
+    line, waiting, rng = SendingLine(PushSettings()), everybody(0, 4), random.Random(seed)
+    for _ in range(1000):
+        group = line.triage.groups and line.triage.take_turn(waiting.parts, ())
+        parts = [part for part in waiting.parts if not group or line.triage.group_of(part) is group]
+        answer(line, waiting.with_parts(parts), None, 5 if rng.random() < 0.3 else 0.01)
+        assert not line.triage.surely_at_fault
+
+
+async def test_new_data_in_the_place_of_a_lost_log_is_not_taken_for_delivered(tmp_path):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        await hanging(router, to)
+    for file in [*tmp_path.rglob("*.seg"), *tmp_path.rglob("ledger")]:
+        file.unlink()
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for value in range(20):
+            await router.deliver(everybody(value), 60)
+    async with sending(Picky, folder=tmp_path) as (_, to):
+        await until(lambda: has_all(to, range(20)))

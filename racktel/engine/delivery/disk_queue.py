@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -48,7 +49,8 @@ T = TypeVar("T")
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
-_DISK_RETRY_SECONDS = 1.0
+_DISK_RETRY_SECONDS = _LEFTOVERS_SECONDS = 1.0
+_STUCK_NS = 2 * 10**9  # of a line's oldest data
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
 
@@ -151,6 +153,7 @@ class DiskQueue:
                 self._stats.drop("shutdown", self._signal, lost, self.disk_error)
             if lane.release_holdings() and lane.batches:
                 await self._call(lane.log.write_holders, lane.backlog.encode())
+            await self._save_leftovers(lane)
             await self._call(lane.log.finish, lane.head)
         await self._call(self._files.dead.finish, Mark())
         self._thread.shutdown()
@@ -236,6 +239,13 @@ class DiskQueue:
                 await self._commit(lane, group)
         if lane.backlog.is_worth_saving:
             await self._call(lane.log.write_holders, lane.backlog.encode())
+        if lane.window and _is_stuck(lane) and time.monotonic() >= lane.leftovers_due:
+            lane.leftovers_due = time.monotonic() + _LEFTOVERS_SECONDS
+            await self._save_leftovers(lane)
+
+    async def _save_leftovers(self, lane: Lane) -> None:
+        if leftovers := lane.leftovers():
+            await self._call(lane.log.write_leftovers, leftovers.encode())
 
     async def _save_senders(self, lane: Lane) -> None:
         lane.senders.forget_before(lane.head.offset)
@@ -356,8 +366,14 @@ class DiskQueue:
         if line in self.resting:
             return []
         costly = _by_age(self._acknowledged.by_line[line], self._polled.by_line[line])
-        due = takewhile(self._overtaking.is_due, costly)
+        due = takewhile(partial(self._overtaking.is_due, passes=bool(self.stuck_keys())), costly)
         return _of_one_run(first_request(due, max_bytes, max_items))
+
+    def stuck_keys(self) -> set[int]:
+        """Whose data is in the ordinary line, if that is held up by little. Others' may pass it."""
+        lanes = [lanes.ordinary for lanes in self._sets if lanes.ordinary.window]
+        found = [lane.undelivered_keys() for lane in lanes] if any(map(_is_stuck, lanes)) else []
+        return set() if None in found else set().union(*filter(None, found))
 
     async def copy_aside(self, line: int, shares: Iterable[tuple[Entry, Batch]]) -> None:
         """Each is a part of that entry. Raises TryAgain if the disk fails."""
@@ -437,6 +453,10 @@ class DiskQueue:
             deletions.append(self._call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
+
+
+def _is_stuck(lane: Lane) -> bool:
+    return time.time_ns() - lane.oldest_ns > _STUCK_NS
 
 
 def _of_one_run(entries: list[Entry]) -> list[Entry]:

@@ -11,12 +11,11 @@ from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.queue import Entry
 from racktel.model.batch import Part
 
-_MOST_OVERDUE = 2  # ordinary requests; if so many are, the destination is slow for everybody
-
 
 class _Flight(NamedTuple):
     entries: list[Entry]
     line: int
+    began: float
     overdue_at: float
 
 
@@ -37,7 +36,7 @@ class Flights:
         self, task: asyncio.Task[None], entries: list[Entry], line: int, patience: float
     ) -> None:
         """After `patience` seconds, another request may go beside it."""
-        self._all[task] = _Flight(entries, line, time.monotonic() + patience)
+        self._all[task] = _Flight(entries, line, now := time.monotonic(), now + patience)
 
     def remove(self, entries: list[Entry]) -> None:
         self._all = {task: one for task, one in self._all.items() if one.entries is not entries}
@@ -56,10 +55,17 @@ class Flights:
         return any(not one.line and one.overdue_at > now for one in self._all.values())
 
     @property
-    def seconds_to_overdue(self) -> float:
+    def longest_seconds(self) -> float:
+        return time.monotonic() - min(one.began for one in self._all.values()) if self._all else 0.0
+
+    @property
+    def is_all_aside(self) -> bool:
+        return all(one.line in SIDE_LINES for one in self._all.values())
+
+    def seconds_to_overdue(self, most_overdue: int) -> float:
         """Until all are, and one more may start. Infinite if that time will not come."""
         counted = self._counted()
-        if not self.may_overlap or sum(not one.line for one in counted) >= _MOST_OVERDUE:
+        if not self.may_overlap or sum(not one.line for one in counted) >= most_overdue:
             return math.inf
         return max((one.overdue_at for one in counted), default=0) - time.monotonic()
 
@@ -68,11 +74,11 @@ class Flights:
         is_apart = SIDE_LINES if self.may_overlap else ()
         return [one for one in self._all.values() if one.line not in is_apart]
 
-    def width(self, most: int) -> int:
+    def width(self, most: int, most_overdue: int) -> int:
         """How many more may start, if `most` are wanted at once."""
         if not self._all:
             return most
-        return max(most - len(self._counted()), self.seconds_to_overdue <= 0)
+        return max(most - len(self._counted()), self.seconds_to_overdue(most_overdue) <= 0)
 
     def width_of(self, line: int, lines: Collection[int], is_troubled: bool) -> int:
         """Of a line that is not the ordinary one. That keeps a consumer, and the rest is shared."""

@@ -20,6 +20,7 @@ from racktel.engine.delivery.holdings import (
     QueueHoldings,
     weigh,
 )
+from racktel.engine.delivery.leftovers import Leftovers
 from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
@@ -27,7 +28,7 @@ from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.engine.delivery.shares import NEARLY_EMPTY
 from racktel.errors import BadData, TooLarge
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Part
 from racktel.model.decoding import decoding
 from racktel.model.signal import Signal
 from racktel.net.compression import compress, decompress
@@ -37,6 +38,7 @@ WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
 _IDLE_SECONDS = 5
+_MOST_KEYS = 5000
 _BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
 
 
@@ -135,6 +137,8 @@ class Lane:
         self._admitted_ns = 0  # the time of the last record that entered the window
         self.read = log.head  # all before it has been in the window
         self.opened_at = log.tail.offset
+        self._passed = Leftovers.decode(log.read_leftovers(), self.opened_at)
+        self.leftovers_due = 0.0  # when they are next worth saving
         self.window_items = 0
         self._moving_until = 0.0
         self._promised = log.tail  # the tail once the write in progress is done
@@ -265,7 +269,12 @@ class Lane:
             if record.start < self.read:
                 continue  # it was admitted or given up during the read
             self._skip_damage(record.start)
-            self._admit(batch, record)
+            offset, passed = record.start.offset, self._passed
+            if offset >= passed.until or offset in passed.records:
+                entry = self._admit(batch, record)
+                if (keys := passed.records.pop(offset, None)) is not None:
+                    parts = (part for part in entry.batch.parts if part[0].order_key in keys)
+                    entry.pieces = [batch.with_parts(parts)]
             self.read = record.end
         self._skip_damage(reached)
 
@@ -279,7 +288,7 @@ class Lane:
         lost, self.read = end.minus(self.read), end
         return lost
 
-    def _admit(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> None:
+    def _admit(self, batch: Batch, record: QueueRecord, on_disk: bool = True) -> Stored:
         entry = Stored(batch, None, self.polled, line=self.line, start=record.start)
         entry.time_ns, entry.note = record.payload.time_ns, record.payload.note
         entry.on_disk, entry.is_inherited = on_disk, record.start.offset < self.opened_at
@@ -289,6 +298,29 @@ class Lane:
         self.window[entry] = None
         self.window_memory += self._memory_of(entry.batch)
         self.window_items += batch.items
+        return entry
+
+    def leftovers(self) -> Leftovers | None:
+        """None if nothing has passed the head."""
+        stored = [entry for entry in self.window if entry.on_disk]
+        is_whole = len(stored) >= self.read.batches - self.head.batches
+        if is_whole and not any(entry.pieces for entry in stored):
+            return None
+        records = {
+            entry.start.offset: _keys_of(entry.unsent_parts) if entry.pieces else None
+            for entry in stored
+        }
+        until = max(self.read.offset, self._passed.until)
+        return Leftovers(until=until, records=self._passed.records | records)
+
+    def undelivered_keys(self) -> set[int] | None:
+        """The `Resource.order_key` of all in the window; None if those are too many."""
+        parts: list[Part] = []
+        for entry in self.window:
+            parts += entry.unsent_parts
+            if len(parts) > _MOST_KEYS:
+                return None
+        return _keys_of(parts)
 
     def _memory_of(self, batch: Batch) -> int:
         scopes = len(batch.parts) if self.line else 0
@@ -334,6 +366,11 @@ class Lane:
         if lost:
             reason, detail = self._floor_reason
             self._stats.drop(reason, self._signal, sum(e.unsent_items for e in lost), detail)
+
+
+def _keys_of(parts: list[Part]) -> set[int] | None:
+    """None for more than can be worked out on the loop."""
+    return {resource.order_key for resource, _ in parts} if len(parts) <= _MOST_KEYS else None
 
 
 class LaneSet:

@@ -28,6 +28,7 @@ class SendingLine:
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         self.last_turn = 0.0
+        self.bad_answers = 0  # in a row; counted for side lines
         self._taken = FirstHeard()
         self.suspects = Suspects(settings.retry_on_failure, self._taken)
         self.triage = Triage(settings, self._taken, minds_delay=number not in COSTLY_LINES)

@@ -2,7 +2,7 @@
 
 A record goes to a costly line if it is costly, or if its sender still has data in one. It is sent
 once the ordinary line, and any other that holds data of its senders, has delivered all that came
-before it. The ordinary line never waits.
+before it, or all of those senders' if it is stuck. The ordinary line never waits.
 """
 
 import math
@@ -20,6 +20,7 @@ from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_NAMES
 from racktel.engine.delivery.lane import Lane, LaneSet, Stored
 from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog, LineChoice
+from racktel.engine.delivery.queue import MOST_PLANNED_PARTS
 from racktel.engine.delivery.shares import SenderShares
 from racktel.model.batch import Batch, Chunk, Encoded, Part
 from racktel.model.resource import Resource, author_of
@@ -99,14 +100,18 @@ class Overtaking:
         )
         return " ".join(f"{line}:{end}" if line else str(end) for line, end in ends)
 
-    def is_due(self, entry: Stored) -> bool:
-        """Whether a costly entry may go."""
+    def is_due(self, entry: Stored, passes: bool) -> bool:
+        """Whether a costly entry may go. If it `passes` the ordinary line's windows, the caller
+        holds back the senders that have data there.
+        """
+        passes &= len(entry.batch.parts) <= MOST_PLANNED_PARTS
         for place, word in enumerate(entry.note.split()):
             line, _, number = word.rpartition(b":")
             lane = self._sets[place % 2].by_line[int(line or 0)]
             # A crash, a lost folder or a sender that gave up may have left the lane shorter.
             end = min(int(number), lane.opened_at) if entry.is_inherited else int(number)
-            if lane.batches and lane.head.offset < end:
+            reached = lane.read if passes and not line else lane.head
+            if lane.batches and reached.offset < end:
                 if not (line and lane.window and lane.oldest_ns >= entry.time_ns):
                     return False  # but two costly lines must never wait for each other
         return True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.lines import SendingLine
-from racktel.engine.delivery.queue import Entry
+from racktel.engine.delivery.queue import MOST_PLANNED_PARTS, Entry
 from racktel.engine.delivery.triage import Triage
 from racktel.model.batch import Encoded, Part, part_size
 from racktel.model.signal import Signal
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from racktel.engine.delivery.series_cuts import SeriesCuts
 
 _MOST_PARTS = 5000  # looked at in one plan
-_MOST_PARTS_OF_ONE = 4000  # planning a batch of more would hold the loop, so it travels alone
 _WELL_FILLED = 0.75
 _STEP_SECONDS = 0.05  # of the loop, for the keys of one plan, and again for its cuts
 _FULL = 1 + 1e-9
@@ -79,7 +78,7 @@ class Planner:
         if not leading or any(map(_travels_alone, flying)):
             return None
         away = [part for entry in flying for part in entry.unsent_parts]
-        parts = [part for entry in leading for part in entry.free_parts[:_MOST_PARTS_OF_ONE]]
+        parts = [part for entry in leading for part in entry.free_parts[:MOST_PLANNED_PARTS]]
         busy = {*map(self._key, away)}
         busy.update(self._key(part) for part in parts if held and part[0].order_key in held)
         while line.suspects:  # they are let back in until there is some data
@@ -146,7 +145,7 @@ class Planner:
         places: dict[Hashable, int] = {}
         for entry in waiting:
             parts = entry.free_parts
-            for part in parts[:_MOST_PARTS_OF_ONE]:
+            for part in parts[:MOST_PLANNED_PARTS]:
                 key = self._key(part)
                 if key not in blocked and (is_wanted is None or is_wanted(part)):
                     pieces = divide(key, part)
@@ -157,7 +156,7 @@ class Planner:
                         continue
                 blocked.add(key)  # or what follows would overtake this
                 plan.left.setdefault(entry, []).append(part)
-            if rest := parts[_MOST_PARTS_OF_ONE:]:  # only if it is the one entry
+            if rest := parts[MOST_PLANNED_PARTS:]:  # only if it is the one entry
                 plan.left.setdefault(entry, []).extend(rest)
         plan.requests = [request for request in plan.requests if request]
         plan.filled = sum(min(load, 1) for load in loads)
@@ -210,4 +209,4 @@ def _whole(key: Hashable, part: Part) -> _Pieces:
 
 
 def _travels_alone(entry: Entry) -> bool:
-    return len(entry.batch.parts) > _MOST_PARTS_OF_ONE < len(entry.free_parts)
+    return len(entry.batch.parts) > MOST_PLANNED_PARTS < len(entry.free_parts)

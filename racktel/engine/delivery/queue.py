@@ -24,6 +24,7 @@ from racktel.model.signal import Signal
 Receipt = asyncio.Future[Rejected | None]
 
 DEFAULT_MAX_BYTES = 64 * 2**20
+MOST_PLANNED_PARTS = 4000  # dividing a batch of more would hold the loop, so it travels alone
 ENTRY_OVERHEAD = 512  # so that tiny batches cannot outgrow the bound
 
 

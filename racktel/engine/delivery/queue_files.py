@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from racktel.engine.delivery.leftovers import Leftovers
 from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.records import Mark, Payload
 from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
@@ -68,6 +69,10 @@ class QueueFiles:
         """Make it ready for writing. Returns the damage that was found."""
         for log in self.logs:
             log.recover()
+            if (saved := log.read_leftovers()) and not Leftovers.decode(
+                saved, log.tail.offset
+            ).until:
+                log.write_leftovers(b"")  # or it would seem sound once the log has grown again
         return [problem for log in self.logs for problem in log.problems]
 
     def bury(self, payload: Payload) -> Mark:

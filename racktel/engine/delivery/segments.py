@@ -34,7 +34,8 @@ MAX_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_NAME = re.compile(r"([0-9a-f]{15,16})-([0-9a-f]{1,15})-([0-9a-f]{1,15})\.seg")
 _READ_BUFFER = 2**18
 _BLOCK = 4096
-_HOLDERS, _SENDERS, _MAX_HINT_BYTES = "holders", "senders", 2**24
+_HOLDERS, _SENDERS, _LEFTOVERS = "holders", "senders", "leftovers"
+_MAX_HINT_BYTES = 2**24
 
 
 class SegmentLog:
@@ -89,11 +90,20 @@ class SegmentLog:
         except OSError:
             return b""
 
+    def read_leftovers(self) -> bytes:
+        return self._read_hint(_LEFTOVERS)
+
     def write_holders(self, content: bytes) -> None:
+        self._write_hint(_HOLDERS, content)
+
+    def write_leftovers(self, content: bytes) -> None:
+        self._write_hint(_LEFTOVERS, content)
+
+    def _write_hint(self, name: str, content: bytes) -> None:
         """No data depends on it, so it is not synced and may fail. A kill never finds it empty."""
         with contextlib.suppress(OSError):
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            with open(os.open(self.folder / _HOLDERS, flags, 0o600), "wb") as file:
+            with open(os.open(self.folder / name, flags, 0o600), "wb") as file:
                 file.write(content)
                 file.truncate()
 

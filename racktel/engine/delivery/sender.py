@@ -24,7 +24,7 @@ from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_a
 from racktel.engine.delivery.shares import QueueFull
 from racktel.engine.delivery.side_moves import SideMoves
 from racktel.errors import TryAgain, describe
-from racktel.model.batch import Batch
+from racktel.model.batch import Batch, Part
 from racktel.model.signal import Signal
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
@@ -117,15 +117,18 @@ class Sender:
             "rejecting_since": self._attempts.rejecting_since,
             "over_share": self._culprit if time.monotonic() < self._culprit_until else "",
             "last_error": printable(self._last_error, 500) if self.failing_since else "",
+            "unanswered_seconds": round(self._flights.longest_seconds, 1),
             "kept_apart": self._kept_apart(),
             "dead_letters": queue.dead_letters,
             "endpoints": self._endpoints.status(),
         }
 
     def _kept_apart(self) -> list[str]:
+        triage = self._ordinary.triage
         if isinstance(self.queue, DiskQueue):
-            return self.queue.side_lines.senders()
-        authors = sorted(self._ordinary.triage.at_fault)[: len(SIDE_LINES)]
+            sure = {n for n, line in self._lines.items() if line.bad_answers >= triage.more_to_name}
+            return self.queue.side_lines.senders(sure)
+        authors = sorted(triage.surely_at_fault)[: len(SIDE_LINES)]
         return [printable("/".join(filter(None, author))) for author in authors]
 
     @property
@@ -237,7 +240,9 @@ class Sender:
         parting = time.monotonic() < self._last_request_at
         if self.failing_since is not None:
             return bool(self._flights) and parting
-        return bool(self._flights) or (parting and bool(self.queue))
+        if self._flights.is_all_aside:
+            return parting and bool(self.queue)
+        return True
 
     async def _keep_running(self) -> None:
         """If this task died, a disk queue would go on acknowledging data that nobody sends."""
@@ -268,7 +273,9 @@ class Sender:
             lines = self._lines.values()
             is_planned = width > 1 or self._flights or any(line.leaves_any_out for line in lines)
             scale = _LOOK_AHEAD * self._consumers if is_planned else 1
-            most_bytes = int(min(self._max_bytes * scale, self._ordinary.look_ahead_bytes))
+            # What may go beside a request stands behind it, however small that had to be.
+            ahead = math.inf if self._flights else self._ordinary.look_ahead_bytes
+            most_bytes = int(min(self._max_bytes * scale, ahead))
             entries = await self.queue.oldest(most_bytes, self._max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
@@ -331,7 +338,7 @@ class Sender:
         """With a consumer to spare, only for as long as a quick destination would take."""
         self._landed.clear()
         if not self._width():
-            seconds = self._flights.seconds_to_overdue
+            seconds = self._flights.seconds_to_overdue(self._ordinary.triage.most_overdue)
             await (_wait(self._landed, seconds) if seconds < math.inf else self._landed.wait())
             return
         is_urgent = self._has_backlog or self._round_trip > _DISTANT_SECONDS
@@ -352,7 +359,7 @@ class Sender:
             most = min(1 + len(queue.costly_lines), self._consumers) if queue else 1
         else:
             most = self._consumers if self._round_trip > _SLOW_SECONDS or self._flights else 1
-        return self._flights.width(most)
+        return self._flights.width(most, self._ordinary.triage.most_overdue)
 
     def _exceeds_one_request(self, entries: list[Entry]) -> bool:
         too_many = 0 < self._max_items < sum(entry.batch.items for entry in entries)
@@ -374,7 +381,8 @@ class Sender:
         number = entries[0].line
         line = self._line(number)
         self._has_backlog = planned and self._exceeds_one_request(entries)
-        if held or (planned and (self._flights or self._has_backlog or line.leaves_any_out)):
+        is_limited = self._has_backlog or line.leaves_any_out or line.timely_bytes < math.inf
+        if held or (planned and (self._flights or is_limited)):
             requests = self._attempts.requests_of(self._plan(entries, held))
         else:
             requests = [entries]
@@ -392,7 +400,7 @@ class Sender:
         line, flying = self._line(number), self._flights.entries(number)
         if not (width := min(self._width(), self._costly_width(number) if number else math.inf)):
             return Plan()
-        timely = line.timely_bytes if line.leaves_any_out else math.inf
+        timely = line.timely_bytes
         planner.max_bytes, planner.max_items = int(min(self._max_bytes, timely)), self._max_items
         if (held or line.leaves_any_out) and (
             plan := planner.plan_apart(entries, flying, line, held)
@@ -413,14 +421,16 @@ class Sender:
             finally:
                 landed = self._attempts.land(entries)
             seconds = time.monotonic() - began
+            is_own = failure is not None and line.triage.is_own_failure(parts, failure)
             line.note_answer(entries, parts, failure, seconds)
-            if number in SIDE_LINES and not self._flights.may_overlap:
-                self._rest_after_holding_up(number, seconds)
+            if number in SIDE_LINES:
+                self._note_side_answer(number, parts, failure, seconds)
             if failure:
-                await self._back_off([e for e in landed if e in self.queue], number, failure)
+                self._back_off(number, failure, is_own)
+                await self._give_up_if_due([e for e in landed if e in self.queue], failure)
                 await self._spare_memory(line, failure)
                 return
-            if number:
+            if number or line.triage.groups:
                 line.backoff.reset()
             if number not in SIDE_LINES:
                 self._round_trip = seconds
@@ -436,10 +446,16 @@ class Sender:
             self._is_idle = not self.queue
             self._landed.set()
 
-    def _rest_after_holding_up(self, line: int, seconds: float) -> None:
+    def _note_side_answer(
+        self, number: int, parts: list[Part], failure: Exception | None, seconds: float
+    ) -> None:
+        line, is_slow = self._line(number), seconds > self._ordinary.triage.slow_seconds
+        line.bad_answers = line.bad_answers + 1 if failure or is_slow else 0
+        for other in () if line.bad_answers else self._lines.values():
+            other.triage.acquit(parts)
         queue = self._with_costly()
-        if queue and seconds > self._ordinary.triage.slow_seconds and line not in queue.resting:
-            queue.rest_costly(line, _REST_PER_SECOND_HELD * seconds)
+        if is_slow and not self._flights.may_overlap and queue and number not in queue.resting:
+            queue.rest_costly(number, _REST_PER_SECOND_HELD * seconds)
 
     async def _spare_memory(self, line: SendingLine, failure: Exception) -> None:
         """Or an outage would keep series in memory that have expired everywhere else."""
@@ -448,11 +464,15 @@ class Sender:
             line.merge_little()  # each retry may compile what it holds
             await self.queue.forget_layouts()
 
-    async def _back_off(self, entries: list[Entry], line: int, failure: Exception) -> None:
-        now, retry = time.monotonic(), self._settings.retry_on_failure
-        self.failing_since = self.failing_since or time.time()
-        self._last_error = f"cannot send {self.signal}: {describe(failure)}"
-        self._stats.error("send_failed", self._last_error)
+    def _back_off(self, line: int, failure: Exception, is_own: bool) -> None:
+        """`is_own` says that it is one group's failure, for which only that rests."""
+        error, now = f"cannot send {self.signal}: {describe(failure)}", time.monotonic()
+        self._stats.error("send_failed", error)
+        if is_own:
+            return
+        if line not in SIDE_LINES:
+            self.failing_since = self.failing_since or time.time()
+            self._last_error, self._failed_at = error, now
         hint = failure.retry_after if isinstance(failure, TryAgain) else 0
         # Requests that fail together count as one failure.
         if line and (queue := self._with_costly()):  # the fault may be that sender's alone
@@ -461,7 +481,10 @@ class Sender:
         else:
             self._retry_at = self._retry_at or now + self._ordinary.backoff.next_wait(hint)
             self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))
-        self._failed_at, wait = now, max(self._retry_at - now, 0)
+
+    async def _give_up_if_due(self, entries: list[Entry], failure: Exception) -> None:
+        now, retry = time.monotonic(), self._settings.retry_on_failure
+        wait = max(self._retry_at - now, 0)
         for entry in entries:
             entry.failing_since = entry.failing_since or now
             if not retry.enabled or 0 < retry.max_elapsed_time <= now - entry.failing_since:

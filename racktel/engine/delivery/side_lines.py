@@ -6,7 +6,7 @@ way, which keeps their order, until they have nothing left in the side line.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from racktel.component.senders import printable, sender_of
 from racktel.engine.delivery.lane import Lane, LaneSet
@@ -26,9 +26,10 @@ class SideLines:
         lanes = (lane for lanes in self._sets for lane in lanes.costly)
         return [lane for lane in lanes if lane.line in SIDE_LINES and lane.batches]
 
-    def senders(self) -> list[str]:
-        """One of each line."""
-        heads = (next(iter(lane.window)) for lane in self._lanes if lane.window)
+    def senders(self, lines: Container[int]) -> list[str]:
+        """One of each of those."""
+        lanes = (lane for lane in self._lanes if lane.line in lines)
+        heads = (next(iter(lane.window)) for lane in lanes if lane.window)
         parts = ((part, head.batch.origin) for head in heads for part in head.unsent_parts[:1])
         return [*dict.fromkeys(printable(sender_of(part[0], origin)) for part, origin in parts)]
 

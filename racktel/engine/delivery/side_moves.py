@@ -6,7 +6,7 @@ from collections.abc import Collection, Container
 from racktel.engine.delivery.attempts import Attempts
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.flights import Flights
-from racktel.engine.delivery.line_choice import SIDE_LINES
+from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.lines import SendingLine
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry
@@ -21,14 +21,16 @@ class SideMoves:
         self._queue, self._attempts, self._flights = queue, attempts, flights
 
     async def move(self, entries: list[Entry], line: SendingLine) -> Collection[int] | None:
-        """None if some was moved. Else the order keys of any that should be, but cannot be yet."""
+        """None if some was moved. Else the order keys of data that must not be sent yet."""
+        number = entries[0].line
+        ahead = self._queue.stuck_keys() if number in COSTLY_LINES else set()
         if not (sides := self._sides(entries, line)):
-            return ()
+            return ahead
         # If a request that is on its way fails, its data must still come first.
-        flying = {resource.order_key for resource, _ in self._flights.parts(entries[0].line)}
-        free = {key: side for key, side in sides.items() if key not in flying}
+        ahead |= {resource.order_key for resource, _ in self._flights.parts(number)}
+        free = {key: side for key, side in sides.items() if key not in ahead}
         if not free or self._queue.disk_error:
-            return sides
+            return ahead.union(sides)
         first = min(free.values())
         plan = _plan(entries, {key for key, side in free.items() if side == first})
         with contextlib.suppress(TryAgain):  # the queue reports it

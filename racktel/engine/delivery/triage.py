@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.overtaking import kin_of_chunk
 from racktel.engine.delivery.shares import Author
@@ -26,7 +27,13 @@ _MOST_GROUPS, _MOST_DOUBTED = 128, 100_000
 _MOST_GROUPS_IN_OUTAGE = 16  # each is one more request when it is over
 # In a row. Fewer are chance, and a rate limit that many share refuses some retries too.
 _FAILURES_TO_BEGIN, _FAILURES_TO_BLAME, _MOST_PATIENCE = 2, 3, 4
-_MEMORY_SECONDS = 120  # for so long a sender that was to blame travels alone
+_MORE_TO_NAME = 2  # it costs a sender little to be sent apart, but much to be named wrongly
+# Each time that one who seemed at fault is then taken, it takes one more bad answer for a while.
+_MOST_MISTAKES, _MISTAKE_SECONDS = 8, 60
+_MEMORY_SECONDS = 120  # for so long a sender that was at fault travels alone
+# Ordinary requests that may be overdue at once: usually, during a search, and once that has shown
+# that the destination works.
+_OVERDUE, _OVERDUE_IN_SEARCH, _OVERDUE_IF_WORKING = 2, 4, 12
 
 
 @dataclass(eq=False, slots=True)
@@ -35,13 +42,10 @@ class TriageGroup:
     doubted_at: float = 0.0  # a good answer for others counts against it from here on
     bad_at: float = 0.0
     strikes: int = 0  # bad answers in a row, since others have had a good one
+    faults: int = 0  # those of them since it has counted as being at fault
     was_at_fault: bool = False
     rests_until: float = 0.0
     last_turn: float = 0.0
-
-    @property
-    def is_at_fault(self) -> bool:
-        return self.strikes >= _FAILURES_TO_BLAME
 
 
 class Triage:
@@ -51,7 +55,7 @@ class Triage:
         self.groups: list[TriageGroup] = []
         self._group_of: dict[Author, TriageGroup] = {}
         self._others, self._newcomers = TriageGroup(set()), TriageGroup(set())
-        self._usual_seconds = self._good_seconds = 0.0
+        self._usual_seconds = self._good_seconds = self._careful_until = 0.0
         self._good_at = self._bad_at = self._divided_at = -math.inf
         self._failures, self._patience = 0, 1
         self._has_had_slow_trial = self._was_others_turn = False
@@ -63,7 +67,28 @@ class Triage:
 
     @property
     def at_fault(self) -> set[Author]:
-        return {author for group in self.groups if group.is_at_fault for author in group.authors}
+        return {author for group in self.groups if group.faults for author in group.authors}
+
+    @property
+    def surely_at_fault(self) -> set[Author]:
+        groups = (group for group in self.groups if group.faults > self.more_to_name)
+        return {author for group in groups for author in group.authors}
+
+    @property
+    def more_to_name(self) -> int:
+        """How many further bad answers a sender must have, before the status names it."""
+        return _MORE_TO_NAME + self._mistakes
+
+    @property
+    def _mistakes(self) -> int:
+        return math.ceil(max(self._careful_until - time.monotonic(), 0) / _MISTAKE_SECONDS)
+
+    @property
+    def most_overdue(self) -> int:
+        if not self.groups:
+            return _OVERDUE
+        is_working = self._good_at > time.monotonic() - self._settings.timeout
+        return _OVERDUE_IF_WORKING if is_working else _OVERDUE_IN_SEARCH
 
     @property
     def _in_doubt(self) -> int:
@@ -94,6 +119,24 @@ class Triage:
         elif not (failure and _is_about_no_data(failure)):
             self._note_bad(parts, failure, seconds, is_slow)
 
+    def is_own_failure(self, parts: Sequence[Part], failure: Exception) -> bool:
+        """Whether the others need not pause for it. Ask before `note_answer`."""
+        if not self.groups or _is_about_no_data(failure):
+            return False
+        group, *more = {*map(self.group_of, parts)} or {self._others}
+        follows_good = self._good_at > self._bad_at and not isinstance(failure, RateLimited)
+        return not more and bool(group.authors) and (bool(group.faults) or follows_good)
+
+    def acquit(self, parts: Sequence[Part]) -> None:
+        """Their data was taken in good time, in this line or in a side one."""
+        now = time.monotonic()
+        for group in {*map(self.group_of, parts)} if self.groups else ():
+            if group.strikes:
+                until = max(self._careful_until, now) + _MISTAKE_SECONDS
+                self._careful_until = min(until, now + _MOST_MISTAKES * _MISTAKE_SECONDS)
+            if len(group.authors) == 1:
+                group.strikes, group.faults, group.doubted_at = 0, 0, now
+
     def _note_good(self, parts: Sequence[Part], seconds: float) -> None:
         now, is_long = time.monotonic(), seconds > _SLOW_SECONDS
         self._usual_seconds = min(seconds, _FADING * self._usual_seconds) if is_long else seconds
@@ -102,10 +145,9 @@ class Triage:
         if now > self._bad_at + _MEMORY_SECONDS:
             self._patience = 1
         if self.groups:
+            self.acquit(parts)
             for group in {*map(self.group_of, parts)}:
-                if group.was_at_fault:
-                    group.strikes, group.doubted_at = 0, now
-                else:
+                if not group.was_at_fault:
                     group.authors.difference_update(part[0].author for part in parts)
             # Who was to blame, or has had no data since, is forgotten in the end.
             self._keep(g for g in self.groups if now < g.bad_at + _MEMORY_SECONDS)
@@ -117,9 +159,10 @@ class Triage:
         began, delay = self._bad_at - seconds, seconds if is_slow else 0.0
         self._failures += 1
         group, *more = {*map(self.group_of, parts)} or {self._others}
+        is_of_others = more or group is self._others
         if not more and group.authors:
             self._doubt_again(group, parts, failure, delay)
-        elif self._in_doubt >= _MOST_GROUPS or (self._in_doubt and (more or group is self._others)):
+        elif self._in_doubt >= _MOST_GROUPS or (self._in_doubt and is_of_others and not is_slow):
             if began > self._divided_at:  # else it flew beside the one that began the search
                 self._give_up()
         elif self._in_doubt or delay or self._failures >= self._failures_to_begin(failure):
@@ -134,7 +177,7 @@ class Triage:
         self, group: TriageGroup, parts: Sequence[Part], failure: Exception | None, delay: float
     ) -> None:
         """`delay` is 0 unless the answer was slow."""
-        now = group.bad_at = time.monotonic()
+        group.bad_at = time.monotonic()
         is_as_slow = not failure and delay < _TIMES_USUAL * self._good_seconds
         if self._good_at <= group.doubted_at or is_as_slow:  # nothing shows that others fare better
             if failure and len(group.authors) > 1 and self._in_doubt < _MOST_GROUPS_IN_OUTAGE:
@@ -142,15 +185,19 @@ class Triage:
             elif not (failure or group.was_at_fault):
                 self._note_slow_trial(delay)
         elif len(group.authors) == 1:
-            group.strikes += _FAILURES_TO_BLAME if delay else 1
-            if group.is_at_fault:
-                group.was_at_fault, self._patience = True, 1
-            if failure:
-                retry = self._settings.retry_on_failure
-                rest = retry.initial_interval * 2 ** min(group.strikes - 1, 16)
-                group.rests_until = now + min(rest, retry.max_interval)
+            self._strike(group, failure, is_slow=bool(delay))
         elif self._in_doubt < _MOST_GROUPS:
             self._divide(parts, delay, group.doubted_at)
+
+    def _strike(self, group: TriageGroup, failure: Exception | None, is_slow: bool) -> None:
+        group.strikes += 1
+        if group.strikes >= (1 if is_slow else _FAILURES_TO_BLAME) + self._mistakes:
+            group.faults, group.was_at_fault, self._patience = group.faults + 1, True, 1
+        if failure:
+            retry = self._settings.retry_on_failure
+            rest = min(retry.initial_interval * 2 ** min(group.strikes - 1, 16), retry.max_interval)
+            hint = failure.retry_after if isinstance(failure, TryAgain) else 0
+            group.rests_until = time.monotonic() + max(rest, min(hint, MAX_HINT_SECONDS))
 
     def _single_out_one(self, group: TriageGroup) -> None:
         """Every group may hold some data that fails, while most senders' would be taken."""

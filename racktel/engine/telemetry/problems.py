@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 KINDS = ("source", "destination", "reload", "dropping", "memory")
+_LONGEST_ANSWER = 10  # seconds
 
 
 class Problem(NamedTuple):
@@ -31,7 +32,9 @@ def failing_queues(component: dict[str, Any]) -> list[dict[str, Any]]:
     """All signals share the endpoints, so one that has not failed itself only repeats another."""
     queues = component["queues"]
     own = [queue for queue in queues if failing_since(queue) or queue["refusing"]]
-    return own or [*filter(failing_endpoints, queues)][:1]
+    return own or [
+        one for one in queues[:1] if len(one["endpoints"]) > 1 and failing_endpoints(one)
+    ]
 
 
 def error_of(queue: dict[str, Any], component: dict[str, Any]) -> str:
@@ -67,8 +70,12 @@ def problems_of(component: dict[str, Any]) -> Iterator[Problem]:
         why = error_of(queue, component) or "its queue is full"
         yield Problem("destination", name, f"{queue['signal']}: {why}")
     for queue in component["queues"]:
+        is_explained = failing_since(queue) or queue.get("kept_apart")
+        if (seconds := queue.get("unanswered_seconds", 0)) > _LONGEST_ANSWER and not is_explained:
+            why = f"a request has had no answer for {seconds:.0f}s"
+            yield Problem("destination", name, f"{queue['signal']}: {why}")
         for sender in queue.get("kept_apart", ()):
-            why = f"the destination fails or is slow for {sender}, whose data waits apart"
+            why = f"the destination fails or is slow for {sender}, whose data is sent apart"
             yield Problem("destination", name, f"{queue['signal']}: {why}", sender)
         if sender := queue.get("over_share"):
             why = f"{sender} is over its share of the queue, and is told to retry"
