@@ -333,3 +333,14 @@ async def test_new_data_in_the_place_of_a_lost_log_is_not_taken_for_delivered(tm
             await router.deliver(everybody(value), 60)
     async with sending(Picky, folder=tmp_path) as (_, to):
         await until(lambda: has_all(to, range(20)))
+
+
+@pytest.mark.parametrize("kind", [*FAILURES, "hang"])
+async def test_new_data_passes_what_one_sender_left_before_a_restart(tmp_path, kind):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        await router.deliver(tick("odd", 0, [0]), 60)
+    async with sending(Picky, folder=tmp_path, num_consumers=1) as (router, to):
+        to.trouble = FAILURES.get(kind, asyncio.Event().wait)
+        await router.deliver(everybody(1), 60)
+        await until(lambda: has_all(to, [1]))

@@ -9,7 +9,6 @@ from racktel.component import Rejected
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter
 from racktel.engine.delivery.halving import halves_by_sender, halves_by_size, split_off_loop
-from racktel.engine.delivery.lane import Stored
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
@@ -110,8 +109,7 @@ class Attempts:
 
     def _may_have_arrived(self, entry: Entry) -> bool:
         entry = source_of(entry)
-        is_inherited = isinstance(entry, Stored) and entry.is_inherited
-        return is_inherited or entry.failing_since is not None or entry.line in SIDE_LINES
+        return entry.is_inherited or entry.failing_since is not None or entry.line in SIDE_LINES
 
     def _settle_all_but(
         self, entries: list[Entry], unsent: Batch | None, rejected: Rejected | None

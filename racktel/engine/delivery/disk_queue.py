@@ -350,7 +350,7 @@ class DiskQueue:
                 lane.bypass_disk()
             ordinary = _by_age(self._acknowledged.ordinary, self._polled.ordinary)
             if entries := first_request(ordinary, max_bytes, max_items):
-                return _of_one_run(entries)
+                return entries
             for line in self.costly_lines:
                 if entries := self.oldest_costly(line, max_bytes, max_items):
                     return entries
@@ -367,7 +367,7 @@ class DiskQueue:
             return []
         costly = _by_age(self._acknowledged.by_line[line], self._polled.by_line[line])
         due = takewhile(partial(self._overtaking.is_due, passes=bool(self.stuck_keys())), costly)
-        return _of_one_run(first_request(due, max_bytes, max_items))
+        return first_request(due, max_bytes, max_items)
 
     def stuck_keys(self) -> set[int]:
         """Whose data is in the ordinary line, if that is held up by little. Others' may pass it."""
@@ -457,11 +457,6 @@ class DiskQueue:
 
 def _is_stuck(lane: Lane) -> bool:
     return time.time_ns() - lane.oldest_ns > _STUCK_NS
-
-
-def _of_one_run(entries: list[Entry]) -> list[Entry]:
-    """What was here at the start may be a repeat, for which a store may refuse a request."""
-    return [*takewhile(lambda entry: cast(Stored, entry).is_inherited, entries)] or entries
 
 
 def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:

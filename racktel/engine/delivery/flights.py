@@ -58,6 +58,9 @@ class Flights:
     def longest_seconds(self) -> float:
         return time.monotonic() - min(one.began for one in self._all.values()) if self._all else 0.0
 
+    def lines_out_for(self, seconds: float) -> set[int]:
+        return {one.line for one in self._all.values() if time.monotonic() - one.began > seconds}
+
     @property
     def is_all_aside(self) -> bool:
         return all(one.line in SIDE_LINES for one in self._all.values())

@@ -92,7 +92,6 @@ class Stored(Entry):
     time_ns: int = 0
     on_disk: bool = True
     note: bytes = b""
-    is_inherited: bool = False  # it was in the queue at the start, so it may have been sent
 
 
 class Lane:

@@ -143,7 +143,11 @@ class Planner:
         plan, blocked = Plan([{} for _ in range(count)]), set(busy)
         loads = [0.0] * count
         places: dict[Hashable, int] = {}
+        is_inherited = False
         for entry in waiting:
+            if is_inherited and not entry.is_inherited and any(plan.requests):
+                break
+            is_inherited = entry.is_inherited
             parts = entry.free_parts
             for part in parts[:MOST_PLANNED_PARTS]:
                 key = self._key(part)

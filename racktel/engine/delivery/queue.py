@@ -36,6 +36,9 @@ class Entry:
     sending: bool = False
     line: int = 0  # above 0 it is costly, and newer entries may pass it; see `overtaking.py`
     failing_since: float | None = None
+    # It was in the queue at the start, so it may be a repeat, for which a store may refuse a whole
+    # request. So it shares none with newer data.
+    is_inherited: bool = False
     # A batch that did not go in one request: what is left to send, and what was rejected so far.
     pieces: list[Batch] = field(default_factory=list)
     rejected: Rejected | None = None

@@ -6,6 +6,8 @@ import math
 import random
 import time
 from collections.abc import Collection
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
 from racktel.component import Rejected
@@ -41,6 +43,7 @@ _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
 _OVERDUE_SECONDS = 1.0  # of a request that may well be slow, after which another goes beside it
 _REST_PER_SECOND_HELD = 4  # of a side line, where nothing can go beside its requests
+_HANGING_SECONDS, _HANG_WEIGHT = 10, 2  # a request that is out so long counts as two bad answers
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
@@ -126,7 +129,12 @@ class Sender:
     def _kept_apart(self) -> list[str]:
         triage = self._ordinary.triage
         if isinstance(self.queue, DiskQueue):
-            sure = {n for n, line in self._lines.items() if line.bad_answers >= triage.more_to_name}
+            hanging = self._flights.lines_out_for(_HANGING_SECONDS)
+            sure = {
+                number
+                for number, line in self._lines.items()
+                if line.bad_answers + _HANG_WEIGHT * (number in hanging) >= triage.more_to_name
+            }
             return self.queue.side_lines.senders(sure)
         authors = sorted(triage.surely_at_fault)[: len(SIDE_LINES)]
         return [printable("/".join(filter(None, author))) for author in authors]
@@ -385,8 +393,8 @@ class Sender:
         if held or (planned and (self._flights or is_limited)):
             requests = self._attempts.requests_of(self._plan(entries, held))
         else:
-            requests = [entries]
-            for entry in entries:
+            requests = [[*takewhile(attrgetter("is_inherited"), entries)] or entries]
+            for entry in requests[0]:
                 entry.sending = True
         patience = _OVERDUE_SECONDS if number or line.triage.groups else line.triage.slow_seconds
         for request in requests:
