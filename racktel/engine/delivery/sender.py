@@ -458,7 +458,8 @@ class Sender:
         self, number: int, parts: list[Part], failure: Exception | None, seconds: float
     ) -> None:
         line, is_slow = self._line(number), seconds > self._ordinary.triage.slow_seconds
-        line.bad_answers = line.bad_answers + 1 if failure or is_slow else 0
+        weight = _HANG_WEIGHT if seconds > _HANGING_SECONDS else 1
+        line.bad_answers = line.bad_answers + weight if failure or is_slow else 0
         for other in () if line.bad_answers else self._lines.values():
             other.triage.acquit(parts)
         queue = self._with_costly()
