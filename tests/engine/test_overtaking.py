@@ -408,6 +408,18 @@ async def test_a_slow_flood_of_names_is_costly_once_the_line_lags(tmp_path, monk
         assert to.sender.queue.costly_lines
 
 
+async def test_a_young_name_is_no_part_of_a_later_flood_of_its_kind(tmp_path, monkeypatch):
+    monkeypatch.setattr(overtaking, "LASTING_SECONDS", 60)
+    monkeypatch.setattr(overtaking, "_ELDER_SECONDS", 0)
+    async with sending(Short, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for value in range(2):
+            await router.deliver(tick("good", value, [0]), 60)
+        await router.deliver(Batch.join([tick(f"new{n}", 0, [0]) for n in range(200)]), 60)
+        await router.deliver(tick("good", 2, [0]), 60)
+        assert to.sender.queue._acknowledged.ordinary.items == 3
+
+
 async def test_a_young_job_is_no_slow_flood_however_long_the_line_lags(tmp_path, monkeypatch):
     monkeypatch.setattr(overtaking, "_LAG_NS", 0)
     monkeypatch.setattr(overtaking, "LASTING_SECONDS", 60)

@@ -39,6 +39,7 @@ _WATCHED_SHARE = 1 / 20
 _LAG_NS = 10**9  # from here on, many small batches are watched too
 _MOST_NAMES = 100_000
 _MOST_JUDGED = 10_000  # senders of one batch; with more it is costly as a whole
+_ELDER_SECONDS = 5  # a name that was in use so long before a flood began is no part of it
 _BURST_SECONDS = 2  # a name that is no older may have been invented for a few requests
 
 
@@ -58,6 +59,7 @@ class Overtaking:
         self._work_of_kin: Counter[int] = Counter()  # of young names; it can outlast a period
         self._first_work_of_kin: Counter[int] = Counter()  # of their first batches alone
         self._active_kin: set[int] = set()
+        self._floods: dict[int, tuple[float, float]] = {}  # by kin: when first and last too much
         self._period_ends = 0.0
         self._choice = LineChoice()
         self._layouts: WeakSet[Layout] = WeakSet()
@@ -212,12 +214,21 @@ class Overtaking:
             return costly
         young = {one: hash((caller, kins[one])) for one in recent}
         self._active_kin.update(young.values())
-        costly |= _over(self._work_of_kin, work, young)
+        for one in _over(self._work_of_kin, work, young):
+            if ages[one] <= self._note_flood(young[one]) + _ELDER_SECONDS:
+                costly.add(one)
         for one, kin in young.items():
             if not self._shares.has_met(author_of(one)):
                 self._first_work_of_kin[kin] += work[one]
         new = (one for one in young.keys() - costly if ages[one] <= _BURST_SECONDS)
         return costly | _over(self._work, work, dict.fromkeys(new, hash(caller)))
+
+    def _note_flood(self, kin: int) -> float:
+        """Returns for how long it has gone on."""
+        now = time.monotonic()
+        began, _ = self._floods.get(kin, (now, now))
+        self._floods[kin] = began, now
+        return now - began
 
     def _begin_period(self, lags: bool) -> None:
         """No name keeps a flood of new ones in the costly line, so its count is carried over.
@@ -231,6 +242,8 @@ class Overtaking:
         self._work_of_kin = firsts | Counter({kin: work for kin, work in counts if work > least})
         self._first_work_of_kin = firsts
         self._work, self._active_kin = Counter(), set()
+        oldest = time.monotonic() - LASTING_SECONDS
+        self._floods = {kin: times for kin, times in self._floods.items() if times[1] > oldest}
         self._period_ends = time.monotonic() + _PERIOD_SECONDS
 
 
