@@ -201,7 +201,7 @@ class Fleet:
         layout, elapsed = _of_user(recorded.layout, job.user), now - job.start
         own = {"job.start_time": job.start, "job.end_time": job.end, "job.latest_end_time": job.end}
         own |= {"job.cpu.time": job.busy_cores * elapsed, "job.node.time": elapsed}
-        own |= {"job.io": 10**6 * elapsed}
+        own |= {"job.io": 10**6 * elapsed, "job.report.interval": INTERVAL}
         pairs = zip(layout.series, recorded.numbers(), strict=True)
         numbers = np.array([own.get(one.metric.name, number) for one, number in pairs], np.float64)
         return _frame(layout, numbers, now * _SECOND, job.start * _SECOND)

@@ -29,11 +29,11 @@ async def test_a_large_job_passes_another_users_backlog(tmp_path, consumers):
             await router.deliver(of_user(666, "greedy", value), 60)
             for name in range(3):  # they take no more lines
                 await router.deliver(of_user(666, f"other-{value}-{name}", 0), 60)
-        assert len(to.sender.queue.costly_lines) == 1
+        assert len(to.sender.queue.costly_lines - {*line_choice.SIDE_LINES}) == 1
         to.failure_rate = 1
         for value in range(10):
             await router.deliver(of_user(7, "large", value), 60)
-        assert len(to.sender.queue.costly_lines) == 2
+        assert len(to.sender.queue.costly_lines - {*line_choice.SIDE_LINES}) == 2
         to.failure_rate = 0
         await until(lambda: to.got["large", 119] == [*range(10)])
         to.refuses = False

@@ -11,7 +11,7 @@ from racktel.engine.delivery import disk_queue, lane, overtaking, planning, segm
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.lines import SendingLine
-from racktel.errors import RateLimited, TryAgain, Unreachable
+from racktel.errors import BadData, RateLimited, TryAgain, Unreachable
 from racktel.model.batch import Batch
 from racktel.model.points import points
 from tests.engine.test_disk_queue import until
@@ -344,3 +344,68 @@ async def test_new_data_passes_what_one_sender_left_before_a_restart(tmp_path, k
         to.trouble = FAILURES.get(kind, asyncio.Event().wait)
         await router.deliver(everybody(1), 60)
         await until(lambda: has_all(to, [1]))
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+async def test_others_are_found_behind_a_backlog_of_one_sender_alone(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 5000)
+    monkeypatch.setattr(lane, "_MOVING_WINDOW_BYTES", 5000)
+    monkeypatch.setattr(disk_queue, "_MAX_READ_AHEAD", 5000)
+    monkeypatch.setattr(disk_queue, "WINDOW_BYTES", 5000)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        for value in range(60):
+            await router.deliver(tick("odd", value, [0]), 60)
+        await router.deliver(everybody(60), 60)
+        to.trouble, to.failure_rate = FAILURES[kind], 0
+        await until(lambda: has_all(to, [60]))
+        to.trouble = None
+        await until(lambda: to.got["odd", 0] == [*range(61)])
+
+
+async def test_a_full_disk_drains_though_nothing_can_be_moved_aside(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.failure_rate = 1
+        await router.deliver(everybody(0), 60)
+        monkeypatch.setattr(segments.SegmentLog, "append_and_release", full)
+        monkeypatch.setattr(disk_queue, "probe", full)
+        to.trouble, to.failure_rate = FAILURES["503"], 0
+        await until(lambda: to.sender.queue.disk_error)
+        to.trouble = None
+        await until(lambda: to.got["odd", 0] == [0] and has_all(to, [0]))
+
+
+async def test_who_recovers_leaves_a_shared_side_line_and_the_other_stays_named(tmp_path):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble, to.odd, rounds = FAILURES["503"], {"odd", *"01234"}, 0
+        while len(to.sender._ordinary.triage.at_fault) < 6 and rounds < 500:
+            await router.deliver(everybody(rounds, 6), 60)
+            await asyncio.sleep(0.03)
+            rounds += 1
+        to.odd = {"odd"}
+        await until(lambda: has_all(to, range(rounds), 6))
+        await until(lambda: to.sender.status()["kept_apart"] == ["odd"])
+        parts = everybody(0, 6).parts
+        assert [*to.sender.queue.side_lines.lines_for(parts, lambda _: False)] == [
+            parts[0][0].order_key
+        ]
+
+
+async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(tmp_path):
+    class Rejecting(Picky):
+        async def send(self, batch):
+            if any(one.resource["host.name"] == "bad" for one in points(batch)):
+                raise BadData("not from that host")
+            self.is_asked = True
+            await super().send(batch)
+
+    async with sending(Rejecting, folder=tmp_path) as (router, to):
+        to.trouble, to.is_asked = asyncio.Event().wait, False
+        await router.deliver(Batch.join([tick("bad", 0, [0]), tick("odd", 0, [0])]), 60)
+        await until(lambda: to.is_asked)
+    async with sending(Rejecting, folder=tmp_path) as (_, to):
+        await until(lambda: not to.sender.queue)
+        assert (to.got["odd", 0], to.sender.queue.dead_letters) == ([0], 1)

@@ -67,7 +67,7 @@ class Attempts:
                 entry.shares -= 1
                 entry.rejected = add_rejected(entry.rejected, share.rejected)
                 if not share.is_done:
-                    entry.left = share.unsent_parts + entry.left
+                    entry.left = share.refused + share.unsent_parts + entry.left
                     entry.failing_since = entry.failing_since or time.monotonic()
                 if entry.shares:
                     continue
@@ -134,10 +134,11 @@ class Attempts:
         entry.pieces = [
             one for batch in entry.unsent for one in await split_off_loop(batch, *limits)
         ]
-        failure, refused, why = await self._send_pieces(entry)
+        failure, why = await self._send_pieces(entry)
         if why:
-            lost = entry.batch.with_parts(refused)
+            lost = entry.batch.with_parts(entry.refused)
             await self._queue.bury(lost, describe(why))
+            entry.refused = []
             count_dropped(self._stats, "rejected", lost, describe(why))
             entry.rejected = add_rejected(entry.rejected, Rejected(lost.items, describe(why)))
             if lost.items == entry.batch.items:
@@ -151,13 +152,10 @@ class Attempts:
             self._finish(entry)
         return failure
 
-    async def _send_pieces(
-        self, entry: Entry
-    ) -> tuple[Exception | None, list[Part], BadData | None]:
-        """The failure that stopped it, the parts that were rejected before that, and why."""
+    async def _send_pieces(self, entry: Entry) -> tuple[Exception | None, BadData | None]:
+        """The failure that stopped it, and why any parts were refused before that."""
         halvings = _MOST_HALVINGS if self.rejecting_since is None else _MOST_HALVINGS_IF_REJECTING
         size_matters, again = True, self._may_have_arrived(entry)
-        refused: list[Part] = []
         why = None
         while entry.pieces:
             rejected, error, unsent = await self._endpoints.send(entry.pieces[0], again)
@@ -165,7 +163,7 @@ class Attempts:
             if unsent:
                 entry.pieces[0] = unsent
                 if not isinstance(error, BadData):
-                    return error, refused, why
+                    return error, why
                 halves = halves_by_sender(unsent) if halvings else []
                 if halvings and not halves and isinstance(error, TooLarge) and unsent.items > 1:
                     size_matters &= unsent.size > _SMALL_BYTES
@@ -173,10 +171,10 @@ class Attempts:
                 if halves:
                     entry.pieces[:1], halvings = halves, halvings - 1
                     continue
-                refused += unsent.parts
+                entry.refused += unsent.parts
                 why = error
             del entry.pieces[0]
-        return None, refused, why
+        return None, why
 
     def _finish(self, entry: Entry, error: BadData | TryAgain | None = None) -> None:
         if isinstance(entry, _Share):

@@ -28,6 +28,7 @@ from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.queue import (
     ENTRY_OVERHEAD,
+    MOST_PLANNED_PARTS,
     Entry,
     Receipt,
     first_request,
@@ -369,10 +370,17 @@ class DiskQueue:
         due = takewhile(partial(self._overtaking.is_due, passes=bool(self.stuck_keys())), costly)
         return first_request(due, max_bytes, max_items)
 
+    def hides_data(self, line: int) -> bool:
+        """Whether that line has more than a sender can look through."""
+        lanes = (lanes.by_line[line] for lanes in self._sets)
+        return any(lane.has_unread or len(lane.window) > MOST_PLANNED_PARTS for lane in lanes)
+
     def stuck_keys(self) -> set[int]:
         """Whose data is in the ordinary line, if that is held up by little. Others' may pass it."""
         lanes = [lanes.ordinary for lanes in self._sets if lanes.ordinary.window]
-        found = [lane.undelivered_keys() for lane in lanes] if any(map(_is_stuck, lanes)) else []
+        if not any(map(_is_stuck, lanes)) or any(lane.has_unread for lane in lanes):
+            return set()
+        found = [lane.undelivered_keys() for lane in lanes]
         return set() if None in found else set().union(*filter(None, found))
 
     async def copy_aside(self, line: int, shares: Iterable[tuple[Entry, Batch]]) -> None:

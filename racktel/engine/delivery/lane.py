@@ -306,11 +306,20 @@ class Lane:
         if is_whole and not any(entry.pieces for entry in stored):
             return None
         records = {
-            entry.start.offset: _keys_of(entry.unsent_parts) if entry.pieces else None
+            entry.start.offset: _keys_of(entry.refused + entry.unsent_parts)
+            if entry.pieces
+            else None
             for entry in stored
         }
         until = max(self.read.offset, self._passed.until)
         return Leftovers(until=until, records=self._passed.records | records)
+
+    def keys_waiting(self, keys: set[int]) -> set[int]:
+        """Those that have data here. The saved list goes by the head, which one sender may hold."""
+        found = self.senders.waiting(keys, self.head.offset)
+        is_all_read = self.batches == len(self.window)
+        known = self.undelivered_keys() if found and is_all_read else None
+        return found if known is None else found & known
 
     def undelivered_keys(self) -> set[int] | None:
         """The `Resource.order_key` of all in the window; None if those are too many."""

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from racktel.component.known_names import FirstHeard
 from racktel.engine.delivery.backoff import Backoff
 from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.flights import Flights
 from racktel.engine.delivery.line_choice import COSTLY_LINES
 from racktel.engine.delivery.queue import Entry
+from racktel.engine.delivery.shares import Author
 from racktel.engine.delivery.suspects import Suspects
 from racktel.engine.delivery.triage import Triage, is_put_off
 from racktel.model.batch import Part
@@ -20,6 +22,7 @@ _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
 _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 _START_SECONDS = 15
+_HANGING_SECONDS, _HANG_WEIGHT = 10, 2  # a request that is out so long counts as two bad answers
 
 
 class SendingLine:
@@ -28,7 +31,8 @@ class SendingLine:
         self.backoff = Backoff(settings.retry_on_failure)
         self.timely_bytes = math.inf  # the most to merge; finite only after trouble
         self.last_turn = 0.0
-        self.bad_answers = 0  # in a row; counted for side lines
+        self.bad_answers = 0  # of a side line, since `troubled` was last empty
+        self.troubled: set[Author] = set()  # who was in the last of them, and has had no good one
         self._taken = FirstHeard()
         self.suspects = Suspects(settings.retry_on_failure, self._taken)
         self.triage = Triage(settings, self._taken, minds_delay=number not in COSTLY_LINES)
@@ -52,7 +56,7 @@ class SendingLine:
         self._put_off_at = time.monotonic() if is_put_off(failure) else math.inf
         self.triage.note_answer(parts, failure, seconds)
         if is_put_off(failure):
-            self.suspects.note_put_off(sent, began)
+            self.suspects.note_put_off(sent, began, self.triage.hides_data)
         elif not failure:
             self.suspects.note_taken()
             for resource, _ in parts:
@@ -73,6 +77,37 @@ class SendingLine:
 
     def merge_little(self) -> None:
         self.timely_bytes = _LEAST_MERGED_BYTES
+
+
+class SendingLines(dict[int, SendingLine]):
+    """By number, each from its first use."""
+
+    def __init__(self, settings: PushSettings) -> None:
+        self._settings = settings
+
+    def __missing__(self, number: int) -> SendingLine:
+        return self.setdefault(number, SendingLine(self._settings, number))
+
+    def note_side_answer(
+        self, number: int, parts: Sequence[Part], failure: Exception | None, seconds: float
+    ) -> None:
+        """It is slow by the measure of the ordinary line."""
+        side, authors = self[number], {resource.author for resource, _ in parts}
+        if failure or seconds > self[0].triage.slow_seconds:
+            side.bad_answers += _HANG_WEIGHT if seconds > _HANGING_SECONDS else 1
+            side.troubled = authors
+            return
+        side.troubled -= authors
+        if not side.troubled:
+            side.bad_answers = 0
+        for line in self.values():
+            line.triage.acquit(parts)
+
+    def surely_troubled(self, flights: Flights) -> set[int]:
+        """The side lines whose senders the status may name."""
+        hanging, needed = flights.lines_out_for(_HANGING_SECONDS), self[0].triage.more_to_name
+        counts = ((n, line.bad_answers + _HANG_WEIGHT * (n in hanging)) for n, line in self.items())
+        return {number for number, count in counts if count >= needed}
 
 
 class CostlyTurns:

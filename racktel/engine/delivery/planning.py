@@ -74,7 +74,7 @@ class Planner:
         `held` has the `Resource.order_key` of data that must not go.
         """
         self._keys.clear()
-        leading = list(self._leading(waiting)) or waiting[: bool(line.triage.groups)]
+        leading = list(self._leading(waiting)) or waiting[: bool(line.triage.groups or held)]
         if not leading or any(map(_travels_alone, flying)):
             return None
         away = [part for entry in flying for part in entry.unsent_parts]

@@ -42,6 +42,7 @@ class Entry:
     # A batch that did not go in one request: what is left to send, and what was rejected so far.
     pieces: list[Batch] = field(default_factory=list)
     rejected: Rejected | None = None
+    refused: list[Part] = field(default_factory=list)  # for good, but not yet dead letters
     # While it is divided among requests: how many those are, and the parts that are in none.
     shares: int = 0
     left: list[Part] = field(default_factory=list)

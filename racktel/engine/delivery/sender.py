@@ -19,14 +19,14 @@ from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.flights import Flights
 from racktel.engine.delivery.line_choice import SIDE_LINES
-from racktel.engine.delivery.lines import CostlyTurns, SendingLine
+from racktel.engine.delivery.lines import CostlyTurns, SendingLine, SendingLines
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.planning import Plan, Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue, Receipt, receipt_after
 from racktel.engine.delivery.shares import QueueFull
 from racktel.engine.delivery.side_moves import SideMoves
 from racktel.errors import TryAgain, describe
-from racktel.model.batch import Batch, Part
+from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
@@ -43,7 +43,6 @@ _COMPANY_SECONDS, _MOST_COMPANY_SECONDS = 0.001, 0.01
 _COMPANY_BYTES = 2**20
 _OVERDUE_SECONDS = 1.0  # of a request that may well be slow, after which another goes beside it
 _REST_PER_SECOND_HELD = 4  # of a side line, where nothing can go beside its requests
-_HANGING_SECONDS, _HANG_WEIGHT = 10, 2  # a request that is out so long counts as two bad answers
 _CULPRIT_SECONDS = 60  # for this long the status names a sender that was over its share
 _LOOK_AHEAD = 3  # requests' worth for each consumer, to find data that is free to go
 
@@ -79,8 +78,8 @@ class Sender:
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
         self._endpoints.join(signal)
-        self._lines: dict[int, SendingLine] = {}
-        self._ordinary = self._line(0)
+        self._lines = SendingLines(self._settings)
+        self._ordinary = self._lines[0]
         self._costly_turns = CostlyTurns()
         self._retry_at = self._failed_at = 0.0
         self._last_error = ""
@@ -96,11 +95,6 @@ class Sender:
             self._max_bytes = min(self._max_bytes, sizes.max_size)
         elif sizes:
             self.limit_items(sizes.max_size, "sending_queue.batch")
-
-    def _line(self, number: int) -> SendingLine:
-        if number not in self._lines:
-            self._lines[number] = SendingLine(self._settings, number)
-        return self._lines[number]
 
     def limit_items(self, max_items: int, set_by: str = "") -> None:
         """No request will hold more items; 0 lifts the limit of `set_by`. The smallest wins."""
@@ -127,16 +121,11 @@ class Sender:
         }
 
     def _kept_apart(self) -> list[str]:
-        triage = self._ordinary.triage
+        if self.failing_since is not None:  # the others fare no better
+            return []
         if isinstance(self.queue, DiskQueue):
-            hanging = self._flights.lines_out_for(_HANGING_SECONDS)
-            sure = {
-                number
-                for number, line in self._lines.items()
-                if line.bad_answers + _HANG_WEIGHT * (number in hanging) >= triage.more_to_name
-            }
-            return self.queue.side_lines.senders(sure)
-        authors = sorted(triage.surely_at_fault)[: len(SIDE_LINES)]
+            return self.queue.side_lines.senders(self._lines.surely_troubled(self._flights))
+        authors = sorted(self._ordinary.triage.surely_at_fault)[: len(SIDE_LINES)]
         return [printable("/".join(filter(None, author))) for author in authors]
 
     @property
@@ -245,6 +234,8 @@ class Sender:
     def _worth_waiting(self) -> bool:
         if not self.queue.durable:
             return bool(self.queue)
+        if self._side_moves and self._side_moves.is_moving:
+            return True
         parting = time.monotonic() < self._last_request_at
         if self.failing_since is not None:
             return bool(self._flights) and parting
@@ -308,7 +299,7 @@ class Sender:
                 self._awaited.clear()
             # A wait uses up no turn. Finding that its series are on their way does.
             self._last_was_costly = bool(entries[0].line)
-            line = self._line(entries[0].line)
+            line = self._lines[entries[0].line]
             line.last_turn = time.monotonic()
             held = await self._side_moves.move(entries, line) if self._side_moves else ()
             if held is None:
@@ -326,10 +317,10 @@ class Sender:
         """Of the line that has waited longest, among those that have something to send."""
         lines = queue.costly_lines
         costly = lines.difference(SIDE_LINES if self._flights.may_overlap else ())
-        for line in sorted(lines, key=lambda number: self._line(number).last_turn):
+        for line in sorted(lines, key=lambda number: self._lines[number].last_turn):
             if self._costly_width(line) <= 0:
                 continue
-            most = min(self._max_bytes * scale, self._line(line).look_ahead_bytes)
+            most = min(self._max_bytes * scale, self._lines[line].look_ahead_bytes)
             if line in costly and self._consumers <= len(costly):
                 most = min(most, self._costly_turns.most_bytes(line, len(costly) == 1))
             entries = queue.oldest_costly(line, int(most), self._max_items * scale)
@@ -339,7 +330,7 @@ class Sender:
 
     def _costly_width(self, line: int) -> int:
         assert isinstance(self.queue, DiskQueue)
-        is_troubled = self.failing_since is not None or self._line(line).timely_bytes < math.inf
+        is_troubled = self.failing_since is not None or self._lines[line].timely_bytes < math.inf
         return self._flights.width_of(line, self.queue.costly_lines, is_troubled)
 
     async def _wait_for_landing(self) -> None:
@@ -387,7 +378,7 @@ class Sender:
 
     def _launch(self, entries: list[Entry], planned: bool, held: Collection[int]) -> bool:
         number = entries[0].line
-        line = self._line(number)
+        line = self._lines[number]
         self._has_backlog = planned and self._exceeds_one_request(entries)
         is_limited = self._has_backlog or line.leaves_any_out or line.timely_bytes < math.inf
         if held or (planned and (self._flights or is_limited)):
@@ -405,21 +396,19 @@ class Sender:
 
     def _plan(self, entries: list[Entry], held: Collection[int]) -> Plan:
         number, planner = entries[0].line, self._planner
-        line, flying = self._line(number), self._flights.entries(number)
+        line, flying = self._lines[number], self._flights.entries(number)
         if not (width := min(self._width(), self._costly_width(number) if number else math.inf)):
             return Plan()
-        timely = line.timely_bytes
-        planner.max_bytes, planner.max_items = int(min(self._max_bytes, timely)), self._max_items
-        if (held or line.leaves_any_out) and (
-            plan := planner.plan_apart(entries, flying, line, held)
-        ):
-            return plan
-        return planner.plan(entries, flying, int(width))
+        planner.max_bytes = int(min(self._max_bytes, line.timely_bytes))
+        planner.max_items = self._max_items
+        is_apart = held or line.leaves_any_out
+        plan = planner.plan_apart(entries, flying, line, held) if is_apart else None
+        return plan or planner.plan(entries, flying, int(width))
 
     async def _deliver(self, entries: list[Entry]) -> None:
         began, parts = time.monotonic(), [p for entry in entries for p in entry.unsent_parts]
         number = source_of(entries[0]).line
-        line = self._line(number)
+        line = self._lines[number]
         try:
             try:
                 failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
@@ -429,10 +418,13 @@ class Sender:
             finally:
                 landed = self._attempts.land(entries)
             seconds = time.monotonic() - began
+            if failure and isinstance(self.queue, DiskQueue) and number not in SIDE_LINES:
+                line.triage.hides_data = self.queue.hides_data(number)
             is_own = failure is not None and line.triage.is_own_failure(parts, failure)
             line.note_answer(entries, parts, failure, seconds)
             if number in SIDE_LINES:
-                self._note_side_answer(number, parts, failure, seconds)
+                self._lines.note_side_answer(number, parts, failure, seconds)
+                self._rest_after_holding_up(number, seconds)
             if failure:
                 self._back_off(number, failure, is_own)
                 await self._give_up_if_due([e for e in landed if e in self.queue], failure)
@@ -454,17 +446,10 @@ class Sender:
             self._is_idle = not self.queue
             self._landed.set()
 
-    def _note_side_answer(
-        self, number: int, parts: list[Part], failure: Exception | None, seconds: float
-    ) -> None:
-        line, is_slow = self._line(number), seconds > self._ordinary.triage.slow_seconds
-        weight = _HANG_WEIGHT if seconds > _HANGING_SECONDS else 1
-        line.bad_answers = line.bad_answers + weight if failure or is_slow else 0
-        for other in () if line.bad_answers else self._lines.values():
-            other.triage.acquit(parts)
-        queue = self._with_costly()
-        if is_slow and not self._flights.may_overlap and queue and number not in queue.resting:
-            queue.rest_costly(number, _REST_PER_SECOND_HELD * seconds)
+    def _rest_after_holding_up(self, line: int, seconds: float) -> None:
+        is_held = seconds > self._ordinary.triage.slow_seconds and not self._flights.may_overlap
+        if is_held and (queue := self._with_costly()) and line not in queue.resting:
+            queue.rest_costly(line, _REST_PER_SECOND_HELD * seconds)
 
     async def _spare_memory(self, line: SendingLine, failure: Exception) -> None:
         """Or an outage would keep series in memory that have expired everywhere else."""
@@ -486,7 +471,7 @@ class Sender:
         # Requests that fail together count as one failure.
         if line and (queue := self._with_costly()):  # the fault may be that sender's alone
             if line not in queue.resting:
-                queue.rest_costly(line, self._line(line).backoff.next_wait(hint))
+                queue.rest_costly(line, self._lines[line].backoff.next_wait(hint))
         else:
             self._retry_at = self._retry_at or now + self._ordinary.backoff.next_wait(hint)
             self._retry_at = max(self._retry_at, now + min(hint, MAX_HINT_SECONDS))

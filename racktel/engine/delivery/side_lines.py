@@ -6,7 +6,7 @@ way, which keeps their order, until they have nothing left in the side line.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from racktel.component.senders import printable, sender_of
 from racktel.engine.delivery.lane import Lane, LaneSet
@@ -33,12 +33,23 @@ class SideLines:
         parts = ((part, head.batch.origin) for head in heads for part in head.unsent_parts[:1])
         return [*dict.fromkeys(printable(sender_of(part[0], origin)) for part, origin in parts)]
 
-    def lines_for(self, parts: Sequence[Part], is_blamed: Callable[[Part], bool]) -> dict[int, int]:
-        """By `Resource.order_key`, the side line of those that must go to one."""
+    def lines_for(
+        self, parts: Sequence[Part], party_of: Callable[[Part], Hashable]
+    ) -> dict[int, int]:
+        """By `Resource.order_key`, the side line of those that must go to one.
+
+        `party_of` is false for data that is not to blame. Each party gets the shortest line.
+        """
         keys, found = {resource.order_key for resource, _ in parts}, dict[int, int]()
         items = Counter[int]()
         for lane in self._lanes:
-            found |= dict.fromkeys(lane.senders.waiting(keys, lane.head.offset), lane.line)
+            found |= dict.fromkeys(lane.keys_waiting(keys), lane.line)
             items[lane.line] += lane.items
-        blamed = (p[0].order_key for p in parts if p[0].order_key not in found and is_blamed(p))
-        return dict.fromkeys(blamed, min(SIDE_LINES, key=items.__getitem__)) | found
+        homes: dict[Hashable, int] = {}
+        for part in parts:
+            if (key := part[0].order_key) not in found and (party := party_of(part)):
+                if party not in homes:
+                    homes[party] = min(SIDE_LINES, key=items.__getitem__)
+                    items[homes[party]] += 1
+                found[key] = homes[party]
+        return found

@@ -1,7 +1,7 @@
 """Moves the data that is about to be sent to a side line, if it belongs in one."""
 
 import contextlib
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Hashable
 
 from racktel.engine.delivery.attempts import Attempts
 from racktel.engine.delivery.disk_queue import DiskQueue
@@ -19,6 +19,7 @@ _MOST_MOVED_BYTES = 2**20  # in one step, which compresses them on the loop
 class SideMoves:
     def __init__(self, queue: DiskQueue, attempts: Attempts, flights: Flights) -> None:
         self._queue, self._attempts, self._flights = queue, attempts, flights
+        self.is_moving = False  # if that were cut short, the data would be in both lines
 
     async def move(self, entries: list[Entry], line: SendingLine) -> Collection[int] | None:
         """None if some was moved. Else the order keys of data that must not be sent yet."""
@@ -33,22 +34,30 @@ class SideMoves:
             return ahead.union(sides)
         first = min(free.values())
         plan = _plan(entries, {key for key, side in free.items() if side == first})
-        with contextlib.suppress(TryAgain):  # the queue reports it
-            await self._attempts.move_aside(plan, first)
+        self.is_moving = True
+        try:
+            with contextlib.suppress(TryAgain):  # the queue reports it
+                await self._attempts.move_aside(plan, first)
+        finally:
+            self.is_moving = False
         return None
 
     def _sides(self, entries: list[Entry], line: SendingLine) -> dict[int, int]:
         number, side_lines = entries[0].line, self._queue.side_lines
         is_benching = not number and line.suspects.is_benching  # a costly flood is apart already
         at_fault = line.triage.at_fault
+        if self._queue.disk_error:  # they are retried where they are, or the disk would stay full
+            is_benching, at_fault = False, set()
         if number in SIDE_LINES or not (at_fault or is_benching or side_lines):
             return {}
 
-        def is_blamed(part: Part) -> bool:
-            return part[0].author in at_fault or (is_benching and line.suspects.is_benched(part))
+        def party_of(part: Part) -> Hashable:
+            if part[0].author in at_fault:
+                return part[0].author
+            return is_benching and line.suspects.is_benched(part)
 
         parts = [part for entry in entries for part in entry.free_parts]
-        return side_lines.lines_for(parts, is_blamed)
+        return side_lines.lines_for(parts, party_of)
 
 
 def _plan(waiting: list[Entry], keys: Container[int]) -> Plan:

@@ -42,6 +42,7 @@ class Suspects:
         self._bench_seconds = self._benched_until = 0.0
         self._is_last_chance = False
         self._passings = 0  # requests that were taken without them
+        self._refusals = 0  # in a row
         self._pardoned_at = -math.inf
 
     def __bool__(self) -> bool:
@@ -72,6 +73,7 @@ class Suspects:
         self.listed.remove(groups[-1] if groups else self.listed[0])
 
     def note_taken(self) -> None:
+        self._refusals = 0
         if not self:  # the one that sat out has been taken too
             self._benched, self._benched_until = None, 0.0
         if self.listed:
@@ -80,7 +82,12 @@ class Suspects:
         else:
             self._passings, self._is_last_chance = 0, False
 
-    def note_put_off(self, sent: list[Entry], began: float) -> None:
+    def note_put_off(self, sent: list[Entry], began: float, hides_data: bool) -> None:
+        """If the line `hides_data`, one sender may fill the whole view, so that none can pass."""
+        self._refusals += 1
+        if hides_data and self._refusals > _MOST_SUSPECTS:
+            self._refusals = 0
+            self._is_last_chance |= len({p[0].author for e in sent for p in e.unsent_parts}) == 1
         if self.is_benching:  # so it was not the cause
             self._benched, self._benched_until = None, 0.0
         if self._passings >= _MOST_PASSINGS:

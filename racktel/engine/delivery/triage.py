@@ -59,6 +59,7 @@ class Triage:
         self._good_at = self._bad_at = self._divided_at = -math.inf
         self._failures, self._patience = 0, 1
         self._has_had_slow_trial = self._was_others_turn = False
+        self.hides_data = False  # of senders who might fare better; the line's owner sets it
 
     @property
     def slow_seconds(self) -> float:
@@ -180,7 +181,10 @@ class Triage:
         group.bad_at = time.monotonic()
         is_as_slow = not failure and delay < _TIMES_USUAL * self._good_seconds
         if self._good_at <= group.doubted_at or is_as_slow:  # nothing shows that others fare better
-            if failure and len(group.authors) > 1 and self._in_doubt < _MOST_GROUPS_IN_OUTAGE:
+            is_in_the_way = self.hides_data and self._failures > _FAILURES_TO_BLAME
+            if failure and len(group.authors) == 1 and is_in_the_way:
+                group.faults, group.was_at_fault = 1, True
+            elif failure and len(group.authors) > 1 and self._in_doubt < _MOST_GROUPS_IN_OUTAGE:
                 self._single_out_one(group)
             elif not (failure or group.was_at_fault):
                 self._note_slow_trial(delay)

@@ -176,7 +176,10 @@ def reporting_of(reports: Points | None, stay: Stay, intervals: Floats) -> Repor
     lengths, interval = np.diff(times), float(intervals.max())
     if reports and reports.longest is not None:  # thinned ones are many enough to show their gaps
         lengths[1:-1] *= reports.longest[1:] == 0
-    late = np.flatnonzero(lengths > max(_MISSED * interval, 2 * HANDOVER))
+    regular = lengths[lengths > HANDOVER]
+    # A tier on the way may pass on only some reports, which many of them show.
+    usual = max(interval, float(np.median(regular))) if len(regular) >= _FEW else interval
+    late = np.flatnonzero(lengths > max(_MISSED * usual, 2 * HANDOVER))
     missed = [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
     return Reporting(missed, interval if intervals.min() < interval else 0.0)
 

@@ -240,3 +240,9 @@ def test_the_time_between_two_steps_is_covered_if_no_cpu_time_went_unseen(store,
     batches = reports("7", "n1", range(0, 101, 10), values, end=100)
     job = stored(store, batches + reports("7", "n1", range(300, 401, 10), values, 0, 400))
     assert job.coverage["cpu_seconds"].sampled == sampled
+
+
+def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(store):
+    values = working(8, 8, more=stating(lambda _: 10))
+    job = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200))
+    assert job.coverage["cpu_seconds"].sampled == 1
