@@ -409,3 +409,15 @@ async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(
     async with sending(Rejecting, folder=tmp_path) as (_, to):
         await until(lambda: not to.sender.queue)
         assert (to.got["odd", 0], to.sender.queue.dead_letters) == ([0], 1)
+
+
+async def test_an_outage_puts_no_two_senders_in_one_side_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_queue.DiskQueue, "hides_data", lambda *_: True)
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble, to.odd = FAILURES["503"], {"odd", *"0123456789"}
+        await router.deliver(everybody(0, 10), 60)
+        await until(lambda: to.stats.errors["send_failed"] > 150)
+        lanes = to.sender.queue._acknowledged.costly
+        assert [one.items for one in lanes] == [1] * 4 and not to.sender.status()["kept_apart"]
+        to.trouble = None
+        await until(lambda: has_all(to, [0], 10))

@@ -419,7 +419,9 @@ class Sender:
                 landed = self._attempts.land(entries)
             seconds = time.monotonic() - began
             if failure and isinstance(self.queue, DiskQueue) and number not in SIDE_LINES:
-                line.triage.hides_data = self.queue.hides_data(number)
+                # Who is moved only to make way may be innocent, and must stand behind nobody.
+                has_room = self.queue.side_lines.has_empty_line
+                line.triage.hides_data = has_room and self.queue.hides_data(number)
             is_own = failure is not None and line.triage.is_own_failure(parts, failure)
             line.note_answer(entries, parts, failure, seconds)
             if number in SIDE_LINES:

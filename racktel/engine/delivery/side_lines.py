@@ -26,6 +26,10 @@ class SideLines:
         lanes = (lane for lanes in self._sets for lane in lanes.costly)
         return [lane for lane in lanes if lane.line in SIDE_LINES and lane.batches]
 
+    @property
+    def has_empty_line(self) -> bool:
+        return len({lane.line for lane in self._lanes}) < len(SIDE_LINES)
+
     def senders(self, lines: Container[int]) -> list[str]:
         """One of each of those."""
         lanes = (lane for lane in self._lanes if lane.line in lines)
