@@ -50,7 +50,8 @@ T = TypeVar("T")
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
-_DISK_RETRY_SECONDS = _LEFTOVERS_SECONDS = 1.0
+_DISK_RETRY_SECONDS = 1.0
+_LEFTOVERS_SECONDS = 1.0  # between two savings, so a crash repeats about that much
 _STUCK_NS = 2 * 10**9  # of a line's oldest data
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
@@ -367,7 +368,8 @@ class DiskQueue:
         if line in self.resting:
             return []
         costly = _by_age(self._acknowledged.by_line[line], self._polled.by_line[line])
-        due = takewhile(partial(self._overtaking.is_due, passes=bool(self.stuck_keys())), costly)
+        passes = line not in SIDE_LINES and bool(self.stuck_keys())  # those wait for no line
+        due = takewhile(partial(self._overtaking.is_due, passes=passes), costly)
         return first_request(due, max_bytes, max_items)
 
     def hides_data(self, line: int) -> bool:

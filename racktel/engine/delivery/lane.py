@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import OrderedDict, deque
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import attrgetter
@@ -446,3 +447,8 @@ class LaneSet:
 
     def shed(self, why: str) -> None:
         max(self.in_use, key=attrgetter("staged_memory")).shed(why)
+
+
+def lanes_with_data(sets: Sequence[LaneSet], lines: Container[int]) -> list[Lane]:
+    """Of those costly or side lines."""
+    return [lane for own in sets for lane in own.costly if lane.line in lines and lane.batches]

@@ -18,7 +18,7 @@ from racktel.component.budget import current_claim
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_NAMES
-from racktel.engine.delivery.lane import Lane, LaneSet, Stored
+from racktel.engine.delivery.lane import Lane, LaneSet, Stored, lanes_with_data
 from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog, LineChoice
 from racktel.engine.delivery.queue import MOST_PLANNED_PARTS
 from racktel.engine.delivery.shares import SenderShares
@@ -66,8 +66,7 @@ class Overtaking:
 
     @property
     def _costly_lanes(self) -> list[Lane]:
-        lanes = (lane for lanes in self._sets for lane in lanes.costly)
-        return [lane for lane in lanes if lane.line in COSTLY_LINES and lane.batches]
+        return lanes_with_data(self._sets, COSTLY_LINES)
 
     def sort(self, lanes: LaneSet, batch: Batch) -> Iterator[tuple[Lane, Batch, str]]:
         """The batch by line, each part with its lane and its note. Stage each as it comes."""

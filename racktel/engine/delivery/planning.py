@@ -213,4 +213,6 @@ def _whole(key: Hashable, part: Part) -> _Pieces:
 
 
 def _travels_alone(entry: Entry) -> bool:
-    return len(entry.batch.parts) > MOST_PLANNED_PARTS < len(entry.free_parts)
+    """The first test only spares listing the parts of a small one."""
+    is_large = len(entry.batch.parts) > MOST_PLANNED_PARTS
+    return is_large and len(entry.free_parts) > MOST_PLANNED_PARTS

@@ -69,9 +69,8 @@ class QueueFiles:
         """Make it ready for writing. Returns the damage that was found."""
         for log in self.logs:
             log.recover()
-            if (saved := log.read_leftovers()) and not Leftovers.decode(
-                saved, log.tail.offset
-            ).until:
+            saved = log.read_leftovers()
+            if saved and not Leftovers.decode(saved, log.tail.offset).until:
                 log.write_leftovers(b"")  # or it would seem sound once the log has grown again
         return [problem for log in self.logs for problem in log.problems]
 

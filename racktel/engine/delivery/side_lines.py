@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
 
 from racktel.component.senders import printable, sender_of
-from racktel.engine.delivery.lane import Lane, LaneSet
+from racktel.engine.delivery.lane import Lane, LaneSet, lanes_with_data
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.model.batch import Part
 
@@ -23,8 +23,7 @@ class SideLines:
 
     @property
     def _lanes(self) -> list[Lane]:
-        lanes = (lane for lanes in self._sets for lane in lanes.costly)
-        return [lane for lane in lanes if lane.line in SIDE_LINES and lane.batches]
+        return lanes_with_data(self._sets, SIDE_LINES)
 
     @property
     def has_empty_line(self) -> bool:
