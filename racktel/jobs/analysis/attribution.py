@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.points import UNSTATED, Points, Reporting, gaps_in
+from racktel.jobs.analysis.gaps import UNSTATED, Reporting, gaps_in
+from racktel.jobs.analysis.points import Points
 from racktel.jobs.stretches import (
     Floats,
     Stretches,

@@ -13,13 +13,19 @@ from racktel.jobs import devices
 from racktel.jobs.analysis import attribution
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
-from racktel.jobs.analysis.points import (
+from racktel.jobs.analysis.gaps import (
+    NODE_INTERVAL,
+    TACC_INTERVAL,
     UNSTATED,
+    Reporting,
+    likely_reporting,
+    reporting_of,
+)
+from racktel.jobs.analysis.points import (
     Points,
     counter_curve,
     level_curve,
     points_of,
-    reporting_of,
     until_the_end,
     whose,
 )
@@ -98,9 +104,7 @@ class HostCurves:
                 hinted.append((first, last))
             self.facts |= said
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
-        self._reporting = UNSTATED
-        for intervals in self._points.get("job_interval", {}).values():
-            self._reporting = reporting_of(said_company, stay, intervals.values)
+        self._reporting = self._reporting_of(said_company)
         self.company: Stretches = attribution.company(
             said_company, united(hinted), stay, around.neighbours, self._reporting
         )
@@ -245,6 +249,18 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
+
+    def _reporting_of(self, said_company: Points | None) -> Reporting:
+        for intervals in self._points.get("job_interval", {}).values():
+            return reporting_of(said_company, self.stay, intervals.values)
+        changes = [time for one in self._around.neighbours for time in (one.since, one.until)]
+        if said_company:
+            return likely_reporting(said_company, self.stay, NODE_INTERVAL, changes)
+        for name in _HEARTBEATS:
+            if channels := self._points.get(name):
+                fullest = max(channels.values(), key=lambda points: len(points.times))
+                return likely_reporting(fullest, self.stay, TACC_INTERVAL, changes)
+        return UNSTATED
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""

@@ -1,25 +1,21 @@
 """From the points of one channel in a track to a curve of one stay."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.analysis.gaps import SLOWEST, UNSTATED, Reporting, gaps_in
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, length, overlaps, united, where
+from racktel.jobs.stretches import Floats, Stretches, length, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, INSTEAD, Channel, Stay, Track
 
 _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
-_MISSED = 2.5  # this many times the usual interval is a gap
-_FEW = 8  # intervals, from which the usual one can be told
-_SLOWEST = 900.0  # with fewer, a gap is what is longer than any sender's interval
 _FASTER = 2.0  # than in any other interval, a counter is not believed to have risen from zero
 _SAME_MOMENT = 0.01
-_REMEMBERED_POINTS = 1024
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
 
 
@@ -128,7 +124,7 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     if is_short and quantity.sampling is Sampling.LEVEL and longest:
         level = own.values[-1]
         return own.before(stay.end, level, level * (stay.end - own.times[-1]), longest)
-    if is_short and quantity.sampling is Sampling.COUNTER and following < stay.end + _SLOWEST:
+    if is_short and quantity.sampling is Sampling.COUNTER and following < stay.end + SLOWEST:
         # No sample was taken at the end. An empty node draws power, but does nothing else.
         if quantity.whose is Whose.APPORTIONED and value >= own.values[-1]:
             return own.before(stay.end, _meter_at(stay.end, points, count), 0, longest)
@@ -159,85 +155,6 @@ def _meter_at(end: float, points: Points, count: int) -> float:
     return float(
         np.clip(values[count - 1] + power * (end - times[count - 1]), evenly, values[count])
     )
-
-
-class Reporting(NamedTuple):
-    """What follows from a node's own word on how often it reports a job."""
-
-    missed: Stretches = ()  # pauses that are too long for that
-    former_interval: float = 0.0  # the longest, if it was changed during the run
-
-
-UNSTATED = Reporting()
-
-
-def reporting_of(reports: Points | None, stay: Stay, intervals: Floats) -> Reporting:
-    times = np.concatenate(((stay.start,), reports.times if reports else (), (stay.finish,)))
-    lengths, interval = np.diff(times), float(intervals.max())
-    if reports and reports.longest is not None:  # thinned ones are many enough to show their gaps
-        lengths[1:-1] *= reports.longest[1:] == 0
-    regular = lengths[lengths > HANDOVER]
-    # A tier on the way may pass on only some reports, which many of them show.
-    usual = max(interval, float(np.median(regular))) if len(regular) >= _FEW else interval
-    late = np.flatnonzero(lengths > max(_MISSED * usual, 2 * HANDOVER))
-    missed = [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
-    return Reporting(missed, interval if intervals.min() < interval else 0.0)
-
-
-def gaps_in(points: Points, reporting: Reporting = UNSTATED) -> tuple[Stretches, float]:
-    """And the usual interval between samples.
-
-    A few samples cannot tell a gap from a slow source, but the node's `reporting` can.
-    """
-    if points.longest is None and len(points.times) <= _REMEMBERED_POINTS:
-        gaps, usual = _gaps_between(points.times.tobytes())
-    else:
-        gaps, usual = _gaps(points.times, points.longest)
-    if reporting.former_interval:
-        gaps = [one for one in gaps if one[1] - one[0] > _MISSED * reporting.former_interval]
-    if (missed := reporting.missed) and len(points.times) > 1:
-        lengths = np.diff(points.times)
-        unseen = overlaps(missed, points.times)
-        # Most of a whole pause, with no sample in it: a source that went on has no gap there.
-        is_gap = unseen > 0.75 * min(until - since for since, until in missed)
-        if points.longest is not None:
-            is_gap &= points.longest[1:] == 0
-        gaps = united(gaps, where(is_gap, points.times))
-        usual = min(usual, float(lengths[~is_gap].max(initial=0)))
-    return gaps, usual
-
-
-@lru_cache(maxsize=16)
-def _gaps_between(times: bytes) -> tuple[Stretches, float]:
-    """Most of a host's channels are sampled together."""
-    gaps, usual = _gaps(np.frombuffer(times), None)
-    return tuple(gaps), usual
-
-
-def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
-    lengths = times[1:] - times[:-1]
-    if longest is not None:
-        lengths = np.where(longest[1:] > 0, longest[1:], lengths)
-    if len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
-        return (), float(most)
-    # Further samples come whenever a job begins or ends, so most may be closer than the interval.
-    regular = np.sort(lengths[lengths > HANDOVER])
-    if len(regular) < _FEW and len(lengths) > 3 * _FEW:
-        regular = np.sort(lengths)
-    if len(regular) >= _FEW:
-        usual = float(regular[len(regular) * 17 // 20 - 1])
-        limit = max(_MISSED * usual, 2 * HANDOVER)
-    else:
-        is_steady = len(regular) > 2 and regular[-1] < _MISSED * regular[len(regular) // 2]
-        limit = np.inf if is_steady else _SLOWEST
-        if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
-            middle = regular[len(regular) // 2]
-            if np.count_nonzero(abs(regular - middle) <= 0.05 * middle) >= max(len(regular) / 2, 3):
-                limit = min(limit, max(_MISSED * middle, 2 * HANDOVER))
-        usual = float(regular[regular <= limit].max(initial=60.0))
-    missing = lengths > limit
-    ends = times[1:][missing]
-    return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
 
 
 def level_curve(

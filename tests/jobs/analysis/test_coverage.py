@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from racktel.jobs.ingest.tacc_messages import TaccMessages
 from racktel.jobs.model import Coverage
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import Views
@@ -205,6 +206,25 @@ def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, 
         assert job.coverage[name].sampled == pytest.approx(sampled, abs=0.001)
 
 
+@pytest.mark.parametrize(
+    "heard, sampled",
+    [
+        ([0, 4, 14, 24, 30], 1),
+        ([0, 20], 1),
+        ([0, 4, 14, 74, 80], 20 / 80),
+        ([0, 70], 0),
+        ([0, 4, 14, 74, 134, 140], 20 / 140),  # two outages of one length
+        ([0, 25, 85, 145, 160], 1),  # it is set to 60 s
+        ([0, 25, 85, 145, 445, 460], 160 / 460),
+    ],
+)
+def test_a_node_that_states_no_interval_is_believed_only_as_far_as_shown(store, heard, sampled):
+    job = stored(store, reports("7", "n1", heard, working(4, 4), 0, heard[-1]))
+    assert job.metrics["cpu_seconds"] == pytest.approx(4 * heard[-1])
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(sampled, abs=0.001)
+    assert (text.as_json(job)["verdict"] == "healthy") == (sampled == 1)
+
+
 def test_a_source_that_is_slower_than_the_jobs_receiver_has_no_gaps_for_that(store):
     def more(elapsed):
         return {"job.report.interval": 10} | ({} if elapsed % 300 else {WATTS: 600})
@@ -246,3 +266,22 @@ def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(sto
     values = working(8, 8, more=stating(lambda _: 10))
     job = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200))
     assert job.coverage["cpu_seconds"].sampled == 1
+
+
+@pytest.mark.parametrize(
+    "heard, sampled",
+    [
+        ([0, 250], 1),
+        ([0, 100, 700, 800], 1),  # by cron
+        ([0, 12, 42, 342, 350], 50 / 350),
+        ([0, 850], 0),
+        ([0, 1200, 2400, 2500], 1),
+    ],
+)
+def test_tacc_stats_pauses_are_gaps_by_the_interval_that_it_shows(store, heard, sampled):
+    lines = ["$tacc_stats 2.3.5", "$hostname n1", "!cpu user,E,U=cs idle,E,U=cs"]
+    for at in heard:
+        lines += [f"{START + at} 7 n1", f"cpu 0 {100 * at} 0"]
+        lines += ["%begin 7"] * (at == 0) + ["%end 7"] * (at == heard[-1])
+    job = stored(store, [TaccMessages().decode("\n".join(lines).encode())])
+    assert job.coverage["cpu_efficiency"].sampled == pytest.approx(sampled, abs=0.001)
