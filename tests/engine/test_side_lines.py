@@ -1,16 +1,27 @@
 """A destination that fails or is slow for one sender's data. All data is simulated."""
 
 import asyncio
+import itertools
 import random
 import shutil
 from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import disk_queue, lane, overtaking, planning, segments, sender, triage
+from racktel.engine.delivery import (
+    disk_queue,
+    lane,
+    overtaking,
+    planning,
+    segments,
+    sender,
+    side_moves,
+    triage,
+)
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.lines import SendingLine
+from racktel.engine.delivery.side_lines import SideLines
 from racktel.errors import BadData, RateLimited, TryAgain, Unreachable
 from racktel.model.batch import Batch
 from racktel.model.points import points
@@ -29,7 +40,7 @@ FAILURES = {
 def quickly(monkeypatch):
     monkeypatch.setattr(triage, "_SLOW_SECONDS", 0.3)
     monkeypatch.setattr(sender, "_OVERDUE_SECONDS", 0.2)
-    monkeypatch.setattr(disk_queue, "_STUCK_NS", 10**8)
+    monkeypatch.setattr(lane, "_STUCK_NS", 10**8)
     monkeypatch.setattr(sender, "_DURABLE_SPACING", 0.005)
 
 
@@ -347,11 +358,7 @@ async def test_new_data_passes_what_one_sender_left_before_a_restart(tmp_path, k
 
 
 @pytest.mark.parametrize("kind", FAILURES)
-async def test_others_are_found_behind_a_backlog_of_one_sender_alone(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(lane, "WINDOW_BYTES", 5000)
-    monkeypatch.setattr(lane, "_MOVING_WINDOW_BYTES", 5000)
-    monkeypatch.setattr(disk_queue, "_MAX_READ_AHEAD", 5000)
-    monkeypatch.setattr(disk_queue, "WINDOW_BYTES", 5000)
+async def test_others_are_found_behind_a_backlog_of_one_sender_alone(tmp_path, narrow_view, kind):
     async with sending(Picky, folder=tmp_path) as (router, to):
         to.failure_rate = 1
         for value in range(60):
@@ -394,6 +401,70 @@ async def test_who_recovers_leaves_a_shared_side_line_and_the_other_stays_named(
         ]
 
 
+@pytest.fixture
+def narrow_view(monkeypatch):
+    """A backlog of a few dozen batches is more than a sender can look through."""
+    for module, name in (
+        (lane, "WINDOW_BYTES"),
+        (lane, "_MOVING_WINDOW_BYTES"),
+        (disk_queue, "_MAX_READ_AHEAD"),
+        (disk_queue, "WINDOW_BYTES"),
+    ):
+        monkeypatch.setattr(module, name, 5000)
+    monkeypatch.setattr(side_moves, "_LEAST_PAUSE", 0.05)
+    monkeypatch.setattr(side_moves, "_LONGEST_PAUSE", 0.5)
+
+
+async def crowd_side_lines(router, to, hosts, values):
+    """Each host's backlog is moved aside before the next one's, so that it hides that."""
+    rounds, lanes = itertools.count(), to.sender.queue._acknowledged
+    for host in hosts:
+        for value in values:
+            await router.deliver(tick(host, value, [0]), 60)
+        async with asyncio.timeout(20):
+            while sum(one.items for one in lanes.costly) < len(values) * (hosts.index(host) + 1):
+                await router.deliver(tick("ok", next(rounds), [0]), 60)
+                await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("recovering", ["0", "5"])
+@pytest.mark.parametrize("kind", FAILURES)
+async def test_who_recovers_is_found_behind_a_backlog_in_a_shared_side_line(
+    tmp_path, narrow_view, kind, recovering
+):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble, to.odd = FAILURES[kind], {*"012345"}
+        await crowd_side_lines(router, to, "012345", range(30))
+        to.odd = to.odd - {recovering}
+        await until(lambda: to.got[recovering, 0] == [*range(30)])
+        to.trouble = None
+        await until(lambda: has_all(to, range(30), 6) and not to.sender.queue)
+        assert not to.stats.dropped
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_data_that_moves_between_side_lines_keeps_its_order_through_restarts(
+    tmp_path, narrow_view, seed
+):
+    rng, hosts, got, sent = random.Random(seed), "0123456", defaultdict(list), 20
+    for run in range(8):
+        async with sending(Picky, folder=tmp_path) as (router, to):
+            to.trouble, to.odd = FAILURES["503"], {*hosts}
+            if not run:
+                await crowd_side_lines(router, to, hosts, range(sent))
+            to.odd = rng.sample(hosts, 6) if run < 7 else ()
+            for _ in range(rng.randint(3, 12)):
+                await router.deliver(Batch.join([tick(h, sent, [0]) for h in hosts]), 60)
+                await asyncio.sleep(0.03)
+                sent += 1
+            to.odd = hosts if run < 7 else ()
+            await until(lambda: not to.sender._flights and (to.odd or not to.sender.queue))
+        for host in hosts:
+            got[host] += to.got[host, 0]
+    assert got == {host: [*range(sent)] for host in hosts}
+    assert [*tmp_path.rglob("emptying")]
+
+
 async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(tmp_path):
     class Rejecting(Picky):
         async def send(self, batch):
@@ -411,13 +482,14 @@ async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(
         assert (to.got["odd", 0], to.sender.queue.dead_letters) == ([0], 1)
 
 
-async def test_an_outage_puts_no_two_senders_in_one_side_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_queue.DiskQueue, "hides_data", lambda *_: True)
+async def test_who_was_moved_aside_in_an_outage_is_not_named_and_loses_nothing(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(SideLines, "hides_data", lambda *_: True)
     async with sending(Picky, folder=tmp_path) as (router, to):
         to.trouble, to.odd = FAILURES["503"], {"odd", *"0123456789"}
         await router.deliver(everybody(0, 10), 60)
         await until(lambda: to.stats.errors["send_failed"] > 150)
-        lanes = to.sender.queue._acknowledged.costly
-        assert [one.items for one in lanes] == [1] * 4 and not to.sender.status()["kept_apart"]
+        assert to.sender.queue.side_lines and not to.sender.status()["kept_apart"]
         to.trouble = None
         await until(lambda: has_all(to, [0], 10))

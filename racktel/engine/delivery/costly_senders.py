@@ -69,6 +69,17 @@ class CostlySenders:
                 found.update(shelf.among(keys))
         return found
 
+    def has_other(self, keys: set[int], head: int) -> bool:
+        """Whether anybody else may have data after `head`."""
+        if self._anybody_until > head or any(shelf.until > head for shelf in self._shelves):
+            return True
+        return any(end > head and key not in keys for key, end in self._recent.items())
+
+    def keep_only(self, keys: set[int], end: int) -> None:
+        kept = {key: self._recent.get(key, end) for key in keys}
+        self.forget_all()
+        self._recent = kept
+
     def add(self, keys: set[int], end: int, most: int) -> None:
         """Past `most` names, those that have been silent longest lose their order."""
         if self._unsaved is not None:

@@ -28,7 +28,6 @@ from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.overtaking import Overtaking
 from racktel.engine.delivery.queue import (
     ENTRY_OVERHEAD,
-    MOST_PLANNED_PARTS,
     Entry,
     Receipt,
     first_request,
@@ -52,7 +51,6 @@ _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
 _DISK_RETRY_SECONDS = 1.0
 _LEFTOVERS_SECONDS = 1.0  # between two savings, so a crash repeats about that much
-_STUCK_NS = 2 * 10**9  # of a line's oldest data
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
 _FULL = "queue_full", "the queue is at its bound"
 
@@ -133,7 +131,7 @@ class DiskQueue:
         )
         self._admission = QueueAdmission(self._name, self._stats, self._sets, self._bound)
         self._overtaking = Overtaking(self._sets, self._admission.shares)
-        self.side_lines = SideLines(self._sets)
+        self.side_lines = SideLines(self._sets, self._files.read_emptying())
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -228,11 +226,11 @@ class DiskQueue:
                 await self._check_disk()
 
     async def _write(self, lane: Lane) -> None:
-        if not lane.staged and lane.log.head < lane.head:
+        if is_freed := not lane.staged and lane.log.head < lane.head:
             await self._call(lane.log.release, lane.head)
-            if lane.line:
-                with contextlib.suppress(OSError):  # a full disk must drain
-                    await self._save_senders(lane)
+        if (is_freed and lane.line) or lane.line in SIDE_LINES:
+            with contextlib.suppress(OSError):  # a full disk must drain
+                await self._save_senders(lane)
         left = len(lane.staged)  # no more, or a busy lane would starve the others
         while left > 0 and lane.staged:
             taken = lane.unstage_group()
@@ -241,7 +239,7 @@ class DiskQueue:
                 await self._commit(lane, group)
         if lane.backlog.is_worth_saving:
             await self._call(lane.log.write_holders, lane.backlog.encode())
-        if lane.window and _is_stuck(lane) and time.monotonic() >= lane.leftovers_due:
+        if lane.window and lane.is_stuck and time.monotonic() >= lane.leftovers_due:
             lane.leftovers_due = time.monotonic() + _LEFTOVERS_SECONDS
             await self._save_leftovers(lane)
 
@@ -372,18 +370,13 @@ class DiskQueue:
         due = takewhile(partial(self._overtaking.is_due, passes=passes), costly)
         return first_request(due, max_bytes, max_items)
 
-    def hides_data(self, line: int) -> bool:
-        """Whether that line has more than a sender can look through."""
-        lanes = (lanes.by_line[line] for lanes in self._sets)
-        return any(lane.has_unread or len(lane.window) > MOST_PLANNED_PARTS for lane in lanes)
-
     def stuck_keys(self) -> set[int]:
-        """Whose data is in the ordinary line, if that is held up by little. Others' may pass it."""
-        lanes = [lanes.ordinary for lanes in self._sets if lanes.ordinary.window]
-        if not any(map(_is_stuck, lanes)) or any(lane.has_unread for lane in lanes):
-            return set()
-        found = [lane.undelivered_keys() for lane in lanes]
-        return set() if None in found else set().union(*filter(None, found))
+        return self._overtaking.stuck_keys()
+
+    async def begin_emptying(self, line: int) -> None:
+        """Of a side line. Raises OSError."""
+        await self._call(self._files.write_emptying, line)
+        self.side_lines.emptying = line
 
     async def copy_aside(self, line: int, shares: Iterable[tuple[Entry, Batch]]) -> None:
         """Each is a part of that entry. Raises TryAgain if the disk fails."""
@@ -463,10 +456,6 @@ class DiskQueue:
             deletions.append(self._call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
-
-
-def _is_stuck(lane: Lane) -> bool:
-    return time.time_ns() - lane.oldest_ns > _STUCK_NS
 
 
 def _by_age(first: Lane, second: Lane) -> Iterable[Stored]:

@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import attrgetter
+from operator import attrgetter, gt
 from typing import NamedTuple
 
 from racktel.component.budget import current_claim
@@ -39,6 +39,7 @@ WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
 _DECODED_AT_ONCE = 2**18
 _IDLE_SECONDS = 5
+_STUCK_NS = 2 * 10**9  # of its oldest data
 _MOST_KEYS = 5000
 _BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
 
@@ -199,6 +200,14 @@ class Lane:
     def has_unread(self) -> bool:
         return self.read < self.log.tail
 
+    @property
+    def is_read_far_ahead(self) -> bool:
+        return any(map(gt, self.read.minus(self.head), self._little))
+
+    @property
+    def is_stuck(self) -> bool:
+        return time.time_ns() - self.oldest_ns > _STUCK_NS
+
     def stage(self, staged: Staged) -> None:
         self.staged.append(staged)
         self.staged_extent = self.staged_extent.plus(staged.payload.extent)
@@ -318,9 +327,15 @@ class Lane:
     def keys_waiting(self, keys: set[int]) -> set[int]:
         """Those that have data here. The saved list goes by the head, which one sender may hold."""
         found = self.senders.waiting(keys, self.head.offset)
-        is_all_read = self.batches == len(self.window)
-        known = self.undelivered_keys() if found and is_all_read else None
+        known = self.exact_keys() if found else None
         return found if known is None else found & known
+
+    def exact_keys(self) -> set[int] | None:
+        """Who has data here, if all of it is in view. The saved list is corrected by that."""
+        known = self.undelivered_keys() if self.batches == len(self.window) else None
+        if known is not None and self.senders.has_other(known, self.head.offset):
+            self.senders.keep_only(known, self.end)
+        return known
 
     def undelivered_keys(self) -> set[int] | None:
         """The `Resource.order_key` of all in the window; None if those are too many."""

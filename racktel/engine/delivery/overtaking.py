@@ -117,6 +117,14 @@ class Overtaking:
                     return False  # but two costly lines must never wait for each other
         return True
 
+    def stuck_keys(self) -> set[int]:
+        """Whose data is in the ordinary line, if that is held up by little. Others' may pass it."""
+        lanes = [lanes.ordinary for lanes in self._sets if lanes.ordinary.window]
+        if not any(lane.is_stuck for lane in lanes) or any(lane.has_unread for lane in lanes):
+            return set()
+        found = [lane.undelivered_keys() for lane in lanes]
+        return set() if None in found else set().union(*filter(None, found))
+
     def _may_be_costly(self, batch: Batch) -> bool:
         """Alone, or as one of many that bring new series, which a lag would show too late."""
         work, new = batch.size // _BYTES_PER_UNIT, 0

@@ -1,5 +1,6 @@
 """The folder of one disk queue, as the collector and `racktel queue` both use it. It blocks."""
 
+import contextlib
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -11,8 +12,10 @@ from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.records import Mark, Payload
 from racktel.engine.delivery.segments import MAX_SEGMENT_BYTES, SegmentLog
 from racktel.model.signal import Signal
+from racktel.system.state_files import write_atomically
 
 _REPLAY_STEP_BYTES = 16 * 2**20
+_EMPTYING_VERSION, _EMPTYING_BYTES = 1, 2
 _KINDS = "acknowledged", "polled"
 _COSTLY_SUFFIXES = "-costly", *(f"-costly-{line}" for line in COSTLY_LINES[1:])
 _LINE_SUFFIXES = "", *_COSTLY_SUFFIXES, *(f"-side-{n + 1}" for n in range(len(SIDE_LINES)))
@@ -59,6 +62,7 @@ class QueueFiles:
         self.queued = self.acknowledged + self.polled
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
         self.logs = *self.queued, self.dead
+        self._emptying = folder / "emptying"
         self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)
 
     @property
@@ -73,6 +77,18 @@ class QueueFiles:
             if saved and not Leftovers.decode(saved, log.tail.offset).until:
                 log.write_leftovers(b"")  # or it would seem sound once the log has grown again
         return [problem for log in self.logs for problem in log.problems]
+
+    def read_emptying(self) -> int:
+        """The side line that was being emptied, or 0. See `side_lines.py`."""
+        with contextlib.suppress(OSError), self._emptying.open("rb") as file:
+            saved = file.read(_EMPTYING_BYTES + 1)
+            return next((line for line in SIDE_LINES if saved == _emptying_mark(line)), 0)
+        return 0
+
+    def write_emptying(self, line: int) -> None:
+        """Its senders' order depends on it, so it is synced. Raises OSError."""
+        self.dead.check_place()
+        write_atomically(self._emptying, _emptying_mark(line), mode=0o600)
 
     def bury(self, payload: Payload) -> Mark:
         """Keep a dead letter. Returns how much of the oldest had to go."""
@@ -105,6 +121,10 @@ class QueueFiles:
             batches += len(whole)
             items += sum(payload.items for payload in whole)
         return QueueChange(batches, items, total.batches - batches)
+
+
+def _emptying_mark(line: int) -> bytes:
+    return bytes((_EMPTYING_VERSION, line))
 
 
 def perform(folder: Path, action: str) -> QueueChange:

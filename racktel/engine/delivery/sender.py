@@ -418,10 +418,8 @@ class Sender:
             finally:
                 landed = self._attempts.land(entries)
             seconds = time.monotonic() - began
-            if failure and isinstance(self.queue, DiskQueue) and number not in SIDE_LINES:
-                # Who is moved only to make way may be innocent, and must stand behind nobody.
-                has_room = self.queue.side_lines.has_empty_line
-                line.triage.hides_data = has_room and self.queue.hides_data(number)
+            if failure and self._side_moves:
+                line.triage.hides_data = self._side_moves.should_make_way(number)
             is_own = failure is not None and line.triage.is_own_failure(parts, failure)
             line.note_answer(entries, parts, failure, seconds)
             if number in SIDE_LINES:
@@ -437,6 +435,8 @@ class Sender:
             if number not in SIDE_LINES:
                 self._round_trip = seconds
                 self._costly_turns.note_taken(entries, number, seconds)
+            elif self._side_moves:
+                self._side_moves.note_recovery()
             if answered := sum(entry.receipt is not None for entry in landed):
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:

@@ -68,7 +68,11 @@ class Triage:
 
     @property
     def at_fault(self) -> set[Author]:
-        return {author for group in self.groups if group.faults for author in group.authors}
+        return self.at_fault_since(-math.inf)
+
+    def at_fault_since(self, moment: float) -> set[Author]:
+        groups = (group for group in self.groups if group.faults and group.bad_at >= moment)
+        return {author for group in groups for author in group.authors}
 
     @property
     def surely_at_fault(self) -> set[Author]:
