@@ -63,6 +63,11 @@ class Run:
             self.latest_end = max(self.latest_end or 0.0, stay.end)
 
     def takes(self, stay: Stay) -> bool:
+        # A node that knows the job's size has usually been told of restarts too.
+        told = next((one for one in self.stays.values() if one.nodes), stay)
+        is_apart = abs(stay.start - told.start) > _REQUEUE_WAIT
+        if is_apart and stay.nodes and stay.restarts != told.restarts:
+            return False
         ended = self.latest_end
         if ended is None:
             return self.start - _LATE_JOIN <= stay.finish and stay.start <= self.last + _LATE_JOIN

@@ -109,6 +109,17 @@ def test_a_finding_admits_that_a_shared_node_hides_the_jobs_io(store, worked, co
     assert finding.severity == (Severity.WARNING if is_shared else Severity.CRITICAL)
 
 
+@pytest.mark.parametrize("has_silent_node", [False, True])
+def test_an_io_rank_is_known_beside_one_other_node(store, has_silent_node):
+    def node(host, cores, mib, end=1200):
+        values = working(cores, 32, more=lambda elapsed: {WRITES: mib * MIB * elapsed})
+        return reports("7", host, range(0, (end or 30) + 1, 30), values, end=end)
+
+    silent = node("n3", 1, 0, None) if has_silent_node else []
+    job = stored(store, node("n1", 13, 150) + node("n2", 26, 60) + silent)
+    assert codes(job) == ["silent"] * has_silent_node
+
+
 def test_an_io_rank_is_known_in_a_job_that_was_mostly_suspended(store):
     def node(cores, mib):
         def values(elapsed):

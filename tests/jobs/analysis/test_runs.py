@@ -67,6 +67,15 @@ def test_cpu_time_that_was_divided_among_jobs_is_called_an_estimate(store, doubt
     assert job.coverage["cpu_seconds"].source == source
 
 
+def test_a_wrong_clock_does_not_put_a_node_of_a_requeued_run_into_the_run_before(store):
+    for host, start, restarts in ("n1", 0, 0), ("n2", 0, 0), ("n1", 730, 1), ("n3", 540, 1):
+        said = {"job.node.count": 2} | ({"job.restarts": 1} if restarts else {})
+        values = working(4, 4, more=lambda _, said=said: said)
+        stored(store, reports("7", host, range(start, start + 601, 60), values, end=start + 600))
+    runs = sorted(store.runs("7"), key=lambda job: job.start)
+    assert [job.hosts for job in runs] == [["n1", "n2"], ["n1", "n3"]]
+
+
 def test_a_requeued_run_as_long_as_the_first_is_no_wrong_clock(store):
     again = working(4, 4, more=lambda _: {"job.restarts": 1})
     stored(store, reports("7", "n1", range(0, 601, 60), working(4, 4), end=600))

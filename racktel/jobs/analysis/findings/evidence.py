@@ -170,13 +170,16 @@ class Evidence:
             widths = np.diff(timeline.times, prepend=timeline.start)
             seen = np.isfinite(timeline.values) * widths  # not while suspended, say
             seen[seen.cumsum(axis=1) < _MUCH_OF_A_RUN * seen.sum(axis=1, keepdims=True)] = 0
-            rates = MIB * np.nansum(timeline.values * seen, axis=1) / seen.sum(axis=1).clip(1e-3)
-            for host, rate in zip(timeline.hosts, rates.tolist(), strict=True):
+            means = MIB * np.nansum(timeline.values * seen, axis=1) / seen.sum(axis=1).clip(1e-3)
+            for host, rate in zip(timeline.hosts, means.tolist(), strict=True):
                 moved[host] += rate
-        if not moved:
+        # A node that was hardly heard says nothing of what is usual.
+        rates = [moved[host] for host in self.means("cpu") or moved]
+        if not rates:
             return set()
-        usual = statistics.median(moved.values())
-        spread = statistics.median(abs(rate - usual) for rate in moved.values())
+        middle = statistics.median if len(rates) > 2 else statistics.median_low
+        usual = middle(rates)
+        spread = middle(abs(rate - usual) for rate in rates)
         # Its extra traffic may come on top of much that all nodes have. A slow node has less.
         extra = max(self.activity.busy_io, _NOISE * usual, 6 * spread)
         least = max(min(3 * usual, usual + extra), MIB)
