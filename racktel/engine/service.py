@@ -177,7 +177,7 @@ async def _retire(
         await asyncio.sleep(0.01)
     for (name, signal), sender in senders.items():
         heir = following.members.get(Place("exporters", name))
-        if sender.failing_since or (heir and signal in heir.senders):
+        if sender.dispatcher.failing_since or (heir and signal in heir.senders):
             for entry in sender.queue.entries():
                 if not entry.receipt:  # the others have a sender, who is told to try again
                     sender.queue.remove(entry)
@@ -187,7 +187,9 @@ async def _retire(
 
 def _is_delivering(sender: Sender) -> bool:
     entries = sender.queue.entries()
-    return not sender.failing_since and any(entry.sending or entry.receipt for entry in entries)
+    return not sender.dispatcher.failing_since and any(
+        entry.sending or entry.receipt for entry in entries
+    )
 
 
 async def _stop_destinations(members: Iterable[Member], deadline: float) -> None:

@@ -90,7 +90,7 @@ def _refuses(sender: Sender) -> bool:
     queue = sender.queue
     if not sender.required:
         return False
-    if queue.disk_error or (sender.is_known_to_fail and not queue.durable):
+    if queue.disk_error or (sender.dispatcher.is_known_to_fail and not queue.durable):
         return True
     probe = Encoded(b"", 1)
     # Senders reach their shares a little before the queue is at its bound.

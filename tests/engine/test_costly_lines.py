@@ -150,7 +150,11 @@ async def test_in_any_mix_of_users_and_restarts_each_series_arrives_in_order(
                 await router.deliver(Batch.join(batches), 60)
                 await asyncio.sleep(rng.choice([0, 0, 0.002, 0.02]))
             to.failure_rate = 1 if run < 2 else 0
-            await until(lambda: not to.sender._flights and (to.failure_rate or not to.sender.queue))
+            await until(
+                lambda: (
+                    not to.sender.dispatcher._flights and (to.failure_rate or not to.sender.queue)
+                )
+            )
         assert not to.stats.dropped and to.stats.errors.keys() <= {"send_failed"}
         for series, values in to.got.items():
             got[series] += values

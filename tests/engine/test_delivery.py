@@ -220,8 +220,8 @@ def test_retries_are_spread_out_even_when_all_got_the_same_hint():
 
 
 async def test_senders_that_were_answered_together_share_the_next_request(connect, monkeypatch):
-    monkeypatch.setattr("racktel.engine.delivery.sender._COMPANY_SECONDS", 600)
-    monkeypatch.setattr("racktel.engine.delivery.sender._MOST_COMPANY_SECONDS", 600)
+    monkeypatch.setattr("racktel.engine.delivery.dispatch._COMPANY_SECONDS", 600)
+    monkeypatch.setattr("racktel.engine.delivery.dispatch._MOST_COMPANY_SECONDS", 600)
     router, destination = connect({})
     for text in "alone", "again":  # one sender waits for nobody
         await router.deliver(logs(text), 30)

@@ -86,7 +86,7 @@ async def test_it_acknowledges_during_an_outage_and_drains_in_order_after_a_rest
         for number in range(0, 20, 2):
             await router.deliver(logs(str(number)), 30)
             router.offer(logs(str(number + 1)))
-        await until(lambda: destination.sender.failing_since)
+        await until(lambda: destination.sender.dispatcher.failing_since)
         destination.sender.check_room([logs("more")])
     assert not dropped(destination)
     async with queue_in(tmp_path) as (router, destination):

@@ -91,7 +91,7 @@ async def test_it_returns_to_the_first_and_waits_out_a_failure_of_all():
     async with replicas(endpoints="a, b", failback_interval="20ms") as router:
         router.down.update("ab")
         router.offer(logs("kept"))
-        while not router.sender.failing_since:
+        while not router.sender.dispatcher.failing_since:
             await asyncio.sleep(0.01)
         router.down.remove("b")
         while not router.got:

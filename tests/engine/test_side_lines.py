@@ -10,11 +10,11 @@ import pytest
 
 from racktel.engine.delivery import (
     disk_queue,
+    dispatch,
     lane,
     overtaking,
     planning,
     segments,
-    sender,
     side_moves,
     triage,
 )
@@ -39,9 +39,9 @@ FAILURES = {
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(triage, "_SLOW_SECONDS", 0.3)
-    monkeypatch.setattr(sender, "_OVERDUE_SECONDS", 0.2)
+    monkeypatch.setattr(dispatch, "_OVERDUE_SECONDS", 0.2)
     monkeypatch.setattr(lane, "_STUCK_NS", 10**8)
-    monkeypatch.setattr(sender, "_DURABLE_SPACING", 0.005)
+    monkeypatch.setattr(dispatch, "_DURABLE_SPACING", 0.005)
 
 
 class Picky(Distant):
@@ -237,7 +237,9 @@ async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_once_and_i
                     sent[host].append(value)
                 await asyncio.sleep(rng.choice([0, 0.01, 0.05]))
             to.trouble, to.odd = (to.trouble, hosts) if run < 2 else (None, ())
-            await until(lambda: not to.sender._flights and (to.trouble or not to.sender.queue))
+            await until(
+                lambda: not to.sender.dispatcher._flights and (to.trouble or not to.sender.queue)
+            )
         assert not to.stats.dropped and to.stats.errors.keys() <= {"send_failed"}
         for host in hosts:
             got[host] += to.got[host, 0]
@@ -255,7 +257,7 @@ async def hanging(router, to):
     """The odd host's first request never ends, and the others' data passes it."""
     to.trouble = asyncio.Event().wait
     await router.deliver(tick("odd", 0, [0]), 60)
-    await until(lambda: to.sender._flights)
+    await until(lambda: to.sender.dispatcher._flights)
     for value in range(5):
         await router.deliver(everybody(value + 1), 60)
         await until(lambda: has_all(to, range(1, value + 2)))  # noqa: B023
@@ -290,7 +292,7 @@ async def test_a_large_job_passes_a_hanging_request_but_not_its_own_data_there(
     async with sending(Picky, folder=tmp_path, num_consumers=4) as (router, to):
         to.trouble = answered.wait
         await router.deliver(tick("odd", 0, [0]), 60)
-        await until(lambda: to.sender._flights)
+        await until(lambda: to.sender.dispatcher._flights)
         to.trouble = None
         monkeypatch.setattr(overtaking, "_MOST_JUDGED", 1)  # so that they share a record
         await router.deliver(Batch.join([tick(h, 1, range(3100)) for h in ("odd", "large")]), 60)
@@ -320,7 +322,7 @@ async def test_without_a_disk_others_are_not_refused_for_one_senders_rate_limit(
         to.trouble, failures = RateLimited("HTTP 429", 60), to.stats.errors["send_failed"]
         await until(lambda: to.stats.errors["send_failed"] > failures)
         assert not await router.deliver(tick("0", rounds, [0]), 5)
-        assert not to.sender.is_known_to_fail
+        assert not to.sender.dispatcher.is_known_to_fail
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -388,7 +390,7 @@ async def test_a_full_disk_drains_though_nothing_can_be_moved_aside(tmp_path, mo
 async def test_who_recovers_leaves_a_shared_side_line_and_the_other_stays_named(tmp_path):
     async with sending(Picky, folder=tmp_path) as (router, to):
         to.trouble, to.odd, rounds = FAILURES["503"], {"odd", *"01234"}, 0
-        while len(to.sender._ordinary.triage.at_fault) < 6 and rounds < 500:
+        while len(to.sender.dispatcher._ordinary.triage.at_fault) < 6 and rounds < 500:
             await router.deliver(everybody(rounds, 6), 60)
             await asyncio.sleep(0.03)
             rounds += 1
@@ -458,11 +460,31 @@ async def test_data_that_moves_between_side_lines_keeps_its_order_through_restar
                 await asyncio.sleep(0.03)
                 sent += 1
             to.odd = hosts if run < 7 else ()
-            await until(lambda: not to.sender._flights and (to.odd or not to.sender.queue))
+            await until(
+                lambda: not to.sender.dispatcher._flights and (to.odd or not to.sender.queue)
+            )
         for host in hosts:
             got[host] += to.got[host, 0]
     assert got == {host: [*range(sent)] for host in hosts}
     assert [*tmp_path.rglob("emptying")]
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+async def test_what_is_sent_apart_can_be_purged_alone(tmp_path, is_running):
+    async with sending(Picky, folder=tmp_path) as (router, to):
+        to.trouble = FAILURES["503"]
+        rounds = await until_apart(router, to)
+        await until(lambda: to.sender.queue.items == rounds)
+        to.trouble, to.odd = Unreachable("refused"), {"odd", "0"}
+        await router.deliver(tick("0", rounds, [0]), 60)
+        if is_running:
+            assert (await to.sender.queue.perform("purge-apart")).items == rounds
+    [queue] = find_queues(tmp_path)
+    if not is_running:
+        assert queue.summary()["items_apart"] == queue.perform("purge-apart").items == rounds
+    async with sending(Picky, folder=tmp_path) as (_, to):
+        await until(lambda: not to.sender.queue)
+        assert (to.got["odd", 0], to.got["0", 0]) == ([], [rounds])
 
 
 async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(tmp_path):

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.engine.delivery.losses import add_rejected, count_rejected
-from racktel.errors import BadData, ConfigError, RacktelError, TryAgain, Unreachable, describe
+from racktel.errors import (
+    BadData,
+    ConfigError,
+    RacktelError,
+    RateLimited,
+    TryAgain,
+    Unreachable,
+    describe,
+)
 from racktel.model.batch import Batch, Part
 from racktel.model.resource import HOST, INSTANCE, Resource
 from racktel.model.signal import Signal
@@ -110,8 +118,9 @@ class Endpoints:
         if len(failed) == len(self._all):
             causes = "; ".join(describe(error) for error in failed.values())
             hint = min(e.retry_after if isinstance(e, TryAgain) else 0 for e in failed.values())
-            is_down = all(isinstance(error, Unreachable) for error in failed.values())
-            kind = Unreachable if is_down else TryAgain
+            kinds = Unreachable, RateLimited
+            alike = (one for one in kinds if all(isinstance(e, one) for e in failed.values()))
+            kind = next(alike, TryAgain)
             return Outcome(None, kind(f"every endpoint failed: {causes}", hint), batch)
 
         async def send_share(endpoint: Endpoint, share: Batch) -> Outcome:

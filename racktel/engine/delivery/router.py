@@ -25,7 +25,7 @@ from racktel.system.turns import Steps
 
 _ROOM_POLL_SECONDS = 0.02
 _FEW_ITEMS = 32
-_has_stopped = attrgetter("has_stopped")
+_has_stopped = attrgetter("dispatcher.has_stopped")
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Route:
             if processor.max_batch_items:
                 for sender in self.senders:
                     if not sender.exporter.needs_whole_scopes:
-                        sender.limit_items(processor.max_batch_items, processor.id)
+                        sender.dispatcher.limit_items(processor.max_batch_items, processor.id)
 
     def process(self, batch: Batch, told: list[Rejected] | None = None) -> Batch | None:
         """What processors want the sender to know is added to `told`."""

@@ -8,8 +8,8 @@ from typing import Any
 from racktel.engine.telemetry.problems import (
     error_of,
     failing_endpoints,
+    failing_queues,
     failing_since,
-    is_failing,
     name_of,
     problems,
     problems_of,
@@ -48,8 +48,7 @@ def health(status: dict[str, Any]) -> dict[str, Any]:
             "error": error_of(queue, component),
         }
         for component in status["components"]
-        for queue in component["queues"]
-        if is_failing(queue)
+        for queue in failing_queues(component)
     ]
     running = status["state"] == "running"
     found = problems(status)
