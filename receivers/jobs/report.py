@@ -31,6 +31,7 @@ NODE_SHARE = Metric.gauge(presence.NODE_SHARE, "1", "Its part of all active jobs
 NODE_TIME = _seconds("job.node.time", "That part, summed over time")
 SUSPENDED = _whole("job.suspended", "", "1 while it is suspended")
 SUSPENDED_TIME = _seconds("job.suspended.time", "How long it has been suspended")
+UNWATCHED_TIME = _seconds("job.unwatched.time", "How long the collector was away, if it ever was")
 CPU_TIME = _seconds("job.cpu.time", "CPU time since it began")
 ESTIMATED_CPU = Metric.gauge(
     "job.cpu.estimated_time",
@@ -60,7 +61,7 @@ EXECUTABLE = Metric.gauge(
 METRICS = (
     *(INFO, START, END, LATEST_END, INTERVAL, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
-    *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO),
+    *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO, UNWATCHED_TIME),
     *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),
 )
 
@@ -83,6 +84,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
     readings.add(NODE_SHARE, job.share)
     if job.ending != EndReason.REBOOT:  # or a counter could fall back to what was last saved
         readings.add(NODE_TIME, job.node_time)
+        readings.add(UNWATCHED_TIME, job.unwatched_time or None)
         readings.add(OOM_KILLS, job.oom_kills)
         if job.cgroup:
             readings.add(SUSPENDED, int(job.is_suspended))

@@ -183,6 +183,7 @@ class JobsSource(Source[JobsSettings]):
         self._ended_runs += map(_run_of, self._reported)
         self._reported = []
         patience = max(60, 2 * self.settings.collection_interval)
+        ledger.note_absence(look.time, self.settings.collection_interval)
         members = ledger.update(look, patience, was_away=not self._has_looked)
         if self._state_problem:
             look.problems.append(("state_file", self._state_problem))

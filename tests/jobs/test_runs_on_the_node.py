@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from racktel.demo.cluster.clock import wall_clock
+from racktel.jobs.store import JobStore
+from racktel.model.resource import Resource
 from racktel.receivers.jobs.source import JobsSource
 from racktel.testing import build, points, poll, value
 from tests.jobs.test_jobs_on_the_node import SCOPE, Counting, FakeNode, until
@@ -126,6 +128,40 @@ async def test_the_allocation_is_the_schedulers_and_never_the_inherited_cpuset(n
         (2, 0.25),
         (6, 0.75),
     ]
+
+
+async def stored_after(node, script, last, is_away=lambda _: False):
+    """Job 1, once the node has looked every 10 s. `script` changes its files at each of those."""
+    with JobStore(str(node.root / "jobs.db")) as store:
+        for second in range(0, last + 1, 10):
+            node.clock.now = START + second
+            script(second)
+            if not is_away(second):
+                batch = await node.source.poll_now()
+                named = (
+                    (Resource.of({**whose.attributes, "host.name": "n1"}), chunk)
+                    for whose, chunk in batch.parts
+                )
+                store.add_batch(batch.with_parts(named))
+        store.settle()
+        return store.job("1")
+
+
+@pytest.mark.parametrize("is_away", [False, True])
+async def test_the_time_between_two_steps_is_covered_only_while_the_collector_watches(
+    node, is_away
+):
+    def script(second):
+        if second in (0, 400):
+            node.hook("end" if second else "begin", "1", CPUS_PER_NODE="8")
+        if second <= 30 or 360 <= second < 400:
+            node.v2("job_1", 8 * (second % 360), {"step_0/cgroup.procs": ""})
+        elif second in (40, 400):
+            node.remove("job_1")
+
+    job = await stored_after(node, script, 400, lambda second: is_away and 80 < second < 350)
+    assert (job.coverage["cpu_seconds"].sampled < 0.3) == is_away
+    assert ("stall" in [finding.code for finding in job.findings]) != is_away
 
 
 async def test_a_vanished_cgroup_ends_a_run_whose_epilog_is_lost(node):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
-from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
+from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import Stay
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ NODE_INTERVAL, TACC_INTERVAL = 10.0, 300.0
 SLOWEST = 900.0  # of a source with few samples, a gap is what is longer than any sender's interval
 _MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
-_ALIKE = 0.02
+_ALIKE = 0.05
+_USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _REMEMBERED_POINTS = 1024
 
 
@@ -33,37 +34,51 @@ UNSTATED = Reporting()
 
 
 def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Reporting:
-    times = np.concatenate(((stay.start,), reports.times if reports else (), (stay.finish,)))
-    lengths, interval = np.diff(times), float(intervals.max())
-    if reports and reports.longest is not None:  # thinned ones are many enough to show their gaps
-        lengths[1:-1] *= reports.longest[1:] == 0
-    regular = lengths[lengths > HANDOVER]
+    """`intervals` are those that it has stated."""
+    times, lengths = _pauses(reports, stay)
+    interval = usual = float(intervals.max())
     # A tier on the way may pass on only some reports, which many of them show.
-    usual = max(interval, float(np.median(regular))) if len(regular) >= _FEW else interval
-    late = np.flatnonzero(lengths > max(_MISSED * usual, 2 * HANDOVER))
-    missed = [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
-    return Reporting(missed, interval if intervals.min() < interval else 0.0)
+    if len(regular := lengths[lengths > HANDOVER]) >= _FEW:
+        usual = max(interval, float(np.median(regular)))
+    return Reporting(_missed(times, lengths, usual), interval * (intervals.min() < interval))
 
 
 def likely_reporting(
     reports: "Points", stay: Stay, shipped: float, changes: Sequence[float]
 ) -> Reporting:
-    """Of a sender that states no interval. It samples also when other jobs make `changes`.
+    """Of a sender that states no interval. It samples also when other jobs make `changes`."""
+    times, lengths = _pauses(reports, stay)
+    moments = np.sort([stay.start, stay.finish, *changes])
+    is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
+    whole = np.sort(lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)])
+    shown = _recurring(whole, shipped)
+    if not shown and (reports.longest is not None or len(whole) >= _FEW):
+        return UNSTATED  # it keeps to no timer, and its many samples show their gaps
+    return Reporting(_missed(times, lengths, max(shown or shipped, NODE_INTERVAL)))
 
-    One long pause may as well be an outage, so a longer interval than `shipped` has to recur.
-    """
-    lengths = np.diff(reports.times)
-    if reports.longest is not None or np.count_nonzero(lengths > HANDOVER) >= _FEW:
-        return UNSTATED  # they are many enough to show their gaps
-    is_timed = np.ones(len(reports.times), bool)  # taken by its timer, and not for a change
-    for moment in stay.start, stay.finish, *changes:
-        is_timed &= abs(reports.times - moment) > SHORTEST_INTERVAL
-    is_whole = is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)
-    longest_possible = lengths[is_whole].min(initial=np.inf)
-    possible = lengths[(lengths > HANDOVER) & (lengths <= longest_possible * (1 + _ALIKE))]
-    recurring = [one for one in possible if np.isclose(possible, one, _ALIKE).sum() > 1]
-    interval = max(min(shipped, longest_possible), NODE_INTERVAL, *recurring)
-    return reporting_of(reports, stay, np.array([interval]))
+
+def _recurring(lengths: Floats, shipped: float) -> float | None:
+    """The commonest of those sorted pauses. One or two long ones may as well be outages."""
+    lows, highs = lengths * (1 - _ALIKE), lengths * (1 + _ALIKE)
+    counts = lengths.searchsorted(highs, "right") - lengths.searchsorted(lows)
+    counts += (lows <= shipped) & (shipped <= highs)
+    needed = np.maximum(2 + (lengths > _MISSED * TACC_INTERVAL), _USUAL_SHARE * len(lengths))
+    counts *= counts >= needed
+    return float(lengths[counts.argmax()]) if counts.any() else None
+
+
+def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
+    """Their edges and lengths. Thinned reports show their gaps themselves, and have length 0."""
+    times = np.concatenate(((stay.start,), reports.times if reports else (), (stay.finish,)))
+    lengths = np.diff(times)
+    if reports and reports.longest is not None:
+        lengths[1:-1] *= reports.longest[1:] == 0
+    return times, lengths
+
+
+def _missed(times: Floats, lengths: Floats, interval: float) -> Stretches:
+    late = np.flatnonzero(lengths > max(_MISSED * interval, 2 * HANDOVER))
+    return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
 
 
 def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretches, float]:
@@ -114,7 +129,9 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
         limit = np.inf if is_steady else SLOWEST
         if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
             middle = regular[len(regular) // 2]
-            if np.count_nonzero(abs(regular - middle) <= 0.05 * middle) >= max(len(regular) / 2, 3):
+            if np.count_nonzero(abs(regular - middle) <= _ALIKE * middle) >= max(
+                len(regular) / 2, 3
+            ):
                 limit = min(limit, max(_MISSED * middle, 2 * HANDOVER))
         usual = float(regular[regular <= limit].max(initial=60.0))
     missing = lengths > limit

@@ -31,6 +31,7 @@ from racktel.jobs.analysis.points import (
 )
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
+from racktel.jobs.signals.compute import fills_its_node
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL, joined
@@ -51,6 +52,7 @@ _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
 _HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
 _USED_GPU = 0.05
+_SAME_MEMORY = 0.02
 _CPU_SLACK = 1.05
 _MOST_CPUS = 8192  # that Linux can run
 # TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
@@ -97,6 +99,7 @@ class HostCurves:
                 if len((points := until_the_end(channel, points, stay, next_job)).times):
                     self._points.setdefault(channel.quantity, {})[channel] = points
         self._drop_impossible_cpu()
+        self._drop_node_memory()
         hinted = []
         for last, text, first in sorted(facts):
             said = msgspec.json.decode(text, type=dict[str, str])
@@ -223,6 +226,7 @@ class HostCurves:
             (before[1], after[0])
             for before, after in pairwise(heard)
             if any(before[0] <= end <= before[1] + HANDOVER for end in ends)
+            if not self._was_away(before[1], after[0])
         ]
         return united(heard, between)
 
@@ -254,13 +258,33 @@ class HostCurves:
         for intervals in self._points.get("job_interval", {}).values():
             return reporting_of(said_company, self.stay, intervals.values)
         changes = [time for one in self._around.neighbours for time in (one.since, one.until)]
-        if said_company:
-            return likely_reporting(said_company, self.stay, NODE_INTERVAL, changes)
         for name in _HEARTBEATS:
             if channels := self._points.get(name):
                 fullest = max(channels.values(), key=lambda points: len(points.times))
-                return likely_reporting(fullest, self.stay, TACC_INTERVAL, changes)
+                shipped = TACC_INTERVAL if name == "cpu_user" else NODE_INTERVAL
+                return likely_reporting(fullest, self.stay, shipped, changes)
         return UNSTATED
+
+    def _was_away(self, since: float, until: float) -> bool:
+        """Whether the collector was, by its own count. A whole step may have run meanwhile."""
+        return any(
+            np.ptp(np.interp((since, until + SHORTEST_INTERVAL), times, values, left=0)) > 0
+            for times, values, *_ in self._points.get("job_unwatched_time", {}).values()
+        )
+
+    def _drop_node_memory(self) -> None:
+        """A job with no cgroup is reported with its node's, also after an end that went unseen."""
+        own, of_the_node = (
+            max(self.highest_of_each(name).values(), default=0)
+            for name in ("job_memory", "node_memory")
+        )
+        # A node of the first release does not say whether there is a cgroup.
+        is_alike = own and abs(own - of_the_node) <= _SAME_MEMORY * own
+        if SUSPENDED.quantity not in self._points and ("job_interval" in self._points or is_alike):
+            total = self.last("node_memory_total") or self.last("job_memory_limit")
+            if not own or not fills_its_node(self.given.memory, total):
+                self._points.pop("job_memory", None)
+                self._points.pop("job_memory_peak", None)
 
     def _drop_impossible_cpu(self) -> None:
         """More than all the node's CPUs can do, as from a hook that read another /proc."""

@@ -17,6 +17,7 @@ _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
 _REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
 _PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happens
 _PACE_SECONDS = 1  # over less, a rate is noise
+_MISSED_LOOKS = 2.5
 _MAX_LAPSED = 256
 _HOLDING_STEPS = {"batch", "extern", "interactive"}
 
@@ -56,6 +57,12 @@ class Ledger:
         self.lapsed += [j for j in self.jobs if id(j) in over and _may_return(j)]
         self.jobs = [job for job in self.jobs if id(job) not in over]
         del self.lapsed[:-_MAX_LAPSED]
+
+    def note_absence(self, now: float, interval: float) -> None:
+        """Call before `update`. A job between two steps is not reported, so no gap would show."""
+        if self.time and (pause := now - self.time) > _MISSED_LOOKS * interval:
+            for job in (*self.jobs, *self.lapsed):
+                job.unwatched_time += pause
 
     def update(
         self, look: Look, patience: float, was_away: bool = False

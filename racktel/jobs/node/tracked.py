@@ -46,6 +46,7 @@ class TrackedJob:
     node_time: float = 0.0  # that share, summed over time
     is_suspended: bool = False
     suspended_time: float = 0.0
+    unwatched_time: float = 0.0  # for which the collector was away
     cpu: float | None = None
     estimated_cpu: float = 0.0  # by how much `cpu` may be off, if it ended with other jobs
     cpus: int | None = None

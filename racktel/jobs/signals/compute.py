@@ -37,13 +37,17 @@ def _cpu(host: HostCurves) -> Curve | None:
     return host.weighted({"busy_share": cpus}) if cpus else None
 
 
-def _memory(host: HostCurves) -> Curve | None:
+def fills_its_node(limit: float | None, total: float | None) -> bool:
     """A node's reading holds the system's memory too, which would fill a small job's limit."""
+    return not limit or limit >= min((total or math.inf) / 2, _SMALL_LIMIT)
+
+
+def _memory(host: HostCurves) -> Curve | None:
     own = host.get("job_memory")
     if own or host.last("job_memory_peak"):
         return own
-    small = min((host.last("node_memory_total") or math.inf) / 2, _SMALL_LIMIT)
-    return None if (host.memory_limit or small) < small else host.get("node_memory")
+    is_fair = fills_its_node(host.memory_limit, host.last("node_memory_total"))
+    return host.get("node_memory") if is_fair else None
 
 
 def _memory_share(usage: Usage) -> float | None:
@@ -166,6 +170,7 @@ LIFE = JobSignal(
         own(level("job_company")),
         own(level("job_suspended", Feed("job.suspended"))),
         own_counter("job_suspended_time", Feed("job.suspended.time")),
+        own_counter("job_unwatched_time", Feed("job.unwatched.time")),
         last_word("job_latest_end", Feed("job.latest_end_time")),
         own_counter("job_node_time", Feed("job.node.time")),
         last_word("job_cpu_doubt", Feed("job.cpu.estimated_time")),

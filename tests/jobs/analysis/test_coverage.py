@@ -216,6 +216,8 @@ def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, 
         ([0, 4, 14, 74, 134, 140], 20 / 140),  # two outages of one length
         ([0, 25, 85, 145, 160], 1),  # it is set to 60 s
         ([0, 25, 85, 145, 445, 460], 160 / 460),
+        ([0, 0.8, 6, 66, 126, 186, 190], 1),  # a report follows each hook
+        ([0, 6, 16, 86, 96, 176, 186, 293, 296, 306, 311], 54 / 311),
     ],
 )
 def test_a_node_that_states_no_interval_is_believed_only_as_far_as_shown(store, heard, sampled):
@@ -223,6 +225,23 @@ def test_a_node_that_states_no_interval_is_believed_only_as_far_as_shown(store, 
     assert job.metrics["cpu_seconds"] == pytest.approx(4 * heard[-1])
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(sampled, abs=0.001)
     assert (text.as_json(job)["verdict"] == "healthy") == (sampled == 1)
+
+
+def test_a_job_that_ran_wholly_while_an_older_node_was_away_is_not_covered(store):
+    job = stored(store, reports("7", "n1", [90], lambda _: working(8, 8)(30), 0, 30))
+    assert (job.metrics["cpu_seconds"], job.coverage["cpu_seconds"].sampled) == (240, 0)
+
+
+@pytest.mark.parametrize("says", [{"job.report.interval": 10}, {"mem_used": 8 * GIB}])
+@pytest.mark.parametrize(("asked", "peak"), [(4, None), (100, 8)])
+def test_the_memory_of_a_node_without_cgroups_is_no_small_jobs(store, says, asked, peak):
+    memory = {f"job.memory.{n}": 8 * GIB for n in ("usage", "peak")} | {
+        "job.memory.limit": 128 * GIB
+    }
+    store.add_records([record(end=600, nodelist="n1", cpus=8, memory=asked * GIB)])
+    values = working(8, 8, more=lambda _: memory | says)
+    job = stored(store, reports("7", "n1", range(0, 601, 10), values, end=600))
+    assert job.metrics.get("mem_hwm") == peak and "memory_limit" not in codes(job)
 
 
 def test_a_source_that_is_slower_than_the_jobs_receiver_has_no_gaps_for_that(store):
@@ -273,9 +292,12 @@ def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(sto
     [
         ([0, 250], 1),
         ([0, 100, 700, 800], 1),  # by cron
-        ([0, 12, 42, 342, 350], 50 / 350),
+        ([0, 12, 42, 72, 372, 400], 0.25),
         ([0, 850], 0),
-        ([0, 1200, 2400, 2500], 1),
+        ([0, 500, 1100, 1130, 1700, 2300, 2400], 1),  # and once by hand
+        ([0, 800, 1715, 2600, 3520, 3800], 1),
+        ([0, 300, 3900, 7500, 7800], 600 / 7800),
+        ([300 * n + 3000 * (n // 5) for n in range(100)], 80 * 300 / (99 * 300 + 19 * 3000)),
     ],
 )
 def test_tacc_stats_pauses_are_gaps_by_the_interval_that_it_shows(store, heard, sampled):
