@@ -4,8 +4,9 @@ import asyncio
 import heapq
 import itertools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Generator
+from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,13 @@ _OWN_TURN_SECONDS = 0.005  # as long as a request's, however small its steps
 _SIZE_WOKEN_AT_ONCE = 2**19  # small requests that run together also share a disk's sync
 _SHORT_STEPS_SECONDS = 0.005
 _REST_SHARE, _LONGEST_REST = 0.05, 0.01
+
+_is_bulk = ContextVar("is_bulk", default=False)
+
+
+def mark_as_bulk() -> None:
+    """The own work of all such tasks takes its turns as one, so that many do not crowd out few."""
+    _is_bulk.set(True)
 
 
 def finish(steps: Steps[T]) -> T:
@@ -36,6 +44,7 @@ class _Turns:
     def __init__(self) -> None:
         self._began = 0.0  # of this stretch of work; 0 while there is none
         self._waiting: OrderedDict[str, list[tuple[int, int, asyncio.Future[None]]]] = OrderedDict()
+        self._bulk: deque[asyncio.Future[None]] = deque()  # only the first is among those waiting
         self._arrivals = itertools.count()
         self._own_went_first = False
         self.own_turn_ends = 0.0
@@ -53,8 +62,15 @@ class _Turns:
         if peer == _OWN and time.monotonic() < self.own_turn_ends:
             return None
         turn = loop.create_future()
-        heapq.heappush(self._waiting.setdefault(peer, []), (size, next(self._arrivals), turn))
+        if peer == _OWN and _is_bulk.get():
+            self._bulk.append(turn)
+            if len(self._bulk) > 1:
+                return turn
+        self._line_up(peer, size, turn)
         return turn
+
+    def _line_up(self, peer: str, size: int, turn: asyncio.Future[None]) -> None:
+        heapq.heappush(self._waiting.setdefault(peer, []), (size, next(self._arrivals), turn))
 
     def _wake_next(self) -> None:
         loop = asyncio.get_running_loop()
@@ -71,6 +87,10 @@ class _Turns:
                     del self._waiting[peer]
                 if not turn.cancelled():
                     turn.set_result(None)
+                if self._bulk and turn is self._bulk[0]:
+                    self._bulk.popleft()
+                    if self._bulk:
+                        self._line_up(_OWN, 0, self._bulk[0])
             loop.call_soon(self._wake_next)
         else:
             self._began = 0.0

@@ -21,7 +21,7 @@ from racktel.errors import TooLarge, TryAgain
 from racktel.model.batch import Batch
 from racktel.model.resource import Resource
 from racktel.model.signal import Signal
-from racktel.system.turns import finish, take_turn
+from racktel.system.turns import finish, mark_as_bulk, take_turn
 from tests.component.test_passing_names import job_begins, labels  # noqa: F401
 from tests.neighbours import requests as otlp
 
@@ -252,6 +252,23 @@ async def test_long_work_takes_turns_with_other_peers_and_smaller_work():
     hogs = [work("hog", "a", 50 * MIB, 3) for _ in range(5)]
     await asyncio.gather(*hogs, work("small", "a", MIB, 1), work("other", "b", 90 * MIB, 1))
     assert {"small", "other"} <= set(order[:4])
+
+
+async def test_many_bulk_exports_together_get_no_more_turns_than_one_ordinary():
+    order = []
+
+    async def work(name, steps):
+        if name == "bulk":
+            mark_as_bulk()
+        for _ in range(steps):
+            await take_turn()
+            order.append(name)
+            time.sleep(0.006)
+
+    bulk = [asyncio.create_task(work("bulk", 3)) for _ in range(12)]
+    asyncio.get_running_loop().call_soon(bulk[5].cancel)
+    await asyncio.gather(work("ordinary", 5), *bulk, return_exceptions=True)
+    assert order[:16].count("ordinary") == 5 and order.count("bulk") == 33
 
 
 async def test_own_work_in_tiny_steps_does_not_wait_for_a_peer_at_each():

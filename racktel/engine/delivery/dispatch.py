@@ -25,6 +25,7 @@ from racktel.engine.delivery.side_moves import SideMoves
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
+from racktel.system.turns import mark_as_bulk
 
 # A disk queue need not drain at a stop, but a working destination should get the last readings.
 _PARTING_SECONDS = 1.0
@@ -345,6 +346,8 @@ class Dispatcher:
         began, parts = time.monotonic(), [p for entry in entries for p in entry.unsent_parts]
         number = source_of(entries[0]).line
         line = self._lines[number]
+        if number:
+            mark_as_bulk()
         try:
             try:
                 failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
