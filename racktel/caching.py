@@ -1,5 +1,6 @@
 """The one bounded cache."""
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -94,11 +95,11 @@ class BoundedCache(Generic[K, V]):
         while self.weight > weight and self._entries:
             self._evict_oldest()
 
-    def ask_to_shrink(self, share: float) -> None:
+    def ask_to_shrink(self, share: float, at_once: bool = True) -> None:
         """From any thread. Unless that one owns it, it shrinks when it is next used."""
         if self._owner is not None:
             self._share_to_keep *= share
-        if self._owner == threading.get_ident():
+        if at_once and self._owner == threading.get_ident():
             self._shrink_as_asked()
 
     def _shrink_as_asked(self) -> None:
@@ -148,10 +149,14 @@ _large: "WeakSet[BoundedCache[Any, Any]]" = WeakSet()
 _large_lock = threading.Lock()
 
 
-def shrink_caches(share: float) -> None:
-    """Cut each large cache of the process to this share of what it holds."""
+def shrink_caches(share: float, seconds: float = math.inf) -> None:
+    """Cut each large cache of the process to this share of what it holds.
+
+    Those that are not reached within so many `seconds` of CPU shrink when they are next used.
+    """
+    deadline = time.thread_time() + seconds
     for cache in _large_caches():
-        cache.ask_to_shrink(share)
+        cache.ask_to_shrink(share, at_once=time.thread_time() < deadline)
 
 
 def forgetting_passed() -> Generator[None, None, None]:

@@ -24,6 +24,7 @@ PASSING_SHARE = 1 / 8  # of the room, for each kind of thing kept under names th
 
 _RELIEF_SHARE = 0.1  # of one core, for collecting garbage
 _SHRINK_SECONDS = 60  # while under the soft limit: all senders' layouts are in the caches
+_LONGEST_SHRINKING = 0.05  # it holds the loop
 # Collecting all garbage holds the loop and seldom frees much. So memory must have been short for
 # longer than series last, or everybody refused for longer than a burst does.
 _SHORT_SECONDS, _REFUSING_SECONDS = 600, 10
@@ -403,7 +404,7 @@ class Headroom:
             self._forget_passed()  # the flood would only refill what steady senders gave up
         elif self.used > self.soft_limit or began >= self._next_shrink:
             self._next_shrink = began + _SHRINK_SECONDS
-            shrink_caches(0.5)
+            shrink_caches(0.5, _LONGEST_SHRINKING)
             heap.trim()
             self._measure()
         if self.used > self.soft_limit:

@@ -60,6 +60,14 @@ def test_what_has_not_lasted_goes_first_unless_it_may_yet_be_needed(monkeypatch)
     assert (len(derived), len(totals), totals.get("steady")) == (1, 2, 60)
 
 
+def test_a_cache_for_which_no_time_is_left_shrinks_when_it_is_next_used():
+    cache = BoundedCache(10_000)
+    for key in range(4):
+        cache.put(key, key)
+    caching.shrink_caches(0.5, seconds=0)
+    assert (len(cache), cache.get(3), len(cache)) == (4, 3, 2)
+
+
 def test_a_few_totals_outlast_any_shortage():
     totals = BoundedCache(10_000, patience=90)
     totals.put("work", 10)
