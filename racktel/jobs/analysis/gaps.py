@@ -8,13 +8,11 @@ import numpy as np
 
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import Stay
+from racktel.jobs.tracks import NODE_INTERVAL, TACC_INTERVAL, Stay
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
-# As they are shipped, for those that state no interval: nodes of 61cba75, and TACC Stats' daemon.
-NODE_INTERVAL, TACC_INTERVAL = 10.0, 300.0
 SLOWEST = 900.0  # of a source with few samples, a gap is what is longer than any sender's interval
 _MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
@@ -44,24 +42,24 @@ def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Rep
 
 
 def likely_reporting(
-    reports: "Points", stay: Stay, shipped: float, changes: Sequence[float]
+    reports: "Points", stay: Stay, assumed: float, changes: Sequence[float]
 ) -> Reporting:
     """Of a sender that states no interval. It samples also when other jobs make `changes`."""
     times, lengths = _pauses(reports, stay)
     moments = np.sort([stay.start, stay.finish, *changes])
     is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
     whole = np.sort(lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)])
-    shown = _recurring(whole, shipped)
+    shown = _recurring(whole, assumed)
     if not shown and (reports.longest is not None or len(whole) >= _FEW):
         return UNSTATED  # it keeps to no timer, and its many samples show their gaps
-    return Reporting(_missed(times, lengths, max(shown or shipped, NODE_INTERVAL)))
+    return Reporting(_missed(times, lengths, max(shown or assumed, NODE_INTERVAL)))
 
 
-def _recurring(lengths: Floats, shipped: float) -> float | None:
+def _recurring(lengths: Floats, assumed: float) -> float | None:
     """The commonest of those sorted pauses. One or two long ones may as well be outages."""
     lows, highs = lengths * (1 - _ALIKE), lengths * (1 + _ALIKE)
     counts = lengths.searchsorted(highs, "right") - lengths.searchsorted(lows)
-    counts += (lows <= shipped) & (shipped <= highs)
+    counts += (lows <= assumed) & (assumed <= highs)
     needed = np.maximum(2 + (lengths > _MISSED * TACC_INTERVAL), _USUAL_SHARE * len(lengths))
     counts *= counts >= needed
     return float(lengths[counts.argmax()]) if counts.any() else None

@@ -14,8 +14,6 @@ from racktel.jobs.analysis import attribution
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
 from racktel.jobs.analysis.gaps import (
-    NODE_INTERVAL,
-    TACC_INTERVAL,
     UNSTATED,
     Reporting,
     likely_reporting,
@@ -40,9 +38,11 @@ from racktel.jobs.tracks import (
     END,
     END_SLACK,
     INSTEAD,
+    NODE_INTERVAL,
     PART_END,
     START,
     SUSPENDED,
+    TACC_INTERVAL,
     Channel,
     Stay,
     Track,
@@ -256,13 +256,15 @@ class HostCurves:
 
     def _reporting_of(self, said_company: Points | None) -> Reporting:
         for intervals in self._points.get("job_interval", {}).values():
-            return reporting_of(said_company, self.stay, intervals.values)
+            if "cpu_user" not in self._points or said_company:  # TACC Stats' is only a guess
+                return reporting_of(said_company, self.stay, intervals.values)
         changes = [time for one in self._around.neighbours for time in (one.since, one.until)]
         for name in _HEARTBEATS:
             if channels := self._points.get(name):
                 fullest = max(channels.values(), key=lambda points: len(points.times))
                 shipped = TACC_INTERVAL if name == "cpu_user" else NODE_INTERVAL
-                return likely_reporting(fullest, self.stay, shipped, changes)
+                usual = self.last("job_interval") or shipped
+                return likely_reporting(fullest, self.stay, usual, changes)
         return UNSTATED
 
     def _was_away(self, since: float, until: float) -> bool:

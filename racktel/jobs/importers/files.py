@@ -20,6 +20,7 @@ from racktel.jobs.importers.slurm.rows import is_surroundings, without_colour
 from racktel.jobs.importers.slurm.tables import is_tacc_row, table_of
 from racktel.jobs.importers.slurm.text import SacctText
 from racktel.jobs.importers.tacc.channels import samples_of
+from racktel.jobs.importers.tacc.intervals import HostIntervals
 from racktel.jobs.importers.tacc.raw import RawParser
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Channel, Samples
@@ -83,6 +84,7 @@ class Importer:
         # Named by the time, so that a corrected clock replaces the one given before.
         self._clock = Channel("nominal_ghz", f"{time.time_ns():020d}")
         self._records: list[Record] = []
+        self._intervals = HostIntervals()
         self._samples: list[Samples] = []
         self._points = 0
         self._path = ""
@@ -143,7 +145,7 @@ class Importer:
         for record in RawParser(self._bad_line).records(lines):
             self._bad_in_a_row = 0
             self.totals.samples += 1
-            for samples in samples_of(record, self._cluster):
+            for samples in self._intervals.add(record, samples_of(record, self._cluster)):
                 if self._nominal_ghz:
                     samples.add(self._clock, record.time, self._nominal_ghz)
                 self.totals.sampled_jobs.add(samples.raw_id)

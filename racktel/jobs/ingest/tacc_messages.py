@@ -11,6 +11,7 @@ from racktel.errors import BadData, TooLarge
 from racktel.jobs.catalog import SAMPLING
 from racktel.jobs.identity import short_host, storable
 from racktel.jobs.importers.tacc.channels import SHARED, samples_of
+from racktel.jobs.importers.tacc.intervals import INTERVAL, HostIntervals
 from racktel.jobs.importers.tacc.raw import RawHeader, RawParser, RawRecord
 from racktel.jobs.ingest.tacc_schemas import KnownSchemas
 from racktel.jobs.signals.declaration import Sampling
@@ -37,6 +38,7 @@ _PLAIN = (Sampling.COUNTER, Sampling.LEVEL, Sampling.PEAK)
 _OF_THE_JOB = {
     START: Series.number(Metric.gauge("job.start_time", "s"), is_float=True),
     END: Series.number(Metric.gauge("job.end_time", "s"), is_float=True),
+    INTERVAL: Series.number(Metric.gauge("job.report.interval", "s"), is_float=True),
     SHARED: Series.number(Metric.gauge("job.info"), (("shared", "true"),), True),
 }
 _RECORD = re.compile(r"^[0-9][0-9.]* \S+ (\S+)", re.MULTILINE)
@@ -53,6 +55,7 @@ class TaccMessages:
         self._cluster = cluster
         name = f"tacc-schemas{'-' * bool(cluster)}{quote(cluster, safe='')}.json"
         self._schemas = KnownSchemas(state_directory() / name)
+        self._intervals = HostIntervals()
         self._parsed: BoundedCache[str, RawHeader] = BoundedCache(32 * 2**20)
         self._layouts: BoundedCache[tuple[Channel, ...], tuple[Layout, list[int]]]
         self._layouts = BoundedCache(200_000)
@@ -115,7 +118,7 @@ class TaccMessages:
             record.jobs = [""]  # an idle node still reports
         if len(record.jobs) * record.lines > MAX_POINTS:
             raise TooLarge(f"a TACC Stats message gives over {MAX_POINTS:,} points")
-        for samples in samples_of(record):
+        for samples in self._intervals.add(record, samples_of(record)):
             if samples.channels:
                 yield self._part(samples, record)
 

@@ -3,11 +3,13 @@
 import json
 import random
 import time
+from datetime import UTC
 
 import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from racktel.jobs.importers.files import Importer
 from racktel.jobs.ingest.tacc_messages import TaccMessages
 from racktel.jobs.model import Coverage
 from racktel.jobs.portal import render
@@ -21,6 +23,7 @@ from tests.job_data import GIB, START, codes, job_batches, record, reports, stor
 from tests.jobs.test_job_store import contents
 
 WATTS = "redfish_power_powercontrol_power_consumed_watts"
+TACC_HEADER = "$tacc_stats 2.3.5\n$hostname n1\n!cpu user,E,U=cs idle,E,U=cs\n"
 OPENS = "lustre.client.operations", ("operation", "open")
 
 
@@ -287,6 +290,14 @@ def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(sto
     assert job.coverage["cpu_seconds"].sampled == 1
 
 
+def tacc_records(job, heard):
+    lines = []
+    for at in heard:
+        lines += [f"{START + at} {job} n1", f"cpu 0 {100 * (at + 10_000)} 0"]
+        lines += [f"%begin {job}"] * (at == heard[0]) + [f"%end {job}"] * (at == heard[-1])
+    return "\n".join([*lines, ""])
+
+
 @pytest.mark.parametrize(
     "heard, sampled",
     [
@@ -301,9 +312,23 @@ def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(sto
     ],
 )
 def test_tacc_stats_pauses_are_gaps_by_the_interval_that_it_shows(store, heard, sampled):
-    lines = ["$tacc_stats 2.3.5", "$hostname n1", "!cpu user,E,U=cs idle,E,U=cs"]
-    for at in heard:
-        lines += [f"{START + at} 7 n1", f"cpu 0 {100 * at} 0"]
-        lines += ["%begin 7"] * (at == 0) + ["%end 7"] * (at == heard[-1])
-    job = stored(store, [TaccMessages().decode("\n".join(lines).encode())])
+    job = stored(store, [TaccMessages().decode((TACC_HEADER + tacc_records("7", heard)).encode())])
+    assert job.coverage["cpu_efficiency"].sampled == pytest.approx(sampled, abs=0.001)
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+@pytest.mark.parametrize(
+    "interval, heard, sampled", [(60, [0, 60, 660, 700], 1 / 7), (900, [0, 800, 1700, 2200], 1)]
+)
+def test_a_short_tacc_stats_run_is_judged_by_its_hosts_earlier_records(
+    store, tmp_path, is_file, interval, heard, sampled
+):
+    earlier = range(-6 * interval, 0, interval)
+    text = TACC_HEADER + tacc_records("6", earlier) + tacc_records("7", heard)
+    if is_file:
+        (tmp_path / "raw").write_text(text)
+        importer = Importer(store, pytest.fail, zone=UTC)
+        importer.load(str(tmp_path / "raw"))
+        importer.flush()
+    job = stored(store, [TaccMessages().decode((TACC_HEADER if is_file else text).encode())])
     assert job.coverage["cpu_efficiency"].sampled == pytest.approx(sampled, abs=0.001)

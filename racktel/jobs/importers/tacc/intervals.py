@@ -1,0 +1,50 @@
+"""How often each host's TACC Stats samples. It does not say, and a short job cannot show it."""
+
+import math
+from dataclasses import dataclass
+
+from racktel.caching import BoundedCache
+from racktel.jobs.importers.tacc.raw import RawRecord
+from racktel.jobs.tracks import TACC_INTERVAL, Channel, Samples
+
+INTERVAL = Channel("job_interval")
+
+_MOST_HOSTS = 100_000
+_IDLE_SECONDS = 7200  # a daemon with no job samples once an hour
+_ALIKE, _LEAST_SECONDS = 0.05, 5
+# Equal pauses in a row. Outages can make long ones, but not short ones.
+_TO_SHORTEN, _TO_LENGTHEN = 2, 3
+
+
+@dataclass(slots=True)
+class _Pace:
+    interval: float = TACC_INTERVAL
+    last_time: float = math.nan
+    last_pause: float = math.nan
+    repeats: int = 0
+
+
+class HostIntervals:
+    def __init__(self) -> None:
+        self._paces: BoundedCache[int, _Pace]
+        self._paces = BoundedCache(_MOST_HOSTS, idle_seconds=_IDLE_SECONDS)
+
+    def add(self, record: RawRecord, found: list[Samples]) -> list[Samples]:
+        """The record's samples get the interval, if that is known and not the shipped one."""
+        host = hash(record.host)  # the name may be of any length
+        pace = self._paces.get(host) or self._paces.put(host, _Pace())
+        is_timed = any(record.jobs) and not (record.begins or record.ends)
+        pause = record.time - pace.last_time if is_timed else math.nan
+        pace.repeats = pace.repeats + 1 if _are_alike(pause, pace.last_pause) else 1
+        pace.last_time, pace.last_pause = record.time if is_timed else math.nan, pause
+        needed = _TO_SHORTEN if pause < pace.interval else _TO_LENGTHEN
+        if pace.repeats >= needed and pause >= _LEAST_SECONDS:
+            pace.interval = pause
+        for samples in () if _are_alike(pace.interval, TACC_INTERVAL) else found:
+            if samples.raw_id:
+                samples.add(INTERVAL, record.time, pace.interval)
+        return found
+
+
+def _are_alike(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_ALIKE)
