@@ -197,14 +197,9 @@ def replay(name: str, directory: str | None, configs: tuple[str, ...]) -> None:
 @queue.command()
 @_selects_queues
 @click.option("--dead", is_flag=True, help="Delete the dead letters, and not what waits.")
-@click.option(
-    "--apart",
-    is_flag=True,
-    help="Delete only the data of senders that are sent apart, as the destination fails for them.",
-)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def purge(
-    name: str, directory: str | None, configs: tuple[str, ...], dead: bool, apart: bool, yes: bool
+    name: str, directory: str | None, configs: tuple[str, ...], dead: bool, yes: bool
 ) -> None:
     """Delete what waits, or with --dead the dead letters. It cannot be undone.
 
@@ -212,18 +207,14 @@ def purge(
     Example:
       racktel queue purge node/otlp_http/cluster/metrics --yes
     """
-    if dead and apart:
-        raise ConfigError("give --dead or --apart, and not both")
     chosen = _find(name, directory, configs)
-    action, what = "purge", "waiting batches"
-    if dead or apart:
-        action, what = ("purge-dead", "dead letters") if dead else ("purge-apart", "batches apart")
+    what = "dead letters" if dead else "waiting batches"
     if chosen and not yes:
         names = _printable(", ".join(found.name for found in chosen))
         if not sys.stdin.isatty():
             raise ConfigError(f"this deletes the {what} of {names}; add --yes to go ahead")
         click.confirm(f"Delete the {what} of {names}?", abort=True, err=True)
     for found in chosen:
-        result = found.perform(action)
+        result = found.perform("purge-dead" if dead else "purge")
         line = f"{found.name}: {result.batches:,} {what} ({result.items:,} items) deleted"
         click.echo(_printable(line))

@@ -19,6 +19,7 @@ from racktel.exporters.otlp_http import OtlpHttpExporter
 from racktel.model.signal import Signal
 from racktel.net.otlp_status import http_error
 from racktel.testing import build, running
+from tests.engine.test_disk_queue import until
 from tests.faults import Destination, post
 from tests.otlp_data import log_texts, logs
 from tests.support import free_port
@@ -85,6 +86,15 @@ async def test_failover_passes_a_dead_and_a_hung_endpoint_and_leaves_them_to_res
         assert router.got == {"a": ["1"], "c": ["2", "3"]}
         assert states(router) == ["failing", "failing", "active"]
         assert json.loads(json.dumps(router.sender.status()))["failing_since"] is None
+
+
+async def test_a_standby_that_failed_with_the_first_does_not_stay_failing():
+    async with replicas(endpoints="a, b", failback_interval="20ms") as router:
+        router.down.update("ab")
+        router.offer(logs("kept"))
+        await until(lambda: states(router) == ["failing", "failing"])
+        router.down.remove("a")
+        await until(lambda: states(router) == ["active", "standby"])
 
 
 async def test_it_returns_to_the_first_and_waits_out_a_failure_of_all():

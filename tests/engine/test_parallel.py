@@ -58,9 +58,9 @@ class Distant(Exporter[PushSettings]):
 
 
 @contextlib.asynccontextmanager
-async def sending(kind=Distant, signal=Signal.METRICS, folder=None, **queue):
+async def sending(kind=Distant, signal=Signal.METRICS, folder=None, retry=(), **queue):
     queue |= {"storage": "disk"} if folder else {}
-    retry = {"initial_interval": "5ms", "max_interval": "10ms"}
+    retry = {"initial_interval": "5ms", "max_interval": "10ms", **dict(retry)}
     exporter = build(kind, {"sending_queue": queue, "retry_on_failure": retry})
     storage = build(FileStorage, {"directory": str(folder)}, "disk")
     storage.context.section, exporter.context.components = "extensions", [storage]

@@ -79,6 +79,17 @@ async def test_neighbours_that_come_after_a_flooder_get_in(outage, tmp_path):
     assert not dropped(destination)
 
 
+async def test_on_a_node_several_flooders_leave_room_for_a_modest_neighbour(outage, monkeypatch):
+    monkeypatch.setattr(shares, "is_node", lambda: True)
+    router, _ = outage
+    for job in [*"012345", "good"] * 2:
+        await router.deliver(data("n1", job, size=10), 60)
+    for _ in range(6):
+        await flood(router, lambda n: data("n1", str(n % 6), size=300))
+    for _ in range(5):
+        await router.deliver(data("n1", "good", size=300), 60)
+
+
 async def test_equal_senders_fill_the_queue_but_keep_its_bound(outage, tmp_path):
     await flood(outage[0], lambda n: data(f"n{n % 20}", peer=f"10.0.0.{n % 20}"))
     assert 0.88 * SIZE < stored_bytes(tmp_path) <= SIZE

@@ -469,22 +469,28 @@ async def test_data_that_moves_between_side_lines_keeps_its_order_through_restar
     assert [*tmp_path.rglob("emptying")]
 
 
-@pytest.mark.parametrize("is_running", [False, True])
-async def test_what_is_sent_apart_can_be_purged_alone(tmp_path, is_running):
+@pytest.mark.parametrize("kind", FAILURES)
+async def test_others_are_soon_found_behind_the_backlogs_of_many(tmp_path, narrow_view, kind):
+    """A wait that had grown even twice would outlast the test."""
+    hosts = [f"bad{number}" for number in range(6)]
     async with sending(Picky, folder=tmp_path) as (router, to):
-        to.trouble = FAILURES["503"]
-        rounds = await until_apart(router, to)
-        await until(lambda: to.sender.queue.items == rounds)
-        to.trouble, to.odd = Unreachable("refused"), {"odd", "0"}
-        await router.deliver(tick("0", rounds, [0]), 60)
-        if is_running:
-            assert (await to.sender.queue.perform("purge-apart")).items == rounds
-    [queue] = find_queues(tmp_path)
-    if not is_running:
-        assert queue.summary()["items_apart"] == queue.perform("purge-apart").items == rounds
-    async with sending(Picky, folder=tmp_path) as (_, to):
-        await until(lambda: not to.sender.queue)
-        assert (to.got["odd", 0], to.got["0", 0]) == ([], [rounds])
+        to.trouble, to.odd = Unreachable("refused"), {*hosts, "0"}
+        for value in range(30):
+            await router.deliver(Batch.join([tick(host, value, [0]) for host in hosts]), 60)
+        await router.deliver(tick("0", 0, [0]), 60)
+    retry = {"multiplier": 1000, "max_interval": "1h"}
+    async with sending(Picky, folder=tmp_path, retry=retry) as (router, to):
+        to.trouble, to.odd = FAILURES[kind], hosts
+        await until(lambda: to.got["0", 0])
+
+
+def test_a_sender_that_was_moved_only_to_make_way_rests_after_each_failure():
+    line, batch = SendingLine(PushSettings()), tick("odd", 0, [0])
+    line.triage.hides_data = True
+    for _ in range(6):
+        answer(line, batch, FAILURES["503"])
+    assert line.triage.is_own_failure(batch.parts, FAILURES["503"])
+    assert line.triage.take_turn(batch.parts, ()) is None
 
 
 async def test_what_was_rejected_just_before_a_stop_still_becomes_a_dead_letter(tmp_path):

@@ -443,13 +443,13 @@ class DiskQueue:
         """As QueueFiles.perform, while data flows."""
         if self._closing or not self._sets:
             raise TryAgain("the collector is starting or shutting down; try again")
-        if action not in ("purge", "purge-apart"):
+        if action != "purge":
             try:
                 return await self._call(self._files.perform, action)
             finally:
                 self._arrived.set()
         total, deletions = Mark(), []
-        for lane in (one for one in self._lanes if action == "purge" or one.line in SIDE_LINES):
+        for lane in self._lanes:
             tail = lane.log.tail
             total = total.plus(tail.minus(lane.head))
             lane.give_up_before(tail, "purged", "`racktel queue purge` was run")

@@ -6,6 +6,8 @@ import hashlib
 import random
 import re
 import time
+from itertools import dropwhile, islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from racktel.caching import BoundedCache
@@ -94,6 +96,7 @@ class Endpoints:
                     self._log.error("%s did not stop cleanly: %s", endpoint.name, describe(error))
 
     def status(self) -> list[dict[str, Any]]:
+        self._forget_old_failures()
         working = [one for one in self._all if one.failing_since is None]
         active = working if self._spreads else working[:1]
         return [
@@ -105,6 +108,13 @@ class Endpoints:
             }
             for one in self._all
         ]
+
+    def _forget_old_failures(self) -> None:
+        """A standby gets no request that would clear it, and may have failed for one sender."""
+        standby = dropwhile(attrgetter("failing_since"), () if self._spreads else self._all)
+        for one in islice(standby, 1, None):
+            if one.rest_until < time.monotonic():
+                one.failing_since, one.last_error = None, ""
 
     async def send(self, batch: Batch, again: bool = False) -> Outcome:
         """`again` says that some of it may have arrived before."""

@@ -55,7 +55,6 @@ class FoundQueue:
             "items": waiting.items,
             "bytes": waiting.offset,
             "oldest": next((payload.time_ns for _, payload in _waiting(files)), None),
-            "items_apart": sum(log.waiting.items for log in files.apart),
             "dead_letters": files.dead.waiting.batches,
             "damaged_batches": damaged,
             "in_use": control.is_locked(self.storage),

@@ -13,7 +13,7 @@ from racktel.engine.delivery.line_choice import COSTLY_LINES
 from racktel.engine.delivery.queue import Entry
 from racktel.engine.delivery.shares import Author
 from racktel.engine.delivery.suspects import Suspects
-from racktel.engine.delivery.triage import Triage, is_put_off
+from racktel.engine.delivery.triage import Triage, is_outage, is_put_off
 from racktel.model.batch import Part
 
 # A request that ran out of time would do so again, and meanwhile ever more would be merged into it.
@@ -22,6 +22,8 @@ _SHRINKING, _LEAST_MERGED_BYTES = 4, 2**15
 _SLOW_GROWTH, _NEARLY_LATE = 1.125, 0.75
 _TURN_SECONDS, _FIRST_TURN_BYTES, _COMPANY_SECONDS = 1, 2**18, 120
 _START_SECONDS = 15
+# Failures in a row before the waits grow, in a line whose view may be filled by senders at fault.
+_MOST_HURRIED = 32
 _HANGING_SECONDS, _HANG_WEIGHT = 10, 2  # a request that is out so long counts as two bad answers
 
 
@@ -36,6 +38,7 @@ class SendingLine:
         self._taken = FirstHeard()
         self.suspects = Suspects(settings.retry_on_failure, self._taken)
         self.triage = Triage(settings, self._taken, minds_delay=number not in COSTLY_LINES)
+        self._failures = 0  # in a row
         self._put_off_at = math.inf  # unless that was the last answer
 
     @property
@@ -55,6 +58,10 @@ class SendingLine:
         self._resize(sent, failure, seconds)
         self._put_off_at = time.monotonic() if is_put_off(failure) else math.inf
         self.triage.note_answer(parts, failure, seconds)
+        self._failures = self._failures + 1 if failure else 0
+        is_searching = self.triage.hides_data and failure and not is_outage(failure)
+        if is_searching and self._failures <= _MOST_HURRIED:
+            self.backoff.reset()
         if is_put_off(failure):
             self.suspects.note_put_off(sent, began, self.triage.hides_data)
         elif not failure:

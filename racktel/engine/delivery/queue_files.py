@@ -60,7 +60,6 @@ class QueueFiles:
     def __init__(self, folder: Path, max_bytes: int = 2**30, max_dead_bytes: int = 2**30) -> None:
         self.acknowledged, self.polled = (logs_of_lines(folder, kind, max_bytes) for kind in _KINDS)
         self.queued = self.acknowledged + self.polled
-        self.apart = tuple(own[n] for own in (self.acknowledged, self.polled) for n in SIDE_LINES)
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
         self.logs = *self.queued, self.dead
         self._emptying = folder / "emptying"
@@ -101,10 +100,10 @@ class QueueFiles:
         return head.minus(before)
 
     def perform(self, action: str) -> QueueChange:
-        """What `racktel queue` asks for: replay, purge, purge-apart or purge-dead."""
+        """What `racktel queue` asks for: replay, purge or purge-dead."""
         if action == "replay":
             return self._replay()
-        logs = {"purge": self.queued, "purge-apart": self.apart, "purge-dead": (self.dead,)}[action]
+        logs = {"purge": self.queued, "purge-dead": (self.dead,)}[action]
         total = Mark()
         for log in logs:
             total = total.plus(log.waiting)

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
+from racktel.component.accounts import is_node
 from racktel.component.known_names import KnownNames
 from racktel.component.senders import peer_of, printable, source_of_polled
 from racktel.component.stats import Stats
@@ -115,7 +116,11 @@ class SenderShares:
             else:
                 rest[author] = fraction
         owners = self._owners(peer, rest)
-        for author in rest:
+        for author, fraction in rest.items():
+            # On a node all share one host and peer, so those shares keep room for nobody.
+            is_modest = not room.is_over(Account(Level.SENDER, peer, *author), fraction, 1)
+            if is_modest and hash(author) in self._names.known and is_node():
+                continue
             for account in self._accounts(peer, author):
                 times, is_new = _TIMES_FREE[account.level], account.level is Level.NEWCOMERS
                 if is_new and self._names.has_lasted(hash(author), _RETURN_SECONDS):

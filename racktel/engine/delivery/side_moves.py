@@ -17,8 +17,9 @@ from racktel.errors import TryAgain
 from racktel.model.batch import Part, part_size
 
 _MOST_MOVED_BYTES = 2**20  # in one step, which compresses them on the loop
-# Between two emptyings, each of which writes a backlog anew. It doubles while nobody recovers.
+# Between two emptyings, each of which writes a backlog anew. It grows while nobody recovers.
 _LEAST_PAUSE, _PAUSE_PER_SECOND_MOVED, _LONGEST_PAUSE = 5.0, 4, 900.0
+_MOST_FRUITLESS = 64
 
 
 class SideMoves:
@@ -27,6 +28,7 @@ class SideMoves:
         self.is_moving = False  # if that were cut short, the data would be in both lines
         self._emptying_since = self._emptied_at = -math.inf
         self._seconds_moved, self._fruitless = 0.0, 0
+        self._due: list[int] = []  # side lines that hide a sender
 
     def should_make_way(self, number: int) -> bool:
         """Whether one who keeps failing in that line is moved, though nobody fares better."""
@@ -45,9 +47,10 @@ class SideMoves:
         if side_lines.emptying:
             side_lines.end_emptying_if_done()
             self._emptied_at = time.monotonic()
-        elif number in SIDE_LINES and line.bad_answers and await self._begin_emptying(entries):
-            line.backoff.reset()
-            return None
+        if number in SIDE_LINES and line.bad_answers and number != side_lines.emptying:
+            self._note_hidden_senders(entries)
+            if not side_lines.emptying and await self._begin_emptying():
+                return None
         ahead = self._queue.stuck_keys() if number in COSTLY_LINES else set()
         if not (sides := self._sides(entries, line)):
             return ahead
@@ -70,19 +73,23 @@ class SideMoves:
             self._seconds_moved += time.monotonic() - began
         return None
 
-    async def _begin_emptying(self, entries: list[Entry]) -> bool:
-        """Of their side line, if that is due."""
-        pause = max(_LEAST_PAUSE, _PAUSE_PER_SECOND_MOVED * self._seconds_moved)
-        if time.monotonic() < self._emptied_at + min(pause * 2**self._fruitless, _LONGEST_PAUSE):
-            return False
+    def _note_hidden_senders(self, entries: list[Entry]) -> None:
         parts = (part for entry in entries for part in entry.unsent_parts)
-        in_view = _keys(islice(parts, MOST_PLANNED_PARTS))
-        if not self._queue.side_lines.hides_senders(entries[0].line, in_view):
+        number, in_view = entries[0].line, _keys(islice(parts, MOST_PLANNED_PARTS))
+        if number not in self._due and self._queue.side_lines.hides_senders(number, in_view):
+            self._due.append(number)
+
+    async def _begin_emptying(self) -> bool:
+        """Of the line that has waited longest for it, once the pause is over."""
+        self._due = [*filter(self._queue.side_lines.hides_data, self._due)]
+        pause = max(_LEAST_PAUSE, _PAUSE_PER_SECOND_MOVED * self._seconds_moved)
+        pause *= 2 ** (self._fruitless // len(SIDE_LINES))
+        if not self._due or time.monotonic() < self._emptied_at + min(pause, _LONGEST_PAUSE):
             return False
         self._emptying_since = self._emptied_at = time.monotonic()
-        self._seconds_moved, self._fruitless = 0.0, min(self._fruitless + 1, 16)
+        self._seconds_moved, self._fruitless = 0.0, min(self._fruitless + 1, _MOST_FRUITLESS)
         with contextlib.suppress(OSError):  # then it is tried again after the pause
-            await self._queue.begin_emptying(entries[0].line)
+            await self._queue.begin_emptying(self._due.pop(0))
         return True
 
     def _sides(self, entries: list[Entry], line: SendingLine) -> dict[int, int]:

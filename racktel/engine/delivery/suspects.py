@@ -83,11 +83,9 @@ class Suspects:
             self._passings, self._is_last_chance = 0, False
 
     def note_put_off(self, sent: list[Entry], began: float, hides_data: bool) -> None:
-        """If the line `hides_data`, one sender may fill the whole view, so that none can pass."""
+        """If the line `hides_data`, suspects may fill the whole view, so that none can pass."""
         self._refusals += 1
-        if hides_data and self._refusals > _MOST_SUSPECTS:
-            self._refusals = 0
-            self._is_last_chance |= len({p[0].author for e in sent for p in e.unsent_parts}) == 1
+        self._is_last_chance |= hides_data and self._refusals > _MOST_PASSINGS
         if self.is_benching:  # so it was not the cause
             self._benched, self._benched_until = None, 0.0
         if self._passings >= _MOST_PASSINGS:

@@ -44,6 +44,7 @@ class TriageGroup:
     strikes: int = 0  # bad answers in a row, since others have had a good one
     faults: int = 0  # those of them since it has counted as being at fault
     was_at_fault: bool = False
+    rests: int = 0  # in a row
     rests_until: float = 0.0
     last_turn: float = 0.0
 
@@ -140,7 +141,7 @@ class Triage:
                 until = max(self._careful_until, now) + _MISTAKE_SECONDS
                 self._careful_until = min(until, now + _MOST_MISTAKES * _MISTAKE_SECONDS)
             if len(group.authors) == 1:
-                group.strikes, group.faults, group.doubted_at = 0, 0, now
+                group.strikes, group.faults, group.rests, group.doubted_at = 0, 0, 0, now
 
     def _note_good(self, parts: Sequence[Part], seconds: float) -> None:
         now, is_long = time.monotonic(), seconds > _SLOW_SECONDS
@@ -186,8 +187,9 @@ class Triage:
         is_as_slow = not failure and delay < _TIMES_USUAL * self._good_seconds
         if self._good_at <= group.doubted_at or is_as_slow:  # nothing shows that others fare better
             is_in_the_way = self.hides_data and self._failures > _FAILURES_TO_BLAME
-            if failure and len(group.authors) == 1 and is_in_the_way:
-                group.faults, group.was_at_fault = 1, True
+            if failure and len(group.authors) == 1 and (is_in_the_way or group.faults):
+                group.faults, group.was_at_fault = group.faults or 1, True
+                self._rest(group, failure)
             elif failure and len(group.authors) > 1 and self._in_doubt < _MOST_GROUPS_IN_OUTAGE:
                 self._single_out_one(group)
             elif not (failure or group.was_at_fault):
@@ -199,13 +201,20 @@ class Triage:
 
     def _strike(self, group: TriageGroup, failure: Exception | None, is_slow: bool) -> None:
         group.strikes += 1
-        if group.strikes >= (1 if is_slow else _FAILURES_TO_BLAME) + self._mistakes:
+        if (
+            group.strikes
+            >= (1 if is_slow or self.hides_data else _FAILURES_TO_BLAME) + self._mistakes
+        ):
             group.faults, group.was_at_fault, self._patience = group.faults + 1, True, 1
         if failure:
-            retry = self._settings.retry_on_failure
-            rest = min(retry.initial_interval * 2 ** min(group.strikes - 1, 16), retry.max_interval)
-            hint = failure.retry_after if isinstance(failure, TryAgain) else 0
-            group.rests_until = time.monotonic() + max(rest, min(hint, MAX_HINT_SECONDS))
+            self._rest(group, failure)
+
+    def _rest(self, group: TriageGroup, failure: Exception) -> None:
+        retry = self._settings.retry_on_failure
+        rest = min(retry.initial_interval * 2 ** min(group.rests, 16), retry.max_interval)
+        hint = failure.retry_after if isinstance(failure, TryAgain) else 0
+        group.rests_until = time.monotonic() + max(rest, min(hint, MAX_HINT_SECONDS))
+        group.rests += 1
 
     def _single_out_one(self, group: TriageGroup) -> None:
         """Every group may hold some data that fails, while most senders' would be taken."""
@@ -257,8 +266,11 @@ class Triage:
 
 def _is_about_no_data(failure: Exception) -> bool:
     """Or is one that `suspects.py` deals with."""
-    is_down = isinstance(failure, Unreachable | OSError) and not isinstance(failure, TimeoutError)
-    return is_down or is_put_off(failure)
+    return is_outage(failure) or is_put_off(failure)
+
+
+def is_outage(failure: Exception) -> bool:
+    return isinstance(failure, Unreachable | OSError) and not isinstance(failure, TimeoutError)
 
 
 def is_put_off(failure: Exception | None) -> bool:

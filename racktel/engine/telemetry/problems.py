@@ -38,8 +38,10 @@ def failing_queues(component: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def error_of(queue: dict[str, Any], component: dict[str, Any]) -> str:
-    why: str = queue["disk_error"] or queue.get("last_error") or component["last_error"]
-    return why
+    endpoints = () if failing_since(queue) or queue["refusing"] else failing_endpoints(queue)
+    of_endpoints = "; ".join(one["last_error"] for one in endpoints)
+    why: str = queue["disk_error"] or queue.get("last_error") or of_endpoints
+    return why or component["last_error"]
 
 
 def name_of(component: dict[str, Any]) -> str:
