@@ -484,6 +484,18 @@ async def test_others_are_soon_found_behind_the_backlogs_of_many(tmp_path, narro
         await until(lambda: to.got["0", 0])
 
 
+def test_a_search_parts_a_sender_that_is_put_off_from_the_rest_of_its_group():
+    line, waiting = SendingLine(PushSettings()), everybody(0, 11)
+    for _ in range(2):
+        answer(line, waiting, FAILURES["503"])
+    for _ in range(20):
+        for group in line.triage.groups:
+            parts = [part for part in waiting.parts if line.triage.group_of(part) is group]
+            is_odd = waiting.parts[0] in parts
+            answer(line, waiting.with_parts(parts), FAILURES["put off"] if is_odd else None)
+    assert line.triage.at_fault == {waiting.parts[0][0].author}
+
+
 def test_a_sender_that_was_moved_only_to_make_way_rests_after_each_failure():
     line, batch = SendingLine(PushSettings()), tick("odd", 0, [0])
     line.triage.hides_data = True

@@ -60,7 +60,8 @@ class Dispatcher:
         self._flights = Flights(exporter)
         self._side_moves: SideMoves | None = None
         if isinstance(self.queue, DiskQueue):
-            self._side_moves = SideMoves(self.queue, self._attempts, self._flights)
+            rest = self._settings.retry_on_failure.max_interval
+            self._side_moves = SideMoves(self.queue, self._attempts, self._flights, rest)
         self._landed = asyncio.Event()
         self._round_trip = 0.0
         self._has_backlog, self._is_idle, self._last_was_costly = False, True, True

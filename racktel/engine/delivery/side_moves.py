@@ -23,8 +23,11 @@ _MOST_FRUITLESS = 64
 
 
 class SideMoves:
-    def __init__(self, queue: DiskQueue, attempts: Attempts, flights: Flights) -> None:
+    def __init__(
+        self, queue: DiskQueue, attempts: Attempts, flights: Flights, longest_rest: float
+    ) -> None:
         self._queue, self._attempts, self._flights = queue, attempts, flights
+        self._longest_rest = longest_rest  # between two tries of a sender
         self.is_moving = False  # if that were cut short, the data would be in both lines
         self._emptying_since = self._emptied_at = -math.inf
         self._seconds_moved, self._fruitless = 0.0, 0
@@ -33,9 +36,9 @@ class SideMoves:
     def should_make_way(self, number: int) -> bool:
         """Whether one who keeps failing in that line is moved, though nobody fares better."""
         side_lines = self._queue.side_lines
-        return (
-            number == side_lines.emptying if number in SIDE_LINES else side_lines.hides_data(number)
-        )
+        if number in SIDE_LINES:
+            return number in (side_lines.emptying, *self._due)
+        return side_lines.hides_data(number)
 
     def note_recovery(self) -> None:
         """A side line's request was taken."""
@@ -96,8 +99,8 @@ class SideMoves:
         number, side_lines = entries[0].line, self._queue.side_lines
         # A costly flood is apart already.
         is_benching = number not in COSTLY_LINES and line.suspects.is_benching
-        # Who is moved on untried might never be tried again.
-        since = self._emptying_since if number in SIDE_LINES else -math.inf
+        # Who is moved on for an old failure might never be tried again.
+        since = self._emptying_since - self._longest_rest if number in SIDE_LINES else -math.inf
         at_fault = line.triage.at_fault_since(since)
         if self._queue.disk_error:  # they are retried where they are, or the disk would stay full
             is_benching, at_fault = False, set()

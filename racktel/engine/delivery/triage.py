@@ -122,16 +122,23 @@ class Triage:
         is_slow = self._minds_delay and seconds > self.slow_seconds
         if not (failure or is_slow):
             self._note_good(parts, seconds)
-        elif not (failure and _is_about_no_data(failure)):
+        elif not (failure and self._is_no_evidence(parts, failure)):
             self._note_bad(parts, failure, seconds, is_slow)
 
     def is_own_failure(self, parts: Sequence[Part], failure: Exception) -> bool:
         """Whether the others need not pause for it. Ask before `note_answer`."""
-        if not self.groups or _is_about_no_data(failure):
+        if not self.groups or self._is_no_evidence(parts, failure):
             return False
         group, *more = {*map(self.group_of, parts)} or {self._others}
         follows_good = self._good_at > self._bad_at and not isinstance(failure, RateLimited)
         return not more and bool(group.authors) and (bool(group.faults) or follows_good)
+
+    def _is_no_evidence(self, parts: Sequence[Part], failure: Exception) -> bool:
+        """`suspects.py` deals with put-offs, but cannot part a group that travels by itself."""
+        if not is_put_off(failure):
+            return is_outage(failure)
+        groups = {*map(self.group_of, parts)} if self.groups else set()
+        return len(groups) != 1 or not groups.pop().authors
 
     def acquit(self, parts: Sequence[Part]) -> None:
         """Their data was taken in good time, in this line or in a side one."""
@@ -201,10 +208,8 @@ class Triage:
 
     def _strike(self, group: TriageGroup, failure: Exception | None, is_slow: bool) -> None:
         group.strikes += 1
-        if (
-            group.strikes
-            >= (1 if is_slow or self.hides_data else _FAILURES_TO_BLAME) + self._mistakes
-        ):
+        enough = (1 if is_slow else _FAILURES_TO_BLAME) + self._mistakes
+        if group.strikes >= enough or self.hides_data:  # others wait through each further try
             group.faults, group.was_at_fault, self._patience = group.faults + 1, True, 1
         if failure:
             self._rest(group, failure)
@@ -262,11 +267,6 @@ class Triage:
     def _keep(self, groups: Iterable[TriageGroup]) -> None:
         self.groups = [group for group in groups if group.authors]
         self._group_of = {author: group for group in self.groups for author in group.authors}
-
-
-def _is_about_no_data(failure: Exception) -> bool:
-    """Or is one that `suspects.py` deals with."""
-    return is_outage(failure) or is_put_off(failure)
 
 
 def is_outage(failure: Exception) -> bool:
