@@ -46,19 +46,20 @@ def likely_reporting(
 ) -> Reporting:
     """Of a sender that states no interval. It samples also when other jobs make `changes`."""
     times, lengths = _pauses(reports, stay)
-    moments = np.sort([stay.start, stay.finish, *changes])
+    own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
+    moments = np.sort([*own, *changes])
     is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
     whole = np.sort(lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)])
-    shown = _recurring(whole, assumed)
+    shown = _recurring(whole, np.sort(lengths), assumed)
     if not shown and (reports.longest is not None or len(whole) >= _FEW):
         return UNSTATED  # it keeps to no timer, and its many samples show their gaps
     return Reporting(_missed(times, lengths, max(shown or assumed, NODE_INTERVAL)))
 
 
-def _recurring(lengths: Floats, assumed: float) -> float | None:
-    """The commonest of those sorted pauses. One or two long ones may as well be outages."""
+def _recurring(lengths: Floats, every: Floats, assumed: float) -> float | None:
+    """Which of `lengths` is commonest in `every` pause, sorted. A few long ones may be outages."""
     lows, highs = lengths * (1 - _ALIKE), lengths * (1 + _ALIKE)
-    counts = lengths.searchsorted(highs, "right") - lengths.searchsorted(lows)
+    counts = every.searchsorted(highs, "right") - every.searchsorted(lows)
     counts += (lows <= assumed) & (assumed <= highs)
     needed = np.maximum(2 + (lengths > _MISSED * TACC_INTERVAL), _USUAL_SHARE * len(lengths))
     counts *= counts >= needed
