@@ -67,10 +67,18 @@ def test_submitted_jobs_show_their_cpu_time_and_findings(processes, tmp_path):
         assert used * 0.8 <= report["job.cpu.time"] <= most
         assert int(report["job.cpu.count"]) == 4
 
-        spin = python("end = time.time() + 7\nwhile time.time() < end: pass")
+        # It outlasts the other: the CPU time of jobs that end together is only estimated.
+        over = tmp_path / "over"
+        spin = python(
+            "import os\nend = time.time() + 7\n"
+            f"while time.time() < end or not os.path.exists({str(over)!r}): pass"
+        )
         busy = slurm.submit(in_cgroup(scope, "$SLURM_JOB_ID", spin), "-c3", "-J", "spin")
         idle = slurm.submit(in_cgroup(scope, "$SLURM_JOB_ID", python("time.sleep(5.5)")), "-c1")
-        used = {job: float(slurm.wait(job)) for job in (busy, idle)}
+        used = {idle: float(slurm.wait(idle))}
+        eventually(lambda: last_report(out, idle))
+        over.touch()
+        used[busy] = float(slurm.wait(busy))
 
     def shown(job):
         result = racktel("jobs", "show", job, "--json", "--db", database)
