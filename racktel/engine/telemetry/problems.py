@@ -24,10 +24,6 @@ def failing_endpoints(queue: dict[str, Any]) -> list[dict[str, Any]]:
     return [one for one in queue["endpoints"] if one["failing_since"]]
 
 
-def is_failing(queue: dict[str, Any]) -> bool:
-    return bool(failing_since(queue) or queue["refusing"] or failing_endpoints(queue))
-
-
 def failing_queues(component: dict[str, Any]) -> list[dict[str, Any]]:
     """All signals share the endpoints, so one that has not failed itself only repeats another."""
     queues = component["queues"]
