@@ -50,8 +50,6 @@ class Channel(NamedTuple):
 
 START = Channel("start")
 END = Channel("end")  # its value is the time of the report that said so, or else 1
-# As they are shipped, for those that state no interval: nodes of 61cba75, and TACC Stats' daemon.
-NODE_INTERVAL, TACC_INTERVAL = 10.0, 300.0
 COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
 SUSPENDED = Channel("job_suspended")  # likewise
 TENANTS = Channel("node_tenants")  # of a shared node: a number that changes when its jobs do

@@ -26,7 +26,7 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 10
+VERSION = 11
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -57,9 +57,10 @@ def analyse_run(
         record = msgspec.structs.replace(record, nodes=run.nodes)
     longest_first = sorted(run.stays.items(), key=lambda it: (it[1].start - it[1].finish, it[0]))
     given = given_on_a_host(record, len(run.stays), [stay.cpus for stay in run.stays.values()])
+    intervals = rules.site.intervals
     with np.errstate(all="ignore"):
         for host, stay in longest_first:
-            found = HostCurves(track_of(host), stay, surroundings_of(host), given)
+            found = HostCurves(track_of(host), stay, surroundings_of(host), given, intervals)
             usage.add(host, found)
             tenancies[host] = found.tenancies()
         add_served(usage, served, watched or WatchedTargets(), record.uid)

@@ -6,17 +6,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from racktel.jobs.intervals import (
+    ALIKE,
+    MISSED,
+    OLDER_NODE,
+    SHOWN_BY_TWO,
+    SLOWEST,
+    TACC_STATS,
+    SenderKind,
+    is_proven,
+)
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import NODE_INTERVAL, TACC_INTERVAL, Stay
+from racktel.jobs.tracks import Stay
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
-SLOWEST = 900.0  # of a source with few samples, a gap is what is longer than any sender's interval
-_MISSED = 2.5  # this many times the usual interval is a gap
 _FEW = 8  # intervals, from which the usual one can be told
-_ALIKE = 0.05
 _USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _REMEMBERED_POINTS = 1024
 
@@ -26,6 +33,10 @@ class Reporting(NamedTuple):
 
     missed: Stretches = ()  # pauses that are too long for that
     former_interval: float = 0.0  # the longest, if it was changed during the run
+    interval: float = 0.0  # if it is known
+    # Without that, some pauses are gaps under one likely interval and not under another.
+    doubtful: Stretches = ()
+    slowest: float = 0.0  # of those intervals
 
 
 UNSTATED = Reporting()
@@ -38,32 +49,46 @@ def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Rep
     # A tier on the way may pass on only some reports, which many of them show.
     if len(regular := lengths[lengths > HANDOVER]) >= _FEW:
         usual = max(interval, float(np.median(regular)))
-    return Reporting(_missed(times, lengths, usual), interval * (intervals.min() < interval))
+    return Reporting(_missed(times, lengths, usual), interval * (intervals.min() < interval), usual)
 
 
 def likely_reporting(
-    reports: "Points", stay: Stay, assumed: float, changes: Sequence[float]
+    reports: "Points", stay: Stay, kind: SenderKind, known: float | None, changes: Sequence[float]
 ) -> Reporting:
-    """Of a sender that states no interval. It samples also when other jobs make `changes`."""
+    """Of a sender that states no interval, which may be `known` from the site or its past.
+
+    It samples also when other jobs make `changes`.
+    """
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
     is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
     whole = np.sort(lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)])
-    shown = _recurring(whole, np.sort(lengths), assumed)
+    expected = known or kind.shipped
+    # A daemon's timer may begin with the job, and then its first pause is a whole one too.
+    candidates = whole if len(whole) else lengths[1:2] * (kind is TACC_STATS)
+    shown, repeats = _recurring(candidates[candidates > HANDOVER], np.sort(lengths), expected)
     if not shown and (reports.longest is not None or len(whole) >= _FEW):
         return UNSTATED  # it keeps to no timer, and its many samples show their gaps
-    return Reporting(_missed(times, lengths, max(shown or assumed, NODE_INTERVAL)))
+    if interval := shown * is_proven(shown, repeats, known) if shown else known:
+        interval = max(interval, OLDER_NODE.shipped)
+        return Reporting(_missed(times, lengths, interval), interval=interval)
+    # TACC Stats' intervals differ so much between sites that one cannot allow for a missed sample.
+    longest = expected * (1 + ALIKE) if kind is TACC_STATS and not known else np.inf
+    return Reporting(
+        _missed(times, lengths, expected),
+        doubtful=where(lengths > longest, times),
+        slowest=max(shown, known or kind.slowest),
+    )
 
 
-def _recurring(lengths: Floats, every: Floats, assumed: float) -> float | None:
-    """Which of `lengths` is commonest in `every` pause, sorted. A few long ones may be outages."""
-    lows, highs = lengths * (1 - _ALIKE), lengths * (1 + _ALIKE)
+def _recurring(lengths: Floats, every: Floats, expected: float) -> tuple[float, int]:
+    """Which of `lengths` is commonest in `every` pause, sorted, and how often. Zeros if none is."""
+    lows, highs = lengths * (1 - ALIKE), lengths * (1 + ALIKE)
     counts = every.searchsorted(highs, "right") - every.searchsorted(lows)
-    counts += (lows <= assumed) & (assumed <= highs)
-    needed = np.maximum(2 + (lengths > _MISSED * TACC_INTERVAL), _USUAL_SHARE * len(lengths))
-    counts *= counts >= needed
-    return float(lengths[counts.argmax()]) if counts.any() else None
+    counts += (lows <= expected) & (expected <= highs)
+    counts *= counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), _USUAL_SHARE * len(lengths))
+    return (float(lengths[counts.argmax()]), int(counts.max())) if counts.any() else (0.0, 0)
 
 
 def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
@@ -76,7 +101,7 @@ def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
 
 
 def _missed(times: Floats, lengths: Floats, interval: float) -> Stretches:
-    late = np.flatnonzero(lengths > max(_MISSED * interval, 2 * HANDOVER))
+    late = np.flatnonzero(lengths > max(MISSED * interval, 2 * HANDOVER))
     return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
 
 
@@ -90,7 +115,7 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
     else:
         gaps, usual = _gaps(points.times, points.longest)
     if reporting.former_interval:
-        gaps = [one for one in gaps if one[1] - one[0] > _MISSED * reporting.former_interval]
+        gaps = [one for one in gaps if one[1] - one[0] > MISSED * reporting.former_interval]
     if (missed := reporting.missed) and len(points.times) > 1:
         lengths = np.diff(points.times)
         unseen = overlaps(missed, points.times)
@@ -122,16 +147,16 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
         regular = np.sort(lengths)
     if len(regular) >= _FEW:
         usual = float(regular[len(regular) * 17 // 20 - 1])
-        limit = max(_MISSED * usual, 2 * HANDOVER)
+        limit = max(MISSED * usual, 2 * HANDOVER)
     else:
-        is_steady = len(regular) > 2 and regular[-1] < _MISSED * regular[len(regular) // 2]
+        is_steady = len(regular) > 2 and regular[-1] < MISSED * regular[len(regular) // 2]
         limit = np.inf if is_steady else SLOWEST
         if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
             middle = regular[len(regular) // 2]
-            if np.count_nonzero(abs(regular - middle) <= _ALIKE * middle) >= max(
+            if np.count_nonzero(abs(regular - middle) <= ALIKE * middle) >= max(
                 len(regular) / 2, 3
             ):
-                limit = min(limit, max(_MISSED * middle, 2 * HANDOVER))
+                limit = min(limit, max(MISSED * middle, 2 * HANDOVER))
         usual = float(regular[regular <= limit].max(initial=60.0))
     missing = lengths > limit
     ends = times[1:][missing]

@@ -29,6 +29,7 @@ from racktel.jobs.analysis.points import (
 )
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
+from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
 from racktel.jobs.signals.compute import fills_its_node
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
@@ -38,11 +39,9 @@ from racktel.jobs.tracks import (
     END,
     END_SLACK,
     INSTEAD,
-    NODE_INTERVAL,
     PART_END,
     START,
     SUSPENDED,
-    TACC_INTERVAL,
     Channel,
     Stay,
     Track,
@@ -70,7 +69,7 @@ class Given(NamedTuple):
     is_suspended: bool = False
 
 
-_NOTHING_ELSE, _UNACCOUNTED = Surroundings(), Given()
+_NOTHING_ELSE, _UNACCOUNTED, _UNSAID = Surroundings(), Given(), IntervalSettings()
 
 
 class HostCurves:
@@ -80,6 +79,7 @@ class HostCurves:
         stay: Stay,
         around: Surroundings = _NOTHING_ELSE,
         given: Given = _UNACCOUNTED,
+        intervals: IntervalSettings = _UNSAID,
     ) -> None:
         self.stay, self.given = stay, given
         self.facts: dict[str, str] = {}
@@ -107,9 +107,9 @@ class HostCurves:
                 hinted.append((first, last))
             self.facts |= said
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
-        self._reporting = self._reporting_of(said_company)
+        self.reporting = self._reporting_of(said_company, intervals)
         self.company: Stretches = attribution.company(
-            said_company, united(hinted), stay, around.neighbours, self._reporting
+            said_company, united(hinted), stay, around.neighbours, self.reporting
         )
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         self.paused = self._pauses()
@@ -218,7 +218,7 @@ class HostCurves:
             for channel, points in self._reported.items()
             if channel.terms and channel.quantity == "busy_share" and is_by_the_host
         ]
-        found = (level_curve(points, self.stay, False, self._reporting) for points in every)
+        found = (level_curve(points, self.stay, False, self.reporting) for points in every)
         heard = united(*(curve.sampled for curve in found if curve))
         # Between two steps a job may have no cgroup, and then there is nothing to report.
         ends = self._track.marks(END)
@@ -254,7 +254,7 @@ class HostCurves:
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
 
-    def _reporting_of(self, said_company: Points | None) -> Reporting:
+    def _reporting_of(self, said_company: Points | None, site: IntervalSettings) -> Reporting:
         for intervals in self._points.get("job_interval", {}).values():
             if "cpu_user" not in self._points or said_company:  # TACC Stats' is only a guess
                 return reporting_of(said_company, self.stay, intervals.values)
@@ -262,9 +262,11 @@ class HostCurves:
         for name in _HEARTBEATS:
             if channels := self._points.get(name):
                 fullest = max(channels.values(), key=lambda points: len(points.times))
-                shipped = TACC_INTERVAL if name == "cpu_user" else NODE_INTERVAL
-                usual = self.last("job_interval") or shipped
-                return likely_reporting(fullest, self.stay, usual, changes)
+                kind, stated = OLDER_NODE, site.older_nodes
+                if name == "cpu_user":
+                    kind, stated = TACC_STATS, site.tacc_stats
+                known = stated or self.last("job_interval")
+                return likely_reporting(fullest, self.stay, kind, known, changes)
         return UNSTATED
 
     def _was_away(self, since: float, until: float) -> bool:
@@ -352,9 +354,9 @@ class HostCurves:
         found = {}
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
-                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self._reporting)
+                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self.reporting)
             else:
-                curve = counter_curve(channel, points, self.stay, self._begins, self._reporting)
+                curve = counter_curve(channel, points, self.stay, self._begins, self.reporting)
             if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
                 return
             if curve and curve.gaps and quantity == "job_cpu":

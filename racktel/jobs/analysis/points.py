@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import SLOWEST, UNSTATED, Reporting, gaps_in
+from racktel.jobs.analysis.gaps import UNSTATED, Reporting, gaps_in
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
+from racktel.jobs.intervals import SLOWEST
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, length, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL

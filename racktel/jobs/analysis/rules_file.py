@@ -15,11 +15,12 @@ from racktel.jobs.analysis.conditions import FigureCondition, parse_conditions
 from racktel.jobs.analysis.findings.evidence import ActivitySettings
 from racktel.jobs.analysis.findings.rule import Rules, installed_rules
 from racktel.jobs.analysis.site import FindingSettings, SiteRules
+from racktel.jobs.intervals import IntervalSettings
 from racktel.jobs.nodes.model import NodeSettings
 from racktel.system.textfile import read_text
 
 RULES_VARIABLE = "RACKTEL_JOB_RULES"
-SECTIONS = ("findings", "activity", "applications", "launchers", "advice", "nodes")
+SECTIONS = ("findings", "activity", "applications", "launchers", "advice", "nodes", "intervals")
 MAX_FILE_BYTES = 2**18
 MAX_OWN_FINDINGS = 200
 MAX_PATTERNS = 5000
@@ -65,6 +66,7 @@ class _Reader:
             "launchers": self._read_launchers,
             "advice": self._read_advice,
             "nodes": self._read_nodes,
+            "intervals": self._read_intervals,
         }
         kinds = installed_rules()
         self._rule_of = {code: n for n, kind in kinds.items() for code in kind.codes or [n]}
@@ -77,6 +79,7 @@ class _Reader:
         self._launchers: list[str] = []
         self._advice = AdviceSettings()
         self._nodes = NodeSettings()
+        self._intervals = IntervalSettings()
 
     def rules(self) -> Rules:
         settings: dict[str, Settings] = {}
@@ -87,7 +90,14 @@ class _Reader:
         self.mistakes.raise_any()
         activity = settings.pop(_ACTIVITY, None)
         applications = Applications(self._applications, self._launchers)
-        site = SiteRules(self._findings, self._conditions, applications, self._advice, self._nodes)
+        site = SiteRules(
+            self._findings,
+            self._conditions,
+            applications,
+            self._advice,
+            self._nodes,
+            self._intervals,
+        )
         return Rules(settings, activity if isinstance(activity, ActivitySettings) else None, site)
 
     def _read_findings(self, node: Node) -> None:
@@ -171,6 +181,9 @@ class _Reader:
 
     def _read_nodes(self, node: Node) -> None:
         self._nodes = bind(node, NodeSettings, "nodes")
+
+    def _read_intervals(self, node: Node) -> None:
+        self._intervals = bind(node, IntervalSettings, "intervals")
 
 
 def _limit_patterns(node: Node, count: int) -> None:

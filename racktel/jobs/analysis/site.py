@@ -10,6 +10,7 @@ from racktel.config.settings import Settings, setting
 from racktel.jobs.advice.settings import AdviceSettings
 from racktel.jobs.analysis.applications import Applications
 from racktel.jobs.analysis.conditions import FigureCondition
+from racktel.jobs.intervals import IntervalSettings
 from racktel.jobs.model import Finding, Job, Severity
 from racktel.jobs.nodes.model import NodeSettings
 
@@ -85,6 +86,7 @@ class SiteRules:
     applications: Applications = field(default_factory=Applications)
     advice: AdviceSettings = field(default_factory=AdviceSettings)
     nodes: NodeSettings = field(default_factory=NodeSettings)
+    intervals: IntervalSettings = field(default_factory=IntervalSettings)
 
     def adjusted(self, job: Job, is_brief: bool, blaming: Container[str]) -> Iterator[Finding]:
         """Its findings as the site wants them. A brief job is blamed in notes at most."""

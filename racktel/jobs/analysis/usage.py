@@ -7,6 +7,7 @@ import numpy as np
 
 from racktel.jobs.analysis.contention.use import FileSystemUsage, FileSystemUse
 from racktel.jobs.analysis.curves import Curve
+from racktel.jobs.analysis.gaps import UNSTATED, Reporting
 from racktel.jobs.analysis.host import HostCurves
 from racktel.jobs.catalog import (
     COVERED_BY,
@@ -60,6 +61,7 @@ class Presence(NamedTuple):
     paused: Stretches
     share: float | None  # its mean part of the node
     endings: set[str]  # why the node says that it ended
+    reporting: Reporting = UNSTATED  # its stretches are by the host's own clock
 
 
 class Usage:
@@ -108,7 +110,7 @@ class Usage:
         self.hardware[host] = hardware_of(found)
         self.facts = found.facts | self.facts
         self.executables.update(found.highest_of_each("job_executable"))
-        self.sampled[REPORTS] += length(outside(found.heard, found.paused))
+        self.sampled[REPORTS] += _covered(found.heard, found)
         self.unbroken[REPORTS] += _is_unbroken(found.heard, found)
         reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():
@@ -272,11 +274,18 @@ def _presence(found: HostCurves) -> Presence:
     end = None if stay.end is None else stay.end - stay.skew
     endings = found.labels("job_ended")
     start = stay.start - stay.skew
-    return Presence(start, end, stay.began, heard, shared, paused, found.share, endings)
+    return Presence(
+        start, end, stay.began, heard, shared, paused, found.share, endings, found.reporting
+    )
 
 
 def _sampled(curve: Curve, found: HostCurves) -> float:
-    return length(outside(curve.sampled, found.paused)) + curve.margin
+    return _covered(curve.sampled, found) + curve.margin * (not found.reporting.doubtful)
+
+
+def _covered(sampled: Stretches, found: HostCurves) -> float:
+    doubtful = found.reporting.doubtful
+    return length(outside(sampled, united(found.paused, doubtful) if doubtful else found.paused))
 
 
 def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:

@@ -17,6 +17,8 @@ def thresholds(rules: Rules) -> Iterator[str]:
     yield from _settings(rules.activity, "  ")
     yield "nodes:"
     yield from _settings(rules.site.nodes, "  ")
+    yield "intervals:"
+    yield from _settings(rules.site.intervals, "  ")
     yield "findings:"
     for name, rule in rules.by_name.items():
         first, *others = rule.codes or [name]
@@ -31,7 +33,7 @@ def thresholds(rules: Rules) -> Iterator[str]:
 def _settings(settings: Settings, indent: str) -> Iterator[str]:
     for field in fields(settings):
         value, kind = getattr(settings, field.name), field_types(type(settings))[field.name]
-        if kind is Duration:
+        if kind in (Duration, Duration | None) and value is not None:
             text = f"{value:.10g}s"
         elif kind is ByteSize and not value % 2**20:
             text = f"{value // 2**20}MiB"

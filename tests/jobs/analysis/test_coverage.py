@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from racktel.errors import ConfigError
+from racktel.jobs.analysis.rules_file import parse_rules
 from racktel.jobs.importers.files import Importer
 from racktel.jobs.ingest.tacc_messages import TaccMessages
 from racktel.jobs.model import Coverage
@@ -302,7 +304,9 @@ def tacc_records(job, heard):
     "heard, sampled",
     [
         ([0, 250], 1),
-        ([0, 100, 700, 800], 1),  # by cron
+        ([0, 100, 700, 1300, 1400], 1),  # by cron
+        ([0, 600, 1200], 1),
+        ([0, 100, 700, 800], 0.25),
         ([0, 12, 42, 72, 372, 400], 0.25),
         ([0, 850], 0),
         ([0, 500, 1100, 1130, 1700, 2300, 2400], 1),  # and once by hand
@@ -332,3 +336,64 @@ def test_a_short_tacc_stats_run_is_judged_by_its_hosts_earlier_records(
         importer.flush()
     job = stored(store, [TaccMessages().decode((TACC_HEADER if is_file else text).encode())])
     assert job.coverage["cpu_efficiency"].sampled == pytest.approx(sampled, abs=0.001)
+
+
+def tacc_job(store, heard, earlier=()):
+    said = TACC_HEADER + (tacc_records("6", earlier) if earlier else "") + tacc_records("7", heard)
+    return stored(store, [TaccMessages().decode(said.encode())])
+
+
+@pytest.mark.parametrize(
+    "heard",
+    [
+        [0, 60, 660, 700],  # cron's ten minutes, or an outage of a daemon that samples each minute
+        [0, 800, 1700, 2200],
+        [0, 1700, 3500, 5300, 7100, 8100],
+        [0, 600, 3000, 5400, 7800, 8200],  # three equal outages, or a timer of 40 minutes
+    ],
+)
+def test_a_tacc_stats_run_that_shows_no_interval_is_neither_healthy_nor_silent(store, heard):
+    job = tacc_job(store, heard)
+    assert job.metrics["cpu_seconds"] == pytest.approx(heard[-1])
+    assert job.verdict == "too_little_seen"
+
+
+def test_a_pause_that_is_too_long_for_any_likely_interval_is_a_silence(store):
+    (finding,) = tacc_job(store, [0, 200, 7400, 7500]).findings
+    assert (finding.code, finding.since, finding.until) == ("silent", START + 200, START + 7400)
+
+
+def test_equal_outages_do_not_replace_the_interval_that_a_host_has_shown(store):
+    job = tacc_job(store, [0, 60, 660, 1260, 1860, 1900], range(-360, 0, 60))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(100 / 1900, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    "interval, heard, sampled, found",
+    [
+        ("60s", [0, 60, 660, 700], 1 / 7, ["silent"]),
+        ("10m", [0, 60, 660, 700], 1, []),
+        ("30m", [0, 1700, 3500, 4000], 1, []),
+    ],
+)
+def test_the_site_can_say_how_often_tacc_stats_samples(tmp_path, interval, heard, sampled, found):
+    rules = parse_rules(f"intervals: {{tacc_stats: {interval}}}", "rules.yaml")
+    with JobStore(str(tmp_path / "jobs.db"), rules=rules) as store:
+        job = tacc_job(store, heard)
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(sampled, abs=0.001)
+    assert [finding.code for finding in job.findings] == found
+
+
+def test_the_site_can_say_how_often_its_older_nodes_report(tmp_path):
+    rules = parse_rules("intervals: {older_nodes: 60s}", "rules.yaml")
+    with JobStore(str(tmp_path / "jobs.db"), rules=rules) as store:
+        assert (
+            stored(store, reports("7", "n1", [0, 50, 90], working(4, 4), 0, 90)).verdict
+            == "healthy"
+        )
+
+
+@pytest.mark.parametrize("interval", ["0s", "25h"])
+def test_an_interval_that_no_sender_keeps_is_refused(interval):
+    with pytest.raises(ConfigError, match="from 1s to 24h"):
+        parse_rules(f"intervals: {{tacc_stats: {interval}}}", "rules.yaml")

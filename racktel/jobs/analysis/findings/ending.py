@@ -2,11 +2,13 @@
 
 import signal
 from collections.abc import Iterator
+from itertools import pairwise
 
 from racktel.config.settings import Duration, Settings, setting
 from racktel.jobs.analysis.findings.evidence import Evidence, first_hosts, named_hosts
 from racktel.jobs.analysis.findings.rule import FindingRule
 from racktel.jobs.identity import hosts_of
+from racktel.jobs.intervals import MISSED
 from racktel.jobs.model import ENDED, Finding, Job, Severity
 from racktel.jobs.stretches import Stretches, length, outside
 from racktel.jobs.units import counted, duration, moment, size
@@ -185,13 +187,25 @@ class Silent(FindingRule[SilentSettings]):
         found: dict[str, Stretches] = {}
         if end - start < least:
             return found
+        usual = max((one.reporting.interval for one in run.usage.hosts.values()), default=0)
         for host, presence in run.usage.hosts.items():
             # A node learns of a job only with its first step there, and may be given back early.
             is_guessed = host in run.usage.said["job_latest_end"] or "reboot" in presence.endings
             left = end if is_guessed else presence.end or end
             own = [(presence.start if presence.began else start, left)]
             found[host] = [s for s in outside(own, presence.heard) if s[1] - s[0] >= least]
+            # One that shows no interval is held to the others', or to the slowest that is likely.
+            if slowest := presence.reporting.slowest:
+                skew, too_long = run.usage.skews[host], max(least, MISSED * (usual or slowest))
+                samples = sorted({t - skew for pause in presence.reporting.missed for t in pause})
+                found[host] = [s for s in _cut_at(samples, found[host]) if s[1] - s[0] >= too_long]
         listed = hosts_of(job.nodelist)
         if listed & run.usage.hosts.keys():  # else the scheduler has other names for them
             found |= {host: [(start, end)] for host in listed - run.usage.hosts.keys()}
         return {host: own for host, own in found.items() if own}
+
+
+def _cut_at(moments: list[float], stretches: Stretches) -> Iterator[tuple[float, float]]:
+    """Sorted `moments`."""
+    for since, until in stretches:
+        yield from pairwise([since, *(one for one in moments if since < one < until), until])

@@ -5,23 +5,22 @@ from dataclasses import dataclass
 
 from racktel.caching import BoundedCache
 from racktel.jobs.importers.tacc.raw import RawRecord
-from racktel.jobs.tracks import TACC_INTERVAL, Channel, Samples
+from racktel.jobs.intervals import ALIKE, SHOWN_BY_TWO, is_proven
+from racktel.jobs.tracks import Channel, Samples
 
 INTERVAL = Channel("job_interval")
 
 _MOST_HOSTS = 100_000
 _IDLE_SECONDS = 7200  # a daemon with no job samples once an hour
-_ALIKE, _LEAST_SECONDS = 0.05, 5
-# Equal pauses in a row. Outages can make long ones, but not short ones.
-_TO_SHORTEN, _TO_LENGTHEN = 2, 3
+_LEAST_SECONDS = 5
 
 
 @dataclass(slots=True)
 class _Pace:
-    interval: float = TACC_INTERVAL
+    interval: float | None = None
     last_time: float = math.nan
     last_pause: float = math.nan
-    repeats: int = 0
+    repeats: int = 0  # of that pause, in a row
 
 
 class HostIntervals:
@@ -30,21 +29,21 @@ class HostIntervals:
         self._paces = BoundedCache(_MOST_HOSTS, idle_seconds=_IDLE_SECONDS)
 
     def add(self, record: RawRecord, found: list[Samples]) -> list[Samples]:
-        """The record's samples get the interval, if that is known and not the shipped one."""
+        """The record's samples get the interval, once that is known."""
         host = hash(record.host)  # the name may be of any length
         pace = self._paces.get(host) or self._paces.put(host, _Pace())
         is_timed = any(record.jobs) and not (record.begins or record.ends)
         pause = record.time - pace.last_time if is_timed else math.nan
         pace.repeats = pace.repeats + 1 if _are_alike(pause, pace.last_pause) else 1
         pace.last_time, pace.last_pause = record.time if is_timed else math.nan, pause
-        needed = _TO_SHORTEN if pause < pace.interval else _TO_LENGTHEN
-        if pace.repeats >= needed and pause >= _LEAST_SECONDS:
+        recurs = pace.repeats >= 2 + (pause > SHOWN_BY_TWO) and pause >= _LEAST_SECONDS
+        if recurs and is_proven(pause, pace.repeats, pace.interval):
             pace.interval = pause
-        for samples in () if _are_alike(pace.interval, TACC_INTERVAL) else found:
-            if samples.raw_id:
+        for samples in found:
+            if samples.raw_id and pace.interval:
                 samples.add(INTERVAL, record.time, pace.interval)
         return found
 
 
 def _are_alike(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_ALIKE)
+    return math.isclose(one, other, rel_tol=ALIKE)
