@@ -58,10 +58,12 @@ class Distant(Exporter[PushSettings]):
 
 
 @contextlib.asynccontextmanager
-async def sending(kind=Distant, signal=Signal.METRICS, folder=None, retry=(), **queue):
+async def sending(kind=Distant, signal=Signal.METRICS, folder=None, retry=(), timeout=30, **queue):
     queue |= {"storage": "disk"} if folder else {}
     retry = {"initial_interval": "5ms", "max_interval": "10ms", **dict(retry)}
-    exporter = build(kind, {"sending_queue": queue, "retry_on_failure": retry})
+    exporter = build(
+        kind, {"sending_queue": queue, "retry_on_failure": retry, "timeout": f"{timeout}s"}
+    )
     storage = build(FileStorage, {"directory": str(folder)}, "disk")
     storage.context.section, exporter.context.components = "extensions", [storage]
     sender = exporter.sender = Sender(exporter, signal)

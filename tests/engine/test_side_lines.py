@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import shutil
+import time
 from collections import defaultdict
 
 import pytest
@@ -18,14 +19,18 @@ from racktel.engine.delivery import (
     side_moves,
     triage,
 )
-from racktel.engine.delivery.exporter import PushSettings
+from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.inspection import find_queues
 from racktel.engine.delivery.lines import SendingLine
+from racktel.engine.delivery.sender import Sender
 from racktel.engine.delivery.side_lines import SideLines
 from racktel.errors import BadData, RateLimited, TryAgain, Unreachable
 from racktel.model.batch import Batch
 from racktel.model.points import points
+from racktel.model.signal import Signal
+from racktel.testing import build
 from tests.engine.test_disk_queue import until
+from tests.engine.test_endpoints import ReplicaSettings
 from tests.engine.test_parallel import Distant, answer, sending, tick
 
 FAILURES = {
@@ -211,7 +216,7 @@ def test_trouble_for_everybody_blames_nobody_and_divides_few_requests(failure, s
         parts = [part for part in waiting.parts if not group or line.triage.group_of(part) is group]
         answer(line, waiting.with_parts(parts), failure, seconds)
         divided += bool(group)
-        assert not line.triage.at_fault
+        assert not line.triage.at_fault_since(0)
     assert divided <= (0 if failure else 10)
 
 
@@ -390,7 +395,7 @@ async def test_a_full_disk_drains_though_nothing_can_be_moved_aside(tmp_path, mo
 async def test_who_recovers_leaves_a_shared_side_line_and_the_other_stays_named(tmp_path):
     async with sending(Picky, folder=tmp_path) as (router, to):
         to.trouble, to.odd, rounds = FAILURES["503"], {"odd", *"01234"}, 0
-        while len(to.sender.dispatcher._ordinary.triage.at_fault) < 6 and rounds < 500:
+        while len(to.sender.dispatcher._ordinary.triage.at_fault_since(0)) < 6 and rounds < 500:
             await router.deliver(everybody(rounds, 6), 60)
             await asyncio.sleep(0.03)
             rounds += 1
@@ -493,7 +498,7 @@ def test_a_search_parts_a_sender_that_is_put_off_from_the_rest_of_its_group():
             parts = [part for part in waiting.parts if line.triage.group_of(part) is group]
             is_odd = waiting.parts[0] in parts
             answer(line, waiting.with_parts(parts), FAILURES["put off"] if is_odd else None)
-    assert line.triage.at_fault == {waiting.parts[0][0].author}
+    assert line.triage.at_fault_since(0) == {waiting.parts[0][0].author}
 
 
 def test_a_sender_that_was_moved_only_to_make_way_rests_after_each_failure():
@@ -533,3 +538,70 @@ async def test_who_was_moved_aside_in_an_outage_is_not_named_and_loses_nothing(
         assert to.sender.queue.side_lines and not to.sender.status()["kept_apart"]
         to.trouble = None
         await until(lambda: has_all(to, [0], 10))
+
+
+async def test_others_wait_out_one_timeout_and_not_one_for_each_step_of_the_search(tmp_path):
+    waits = []
+
+    async def hang():
+        began = time.monotonic()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            waits.append(time.monotonic() - began)
+
+    async with sending(Picky, folder=tmp_path, timeout=2) as (router, to):
+        to.trouble = hang
+        await router.deliver(everybody(0, 200), 60)
+        await until(lambda: has_all(to, [0], 200))
+        assert len(waits) > 1 and sum(seconds > 1.9 for seconds in waits) == 1
+        to.trouble = None
+        await until(lambda: to.got["odd", 0] == [0])
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+async def test_a_request_that_hung_until_a_restart_is_not_made_again(tmp_path, end):
+    folder, copy = tmp_path / "queue", tmp_path / "copy"
+    async with sending(Picky, folder=folder, timeout=3600) as (router, to):
+        to.trouble, to.parting_seconds = asyncio.Event().wait, 0
+        await router.deliver(everybody(0, 100), 60)
+        await until(lambda: any(folder.rglob("unanswered")))
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.sock*", "control*"))
+
+    class StillPicky(Picky):
+        trouble = staticmethod(asyncio.Event().wait)
+
+    folder = copy if end == "kill" else folder
+    async with sending(StillPicky, folder=folder, timeout=3600) as (router, to):
+        await until(lambda: has_all(to, [0], 100) and to.sender.queue.side_lines)
+        await router.deliver(tick("0", 1, [0]), 60)
+        await until(lambda: not any(folder.rglob("unanswered")))
+
+
+async def test_a_request_that_hangs_on_every_endpoint_costs_one_timeout():
+    tries, got = [], []
+
+    class Replica(Exporter[ReplicaSettings]):
+        default_consumers = 2
+
+        async def send(self, batch):
+            hosts, began = [one.resource["host.name"] for one in points(batch)], time.monotonic()
+            try:
+                await asyncio.sleep(3600 if "odd" in hosts else 0)
+            finally:
+                tries.append(time.monotonic() - began)
+            got.extend(hosts)
+
+    retry = {"initial_interval": "5ms"}
+    settings = {"endpoints": ["a", "b", "c"], "timeout": "2s", "retry_on_failure": retry}
+    sender = Sender(build(Replica, settings), Signal.METRICS)
+    sender.start()
+    sender.offer(everybody(0))
+    await until(lambda: sorted(got) == ["0", "1", "2"])
+    assert sum(seconds > 1.9 for seconds in tries) == 1
+    assert [one["state"] for one in sender.status()["endpoints"]] == [
+        "failing",
+        "active",
+        "standby",
+    ]
+    await sender.stop(0)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from racktel.component import Rejected
 from racktel.engine.delivery.disk_queue import DiskQueue
@@ -13,6 +13,7 @@ from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.losses import add_rejected, count_dropped, shares_of
 from racktel.engine.delivery.planning import Plan
 from racktel.engine.delivery.queue import Entry, MemoryQueue
+from racktel.engine.delivery.recall import Recall
 from racktel.errors import BadData, TooLarge, TryAgain, describe
 from racktel.model.batch import Batch, Part
 
@@ -21,6 +22,12 @@ _REJECTIONS_IN_A_ROW = 3  # from here on the destination is at fault, more likel
 # rejects everything there are fewer, but enough to save the neighbours of one bad sender.
 _MOST_HALVINGS, _MOST_HALVINGS_IF_REJECTING = 32, 8
 _SMALL_BYTES = 2**14  # if so little is too large, it is not for its size
+
+
+class RequestLimits(NamedTuple):
+    bytes: int
+    items: int  # 0 for any number
+    recall: Recall | None
 
 
 @dataclass(eq=False, slots=True)
@@ -91,13 +98,13 @@ class Attempts:
         finally:
             self.land(request)
 
-    async def send(self, entries: list[Entry], limits: tuple[int, int]) -> Exception | None:
-        """Returns the failure, if there is one to retry after. `limits` are bytes and items."""
+    async def send(self, entries: list[Entry], limits: RequestLimits) -> Exception | None:
+        """Returns the failure, if there is one to retry after."""
         if len(entries) <= 1:
             return await self._send_alone(entries[0], limits) if entries else None
         merged = Batch.join([piece for entry in entries for piece in entry.unsent])
         again = any(map(self._may_have_arrived, entries))
-        rejected, error, unsent = await self._endpoints.send(merged, again)
+        rejected, error, unsent = await self._endpoints.send(merged, again, limits.recall)
         if unsent is None or unsent.items < merged.items:
             entries = self._settle_all_but(entries, unsent, rejected)
         if not isinstance(error, BadData):
@@ -130,11 +137,13 @@ class Attempts:
                 self._finish(entry)
         return unfinished
 
-    async def _send_alone(self, entry: Entry, limits: tuple[int, int]) -> Exception | None:
+    async def _send_alone(self, entry: Entry, limits: RequestLimits) -> Exception | None:
         entry.pieces = [
-            one for batch in entry.unsent for one in await split_off_loop(batch, *limits)
+            one
+            for batch in entry.unsent
+            for one in await split_off_loop(batch, limits.bytes, limits.items)
         ]
-        failure, why = await self._send_pieces(entry)
+        failure, why = await self._send_pieces(entry, limits.recall)
         if why:
             lost = entry.batch.with_parts(entry.refused)
             await self._queue.bury(lost, describe(why))
@@ -152,13 +161,15 @@ class Attempts:
             self._finish(entry)
         return failure
 
-    async def _send_pieces(self, entry: Entry) -> tuple[Exception | None, BadData | None]:
+    async def _send_pieces(
+        self, entry: Entry, recall: Recall | None
+    ) -> tuple[Exception | None, BadData | None]:
         """The failure that stopped it, and why any parts were refused before that."""
         halvings = _MOST_HALVINGS if self.rejecting_since is None else _MOST_HALVINGS_IF_REJECTING
         size_matters, again = True, self._may_have_arrived(entry)
         why = None
         while entry.pieces:
-            rejected, error, unsent = await self._endpoints.send(entry.pieces[0], again)
+            rejected, error, unsent = await self._endpoints.send(entry.pieces[0], again, recall)
             entry.rejected = add_rejected(entry.rejected, rejected)
             if unsent:
                 entry.pieces[0] = unsent

@@ -77,6 +77,7 @@ class DiskQueue:
         self.resting: set[int] = set()  # costly lines
         self._disk_retry_at = 0.0
         self.disk_error = ""
+        self.is_unanswered = False  # a request is overdue, or was when the last run ended
         storage.configured.add((exporter.id, signal))
 
     @property
@@ -132,6 +133,7 @@ class DiskQueue:
         self._admission = QueueAdmission(self._name, self._stats, self._sets, self._bound)
         self._overtaking = Overtaking(self._sets, self._admission.shares)
         self.side_lines = SideLines(self._sets, self._files.read_emptying())
+        self.is_unanswered = self._files.is_unanswered
         self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
         self._writer = asyncio.create_task(self._write_until_closed())
         self._storage.open_queues[self._name, self._signal] = self
@@ -372,6 +374,11 @@ class DiskQueue:
 
     def stuck_keys(self) -> set[int]:
         return self._overtaking.stuck_keys()
+
+    def note_unanswered(self, is_unanswered: bool) -> None:
+        if is_unanswered != self.is_unanswered:
+            self.is_unanswered = is_unanswered
+            self._thread.submit(self._files.mark_unanswered, is_unanswered)
 
     async def begin_emptying(self, line: int) -> None:
         """Of a side line. Raises OSError."""

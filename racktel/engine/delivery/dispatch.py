@@ -2,17 +2,18 @@
 parallel when the destination is slow."""
 
 import asyncio
+import contextlib
 import math
 import random
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
 from racktel.component.budget import BUDGET
 from racktel.component.senders import printable
-from racktel.engine.delivery.attempts import Attempts, source_of
+from racktel.engine.delivery.attempts import Attempts, RequestLimits, source_of
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
@@ -58,6 +59,7 @@ class Dispatcher:
         self._planner = Planner(exporter, signal)
         self._consumers = exporter.consumers
         self._flights = Flights(exporter)
+        self._follows_hang = False  # the last run ended while a request was overdue
         self._side_moves: SideMoves | None = None
         if isinstance(self.queue, DiskQueue):
             rest = self._settings.retry_on_failure.max_interval
@@ -137,6 +139,7 @@ class Dispatcher:
         self.queue.open()
         if self.queue:
             self._endpoints.expect_repeats()
+            self._follows_hang = isinstance(self.queue, DiskQueue) and self.queue.is_unanswered
         self._endpoints.acquire()
         self._task = asyncio.create_task(self._keep_running())
 
@@ -220,6 +223,10 @@ class Dispatcher:
                 if not (entries and self._last_was_costly):
                     entries = self._costly_in_turn(queue, scale) or entries
             if not (entries := [entry for entry in entries if entry.is_free]) or self._retry_at:
+                continue
+            if self._follows_hang and not entries[0].line:
+                self._follows_hang = False
+                self._ordinary.triage.note_unanswered([p for e in entries for p in e.free_parts])
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
                 await self._wait_for_company()
@@ -349,9 +356,13 @@ class Dispatcher:
         line = self._lines[number]
         if number:
             mark_as_bulk()
+        # A call that runs in a thread goes on though it is no longer waited for.
+        recall = line.triage.recall_of(parts) if self._flights.may_overlap and not number else None
         try:
             try:
-                failure = await self._attempts.send(entries, (self._max_bytes, self._max_items))
+                limits = RequestLimits(self._max_bytes, self._max_items, recall)
+                with self._noting_delay(number):
+                    failure = await self._attempts.send(entries, limits)
             except Exception as error:
                 self.exporter.log.debug("failed", exc_info=True)
                 failure = error
@@ -372,6 +383,8 @@ class Dispatcher:
                 return
             if number or line.triage.groups:
                 line.backoff.reset()
+            if not number and isinstance(self.queue, DiskQueue) and self.queue.is_unanswered:
+                self.queue.note_unanswered(len(self._flights.entries(0)) > len(entries))
             if number not in SIDE_LINES:
                 self._round_trip = seconds
                 self._costly_turns.note_taken(entries, number, seconds)
@@ -387,6 +400,19 @@ class Dispatcher:
             self._flights.remove(entries)
             self._is_idle = not self.queue
             self._landed.set()
+
+    @contextlib.contextmanager
+    def _noting_delay(self, line: int) -> Iterator[None]:
+        """On disk, or restarts that come sooner than the timeout would meet one hang for ever."""
+        if line or not isinstance(self.queue, DiskQueue):
+            yield
+            return
+        seconds = self._ordinary.triage.slow_seconds
+        timer = asyncio.get_running_loop().call_later(seconds, self.queue.note_unanswered, True)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _rest_after_holding_up(self, line: int, seconds: float) -> None:
         is_held = seconds > self._ordinary.triage.slow_seconds and not self._flights.may_overlap

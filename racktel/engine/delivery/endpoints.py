@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from racktel.caching import BoundedCache
 from racktel.component import Rejected
 from racktel.engine.delivery.losses import add_rejected, count_rejected
+from racktel.engine.delivery.recall import Recall, Recalled
 from racktel.errors import (
     BadData,
     ConfigError,
@@ -116,14 +117,16 @@ class Endpoints:
             if one.rest_until < time.monotonic():
                 one.failing_since, one.last_error = None, ""
 
-    async def send(self, batch: Batch, again: bool = False) -> Outcome:
+    async def send(
+        self, batch: Batch, again: bool = False, recall: Recall | None = None
+    ) -> Outcome:
         """`again` says that some of it may have arrived before."""
         if len(self._all) == 1:
-            return await self._attempt(self._all[0], batch, again)
-        return await self._send_avoiding(batch, {}, again)
+            return await self._attempt(self._all[0], batch, again, recall)
+        return await self._send_avoiding(batch, {}, again, recall)
 
     async def _send_avoiding(
-        self, batch: Batch, failed: dict[Endpoint, Exception], again: bool
+        self, batch: Batch, failed: dict[Endpoint, Exception], again: bool, recall: Recall | None
     ) -> Outcome:
         if len(failed) == len(self._all):
             causes = "; ".join(describe(error) for error in failed.values())
@@ -134,10 +137,13 @@ class Endpoints:
             return Outcome(None, kind(f"every endpoint failed: {causes}", hint), batch)
 
         async def send_share(endpoint: Endpoint, share: Batch) -> Outcome:
-            outcome = await self._attempt(endpoint, share, again)
-            if outcome.error is None or isinstance(outcome.error, BadData):
+            outcome = await self._attempt(endpoint, share, again, recall)
+            if (error := outcome.error) is None or isinstance(error, BadData | Recalled):
                 return outcome
-            return await self._send_avoiding(share, failed | {endpoint: outcome.error}, True)
+            sooner = (
+                recall.after_timeout() if recall and isinstance(error, TimeoutError) else recall
+            )
+            return await self._send_avoiding(share, failed | {endpoint: error}, True, sooner)
 
         shares = self._shares(batch, failed)
         if len(shares) == 1:
@@ -170,20 +176,24 @@ class Endpoints:
         known = self._rankings.get(key)
         return known or self._rankings.put(key, sorted(self._all, key=score), 1 + len(key) // 256)
 
-    async def _attempt(self, endpoint: Endpoint, batch: Batch, again: bool) -> Outcome:
+    async def _attempt(
+        self, endpoint: Endpoint, batch: Batch, again: bool, recall: Recall | None
+    ) -> Outcome:
         began, exporter = time.monotonic(), endpoint.exporter
         try:
             async with asyncio.timeout(self._settings.timeout):
                 if not endpoint.started:
                     await self._start(endpoint)
-                rejected = await (exporter.send_again if again else exporter.send)(batch)
+                answer = (exporter.send_again if again else exporter.send)(batch)
+                rejected = await (recall.wait_for(answer) if recall else answer)
         except BadData as error:
             self._answered(endpoint)
             return Outcome(None, error, batch)
         except Exception as error:
             if isinstance(error, TimeoutError):
                 exporter.expect_repeats()
-            self._failed(endpoint, error, time.monotonic() - began)
+            if not isinstance(error, Recalled):
+                self._failed(endpoint, error, time.monotonic() - began)
             return Outcome(None, error, batch)
         self._answered(endpoint)
         lost = min(max(rejected.items, 0), batch.items) if rejected else 0

@@ -1,6 +1,7 @@
 """The folder of one disk queue, as the collector and `racktel queue` both use it. It blocks."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -63,6 +64,7 @@ class QueueFiles:
         self.dead = SegmentLog(folder / "dead", segment_size(max_dead_bytes))
         self.logs = *self.queued, self.dead
         self._emptying = folder / "emptying"
+        self._unanswered = folder / "unanswered"
         self._dead_room = max_dead_bytes - 2 * segment_size(max_dead_bytes)
 
     @property
@@ -89,6 +91,18 @@ class QueueFiles:
         """Its senders' order depends on it, so it is synced. Raises OSError."""
         self.dead.check_place()
         write_atomically(self._emptying, _emptying_mark(line), mode=0o600)
+
+    @property
+    def is_unanswered(self) -> bool:
+        return os.path.lexists(self._unanswered)
+
+    def mark_unanswered(self, is_unanswered: bool) -> None:
+        """By an empty file. No data depends on it, so it is not synced and may fail."""
+        with contextlib.suppress(OSError):
+            if is_unanswered:
+                self._unanswered.touch(0o600, exist_ok=False)
+            else:
+                self._unanswered.unlink()
 
     def bury(self, payload: Payload) -> Mark:
         """Keep a dead letter. Returns how much of the oldest had to go."""

@@ -1,7 +1,8 @@
 """Finds whose data a destination is slow for, or keeps failing on. No I/O.
 
 The senders of such a request are divided into groups, each of which then travels by itself. A good
-answer clears a group, and a bad one divides it again. Nothing is sent twice for this.
+answer clears a group, and a bad one divides it again. Nothing is sent twice for this, unless the
+first request got no answer at all: then a group is not waited for while the others are answered.
 """
 
 import math
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.exporter import PushSettings
 from racktel.engine.delivery.overtaking import kin_of_chunk
+from racktel.engine.delivery.recall import Recall, Recalled
 from racktel.engine.delivery.shares import Author
 from racktel.errors import RateLimited, TryAgain, Unreachable
 from racktel.model.batch import Part
@@ -44,6 +46,7 @@ class TriageGroup:
     strikes: int = 0  # bad answers in a row, since others have had a good one
     faults: int = 0  # those of them since it has counted as being at fault
     was_at_fault: bool = False
+    has_hung: bool = False  # it was in a request that got no answer
     rests: int = 0  # in a row
     rests_until: float = 0.0
     last_turn: float = 0.0
@@ -66,10 +69,6 @@ class Triage:
     def slow_seconds(self) -> float:
         least = min(_SLOW_SECONDS, self._settings.timeout / _TIMES_USUAL)
         return max(least, _TIMES_USUAL * self._usual_seconds)
-
-    @property
-    def at_fault(self) -> set[Author]:
-        return self.at_fault_since(-math.inf)
 
     def at_fault_since(self, moment: float) -> set[Author]:
         groups = (group for group in self.groups if group.faults and group.bad_at >= moment)
@@ -118,8 +117,23 @@ class Triage:
             chosen.last_turn, self._was_others_turn = now, chosen is self._others
         return chosen
 
+    def recall_of(self, parts: Sequence[Part]) -> Recall:
+        """For a request that is about to go."""
+        group, *more = {*map(self.group_of, parts)} if self.groups and parts else {self._others}
+        if more or group.was_at_fault or not group.has_hung:
+            return Recall(self.slow_seconds, None)
+        since = max(group.doubted_at, time.monotonic() - self.slow_seconds)
+        return Recall(self.slow_seconds, lambda: self._good_at > since)
+
+    def note_unanswered(self, parts: Sequence[Part]) -> None:
+        """They were likely in a request that hung until the collector stopped."""
+        self._bad_at = time.monotonic()
+        self._divide(parts, self._settings.timeout, self._bad_at, has_hung=True)
+
     def note_answer(self, parts: Sequence[Part], failure: Exception | None, seconds: float) -> None:
-        is_slow = self._minds_delay and seconds > self.slow_seconds
+        is_slow = self._minds_delay and (
+            seconds > self.slow_seconds or isinstance(failure, Recalled)
+        )
         if not (failure or is_slow):
             self._note_good(parts, seconds)
         elif not (failure and self._is_no_evidence(parts, failure)):
@@ -179,7 +193,7 @@ class Triage:
             if began > self._divided_at:  # else it flew beside the one that began the search
                 self._give_up()
         elif self._in_doubt or delay or self._failures >= self._failures_to_begin(failure):
-            self._divide(parts, delay, began)
+            self._divide(parts, delay, began, has_hung=bool(failure and delay))
             if delay and self._good_at > began and len({part[0].author for part in parts}) == 1:
                 self._doubt_again(self.group_of(parts[0]), parts, failure, delay)
 
@@ -204,7 +218,7 @@ class Triage:
         elif len(group.authors) == 1:
             self._strike(group, failure, is_slow=bool(delay))
         elif self._in_doubt < _MOST_GROUPS:
-            self._divide(parts, delay, group.doubted_at)
+            self._divide(parts, delay, group.doubted_at, bool(failure and delay))
 
     def _strike(self, group: TriageGroup, failure: Exception | None, is_slow: bool) -> None:
         group.strikes += 1
@@ -233,7 +247,9 @@ class Triage:
         else:
             self._has_had_slow_trial = True
 
-    def _divide(self, parts: Sequence[Part], delay: float, doubted_at: float) -> None:
+    def _divide(
+        self, parts: Sequence[Part], delay: float, doubted_at: float, has_hung: bool
+    ) -> None:
         """Senders that are alike stay together, and the smaller ones are tried first."""
         sizes, kinds = Counter[Author](), dict[Author, tuple[bool, str, str]]()
         for resource, chunk in parts:
@@ -254,7 +270,8 @@ class Triage:
         for start in range(0, len(ordered), step):
             authors = {*ordered[start : start + step]}
             size = sum(map(sizes.__getitem__, authors))
-            new.append(TriageGroup(authors, doubted_at, self._bad_at, last_turn=-1 / (1 + size)))
+            new.append(group := TriageGroup(authors, doubted_at, self._bad_at, has_hung=has_hung))
+            group.last_turn = -1 / (1 + size)
         self._keep([*self.groups, *new])
         self._divided_at = time.monotonic()
 
