@@ -113,12 +113,19 @@ class ConsumerSettings(Settings):
     )
     max_siding_bytes: ByteSize = setting(
         "What may wait in the siding; with 0, all wait in the broker's one line.",
-        default=ByteSize(2**30),
+        default=ByteSize(2 * 2**30),
+    )
+    max_backlog_bytes: ByteSize = setting(
+        "What one host may bring while it fills the siding, before that counts as a flood whatever "
+        "its times. Keep it above the nodes' `sending_queue.max_bytes`.",
+        default=ByteSize(3 * 2**29),
     )
 
     def check(self) -> None:
         super().check()
         if 0 < self.max_siding_bytes < LEAST_SIDING_BYTES:
             raise ValueError("`max_siding_bytes` must be 0, or at least 1MiB")
+        if self.max_backlog_bytes < LEAST_SIDING_BYTES:
+            raise ValueError("`max_backlog_bytes` must be at least 1MiB")
         if not 1 <= self.prefetch <= 1000 or not self.ack_timeout:
             raise ValueError("`prefetch` must be from 1 to 1000, and `ack_timeout` above 0")

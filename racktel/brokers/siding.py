@@ -22,6 +22,7 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import describe
 from racktel.system.turns import Steps
 
+from .backlogs import Backlogs
 from .crowding import Crowding, Party
 from .data_times import DataPaces
 from .portions import packing, packing_whole, surveying
@@ -34,6 +35,7 @@ Drop = Callable[[Message, set[Author]], Awaitable[None]]  # counts those senders
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
 _GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
+_LARGE_SHARE = 1 / 16  # of the room; at least one party has that much of a full siding
 _LEAST_EXCESS_BYTES = 32 * 2**20  # a backlog's last seconds look live, and come all at once
 _WORKING_SECONDS = 5  # a pipeline that keeps anybody waiting longer may itself be at fault
 _NEARLY_FULL = 15 / 16
@@ -59,6 +61,7 @@ class Siding:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
         self.crowding, self._paces = Crowding(), DataPaces()
+        self._backlogs = Backlogs(owner.settings.max_backlog_bytes)
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
         self._last_answer = time.monotonic()  # of the pipeline, other than to try again
@@ -67,8 +70,8 @@ class Siding:
 
     async def open(self) -> None:
         """The storage must be claimed. Raises RacktelError or OSError."""
-        if self._storage.default_max_bytes < self._max_bytes == _DEFAULT_MAX_BYTES:
-            self._max_bytes = 0  # it is in memory or on a network, and the broker's disk is safer
+        if self._storage.is_small and self._max_bytes == _DEFAULT_MAX_BYTES:
+            self._max_bytes = 0  # the broker's disk is safer
         folder = self._storage.folder / "sidings" / ("of-" + quote(self._owner.id, safe="")[:240])
         loop = asyncio.get_running_loop()
         for number in LINE_NUMBERS:
@@ -144,7 +147,10 @@ class Siding:
             message.senders.add(portion.author)
             if is_new:
                 self.crowding.sample(portion)
-        return bool(self._party_of(message.portions) or self._held_in(message.portions))
+        is_likely = bool(self._party_of(message.portions) or self._held_in(message.portions))
+        if not is_likely:
+            self._backlogs.note_neighbours(message.portions)
+        return is_likely
 
     async def take(
         self, unsettled: Unsettled, run: Run, drop: Drop
@@ -272,7 +278,14 @@ class Siding:
     def _is_all_of(self, party: Party, portions: list[Portion]) -> bool:
         """In a message that cannot be cut, sizes are only guesses."""
         is_clear = len(portions) == 1 or bool(portions[0].spans)
-        return is_clear and all(self.crowding.marked_party(one) == party for one in portions)
+        return is_clear and self._is_marked_whole(party, portions)
+
+    def _is_marked_whole(self, party: Party, portions: list[Portion]) -> bool:
+        return all(self.crowding.marked_party(one) == party for one in portions)
+
+    def _held_by(self, party: Party) -> int:
+        label = party.label
+        return sum(line.accounts.held[label] for line in self.lines.values())
 
     def _arrival(self, envelope: Envelope, portions: list[Portion]) -> Arrival:
         """Excess is what is made now, faster than a working pipeline takes it. A backlog ends."""
@@ -283,6 +296,10 @@ class Siding:
             time.monotonic()
             < min([self._last_answer, *self._deliveries.values()]) + _WORKING_SECONDS
         )
+        if self._held_by(party) < _LARGE_SHARE * self._max_bytes:
+            self._backlogs.forget(party, portions)
+        elif is_working and self._is_marked_whole(party, portions):
+            self._backlogs.add(party, portions, len(envelope.body))
         is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
         arrived = envelope.arrived_ns / 1e9
         is_live = time.time() - arrived <= _WORKING_SECONDS and all(
@@ -292,12 +309,17 @@ class Siding:
 
     def _must_lose(self, party: Party | None, unit: list[Portion]) -> bool:
         """Only to keep the line open for others, and only who is known to flood."""
-        if not (party and party.is_narrow and self._max_bytes and self._is_all_of(party, unit)):
+        has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
+        if not (party and self._max_bytes and has_neighbours) or self.is_stuck:
             return False
+        is_large = self._held_by(party) >= _LARGE_SHARE * self._max_bytes
+        if is_large and self._backlogs.is_endless(party, unit):
+            return self._is_marked_whole(party, unit)
+        return party.is_narrow and self._is_all_of(party, unit) and self._floods(party)
+
+    def _floods(self, party: Party) -> bool:
         label = party.label
         excess = sum(line.accounts.excess[label] for line in self.lines.values())
         if excess and self._paces.has_kept_pace(party):  # so did what came while it was watched
-            excess = sum(line.accounts.held[label] for line in self.lines.values())
-        has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
-        is_greedy = excess >= max(_GREEDY_SHARE * self._max_bytes, _LEAST_EXCESS_BYTES)
-        return is_greedy and has_neighbours and not self.is_stuck
+            excess = self._held_by(party)
+        return excess >= max(_GREEDY_SHARE * self._max_bytes, _LEAST_EXCESS_BYTES)

@@ -162,7 +162,7 @@ class FileStorage(QueueStorage[FileStorageSettings]):
             )
         else:
             return
-        self.default_max_bytes = SMALL_MAX_BYTES
+        self.default_max_bytes, self.is_small = SMALL_MAX_BYTES, True
         self.log.warning(
             "%s is on %s, %s. Queues there hold %d MiB unless `sending_queue.max_bytes` is set",
             *(self.folder, kind, risk, SMALL_MAX_BYTES // 2**20),

@@ -14,7 +14,7 @@ import pytest
 import zstandard
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from racktel.brokers import crowding, data_times, intake, settings, siding, siding_feed
+from racktel.brokers import backlogs, crowding, data_times, intake, settings, siding, siding_feed
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope, Portion
@@ -41,6 +41,7 @@ def _quick(monkeypatch):
     monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
     monkeypatch.setattr(settings, "LEAST_SIDING_BYTES", 1)
     monkeypatch.setattr(siding, "_LEAST_EXCESS_BYTES", 0)
+    monkeypatch.setattr(backlogs, "_WATCH_SECONDS", 0.01)
     monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
     monkeypatch.setattr(intake, "_PARTING_SECONDS", 0.2)
     monkeypatch.setattr(siding_feed, "_LONGEST_REST", 0.01)
@@ -255,6 +256,46 @@ async def test_old_data_is_a_flood_unless_it_catches_up(age, is_flood, tmp_path,
             line.publish(*flooded(flood, 50))
             await until(lambda: line.is_empty or receiver.stats.siding()["is_full"], receiver)
     assert bool(line.rejected) == is_flood
+
+
+OLD_FLOODS = {
+    "fast times": lambda n: one("n2", f"bad {n}", age=10**6 - 5 * n),
+    "a replay in a loop": lambda n: one("n2", f"bad {n}", age=86400 - n % 97 * 60),
+    "three hosts": lambda n: one(f"y{n % 3}", f"bad {n}", age=10**6 - 5 * n),
+}
+
+
+@pytest.mark.parametrize("flood", OLD_FLOODS)
+async def test_a_host_that_brings_more_than_any_backlog_floods_whatever_its_times(flood, tmp_path):
+    line, outlet = Line(), Slow(0)
+    limits = {"max_siding_bytes": 200_000, "max_backlog_bytes": 20_000}
+    async with receiving(line, outlet, tmp_path, **limits) as receiver:
+        line.publish(*flooded(OLD_FLOODS[flood], 3000))
+        await until(lambda: line.is_empty, receiver)
+        assert of(outlet, "good") == list(range(60)) and line.rejected
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) + line.rejected >= 3060, receiver)
+    assert receiver.stats.dropped["overflow", Signal.LOGS] == 3000 - len(of(outlet, "bad"))
+    assert not any(one["sender"].startswith("n1") for one in receiver.stats.losses.worst(10))
+
+
+@pytest.mark.parametrize("outage", ["the job's nodes'", "the receiver's"])
+async def test_a_backlog_that_is_no_one_hosts_fault_may_be_of_any_size(outage, tmp_path):
+    def bodies():
+        for n in range(1500):
+            age = 10**6 - 500 * n
+            if not n % 20:
+                yield one("n1", f"good {n}", "7", age=age * is_everybodys)
+            yield one("r" if is_everybodys else f"r{n % 50}", f"bad {n}", "8", age=age)
+
+    line, outlet, is_everybodys = Line(), Slow(0), outage == "the receiver's"
+    limits = {"max_siding_bytes": 100_000, "max_backlog_bytes": 20_000}
+    async with receiving(line, outlet, tmp_path, **limits) as receiver:
+        line.publish(*bodies())
+        await until(lambda: receiver.stats.siding()["is_full"], receiver)
+        outlet.allowance = 10**6
+        await until(lambda: len(outlet.texts) + line.rejected >= 1575, receiver)
+    assert sorted(of(outlet, "bad")) == list(range(1500))
 
 
 def test_the_first_items_time_is_read_without_decoding():

@@ -24,6 +24,7 @@ class QueueStorage(Extension[S]):
         self.configured: set[tuple[str, Signal]] = set()  # by exporter and signal
         self.open_queues: dict[tuple[str, Signal], ManagedQueue] = {}
         self.default_max_bytes = 2**30
+        self.is_small = False  # it is in memory or on a network
 
     def claim(self) -> None:
         """Called before each queue opens; until then the disk is not touched."""
