@@ -58,6 +58,14 @@ def flagged(points: Points, stay: Stay) -> Stretches:
     return united(found)
 
 
+def as_of_the_moment(said: Points, end_reports: Floats) -> Points:
+    """The report of a step's end, too, says whether the job ever had company. It is passed over."""
+    values = said.values.copy()
+    for place in np.flatnonzero(np.isin(said.times[1:-1], end_reports)):
+        values[place + 1] = values[place]
+    return said._replace(values=values)
+
+
 def suspensions(state: Points, seconds: Points) -> Stretches:
     """From a counter of suspended time. The state tells at which end of an interval that lay."""
     times, lengths = seconds.times, np.diff(seconds.values)

@@ -107,6 +107,8 @@ class HostCurves:
                 hinted.append((first, last))
             self.facts |= said
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
+        if said_company and len(end_reports := track.values[track.points(END)]):
+            said_company = attribution.as_of_the_moment(said_company, end_reports)
         self.reporting = self._reporting_of(said_company, intervals)
         self.company: Stretches = attribution.company(
             said_company, united(hinted), stay, around.neighbours, self.reporting

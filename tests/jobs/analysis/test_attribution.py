@@ -272,3 +272,14 @@ def test_a_job_between_two_steps_and_its_neighbour_do_not_both_get_that_energy(s
     )
     stored(store, batches)
     assert [store.job(id).metrics["energy_kwh"] for id in "78"] == pytest.approx([0.05, 0.05])
+
+
+def test_company_at_a_steps_end_is_of_the_past_and_not_of_the_time_until_the_next(store):
+    def values(at):  # a lost epilog's ghost was there for a moment at its start
+        return working(8, 8, shared=lambda at: at in (0, 100, 400))(at)
+
+    ghost = reports("6", "n1", [-500, -400, 0.5], lambda _: working(8, 8)(100), -500, 0.5)
+    store.add_records([record("6", -500, -400, cpus=8)])
+    steps = reports("7", "n1", [0, 1, *range(10, 101, 10)], values, end=100)
+    steps += reports("7", "n1", range(110, 401, 10), values, 0, 400)
+    assert not stored(store, ghost + steps).shared
