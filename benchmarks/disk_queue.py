@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from racktel.engine.delivery.lane import pack
+from racktel.engine.delivery.payloads import pack
 from racktel.engine.delivery.records import Payload
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.model.batch import Batch

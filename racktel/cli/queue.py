@@ -154,7 +154,7 @@ def show(
       racktel queue show logs --dead
       racktel queue show node --format otlp-json > saved.jsonl
     """
-    from racktel.engine.delivery.lane import unpack
+    from racktel.engine.delivery.payloads import unpack
     from racktel.model.otlp_json import to_json
 
     if limit is None:

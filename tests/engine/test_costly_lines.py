@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import costly_senders, lane, line_choice, overtaking
+from racktel.engine.delivery import costly_senders, lane_set, line_choice, overtaking
 from racktel.engine.delivery.costly_senders import CostlySenders
 from racktel.engine.delivery.inspection import find_queues
 from racktel.errors import TryAgain
@@ -86,7 +86,7 @@ async def test_own_readings_pass_even_without_the_list_of_costly_senders(tmp_pat
 
 
 async def test_a_line_that_has_long_been_empty_is_closed_and_serves_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(lane, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(lane_set, "_IDLE_SECONDS", 0)
     async with sending(folder=tmp_path) as (router, to):
         for value in range(3):
             await router.deliver(tick("large", value, MANY), 60)
@@ -132,7 +132,7 @@ async def test_in_any_mix_of_users_and_restarts_each_series_arrives_in_order(
     monkeypatch.setattr(costly_senders, "_MOST_RECENT", rng.choice([2, 100]))
     monkeypatch.setattr(line_choice, "_LAG_NS", rng.choice([0, 10**7, 10**10]))
     monkeypatch.setattr(overtaking, "_MOST_JUDGED", rng.choice([2, 100]))
-    monkeypatch.setattr(lane, "_IDLE_SECONDS", rng.choice([0, 5]))
+    monkeypatch.setattr(lane_set, "_IDLE_SECONDS", rng.choice([0, 5]))
     queue = {"num_consumers": rng.choice([1, 2, 5]), "batch": {"max_size": 400}}
     for run in range(3):
         async with sending(ByHost, folder=tmp_path, **queue) as (router, to):

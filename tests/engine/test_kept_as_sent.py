@@ -3,7 +3,7 @@
 import pytest
 import zstandard
 
-from racktel.engine.delivery.lane import pack, unpack
+from racktel.engine.delivery.payloads import pack, unpack
 from racktel.model import wire
 from racktel.model.signal import Signal
 from tests.net.test_repeats import connected, post

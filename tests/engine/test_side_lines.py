@@ -13,6 +13,7 @@ from racktel.engine.delivery import (
     disk_queue,
     dispatch,
     lane,
+    lane_set,
     overtaking,
     planning,
     segments,
@@ -227,7 +228,7 @@ async def test_in_any_mix_of_trouble_and_restarts_each_series_arrives_once_and_i
     rng, sent, got = random.Random(seed), defaultdict(list), defaultdict(list)
     monkeypatch.setattr(overtaking, "_COSTLY_WORK", rng.choice([1000, 10**6]))
     monkeypatch.setattr(triage, "_FAILURES_TO_BLAME", 1)
-    monkeypatch.setattr(lane, "_IDLE_SECONDS", rng.choice([0, 5]))
+    monkeypatch.setattr(lane_set, "_IDLE_SECONDS", rng.choice([0, 5]))
     hosts, consumers = [f"n{number}" for number in range(8)], rng.choice([1, 2, 5])
     for run in range(3):
         async with sending(Picky, folder=tmp_path, num_consumers=consumers) as (router, to):

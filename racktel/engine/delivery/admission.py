@@ -5,7 +5,9 @@ from operator import gt
 
 from racktel.component.stats import Stats
 from racktel.engine.delivery.holdings import WHOLE, QueueHoldings, weigh
-from racktel.engine.delivery.lane import Lane, LaneSet, Staged, pack
+from racktel.engine.delivery.lane import Lane, Staged
+from racktel.engine.delivery.lane_set import LaneSet
+from racktel.engine.delivery.payloads import pack
 from racktel.engine.delivery.queue import Receipt
 from racktel.engine.delivery.records import Mark
 from racktel.engine.delivery.shares import PolledShares, QueueFull, Room, SenderShares

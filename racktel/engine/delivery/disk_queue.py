@@ -15,17 +15,11 @@ from typing import Any, TypeVar, cast
 from racktel.engine.delivery.admission import MAX_STAGED_BYTES, QueueAdmission
 from racktel.engine.delivery.costly_senders import MOST_NAMES
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
-from racktel.engine.delivery.lane import (
-    WINDOW_BYTES,
-    Lane,
-    LaneSet,
-    Staged,
-    Stored,
-    pack,
-    unpacking,
-)
+from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored
+from racktel.engine.delivery.lane_set import LaneSet
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.overtaking import Overtaking
+from racktel.engine.delivery.payloads import pack, unpacking
 from racktel.engine.delivery.queue import (
     ENTRY_OVERHEAD,
     Entry,

@@ -1,15 +1,12 @@
 """One log of a disk queue, as the event loop sees it: what is to be written, and what to send."""
 
-import contextlib
 import time
 from collections import OrderedDict, deque
-from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import attrgetter, gt
+from operator import gt
 from typing import NamedTuple
 
-from racktel.component.budget import current_claim
 from racktel.component.stats import Stats
 from racktel.engine.delivery.costly_senders import CostlySenders
 from racktel.engine.delivery.held_layouts import HeldLayouts, bare
@@ -22,63 +19,20 @@ from racktel.engine.delivery.holdings import (
     weigh,
 )
 from racktel.engine.delivery.leftovers import Leftovers
-from racktel.engine.delivery.line_choice import COSTLY_LINES, SIDE_LINES
 from racktel.engine.delivery.losses import count_dropped
 from racktel.engine.delivery.queue import ENTRY_OVERHEAD, Entry, Receipt
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.engine.delivery.shares import NEARLY_EMPTY
-from racktel.errors import BadData, TooLarge
 from racktel.model.batch import Batch, Part
-from racktel.model.decoding import decoding
 from racktel.model.signal import Signal
-from racktel.net.compression import compress, decompress
 from racktel.system.turns import Steps
 
 WINDOW_BYTES = 8 * 2**20
 _MOVING_WINDOW_BYTES, _MOVING_SECONDS = 24 * 2**20, 0.5  # for that long after a delivery
-_DECODED_AT_ONCE = 2**18
-_IDLE_SECONDS = 5
 _STUCK_NS = 2 * 10**9  # of its oldest data
 _MOST_KEYS = 5000
 _BYTES_PER_COSTLY_SCOPE = 1500  # each may have a resource of its own
-
-
-def pack(batch: Batch, note: str = "", time_ns: int = 0) -> Payload:
-    """On the loop: in the writer thread, each batch would wait for the interpreter lock again."""
-    time_ns = time_ns or time.time_ns()
-    if (claim := current_claim()) and claim.zstd_body and claim.decoded:
-        body, plain_size = claim.zstd_body
-        # A request that nothing has changed is kept as it came, unless it is padded.
-        if batch.parts == claim.decoded.parts and plain_size <= batch.size:
-            return Payload.of(body, plain_size, batch.items, time_ns, note)
-    plain = batch.encode()
-    return Payload.of(compress("zstd", plain), len(plain), batch.items, time_ns, note)
-
-
-def unpack(signal: Signal, payload: Payload) -> Batch:
-    """Raises BadData."""
-    if not payload.intact:
-        raise BadData("its checksum is wrong")
-    return Batch.decode(signal, decompress("zstd", payload.body, payload.plain_size))
-
-
-def unpacking(signal: Signal, records: list[QueueRecord]) -> Steps[list[tuple[QueueRecord, Batch]]]:
-    """Those that are intact, each with its batch."""
-    found = []
-    for record in records:
-        with contextlib.suppress(BadData):
-            found.append((record, (yield from _unpacking(signal, record.payload))))
-        yield
-    return found
-
-
-def _unpacking(signal: Signal, payload: Payload) -> Steps[Batch]:
-    if payload.intact and payload.plain_size > _DECODED_AT_ONCE:
-        plain = decompress("zstd", payload.body, payload.plain_size)
-        with contextlib.suppress(TooLarge):  # limits for strangers do not bind what was taken
-            return (yield from decoding(signal, plain, {}, lambda _: None))
-    return unpack(signal, payload)
 
 
 class Staged(NamedTuple):
@@ -395,75 +349,3 @@ class Lane:
 def _keys_of(parts: list[Part]) -> set[int] | None:
     """None for more than can be worked out on the loop."""
     return {resource.order_key for resource, _ in parts} if len(parts) <= _MOST_KEYS else None
-
-
-class LaneSet:
-    """Senders' data, or polled data: a lane for each line, so that one can pass another."""
-
-    def __init__(
-        self, logs: tuple[SegmentLog, ...], signal: Signal, stats: Stats, polled: bool, bound: Mark
-    ) -> None:
-        first = self.ordinary = Lane(logs[0], signal, stats, polled, bound)
-        lines = *COSTLY_LINES, *SIDE_LINES
-        others = (Lane(logs[n], signal, stats, polled, bound, n, first) for n in lines)
-        self.by_line = first, *others
-        self._use([lane for lane in self.by_line[1:] if lane.log.tail.offset])
-
-    def _use(self, costly: list[Lane]) -> None:
-        """Most queues have no costly data, and must not pay for the lanes. Side lanes count too."""
-        self.costly = tuple(costly)
-        self.in_use = self.ordinary, *costly
-        for lane in costly:
-            lane.sharers = len(costly)
-
-    def open(self, line: int) -> Lane:
-        """Call before anything is staged in a costly lane."""
-        if (lane := self.by_line[line]) not in self.costly:
-            self._use([*self.costly, lane])
-        if not lane.batches:
-            lane.senders.forget_all()
-        lane.staged_at = time.monotonic()
-        return lane
-
-    def retire(self, lane: Lane) -> bool:
-        """If it has been empty for a while. Its log is then to be closed."""
-        if lane.batches or time.monotonic() < lane.staged_at + _IDLE_SECONDS:
-            return False
-        lane.release_holdings()
-        lane.senders.forget_all()
-        self._use([one for one in self.costly if one is not lane])
-        return True
-
-    @property
-    def held(self) -> Mark:
-        held = self.ordinary.held
-        for lane in self.costly:
-            held = held.plus(lane.held)
-        return held
-
-    @property
-    def holdings(self) -> QueueHoldings:
-        for lane in self.costly:
-            lane.release_holdings()
-        return self.ordinary.release_holdings()
-
-    @property
-    def staged_memory(self) -> int:
-        memory = self.ordinary.staged_memory
-        for lane in self.costly:
-            memory += lane.staged_memory
-        return memory
-
-    def is_nearly_empty(self, more: Payload) -> bool:
-        for lane in self.in_use:
-            if not lane.is_nearly_empty(more):
-                return False
-        return True
-
-    def shed(self, why: str) -> None:
-        max(self.in_use, key=attrgetter("staged_memory")).shed(why)
-
-
-def lanes_with_data(sets: Sequence[LaneSet], lines: Container[int]) -> list[Lane]:
-    """Of those costly or side lines."""
-    return [lane for own in sets for lane in own.costly if lane.line in lines and lane.batches]

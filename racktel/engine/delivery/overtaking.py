@@ -18,7 +18,8 @@ from racktel.component.budget import current_claim
 from racktel.component.passing_names import kin_of
 from racktel.component.senders import peer_of, source_of_polled
 from racktel.engine.delivery.costly_senders import MOST_NAMES
-from racktel.engine.delivery.lane import Lane, LaneSet, Stored, lanes_with_data
+from racktel.engine.delivery.lane import Lane, Stored
+from racktel.engine.delivery.lane_set import LaneSet, lanes_with_data
 from racktel.engine.delivery.line_choice import COSTLY_LINES, LineBacklog, LineChoice
 from racktel.engine.delivery.queue import MOST_PLANNED_PARTS
 from racktel.engine.delivery.shares import SenderShares

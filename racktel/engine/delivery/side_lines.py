@@ -13,7 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
 
 from racktel.component.senders import printable, sender_of
-from racktel.engine.delivery.lane import Lane, LaneSet, lanes_with_data
+from racktel.engine.delivery.lane import Lane
+from racktel.engine.delivery.lane_set import LaneSet, lanes_with_data
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.queue import MOST_PLANNED_PARTS
 from racktel.model.batch import Part
