@@ -6,7 +6,7 @@ from racktel.config.settings import Duration, Settings, setting
 
 MISSED = 2.5  # a pause of this many intervals is a gap
 ALIKE = 0.05  # by which two pauses of one timer may differ
-CONVINCING = 8  # equal pauses, which are a timer's however long they are
+CONVINCING = 8  # equal pauses, which outages are unlikely to make
 SLOWEST = 900.0  # that senders are commonly set to
 _SHORTEST, _LONGEST = 1, 86400  # that a site may state
 
@@ -15,10 +15,11 @@ class SenderKind(NamedTuple):
     """Of one kind of sender, in seconds."""
 
     shipped: float
-    slowest: float  # that a site might choose
+    customary: float  # the longest that is believed after a few pauses
+    slowest: float  # that a site is likely to choose
 
 
-OLDER_NODE, TACC_STATS = SenderKind(10.0, 300.0), SenderKind(300.0, 1800.0)
+OLDER_NODE, TACC_STATS = SenderKind(10, SLOWEST, 300), SenderKind(300, 600, 1800)
 # Two equal pauses can show a timer up to this length. Longer ones need three.
 SHOWN_BY_TWO = MISSED * TACC_STATS.shipped
 
@@ -32,11 +33,13 @@ class IntervalSettings(Settings):
     )
 
     def check(self) -> None:
-        for interval in self.tacc_stats, self.older_nodes:
+        for key, interval in ("tacc_stats", self.tacc_stats), ("older_nodes", self.older_nodes):
             if interval is not None and not _SHORTEST <= interval <= _LONGEST:
-                raise ValueError("an interval is from 1s to 24h")
+                raise ValueError(f"`{key}` must be from 1s to 24h, and is {interval:g}s")
 
 
-def is_proven(pause: float, repeats: int, known: float | None) -> bool:
+def is_proven(pause: float, repeats: int, kind: SenderKind, known: float | None) -> bool:
     """Outages only lengthen pauses, so one that is longer than expected needs more repeats."""
-    return repeats >= CONVINCING or pause <= (known or SLOWEST) * (1 + ALIKE)
+    if repeats >= CONVINCING:
+        return not known or pause <= max(known, kind.slowest) * (1 + ALIKE)
+    return pause <= (known or kind.customary) * (1 + ALIKE)

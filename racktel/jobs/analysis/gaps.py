@@ -16,7 +16,7 @@ from racktel.jobs.intervals import (
     SenderKind,
     is_proven,
 )
-from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
+from racktel.jobs.stretches import Floats, Stretches, overlaps, rows_of, united, where
 from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import Stay
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
 _FEW = 8  # intervals, from which the usual one can be told
+_LEAST_IN_A_ROW = 3
 _USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _REMEMBERED_POINTS = 1024
 
@@ -32,11 +33,12 @@ class Reporting(NamedTuple):
     """What follows from how often a node reports a job."""
 
     missed: Stretches = ()  # pauses that are too long for that
-    former_interval: float = 0.0  # the longest, if it was changed during the run
+    former_interval: float = 0.0  # the longest, if it may have been changed during the run
     interval: float = 0.0  # if it is known
     # Without that, some pauses are gaps under one likely interval and not under another.
     doubtful: Stretches = ()
     slowest: float = 0.0  # of those intervals
+    unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
 
 
 UNSTATED = Reporting()
@@ -53,9 +55,14 @@ def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Rep
 
 
 def likely_reporting(
-    reports: "Points", stay: Stay, kind: SenderKind, known: float | None, changes: Sequence[float]
+    reports: "Points",
+    stay: Stay,
+    kind: SenderKind,
+    changes: Sequence[float],
+    stated: float | None,
+    earlier: float | None,
 ) -> Reporting:
-    """Of a sender that states no interval, which may be `known` from the site or its past.
+    """Of a sender that states no interval, though the site may, or its `earlier` records show it.
 
     It samples also when other jobs make `changes`.
     """
@@ -63,32 +70,51 @@ def likely_reporting(
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
     is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
-    whole = np.sort(lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)])
-    expected = known or kind.shipped
+    whole = lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)]
+    interval, unproven = stated or earlier, 0.0
     # A daemon's timer may begin with the job, and then its first pause is a whole one too.
     candidates = whole if len(whole) else lengths[1:2] * (kind is TACC_STATS)
-    shown, repeats = _recurring(candidates[candidates > HANDOVER], np.sort(lengths), expected)
-    if not shown and (reports.longest is not None or len(whole) >= _FEW):
-        return UNSTATED  # it keeps to no timer, and its many samples show their gaps
-    if interval := shown * is_proven(shown, repeats, known) if shown else known:
+    recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
+    for pause, repeats in sorted((*recurring, *_in_a_row(lengths))):
+        if not stated and is_proven(pause, repeats, kind, interval):
+            interval = max(interval or 0, pause)
+        else:
+            unproven = pause
+    if interval:
         interval = max(interval, OLDER_NODE.shipped)
-        return Reporting(_missed(times, lengths, interval), interval=interval)
+        return Reporting(_missed(times, lengths, interval), interval, interval, unproven=unproven)
+    if not unproven and (reports.longest is not None or len(whole) >= _FEW):
+        return UNSTATED  # it keeps to no timer, and its many samples show their gaps
     # TACC Stats' intervals differ so much between sites that one cannot allow for a missed sample.
-    longest = expected * (1 + ALIKE) if kind is TACC_STATS and not known else np.inf
-    return Reporting(
-        _missed(times, lengths, expected),
-        doubtful=where(lengths > longest, times),
-        slowest=max(shown, known or kind.slowest),
-    )
+    doubtful = where(lengths > kind.shipped * (1 + ALIKE), times) if kind is TACC_STATS else ()
+    missed = _missed(times, lengths, kind.shipped)
+    return Reporting(missed, doubtful=doubtful, slowest=kind.slowest, unproven=unproven)
 
 
-def _recurring(lengths: Floats, every: Floats, expected: float) -> tuple[float, int]:
-    """Which of `lengths` is commonest in `every` pause, sorted, and how often. Zeros if none is."""
+def longest_kept(intervals: "Points") -> float:
+    """Of those that a host's records showed. One from before the run may be outdated at once."""
+    for interval in np.unique(intervals.values)[::-1].tolist():
+        least = interval * (1 - ALIKE)
+        if np.ptp(intervals.times[intervals.values >= least]) >= least:
+            return float(interval)
+    return float(intervals.values[-1])
+
+
+def _recurring(lengths: Floats, every: Floats, expected: float) -> list[tuple[float, int]]:
+    """Those of `lengths` that are common among `every` pause, and how often each comes."""
+    count, lengths, every = len(lengths), np.unique(lengths.round(1)), np.sort(every)
     lows, highs = lengths * (1 - ALIKE), lengths * (1 + ALIKE)
     counts = every.searchsorted(highs, "right") - every.searchsorted(lows)
     counts += (lows <= expected) & (expected <= highs)
-    counts *= counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), _USUAL_SHARE * len(lengths))
-    return (float(lengths[counts.argmax()]), int(counts.max())) if counts.any() else (0.0, 0)
+    is_common = counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), _USUAL_SHARE * count)
+    return [*zip(lengths[is_common].tolist(), counts[is_common].tolist(), strict=True)]
+
+
+def _in_a_row(lengths: Floats) -> list[tuple[float, int]]:
+    """Likewise those that follow each other, as when a timer was changed for a part of the run."""
+    are_alike = (abs(np.diff(lengths)) <= ALIKE * lengths[1:]) & (lengths[1:] > HANDOVER)
+    rows = ((float(lengths[first]), int(end - first) + 1) for first, end in rows_of(are_alike))
+    return [(pause, repeats) for pause, repeats in rows if repeats >= _LEAST_IN_A_ROW]
 
 
 def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:

@@ -17,6 +17,7 @@ from racktel.jobs.analysis.gaps import (
     UNSTATED,
     Reporting,
     likely_reporting,
+    longest_kept,
     reporting_of,
 )
 from racktel.jobs.analysis.points import (
@@ -232,6 +233,15 @@ class HostCurves:
         ]
         return united(heard, between)
 
+    @property
+    def lone_reports(self) -> list[float]:
+        """The times of those that have a gap on either side."""
+        if not (reports := self._reports):
+            return []
+        edges, times = np.ravel(self.heard), reports.times
+        is_lone = (edges.searchsorted(times) % 2 == 0) & ~np.isin(times, edges)
+        return [*map(float, times[is_lone])]
+
     @cached_property
     def share(self) -> float | None:
         """Its mean part of the node."""
@@ -261,15 +271,21 @@ class HostCurves:
             if "cpu_user" not in self._points or said_company:  # TACC Stats' is only a guess
                 return reporting_of(said_company, self.stay, intervals.values)
         changes = [time for one in self._around.neighbours for time in (one.since, one.until)]
-        for name in _HEARTBEATS:
-            if channels := self._points.get(name):
-                fullest = max(channels.values(), key=lambda points: len(points.times))
-                kind, stated = OLDER_NODE, site.older_nodes
-                if name == "cpu_user":
-                    kind, stated = TACC_STATS, site.tacc_stats
-                known = stated or self.last("job_interval")
-                return likely_reporting(fullest, self.stay, kind, known, changes)
-        return UNSTATED
+        if not (reports := self._reports):
+            return UNSTATED
+        kind, stated = OLDER_NODE, site.older_nodes
+        if next(name for name in _HEARTBEATS if name in self._points) == "cpu_user":
+            kind, stated = TACC_STATS, site.tacc_stats
+        earlier = max(
+            map(longest_kept, self._points.get("job_interval", {}).values()), default=None
+        )
+        return likely_reporting(reports, self.stay, kind, changes, stated, earlier)
+
+    @property
+    def _reports(self) -> Points | None:
+        """A series that has a point in each of the node's reports."""
+        channels = next((self._points[name] for name in _HEARTBEATS if name in self._points), {})
+        return max(channels.values(), key=lambda points: len(points.times), default=None)
 
     def _was_away(self, since: float, until: float) -> bool:
         """Whether the collector was, by its own count. A whole step may have run meanwhile."""

@@ -1,6 +1,7 @@
 """What a run used: its hosts' curves, reduced to timelines and summary metrics."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ class Presence(NamedTuple):
     share: float | None  # its mean part of the node
     endings: set[str]  # why the node says that it ended
     reporting: Reporting = UNSTATED  # its stretches are by the host's own clock
+    lone_reports: Sequence[float] = ()  # outside `heard`
 
 
 class Usage:
@@ -273,9 +275,9 @@ def _presence(found: HostCurves) -> Presence:
     )
     end = None if stay.end is None else stay.end - stay.skew
     endings = found.labels("job_ended")
-    start = stay.start - stay.skew
+    start, lone = stay.start - stay.skew, [time - stay.skew for time in found.lone_reports]
     return Presence(
-        start, end, stay.began, heard, shared, paused, found.share, endings, found.reporting
+        start, end, stay.began, heard, shared, paused, found.share, endings, found.reporting, lone
     )
 
 

@@ -52,16 +52,20 @@ def what_was_seen(
 ) -> Iterator[Remark]:
     if job.last_seen is None:
         return
+    is_covered = True
     if job.coverage:
         cpu = job.coverage.get("cpu_seconds")
         share = cpu.sampled if cpu else max(one.sampled for one in job.coverage.values())
-        tone = "note" if share >= WELL_COVERED else "warning"
+        tone = "note" if (is_covered := share >= WELL_COVERED) else "warning"
         yield Remark(tone, f"Samples cover {amount(100 * share, '%')} of the job")
     if timeline := next(iter(timelines.values()), None):
         heard = max(len(one.hosts) for one in timelines.values())
         if heard < (job.nodes or 0):
             yield Remark("warning", f"{heard:,} of {job.nodes:,} nodes sent samples")
-        yield _gaps(timeline)
+        gaps = _gaps(timeline)
+        # A plot is drawn through pauses that may only be its sender's interval.
+        if gaps.tone == "warning" or is_covered:
+            yield gaps
     if has_newer and job.end is None:
         yield Remark(
             "note", f"Last sample shown {ago(job.last_seen, now)}; newer ones have arrived"
@@ -104,7 +108,7 @@ def why_no_plots(job: Job, has_newer: bool, last_report: float | None, now: floa
             return "Its samples are older than the store keeps them. Its figures remain."
         if is_young:
             return "The job has only just started. A plot needs two samples."
-        return "Its nodes said that it ran, but sent no readings of it."
+        return "Its nodes said that it ran, but sent too few readings of it for a plot."
     if last_report is None:
         return "None of its nodes is known to report to racktel. Only accounting tells of it."
     if last_report < job.start - _STALE[0]:

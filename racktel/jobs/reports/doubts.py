@@ -5,6 +5,7 @@ from racktel.jobs.model import FAILURES, UNKNOWN, WELL_COVERED, YOUNG_SECONDS, B
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
+_IF_THAT_IS_USUAL = "If its nodes sample that seldom, the site can say so under `intervals`."
 
 
 def _percent(share: float) -> str:
@@ -56,8 +57,11 @@ def _what_is_missing(job: Job) -> str:
         return f"Only its first {duration(job.runtime or 0)} were seen, which may be start-up."
     for figure, what in ("cpu_seconds", "CPU"), ("gpu_efficiency", "GPU"):
         sampled = job.coverage[figure].sampled if figure in job.coverage else 0.0
+        is_sparse = figure in job.coverage and job.coverage[figure].source is not Basis.ACCOUNTING
+        if not sampled and is_sparse:
+            return f"The samples of its {what} use are too far apart. {_IF_THAT_IS_USUAL}"
         if not sampled and (what == "CPU" or job.gpus):
-            return f"There are no samples of its own {what} use."
+            return f"No samples cover its own {what} use."
         if 0 < sampled < WELL_COVERED:
             return f"Samples of its {what} use cover {_percent(sampled)} of its nodes' time."
     return "Its nodes stopped reporting, and its end is not known." * (job.state == UNKNOWN)

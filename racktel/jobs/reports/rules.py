@@ -76,5 +76,7 @@ def _differences(old: Job, new: Job) -> Iterator[str]:
             yield f"{code} {before[code].severity.name.lower()} -> {severity}"
         elif before[code] != finding:
             yield f"{code} reworded"
+    if not (before or after) and old.verdict != new.verdict:
+        yield f"{old.verdict} -> {new.verdict}"
     if old.application != new.application:
         yield f"application {old.application or 'unknown'} -> {new.application or 'unknown'}"

@@ -4,6 +4,7 @@ import json
 import random
 import time
 from datetime import UTC
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from racktel.jobs.model import Coverage
 from racktel.jobs.portal import render
 from racktel.jobs.portal.views import Views
 from racktel.jobs.reports import text
-from racktel.jobs.reports.doubts import caveat
+from racktel.jobs.reports.doubts import caveat, without_findings
 from racktel.jobs.storage import schema
 from racktel.jobs.storage.retention import forget_dropped_samples
 from racktel.jobs.store import JobStore
@@ -219,6 +220,7 @@ def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, 
         ([0, 4, 14, 74, 80], 20 / 80),
         ([0, 70], 0),
         ([0, 4, 14, 74, 134, 140], 20 / 140),  # two outages of one length
+        ([0, 4, 14, 72, 130, 188, 190], 16 / 190),
         ([0, 25, 85, 145, 160], 1),  # it is set to 60 s
         ([0, 25, 85, 145, 445, 460], 160 / 460),
         ([0, 0.8, 6, 66, 126, 186, 190], 1),  # a report follows each hook
@@ -310,7 +312,7 @@ def tacc_records(job, heard):
         ([0, 12, 42, 72, 372, 400], 0.25),
         ([0, 850], 0),
         ([0, 500, 1100, 1130, 1700, 2300, 2400], 1),  # and once by hand
-        ([0, 800, 1715, 2600, 3520, 3800], 1),
+        ([0, 800, 1715, 2600, 3520, 4400, 5300, 6210, 7100, 8000, 8200], 1),
         ([0, 300, 3900, 7500, 7800], 600 / 7800),
         ([300 * n + 3000 * (n // 5) for n in range(100)], 80 * 300 / (99 * 300 + 19 * 3000)),
     ],
@@ -327,7 +329,7 @@ def test_tacc_stats_pauses_are_gaps_by_the_interval_that_it_shows(store, heard, 
 def test_a_short_tacc_stats_run_is_judged_by_its_hosts_earlier_records(
     store, tmp_path, is_file, interval, heard, sampled
 ):
-    earlier = range(-6 * interval, 0, interval)
+    earlier = range(-11 * interval, 0, interval)
     text = TACC_HEADER + tacc_records("6", earlier) + tacc_records("7", heard)
     if is_file:
         (tmp_path / "raw").write_text(text)
@@ -347,6 +349,7 @@ def tacc_job(store, heard, earlier=()):
     "heard",
     [
         [0, 60, 660, 700],  # cron's ten minutes, or an outage of a daemon that samples each minute
+        [0, 60, 780, 1500, 1530],
         [0, 800, 1700, 2200],
         [0, 1700, 3500, 5300, 7100, 8100],
         [0, 600, 3000, 5400, 7800, 8200],  # three equal outages, or a timer of 40 minutes
@@ -395,5 +398,32 @@ def test_the_site_can_say_how_often_its_older_nodes_report(tmp_path):
 
 @pytest.mark.parametrize("interval", ["0s", "25h"])
 def test_an_interval_that_no_sender_keeps_is_refused(interval):
-    with pytest.raises(ConfigError, match="from 1s to 24h"):
+    with pytest.raises(ConfigError, match="`tacc_stats` must be from 1s to 24h"):
         parse_rules(f"intervals: {{tacc_stats: {interval}}}", "rules.yaml")
+
+
+@pytest.mark.parametrize("earlier", [(), range(-3000, 0, 300)])
+@pytest.mark.parametrize("phases", [[(300, 36), (10, 180), (300, 30)], [(60, 200), (600, 9)]])
+def test_a_timer_that_is_changed_during_a_run_makes_no_gaps(store, phases, earlier):
+    heard = [0, *accumulate(pause for pause, count in phases for _ in range(count))]
+    job = tacc_job(store, heard, earlier)
+    assert (job.verdict, job.coverage["cpu_seconds"].sampled) == ("healthy", 1)
+
+
+@pytest.mark.parametrize("rules", ["", "intervals: {tacc_stats: 300s}"])
+def test_hourly_samples_of_a_host_that_should_send_more_cover_nothing(tmp_path, rules):
+    with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
+        job = tacc_job(store, range(0, 36_001, 3600), range(-3000, 0, 300))
+    assert (job.verdict, job.coverage["cpu_seconds"].sampled) == ("too_little_seen", 0)
+    assert "too far apart" in without_findings(job)[1]
+
+
+def test_a_silence_with_a_sample_in_it_is_not_said_to_have_none(store):
+    job = tacc_job(store, [0, 300, 600, 900, 3000, 7000, 7300, 7400])
+    assert "n1 sent only 1 in 1 h 4" in job.findings[0].evidence
+
+
+def test_an_interval_that_a_host_has_since_shortened_excuses_no_outage(store):
+    heard = [at for at in range(0, 3601, 60) if not 1200 < at < 2400]
+    job = tacc_job(store, heard, range(-6000, 0, 600))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(2 / 3, abs=0.001)

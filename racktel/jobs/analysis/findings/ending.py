@@ -1,7 +1,7 @@
 """How a job ended, and whether its nodes stayed with it."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from racktel.config.settings import Duration, Settings, setting
@@ -157,8 +157,11 @@ class Silent(FindingRule[SilentSettings]):
             hosts, worst = set(silences), max(sorted(silences), key=lambda h: length(silences[h]))
             since, until = max(silences[worst], key=lambda one: one[1] - one[0])
             title = f"{len(hosts):,} of {counted(job.nodes or len(hosts), 'node')} went silent"
+            lone = run.usage.hosts[worst].lone_reports if worst in run.usage.hosts else ()
+            count = sum(since < one < until for one in lone)
             evidence = (
-                f"Samples are missing from {named_hosts(hosts)}: {worst} sent none for "
+                f"Samples are missing from {named_hosts(hosts)}: {worst} sent "
+                f"{f'only {count:,} in' if count else 'none for'} "
                 f"{duration(until - since)}, from {moment(since)} to {moment(until)}."
             )
         else:
@@ -195,17 +198,18 @@ class Silent(FindingRule[SilentSettings]):
             own = [(presence.start if presence.began else start, left)]
             found[host] = [s for s in outside(own, presence.heard) if s[1] - s[0] >= least]
             # One that shows no interval is held to the others', or to the slowest that is likely.
-            if slowest := presence.reporting.slowest:
-                skew, too_long = run.usage.skews[host], max(least, MISSED * (usual or slowest))
-                samples = sorted({t - skew for pause in presence.reporting.missed for t in pause})
-                found[host] = [s for s in _cut_at(samples, found[host]) if s[1] - s[0] >= too_long]
+            reporting = presence.reporting
+            likely = max(reporting.slowest and (usual or reporting.slowest), reporting.unproven)
+            if likely > reporting.interval:
+                pauses = _cut_at(presence.lone_reports, found[host])
+                found[host] = [s for s in pauses if s[1] - s[0] >= max(least, MISSED * likely)]
         listed = hosts_of(job.nodelist)
         if listed & run.usage.hosts.keys():  # else the scheduler has other names for them
             found |= {host: [(start, end)] for host in listed - run.usage.hosts.keys()}
         return {host: own for host, own in found.items() if own}
 
 
-def _cut_at(moments: list[float], stretches: Stretches) -> Iterator[tuple[float, float]]:
+def _cut_at(moments: Sequence[float], stretches: Stretches) -> Iterator[tuple[float, float]]:
     """Sorted `moments`."""
     for since, until in stretches:
         yield from pairwise([since, *(one for one in moments if since < one < until), until])

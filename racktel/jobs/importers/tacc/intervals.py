@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from racktel.caching import BoundedCache
 from racktel.jobs.importers.tacc.raw import RawRecord
-from racktel.jobs.intervals import ALIKE, SHOWN_BY_TWO, is_proven
+from racktel.jobs.intervals import ALIKE, TACC_STATS, is_proven
 from racktel.jobs.tracks import Channel, Samples
 
 INTERVAL = Channel("job_interval")
@@ -36,8 +36,9 @@ class HostIntervals:
         pause = record.time - pace.last_time if is_timed else math.nan
         pace.repeats = pace.repeats + 1 if _are_alike(pause, pace.last_pause) else 1
         pace.last_time, pace.last_pause = record.time if is_timed else math.nan, pause
-        recurs = pace.repeats >= 2 + (pause > SHOWN_BY_TWO) and pause >= _LEAST_SECONDS
-        if recurs and is_proven(pause, pace.repeats, pace.interval):
+        known = pace.interval or TACC_STATS.customary
+        recurs = pace.repeats > 1 and pause >= _LEAST_SECONDS
+        if recurs and is_proven(pause, pace.repeats, TACC_STATS, known):
             pace.interval = pause
         for samples in found:
             if samples.raw_id and pace.interval:
