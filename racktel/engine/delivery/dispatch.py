@@ -384,7 +384,8 @@ class Dispatcher:
             if number or line.triage.groups:
                 line.backoff.reset()
             if not number and isinstance(self.queue, DiskQueue) and self.queue.is_unanswered:
-                self.queue.note_unanswered(len(self._flights.entries(0)) > len(entries))
+                has_other = len(self._flights.entries(0)) > len(entries)
+                self.queue.note_unanswered(has_other or line.triage.seeks_a_hang)
             if number not in SIDE_LINES:
                 self._round_trip = seconds
                 self._costly_turns.note_taken(entries, number, seconds)
@@ -394,7 +395,7 @@ class Dispatcher:
                 self._company = answered + len(self.queue)
             if self.failing_since is not None and not self._retry_at:
                 self._stats.note_recovery("send_failed", f"sending {self.signal} again")
-                self.failing_since = None
+                self.failing_since, self._lines.outage_until = None, time.monotonic()
                 self._ordinary.backoff.reset()
         finally:
             self._flights.remove(entries)
@@ -434,7 +435,7 @@ class Dispatcher:
             return
         if line not in SIDE_LINES:
             self.failing_since = self.failing_since or time.time()
-            self._last_error, self._failed_at = error, now
+            self._last_error, self._failed_at, self._lines.outage_until = error, now, math.inf
         hint = failure.retry_after if isinstance(failure, TryAgain) else 0
         # Requests that fail together count as one failure.
         if line and (queue := self._with_costly()):  # the fault may be that sender's alone

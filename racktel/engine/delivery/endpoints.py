@@ -140,9 +140,9 @@ class Endpoints:
             outcome = await self._attempt(endpoint, share, again, recall)
             if (error := outcome.error) is None or isinstance(error, BadData | Recalled):
                 return outcome
-            sooner = (
-                recall.after_timeout() if recall and isinstance(error, TimeoutError) else recall
-            )
+            sooner = recall
+            if recall and isinstance(error, TimeoutError):
+                sooner = recall.after_timeout(self._settings.timeout)
             return await self._send_avoiding(share, failed | {endpoint: error}, True, sooner)
 
         shares = self._shares(batch, failed)

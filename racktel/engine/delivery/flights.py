@@ -58,8 +58,10 @@ class Flights:
     def longest_seconds(self) -> float:
         return time.monotonic() - min(one.began for one in self._all.values()) if self._all else 0.0
 
-    def lines_out_for(self, seconds: float) -> set[int]:
-        return {one.line for one in self._all.values() if time.monotonic() - one.began > seconds}
+    def lines_out_for(self, seconds: float, since: float) -> set[int]:
+        """Those with a request that began after `since`, and is that old."""
+        latest = time.monotonic() - seconds
+        return {one.line for one in self._all.values() if since < one.began < latest}
 
     @property
     def is_all_aside(self) -> bool:

@@ -91,6 +91,8 @@ class SendingLines(dict[int, SendingLine]):
 
     def __init__(self, settings: PushSettings) -> None:
         self._settings = settings
+        # When the destination last failed for all. What began before says nothing of its sender.
+        self.outage_until = -math.inf
 
     def __missing__(self, number: int) -> SendingLine:
         return self.setdefault(number, SendingLine(self._settings, number))
@@ -101,7 +103,9 @@ class SendingLines(dict[int, SendingLine]):
         """It is slow by the measure of the ordinary line."""
         side, authors = self[number], {resource.author for resource, _ in parts}
         if failure or seconds > self[0].triage.slow_seconds:
-            side.bad_answers += _HANG_WEIGHT if seconds > _HANGING_SECONDS else 1
+            weight = _HANG_WEIGHT if seconds > _HANGING_SECONDS else 1
+            is_its_own = time.monotonic() - seconds > self.outage_until
+            side.bad_answers = side.bad_answers + weight if is_its_own else side.bad_answers or 1
             side.troubled = authors
             return
         side.troubled -= authors
@@ -112,7 +116,8 @@ class SendingLines(dict[int, SendingLine]):
 
     def surely_troubled(self, flights: Flights) -> set[int]:
         """The side lines whose senders the status may name."""
-        hanging, needed = flights.lines_out_for(_HANGING_SECONDS), self[0].triage.more_to_name
+        hanging = flights.lines_out_for(_HANGING_SECONDS, self.outage_until)
+        needed = self[0].triage.more_to_name
         counts = ((n, line.bad_answers + _HANG_WEIGHT * (n in hanging)) for n, line in self.items())
         return {number for number, count in counts if count >= needed}
 

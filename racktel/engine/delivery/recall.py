@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 _LOOKS_PER_PATIENCE = 8
+_STANDBY_SHARE = 1 / 3
 
 
 class Recalled(TimeoutError):
@@ -19,8 +20,9 @@ class Recall(NamedTuple):
     patience: float
     is_due: Callable[[], bool] | None  # None: not before it has timed out on one endpoint
 
-    def after_timeout(self) -> "Recall":
-        return self._replace(is_due=lambda: True)
+    def after_timeout(self, timeout: float) -> "Recall":
+        """For the next endpoint, which may well be slower."""
+        return Recall(max(self.patience, timeout * _STANDBY_SHARE), lambda: True)
 
     async def wait_for(self, answer: Awaitable[T]) -> T:
         """Raises Recalled."""

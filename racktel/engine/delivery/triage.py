@@ -100,6 +100,10 @@ class Triage:
         """Groups that are neither cleared nor found at fault."""
         return sum(not group.was_at_fault for group in self.groups)
 
+    @property
+    def seeks_a_hang(self) -> bool:
+        return any(group.has_hung and not group.was_at_fault for group in self.groups)
+
     def group_of(self, part: Part) -> TriageGroup:
         author = part[0].author
         return self._group_of.get(author) or (
