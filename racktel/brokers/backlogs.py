@@ -1,17 +1,16 @@
 """Tells a backlog from a flood of old data by its size: a backlog ends. No I/O."""
 
-import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from racktel.caching import BoundedCache
 
 from .crowding import Party
-from .data_times import CATCHING_UP
 from .unsettled import Portion
 
-_WATCH_SECONDS, _MOST_SAMPLES = 10, 1000
+_WATCH_SECONDS, _MOST_SAMPLES, _REMEMBERED_WATCHES = 2, 1000, 60
 _MOST_HOSTS = 20_000
 _FORGOTTEN_SECONDS = 600
 
@@ -21,22 +20,23 @@ class Backlogs:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._brought: BoundedCache[tuple[Party, int], float]
+        self._brought: BoundedCache[tuple[Party, int, bool], float]
         self._brought = BoundedCache(_MOST_HOSTS, idle_seconds=_FORGOTTEN_SECONDS)
         # After an outage of the receiver all are late, and the broker may hold any amount.
         self._is_line_catching_up = True
         self._lags: list[float] = []  # of the neighbours' data
-        self._watched_since, self._last_lag = time.monotonic(), math.inf
+        self._earlier_lags = deque[float](maxlen=_REMEMBERED_WATCHES)
+        self._watched_since = time.monotonic()
 
     def note_neighbours(self, portions: Iterable[Portion]) -> None:
         for portion in portions:
             if (portion.is_live or portion.time) and len(self._lags) < _MOST_SAMPLES:
                 self._lags.append(0 if portion.is_live else time.time() - (portion.time or 0))
-        passed = time.monotonic() - self._watched_since
-        if self._lags and passed >= _WATCH_SECONDS:
-            lag = statistics.median(self._lags)
-            self._is_line_catching_up = self._last_lag - lag > (CATCHING_UP - 1) * passed
-            self._lags, self._watched_since, self._last_lag = [], time.monotonic(), lag
+        if self._lags and time.monotonic() >= self._watched_since + _WATCH_SECONDS:
+            lag, earlier = statistics.median(self._lags), self._earlier_lags
+            self._is_line_catching_up = 0 < lag < statistics.median(earlier or [lag + 1])
+            earlier.append(lag)
+            self._lags, self._watched_since = [], time.monotonic()
 
     def add(self, party: Party, portions: Sequence[Portion], stored_bytes: int) -> None:
         whole = sum(portion.size + 1 for portion in portions)
@@ -54,6 +54,7 @@ class Backlogs:
         return all((self._brought.get(_key(party, one)) or 0) > self._max_bytes for one in portions)
 
 
-def _key(party: Party, portion: Portion) -> tuple[Party, int]:
+def _key(party: Party, portion: Portion) -> tuple[Party, int, bool]:
+    """A host's current data is not to blame for its old."""
     _, (host, _) = portion.author
-    return party, hash(host)  # the name may be of any length
+    return party, hash(host), portion.is_live  # the name may be of any length

@@ -22,7 +22,7 @@ _WATCH_SECONDS, _PERIOD_SECONDS, _MARK_SECONDS = 0.5, 0.5, 5
 _SHARE, _LEAST_PORTIONS = 1 / 8, 4
 _BYTES_PER_PORTION = 2000  # what the smallest costs, as the bytes of a larger one
 _PLENTY, _MOST_SAMPLES = 16, 5000
-_ONE_PROGRAMS_NEW_NAMES = 4  # a breadth
+_ONE_JOB, _ONE_PROGRAMS_NEW_NAMES = 2, 4  # breadths
 _STARTING_SECONDS = 2 * LASTING_SECONDS  # when a tier starts, every node's name is new
 
 
@@ -35,6 +35,11 @@ class Party(NamedTuple):
     def label(self) -> str:
         """The same after a restart. Its last word is only to tell it from its namesakes."""
         return f"{self.name} {zlib.crc32(repr((self.breadth, self.key)).encode()):x}"
+
+    @property
+    def is_one_author(self) -> bool:
+        """A sender, a user or a job. The others are only senders that look alike."""
+        return self.breadth <= _ONE_JOB
 
     @property
     def is_narrow(self) -> bool:
@@ -108,7 +113,7 @@ class Crowding:
         if portion.user is not None:
             parties.append(Party(1, f"uid {portion.user}", signal))
         if portion.job:
-            parties.append(Party(2, f"job {printable(portion.job)}", signal))
+            parties.append(Party(_ONE_JOB, f"job {printable(portion.job)}", signal))
         kinds = (signal, portion.kin, size), (signal, portion.kin[0], size), (signal, size), signal
         parties.append(Party(3, f"one program on {place}", kinds[0]))
         if hash(portion.author) not in self._names.known:

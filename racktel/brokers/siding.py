@@ -23,6 +23,7 @@ from racktel.errors import describe
 from racktel.system.turns import Steps
 
 from .backlogs import Backlogs
+from .bystanders import Bystanders
 from .crowding import Crowding, Party
 from .data_times import DataPaces
 from .portions import packing, packing_whole, surveying
@@ -62,6 +63,7 @@ class Siding:
         self.lines: dict[int, SidingLine] = {}
         self.crowding, self._paces = Crowding(), DataPaces()
         self._backlogs = Backlogs(owner.settings.max_backlog_bytes)
+        self._bystanders = Bystanders()
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
         self._last_answer = time.monotonic()  # of the pipeline, other than to try again
@@ -147,8 +149,10 @@ class Siding:
             message.senders.add(portion.author)
             if is_new:
                 self.crowding.sample(portion)
+                if party := self.crowding.marked_party(portion):
+                    self._bystanders.note(party, portion)
         is_likely = bool(self._party_of(message.portions) or self._held_in(message.portions))
-        if not is_likely:
+        if not is_likely and self.crowding.has_marks:
             self._backlogs.note_neighbours(message.portions)
         return is_likely
 
@@ -311,6 +315,9 @@ class Siding:
         """Only to keep the line open for others, and only who is known to flood."""
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
         if not (party and self._max_bytes and has_neighbours) or self.is_stuck:
+            return False
+        is_blocked = self.waiting_bytes >= self._max_bytes and self._bystanders.are_many(party)
+        if self._bystanders.includes_any(party, unit) and not is_blocked:
             return False
         is_large = self._held_by(party) >= _LARGE_SHARE * self._max_bytes
         if is_large and self._backlogs.is_endless(party, unit):

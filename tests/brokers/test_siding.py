@@ -485,3 +485,28 @@ def test_a_storage_that_is_named_must_be_there():
     build(MqttReceiver).validate()
     with pytest.raises(ConfigError, match="file_storage/other"):
         build(MqttReceiver, {"storage": "file_storage/other"}).validate()
+
+
+@pytest.mark.parametrize("names, age", [(12, 0), (12, 10**6), (10**6, 0)])
+async def test_another_user_of_a_floods_program_on_its_host_loses_nothing(names, age, tmp_path):
+    def of_service(name, text, age=0):
+        request = ExportLogsServiceRequest.FromString(one("n2", text, age=age))
+        request.resource_logs[0].resource.attributes.add(
+            key="service.name"
+        ).value.string_value = name
+        return request.SerializeToString()
+
+    def bodies():
+        for n in range(4000):
+            yield of_service(f"b{n % names}", f"bad {n}", age and age - 5 * n)
+            if not n % 100:
+                yield from (good(n), of_service("mate", f"mate {n}"))
+
+    line, outlet = Line(), Slow(0)
+    limits = {"max_siding_bytes": 200_000, "max_backlog_bytes": 20_000}
+    async with receiving(line, outlet, tmp_path, **limits) as receiver:
+        line.publish(*bodies())
+        await until(lambda: line.is_empty, receiver)
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) + line.rejected >= 4080, receiver)
+    assert line.rejected and of(outlet, "mate") == list(range(0, 4000, 100))
