@@ -78,6 +78,7 @@ def joined(tracks: Sequence[Track]) -> Joined:
         extras = np.concatenate([_filled(one.extras, one) for one in tracks])
         longest = np.concatenate([_filled(one.longest, one) for one in tracks])
         track.extras, track.longest = extras[kept] * holds, longest[kept] * holds
+        track.counts = np.concatenate([_filled(one.counts, one) for one in tracks])[kept] * holds
         track.cuts, track.dropped = base.cuts, sum(one.dropped for one in tracks)
     return Joined(track, lost, is_late)
 
@@ -264,4 +265,6 @@ def _summarised(
         lengths = np.where(was_thinned, _filled(track.longest, track), lengths)
         result.extras = np.where(is_thinned, np.add.reduceat(extras, after_kept), 0.0)
         result.longest = np.where(is_thinned, np.maximum.reduceat(lengths, after_kept), 0.0)
+        counts = np.where(was_thinned, _filled(track.counts, track), 1.0)
+        result.counts = np.where(is_thinned, np.add.reduceat(counts, after_kept), 0.0)
     return result

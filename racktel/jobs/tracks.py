@@ -129,6 +129,7 @@ class _Packed(msgspec.Struct, array_like=True):
     longest: bytes = b""
     cuts: list[float] = []
     dropped: int = 0
+    counts: bytes = b""
 
 
 @dataclass
@@ -136,8 +137,9 @@ class Track:
     """Points are sorted by channel, then time.
 
     Where samples were dropped before a point, `longest` is the longest time between any two of
-    them, and `extras` what the kept points alone would not tell: a level's integral, or what a
-    counter lost by resets and wraps. Both are 0 elsewhere, and empty if nothing was dropped.
+    them, `counts` the number of those pauses, and `extras` what the kept points alone would not
+    tell: a level's integral, or what a counter lost by resets and wraps. All three are 0 elsewhere,
+    and empty if nothing was dropped.
     """
 
     channels: list[Channel]
@@ -147,7 +149,8 @@ class Track:
     extras: Floats = field(default_factory=lambda: np.empty(0))
     longest: Floats = field(default_factory=lambda: np.empty(0))
     cuts: list[float] = field(default_factory=list)  # times around which samples were kept
-    dropped: int = 0  # how many samples those two columns stand for
+    dropped: int = 0  # how many samples those columns stand for
+    counts: Floats = field(default_factory=lambda: np.empty(0))
 
     def pack(self) -> bytes:
         index, times, values, extras, longest = (
@@ -158,7 +161,8 @@ class Track:
             ),
         )
         columns = index, times, values, extras, longest
-        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped))
+        counts = self.counts.astype("<f4").tobytes()
+        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped, counts))
 
     @staticmethod
     def unpack(data: bytes) -> "Track":
@@ -168,8 +172,9 @@ class Track:
             for column in (found.times, found.values, found.extras, found.longest)
         )
         index = np.frombuffer(found.index, "<i4")
+        counts = np.frombuffer(found.counts, "<f4").astype(np.float64)
         return Track(
-            found.channels, index, times, values, extras, longest, found.cuts, found.dropped
+            found.channels, index, times, values, extras, longest, found.cuts, found.dropped, counts
         )
 
     def without(self, places: Sequence[int]) -> "Track":
@@ -177,10 +182,12 @@ class Track:
         is_kept = ~np.isin(np.arange(len(self.channels)), places)
         kept = is_kept[self.index]
         index = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.index[kept]]
-        columns = self.times, self.values, self.extras, self.longest
-        times, values, extras, longest = (one[kept] if len(one) else one for one in columns)
+        columns = self.times, self.values, self.extras, self.longest, self.counts
+        times, values, extras, longest, counts = (one[kept] if len(one) else one for one in columns)
         channels = [*compress(self.channels, is_kept.tolist())]
-        return Track(channels, index, times, values, extras, longest, self.cuts, self.dropped)
+        return Track(
+            channels, index, times, values, extras, longest, self.cuts, self.dropped, counts
+        )
 
     def points(self, channel: Channel) -> slice:
         if channel not in self.channels:

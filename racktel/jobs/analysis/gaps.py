@@ -74,6 +74,8 @@ def likely_reporting(
     interval, unproven = stated or earlier, 0.0
     # A daemon's timer may begin with the job, and then its first pause is a whole one too.
     candidates = whole if len(whole) else lengths[1:2] * (kind is TACC_STATS)
+    if reports.longest is not None:  # long pauses outlast thinning, and would seem common
+        candidates = candidates[:0]
     recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
     for pause, repeats in sorted((*recurring, *_in_a_row(lengths))):
         if not stated and is_proven(pause, repeats, kind, interval):
@@ -82,6 +84,10 @@ def likely_reporting(
             unproven = pause
     if interval:
         interval = max(interval, OLDER_NODE.shipped)
+        late = rows_of(lengths > MISSED * interval)  # a slower timer may have much jitter
+        rows = (lengths[first:end] for first, end in late if end - first >= _LEAST_IN_A_ROW)
+        likely = (unproven, *(float(row.max()) for row in rows))
+        unproven = max((one for one in likely if one <= kind.slowest * (1 + ALIKE)), default=0)
         return Reporting(_missed(times, lengths, interval), interval, interval, unproven=unproven)
     if not unproven and (reports.longest is not None or len(whole) >= _FEW):
         return UNSTATED  # it keeps to no timer, and its many samples show their gaps

@@ -28,6 +28,7 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
+from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, thinned_gaps
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
@@ -231,7 +232,21 @@ class HostCurves:
             if any(before[0] <= end <= before[1] + HANDOVER for end in ends)
             if not self._was_away(before[1], after[0])
         ]
-        return united(heard, between)
+        return outside(united(heard, between), self._thinned_gaps.longest)
+
+    @cached_property
+    def uncovered(self) -> Stretches:
+        """What no figure's samples cover, though their curves are drawn through it."""
+        return united(self.reporting.doubtful, self._thinned_gaps.whole)
+
+    @cached_property
+    def _thinned_gaps(self) -> ThinnedGaps:
+        name = next((name for name in _HEARTBEATS if name in self._points), "")
+        channels = [channel for channel in self._reported if channel.quantity == name]
+        if len(channels) != 1 and name != "cpu_user":  # pieces of a sum have gaps of their own
+            return ThinnedGaps()
+        fullest = max(channels, key=lambda channel: len(self._reported[channel].times))
+        return thinned_gaps(self._track, fullest, self.stay, self.reporting.interval)
 
     @property
     def lone_reports(self) -> list[float]:

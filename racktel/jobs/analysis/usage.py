@@ -286,8 +286,8 @@ def _sampled(curve: Curve, found: HostCurves) -> float:
 
 
 def _covered(sampled: Stretches, found: HostCurves) -> float:
-    doubtful = found.reporting.doubtful
-    return length(outside(sampled, united(found.paused, doubtful) if doubtful else found.paused))
+    lacking = united(found.paused, found.uncovered) if found.uncovered else found.paused
+    return length(outside(sampled, lacking))
 
 
 def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:

@@ -63,5 +63,6 @@ def _what_is_missing(job: Job) -> str:
         if not sampled and (what == "CPU" or job.gpus):
             return f"No samples cover its own {what} use."
         if 0 < sampled < WELL_COVERED:
-            return f"Samples of its {what} use cover {_percent(sampled)} of its nodes' time."
+            share = _percent(min(sampled, WELL_COVERED - 0.01))  # not rounded up to enough
+            return f"Samples of its {what} use cover {share} of its nodes' time."
     return "Its nodes stopped reporting, and its end is not known." * (job.state == UNKNOWN)

@@ -411,11 +411,14 @@ def test_a_timer_that_is_changed_during_a_run_makes_no_gaps(store, phases, earli
 
 
 @pytest.mark.parametrize("rules", ["", "intervals: {tacc_stats: 300s}"])
-def test_hourly_samples_of_a_host_that_should_send_more_cover_nothing(tmp_path, rules):
+def test_hourly_samples_of_a_host_that_should_send_more_are_a_silence(tmp_path, rules):
     with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
         job = tacc_job(store, range(0, 36_001, 3600), range(-3000, 0, 300))
-    assert (job.verdict, job.coverage["cpu_seconds"].sampled) == ("too_little_seen", 0)
-    assert "too far apart" in without_findings(job)[1]
+    assert (codes(job), job.coverage["cpu_seconds"].sampled) == (["silent"], 0)
+
+
+def test_samples_that_cover_nothing_are_not_said_to_be_absent(store):
+    assert "too far apart" in without_findings(tacc_job(store, [0, 800, 1700]))[1]
 
 
 def test_a_silence_with_a_sample_in_it_is_not_said_to_have_none(store):
@@ -427,3 +430,34 @@ def test_an_interval_that_a_host_has_since_shortened_excuses_no_outage(store):
     heard = [at for at in range(0, 3601, 60) if not 1200 < at < 2400]
     job = tacc_job(store, heard, range(-6000, 0, 600))
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(2 / 3, abs=0.001)
+
+
+def share_seen(heard, interval):
+    pauses = np.diff(heard)
+    return pauses[pauses <= 2.5 * interval].sum() / heard[-1]
+
+
+@pytest.mark.parametrize("says", [{"job.report.interval": 10}, {}])
+@pytest.mark.parametrize("hours, period, outage", [(1, 180, 120), (8, 1800, 600), (12, 360, 120)])
+def test_recurring_outages_survive_thinning(store, says, hours, period, outage):
+    heard = [at for at in range(0, hours * 3600 + 1, 10) if not 30 < at % period < 30 + outage]
+    values = working(8, 8, more=lambda _: says)
+    job = stored(store, reports("7", "n1", heard, values, end=heard[-1]))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(share_seen(heard, 10), abs=0.04)
+    assert job.verdict != "healthy"
+
+
+@pytest.mark.parametrize("days, interval", [(14, 300), (2, 60)])
+def test_recurring_outages_of_tacc_stats_survive_thinning(store, days, interval):
+    heard = [at for at in range(0, days * 86400 + 1, interval) if not 3600 < at % 7200 < 6000]
+    job = tacc_job(store, heard, range(-10 * interval, 0, interval))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(2 / 3, abs=0.02)
+    assert "none for 40 min" in job.findings[0].evidence and "more such" in job.findings[0].evidence
+
+
+@pytest.mark.parametrize("says", [{"job.report.interval": 10}, {}])
+def test_a_slow_steady_pace_with_reports_in_between_has_no_gaps_when_thinned(store, says):
+    rng = random.Random(1)
+    heard = sorted({*range(0, 43_201, 60), *(rng.randrange(43_200) for _ in range(100))})
+    values = working(8, 8, more=lambda _: says)
+    assert stored(store, reports("7", "n1", heard, values, end=43_200)).verdict == "healthy"

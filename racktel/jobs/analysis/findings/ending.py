@@ -164,6 +164,8 @@ class Silent(FindingRule[SilentSettings]):
                 f"{f'only {count:,} in' if count else 'none for'} "
                 f"{duration(until - since)}, from {moment(since)} to {moment(until)}."
             )
+            if more := len(silences[worst]) - 1:
+                evidence += f" It had {counted(more, 'more such pause')}."
         else:
             return
         advice = (
@@ -199,7 +201,9 @@ class Silent(FindingRule[SilentSettings]):
             found[host] = [s for s in outside(own, presence.heard) if s[1] - s[0] >= least]
             # One that shows no interval is held to the others', or to the slowest that is likely.
             reporting = presence.reporting
-            likely = max(reporting.slowest and (usual or reporting.slowest), reporting.unproven)
+            likely = max(reporting.slowest, reporting.unproven)
+            if reporting.slowest and usual:
+                likely = max(usual, reporting.unproven * (reporting.unproven <= reporting.slowest))
             if likely > reporting.interval:
                 pauses = _cut_at(presence.lone_reports, found[host])
                 found[host] = [s for s in pauses if s[1] - s[0] >= max(least, MISSED * likely)]

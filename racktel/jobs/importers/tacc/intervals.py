@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from racktel.caching import BoundedCache
 from racktel.jobs.importers.tacc.raw import RawRecord
-from racktel.jobs.intervals import ALIKE, TACC_STATS, is_proven
+from racktel.jobs.intervals import ALIKE, MISSED, TACC_STATS, is_proven
 from racktel.jobs.tracks import Channel, Samples
 
 INTERVAL = Channel("job_interval")
@@ -37,7 +37,9 @@ class HostIntervals:
         pace.repeats = pace.repeats + 1 if _are_alike(pause, pace.last_pause) else 1
         pace.last_time, pace.last_pause = record.time if is_timed else math.nan, pause
         known = pace.interval or TACC_STATS.customary
-        recurs = pace.repeats > 1 and pause >= _LEAST_SECONDS
+        # With much jitter, two pauses can be short and equal by chance.
+        is_far_shorter = pause * MISSED < (pace.interval or 0)
+        recurs = pace.repeats > 1 + is_far_shorter and pause >= _LEAST_SECONDS
         if recurs and is_proven(pause, pace.repeats, TACC_STATS, known):
             pace.interval = pause
         for samples in found:
