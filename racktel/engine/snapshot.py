@@ -88,7 +88,7 @@ def _queue(sender: Sender) -> dict[str, Any]:
 def _refuses(sender: Sender) -> bool:
     """Whether a batch of ordinary size would be turned away because of this exporter."""
     queue = sender.queue
-    if not sender.required:
+    if not sender.required or sender.dispatcher.has_stopped:  # in a reload, senders wait
         return False
     if queue.disk_error or (sender.dispatcher.is_known_to_fail and not queue.durable):
         return True
