@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from racktel.jobs.intervals import MISSED, OLDER_NODE
+from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
 from racktel.jobs.stretches import Stretches
 from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import END, END_SLACK, Channel, Stay, Track
@@ -16,6 +16,7 @@ from racktel.jobs.tracks import END, END_SLACK, Channel, Stay, Track
 # Times the mean pause. A tier that passes on only some reports leaves even ones. Where the interval
 # is unknown, so do a slow timer's, but the hooks of other jobs add reports in between.
 _UNEVEN, _UNEVEN_IF_UNKNOWN = 1.5, 6
+_USUAL_SHARE = 0.25  # of the kept points, which must show the shipped interval
 _LIKELY_SHIPPED = 4  # with a mean pause of up to so many shipped intervals, a node keeps to that
 
 
@@ -38,7 +39,10 @@ def thinned_gaps(track: Track, reports: Channel, stay: Stay, interval: float) ->
     if not is_thinned.any():
         return ThinnedGaps()
     mean = float(np.median(lengths[is_thinned] / counts[is_thinned]))
-    if interval:
+    is_as_shipped = (
+        np.isclose(longest[is_thinned], OLDER_NODE.shipped, ALIKE).mean() >= _USUAL_SHARE
+    )
+    if interval := interval or OLDER_NODE.shipped * bool(is_as_shipped):
         limit = max(MISSED * interval, _UNEVEN * mean, 2 * HANDOVER)
     else:
         limit = max(MISSED * OLDER_NODE.shipped, _UNEVEN_IF_UNKNOWN * mean)

@@ -438,7 +438,9 @@ def share_seen(heard, interval):
 
 
 @pytest.mark.parametrize("says", [{"job.report.interval": 10}, {}])
-@pytest.mark.parametrize("hours, period, outage", [(1, 180, 120), (8, 1800, 600), (12, 360, 120)])
+@pytest.mark.parametrize(
+    "hours, period, outage", [(1, 180, 60), (1, 180, 120), (8, 1800, 600), (12, 360, 120)]
+)
 def test_recurring_outages_survive_thinning(store, says, hours, period, outage):
     heard = [at for at in range(0, hours * 3600 + 1, 10) if not 30 < at % period < 30 + outage]
     values = working(8, 8, more=lambda _: says)
