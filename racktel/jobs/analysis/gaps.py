@@ -51,7 +51,8 @@ def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Rep
     # A tier on the way may pass on only some reports, which many of them show.
     if len(regular := lengths[lengths > HANDOVER]) >= _FEW:
         usual = max(interval, float(np.median(regular)))
-    return Reporting(_missed(times, lengths, usual), interval * (intervals.min() < interval), usual)
+    former = interval * (intervals.min() < interval)
+    return Reporting(_missed(times, lengths, usual), former, interval)
 
 
 def likely_reporting(
