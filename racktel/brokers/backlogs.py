@@ -10,6 +10,7 @@ from racktel.caching import BoundedCache
 from .crowding import Party
 from .unsettled import Portion
 
+NEARLY_FULL = 15 / 16
 _WATCH_SECONDS, _MOST_SAMPLES, _REMEMBERED_WATCHES = 2, 1000, 60
 _MOST_HOSTS = 20_000
 _FORGOTTEN_SECONDS = 600
@@ -26,15 +27,20 @@ class Backlogs:
         self._is_line_catching_up = True
         self._lags: list[float] = []  # of the neighbours' data
         self._earlier_lags = deque[float](maxlen=_REMEMBERED_WATCHES)
-        self._watched_since = time.monotonic()
+        self._watched_since, self._last_fill = time.monotonic(), 0.0
 
-    def note_neighbours(self, portions: Iterable[Portion]) -> None:
+    def note_neighbours(self, portions: Iterable[Portion], fill: float) -> None:
+        """`fill` is the share of the siding that is in use."""
         for portion in portions:
             if (portion.is_live or portion.time) and len(self._lags) < _MOST_SAMPLES:
                 self._lags.append(0 if portion.is_live else time.time() - (portion.time or 0))
         if self._lags and time.monotonic() >= self._watched_since + _WATCH_SECONDS:
             lag, earlier = statistics.median(self._lags), self._earlier_lags
-            self._is_line_catching_up = 0 < lag < statistics.median(earlier or [lag + 1])
+            if lag:
+                self._is_line_catching_up = lag < statistics.median(earlier or [lag + 1])
+            else:  # the last seconds of a backlog look current too, but find the siding full
+                self._is_line_catching_up = not self._last_fill < fill < NEARLY_FULL
+            self._last_fill = fill
             earlier.append(lag)
             self._lags, self._watched_since = [], time.monotonic()
 

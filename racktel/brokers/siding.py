@@ -22,7 +22,7 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import describe
 from racktel.system.turns import Steps
 
-from .backlogs import Backlogs
+from .backlogs import NEARLY_FULL, Backlogs
 from .bystanders import Bystanders
 from .crowding import Crowding, Party
 from .data_times import DataPaces
@@ -39,7 +39,6 @@ _GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropp
 _LARGE_SHARE = 1 / 16  # of the room; at least one party has that much of a full siding
 _LEAST_EXCESS_BYTES = 32 * 2**20  # a backlog's last seconds look live, and come all at once
 _WORKING_SECONDS = 5  # a pipeline that keeps anybody waiting longer may itself be at fault
-_NEARLY_FULL = 15 / 16
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
@@ -94,7 +93,7 @@ class Siding:
             "capacity_bytes": self._max_bytes,
             "oldest_at": oldest_ns / 1e9 or None,
             "most_of": max(held, key=held.__getitem__, default="").rpartition(" ")[0],
-            "is_full": bool(lines) and self.waiting_bytes >= _NEARLY_FULL * self._max_bytes > 0,
+            "is_full": bool(lines) and self.waiting_bytes >= NEARLY_FULL * self._max_bytes > 0,
         }
 
     def _open_line(self, folder: Path) -> SidingLine:
@@ -153,7 +152,9 @@ class Siding:
                     self._bystanders.note(party, portion)
         is_likely = bool(self._party_of(message.portions) or self._held_in(message.portions))
         if not is_likely and self.crowding.has_marks:
-            self._backlogs.note_neighbours(message.portions)
+            self._backlogs.note_neighbours(
+                message.portions, self.waiting_bytes / (self._max_bytes or 1)
+            )
         return is_likely
 
     async def take(
