@@ -34,7 +34,7 @@ MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
-_GUESSED_SHARE = 0.05
+_GUESSED_SHARE = 0.025  # of a stay; even a wrong guess of its power then changes the energy little
 _FEW_READINGS = 60  # of watts, between which a dip or a burst can change the energy by some percent
 _HOLE_SHARE = 0.015  # of a short stay, in which even a late first sample matters
 _NO_CURVE = {
