@@ -206,7 +206,8 @@ def counter_curve(
         untold = _untold(channel, points)
         if untold.all():
             return None
-        counted = np.where(steps < 0, after_drop * ~untold, steps)
+        is_reset = ~untold & ~_outdated(points) if is_own else ~untold
+        counted = np.where(steps < 0, after_drop * is_reset, steps)
         skipped = where(untold, times)
     if extras is not None and longest is not None:
         counted = np.where(longest[1:] > 0, steps + extras[1:], counted)
@@ -222,17 +223,27 @@ def counter_curve(
 
 def _untold(channel: Channel, points: Points) -> NDArray[np.bool_]:
     """The intervals in which a counter dropped, and did not begin again at zero."""
-    steps, lengths = np.diff(points.values), np.diff(points.times)
-    drops = (steps < 0) & (not channel.wraps_at)
+    drops = (np.diff(points.values) < 0) & (not channel.wraps_at)
     if points.longest is not None:
         drops &= points.longest[1:] == 0
     # A restarted collector begins a meter at whatever its register holds.
     if QUANTITIES[channel.quantity].whose is Whose.APPORTIONED:
         return drops
     # If only one device of a sum counts afresh, what is left is the others' whole past.
+    return drops & _too_much_from_zero(points) & (INSTEAD in channel.member)
+
+
+def _outdated(points: Points) -> NDArray[np.bool_]:
+    """A collector that was killed may report the total that it had last saved, a little lower."""
+    return _too_much_from_zero(points) & (points.values[1:] > points.values[:-1] / 2)
+
+
+def _too_much_from_zero(points: Points) -> NDArray[np.bool_]:
+    """For each interval, whether a counter cannot have reached its value within that."""
+    steps, lengths = np.diff(points.values), np.diff(points.times)
     fastest = (steps / np.maximum(lengths, SHORTEST_INTERVAL)).max(initial=0)
     is_too_much: NDArray[np.bool_] = points.values[1:] > _FASTER * fastest * lengths
-    return drops & is_too_much & (INSTEAD in channel.member)
+    return is_too_much
 
 
 def _from_zero(points: Points, zero_at: float) -> Points:

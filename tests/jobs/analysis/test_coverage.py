@@ -463,3 +463,11 @@ def test_a_slow_steady_pace_with_reports_in_between_has_no_gaps_when_thinned(sto
     heard = sorted({*range(0, 43_201, 60), *(rng.randrange(43_200) for _ in range(100))})
     values = working(8, 8, more=lambda _: says)
     assert stored(store, reports("7", "n1", heard, values, end=43_200)).verdict == "healthy"
+
+
+@pytest.mark.parametrize("length", [900, 9000])
+def test_an_outdated_total_from_a_restarted_collector_is_not_counted_again(store, length):
+    saved = working(8, 8)(length - 20)
+    batches = reports("7", "n1", range(0, length + 1, 30), working(8, 8))
+    batches += reports("7", "n1", [length + 900], lambda _: saved, 0, length)
+    assert stored(store, batches).metrics["cpu_seconds"] == pytest.approx(8 * length)
