@@ -14,7 +14,7 @@ _SHIFTING_SHARE = 1 / 4  # in first messages; a flood with more keeps changing i
 
 
 class _Tally:
-    """One party's bytes by name, which is a sender's or a host's."""
+    """One party's bytes by name, which is a sender's, a host's or a job's."""
 
     def __init__(self) -> None:
         self.sizes, self.counts = Counter[int](), Counter[int]()
@@ -34,7 +34,7 @@ class _Tally:
 
 class _Period:
     def __init__(self) -> None:
-        self.tallies: dict[Party, tuple[_Tally, _Tally]] = {}
+        self.tallies: dict[Party, tuple[_Tally, _Tally, _Tally]] = {}
         self.spared = Counter[Party]()  # bytes
 
 
@@ -49,7 +49,7 @@ class Bystanders:
             self._older, self._newer, self._turned_at = self._newer, _Period(), now
         for period in () if party.is_one_author else (self._older, self._newer):
             if party not in period.tallies:
-                period.tallies[party] = _Tally(), _Tally()
+                period.tallies[party] = _Tally(), _Tally(), _Tally()
             for tally, name in zip(period.tallies[party], _names(portion), strict=True):
                 tally.add(name, portion.size)
             period.spared[party] += portion.size * self._is_one(party, portion)
@@ -67,6 +67,6 @@ class Bystanders:
         return any(tally.stands_out(name) for tally, name in pairs)
 
 
-def _names(portion: Portion) -> tuple[int, int]:
+def _names(portion: Portion) -> tuple[int, int, int]:
     _, sender = portion.author
-    return hash(sender), hash(sender[0])
+    return hash(sender), hash(sender[0]), hash((portion.job, portion.user))

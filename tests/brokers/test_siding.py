@@ -15,6 +15,7 @@ import zstandard
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from racktel.brokers import backlogs, crowding, data_times, intake, settings, siding, siding_feed
+from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope, Portion
@@ -510,3 +511,14 @@ async def test_another_user_of_a_floods_program_on_its_host_loses_nothing(names,
         outlet.allowance, outlet.seconds = 10**6, 0
         await until(lambda: len(outlet.texts) + line.rejected >= 4080, receiver)
     assert line.rejected and of(outlet, "mate") == list(range(0, 4000, 100))
+
+
+def test_a_jobs_first_message_stands_out_of_a_flood_of_new_names():
+    party, judge = crowding.Party(4, "new names"), Bystanders()
+
+    def is_spared(name, job=""):
+        judge.note(party, one := Portion((Signal.LOGS, ("n2", name)), (0, 0), job, size=1000))
+        return judge.includes_any(party, [one])
+
+    assert not any(is_spared(f"x{number}") for number in range(100))
+    assert is_spared("mate", job="7")
