@@ -213,7 +213,7 @@ class HostCurves:
     @cached_property
     def heard(self) -> Stretches:
         """When the node reported on the run at all."""
-        names = [name for name in _HEARTBEATS if name in self._points][:1] or self.quantities
+        names = [self._heartbeat] if self._heartbeat else self.quantities
         every = [points for name in names for points in self._points[name].values()]
         is_by_the_host = self._points.keys().isdisjoint(_HEARTBEATS[:-1])
         # A piece of a reading gives no figure, but shows that the node was there.
@@ -241,7 +241,7 @@ class HostCurves:
 
     @cached_property
     def _thinned_gaps(self) -> ThinnedGaps:
-        name = next((name for name in _HEARTBEATS if name in self._points), "")
+        name = self._heartbeat
         channels = [channel for channel in self._reported if channel.quantity == name]
         if len(channels) != 1 and name != "cpu_user":  # pieces of a sum have gaps of their own
             return ThinnedGaps()
@@ -289,7 +289,7 @@ class HostCurves:
         if not (reports := self._reports):
             return UNSTATED
         kind, stated = OLDER_NODE, site.older_nodes
-        if next(name for name in _HEARTBEATS if name in self._points) == "cpu_user":
+        if self._heartbeat == "cpu_user":
             kind, stated = TACC_STATS, site.tacc_stats
         earlier = max(
             map(longest_kept, self._points.get("job_interval", {}).values()), default=None
@@ -297,9 +297,13 @@ class HostCurves:
         return likely_reporting(reports, self.stay, kind, changes, stated, earlier)
 
     @property
+    def _heartbeat(self) -> str:
+        """A quantity that is in each of the node's reports; empty if it has none."""
+        return next((name for name in _HEARTBEATS if name in self._points), "")
+
+    @property
     def _reports(self) -> Points | None:
-        """A series that has a point in each of the node's reports."""
-        channels = next((self._points[name] for name in _HEARTBEATS if name in self._points), {})
+        channels = self._points.get(self._heartbeat, {})
         return max(channels.values(), key=lambda points: len(points.times), default=None)
 
     def _was_away(self, since: float, until: float) -> bool:
