@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from racktel.jobs.analysis.thinned_gaps import ThinnedGaps
 from racktel.jobs.intervals import (
     ALIKE,
     MISSED,
@@ -16,7 +17,7 @@ from racktel.jobs.intervals import (
     SenderKind,
     is_proven,
 )
-from racktel.jobs.stretches import Floats, Stretches, overlaps, rows_of, united, where
+from racktel.jobs.stretches import Floats, Stretches, common, overlaps, rows_of, united, where
 from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import Stay
 
@@ -27,6 +28,7 @@ _FEW = 8  # intervals, from which the usual one can be told
 _LEAST_IN_A_ROW = 3
 _USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _REMEMBERED_POINTS = 1024
+_MOST_OF_IT = 0.75  # of a node's outage, for which a source must have paused to share it
 
 
 class Reporting(NamedTuple):
@@ -37,8 +39,9 @@ class Reporting(NamedTuple):
     interval: float = 0.0  # if it is known
     # Without that, some pauses are gaps under one likely interval and not under another.
     doubtful: Stretches = ()
-    slowest: float = 0.0  # of those intervals
+    slowest: float = 0.0  # that is likely, unless the sender is seen to keep to its interval
     unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
+    thinned: ThinnedGaps = ThinnedGaps()
 
 
 UNSTATED = Reporting()
@@ -78,8 +81,11 @@ def likely_reporting(
     if reports.longest is not None:  # long pauses outlast thinning, and would seem common
         candidates = candidates[:0]
     recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
+    timed, surely_covered = np.diff(times[is_timed]), MISSED * (interval or kind.shipped)
+    fitful = {one for one in recurring if one[0] > surely_covered and _is_fitful(one[0], timed)}
     for pause, repeats in sorted((*recurring, *_in_a_row(lengths))):
-        if not stated and is_proven(pause, repeats, kind, interval):
+        is_timers = not stated and (pause, repeats) not in fitful
+        if is_timers and is_proven(pause, repeats, kind, interval):
             interval = max(interval or 0, pause)
         else:
             unproven = pause
@@ -89,7 +95,9 @@ def likely_reporting(
         rows = (lengths[first:end] for first, end in late if end - first >= _LEAST_IN_A_ROW)
         likely = (unproven, *(float(row.max()) for row in rows))
         unproven = max((one for one in likely if one <= kind.slowest * (1 + ALIKE)), default=0)
-        return Reporting(_missed(times, lengths, interval), interval, interval, unproven=unproven)
+        slowest = 0 if stated or _keeps_to(interval, lengths, whole, earlier) else kind.slowest
+        missed = _missed(times, lengths, interval)
+        return Reporting(missed, interval, interval, slowest=slowest, unproven=unproven)
     if not unproven and (reports.longest is not None or len(whole) >= _FEW):
         return UNSTATED  # it keeps to no timer, and its many samples show their gaps
     # TACC Stats' intervals differ so much between sites that one cannot allow for a missed sample.
@@ -115,6 +123,22 @@ def _recurring(lengths: Floats, every: Floats, expected: float) -> list[tuple[fl
     counts += (lows <= expected) & (expected <= highs)
     is_common = counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), _USUAL_SHARE * count)
     return [*zip(lengths[is_common].tolist(), counts[is_common].tolist(), strict=True)]
+
+
+def _is_fitful(pause: float, timed: Floats) -> bool:
+    """A timer's long pause is followed by another. An outage is followed by a shorter one."""
+    is_long = timed > pause / 2
+    following = is_long[1:][is_long[:-1]]
+    return len(following) > 1 and following.mean() < 0.5
+
+
+def _keeps_to(interval: float, lengths: Floats, whole: Floats, earlier: float | None) -> bool:
+    """Where a timer has much jitter, a few pauses are alike by chance."""
+    alike = int((abs(lengths - interval) <= ALIKE * interval).sum())
+    others = (abs(whole - interval) > ALIKE * interval) & (whole <= MISSED * interval)
+    if earlier and interval <= earlier and not others.any():
+        return True
+    return alike >= max(_LEAST_IN_A_ROW, 2 * int(others.sum()))
 
 
 def _in_a_row(lengths: Floats) -> list[tuple[float, int]]:
@@ -153,12 +177,26 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
         lengths = np.diff(points.times)
         unseen = overlaps(missed, points.times)
         # Most of a whole pause, with no sample in it: a source that went on has no gap there.
-        is_gap = unseen > 0.75 * min(until - since for since, until in missed)
+        is_gap = unseen > _MOST_OF_IT * min(until - since for since, until in missed)
         if points.longest is not None:
             is_gap &= points.longest[1:] == 0
         gaps = united(gaps, where(is_gap, points.times))
         usual = min(usual, float(lengths[~is_gap].max(initial=0)))
+    if reporting.thinned.longest and len(points.times) > 1:
+        gaps = united(gaps, _shared_outages(points, reporting.thinned))
     return gaps, usual
+
+
+def _shared_outages(points: "Points", outages: ThinnedGaps) -> Stretches:
+    """Each series keeps other points, so it places the same outage a little differently."""
+    times, pauses = points.times, np.diff(points.times)
+    if points.longest is not None:
+        pauses = np.where(points.longest[1:] > 0, points.longest[1:], pauses)
+    is_long = pauses > _MOST_OF_IT * min(until - since for since, until in outages.longest)
+    is_long &= overlaps(outages.possible, times) > _MOST_OF_IT * pauses
+    ends = times[1:][is_long]
+    own = zip((ends - pauses[is_long]).tolist(), ends.tolist(), strict=True)
+    return united(own, common(outages.whole, where(is_long, times)))
 
 
 @lru_cache(maxsize=16)

@@ -235,9 +235,9 @@ class HostCurves:
         return outside(united(heard, between), self._thinned_gaps.longest)
 
     @cached_property
-    def uncovered(self) -> Stretches:
-        """What no figure's samples cover, though their curves are drawn through it."""
-        return united(self.reporting.doubtful, self._thinned_gaps.whole)
+    def reported(self) -> Stretches:
+        """`heard`, less the outages of which thinning has left only the sum."""
+        return outside(self.heard, self._thinned_gaps.whole)
 
     @cached_property
     def _thinned_gaps(self) -> ThinnedGaps:
@@ -388,12 +388,12 @@ class HostCurves:
             names = {c: c.member.split("/")[1] for c in channels if "/" in c.member}
             stacked = _STACKED[quantity](names.values())
             channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
-        found = {}
+        found, reporting = {}, self.reporting._replace(thinned=self._thinned_gaps)
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
-                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, self.reporting)
+                curve = level_curve(points, self.stay, kind is Sampling.LEVEL, reporting)
             else:
-                curve = counter_curve(channel, points, self.stay, self._begins, self.reporting)
+                curve = counter_curve(channel, points, self.stay, self._begins, reporting)
             if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
                 return
             if curve and curve.gaps and quantity == "job_cpu":

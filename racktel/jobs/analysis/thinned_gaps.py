@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
-from racktel.jobs.stretches import Stretches
+from racktel.jobs.stretches import Stretches, where
 from racktel.jobs.thinning import HANDOVER
 from racktel.jobs.tracks import END, END_SLACK, Channel, Stay, Track
 
@@ -25,6 +25,7 @@ class ThinnedGaps(NamedTuple):
 
     longest: Stretches = ()  # the one pause before each kept point
     whole: Stretches = ()  # that, and the others with it
+    possible: Stretches = ()  # from one kept point to the next, around those
 
 
 def thinned_gaps(track: Track, reports: Channel, stay: Stay, interval: float) -> ThinnedGaps:
@@ -57,9 +58,8 @@ def thinned_gaps(track: Track, reports: Channel, stay: Stay, interval: float) ->
     missing = lengths - (counts - 1) * interval
     # Less than one more gap is only the timer's jitter.
     missing = np.where(missing > longest + limit, missing, longest)
-    return ThinnedGaps(
-        *(
-            [*zip((ends - seconds)[has_gap].tolist(), ends[has_gap].tolist(), strict=True)]
-            for seconds in (longest, missing)
-        )
+    one, every = (
+        [*zip((ends - seconds)[has_gap].tolist(), ends[has_gap].tolist(), strict=True)]
+        for seconds in (longest, missing)
     )
+    return ThinnedGaps(one, every, where(has_gap, times))

@@ -112,7 +112,7 @@ class Usage:
         self.hardware[host] = hardware_of(found)
         self.facts = found.facts | self.facts
         self.executables.update(found.highest_of_each("job_executable"))
-        self.sampled[REPORTS] += _covered(found.heard, found)
+        self.sampled[REPORTS] += _covered(found.reported, found)
         self.unbroken[REPORTS] += _is_unbroken(found.heard, found)
         reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():
@@ -286,7 +286,8 @@ def _sampled(curve: Curve, found: HostCurves) -> float:
 
 
 def _covered(sampled: Stretches, found: HostCurves) -> float:
-    lacking = united(found.paused, found.uncovered) if found.uncovered else found.paused
+    doubtful = found.reporting.doubtful
+    lacking = united(found.paused, doubtful) if doubtful else found.paused
     return length(outside(sampled, lacking))
 
 

@@ -225,6 +225,7 @@ def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, 
         ([0, 25, 85, 145, 445, 460], 160 / 460),
         ([0, 0.8, 6, 66, 126, 186, 190], 1),  # a report follows each hook
         ([0, 6, 16, 86, 96, 176, 186, 293, 296, 306, 311], 54 / 311),
+        ([0, *(42 * n + at for n in range(10) for at in (4, 37))], 85 / 415),  # stopped for 33 s
     ],
 )
 def test_a_node_that_states_no_interval_is_believed_only_as_far_as_shown(store, heard, sampled):
@@ -447,6 +448,45 @@ def test_recurring_outages_survive_thinning(store, says, hours, period, outage):
     job = stored(store, reports("7", "n1", heard, values, end=heard[-1]))
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(share_seen(heard, 10), abs=0.04)
     assert job.verdict != "healthy"
+
+
+@pytest.mark.parametrize("hours, period", [(2, 360), (8, 1800), (24, 1800), (24, 7200)])
+def test_recurring_outages_stay_gaps_in_thinned_timelines(store, hours, period):
+    def more(elapsed):
+        return {"job.report.interval": 10, "job.memory.usage": GIB, WATTS: 360}
+
+    every = range(0, hours * 3600 + 1, 10)
+    heard = [at for at in every if not 30 < at % period < 30 + period / 3]
+    batches = reports("7", "n1", heard, working(8, 8, more=more), end=heard[-1])
+    batches += reports("7", "n2", every, working(8, 8, more=more), end=heard[-1])
+    job = stored(store, batches)
+    assert job.metrics["energy_kwh"] == pytest.approx(0.36 * hours * 5 / 3, rel=0.02)
+    for timeline in store.timelines(job).values():
+        blank = np.isnan(timeline.values) @ np.diff(timeline.times, prepend=timeline.start)
+        assert blank / heard[-1] == pytest.approx([1 / 3, 0], abs=0.1)  # whole steps
+
+
+def test_a_source_that_went_on_through_a_nodes_outages_keeps_its_thinned_timeline(store):
+    def values(elapsed):
+        is_away = 30 < elapsed % 1800 < 630
+        return {WATTS: 360} | (
+            {} if is_away else working(8, 8, more=stating(lambda _: 10))(elapsed)
+        )
+
+    job = stored(store, reports("7", "n1", range(0, 28_801, 10), values, end=28_800))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(2 / 3, abs=0.02)
+    assert job.coverage["energy_kwh"] == Coverage(1, "samples")
+    assert np.isfinite(store.timelines(job)["power"].values).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_timer_with_much_jitter_makes_no_silence(store, seed):
+    chance = random.Random(seed)
+    for host in "n1", "n2", "n3", "n4":
+        heard = [0, *(at + chance.randrange(590) for at in range(600, 6600, 600)), 7200]
+        said = (TACC_HEADER + tacc_records("7", heard)).replace("n1", host)
+        job = stored(store, [TaccMessages().decode(said.encode())])
+    assert not job.findings
 
 
 @pytest.mark.parametrize("days, interval", [(14, 300), (2, 60)])

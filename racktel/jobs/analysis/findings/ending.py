@@ -192,7 +192,8 @@ class Silent(FindingRule[SilentSettings]):
         found: dict[str, Stretches] = {}
         if end - start < least:
             return found
-        usual = max((one.reporting.interval for one in run.usage.hosts.values()), default=0)
+        shown = (one.reporting for one in run.usage.hosts.values() if not one.reporting.slowest)
+        usual = max((reporting.interval for reporting in shown), default=0)
         for host, presence in run.usage.hosts.items():
             # A node learns of a job only with its first step there, and may be given back early.
             is_guessed = host in run.usage.said["job_latest_end"] or "reboot" in presence.endings

@@ -1,11 +1,12 @@
 """How often each host's TACC Stats samples. It does not say, and a short job cannot show it."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 from racktel.caching import BoundedCache
 from racktel.jobs.importers.tacc.raw import RawRecord
-from racktel.jobs.intervals import ALIKE, MISSED, TACC_STATS, is_proven
+from racktel.jobs.intervals import ALIKE, TACC_STATS, is_proven
 from racktel.jobs.tracks import Channel, Samples
 
 INTERVAL = Channel("job_interval")
@@ -13,6 +14,7 @@ INTERVAL = Channel("job_interval")
 _MOST_HOSTS = 100_000
 _IDLE_SECONDS = 7200  # a daemon with no job samples once an hour
 _LEAST_SECONDS = 5
+_RECENT_PAUSES = 7
 
 
 @dataclass(slots=True)
@@ -21,6 +23,7 @@ class _Pace:
     last_time: float = math.nan
     last_pause: float = math.nan
     repeats: int = 0  # of that pause, in a row
+    recent: tuple[float, ...] = ()  # pauses
 
 
 class HostIntervals:
@@ -37,11 +40,12 @@ class HostIntervals:
         pace.repeats = pace.repeats + 1 if _are_alike(pause, pace.last_pause) else 1
         pace.last_time, pace.last_pause = record.time if is_timed else math.nan, pause
         known = pace.interval or TACC_STATS.customary
-        # With much jitter, two pauses can be short and equal by chance.
-        is_far_shorter = pause * MISSED < (pace.interval or 0)
-        recurs = pace.repeats > 1 + is_far_shorter and pause >= _LEAST_SECONDS
-        if recurs and is_proven(pause, pace.repeats, TACC_STATS, known):
-            pace.interval = pause
+        if pause >= _LEAST_SECONDS:
+            pace.recent = *pace.recent[1 - _RECENT_PAUSES :], pause
+            # With much jitter, two pauses can be short and equal by chance.
+            is_usual = pause * (1 + ALIKE) >= statistics.median(pace.recent)
+            if pace.repeats > 1 and is_usual and is_proven(pause, pace.repeats, TACC_STATS, known):
+                pace.interval = pause
         for samples in found:
             if samples.raw_id and pace.interval:
                 samples.add(INTERVAL, record.time, pace.interval)
