@@ -14,6 +14,7 @@ from racktel.brokers import amqp
 from racktel.brokers.inbox import Inbox
 from racktel.brokers.intake import BrokerReceiver, most_waiting_bytes
 from racktel.brokers.portions import surveying_tacc
+from racktel.brokers.provenance import COLLECTOR_PROPERTY, collector_in
 from racktel.brokers.reading import plain_pieces, sections_of_otlp, senders_of_otlp, unpacked
 from racktel.brokers.settings import AmqpSettings, ConsumerSettings
 from racktel.brokers.unsettled import Envelope, Glance, Message
@@ -71,7 +72,8 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                 return
             waiting += len(message.body)
             kind, author, body = message.type or "", message.user_id or "", message.body
-            envelope = Envelope(_SIGNALS.get(kind), author, time.time_ns(), body)
+            collector = collector_in(message.headers.get(COLLECTOR_PROPERTY))
+            envelope = Envelope(_SIGNALS.get(kind), author, time.time_ns(), body, collector)
             made = self.message_of(envelope, partial(settle, message))
             if kind.startswith("otlp.") and not envelope.signal:  # it is only to be refused
                 made.decode, made.envelope = partial(self._decode, kind, body), None
@@ -96,7 +98,7 @@ class AmqpReceiver(BrokerReceiver[AmqpReceiverSettings]):
                 await amqp.close(connection)
 
     def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
-        signal, author, _, body = envelope
+        signal, author, body = envelope.signal, envelope.publisher, envelope.body
         if signal is None:
             return self._tacc_message_of(envelope, settle)
         decode, limit = (

@@ -13,7 +13,7 @@ from paho.mqtt.client import MQTTMessage
 from racktel.api import Batch, Context, Duration, Signal, setting
 from racktel.brokers.inbox import Inbox
 from racktel.brokers.intake import BrokerReceiver, most_waiting_bytes
-from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
+from racktel.brokers.mqtt import Connection, collector_of, default_client_id, signal_suffix
 from racktel.brokers.reading import (
     sections_of_lines,
     sections_of_otlp,
@@ -93,7 +93,8 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
                 return
             unpaced += weight(message)
             # Messages are decoded in any order, so lines without a time get that of their arrival.
-            envelope = Envelope(_signal_of(topic), topic, time.time_ns(), bytes(message.payload))
+            body, collector = bytes(message.payload), collector_of(message)
+            envelope = Envelope(_signal_of(topic), topic, time.time_ns(), body, collector)
             inbox.put(self.message_of(envelope, partial(settle, message)))
 
         client_id = settings.client_id or default_client_id("receiver", self.id)
@@ -114,7 +115,7 @@ class MqttReceiver(BrokerReceiver[MqttReceiverSettings]):
                 self.stats.error("overflow", f"dropped about {unpaced:,} bytes of QoS 0 messages")
 
     def message_of(self, envelope: Envelope, settle: Callable[[bool], Awaitable[None]]) -> Message:
-        signal, topic, arrived_ns, body = envelope
+        signal, topic, arrived_ns, body, _ = envelope
         decode, limit = (
             partial(self._decode, signal, topic, arrived_ns),
             self.settings.max_message_bytes,

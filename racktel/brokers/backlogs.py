@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from racktel.caching import BoundedCache
+from racktel.model.signal import Signal
 
 from .crowding import Party
+from .provenance import Provenance
 from .unsettled import Portion
 
 NEARLY_FULL = 15 / 16
@@ -15,13 +17,15 @@ _WATCH_SECONDS, _MOST_SAMPLES, _REMEMBERED_WATCHES = 2, 1000, 60
 _MOST_HOSTS = 20_000
 _FORGOTTEN_SECONDS = 600
 
+_Account = tuple[Party | Signal, Provenance, bool]
+
 
 class Backlogs:
-    """What each party has brought from each host, since it came to hold much of the siding."""
+    """What has come of each provenance, since it came to hold much of the siding."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._brought: BoundedCache[tuple[Party, int, bool], float]
+        self._brought: BoundedCache[_Account, float]
         self._brought = BoundedCache(_MOST_HOSTS, idle_seconds=_FORGOTTEN_SECONDS)
         # After an outage of the receiver all are late, and the broker may hold any amount.
         self._is_line_catching_up = True
@@ -56,11 +60,14 @@ class Backlogs:
                 self._brought.put(key, 0)
 
     def is_endless(self, party: Party, portions: Iterable[Portion]) -> bool:
-        """Whether each of their hosts has brought more than a backlog can be."""
+        """Whether each of their provenances has brought more than a backlog can be."""
         return all((self._brought.get(_key(party, one)) or 0) > self._max_bytes for one in portions)
 
 
-def _key(party: Party, portion: Portion) -> tuple[Party, int, bool]:
-    """A host's current data is not to blame for its old."""
-    _, (host, _) = portion.author
-    return party, hash(host), portion.is_live  # the name may be of any length
+def _key(party: Party, portion: Portion) -> _Account:
+    """A host's current data is not to blame for its old, nor one of its parties for another.
+
+    Whoever names unknown hosts has one account, since new names would make new parties.
+    """
+    signal, _ = portion.author
+    return party if portion.provenance.host else signal, portion.provenance, portion.is_live

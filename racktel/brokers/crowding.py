@@ -9,6 +9,8 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from enum import IntEnum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
 from racktel.caching import LASTING_SECONDS
@@ -20,31 +22,49 @@ from .unsettled import Author, Portion
 _CALM_SECONDS = 0.25  # with room in the line, after which it is crowded no more
 _WATCH_SECONDS, _PERIOD_SECONDS, _MARK_SECONDS = 0.5, 0.5, 5
 _SHARE, _LEAST_PORTIONS = 1 / 8, 4
+_COLLECTORS_SHARE = 2 / 3  # a few relays may well share a line evenly
 _BYTES_PER_PORTION = 2000  # what the smallest costs, as the bytes of a larger one
 _PLENTY, _MOST_SAMPLES = 16, 5000
-_ONE_JOB, _ONE_PROGRAMS_NEW_NAMES = 2, 4  # breadths
 _STARTING_SECONDS = 2 * LASTING_SECONDS  # when a tier starts, every node's name is new
 
 
+class Breadth(IntEnum):
+    SENDER = auto()
+    USER_ON_A_NODE = auto()
+    USER = auto()
+    JOB = auto()
+    PROGRAM_ON_A_HOST = auto()
+    PROGRAMS_NEW_NAMES_FROM_A_PLACE = auto()
+    UNKNOWN_HOSTS_OF_A_COLLECTOR = auto()
+    PROGRAMS_NEW_NAMES = auto()
+    LIBRARYS_NEW_NAMES = auto()
+    NEW_NAMES_OF_A_SIZE = auto()
+    NEW_NAMES = auto()
+    HOST = auto()
+    UNKNOWN_HOSTS = auto()
+    COLLECTOR = auto()
+
+
 class Party(NamedTuple):
-    breadth: int
+    breadth: Breadth
     name: str  # for people
     key: Hashable = None
 
     @property
     def label(self) -> str:
         """The same after a restart. Its last word is only to tell it from its namesakes."""
-        return f"{self.name} {zlib.crc32(repr((self.breadth, self.key)).encode()):x}"
+        return f"{self.name} {zlib.crc32(repr((self.breadth.name, self.key)).encode()):x}"
 
     @property
     def is_one_author(self) -> bool:
         """A sender, a user or a job. The others are only senders that look alike."""
-        return self.breadth <= _ONE_JOB
+        return self.breadth <= Breadth.JOB
 
     @property
     def is_narrow(self) -> bool:
         """A broader one may well have strangers in it."""
-        return self.breadth <= _ONE_PROGRAMS_NEW_NAMES
+        is_one_program = self.breadth is Breadth.PROGRAMS_NEW_NAMES
+        return is_one_program or self.breadth <= Breadth.PROGRAMS_NEW_NAMES_FROM_A_PLACE
 
 
 class Crowding:
@@ -52,12 +72,15 @@ class Crowding:
         self._names = KnownNames()
         self._first: Author | None = None
         self.has_neighbours = False
+        self._collectors: set[str] = set()  # the first two
         self._began = time.monotonic()
         self._crowded_since = self._calm_since = self._period_began = math.inf
         self._marked: dict[Party, float] = {}  # until when
         self._samples: list[tuple[list[Party], int]] = []
 
-    def hear(self, senders: Iterable[Author]) -> None:
+    def hear(self, senders: Iterable[Author], collector: str = "") -> None:
+        if len(self._collectors) < 2:
+            self._collectors.add(collector)
         for sender in senders:
             if (name := hash(sender)) not in self._names.known:
                 self._names.meet(name, LASTING_SECONDS)
@@ -103,25 +126,39 @@ class Crowding:
 
     def may_be_the_fleet(self, party: Party) -> bool:
         is_starting = time.monotonic() < self._began + _STARTING_SECONDS
-        return is_starting and party.breadth >= _ONE_PROGRAMS_NEW_NAMES
+        return is_starting and party.breadth > Breadth.PROGRAM_ON_A_HOST
 
     def _parties(self, portion: Portion) -> list[Party]:
         """Narrowest first."""
         signal, (host, part) = portion.author
-        place, size = printable(host), portion.size.bit_length() // 2
-        parties = [Party(0, printable(f"{host}/{part}".strip("/")), signal)]
+        place, size, origin = printable(host), portion.size.bit_length() // 2, portion.provenance
+        program = signal, portion.kin, size
+        parties = [Party(Breadth.SENDER, printable(f"{host}/{part}".strip("/")), signal)]
         if portion.user is not None:
-            parties.append(Party(1, f"uid {portion.user}", signal))
+            parties.append(Party(Breadth.USER, f"uid {portion.user}", signal))
+            if origin.is_from_a_node:
+                parties.append(Party(Breadth.USER_ON_A_NODE, origin.name, signal))
         if portion.job:
-            parties.append(Party(_ONE_JOB, f"job {printable(portion.job)}", signal))
-        kinds = (signal, portion.kin, size), (signal, portion.kin[0], size), (signal, size), signal
-        parties.append(Party(3, f"one program on {place}", kinds[0]))
+            parties.append(Party(Breadth.JOB, f"job {printable(portion.job)}", signal))
+        parties.append(Party(Breadth.PROGRAM_ON_A_HOST, f"one program on {place}", program))
         if hash(portion.author) not in self._names.known:
-            parties += (
-                Party(n, "new names", key) for n, key in enumerate(kinds, _ONE_PROGRAMS_NEW_NAMES)
+            kinds = {
+                Breadth.PROGRAMS_NEW_NAMES_FROM_A_PLACE: (program, origin),
+                Breadth.PROGRAMS_NEW_NAMES: program,
+                Breadth.LIBRARYS_NEW_NAMES: (signal, portion.kin[0], size),
+                Breadth.NEW_NAMES_OF_A_SIZE: (signal, size),
+                Breadth.NEW_NAMES: signal,
+            }
+            parties += (Party(breadth, "new names", key) for breadth, key in kinds.items())
+        parties.append(Party(Breadth.HOST, place, signal))
+        if not origin.host:
+            named = Breadth.UNKNOWN_HOSTS_OF_A_COLLECTOR
+            parties.append(
+                Party(named if origin.collector else Breadth.UNKNOWN_HOSTS, origin.name, signal)
             )
-        parties.append(Party(8, place, signal))
-        return parties
+        if origin.collector and len(self._collectors) > 1:
+            parties.append(Party(Breadth.COLLECTOR, origin.collector, signal))
+        return sorted(parties, key=attrgetter("breadth"))
 
     def _judge(self, now: float) -> None:
         samples = self._samples
@@ -130,16 +167,19 @@ class Crowding:
         self._samples, self._period_began = [], math.inf
         if len(samples) < _LEAST_PORTIONS:
             return
-        least = _SHARE * sum(size for _, size in samples)
+        whole = sum(size for _, size in samples)
         if not self.is_crowded:  # marks are only kept up, or narrowed
             samples = [one for one in samples if not self._marked.keys().isdisjoint(one[0])]
-        self._marked |= dict.fromkeys(_largest(samples, least), now + _MARK_SECONDS)
+        self._marked |= dict.fromkeys(_largest(samples, whole), now + _MARK_SECONDS)
 
 
-def _largest(samples: list[tuple[list[Party], int]], least: float) -> list[Party]:
+def _largest(samples: list[tuple[list[Party], int]], whole: int) -> list[Party]:
     """What a narrow party explains does not count for a broad one."""
     found: set[Party] = set()
     for breadth in sorted({party.breadth for parties, _ in samples for party in parties}):
+        if breadth is Breadth.COLLECTOR and found:
+            break  # its other senders are then the neighbours
+        least = whole * (_COLLECTORS_SHARE if breadth is Breadth.COLLECTOR else _SHARE)
         sizes, counts = Counter[Party](), Counter[Party]()
         for parties, size in samples:
             for party in parties if found.isdisjoint(parties) else ():

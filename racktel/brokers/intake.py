@@ -25,7 +25,7 @@ from .pacing import BriefClaim, LinePace, NotBrief
 from .settings import DEFAULT_STORAGE, ConsumerSettings
 from .siding import Siding
 from .siding_feed import SidingFeed
-from .unsettled import Author, Envelope, Message, Unsettled
+from .unsettled import Envelope, Message, Portion, Unsettled
 
 S = TypeVar("S", bound=ConsumerSettings)
 
@@ -196,18 +196,19 @@ class BrokerReceiver(Receiver[S]):
         if siding.is_stuck and any(one.is_for_siding and one.can_return for one in unsettled):
             inbox.lose("gave messages back to the broker: their earlier ones are not taken")
 
-    async def _count_overflow(self, message: Message, senders: set[Author]) -> None:
+    async def _count_overflow(self, message: Message, lost: list[Portion]) -> None:
         """In items if that is quick, as it is for OTLP of a usual size; else in messages."""
         why = "it comes faster than it can be taken, and has filled its share of the siding"
         if message.batch is None and message.envelope and message.envelope.signal:
             with contextlib.suppress(NotBrief, TryAgain):
                 await self._decode_once(message, BriefClaim(self.id))
         if batch := message.batch:
+            whose = {(portion.author, portion.user) for portion in lost}
             for resource, chunk in batch.parts:
-                if (batch.signal, resource.author) in senders:
+                if ((batch.signal, resource.author), resource.user) in whose:
                     self.stats.drop("overflow", batch.signal, chunk.items, why, sender_of(resource))
             return
-        for _, author in senders:
+        for _, author in {portion.author for portion in lost}:
             sender = "/".join(filter(None, author)) or message.author
             self.stats.error("overflow", f"dropped a message of {sender} {message.source}: {why}")
             self.stats.losses.refused(sender, "overflow", self.stats.last_error)
@@ -232,7 +233,7 @@ class BrokerReceiver(Receiver[S]):
             if message.batch is None and message.portions is None:
                 await self._glance(message, pace)
             if siding:
-                siding.crowding.hear(message.senders)
+                await siding.hear(message, pace.run)
             if fault and not is_worth_cutting(message, fault):
                 self._drop_unreadable(message, fault)
             unsettled.add(message)

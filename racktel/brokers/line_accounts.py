@@ -14,6 +14,7 @@ class _Stretch(msgspec.Struct, array_like=True):
     start: int
     held: dict[str, int] = {}
     excess: dict[str, int] = {}
+    brought: dict[str, int] = {}
 
 
 class _Saved(msgspec.Struct):
@@ -29,6 +30,7 @@ class LineAccounts:
         self._stretches: deque[_Stretch] = deque()
         self.held = Counter[str]()
         self.excess = Counter[str]()  # the part of it that shows a flood, and not a backlog
+        self.brought = Counter[str]()  # what is held, by `Provenance.label`
         self.is_worth_saving = False
         self._head: int | None = None
         self._credit = 0  # what was drained lately, and may come again without being excess
@@ -38,6 +40,7 @@ class LineAccounts:
         for stretch in self._stretches:
             self.held.update(stretch.held)
             self.excess.update(stretch.excess)
+            self.brought.update(stretch.brought)
 
     def add(self, offset: int, party: str, size: int, is_excess: bool) -> None:
         if not self._stretches or offset > self._stretches[-1].start + self._stretch_bytes:
@@ -52,6 +55,13 @@ class LineAccounts:
                 own[party] = own.get(party, 0) + size
                 total[party] += size
 
+    def add_provenance(self, label: str, size: int) -> None:
+        """Of what was just added."""
+        own = self._stretches[-1].brought
+        if label in own or len(own) < _MOST_PARTIES:
+            own[label] = own.get(label, 0) + size
+            self.brought[label] += size
+
     def forget_before(self, head: int, tail: int) -> None:
         drained = 0 if self._head is None else head - self._head
         stretches, self._head = self._stretches, head
@@ -61,6 +71,7 @@ class LineAccounts:
             gone = stretches.popleft()
             self.held -= Counter(gone.held)
             self.excess -= Counter(gone.excess)
+            self.brought -= Counter(gone.brought)
 
     def encode(self) -> bytes:
         self.is_worth_saving = False

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from paho.mqtt import client as paho
@@ -18,6 +19,7 @@ from racktel.errors import TryAgain
 from racktel.model.resource import local_host_name
 from racktel.net.tls import explain
 
+from .provenance import COLLECTOR_PROPERTY, collector_in, own_collector
 from .settings import MqttSettings
 
 ANSWER_SECONDS = 15
@@ -34,6 +36,18 @@ def default_client_id(section: str, component: str) -> str:
 def signal_suffix(signal: str) -> str:
     """A topic that ends like this carries OTLP."""
     return f"/v1/{signal}"
+
+
+def collector_of(message: paho.MQTTMessage) -> str:
+    pairs = getattr(message.properties, "UserProperty", ())
+    return collector_in(next((text for name, text in pairs if name == COLLECTOR_PROPERTY), None))
+
+
+@lru_cache(maxsize=2)
+def _naming(collector: str) -> Properties:
+    properties = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
+    properties.UserProperty = COLLECTOR_PROPERTY, collector
+    return properties
 
 
 class _Client(paho.Client):
@@ -195,7 +209,10 @@ class Connection:
 
     def publish(self, topic: str, payload: bytes) -> "asyncio.Future[Any]":
         """The broker's reason code to come, or None if the connection is lost first."""
-        return self._expect(-1 if self.lost else self._client.publish(topic, payload, 1).mid)
+        if self.lost:
+            return self._expect(-1)
+        properties = _naming(own_collector()) if self._is_v5 else None
+        return self._expect(self._client.publish(topic, payload, 1, properties=properties).mid)
 
     def acknowledge(self, message: paho.MQTTMessage) -> None:
         if not self.lost:

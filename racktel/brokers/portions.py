@@ -36,16 +36,17 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
     if envelope.signal is None:
         return (yield from _surveying_lines(envelope, limit))
     signal, body = envelope.signal, envelope.body
-    found: dict[Author, Portion] = {}
+    found: dict[tuple[Author, int | None], Portion] = {}
     signs = _signs_of_time(envelope.arrived_ns)
-    spans = 0
+    spans, unread = 0, (signal, UNREAD)
     try:
         for entry in entries_of_otlp(body, limit, unpacking):
             if entry:
                 author = signal, entry.author
-                if (portion := found.get(author)) is None:
+                if (portion := found.get((author, entry.user))) is None:
                     kin = entry.kin if signal is Signal.METRICS else (entry.kin[0], 0)
-                    portion = found[author] = Portion(author, kin, entry.job, entry.user)
+                    portion = Portion(author, kin, entry.job, entry.user)
+                    found[author, entry.user] = portion
                     portion.is_live = any(sign in entry.head for sign in signs)
                     portion.time = None if portion.is_live else time_in_scope(signal, entry.head)
                 portion.size += entry.end - entry.start
@@ -53,8 +54,8 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
                 spans += 1
             yield
     except BadData:  # decoding will say what is wrong
-        found.setdefault((signal, UNREAD), Portion((signal, UNREAD), (0, 0), size=len(body)))
-    if spans > _MOST_SPANS or (signal, UNREAD) in found:
+        found.setdefault((unread, None), Portion(unread, (0, 0), size=len(body)))
+    if spans > _MOST_SPANS or (unread, None) in found:
         for portion in found.values():
             portion.spans = []
     return list(found.values())

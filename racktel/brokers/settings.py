@@ -116,8 +116,9 @@ class ConsumerSettings(Settings):
         default=ByteSize(2 * 2**30),
     )
     max_backlog_bytes: ByteSize = setting(
-        "What one host may bring while it fills the siding, before that counts as a flood whatever "
-        "its times. Keep it above the nodes' `sending_queue.max_bytes`.",
+        "What one host, one user of a node, or all unknown hosts of one collector may bring while "
+        "they fill the siding, before that counts as a flood whatever its times. Keep it above "
+        "the publishers' `sending_queue.max_bytes`.",
         default=ByteSize(3 * 2**29),
     )
 

@@ -22,28 +22,26 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import describe
 from racktel.system.turns import Steps
 
-from .backlogs import NEARLY_FULL, Backlogs
-from .bystanders import Bystanders
+from .backlogs import NEARLY_FULL
 from .crowding import Crowding, Party
-from .data_times import DataPaces
+from .floods import Floods
+from .known_hosts import KnownHosts, save_hosts
 from .portions import packing, packing_whole, surveying
+from .provenance import Provenance
 from .settings import ConsumerSettings
 from .siding_line import LINE_NUMBERS, Arrival, SidingLine, order_keys
 from .unsettled import Author, Envelope, Message, Portion, Unsettled
 
 Run = Callable[[Steps[Any]], Awaitable[Any]]
-Drop = Callable[[Message, set[Author]], Awaitable[None]]  # counts those senders' data in it
+Drop = Callable[[Message, list[Portion]], Awaitable[None]]  # counts that part of it
 
 _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow their earlier data
-_GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
-_LARGE_SHARE = 1 / 16  # of the room; at least one party has that much of a full siding
-_LEAST_EXCESS_BYTES = 32 * 2**20  # a backlog's last seconds look live, and come all at once
-_WORKING_SECONDS = 5  # a pipeline that keeps anybody waiting longer may itself be at fault
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
 _QUIET_SECONDS = 60
 _DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
+_HOSTS_FILE = "hosts"
 _DROPPED = 0  # in place of a line
 
 
@@ -56,13 +54,17 @@ class _Move(NamedTuple):
 
 class Siding:
     def __init__(self, owner: Component[Any], storage: QueueStorage[Any], max_bytes: int) -> None:
+        """The storage must be claimed."""
+        if storage.is_small and max_bytes == _DEFAULT_MAX_BYTES:
+            max_bytes = 0  # the broker's disk is safer
         self._owner, self._storage, self._max_bytes = owner, storage, max_bytes
         self._limit: int = owner.settings.max_message_bytes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
-        self.crowding, self._paces = Crowding(), DataPaces()
-        self._backlogs = Backlogs(owner.settings.max_backlog_bytes)
-        self._bystanders = Bystanders()
+        self.crowding, self._hosts = Crowding(), KnownHosts()
+        backlog_bytes = owner.settings.max_backlog_bytes
+        self._floods = Floods(self.crowding, self.lines, max_bytes, backlog_bytes)
+        self._folder = storage.folder / "sidings" / ("of-" + quote(owner.id, safe="")[:240])
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
         self._is_short_of_room = False
         self._last_answer = time.monotonic()  # of the pipeline, other than to try again
@@ -70,11 +72,9 @@ class Siding:
         self._last_neighbour = self._disk_retry_at = self._quiet_until = -math.inf
 
     async def open(self) -> None:
-        """The storage must be claimed. Raises RacktelError or OSError."""
-        if self._storage.is_small and self._max_bytes == _DEFAULT_MAX_BYTES:
-            self._max_bytes = 0  # the broker's disk is safer
-        folder = self._storage.folder / "sidings" / ("of-" + quote(self._owner.id, safe="")[:240])
-        loop = asyncio.get_running_loop()
+        """Raises RacktelError or OSError."""
+        loop, folder = asyncio.get_running_loop(), self._folder
+        await loop.run_in_executor(self._thread, self._hosts.load, folder / _HOSTS_FILE)
         for number in LINE_NUMBERS:
             line = await loop.run_in_executor(self._thread, self._open_line, folder / str(number))
             self.lines[number] = line
@@ -102,6 +102,8 @@ class Siding:
         return SidingLine(log, self._thread)
 
     async def close(self) -> None:
+        if hosts := self._hosts.take_update(at_once=True):
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._save, hosts)
         for line in self.lines.values():
             await line.close()
         self._thread.shutdown(wait=False)
@@ -137,25 +139,47 @@ class Siding:
         finally:
             del self._deliveries[key]
 
+    async def hear(self, message: Message, run: Run) -> None:
+        """Of each message, once its senders are known."""
+        envelope, hosts = message.envelope, self._hosts
+        self.crowding.hear(message.senders, envelope.collector if envelope else "")
+        if envelope and self._max_bytes and hosts.wants_to_see(message.senders):
+            portions = message.portions or await self._portions_of(message, run)
+            hosts.note(one for one in portions if not self._is_suspect(one))
+        if update := hosts.take_update():
+            self._thread.submit(self._save, update)
+
+    def _is_suspect(self, portion: Portion) -> bool:
+        return bool(self._floods.party_of([portion]) or self._held_in([portion]))
+
+    def _save(self, hosts: dict[str, int]) -> None:
+        with contextlib.suppress(OSError):  # the lines report a disk that fails
+            self._storage.check_place()
+            save_hosts(self._folder / _HOSTS_FILE, hosts)
+
+    async def _portions_of(self, message: Message, run: Run) -> list[Portion]:
+        envelope = message.envelope
+        assert envelope
+        steps = message.survey() if message.survey else surveying(envelope, self._limit)
+        portions: list[Portion] = await run(steps)
+        for one in portions:
+            _, (host, _) = one.author
+            one.provenance = Provenance.of(envelope.collector, one.user, host, host in self._hosts)
+            one.publisher = envelope.publisher
+        return portions
+
     async def survey(self, message: Message, run: Run, is_new: bool = True) -> bool:
         """Returns whether any of it is likely to come here."""
         if message.envelope is None:
             return False
-        steps = message.survey() if message.survey else surveying(message.envelope, self._limit)
-        message.portions = await run(steps)
-        assert message.portions is not None
-        for portion in message.portions:
-            message.senders.add(portion.author)
-            if is_new:
-                self.crowding.sample(portion)
-                if party := self.crowding.marked_party(portion):
-                    self._bystanders.note(party, portion)
-        is_likely = bool(self._party_of(message.portions) or self._held_in(message.portions))
-        if not is_likely and self.crowding.has_marks:
-            self._backlogs.note_neighbours(
-                message.portions, self.waiting_bytes / (self._max_bytes or 1)
-            )
-        return is_likely
+        message.portions = await self._portions_of(message, run)
+        message.senders.update(portion.author for portion in message.portions)
+        if is_new:
+            self._floods.note_new(message.portions)
+        is_marked = bool(self._floods.party_of(message.portions))
+        if not is_marked and self.crowding.has_marks:
+            self._floods.note_neighbours(message.portions, self.waiting_bytes)
+        return is_marked or bool(self._held_in(message.portions))
 
     async def take(
         self, unsettled: Unsettled, run: Run, drop: Drop
@@ -169,7 +193,8 @@ class Siding:
             for number, portions in move.parts.items():
                 if number != _DROPPED:
                     envelope = await run(self._packing(move.message, portions))
-                    arrivals[number].append(self._arrival(envelope, portions))
+                    answered_at = min([self._last_answer, *self._deliveries.values()])
+                    arrivals[number].append(self._floods.arrival(envelope, portions, answered_at))
         try:
             for number, own in arrivals.items():
                 await self.lines[number].append(own)
@@ -182,7 +207,7 @@ class Siding:
         for message, parts, rest, must_wait in moves:
             message.is_for_siding = must_wait
             if lost := parts.get(_DROPPED):
-                await drop(message, {portion.author for portion in lost})
+                await drop(message, lost)
             if rest:
                 rests.append((message, await run(self._packing(message, rest))))
             else:
@@ -224,17 +249,14 @@ class Siding:
                 number = self._place(message, unit, staying, planned)
                 if number is None:
                     rest += unit
-                    staying.update(one.author for one in unit)
                 else:
                     parts[number] += unit
                     planned |= {one.author: number for one in unit if number != _DROPPED}
+            staying.update(one.author for one in rest)
             if parts:
                 moves.append(_Move(message, parts, rest, message.is_for_siding))
                 message.is_for_siding = True  # also if the write fails
         return moves
-
-    def _party_of(self, portions: list[Portion]) -> Party | None:
-        return next(filter(None, map(self.crowding.marked_party, portions)), None)
 
     def _held_in(self, portions: Iterable[Portion]) -> list[int]:
         keys = order_keys(portion.author for portion in portions) if self.waiting_bytes else set()
@@ -249,7 +271,7 @@ class Siding:
     ) -> int | None:
         """Its line, or None if it stays: for good, unless the message `is_for_siding`."""
         held_in = self._held_in(unit) + [planned[p.author] for p in unit if p.author in planned]
-        party = self._party_of(unit)
+        party = self._floods.party_of(unit)
         now, used = time.monotonic(), self.waiting_bytes
         if not (party or held_in):
             self._last_neighbour = now
@@ -280,54 +302,9 @@ class Siding:
             )
         return new[party]
 
-    def _is_all_of(self, party: Party, portions: list[Portion]) -> bool:
-        """In a message that cannot be cut, sizes are only guesses."""
-        is_clear = len(portions) == 1 or bool(portions[0].spans)
-        return is_clear and self._is_marked_whole(party, portions)
-
-    def _is_marked_whole(self, party: Party, portions: list[Portion]) -> bool:
-        return all(self.crowding.marked_party(one) == party for one in portions)
-
-    def _held_by(self, party: Party) -> int:
-        label = party.label
-        return sum(line.accounts.held[label] for line in self.lines.values())
-
-    def _arrival(self, envelope: Envelope, portions: list[Portion]) -> Arrival:
-        """Excess is what is made now, faster than a working pipeline takes it. A backlog ends."""
-        authors = [portion.author for portion in portions]
-        if (party := self._party_of(portions)) is None:
-            return Arrival(envelope, authors, "", False)
-        is_working = (
-            time.monotonic()
-            < min([self._last_answer, *self._deliveries.values()]) + _WORKING_SECONDS
-        )
-        if self._held_by(party) < _LARGE_SHARE * self._max_bytes:
-            self._backlogs.forget(party, portions)
-        elif is_working and self._is_marked_whole(party, portions):
-            self._backlogs.add(party, portions, len(envelope.body))
-        is_its_own = self._is_all_of(party, portions) and not self.crowding.may_be_the_fleet(party)
-        arrived = envelope.arrived_ns / 1e9
-        is_live = time.time() - arrived <= _WORKING_SECONDS and all(
-            one.is_live or self._paces.keeps_pace(party, arrived, one.time) for one in portions
-        )
-        return Arrival(envelope, authors, party.label, is_working and is_its_own and is_live)
-
     def _must_lose(self, party: Party | None, unit: list[Portion]) -> bool:
         """Only to keep the line open for others, and only who is known to flood."""
         has_neighbours = time.monotonic() < self._last_neighbour + _NEIGHBOURS_SECONDS
         if not (party and self._max_bytes and has_neighbours) or self.is_stuck:
             return False
-        is_blocked = self.waiting_bytes >= self._max_bytes and self._bystanders.are_many(party)
-        if self._bystanders.includes_any(party, unit) and not is_blocked:
-            return False
-        is_large = self._held_by(party) >= _LARGE_SHARE * self._max_bytes
-        if is_large and self._backlogs.is_endless(party, unit):
-            return self._is_marked_whole(party, unit)
-        return party.is_narrow and self._is_all_of(party, unit) and self._floods(party)
-
-    def _floods(self, party: Party) -> bool:
-        label = party.label
-        excess = sum(line.accounts.excess[label] for line in self.lines.values())
-        if excess and self._paces.has_kept_pace(party):  # so did what came while it was watched
-            excess = self._held_by(party)
-        return excess >= max(_GREEDY_SHARE * self._max_bytes, _LEAST_EXCESS_BYTES)
+        return self._floods.is_flood(party, unit, self.waiting_bytes >= self._max_bytes)

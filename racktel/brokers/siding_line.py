@@ -32,6 +32,7 @@ class Arrival(NamedTuple):
     authors: list[Author]
     party: str  # empty if it only follows its senders' earlier ones
     is_excess: bool
+    provenance: str = ""  # of most of it
 
 
 def order_keys(authors: Iterable[Author]) -> set[int]:
@@ -107,6 +108,7 @@ class SidingLine:
         for one, payload in zip(arrivals, payloads, strict=True):
             if one.party:
                 self.accounts.add(start, one.party, payload.extent.offset, one.is_excess)
+                self.accounts.add_provenance(one.provenance, payload.extent.offset)
         self.tail = self.log.tail
         if self.accounts.is_worth_saving:
             await self._call(self.log.write_holders, self.accounts.encode())

@@ -16,6 +16,8 @@ from racktel.model.signal import Signal
 from racktel.model.workload import SCOPE_WORK
 from racktel.system.turns import Steps
 
+from .provenance import Provenance
+
 Author: TypeAlias = tuple[Signal, tuple[str, str]]  # with `Resource.author`
 Glance: TypeAlias = Iterator[Author | None]  # a message's senders, and None at each other pause
 # Checksums of a first scope and metric, which tend to stay when one program changes its name.
@@ -48,11 +50,12 @@ class Envelope(NamedTuple):
     publisher: str
     arrived_ns: int
     body: bytes
+    collector: str = ""  # that published it, if it says; the siding does not keep this
 
 
 @dataclass(eq=False, slots=True)
 class Portion:
-    """What one sender has in a message."""
+    """What one sender, and of it one user, has in a message."""
 
     author: Author
     kin: Kin
@@ -62,6 +65,8 @@ class Portion:
     is_live: bool = False  # it is of the last few seconds, and so no backlog
     time: float | None = None  # of its first item, if it is not live
     spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
+    provenance: Provenance = Provenance()
+    publisher: str = ""  # its topic or login
 
 
 @dataclass(eq=False, slots=True)

@@ -16,6 +16,7 @@ from racktel.api import (
     setting,
 )
 from racktel.brokers import amqp
+from racktel.brokers.provenance import COLLECTOR_PROPERTY, own_collector
 from racktel.brokers.settings import AmqpSettings
 from racktel.net.compression import compress
 
@@ -45,6 +46,7 @@ class AmqpExporter(Exporter[AmqpExporterSettings]):
         settings = self.settings
         message = Message(
             compress(settings.compression, batch.encode()),
+            headers={COLLECTOR_PROPERTY: own_collector()},
             type=amqp.MESSAGE_TYPES[batch.signal],
             content_type="application/x-protobuf",
             content_encoding=None if settings.compression == "none" else settings.compression,

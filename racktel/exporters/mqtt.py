@@ -21,6 +21,7 @@ from racktel.api import (
 )
 from racktel.brokers.cockpit import CockpitWriter
 from racktel.brokers.mqtt import Connection, default_client_id, signal_suffix
+from racktel.brokers.provenance import COLLECTOR_PROPERTY, own_collector
 from racktel.brokers.settings import MqttSettings
 from racktel.engine.delivery.backoff import Backoff
 from racktel.formats.influx.parser import NANOSECONDS
@@ -29,7 +30,7 @@ from racktel.net.compression import compress
 
 MAX_REPLAY_BYTES = 32 * 2**20
 _NO_SUBSCRIBER = 0x10
-_PACKET_OVERHEAD = 16
+_PACKET_OVERHEAD = 24
 
 
 class MqttExporterSettings(MqttSettings, SerialSettings):
@@ -120,7 +121,8 @@ class MqttExporter(Exporter[MqttExporterSettings]):
             connection = await self._ready()
             topic = settings.base_topic
             topic += signal_suffix(batch.signal) if settings.format == "otlp" else ""
-            room = connection.max_packet_bytes - len(topic.encode()) - _PACKET_OVERHEAD
+            naming = f"{COLLECTOR_PROPERTY}{own_collector()}"
+            room = connection.max_packet_bytes - len((topic + naming).encode()) - _PACKET_OVERHEAD
             payloads, left_out = self._encode(batch, min(room, settings.max_request_bytes))
             if any(len(payload) > room for payload in payloads):
                 raise TooLarge(f"an item is over the broker's limit of {room:,} bytes")

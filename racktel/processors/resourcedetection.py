@@ -20,8 +20,11 @@ from racktel.api import (
     Processor,
     Resource,
     Settings,
+    Signal,
     setting,
 )
+from racktel.component.accounts import is_node
+from racktel.component.budget import current_claim
 from racktel.model.resource import CLUSTER, HOST, INSTANCE, local_host_name
 from racktel.system.textfile import read_text
 
@@ -123,9 +126,13 @@ class ResourceDetectionProcessor(Processor[ResourceDetectionSettings]):
                 self.stats.error("timeout", "the resolver did not give this host's full name")
 
     def process(self, batch: Batch) -> Batch:
-        if not self._found:
-            return batch
-        return batch.with_parts((self._change(resource), chunk) for resource, chunk in batch.parts)
+        if self._found:
+            batch = batch.with_parts((self._change(whose), chunk) for whose, chunk in batch.parts)
+        # Later tiers are to tell a node's users apart. For metrics, `job_labels` sees to that.
+        claim = current_claim() if batch.signal is not Signal.METRICS and is_node() else None
+        if claim and (user := claim.user) is not None:
+            batch = batch.with_parts((whose.sent_by(user), chunk) for whose, chunk in batch.parts)
+        return batch
 
     def _change(self, resource: Resource) -> Resource:
         if changed := self._changed.get(resource):

@@ -139,3 +139,12 @@ async def a_flood_loses_only_its_own(receiving, exporting, settings, will_last):
         await until(lambda: len(texts(receiver)) + dropped.total() == 101, receiver)
         assert bool(dropped) is will_last and "good" in texts(receiver)
         assert all(one["sender"].startswith("bad") for one in receiver.stats.losses.worst(200))
+
+
+def collectors_that_arrive(monkeypatch):
+    monkeypatch.setenv("RACKTEL_HOST", "nœud-1")
+    names, put = [], Inbox.put
+    monkeypatch.setattr(
+        Inbox, "put", lambda inbox, one: names.append(one.envelope.collector) or put(inbox, one)
+    )
+    return names

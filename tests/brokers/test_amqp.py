@@ -44,7 +44,8 @@ async def channel_of(broker):
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
-async def test_otlp_waits_in_the_queue_and_passes_unchanged_over_tls(broker, kind):
+async def test_otlp_waits_in_the_queue_and_passes_unchanged_over_tls(broker, kind, monkeypatch):
+    collectors = stepping_aside.collectors_that_arrive(monkeypatch)
     settings = broker.tls_settings(queue=kind, queue_type=kind)
     sent = [metrics(gauge("g", point(2**62 + 1, cpu="0"))), logs("één")]
     async with started(AmqpExporter, settings) as exporter:
@@ -53,6 +54,7 @@ async def test_otlp_waits_in_the_queue_and_passes_unchanged_over_tls(broker, kin
     async with started(AmqpReceiver, settings) as receiver:
         await until(lambda: len(receiver.context.outlet.batches) == 2)
     assert [b.encode() for b in receiver.context.outlet.batches] == [b.encode() for b in sent]
+    assert collectors == ["relay nœud-1"] * 2
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ def send_raw(broker, *messages):
 
 
 @pytest.mark.parametrize("version", ["5", "3.1.1"])
-async def test_otlp_passes_unchanged_over_tls(broker, version):
+async def test_otlp_passes_unchanged_over_tls(broker, version, monkeypatch):
+    collectors = stepping_aside.collectors_that_arrive(monkeypatch)
     settings = broker.tls_settings(protocol_version=version)
     sent = [metrics(gauge("g", point(2**62 + 1, cpu="0"))), logs("één")]
     async with started(MqttReceiver, settings) as receiver, started(MqttExporter, settings) as out:
@@ -55,6 +56,7 @@ async def test_otlp_passes_unchanged_over_tls(broker, version):
             await out.send(batch)
         await until(lambda: len(receiver.context.outlet.batches) == 2)
     assert [b.encode() for b in receiver.context.outlet.batches] == [b.encode() for b in sent]
+    assert collectors == ["relay nœud-1" * (version == "5")] * 2
 
 
 @pytest.mark.parametrize(

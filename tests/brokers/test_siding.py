@@ -1,163 +1,56 @@
 """Whoever crowds a broker's line waits on disk, and the others pass. All data is simulated."""
 
 import asyncio
-import contextlib
 import gzip
 import itertools
 import random
 import shutil
 import time
-from collections import defaultdict, deque
-from functools import partial
+from collections import defaultdict
 
 import pytest
 import zstandard
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from racktel.brokers import backlogs, crowding, data_times, intake, settings, siding, siding_feed
+from racktel.brokers import (
+    crowding,
+    data_times,
+    floods,
+    siding,
+)
 from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope, Portion
 from racktel.errors import ConfigError, TryAgain
-from racktel.extensions.file_storage import FileStorage
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
 from racktel.system.turns import finish
-from racktel.testing import Recorder, build
+from racktel.testing import build
 from receivers.amqp import AmqpReceiver
 from receivers.mqtt import MqttReceiver
+from tests.brokers.line import (
+    FLOODS,
+    PADDING,
+    Line,
+    Slow,
+    flooded,
+    good,
+    make_quick,
+    of,
+    one,
+    receiving,
+)
 from tests.brokers.servers import until
 from tests.neighbours import requests as otlp
-from tests.otlp_data import log_texts, logs
+from tests.otlp_data import logs
 
 NOW = time.time_ns()
 
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(crowding, "_WATCH_SECONDS", 0.02)
-    monkeypatch.setattr(crowding, "_CALM_SECONDS", 0.1)
-    monkeypatch.setattr(crowding, "_PERIOD_SECONDS", 0.02)
-    monkeypatch.setattr(crowding, "_STARTING_SECONDS", 0)
-    monkeypatch.setattr(settings, "LEAST_SIDING_BYTES", 1)
-    monkeypatch.setattr(siding, "_LEAST_EXCESS_BYTES", 0)
-    monkeypatch.setattr(backlogs, "_WATCH_SECONDS", 0.01)
-    monkeypatch.setattr(intake, "_LOOK_SECONDS", 0.01)
-    monkeypatch.setattr(intake, "_PARTING_SECONDS", 0.2)
-    monkeypatch.setattr(siding_feed, "_LONGEST_REST", 0.01)
-
-
-class Line:
-    """A broker's queue: one order, a window, and what is unsettled comes again."""
-
-    def __init__(self):
-        self.waiting, self.out, self.rejected = deque(), {}, 0
-        self.hand_out, self.waited_ns = None, 0
-
-    def publish(self, *bodies):
-        self.waiting.extend(bodies)
-        self.pump()
-
-    def pump(self):
-        while self.hand_out and self.waiting and len(self.out) < 32:
-            self.out[tag := object()] = self.waiting.popleft()
-            self.hand_out(self.out[tag], partial(self.settle, tag))
-
-    async def settle(self, tag, was_taken):
-        self.rejected += self.out.pop(tag, None) is not None and not was_taken
-        self.pump()
-
-    @property
-    def is_empty(self):
-        return not (self.waiting or self.out)
-
-
-class Slow(Recorder):
-    """It takes the texts that begin with `bad` slowly, and only `allowance` of them."""
-
-    def __init__(self, allowance):
-        super().__init__()
-        self.texts, self.allowance, self.seconds = [], allowance, 0.002
-
-    async def deliver(self, batch, timeout):
-        texts = log_texts(batch)
-        bad = sum(text.startswith("bad") for text in texts)
-        await asyncio.sleep(self.seconds * bad)
-        while bad and len(self.texts) > self.allowance and not self.is_from_the_broker():
-            await asyncio.sleep(0.01)
-        self.texts += texts
-
-    def is_from_the_broker(self):
-        return asyncio.current_task() not in self.of_the_siding
-
-
-@contextlib.asynccontextmanager
-async def receiving(line, outlet, folder, kind=MqttReceiver, **settings):
-    outlet.of_the_siding = set()
-
-    class Fed(kind):
-        @contextlib.asynccontextmanager
-        async def session(self, inbox):
-            self.inbox = inbox
-
-            def make(body):
-                return Envelope(Signal.LOGS, "a/v1/logs", time.time_ns() - line.waited_ns, body)
-
-            line.hand_out = lambda body, settle: inbox.put(self.message_of(make(body), settle))
-            line.pump()
-            try:
-                yield
-            finally:
-                line.hand_out = None
-                line.waiting.extendleft(reversed(line.out.values()))
-                line.out.clear()
-
-        async def _pass_on(self, group, inbox, unsettled):
-            if inbox is not getattr(self, "inbox", None):
-                outlet.of_the_siding.add(asyncio.current_task())
-            await super()._pass_on(group, inbox, unsettled)
-
-    storage = build(FileStorage, {"directory": str(folder)}, "file_storage")
-    storage.context.section = "extensions"
-    receiver = build(Fed, settings)
-    receiver.context.outlet, receiver.context.components = outlet, [storage]
-    await receiver.start()
-    try:
-        yield receiver
-    finally:
-        await receiver.stop()
-        await storage.stop()
-
-
-def one(host, text, job="", padding="", age=0):
-    resource = {"host.name": host, "padding": padding} | ({"job.id": job} if job else {})
-    request = ExportLogsServiceRequest.FromString(logs(text, resource=resource).encode())
-    request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = (
-        0 if age is None else time.time_ns() - age * 10**9
-    )
-    return request.SerializeToString()
-
-
-def good(number):
-    return one("n1", f"good {number}", "7")
-
-
-_PADDING = random.Random(0).randbytes(2000).hex()
-FLOODS = {
-    "one sender": lambda n: one("n2", f"bad {n}"),
-    "a job's ranks": lambda n: one(f"r{n % 50}", f"bad {n}", "8"),
-    "new names": lambda n: one(f"x{n}", f"bad {n}", padding=_PADDING),
-    "three senders": lambda n: one(f"y{n % 3}", f"bad {n}"),
-}
-
-
-def of(outlet, word):
-    return [int(text.split()[1]) for text in outlet.texts if text.startswith(word)]
-
-
-def flooded(flood, count=1000):
-    return [b for n in range(count) for b in [good(n // 50)] * (n % 50 == 0) + [flood(n)]]
+    make_quick(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +70,7 @@ async def test_the_others_pass_a_flood_and_it_arrives_later(flood, kind, tmp_pat
 
 async def test_a_neighbour_in_the_same_messages_passes_too(tmp_path):
     line, outlet = Line(), Slow(0)
-    bodies = (one("n1", f"bad {n}", "8", _PADDING * 8) + good(n) for n in range(500))
+    bodies = (one("n1", f"bad {n}", "8", PADDING * 8) + good(n) for n in range(500))
     async with receiving(line, outlet, tmp_path) as receiver:
         line.publish(*map(gzip.compress, bodies))
         await until(lambda: line.is_empty, receiver)
@@ -291,6 +184,11 @@ async def test_a_backlog_that_is_no_one_hosts_fault_may_be_of_any_size(outage, t
 
     line, outlet, is_everybodys = Line(), Slow(0), outage == "the receiver's"
     limits = {"max_siding_bytes": 100_000, "max_backlog_bytes": 20_000}
+    async with receiving(line, outlet, tmp_path) as receiver:  # the job's nodes are known from it
+        for number in range(50):
+            line.publish(one(f"r{number}", "earlier"))
+            await until(lambda: line.is_empty, receiver)
+    outlet.texts.clear()
     async with receiving(line, outlet, tmp_path, **limits) as receiver:
         line.publish(*bodies())
         await until(lambda: receiver.stats.siding()["is_full"], receiver)
@@ -337,7 +235,7 @@ async def test_a_mark_on_new_names_narrows_to_those_that_go_on():
 
 
 async def test_what_piles_up_while_a_destination_puts_it_off_is_no_flood(tmp_path, monkeypatch):
-    monkeypatch.setattr(siding, "_WORKING_SECONDS", 0.2)
+    monkeypatch.setattr(floods, "_WORKING_SECONDS", 0.2)
     line, outlet = Line(), Slow(0)
     async with receiving(line, outlet, tmp_path, max_siding_bytes=400_000) as receiver:
         for number in range(200):
@@ -389,7 +287,7 @@ async def test_a_sender_alone_stays_with_the_broker(tmp_path):
     async with receiving(line, outlet, tmp_path) as receiver:
         line.publish(*map(FLOODS["one sender"], range(300)))
         await until(lambda: len(outlet.texts) == 300, receiver)
-    assert not (tmp_path / "sidings").exists()
+    assert not any(path.is_dir() for path in tmp_path.glob("sidings/*/*"))
 
 
 async def test_without_a_disk_all_wait_in_the_line_and_nothing_is_lost(tmp_path):
@@ -447,7 +345,7 @@ async def test_each_senders_order_holds_in_any_mix(seed, tmp_path, monkeypatch):
         total = next(counter)
         await until(lambda: len(outlet.texts) >= total, receiver)
     assert {host: [text for text in outlet.texts if text[-1] == host] for host in sent} == sent
-    assert (tmp_path / "sidings").exists()
+    assert any(path.is_dir() for path in tmp_path.glob("sidings/*/*"))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
@@ -514,7 +412,7 @@ async def test_another_user_of_a_floods_program_on_its_host_loses_nothing(names,
 
 
 def test_a_jobs_first_message_stands_out_of_a_flood_of_new_names():
-    party, judge = crowding.Party(4, "new names"), Bystanders()
+    party, judge = crowding.Party(crowding.Breadth.NEW_NAMES, "new names"), Bystanders()
 
     def is_spared(name, job=""):
         judge.note(party, one := Portion((Signal.LOGS, ("n2", name)), (0, 0), job, size=1000))

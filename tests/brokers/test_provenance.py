@@ -1,0 +1,201 @@
+"""Names in the data neither hide a flood nor make a bystander part of it. Data is simulated."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+from racktel.brokers import known_hosts
+from racktel.brokers.bystanders import Bystanders
+from racktel.brokers.crowding import Breadth, Party
+from racktel.brokers.known_hosts import KnownHosts, save_hosts
+from racktel.brokers.provenance import Provenance
+from racktel.brokers.unsettled import Portion
+from racktel.component.accounts import WITNESSES
+from racktel.component.budget import Claim
+from racktel.model.signal import Signal
+from racktel.processors.resourcedetection import ResourceDetectionProcessor
+from racktel.testing import build
+from tests.brokers.line import Line, Slow, good, make_quick, of, one, receiving
+from tests.brokers.servers import until
+from tests.otlp_data import logs
+
+LIMITS = {"max_siding_bytes": 200_000, "max_backlog_bytes": 20_000}
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    make_quick(monkeypatch)
+
+
+def by(user, body):
+    """As docs/architecture.md says that a node marks it."""
+    request = ExportLogsServiceRequest.FromString(body)
+    request.resource_logs[0].resource.MergeFromString(b"\x8d\xd3\x0e" + user.to_bytes(4, "little"))
+    return request.SerializeToString()
+
+
+def old(host, number):
+    return one(host, f"bad {number}", age=10**6 - 5 * number)
+
+
+async def through(bodies, folder, count, known=()):
+    """The line must empty while the siding does not drain."""
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, folder, **LIMITS) as receiver:
+        for host in known:
+            line.publish(one(host, "earlier"))
+            await until(lambda: line.is_empty, receiver)
+        line.publish(*bodies)
+        await until(lambda: line.is_empty, receiver)
+        outlet.allowance, outlet.seconds = 10**6, 0
+        dropped = receiver.stats.dropped
+        await until(lambda: len(outlet.texts) + dropped.total() >= count + len(known), receiver)
+    assert dropped["overflow", Signal.LOGS] == 4000 - len(of(outlet, "bad")) > 0
+    return outlet
+
+
+INVENTIONS = {
+    "a script, fifty hosts": lambda n: old(f"x{n % 50}", n),
+    "a script, ever new hosts": lambda n: old(f"x{n}", n),
+    "a script, one host after another": lambda n: old(f"x{n // 100}", n),
+    "through a relay": lambda n: (old(f"x{n % 50}", n), "relay r1"),
+    "a user behind a relay": lambda n: (by(2001, old(f"x{n % 50}", n)), "relay r1"),
+    "a node's user, real hosts": lambda n: (by(2001, old(f"k{n % 50}", n)), "node n2"),
+}
+
+
+@pytest.mark.parametrize("flood", INVENTIONS)
+@pytest.mark.parametrize("names_have_lasted", [False, True])
+async def test_whoever_invents_hosts_has_one_backlog(
+    flood, names_have_lasted, tmp_path, monkeypatch
+):
+    if names_have_lasted:
+        monkeypatch.setattr("racktel.brokers.crowding.LASTING_SECONDS", 0)
+    monkeypatch.setattr(known_hosts, "LASTING_SECONDS", 60 * ("real" not in flood))
+    known = [f"k{number}" for number in range(50)] * ("real" in flood)
+    bodies = (
+        body
+        for n in range(4000)
+        for body in [(good(n // 50), "node n1")] * (n % 50 == 0) + [INVENTIONS[flood](n)]
+    )
+    assert of(await through(bodies, tmp_path, 4080, known), "good") == list(range(80))
+
+
+@pytest.mark.parametrize(
+    "flood, mate",
+    [
+        (lambda n: one(f"x{n}", f"bad {n}"), lambda n: (one(f"m{n}", f"mat {n}"), "relay r1")),
+        (
+            lambda n: (by(2001, one("n2", f"bad {n}")), "node n2"),
+            lambda n: (by(2002, one("n2", f"mat {n}")), "node n2"),
+        ),
+        (
+            lambda n: (by(0, one("n2", f"bad {n}", f"{n}")), "node n2"),
+            lambda n: (by(0, one("n3", f"mat {n}", f"{n}")), "node n3"),
+        ),
+        (lambda n: one("n2", f"bad {n}"), lambda n: (by(2002, one("n2", f"mat {n}")), "node n2")),
+    ],
+    ids=["as new and as small", "the same names", "the same uid elsewhere", "its name is taken"],
+)
+async def test_a_bystander_that_only_its_provenance_sets_apart_loses_nothing(
+    flood, mate, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(known_hosts, "LASTING_SECONDS", 60)
+    bodies = (
+        body
+        for n in range(4000)
+        for body in [flood(n), *[(good(n), "node n1"), mate(n)] * (n % 100 == 0)]
+    )
+    assert of(await through(bodies, tmp_path, 4080), "mat") == list(range(0, 4000, 100))
+
+
+async def test_two_users_under_one_name_in_one_message_are_told_apart(tmp_path):
+    def body(n):
+        mate = by(2002, one("n2", f"mat {n}")) * (n % 100 == 0)
+        own = by(2001, one("n2", f"bad {n}"))
+        return (mate + own if n % 200 else own + mate), "node n2"
+
+    bodies = (b for n in range(4000) for b in [body(n), *[good(n)] * (n % 100 == 0)])
+    assert of(await through(bodies, tmp_path, 4080), "mat") == list(range(0, 4000, 100))
+
+
+async def test_the_others_pass_a_relays_backlog_of_known_hosts_and_it_all_arrives(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("racktel.brokers.crowding.LASTING_SECONDS", 0)
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, max_backlog_bytes=20_000) as receiver:
+        for number in range(100):
+            line.publish((one(f"k{number % 50}", "earlier"), "relay r1"))
+            await until(lambda: line.is_empty, receiver)
+        for n in range(1000):
+            line.publish((old(f"k{n % 50}", n), "relay r2"), *[good(n)] * (n % 50 == 0))
+        await until(lambda: line.is_empty, receiver)
+        assert len(of(outlet, "good")) == 20 and len(of(outlet, "bad")) < 500
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) >= 1120, receiver)
+    assert sorted(of(outlet, "bad")) == list(range(1000))
+
+
+def test_a_light_provenance_is_spared_even_if_the_floods_own_small_names_block_the_line():
+    party, judge = Party(Breadth.NEW_NAMES, "new names"), Bystanders()
+
+    def is_spared(name, size, collector):
+        portion = Portion((Signal.LOGS, ("n2", name)), (0, 0), size=size)
+        portion.provenance = Provenance(collector)
+        judge.note(party, portion)
+        return judge.includes_any(party, [portion], is_blocked=True)
+
+    for number in range(2000):
+        spared = is_spared("big", 1000, "relay r1"), is_spared(f"x{number % 100}", 1000, "relay r1")
+    assert not any(spared) and is_spared("x1", 1000, "relay r2")
+
+
+@pytest.mark.parametrize(
+    "lags, user, is_known",
+    [
+        ([0, 0], None, True),
+        ([0], None, False),
+        ([3600, 3605], None, True),  # a wrong clock
+        ([86400, 50000, 9000], None, False),
+        ([0, 0, 0], 2001, False),
+    ],
+)
+def test_a_host_is_known_once_its_own_data_has_kept_pace_for_a_minute(
+    lags, user, is_known, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(known_hosts, "LASTING_SECONDS", 60)
+    hosts, author, began = KnownHosts(), (Signal.LOGS, ("n1", "")), time.time()
+    for minute, lag in enumerate(lags):
+        now = began + 61 * minute
+        clock = SimpleNamespace(time=lambda now=now: now, monotonic=lambda now=now: now)
+        monkeypatch.setattr(known_hosts, "time", clock)
+        assert hosts.wants_to_see([author])
+        hosts.note([Portion(author, (0, 0), user=user, is_live=not lag, time=now - lag)])
+    save_hosts(tmp_path / "hosts", hosts.take_update() or {})
+    (restarted := KnownHosts()).load(tmp_path / "hosts")
+    assert ("n1" in restarted) == is_known
+
+
+@pytest.mark.parametrize("content", [b"", b"[" * 10**5, b'{"format": 2, "hosts": {"n1": 1}}'])
+def test_an_unsound_file_of_hosts_only_means_that_none_is_known(content, tmp_path):
+    (tmp_path / "hosts").write_bytes(content)
+    (hosts := KnownHosts()).load(tmp_path / "hosts")
+    assert "n1" not in hosts
+
+
+@pytest.mark.parametrize("is_on_node, user", [(True, 2002), (False, 7)])
+async def test_a_node_says_who_sent_logs_whatever_they_claim(is_on_node, user):
+    processor, batch = build(ResourceDetectionProcessor), logs("x", resource={"host.name": "n1"})
+    claiming = batch.with_parts((whose.sent_by(7), chunk) for whose, chunk in batch.parts)
+    await processor.start()
+    WITNESSES.append(SimpleNamespace(is_on_node=is_on_node))
+    try:
+        with Claim("127.0.0.1") as claim:
+            claim.user = 2002
+            [(resource, _)] = processor.process(claiming).parts
+    finally:
+        WITNESSES.pop()
+    assert resource.user == user and resource.attributes == {"host.name": "n1"}
