@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from racktel.component.senders import SenderLosses, SenderPeers, SenderRates, printable
 from racktel.model.batch import Batch
@@ -14,6 +14,12 @@ _REPEAT_SECONDS = 60
 _RECENT_SECONDS = 60  # a loss makes the collector degraded for this long
 _RECENT_KEPT, _RECENT_OF_ONE_REASON = 8, 3
 _INTENDED = ("filtered", "string_field")  # reasons for dropping that are nobody's fault
+
+
+class _Loss(NamedTuple):
+    at: float
+    cause: str
+    items: int  # since there was last a quiet minute
 
 
 class Stats:
@@ -29,7 +35,7 @@ class Stats:
         self.last_error_at = 0.0
         self.failing = ""  # why it cannot work now, for a component that is not polled
         self.skipped = ""  # likewise, why it has nothing to read on this host
-        self._recent: dict[tuple[str, str], tuple[float, str]] = {}  # by reason and sender
+        self._recent: dict[tuple[str, str], _Loss] = {}  # by reason and sender
         self.losses = SenderLosses()
         self.rates = SenderRates()
         self.peers = SenderPeers()  # of an exporter with a queue
@@ -56,12 +62,16 @@ class Stats:
             what += f" of {sender}"
         self._report(reason, f"dropped {items:,} {what}: {detail}".removesuffix(": "))
         if items and reason not in _INTENDED:
-            self.note_loss(reason, sender)
+            self.note_loss(reason, sender, items)
 
-    def note_loss(self, reason: str, sender: str = "") -> None:
-        """The error just counted cost data, though nobody knows how many items."""
-        self._recent.pop((reason, sender), None)
-        self._recent[reason, sender] = time.monotonic(), self.last_error
+    def note_loss(self, reason: str, sender: str = "", items: int = 0) -> None:
+        """The error just counted cost data. `items` is 0 if nobody knows how many."""
+        now, cause = time.monotonic(), self.last_error
+        earlier = self._recent.pop((reason, sender), None)
+        if earlier and earlier.items and earlier.at > now - _RECENT_SECONDS:
+            items += earlier.items
+            cause += f" ({items:,} so far)"
+        self._recent[reason, sender] = _Loss(now, cause, items)
         if len(alike := [key for key in self._recent if key[0] == reason]) > _RECENT_OF_ONE_REASON:
             del self._recent[alike[0]]
         if len(self._recent) > _RECENT_KEPT:
@@ -71,7 +81,7 @@ class Stats:
         since = time.monotonic() - _RECENT_SECONDS
         return [
             {"reason": reason, "sender": printable(sender), "cause": cause}
-            for (reason, sender), (at, cause) in self._recent.items()
+            for (reason, sender), (at, cause, _) in self._recent.items()
             if at > since
         ]
 

@@ -31,3 +31,11 @@ def test_a_flood_of_names_hides_neither_the_worst_sender_nor_the_latest():
     everyone = stats.losses.worst(10_000)
     assert len(everyone) <= 1025
     assert sum(one["dropped"].get("too_old", 0) for one in everyone) == 10_000
+
+
+def test_a_loss_that_goes_on_is_shown_with_all_that_its_sender_has_lost():
+    stats = Stats(logging.getLogger("test"))
+    for sender, items in ("n1", 1000), ("n2", 7), ("n1", 200), ("n1", 34):
+        stats.drop("overflow", Signal.LOGS, items, "too fast", sender)
+    causes = {loss["sender"]: loss["cause"] for loss in stats.recent_losses()}
+    assert causes["n1"].endswith("too fast (1,234 so far)") and causes["n2"].endswith("too fast")
