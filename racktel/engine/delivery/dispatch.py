@@ -6,7 +6,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import takewhile
 from operator import attrgetter
 from typing import Any
@@ -18,6 +18,7 @@ from racktel.engine.delivery.backoff import MAX_HINT_SECONDS
 from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.flights import Flights
+from racktel.engine.delivery.hang_mark import HangMark
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.lines import CostlyTurns, SendingLine, SendingLines
 from racktel.engine.delivery.planning import Plan, Planner
@@ -59,7 +60,7 @@ class Dispatcher:
         self._planner = Planner(exporter, signal)
         self._consumers = exporter.consumers
         self._flights = Flights(exporter)
-        self._follows_hang = False  # the last run ended while a request was overdue
+        self._hang = HangMark(queue)
         self._side_moves: SideMoves | None = None
         if isinstance(self.queue, DiskQueue):
             rest = self._settings.retry_on_failure.max_interval
@@ -139,7 +140,7 @@ class Dispatcher:
         self.queue.open()
         if self.queue:
             self._endpoints.expect_repeats()
-            self._follows_hang = isinstance(self.queue, DiskQueue) and self.queue.is_unanswered
+            self._hang.is_inherited = self._hang.is_set
         self._endpoints.acquire()
         self._task = asyncio.create_task(self._keep_running())
 
@@ -224,8 +225,8 @@ class Dispatcher:
                     entries = self._costly_in_turn(queue, scale) or entries
             if not (entries := [entry for entry in entries if entry.is_free]) or self._retry_at:
                 continue
-            if self._follows_hang and not entries[0].line:
-                self._follows_hang = False
+            if self._hang.is_inherited and not entries[0].line:
+                self._hang.is_inherited = False
                 self._ordinary.triage.note_unanswered([p for e in entries for p in e.free_parts])
                 continue
             if self._company and is_all and not self._flights and self._expects_company():
@@ -361,7 +362,8 @@ class Dispatcher:
         try:
             try:
                 limits = RequestLimits(self._max_bytes, self._max_items, recall)
-                with self._noting_delay(number):
+                slow = line.triage.slow_seconds
+                with contextlib.nullcontext() if number else self._hang.set_after(slow):
                     failure = await self._attempts.send(entries, limits)
             except Exception as error:
                 self.exporter.log.debug("failed", exc_info=True)
@@ -383,9 +385,9 @@ class Dispatcher:
                 return
             if number or line.triage.groups:
                 line.backoff.reset()
-            if not number and isinstance(self.queue, DiskQueue) and self.queue.is_unanswered:
-                has_other = len(self._flights.entries(0)) > len(entries)
-                self.queue.note_unanswered(has_other or line.triage.seeks_a_hang)
+            if not number and self._hang.is_set and not line.triage.seeks_a_hang:
+                if len(self._flights.entries(0)) <= len(entries):
+                    self._hang.clear()
             if number not in SIDE_LINES:
                 self._round_trip = seconds
                 self._costly_turns.note_taken(entries, number, seconds)
@@ -401,19 +403,6 @@ class Dispatcher:
             self._flights.remove(entries)
             self._is_idle = not self.queue
             self._landed.set()
-
-    @contextlib.contextmanager
-    def _noting_delay(self, line: int) -> Iterator[None]:
-        """On disk, or restarts that come sooner than the timeout would meet one hang for ever."""
-        if line or not isinstance(self.queue, DiskQueue):
-            yield
-            return
-        seconds = self._ordinary.triage.slow_seconds
-        timer = asyncio.get_running_loop().call_later(seconds, self.queue.note_unanswered, True)
-        try:
-            yield
-        finally:
-            timer.cancel()
 
     def _rest_after_holding_up(self, line: int, seconds: float) -> None:
         is_held = seconds > self._ordinary.triage.slow_seconds and not self._flights.may_overlap
