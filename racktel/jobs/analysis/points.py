@@ -107,7 +107,12 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         closing = int(points.times.searchsorted(stay.end - _SAME_MOMENT))
         if closing < len(points.times) and points.times[closing] <= stay.end + slack:
             return _closed_by(points, closing, stay.end, quantity.whose)
-    if stay.end is None or points.times[-1] <= stay.end + slack:
+    if stay.end is None:
+        # The reading that opens the id's next run closes this one only if it lasted until then.
+        latest = max(stay.last, stay.held_until) + END_SLACK
+        is_later = stay.until > latest and _counts_for_the_node(channel)
+        return points.part(0, int(points.times.searchsorted(latest))) if is_later else points
+    if points.times[-1] <= stay.end + slack:
         return points
     count = int(points.times.searchsorted(stay.end + slack, "right"))
     own = points.part(0, count)

@@ -153,13 +153,20 @@ def _distance(record: Record, cluster: str, stay: Stay) -> tuple[float, float] |
         return None
     gap = max(record.start - stay.finish, stay.start - (record.end or stay.start), 0.0)
     is_alike = record.end is not None and _as_long(stay, record.end - record.start)
-    runs_again = record.state in _RUNS_AGAIN
-    is_next = stay.restarts > 0 and stay.start >= (record.end or math.inf) + _REQUEUE_WAIT
-    if gap > (_CLOCK_SLACK if runs_again and (is_next or not is_alike) else _WRONG_ZONE):
+    if gap > (_CLOCK_SLACK if _may_be_next_run(record, stay, is_alike) else _WRONG_ZONE):
         return None
     offset = abs(record.start - stay.start)
     # A stay of just the run's length is that run by a wrong clock, sooner than one that touches it.
     return (0.0 if is_alike and offset < _UNACCOUNTED_SKEW else gap + min(offset, 1.0)), offset
+
+
+def _may_be_next_run(record: Record, stay: Stay, is_alike: bool) -> bool:
+    if record.state not in _RUNS_AGAIN or record.end is None or stay.start <= record.end:
+        return False
+    if stay.restarts:
+        return not is_alike or stay.start >= record.end + _REQUEUE_WAIT
+    # Whoever told the node the job's size would have told it of a restart too.
+    return not (is_alike or stay.nodes)
 
 
 def may_be(record: Record, run: Run) -> bool:

@@ -399,3 +399,36 @@ def test_a_run_that_a_killed_collector_ends_too_early_lasts_as_its_samples_show(
     stored(store, batches + reports("7", "n1", range(171, 232, 10), working(2, 8), 140, 231))
     first = min(store.runs("7"), key=lambda job: job.start)
     assert (first.runtime, first.metrics["cpu_efficiency"]) == pytest.approx((110, 100))
+
+
+@pytest.mark.parametrize("hosts", [["n1"], ["n1", "n2"]])
+@pytest.mark.parametrize("clock", [-3600, -125, 280, 3600])
+def test_a_node_with_a_wrong_clock_that_fell_silent_stays_in_its_requeued_run(store, hosts, clock):
+    def told(restarts):
+        said = {"job.node.count": len(hosts)} | ({"job.restarts": 1} if restarts else {})
+        return working(4, 4, more=lambda _: said)
+
+    for host in hosts:
+        heard = range(clock, clock + (61 if host == "n1" else 121), 30)
+        stored(store, reports("7", host, heard, told(0), end=None if host == "n1" else clock + 120))
+        again = range(clock + 9000, clock + 9121, 30)
+        stored(store, reports("7", host, again, told(1), end=clock + 9120))
+    size = {"nodelist": ",".join(hosts), "cpus": 4 * len(hosts)}
+    first = record(end=120, state="REQUEUED", **size)
+    store.add_records([first, record(start=9000, end=9120, **size)])
+    store.settle()
+    runs = sorted(store.runs("7"), key=lambda job: job.start)
+    assert [(job.state, job.hosts) for job in runs] == [("REQUEUED", hosts), ("COMPLETED", hosts)]
+    assert all(job.metrics["cpu_seconds"] > 0 for job in runs)
+
+
+def test_the_next_runs_first_reading_does_not_close_a_run_whose_node_fell_silent(store):
+    first = working(4, 4, more=lambda elapsed: {ENERGY: 400 * elapsed})
+    again = working(4, 4, more=lambda elapsed: {ENERGY: 330_000 + 400 * elapsed})
+    stored(store, reports("7", "n1", range(0, 121, 60), first))
+    stored(store, reports("7", "n1", range(1500, 2101, 60), again, 1500, 2100))
+    store.add_records([record(end=600, state="REQUEUED"), record(start=1500, end=2100)])
+    store.settle()
+    job = min(store.runs("7"), key=lambda job: job.start)
+    assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(400 * 120)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(120 / 600)
