@@ -3,6 +3,7 @@
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from racktel.exporters.job_store import JobStoreExporter
@@ -11,7 +12,7 @@ from racktel.jobs.storage.schema import tracks
 from racktel.jobs.store import JobStore
 from racktel.jobs.tracks import Track
 from racktel.model.batch import Batch
-from racktel.model.layout import Selection
+from racktel.model.layout import Frame, Layout, Selection
 from racktel.model.signal import Signal
 from racktel.model.split import split
 from racktel.testing import build, running
@@ -210,3 +211,23 @@ def test_a_device_that_counts_afresh_does_not_give_the_job_the_others_past(store
             counts["eth1"] = 10**6 + step * STEP if step < 20 else (step - 19 - away) * STEP
         store.add_batch(traffic(step, counts))
     assert ethernet(store) == (3, pytest.approx(1 - (1 + away) / steps, abs=0.001))
+
+
+def packed(steps, rng):
+    """One scope with all those readings, each series' points together and in any order."""
+    [(resource, first)], *_ = (every := [reading(step).parts for step in steps])
+    table = np.stack([frame.row.reshape(3, -1) for [(_, frame)] in every], axis=2)
+    table = table[:, :, rng.sample(range(len(steps)), len(steps))]
+    layout = Layout(first.layout.scope, (one for one in first.layout.series for _ in steps))
+    return Batch(Signal.METRICS, [(resource, Frame(layout, table.ravel()))])
+
+
+@pytest.mark.parametrize("most_points", [10_000, 100])
+async def test_several_readings_in_one_scope_are_not_added_up(tmp_path, most_points):
+    exporter, rng = build(JobStoreExporter, {"url": str(tmp_path / "jobs.db")}), random.Random(1)
+    for first in range(0, 40, 5):
+        for piece in split(packed(range(first, first + 5), rng), 2**20, most_points):
+            await exporter.send(exporter.select(piece))
+    assert figures(exporter.store) == ALL_RIGHT
+    assert exporter.store.job("7").coverage["cpu_efficiency"].sampled == 1
+    exporter.store.close()

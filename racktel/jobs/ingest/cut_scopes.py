@@ -5,17 +5,18 @@ the widest sum wins (see `terms.py`). So what is forgotten here leaves a gap, an
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
 from racktel.caching import BoundedCache
 from racktel.jobs.ingest.live import Extractor
+from racktel.jobs.ingest.packed_scopes import Unpacker, number_columns
 from racktel.model.batch import Batch, Part
 from racktel.model.layout import Frame, Layout
 from racktel.model.resource import Resource
 from racktel.model.series import Kind, Scope, Series
-from racktel.model.template import Indices, Words
+from racktel.model.template import Indices
 from racktel.model.varying import steady_frame
 
 # Of what the store reads in one scope, which is then compiled in one step of the loop.
@@ -36,6 +37,7 @@ class Rejoiner:
         self, extractor: Extractor, too_large: Callable[[Resource, int], None] = lambda *_: None
     ) -> None:
         self._extractor, self._too_large = extractor, too_large
+        self._unpacker = Unpacker()
         self._layouts: BoundedCache[tuple[Layout, ...], tuple[Layout, Indices]]
         self._layouts = BoundedCache(_CACHED_SERIES)
         self._recent: BoundedCache[_Key, _Pieces]
@@ -44,10 +46,14 @@ class Rejoiner:
     def rejoined(self, batch: Batch) -> Iterator[list[Part]]:
         """The parts to read, a short step of work at a time."""
         cut: dict[_Key, tuple[_Pieces, list[Frame]]] = {}
-        for first in range(0, len(batch.parts), _PARTS_PER_STEP):
+        readings = (
+            (resource, frame)
+            for resource, chunk in batch.parts
+            for frame in self._unpacker.readings(steady_frame(chunk))
+        )
+        while step := [*islice(readings, _PARTS_PER_STEP)]:
             whole: list[Part] = []
-            for resource, chunk in batch.parts[first : first + _PARTS_PER_STEP]:
-                frame = steady_frame(chunk)
+            for resource, frame in step:
                 if topics := self._extractor.topics_of(resource, frame):
                     key = resource, frame.layout.scope, frame.times.item(0)
                     pieces = cut[key][0] if key in cut else self._recent.get(key) or {}
@@ -83,12 +89,8 @@ class Rejoiner:
             if not (known := _union(key)):
                 return None
             self._layouts.put(key, known, known[0].count + sum(one.count for one in key))
-        table = np.hstack([_columns(frame) for frame in frames])
+        table = np.hstack([number_columns(frame) for frame in frames])
         return Frame(known[0], table[:, known[1]].ravel())
-
-
-def _columns(frame: Frame) -> Words:
-    return np.stack((frame.starts, frame.times, frame.values[frame.layout.first_cell[:-1]]))
 
 
 def _union(layouts: Sequence[Layout]) -> tuple[Layout, Indices] | None:

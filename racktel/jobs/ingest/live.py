@@ -16,6 +16,7 @@ from racktel.jobs.catalog import FEEDS, QUANTITIES, SAMPLING
 from racktel.jobs.file_systems import TargetHour
 from racktel.jobs.identity import ORIGIN, SHARED, SHARING, Origin, origin_of, short_host, storable
 from racktel.jobs.ingest import lustre_servers, scheduler_metrics, scheduler_state
+from racktel.jobs.ingest.packed_scopes import first_places
 from racktel.jobs.ingest.tacc_messages import TACC_SCOPE, channel_of
 from racktel.jobs.records import Capacity, Record
 from racktel.jobs.signals.declaration import Feed, Sampling, Whose
@@ -184,6 +185,9 @@ class _Plan:
                 of_scheduler, (i for _, i in self.marks), *bearing.values(), *deciding.values()
             )
         )
+        if firsts := first_places(layout):  # it is read only once it has been parted into readings
+            wanted = {firsts[index] for index in self.used}
+            self.used = [index for index, first in enumerate(firsts) if first in wanted]
         # Pieces of a scope that have one of these in common must be read together.
         self.topics = {c.quantity for c in self.channels if c.terms}
         self.topics |= {
