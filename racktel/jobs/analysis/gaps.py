@@ -1,14 +1,16 @@
 """Which pauses between a host's samples are gaps."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from racktel.jobs.analysis.thinned_gaps import ThinnedGaps
+from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, series_gaps
 from racktel.jobs.intervals import (
     ALIKE,
+    CONVINCING,
     MISSED,
     OLDER_NODE,
     SHOWN_BY_TWO,
@@ -17,9 +19,9 @@ from racktel.jobs.intervals import (
     SenderKind,
     is_proven,
 )
-from racktel.jobs.stretches import Floats, Stretches, common, overlaps, rows_of, united, where
+from racktel.jobs.stretches import Floats, Stretches, overlaps, rows_of, united, where
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import Stay
+from racktel.jobs.tracks import BUCKETS, Stay
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 _FEW = 8  # intervals, from which the usual one can be told
 _LEAST_IN_A_ROW = 3
 _USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
+_PUNCTUAL_SHARE = 0.6  # by chance, under half are
 _REMEMBERED_POINTS = 1024
 _MOST_OF_IT = 0.75  # of a node's outage, for which a source must have paused to share it
 
@@ -70,6 +73,8 @@ def likely_reporting(
 
     It samples also when other jobs make `changes`.
     """
+    if thinned := _of_the_first_release(reports, stated or kind.shipped):
+        return thinned
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
@@ -89,21 +94,41 @@ def likely_reporting(
             interval = max(interval or 0, pause)
         else:
             unproven = pause
+    if not interval and reports.longest is None and len(whole) >= CONVINCING:
+        # No pause is proven, as with much jitter. Outages make none shorter.
+        interval = max(float(np.quantile(whole, _USUAL_SHARE)), kind.shipped)
     if interval:
         interval = max(interval, OLDER_NODE.shipped)
         late = rows_of(lengths > MISSED * interval)  # a slower timer may have much jitter
         rows = (lengths[first:end] for first, end in late if end - first >= _LEAST_IN_A_ROW)
         likely = (unproven, *(float(row.max()) for row in rows))
         unproven = max((one for one in likely if one <= kind.slowest * (1 + ALIKE)), default=0)
-        slowest = 0 if stated or _keeps_to(interval, lengths, whole, earlier) else kind.slowest
+        is_kept = stated or _keeps_to(interval, lengths, whole, earlier)
+        slowest = 0 if is_kept else _with_jitter(interval, whole, reports, kind)
         missed = _missed(times, lengths, interval)
         return Reporting(missed, interval, interval, slowest=slowest, unproven=unproven)
-    if not unproven and (reports.longest is not None or len(whole) >= _FEW):
-        return UNSTATED  # it keeps to no timer, and its many samples show their gaps
+    if not unproven and reports.longest is not None:
+        return UNSTATED  # its many samples show their gaps
     # TACC Stats' intervals differ so much between sites that one cannot allow for a missed sample.
     doubtful = where(lengths > kind.shipped * (1 + ALIKE), times) if kind is TACC_STATS else ()
     missed = _missed(times, lengths, kind.shipped)
     return Reporting(missed, doubtful=doubtful, slowest=kind.slowest, unproven=unproven)
+
+
+def _of_the_first_release(reports: "Points", interval: float) -> Reporting | None:
+    """Its store kept the first report in each bucket of time, and no note of the others.
+
+    Where that one is late, the node was away. Such buckets are as common as its outages.
+    """
+    times = reports.times
+    if reports.longest is not None or len(times) < BUCKETS // 4:
+        return None
+    width = 2.0 ** round(math.log2(np.median(lengths := np.diff(times)) + 1))
+    delays = times[1:] % width
+    if width <= 2 * interval or (delays[:-1] <= interval * (1 + ALIKE)).mean() < _PUNCTUAL_SHARE:
+        return None
+    is_late = np.append(delays[:-1] > MISSED * interval, False)
+    return Reporting(_missed(times, lengths, width), width, width, where(is_late, times))
 
 
 def longest_kept(intervals: "Points") -> float:
@@ -139,6 +164,13 @@ def _keeps_to(interval: float, lengths: Floats, whole: Floats, earlier: float | 
     if earlier and interval <= earlier and not others.any():
         return True
     return alike >= max(_LEAST_IN_A_ROW, 2 * int(others.sum()))
+
+
+def _with_jitter(interval: float, whole: Floats, reports: "Points", kind: SenderKind) -> float:
+    """The longest pause that is likely of a timer which does not keep to its interval."""
+    pauses = whole if reports.longest is None else reports.longest[reports.longest > 0]
+    regular = pauses[pauses <= MISSED * interval]
+    return min(float(regular.max()), kind.slowest) if len(regular) >= CONVINCING else kind.slowest
 
 
 def _in_a_row(lengths: Floats) -> list[tuple[float, int]]:
@@ -182,21 +214,9 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
             is_gap &= points.longest[1:] == 0
         gaps = united(gaps, where(is_gap, points.times))
         usual = min(usual, float(lengths[~is_gap].max(initial=0)))
-    if reporting.thinned.longest and len(points.times) > 1:
-        gaps = united(gaps, _shared_outages(points, reporting.thinned))
+    if points.longest is not None or reporting.thinned.longest:
+        gaps = series_gaps(points, reporting.thinned, gaps)
     return gaps, usual
-
-
-def _shared_outages(points: "Points", outages: ThinnedGaps) -> Stretches:
-    """Each series keeps other points, so it places the same outage a little differently."""
-    times, pauses = points.times, np.diff(points.times)
-    if points.longest is not None:
-        pauses = np.where(points.longest[1:] > 0, points.longest[1:], pauses)
-    is_long = pauses > _MOST_OF_IT * min(until - since for since, until in outages.longest)
-    is_long &= overlaps(outages.possible, times) > _MOST_OF_IT * pauses
-    ends = times[1:][is_long]
-    own = zip((ends - pauses[is_long]).tolist(), ends.tolist(), strict=True)
-    return united(own, common(outages.whole, where(is_long, times)))
 
 
 @lru_cache(maxsize=16)

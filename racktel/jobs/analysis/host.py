@@ -28,7 +28,7 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
-from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, thinned_gaps
+from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, node_gaps
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
@@ -241,12 +241,16 @@ class HostCurves:
 
     @cached_property
     def _thinned_gaps(self) -> ThinnedGaps:
-        name = self._heartbeat
-        channels = [channel for channel in self._reported if channel.quantity == name]
-        if len(channels) != 1 and name != "cpu_user":  # pieces of a sum have gaps of their own
-            return ThinnedGaps()
-        fullest = max(channels, key=lambda channel: len(self._reported[channel].times))
-        return thinned_gaps(self._track, fullest, self.stay, self.reporting.interval)
+        name, is_alone = self._heartbeat, not self.company
+        every = [points for channel, points in self._reported.items() if channel.quantity == name]
+        is_tacc_stats = name == "cpu_user"
+        if len(every) != 1 and not is_tacc_stats:  # pieces of a sum have gaps of their own
+            return ThinnedGaps(is_alone)
+        fullest = max(every, key=lambda points: len(points.times))
+        if fullest.longest is None:
+            return ThinnedGaps(is_alone)
+        ends, interval = self._track.marks(END), self.reporting.interval
+        return node_gaps(fullest, self.stay, ends, interval, is_alone, is_tacc_stats)
 
     @property
     def lone_reports(self) -> list[float]:

@@ -21,18 +21,24 @@ _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of
 
 
 class Points(NamedTuple):
-    """The columns of a track, for one channel. The last two are None where nothing was dropped."""
+    """A track's columns, for one channel. The last three are None where nothing was dropped."""
 
     times: Floats
     values: Floats
     extras: Floats | None = None
     longest: Floats | None = None
+    counts: Floats | None = None
+
+    @property
+    def summaries(self) -> list[Floats]:
+        """The last three columns, with zeros for None."""
+        return [np.zeros(len(self.times)) if column is None else column for column in self[2:]]
 
     def part(self, first: int, end: int) -> "Points":
         times, values = self.times[first:end], self.values[first:end]
-        if self.extras is None or self.longest is None or not self.longest[first + 1 : end].any():
+        if self.longest is None or not self.longest[first + 1 : end].any():
             return Points(times, values)
-        return Points(times, values, self.extras[first:end], self.longest[first:end])
+        return Points(times, values, *(column[first:end] for column in self.summaries))
 
     def after(self, time: float, value: float) -> "Points":
         """With a point put before them."""
@@ -40,19 +46,16 @@ class Points(NamedTuple):
             np.concatenate(((time,), self.times)),
             np.concatenate(((value,), self.values)),
         )
-        if self.extras is None or self.longest is None:
+        if self.longest is None:
             return Points(times, values)
-        extras, longest = (np.append((0.0, 0.0), c[1:]) for c in (self.extras, self.longest))
-        return Points(times, values, extras, longest)
+        return Points(times, values, *(np.append((0.0, 0.0), c[1:]) for c in self.summaries))
 
     def before(self, time: float, value: float, extra: float = 0, longest: float = 0) -> "Points":
         """With a point put after them. The last two tell of samples dropped on the way to it."""
         times, values = np.append(self.times, time), np.append(self.values, value)
         if self.longest is None and not longest:
             return Points(times, values)
-        none = np.zeros(len(self.times))
-        extras, longests = (none if c is None else c for c in (self.extras, self.longest))
-        return Points(times, values, np.append(extras, extra), np.append(longests, longest))
+        return Points(times, values, *map(np.append, self.summaries, (extra, longest, 0.0)))
 
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
@@ -72,6 +75,8 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
     every = Points(track.times[inside], track.values[inside])
     if len(track.longest):
         every = every._replace(extras=track.extras[inside], longest=track.longest[inside])
+    if len(track.counts):
+        every = every._replace(counts=track.counts[inside])
     bounds = track.index[inside].searchsorted(np.arange(len(track.channels) + 1)).tolist()
     return {
         channel: every.part(low, high)
@@ -176,7 +181,7 @@ def level_curve(
         points = points.after(stay.start, points.values[0])
     if holds and tail:
         points = points.before(stay.finish, points.values[-1])
-    times, values, extras, longest = points
+    times, values, extras, longest, _ = points
     areas = (values[1:] + values[:-1]) / 2 * (times[1:] - times[:-1])
     if extras is not None and longest is not None:
         areas = np.where(longest[1:] > 0, extras[1:], areas)
@@ -200,7 +205,7 @@ def counter_curve(
     is_own = QUANTITIES[channel.quantity].sampling is Sampling.OWN_COUNTER
     if is_own and whose(channel, stay) is Whose.OWN:
         points = _from_zero(points, min(max(channel.zero_at, stay.start), points.times[0]))
-    times, values, extras, longest = points
+    times, values, extras, longest, _ = points
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]

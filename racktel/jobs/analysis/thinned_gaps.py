@@ -1,65 +1,151 @@
-"""Finds a node's outages among reports that were thinned out.
+"""Finds outages among samples that were thinned out.
 
 One outage shows as a pause that is longer than the others. Where they recur, most kept points have
-one before them, or several, and only the number of reports tells how much is missing.
+one before them, or several, and only the number of samples tells how much is missing.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
-from racktel.jobs.stretches import Stretches, where
+from racktel.jobs.stretches import Floats, Stretches, common, united
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import END, END_SLACK, Channel, Stay, Track
+from racktel.jobs.tracks import END_SLACK, Stay
 
-# Times the mean pause. A tier that passes on only some reports leaves even ones. Where the interval
-# is unknown, so do a slow timer's, but the hooks of other jobs add reports in between.
-_UNEVEN, _UNEVEN_IF_UNKNOWN = 1.5, 6
+if TYPE_CHECKING:
+    from racktel.jobs.analysis.points import Points
+
+# Times the mean pause. A slow timer leaves even pauses, as does a tier that passes on only some
+# reports. But the hooks of other jobs add samples in between.
+_UNEVEN, _UNEVEN_WITH_HOOKS = 1.5, 6
+_NEARLY = 0.75
 _USUAL_SHARE = 0.25  # of the kept points, which must show the shipped interval
 _LIKELY_SHIPPED = 4  # with a mean pause of up to so many shipped intervals, a node keeps to that
 
+_Choice = NDArray[np.bool_]
+
+
+class _Steps(NamedTuple):
+    """From each kept point to the next. A count is 0 where the store has none."""
+
+    ends: Floats
+    lengths: Floats
+    longest: Floats  # pause
+    counts: Floats  # of pauses
+
+    @staticmethod
+    def of(points: "Points") -> "_Steps":
+        ends, lengths = points.times[1:], np.diff(points.times)
+        if points.longest is None or points.counts is None:
+            return _Steps(ends, lengths, lengths, np.ones(len(ends)))
+        is_plain = points.longest[1:] == 0
+        longest = np.where(is_plain, lengths, points.longest[1:])
+        return _Steps(ends, lengths, longest, np.where(is_plain, 1, points.counts[1:]))
+
+    def only(self, chosen: _Choice) -> "_Steps":
+        return _Steps(*(column[chosen] for column in self))
+
+    def thinned(self) -> "_Steps":
+        return self.only(self.counts > 1)
+
+    def mean_pause(self) -> float:
+        return float(np.median(self.lengths / self.counts))
+
+    def ordinary_pause(self) -> float:
+        """Of thinned steps. It is the timer's interval, unless most hold several outages."""
+        return float(np.median((self.lengths - self.longest) / (self.counts - 1)))
+
+    def missing(self, interval: float, limit: float) -> Floats:
+        """Seconds, for steps with a gap. Their other gaps are taken to be about as long."""
+        excess = self.lengths - self.counts * interval
+        seconds = np.minimum(excess * self.longest / (self.longest - interval), self.lengths)
+        # Less than one more gap is only the timer's jitter.
+        return np.where(seconds > self.longest + _NEARLY * limit, seconds, self.longest)
+
+    def last(self, seconds: Floats) -> Stretches:
+        """So much of each, up to its end."""
+        return [*zip((self.ends - seconds).tolist(), self.ends.tolist(), strict=True)]
+
+    def touching(self, other: "_Steps") -> _Choice:
+        """A row for each of these, and a column for each of the others."""
+        begins, its_begins = self.ends - self.lengths, other.ends - other.lengths
+        touches: _Choice = (begins[:, None] < other.ends) & (self.ends[:, None] > its_begins)
+        return touches
+
 
 class ThinnedGaps(NamedTuple):
-    """Their lengths are true. Their places are known only to within two kept points."""
+    """A node's. Their lengths are true. Their places are known only to within two kept points."""
 
+    is_alone: bool = False  # no other job's hooks add samples
     longest: Stretches = ()  # the one pause before each kept point
     whole: Stretches = ()  # that, and the others with it
-    possible: Stretches = ()  # from one kept point to the next, around those
+    steps: _Steps | None = None  # that have those
+    interval: float = 0.0
+    correction: float = 1.0  # from an ordinary pause to the interval
 
 
-def thinned_gaps(track: Track, reports: Channel, stay: Stay, interval: float) -> ThinnedGaps:
+def node_gaps(
+    reports: "Points",
+    stay: Stay,
+    step_ends: Sequence[float],
+    interval: float,
+    is_alone: bool,
+    is_tacc_stats: bool,
+) -> ThinnedGaps:
     """`interval` is 0 if it is not known."""
-    if not len(track.counts):
-        return ThinnedGaps()
-    own = track.points(reports)
-    times, longest, counts = track.times[own], track.longest[own][1:], track.counts[own][1:]
-    ends, lengths = times[1:], np.diff(times)
-    is_inside = (times[:-1] >= stay.start) & (ends <= stay.finish + HANDOVER)
-    is_thinned = is_inside & (counts > 0)
-    if not is_thinned.any():
-        return ThinnedGaps()
-    mean = float(np.median(lengths[is_thinned] / counts[is_thinned]))
-    is_as_shipped = (
-        np.isclose(longest[is_thinned], OLDER_NODE.shipped, ALIKE).mean() >= _USUAL_SHARE
-    )
-    if interval := interval or OLDER_NODE.shipped * bool(is_as_shipped):
-        limit = max(MISSED * interval, _UNEVEN * mean, 2 * HANDOVER)
+    steps = _Steps.of(reports)
+    # Between two of its steps a job may not be reported, and the samples on both sides are kept.
+    is_between = np.diff((np.array(step_ends) + END_SLACK).searchsorted(reports.times)) > 0
+    is_inside = (reports.times[:-1] >= stay.start) & (steps.ends <= stay.finish + HANDOVER)
+    steps = steps.only(is_inside & (steps.counts > is_between))
+    if not len((thinned := steps.thinned()).ends):
+        return ThinnedGaps(is_alone)
+    mean, shipped = thinned.mean_pause(), OLDER_NODE.shipped
+    if not interval and np.isclose(thinned.longest, shipped, ALIKE).mean() >= _USUAL_SHARE:
+        interval = shipped
+    uneven = _UNEVEN if interval or (is_alone and not is_tacc_stats) else _UNEVEN_WITH_HOOKS
+    interval = interval or (shipped if mean <= _LIKELY_SHIPPED * shipped else mean)
+    limit = max(MISSED * interval, uneven * mean, 2 * HANDOVER)
+    if len((rest := thinned.only(thinned.longest <= limit)).ends):
+        interval = max(interval, rest.mean_pause())  # these show how often reports do arrive
+    if not len((broken := steps.only(steps.longest > limit)).ends):
+        return ThinnedGaps(is_alone)
+    whole = broken.last(broken.missing(interval, limit))
+    correction = min(interval / thinned.ordinary_pause(), 1.0)
+    return ThinnedGaps(is_alone, broken.last(broken.longest), whole, broken, interval, correction)
+
+
+def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretches:
+    """By the series' own interval. `found` are those that stand out without a count of samples."""
+    steps = _Steps.of(points)
+    steps = steps.only(steps.counts > 0)
+    if (
+        not len(steps.ends)
+        or steps.longest.max() * steps.counts.sum() < _UNEVEN * steps.lengths.sum()
+    ):
+        return found
+    if len((thinned := steps.thinned()).ends):
+        mean, interval = thinned.mean_pause(), thinned.ordinary_pause() * node.correction
     else:
-        limit = max(MISSED * OLDER_NODE.shipped, _UNEVEN_IF_UNKNOWN * mean)
-        interval = OLDER_NODE.shipped if mean <= _LIKELY_SHIPPED * OLDER_NODE.shipped else mean
-    # Between two steps a job may not be reported, and the samples on both sides are kept.
-    step_ends = np.array(track.marks(END)) + END_SLACK
-    is_plain = is_inside & (longest == 0) & ~np.diff(step_ends.searchsorted(times)).astype(bool)
-    longest, counts = np.where(is_plain, lengths, longest), np.where(is_plain, 1, counts)
-    has_gap = (is_thinned | is_plain) & (longest > limit)
-    if (rest := is_thinned & ~has_gap).any():  # these show how often reports do arrive
-        interval = max(interval, float(np.median(lengths[rest] / counts[rest])))
-    missing = lengths - (counts - 1) * interval
-    # Less than one more gap is only the timer's jitter.
-    missing = np.where(missing > longest + limit, missing, longest)
-    one, every = (
-        [*zip((ends - seconds)[has_gap].tolist(), ends[has_gap].tolist(), strict=True)]
-        for seconds in (longest, missing)
-    )
-    return ThinnedGaps(one, every, where(has_gap, times))
+        mean = interval = steps.mean_pause()
+    outages = node.steps or steps.only(np.zeros(len(steps.ends), np.bool_))
+    touches = steps.touching(outages)
+    uneven = np.where(node.is_alone | touches.any(axis=1), _UNEVEN, _UNEVEN_WITH_HOOKS)
+    limit = max(MISSED * interval, 2 * HANDOVER)
+    has_gap = steps.longest > np.maximum(limit, uneven * mean)
+    shared: Stretches = []
+    if abs(interval - node.interval) <= 2 * ALIKE * interval:
+        # Each series keeps other points, and would place the same outage a little differently.
+        is_shared = has_gap & (
+            touches & (steps.longest[:, None] <= outages.longest + interval)
+        ).any(1)
+        shared = [node.whole[place] for place in np.flatnonzero(touches[is_shared].any(axis=0))]
+        shared = common(united(shared), [(float(points.times[0]), float(points.times[-1]))])
+        placed = set(steps.ends[is_shared].tolist())
+        found = [gap for gap in found if gap[1] not in placed]
+        has_gap &= ~is_shared
+    own = steps.only(has_gap)
+    return united(found, shared, own.last(own.missing(interval, limit)))

@@ -66,18 +66,16 @@ def _together(parts: list[_Chosen]) -> Points:
         return parts[0][0]
     tables: list[Floats] = []
     for points, chosen in sorted(parts, key=lambda part: -np.ptp(part[0].times)):
-        times, none = points.times, np.zeros(len(points.times))
+        times = points.times
         if chosen is None:
             chosen = np.ones(len(times), np.bool_)
             for table in tables:
                 chosen &= (times < table[0, 0]) | (times > table[0, -1])
-        extras, longest = (none if one is None else one for one in points[2:])
         if chosen.any():
-            tables.append(
-                np.stack((times, points.values, extras, longest, np.roll(times, 1)))[:, chosen]
-            )
+            columns = times, points.values, np.roll(times, 1), *points.summaries
+            tables.append(np.stack(columns)[:, chosen])
     table = np.hstack(tables)
-    times, values, extras, longest, since = table[:, np.unique(table[0], return_index=True)[1]]
+    times, values, since, *summaries = table[:, np.unique(table[0], return_index=True)[1]]
     # A summary of dropped samples holds only while the point before it is the same.
     holds = since == np.roll(times, 1)
-    return Points(times, values, extras * holds, longest * holds).part(0, len(times))
+    return Points(times, values, *(column * holds for column in summaries)).part(0, len(times))

@@ -511,3 +511,34 @@ def test_an_outdated_total_from_a_restarted_collector_is_not_counted_again(store
     batches = reports("7", "n1", range(0, length + 1, 30), working(8, 8))
     batches += reports("7", "n1", [length + 900], lambda _: saved, 0, length)
     assert stored(store, batches).metrics["cpu_seconds"] == pytest.approx(8 * length)
+
+
+def test_an_old_node_that_is_stopped_out_of_step_with_its_timer_is_not_covered(store):
+    resumed = range(0, 631, 42)  # it runs for 9 s, and reports at once
+    heard = sorted({*resumed, *(at for at in range(0, 640, 10) if at % 42 < 9)})
+    job = stored(store, reports("7", "n1", heard, working(8, 8), end=heard[-1]))
+    assert job.coverage["cpu_seconds"].sampled < 9 / 42 and job.verdict == "too_little_seen"
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "hours, interval, jitter, period",
+    [(6, 600, 60, 86400), (6, 60, 10, 86400), (24, 60, 10, 86400), (24, 600, 300, 7200)],
+)
+def test_an_hours_outage_shows_though_the_timer_jitters(
+    store, seed, hours, interval, jitter, period
+):
+    chance, end = random.Random(seed), hours * 3600
+    timed = (at + chance.randrange(jitter) for at in range(interval, end, interval))
+    heard = [0, *(at for at in timed if not 2000 < at % period < 5600), end]
+    missing = sum(pause for pause in np.diff(heard) if pause > 3000)
+    job = tacc_job(store, heard)
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(1 - missing / end, abs=0.01)
+    assert [finding.code for finding in job.findings] == ["silent"]
+
+
+def test_idle_gpus_says_how_much_was_not_seen(store):
+    said = {"job.report.interval": 10, ("job.gpu.utilization", ("gpu", "0")): 0}
+    heard = [at for at in range(0, 1001, 10) if not 400 < at < 600]
+    job = stored(store, reports("7", "n1", heard, working(8, 8, more=lambda _: said), end=1000))
+    assert job.findings[0].code == "idle_gpus" and "cover 80%" in job.findings[0].evidence

@@ -53,12 +53,18 @@ class IdleGpus(FindingRule[Settings]):
         seen = run.usage.hosts.keys() - run.unseen_gpu_hosts
         if idle := {gpu: mean for gpu, mean in gpus.items() if mean < least and gpu[0] in seen}:
             hosts = [host for host, _ in idle]
+            covered = run.job.coverage.get("gpu_efficiency")
+            part = (
+                f" Samples cover {covered.sampled:.0%} of the job."
+                if covered and covered.is_thin
+                else ""
+            )
             yield Finding(
                 "idle_gpus",
                 Severity.CRITICAL,
                 f"{len(idle):,} of {counted(len(gpus), 'GPU')} did no work",
                 f"{counted(len(idle), 'GPU')} on {named_hosts(hosts)} averaged at most "
-                f"{max(idle.values()):.0%} utilisation.",
+                f"{max(idle.values()):.0%} utilisation.{part}",
                 "Check that the program is built for GPUs and that each task picks its own "
                 "(CUDA_VISIBLE_DEVICES, --gpus-per-task), or ask for fewer.",
                 "gpu",

@@ -1,0 +1,75 @@
+"""Outages in long runs. The right answers come from the moments at which samples were made."""
+
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from racktel.jobs.analysis.rules_file import parse_rules
+from racktel.jobs.store import JobStore
+from tests.job_data import GIB, START, batch, reports, stored, working
+
+WATTS = "redfish_power_powercontrol_power_consumed_watts"
+LENGTH = 28_800
+
+
+def moments(interval, period=LENGTH, away=0):
+    every = range(0, LENGTH + 1, interval)
+    return [at for at in every if at == LENGTH or not 25 < at % period < 25 + away]
+
+
+def covered(heard, interval):
+    pauses = (after - before for before, after in pairwise(heard))
+    return sum(pause for pause in pauses if pause <= 2.5 * interval) / LENGTH
+
+
+def long_job(store, heard, polled=(), says_interval=True):
+    noise = random.Random(1)
+
+    def more(_):
+        said = {"job.report.interval": 10} if says_interval else {}
+        return said | {"job.memory.usage": 4 * GIB + noise.randrange(2**24)}
+
+    batches = reports("7", "n1", heard, working(8, 8, more=more), end=LENGTH)
+    about = {"host.name": "n1", "job.id": "7"}
+    return stored(store, batches + [batch(about, START + at, {WATTS: 360}) for at in polled])
+
+
+@pytest.mark.parametrize("period, away", [(1800, 600), (300, 60), (120, 80), (60, 35)])
+@pytest.mark.parametrize("says_interval", [True, False])
+def test_cpu_and_memory_have_the_same_gaps_of_the_true_length(store, period, away, says_interval):
+    job = long_job(store, heard := moments(10, period, away), says_interval=says_interval)
+    for figure in "cpu_efficiency", "mem_hwm":
+        assert job.coverage[figure].sampled == pytest.approx(covered(heard, 10), abs=0.015)
+    blank = {name: np.isnan(one.values).tolist() for name, one in store.timelines(job).items()}
+    assert blank.get("cpu") == blank.get("memory")
+
+
+@pytest.mark.parametrize("interval, period, away", [(30, 300, 30), (60, 600, 60), (120, 600, 60)])
+def test_a_slow_source_that_missed_no_poll_has_none_of_the_nodes_gaps(
+    store, interval, period, away
+):
+    job = long_job(store, moments(10, period, away), moments(interval))
+    assert job.coverage["energy_kwh"].sampled == 1
+    assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8)
+
+
+@pytest.mark.parametrize("period, away", [(1800, 600), (600, 200)])
+def test_a_sources_own_recurring_outages_are_gaps(store, period, away):
+    job = long_job(store, moments(10), polled := moments(30, period, away))
+    share = covered(polled, 30)
+    assert job.coverage["cpu_efficiency"].sampled == 1
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(share, abs=0.015)
+    assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8 * share, rel=0.02)
+
+
+@pytest.mark.parametrize("rules", ["", "intervals: {older_nodes: 10s}"])
+@pytest.mark.parametrize("away", [0, 500])
+def test_what_the_first_releases_store_dropped_is_no_gap_but_an_outage_shows(tmp_path, rules, away):
+    heard = moments(10, 1800, away)
+    firsts = {(START + at) // 256: at for at in reversed(heard)}  # all that it kept
+    with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
+        job = long_job(store, sorted({*firsts.values(), LENGTH}), says_interval=False)
+    assert job.coverage["cpu_efficiency"].sampled == pytest.approx(covered(heard, 10), abs=0.15)
+    assert job.verdict == ("too_little_seen" if away else "healthy")
