@@ -119,7 +119,8 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
     for name in job.metrics:
         seconds = usage.seconds_sampled(name) / nodes
         missed = longest - seconds
-        sampled = 1.0 if seconds and missed <= _ROUNDING else seconds / (seconds + missed or 1)
+        is_whole = seconds and missed <= _ROUNDING and COVERED_BY[name] not in usage.guessed
+        sampled = 1.0 if is_whole else seconds / (seconds + max(missed, 0) or 1)
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
         has_hole = name in TOTALS and (is_cut_short or usage.unbroken[COVERED_BY[name]] < nodes)
         coverage[name] = Coverage(min(round(sampled, 4), 1 - 1e-4 * has_hole), source, has_hole)

@@ -52,6 +52,11 @@ from racktel.jobs.tracks import (
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
 _HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
+_METERS = {
+    name
+    for name, quantity in QUANTITIES.items()
+    if quantity.whose is Whose.APPORTIONED and quantity.sampling is Sampling.COUNTER
+}
 _USED_GPU = 0.05
 _SAME_MEMORY = 0.02
 _CPU_SLACK = 1.05
@@ -251,6 +256,17 @@ class HostCurves:
             return ThinnedGaps(is_alone)
         ends, interval = self._track.marks(END), self.reporting.interval
         return node_gaps(fullest, self.stay, ends, interval, is_alone, is_tacc_stats)
+
+    @cached_property
+    def unmetered_end(self) -> float:
+        """The seconds before its end for which energy is shared out from a much later reading."""
+        end, seconds = self.stay.finish, 0.0
+        for channel, points in self._reported.items():
+            if channel.quantity in _METERS:
+                after = int(points.times.searchsorted(end - SHORTEST_INTERVAL))
+                if 0 < after < len(points.times) and points.times[after] > end + END_SLACK:
+                    seconds = max(seconds, end - float(points.times[after - 1]))
+        return seconds
 
     @property
     def lone_reports(self) -> list[float]:

@@ -142,7 +142,7 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
         is_shared = has_gap & (
             touches & (steps.longest[:, None] <= outages.longest + interval)
         ).any(1)
-        shared = [node.whole[place] for place in np.flatnonzero(touches[is_shared].any(axis=0))]
+        shared = [node.whole[n] for n in np.flatnonzero(touches[is_shared].any(axis=0)).tolist()]
         shared = common(united(shared), [(float(points.times[0]), float(points.times[-1]))])
         placed = set(steps.ends[is_shared].tolist())
         found = [gap for gap in found if gap[1] not in placed]

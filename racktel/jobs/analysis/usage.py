@@ -85,6 +85,7 @@ class Usage:
         self.sampled: dict[str, float] = defaultdict(float)  # seconds, over all hosts
         self.unbroken: Counter[str] = Counter()  # hosts whose samples cover all of their stay
         self.estimated: set[str] = set()  # curves that are not wholly measured
+        self.guessed: set[str] = set()  # of those, the ones that lack seconds, however few
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.unseen_end = np.inf  # for how long the run may have gone on, by the surest host
         self.cpus: dict[str, float] = {}
@@ -143,7 +144,9 @@ class Usage:
             self.slowdowns.append(slowdown)
         if (power := curves.get("power")) and _is_estimate(power, found):
             self.estimated.add("power")
-            self.sampled["power"] -= min(_guessed_seconds(found), reduced[id(power)][3])
+            if seconds := _guessed_seconds(found):
+                self.guessed.add("power")
+                self.sampled["power"] -= min(seconds, reduced[id(power)][3])
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
         if doubt > _NEGLIGIBLE * used:
             self.estimated.add("cpu")
@@ -309,9 +312,10 @@ def _is_estimate(power: Curve, found: HostCurves) -> bool:
 
 
 def _guessed_seconds(found: HostCurves) -> float:
-    """An end that only accounting knows has no sample, so a meter's reading there is a guess."""
+    """An end that was learnt later has no sample, so a meter's reading there is a guess."""
     stay, heard = found.stay, found.heard
     unseen = stay.finish - (heard[-1][1] if heard else stay.start) if stay.overdue else 0.0
+    unseen = max(unseen, found.unmetered_end)
     return unseen if unseen > _GUESSED_SHARE * (stay.finish - stay.start) else 0.0
 
 

@@ -432,3 +432,27 @@ def test_the_next_runs_first_reading_does_not_close_a_run_whose_node_fell_silent
     job = min(store.runs("7"), key=lambda job: job.start)
     assert job.metrics["energy_kwh"] * 3.6e6 == pytest.approx(400 * 120)
     assert job.coverage["energy_kwh"].sampled == pytest.approx(120 / 600)
+
+
+def test_energy_up_to_an_end_that_the_node_found_later_is_an_estimate(store):
+    joules = {0: 0, 18: 4000, 48: 10_300}
+    values = working(4, 4, more=lambda t: {ENERGY: joules[t], "job.report.interval": 30})
+    job = stored(store, reports("7", "n1", joules, values, end=30))
+    assert job.coverage["energy_kwh"].source == "estimate"
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(18 / 30, abs=0.01)
+
+
+def test_reports_of_a_suspended_run_are_no_ground_to_blame_a_node(store):
+    def values(cores_later):
+        def at(elapsed):
+            paused = min(max(elapsed - 240, 0), 750)
+            used = 24 * min(elapsed, 240) + cores_later * max(elapsed - 990, 0)
+            said = {"job.suspended": float(240 <= elapsed < 990), "job.suspended.time": paused}
+            return working(0, 32)(elapsed) | said | {"job.cpu.time": used}
+
+        return at
+
+    stored(store, reports("7", "n1", range(0, 1261, 30), values(24), end=1260))
+    # It is away when the job goes on, and can only guess its CPU time afterwards.
+    job = stored(store, reports("7", "n2", [*range(0, 961, 30), 1260], values(4), end=1260))
+    assert "imbalance" not in codes(job)

@@ -12,7 +12,7 @@ from racktel.jobs.analysis.contention.model import Involvement
 from racktel.jobs.events.model import Event
 from racktel.jobs.identity import host_order, nodelist_of
 from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
-from racktel.jobs.stretches import Stretches, common, length, overlaps
+from racktel.jobs.stretches import Stretches, common, length, outside, overlaps
 
 # Importing it loads plugins' signals, and a plugin may have a rule in the same module.
 if TYPE_CHECKING:
@@ -121,7 +121,9 @@ class Evidence:
 
     @cached_property
     def _heard(self) -> dict[str, float]:
-        return {host: length(presence.heard) for host, presence in self.usage.hosts.items()}
+        """While the run was not suspended."""
+        hosts = self.usage.hosts.items()
+        return {host: length(outside(one.heard, one.paused)) for host, one in hosts}
 
     @cached_property
     def usage(self) -> "Usage":
