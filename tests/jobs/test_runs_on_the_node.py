@@ -499,3 +499,18 @@ async def test_cpu_time_since_an_id_file_changed_unseen_is_not_passed_off_as_kno
     jobs = await node.at(30)
     for job in jobs["1"], jobs["2"]:
         assert ("cpu.time" not in job) if was_away else job["cpu.estimated_time"] == 8 * 20
+
+
+async def test_a_run_goes_on_with_a_step_that_began_while_the_collector_was_away(node):
+    node.source.is_running, step = True, {"step_0/cgroup.procs": ""}
+    node.hook("begin", "1")
+    node.v2("job_1", 5, step)
+    await node.at(10)
+    node.remove("job_1")
+    await node.at(20)
+    assert "end_time" in (await node.at(30))["1"]
+    node.clock.now += 10
+    node.v2("job_1", 2, step)
+    await node.restart()
+    job = (await node.at(300))["1"]
+    assert (job["start_time"], job["cpu.time"]) == (START, 7) and "end_time" not in job

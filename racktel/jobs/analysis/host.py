@@ -418,6 +418,8 @@ class HostCurves:
                 return
             if curve and curve.gaps and quantity == "job_cpu":
                 curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
+            if curve and quantity == "job_cpu" and self._ends_in_a_guess(curve):
+                curve.gaps = united(curve.gaps, [(curve.times.item(-2), curve.times.item(-1))])
             if curve and (self.dividing or self.paused):
                 curve = self._own_part(channel, kind, curve)
             if curve:
@@ -430,6 +432,11 @@ class HostCurves:
         before, after = np.interp(gap, cpu.times, cpu.totals)
         is_still = after - before <= SHORTEST_INTERVAL * (self.cpus or 1)
         return bool(is_still) and length(outside([gap], self.heard)) <= HANDOVER
+
+    def _ends_in_a_guess(self, cpu: Curve) -> bool:
+        """Where accounting cuts an absence short, what was guessed for it would be a spike."""
+        possible = (self.cpus or _MOST_CPUS) * (cpu.times[-1] - cpu.times[-2])
+        return self.stay.overdue and (self.last("job_cpu_doubt") or 0) > possible
 
     def _own_part(self, channel: Channel, kind: Sampling, curve: Curve) -> Curve | None:
         owner = whose(channel, self.stay)

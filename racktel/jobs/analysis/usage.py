@@ -34,6 +34,7 @@ MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
+_DOUBTFUL_SHARE = 0.1  # of the CPU time that a run was given on a host
 _GUESSED_SHARE = 0.025  # of a stay; even a wrong guess of its power then changes the energy little
 _FEW_READINGS = 60  # of watts, between which a dip or a burst can change the energy by some percent
 _HOLE_SHARE = 0.015  # of a short stay, in which even a late first sample matters
@@ -86,6 +87,7 @@ class Usage:
         self.unbroken: Counter[str] = Counter()  # hosts whose samples cover all of their stay
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.guessed: set[str] = set()  # of those, the ones that lack seconds, however few
+        self.cpu_in_doubt: set[str] = set()  # hosts that may have counted much of others' time
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.unseen_end = np.inf  # for how long the run may have gone on, by the surest host
         self.cpus: dict[str, float] = {}
@@ -148,6 +150,8 @@ class Usage:
                 self.guessed.add("power")
                 self.sampled["power"] -= min(seconds, reduced[id(power)][3])
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
+        if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
+            self.cpu_in_doubt.add(host)
         if doubt > _NEGLIGIBLE * used:
             self.estimated.add("cpu")
             if "cpu" in curves:  # no sample tells that part of it

@@ -135,11 +135,12 @@ class Ledger:
 
     def _revive(self, name: str, facts: Facts) -> TrackedJob | None:
         """The run goes on, with its start and totals, unless the job has been requeued since."""
-        for job in self.lapsed:
+        # One whose end was reported just before a restart has not been moved to `lapsed`.
+        for job in (*self.lapsed, *filter(_may_return, self.jobs)):
             if name in (job.id, job.facts.sluid) and facts.restarts <= job.facts.restarts:
                 self.lapsed = [one for one in self.lapsed if one is not job]
                 job.end = job.latest_end = job.ending = None
-                self.jobs.append(job)
+                self.jobs = [*(one for one in self.jobs if one is not job), job]
                 return job
         return None
 

@@ -456,3 +456,15 @@ def test_reports_of_a_suspended_run_are_no_ground_to_blame_a_node(store):
     # It is away when the job goes on, and can only guess its CPU time afterwards.
     job = stored(store, reports("7", "n2", [*range(0, 961, 30), 1260], values(4), end=1260))
     assert "imbalance" not in codes(job)
+
+
+def test_cpu_time_that_a_killed_collector_guessed_blames_no_other_node(store):
+    def values(elapsed):
+        guess = {"job.cpu.time": 15_000, "job.cpu.estimated_time": 7800} if elapsed > 390 else {}
+        return working(20, 32)(elapsed) | guess
+
+    store.add_records([record(end=390, nodelist="n[1-2]", cpus=64)])
+    stored(store, reports("7", "n1", range(0, 391, 30), values, end=390))
+    job = stored(store, reports("7", "n2", [*range(0, 361, 30), 1400], values, end=1400))
+    assert "imbalance" not in codes(job)
+    assert np.nanmax(store.timelines(job)["cpu"].values) == pytest.approx(20)

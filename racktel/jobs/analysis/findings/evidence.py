@@ -117,6 +117,7 @@ class Evidence:
             host: mean
             for host, mean in self.usage.means[curve].items()
             if min(spans[host], self._heard[host]) >= enough
+            if curve != "cpu" or host not in self.usage.cpu_in_doubt
         }
 
     @cached_property
