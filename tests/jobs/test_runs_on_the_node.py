@@ -514,3 +514,13 @@ async def test_a_run_goes_on_with_a_step_that_began_while_the_collector_was_away
     await node.restart()
     job = (await node.at(300))["1"]
     assert (job["start_time"], job["cpu.time"]) == (START, 7) and "end_time" not in job
+
+
+async def test_a_step_that_ended_between_two_looks_keeps_its_cpu_time(node):
+    node.hook("begin", "1", CPUS_PER_NODE="8")
+    node.v2("job_1", 1), node.v2("", 1001)
+    await node.at(0)
+    folder = node.root / "sys/fs/cgroup" / SCOPE / "job_1"
+    folder.rename(node.root / "removed")  # so that the next has another inode
+    node.v2("job_1", 40), node.v2("", 1120)
+    assert (await node.at(20))["1"]["cpu.time"] == 120

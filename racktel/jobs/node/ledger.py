@@ -82,7 +82,10 @@ class Ledger:
         if not self.time:
             self.jobs = [j for j in self.jobs if (j.end or look.time) > look.time - _REPLAY_SECONDS]
         self.uses_cgroups |= look.has_cgroups
+        # A step of these may have ended unseen, and Slurm have made their cgroup again.
+        earlier = [(j, j.inode) for j in self.jobs if j.inode or (was_away and j.hooked)]
         members, counted = self._read_cgroups(look)
+        renewed = [job for job, inode in earlier if job.counted and job.inode not in (0, inode)]
         present = {id(job) for job, _ in members}
         gone = [job for job in self.jobs if job.inode and id(job) not in present]
         for job in gone:
@@ -92,7 +95,8 @@ class Ledger:
         self._end_the_displaced(look)
         sharing.mark_company(self.jobs)
         unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != EndReason.REBOOT]
-        self._count_last_moments(look, [job for job in gone if job.counted] + unseen, counted)
+        over = [job for job in gone if job.counted] + unseen
+        self._count_last_moments(look, over, renewed, counted)
         for job in self.jobs:
             self._fill_from_node(job, look)
         sharing.add_node_time(self.jobs, away, self.time, look.time)
@@ -279,12 +283,14 @@ class Ledger:
                 job.node_cpu_start = None
 
     def _count_last_moments(
-        self, look: Look, jobs: list[TrackedJob], counted: float | None
+        self, look: Look, jobs: list[TrackedJob], renewed: list[TrackedJob], counted: float | None
     ) -> None:
         """Slurm removes a cgroup before the epilog, and with it the time since our last reading."""
         before, now = self.all_jobs_cpu, look.all_jobs_cpu
-        if jobs and counted is not None and before and now and before[0] == now[0]:
-            last_moments.share_out(now[1] - before[1] - counted, jobs, self.time, look)
+        if look.time - self.time > last_moments.LONG_UNSEEN_SECONDS:
+            renewed = []  # that shows as a gap
+        if (jobs or renewed) and counted is not None and before and now and before[0] == now[0]:
+            last_moments.share_out(now[1] - before[1] - counted, jobs + renewed, self.time, look)
         else:
             for job in jobs:
                 last_moments.take_from_node(job, self.time, look)
