@@ -67,7 +67,7 @@ class Bystanders:
 
     def may_pass(self, party: Party, portion: Portion) -> bool:
         """It comes from elsewhere than the flood, and need not even wait with it."""
-        tallies, name = self._older.tallies.get(party), hash(portion.provenance)
+        tallies, name = self._older.tallies.get(party), _origin(portion)
         return bool(tallies and tallies[0].is_among_the_lightest(name, _PASSING_SHARE))
 
     def includes_any(
@@ -78,7 +78,7 @@ class Bystanders:
             return False
         are_many = self._older.spared[party] > _SMALL_SHARE * tallies[0].total
         return any(
-            tallies[0].is_among_the_lightest(hash(portion.provenance), _SPARED_SHARE)
+            tallies[0].is_among_the_lightest(_origin(portion), _SPARED_SHARE)
             or (not (is_blocked and are_many) and self._is_one(party, portion))
             for portion in portions
         )
@@ -88,8 +88,13 @@ class Bystanders:
         return any(tally.stands_out(name) for tally, name in pairs)
 
 
+def _origin(portion: Portion) -> int:
+    """Where collectors give no name, only its times tell a live node from others' backlogs."""
+    return hash((portion.provenance, portion.is_live))
+
+
 def _names(party: Party, portion: Portion) -> list[int]:
     """Even one author's names may be another's too, as root's uid is on every node."""
     _, sender = portion.author
     claimed = sender, sender[0], (portion.job, portion.user), portion.publisher
-    return [hash(name) for name in (portion.provenance, *(() if party.is_one_author else claimed))]
+    return [_origin(portion), *(hash(name) for name in (() if party.is_one_author else claimed))]

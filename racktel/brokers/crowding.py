@@ -130,13 +130,13 @@ class Crowding:
 
     def _parties(self, portion: Portion) -> list[Party]:
         """Narrowest first."""
-        signal, (host, part) = portion.author
+        signal, (host, _) = portion.author
         place, size, origin = printable(host), portion.size.bit_length() // 2, portion.provenance
         program = signal, portion.kin, size
-        parties = [Party(Breadth.SENDER, printable(f"{host}/{part}".strip("/")), signal)]
+        parties = [Party(Breadth.SENDER, portion.answerable, portion.writer)]
         if portion.user is not None:
             parties.append(Party(Breadth.USER, f"uid {portion.user}", signal))
-            if origin.is_from_a_node:
+            if origin.is_a_nodes_user:
                 parties.append(Party(Breadth.USER_ON_A_NODE, origin.name, signal))
         if portion.job:
             parties.append(Party(Breadth.JOB, f"job {printable(portion.job)}", signal))

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from .backlogs import Backlogs
+from .backlogs import NEARLY_FULL, Backlogs
 from .bystanders import Bystanders
 from .crowding import Crowding, Party
 from .data_times import DataPaces
+from .overruns import Overruns
 from .siding_line import Arrival, SidingLine
 from .unsettled import Envelope, Portion
 
@@ -22,7 +23,7 @@ class Floods:
     ) -> None:
         self._crowding, self._lines, self._room = crowding, lines, room
         self._backlogs = Backlogs(backlog_bytes)
-        self._bystanders, self._paces = Bystanders(), DataPaces()
+        self._bystanders, self._paces, self.overruns = Bystanders(), DataPaces(), Overruns()
 
     def note_new(self, portions: Iterable[Portion]) -> None:
         for portion in portions:
@@ -44,7 +45,8 @@ class Floods:
 
     def arrival(self, envelope: Envelope, portions: list[Portion], answered_at: float) -> Arrival:
         """Excess is what is made now, faster than a working pipeline takes it. A backlog ends."""
-        authors = [portion.author for portion in portions]
+        authors = [portion.writer for portion in portions]
+        self.overruns.note_admitted(len(envelope.body))
         if (party := self.party_of(portions)) is None:
             return Arrival(envelope, authors, "", False)
         is_working = time.monotonic() < answered_at + _WORKING_SECONDS
@@ -54,6 +56,8 @@ class Floods:
             self._backlogs.add(party, portions, len(envelope.body))
         is_its_own = self._is_all_of(party, portions) and not self._crowding.may_be_the_fleet(party)
         arrived = envelope.arrived_ns / 1e9
+        if is_its_own and self._is_full:
+            self.overruns.watch(party, portions, len(envelope.body), arrived)
         is_live = time.time() - arrived <= _WORKING_SECONDS and all(
             one.is_live or self._paces.keeps_pace(party, arrived, one.time) for one in portions
         )
@@ -65,7 +69,14 @@ class Floods:
             return False
         if self._holds_much(party, portions) and self._backlogs.is_endless(party, portions):
             return self._is_marked_whole(party, portions)
-        return party.is_narrow and self._is_all_of(party, portions) and self._is_too_fast(party)
+        if not (party.is_narrow and self._is_all_of(party, portions)):
+            return False
+        is_overrun = self._holds_much(party, portions) and self.overruns.goes_on(party, portions)
+        return is_overrun or self._is_too_fast(party)
+
+    @property
+    def _is_full(self) -> bool:
+        return sum(line.waiting.offset for line in self._lines.values()) >= NEARLY_FULL * self._room
 
     def _is_too_fast(self, party: Party) -> bool:
         label = party.label

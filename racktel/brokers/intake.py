@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,7 @@ S = TypeVar("S", bound=ConsumerSettings)
 
 _GATHERING_SECONDS, _ROUND_SECONDS = 0.001, 0.1
 _MOST_WAITING_BYTES = 256 * 2**20
+_COUNTING_BYTES = 32 * 2**20  # enough to decode a tier's largest message
 _PARTING_SECONDS = 2
 _LOOK_SECONDS = 0.1  # how often a line that does not move is looked at for the siding
 _STEADY_SECONDS = 10  # a connection that ends sooner counts as a failed attempt
@@ -201,15 +203,17 @@ class BrokerReceiver(Receiver[S]):
         why = "it comes faster than it can be taken, and has filled its share of the siding"
         if message.batch is None and message.envelope and message.envelope.signal:
             with contextlib.suppress(NotBrief, TryAgain):
-                await self._decode_once(message, BriefClaim(self.id))
+                await self._decode_once(message, BriefClaim(self.id, _COUNTING_BYTES))
         if batch := message.batch:
-            whose = {(portion.author, portion.user) for portion in lost}
+            whose = {(portion.author, portion.user): portion.answerable for portion in lost}
+            counts = Counter[str]()
             for resource, chunk in batch.parts:
-                if ((batch.signal, resource.author), resource.user) in whose:
-                    self.stats.drop("overflow", batch.signal, chunk.items, why, sender_of(resource))
+                if (key := ((batch.signal, resource.author), resource.user)) in whose:
+                    counts[whose[key] or sender_of(resource)] += chunk.items
+            for sender, items in counts.items():
+                self.stats.drop("overflow", batch.signal, items, why, sender)
             return
-        for _, author in {portion.author for portion in lost}:
-            sender = "/".join(filter(None, author)) or message.author
+        for sender in {portion.answerable or message.author for portion in lost}:
             self.stats.error("overflow", f"dropped a message of {sender} {message.source}: {why}")
             self.stats.losses.refused(sender, "overflow", self.stats.last_error)
             self.stats.note_loss("overflow", sender)

@@ -20,12 +20,13 @@ class NotBrief(Exception):
 class BriefClaim(Claim):
     """For work that all publishers wait for. Raises NotBrief once it turns out to be more."""
 
-    def __init__(self, peer: str) -> None:
+    def __init__(self, peer: str, most_bytes: int = _BRIEF_BYTES) -> None:
         super().__init__(peer)
+        self._most_bytes = most_bytes
         self._cpu_began = time.thread_time()  # or on a busy machine, much would be decoded twice
 
     def charge(self, size: int, has_new_series: bool = False) -> None:
-        if self.cost + size > _BRIEF_BYTES:
+        if self.cost + size > self._most_bytes:
             raise NotBrief
         super().charge(size, has_new_series)
 

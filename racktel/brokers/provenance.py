@@ -36,8 +36,11 @@ class Provenance(NamedTuple):
         return Provenance(collector, user, host if is_known or host == own_host else "")
 
     @property
-    def is_from_a_node(self) -> bool:
-        return self.collector.startswith(f"{_NODE} ")
+    def is_a_nodes_user(self) -> bool:
+        return self.user is not None and self.collector.startswith(f"{_NODE} ")
+
+    def is_from(self, host: str) -> bool:
+        return self.collector.partition(" ")[2] == host
 
     @property
     def name(self) -> str:

@@ -24,6 +24,7 @@ from racktel.system.turns import Steps
 
 from .backlogs import NEARLY_FULL
 from .crowding import Crowding, Party
+from .detours import Detours
 from .floods import Floods
 from .known_hosts import KnownHosts, save_hosts
 from .portions import packing, packing_whole, surveying
@@ -39,6 +40,7 @@ _FOR_THE_CROWD = 3 / 4  # of the room; the rest is for those who only follow the
 _NEIGHBOURS_SECONDS = 600  # after the last message of anybody else, there is nobody to drop for
 _STUCK_SECONDS = 60  # with nothing taken, the destination is at fault and no sender
 _DISK_RETRY_SECONDS = 5
+_LONG_WAIT_SECONDS = 2
 _QUIET_SECONDS = 60
 _DEFAULT_MAX_BYTES = ConsumerSettings().max_siding_bytes
 _HOSTS_FILE = "hosts"
@@ -62,10 +64,12 @@ class Siding:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="siding")
         self.lines: dict[int, SidingLine] = {}
         self.crowding, self._hosts = Crowding(), KnownHosts()
+        self.detours = Detours(self.lines)
         backlog_bytes = owner.settings.max_backlog_bytes
         self._floods = Floods(self.crowding, self.lines, max_bytes, backlog_bytes)
         self._folder = storage.folder / "sidings" / ("of-" + quote(owner.id, safe="")[:240])
         self._new_homes: dict[Party, int] = {}  # lines chosen since the last write
+        self._planned_bytes = 0  # likewise
         self._is_short_of_room = False
         self._last_answer = time.monotonic()  # of the pipeline, other than to try again
         self._deliveries: dict[object, float] = {}  # since when each in hand has been tried
@@ -80,6 +84,7 @@ class Siding:
             self.lines[number] = line
             for problem in line.log.problems:
                 self._owner.stats.error("siding", problem)
+        self.detours.open_those_due()
         if self.waiting_bytes:  # there were neighbours, who may now be far back in the line
             self.crowding.has_neighbours, self._last_neighbour = True, time.monotonic()
 
@@ -136,6 +141,7 @@ class Siding:
         try:
             yield
             self._last_answer = time.monotonic()
+            self._floods.overruns.note_answer()
         finally:
             del self._deliveries[key]
 
@@ -196,6 +202,7 @@ class Siding:
                     answered_at = min([self._last_answer, *self._deliveries.values()])
                     arrivals[number].append(self._floods.arrival(envelope, portions, answered_at))
         try:
+            await self.detours.shut_planned()
             for number, own in arrivals.items():
                 await self.lines[number].append(own)
         except OSError as error:
@@ -233,7 +240,7 @@ class Siding:
                 for portion in message.portions or ():
                     self.crowding.sample(portion)
         self.crowding.judge()
-        self._is_short_of_room, self._new_homes = False, {}
+        self._is_short_of_room, self._new_homes, self._planned_bytes = False, {}, 0
         for message in list(unsettled):
             if message.portions is None and not message.is_in_hand:
                 await self.survey(message, run)
@@ -251,7 +258,7 @@ class Siding:
                     rest += unit
                 else:
                     parts[number] += unit
-                    planned |= {one.author: number for one in unit if number != _DROPPED}
+                    planned |= {one.writer: number for one in unit if number != _DROPPED}
             staying.update(one.author for one in rest)
             if parts:
                 moves.append(_Move(message, parts, rest, message.is_for_siding))
@@ -259,7 +266,7 @@ class Siding:
         return moves
 
     def _held_in(self, portions: Iterable[Portion]) -> list[int]:
-        keys = order_keys(portion.author for portion in portions) if self.waiting_bytes else set()
+        keys = order_keys(portion.writer for portion in portions) if self.waiting_bytes else set()
         return [number for number, line in self.lines.items() if keys and line.holds_any(keys)]
 
     def _place(
@@ -270,7 +277,7 @@ class Siding:
         planned: dict[Author, int],
     ) -> int | None:
         """Its line, or None if it stays: for good, unless the message `is_for_siding`."""
-        held_in = self._held_in(unit) + [planned[p.author] for p in unit if p.author in planned]
+        held_in = self._held_in(unit) + [planned[p.writer] for p in unit if p.writer in planned]
         party = self._floods.party_of(unit)
         now, used = time.monotonic(), self.waiting_bytes
         if not (party or held_in):
@@ -280,25 +287,46 @@ class Siding:
         if used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party, unit):
             message.is_for_siding |= not is_next
             return _DROPPED if is_next else None
-        has_room = used < self._max_bytes and now > self._disk_retry_at and not self.is_stuck
+        has_room = (
+            used + self._planned_bytes < self._max_bytes
+            and now > self._disk_retry_at
+            and not self.is_stuck
+        )
         if not (has_room and is_next):
             self._is_short_of_room |= not has_room
             message.is_for_siding |= has_room or bool(held_in)
             return None
+        self._planned_bytes += min(sum(one.size for one in unit), message.size)
         if held_in or not party:
-            return max(held_in, key=lambda number: self.lines[number].waiting)
+            return self._following(unit, held_in, planned, party)
         if now > self._quiet_until:
             self._quiet_until = now + _QUIET_SECONDS
             self._owner.log.warning("messages of %s crowd the line, and wait on disk", party.name)
         return self._home_of(party)
+
+    def _following(
+        self,
+        unit: list[Portion],
+        held_in: list[int],
+        planned: dict[Author, int],
+        party: Party | None,
+    ) -> int:
+        number, writers = self.detours.last_of(held_in), {one.writer for one in unit}
+        line = self.lines[number]
+        is_a_crowds = self.crowding.has_marks and line.accounts.held
+        is_long = 0 < line.oldest_ns < time.time_ns() - _LONG_WAIT_SECONDS * 10**9
+        if party or not (is_a_crowds and is_long) or not writers.isdisjoint(planned):
+            return number
+        return self.detours.around(number, order_keys(writers), {*planned.values()})
 
     def _home_of(self, party: Party) -> int:
         """Where it has data already, or else a line of its own, while there are enough."""
         lines, new, label = self.lines, self._new_homes, party.label
         if party not in new:
             home = next((n for n, line in lines.items() if label in line.accounts.held), None)
+            unshut = lines.keys() - self.detours.gates.keys()
             new[party] = home or min(
-                lines, key=lambda n: (lines[n].waiting.offset, n in new.values())
+                sorted(unshut), key=lambda n: (lines[n].waiting.offset, n in new.values())
             )
         return new[party]
 

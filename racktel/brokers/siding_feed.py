@@ -72,6 +72,8 @@ class SidingFeed:
         while True:
             changed.clear()
             await line.release()
+            if self._siding.detours.open_those_due():
+                self.wake()
             in_hand = [len(payload.body) for payload in line.in_hand]
             most_in_hand = 0 if self._siding.is_pressed else _WINDOW // 2
             if not line.has_unread or len(in_hand) > most_in_hand or sum(in_hand) > _MOST_BYTES:

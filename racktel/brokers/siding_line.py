@@ -4,17 +4,21 @@ A record's body is the message, compressed; its note is `1 <signal or "lines"> <
 """
 
 import asyncio
+import contextlib
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
 
 from racktel.engine.delivery.costly_senders import MOST_NAMES, CostlySenders
 from racktel.engine.delivery.records import Mark, Payload, QueueRecord
 from racktel.engine.delivery.segments import SegmentLog
 from racktel.errors import RacktelError
 from racktel.model.signal import Signal
+from racktel.system.state_files import make_folder, write_atomically
 
 from .line_accounts import LineAccounts
 from .unsettled import Author, Envelope
@@ -24,6 +28,7 @@ T = TypeVar("T")
 LINE_NUMBERS = range(1, 9)
 _FORMAT = "1"
 _LINES = "lines"
+_GATE_FILE, _MOST_GATE_BYTES = "gate", 1000
 _RECORD_BYTES = 2**15  # what the smallest counts for, so that few are read at once
 
 
@@ -33,6 +38,14 @@ class Arrival(NamedTuple):
     party: str  # empty if it only follows its senders' earlier ones
     is_excess: bool
     provenance: str = ""  # of most of it
+
+
+class LineGate(msgspec.Struct, frozen=True):
+    """A line that has one is not read until another has been delivered up to an offset."""
+
+    line: int
+    offset: int
+    format: Literal[1] = 1
 
 
 def order_keys(authors: Iterable[Author]) -> set[int]:
@@ -69,6 +82,9 @@ class SidingLine:
         self.accounts = LineAccounts(log.read_holders(), log.segment_bytes)
         self.accounts.forget_before(log.head.offset, log.tail.offset)
         self.oldest_ns = 0  # when the first in hand arrived
+        self.gate: LineGate | None = None
+        with contextlib.suppress(OSError, ValueError), (log.folder / _GATE_FILE).open("rb") as file:
+            self.gate = msgspec.json.decode(file.read(_MOST_GATE_BYTES), type=LineGate)
 
     @property
     def waiting(self) -> Mark:
@@ -76,14 +92,29 @@ class SidingLine:
 
     @property
     def has_unread(self) -> bool:
-        return self._read < self.tail
+        return self._read < self.tail and not self.gate
 
     @property
     def in_hand(self) -> list[Payload]:
         return [record.payload for record in self._in_hand.values() if record]
 
-    def holds_any(self, keys: set[int]) -> bool:
-        return self.head < self.tail and bool(self._senders.waiting(keys, self.head.offset))
+    def holds_any(self, keys: set[int], after: int = 0) -> bool:
+        offset = max(self.head.offset, after)
+        return offset < self.tail.offset and bool(self._senders.waiting(keys, offset))
+
+    async def shut(self, gate: LineGate) -> None:
+        """Raises OSError."""
+        await self._call(self._write_gate, gate)
+        self.gate = gate
+
+    def _write_gate(self, gate: LineGate) -> None:
+        self.log.check_place()
+        make_folder(self.log.folder)
+        write_atomically(self.log.folder / _GATE_FILE, msgspec.json.encode(gate), mode=0o600)
+
+    def open_gate(self) -> None:
+        self.gate = None
+        self._thread.submit((self.log.folder / _GATE_FILE).unlink)  # if it stays, it is past due
 
     async def _call(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

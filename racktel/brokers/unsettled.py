@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from racktel.component.budget import Claim
 from racktel.component.headroom import Misfit
-from racktel.component.senders import sender_of
+from racktel.component.senders import printable, sender_of
 from racktel.model.batch import Batch, Chunk, Encoded
 from racktel.model.signal import Signal
 from racktel.model.workload import SCOPE_WORK
@@ -67,6 +67,24 @@ class Portion:
     spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
     provenance: Provenance = Provenance()
     publisher: str = ""  # its topic or login
+
+    @property
+    def answerable(self) -> str:
+        """For people. A node's user is named as such, since its names may be anybody's."""
+        origin, (_, (host, part)) = self.provenance, self.author
+        sender = printable("/".join(filter(None, (host, part))))
+        if not origin.is_a_nodes_user:
+            return sender
+        return f"{sender} (uid {origin.user})" if origin.is_from(host) else origin.name
+
+    @property
+    def writer(self) -> Author:
+        """Whose order it keeps in the siding. One user's data need not follow a namesake's."""
+        signal, (host, part) = self.author
+        origin = self.provenance
+        return (
+            (signal, (host, f"{part}\0{origin.label}")) if origin.is_a_nodes_user else self.author
+        )
 
 
 @dataclass(eq=False, slots=True)

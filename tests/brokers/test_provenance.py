@@ -1,12 +1,15 @@
 """Names in the data neither hide a flood nor make a bystander part of it. Data is simulated."""
 
+import contextlib
+import itertools
+import random
 import time
 from types import SimpleNamespace
 
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from racktel.brokers import known_hosts
+from racktel.brokers import crowding, known_hosts, overruns, siding
 from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.crowding import Breadth, Party
 from racktel.brokers.known_hosts import KnownHosts, save_hosts
@@ -199,3 +202,106 @@ async def test_a_node_says_who_sent_logs_whatever_they_claim(is_on_node, user):
     finally:
         WITNESSES.pop()
     assert resource.user == user and resource.attributes == {"host.name": "n1"}
+
+
+@pytest.mark.parametrize(
+    "host, name",
+    [
+        (lambda n: "n2", "n2 (uid 2001)"),
+        (lambda n: "n3", "uid 2001 from node n2"),
+        (lambda n: f"x{n}", "uid 2001 from node n2"),
+    ],
+    ids=["its own", "a neighbour's", "invented"],
+)
+async def test_a_users_flood_bears_its_uid_and_a_namesake_does_not_wait(host, name, tmp_path):
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path, **LIMITS) as receiver:
+        for n in range(4000):
+            line.publish((by(2001, one(host(n), f"bad {n}")), "node n2"))
+            if n % 100 == 0:
+                line.publish(
+                    *((by(2002, one(at, f"mat {n}")), f"node {at}") for at in ("n2", "n3"))
+                )
+        await until(lambda: line.is_empty and len(of(outlet, "mat")) == 80, receiver)
+        assert receiver.stats.siding()["most_of"] == name
+        assert [one["sender"] for one in receiver.stats.losses.worst(9)] == [name]
+
+
+async def test_what_is_dropped_of_a_large_message_is_counted_in_items(tmp_path):
+    line, outlet, noise = Line(), Slow(0), random.Random(1)
+    outlet.seconds = 0.0005
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=2_000_000) as receiver:
+        for n in range(100):
+            texts = (f"bad {n} {noise.randbytes(1000).hex()}{'.' * 20_000}" for _ in range(50))
+            request = ExportLogsServiceRequest.FromString(one("n2", "bad"))
+            records = request.resource_logs[0].scope_logs[0].log_records
+            for text in texts:
+                records.add().body.string_value = text
+            line.publish(request.SerializeToString(), good(n))
+        await until(lambda: line.is_empty, receiver)
+        outlet.allowance, outlet.seconds, dropped = 10**6, 0, receiver.stats.dropped
+        await until(lambda: len(outlet.texts) + dropped.total() == 5200, receiver)
+    assert dropped and not receiver.stats.errors["overflow"]
+
+
+@pytest.mark.parametrize("seconds_apart, is_flood", [(0.0001, True), (5, False)])
+async def test_late_data_that_fills_the_siding_is_a_flood_if_it_was_made_too_fast(
+    seconds_apart, is_flood, tmp_path, monkeypatch
+):
+    """As after an outage of the receiver."""
+    monkeypatch.setattr(overruns, "_WATCH_SECONDS", 0.3)
+
+    def late(host, text, n):
+        request = ExportLogsServiceRequest.FromString(one(host, f"{text} {n}"))
+        made = began + n * seconds_apart
+        request.resource_logs[0].scope_logs[0].log_records[0].time_unix_nano = int(made * 1e9)
+        return request.SerializeToString()
+
+    line, outlet, began = Line(), Slow(10**6), time.time() - 86400
+    async with receiving(line, outlet, tmp_path, max_siding_bytes=50_000) as receiver:
+        for n in range(2000):
+            line.publish(late("n2", "bad", n), *[late("n1", "good", n)] * (n % 50 == 0))
+        dropped = receiver.stats.dropped
+        await until(lambda: len(outlet.texts) + dropped.total() == 2040, receiver)
+    assert len(of(outlet, "good")) == 40 and bool(dropped) is is_flood
+
+
+async def test_a_live_node_that_names_no_collector_passes_others_backlogs(tmp_path, monkeypatch):
+    monkeypatch.setattr(known_hosts, "LASTING_SECONDS", 60)
+    line, outlet = Line(), Slow(0)
+    async with receiving(line, outlet, tmp_path) as receiver:
+        for n in range(2000):
+            line.publish(old(f"x{n % 200}", n), *[one("n1", f"mat {n}")] * (n % 100 == 99))
+        await until(lambda: len(of(outlet, "mat")) == 20, receiver)
+        assert len(of(outlet, "bad")) < 1000
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+async def test_a_sender_that_was_in_the_crowds_line_leaves_it_in_order(
+    is_restarted, tmp_path, monkeypatch
+):
+    """Its name was as new as the flood's. Later it waits only for its own earlier data."""
+    monkeypatch.setattr(siding, "_LONG_WAIT_SECONDS", 0)
+    monkeypatch.setattr(crowding, "LASTING_SECONDS", 1)
+    monkeypatch.setattr(known_hosts, "LASTING_SECONDS", 60)
+    line, outlet, flood, own = Line(), Slow(0), itertools.count(), itertools.count()
+
+    async def publish(receiver, rounds):
+        for _ in range(rounds):
+            line.publish(*(one(f"x{n}", f"bad {n}") for n in itertools.islice(flood, 200)))
+            line.publish(one("m1", f"mat {next(own)}"))
+            await until(lambda: line.is_empty, receiver)
+
+    async with contextlib.AsyncExitStack() as stack:
+        receiver = await stack.enter_async_context(receiving(line, outlet, tmp_path))
+        while not [*tmp_path.rglob("gate")]:
+            await publish(receiver, 1)
+        earlier = next(flood)
+        await publish(receiver, 8)
+        if is_restarted:
+            await stack.aclose()
+            receiver = await stack.enter_async_context(receiving(line, outlet, tmp_path))
+        outlet.allowance, outlet.seconds, sent = len(outlet.texts) + earlier + 300, 0, next(own)
+        await until(lambda: len(set(of(outlet, "mat"))) == sent, receiver)
+        assert len(of(outlet, "bad")) < earlier + 1400
+    assert [*dict.fromkeys(of(outlet, "mat"))] == list(range(sent))

@@ -79,7 +79,7 @@ def problems_of(component: dict[str, Any]) -> Iterator[Problem]:
             why = f"{sender} is over its share of the queue, and is told to retry"
             yield Problem("destination", name, f"{queue['signal']}: {why}", sender)
     if (siding := component.get("siding")) and siding["is_full"]:
-        why = "its siding is full, so all senders wait in the broker's line"
+        why = "its siding is full, so senders may wait in the broker's line"
         yield Problem("source", name, why, siding["most_of"])
     for loss in component.get("losing", ()):
         yield Problem("dropping", name, loss["cause"], loss["sender"])
