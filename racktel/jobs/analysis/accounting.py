@@ -108,11 +108,16 @@ def facts_of(record: Record, seen: Job) -> Job:
 
 
 def with_best_figures(
-    job: Job, record: Record, share: float | None = None, with_cache: float | None = None
+    job: Job,
+    record: Record,
+    share: float | None = None,
+    with_cache: float | None = None,
+    cpu_doubt: float = 0.0,
 ) -> Job:
     """`job` has the nodes' figures. One with no coverage is from the first release.
 
     `share` is its mean part of its nodes, and `with_cache` the kernel's own peak of memory.
+    `cpu_doubt` is by how much the nodes say that their CPU time may be off.
     """
     metrics, coverage = dict(job.metrics), dict(job.coverage)
     accounted = _accounted_metrics(record, job)
@@ -128,7 +133,7 @@ def with_best_figures(
     is_of_unknown_coverage = coverage.get("cpu_seconds", _ACCOUNTED) == _ACCOUNTED
     if is_of_unknown_coverage and _agree(metrics, cpu):  # accounting vouches for the whole run
         coverage |= dict.fromkeys(cpu, _ACCOUNTED)
-    elif cpu and _cpu_is_better(job, cpu, is_covered("cpu_seconds")):
+    elif cpu and _cpu_is_better(job, cpu, is_covered("cpu_seconds"), cpu_doubt):
         for name, value in cpu.items():
             take(name, value)
     if "max_rss" in accounted:
@@ -154,7 +159,7 @@ def _agree(seen: Mapping[str, float], accounted: Mapping[str, float]) -> bool:
     return all(abs(seen.get(name, -1) - x) <= _AGREEMENT * x for name, x in accounted.items())
 
 
-def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool) -> bool:
+def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool, doubt: float) -> bool:
     """Whether accounting's is. It misses tasks that were killed, or started outside srun."""
     if "cpu_seconds" not in job.metrics:
         return True
@@ -162,6 +167,8 @@ def _cpu_is_better(job: Job, accounted: dict[str, float], is_covered: bool) -> b
         return False
     more = job.metrics["cpu_seconds"] - accounted["cpu_seconds"]
     if more <= (_AGREEMENT if is_covered else 0.1) * accounted["cpu_seconds"]:
+        return True
+    if more <= doubt and accounted["cpu_seconds"] > 0:  # a guess does not overrule it
         return True
     is_whole = job.state == "COMPLETED" and accounted["cpu_seconds"] > 0
     # Of a job that ended while its collector was away, the node can only estimate the rest.

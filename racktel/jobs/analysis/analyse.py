@@ -70,7 +70,7 @@ def analyse_run(
         job = replace(job, coverage=_coverage(job, usage, record, is_silent))
         shares = [presence.share for presence in usage.hosts.values() if presence.share]
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
-        job = with_best_figures(job, record, min(shares, default=None), with_cache)
+        job = with_best_figures(job, record, min(shares, default=None), with_cache, usage.cpu_doubt)
         demand = demand_of(job, record, sampled_demand(job, usage))
         job = replace(job, demand=demand, executables=busiest_first(usage.executables))
         uses = usage.file_system_uses()

@@ -87,6 +87,7 @@ class Usage:
         self.unbroken: Counter[str] = Counter()  # hosts whose samples cover all of their stay
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.guessed: set[str] = set()  # of those, the ones that lack seconds, however few
+        self.cpu_doubt = 0.0  # seconds, over all hosts
         self.cpu_in_doubt: set[str] = set()  # hosts that may have counted much of others' time
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
         self.unseen_end = np.inf  # for how long the run may have gone on, by the surest host
@@ -150,6 +151,7 @@ class Usage:
                 self.guessed.add("power")
                 self.sampled["power"] -= min(seconds, reduced[id(power)][3])
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
+        self.cpu_doubt += doubt
         if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
             self.cpu_in_doubt.add(host)
         if doubt > _NEGLIGIBLE * used:

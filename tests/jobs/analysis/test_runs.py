@@ -468,3 +468,11 @@ def test_cpu_time_that_a_killed_collector_guessed_blames_no_other_node(store):
     job = stored(store, reports("7", "n2", [*range(0, 361, 30), 1400], values, end=1400))
     assert "imbalance" not in codes(job)
     assert np.nanmax(store.timelines(job)["cpu"].values) == pytest.approx(20)
+
+
+@pytest.mark.parametrize("doubt, shown", [(2000, 2400), (300, 3600)])
+def test_only_what_was_measured_overrules_the_accounting_of_a_killed_run(store, doubt, shown):
+    store.add_records([record(end=600, state="REQUEUED", cpus=8, cpu_seconds=2400)])
+    values = working(6, 8, more=lambda _: {"job.cpu.estimated_time": doubt})
+    job = stored(store, reports("7", "n1", range(0, 601, 60), values, end=600))
+    assert job.metrics["cpu_seconds"] == pytest.approx(shown)
