@@ -23,7 +23,8 @@ class Floods:
     ) -> None:
         self._crowding, self._lines, self._room = crowding, lines, room
         self._backlogs = Backlogs(backlog_bytes)
-        self._bystanders, self._paces, self.overruns = Bystanders(), DataPaces(), Overruns()
+        self._bystanders, self._paces = Bystanders(), DataPaces()
+        self.overruns = Overruns(lines, backlog_bytes)
 
     def note_new(self, portions: Iterable[Portion]) -> None:
         for portion in portions:
@@ -46,7 +47,6 @@ class Floods:
     def arrival(self, envelope: Envelope, portions: list[Portion], answered_at: float) -> Arrival:
         """Excess is what is made now, faster than a working pipeline takes it. A backlog ends."""
         authors = [portion.writer for portion in portions]
-        self.overruns.note_admitted(len(envelope.body))
         if (party := self.party_of(portions)) is None:
             return Arrival(envelope, authors, "", False)
         is_working = time.monotonic() < answered_at + _WORKING_SECONDS

@@ -10,6 +10,7 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from racktel.brokers import crowding, known_hosts, overruns, siding
+from racktel.brokers.backlogs import Backlogs
 from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.crowding import Breadth, Party
 from racktel.brokers.known_hosts import KnownHosts, save_hosts
@@ -244,12 +245,17 @@ async def test_what_is_dropped_of_a_large_message_is_counted_in_items(tmp_path):
     assert dropped and not receiver.stats.errors["overflow"]
 
 
-@pytest.mark.parametrize("seconds_apart, is_flood", [(0.0001, True), (5, False)])
+@pytest.mark.parametrize(
+    "seconds_apart, backlog_bytes, is_flood",
+    [(0.0001, 20_000, True), (5, 20_000, False), (0.0001, 10**6, False)],
+    ids=["a flood", "a backlog", "a burst within the limit"],
+)
 async def test_late_data_that_fills_the_siding_is_a_flood_if_it_was_made_too_fast(
-    seconds_apart, is_flood, tmp_path, monkeypatch
+    seconds_apart, backlog_bytes, is_flood, tmp_path, monkeypatch
 ):
     """As after an outage of the receiver."""
     monkeypatch.setattr(overruns, "_WATCH_SECONDS", 0.3)
+    monkeypatch.setattr(Backlogs, "is_endless", lambda *_: False)  # which is another way
 
     def late(host, text, n):
         request = ExportLogsServiceRequest.FromString(one(host, f"{text} {n}"))
@@ -258,7 +264,8 @@ async def test_late_data_that_fills_the_siding_is_a_flood_if_it_was_made_too_fas
         return request.SerializeToString()
 
     line, outlet, began = Line(), Slow(10**6), time.time() - 86400
-    async with receiving(line, outlet, tmp_path, max_siding_bytes=50_000) as receiver:
+    limits = {"max_siding_bytes": 50_000, "max_backlog_bytes": backlog_bytes}
+    async with receiving(line, outlet, tmp_path, **limits) as receiver:
         for n in range(2000):
             line.publish(late("n2", "bad", n), *[late("n1", "good", n)] * (n % 50 == 0))
         dropped = receiver.stats.dropped
