@@ -79,6 +79,7 @@ def joined(tracks: Sequence[Track]) -> Joined:
         longest = np.concatenate([_filled(one.longest, one) for one in tracks])
         track.extras, track.longest = extras[kept] * holds, longest[kept] * holds
         track.counts = np.concatenate([_filled(one.counts, one) for one in tracks])[kept] * holds
+        track.squares = np.concatenate([_filled(one.squares, one) for one in tracks])[kept] * holds
         track.cuts, track.dropped = base.cuts, sum(one.dropped for one in tracks)
     return Joined(track, lost, is_late)
 
@@ -262,6 +263,9 @@ def _summarised(
         areas = np.round((values + np.roll(values, 1)) / 2 * lengths / _AREA_STEP) * _AREA_STEP
         extras = np.where(kinds <= Sampling.OWN_COUNTER, _lost_counts(track), areas)
         extras = np.where(was_thinned, _filled(track.extras, track), extras)
+        # Whole seconds add up the same in any order, and compress well.
+        squares = np.where(was_thinned, _filled(track.squares, track), np.round(lengths) ** 2)
+        result.squares = np.where(is_thinned, np.add.reduceat(squares, after_kept), 0.0)
         lengths = np.where(was_thinned, _filled(track.longest, track), lengths)
         result.extras = np.where(is_thinned, np.add.reduceat(extras, after_kept), 0.0)
         result.longest = np.where(is_thinned, np.maximum.reduceat(lengths, after_kept), 0.0)

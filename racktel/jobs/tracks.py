@@ -130,6 +130,7 @@ class _Packed(msgspec.Struct, array_like=True):
     cuts: list[float] = []
     dropped: int = 0
     counts: bytes = b""
+    squares: bytes = b""
 
 
 @dataclass
@@ -137,9 +138,9 @@ class Track:
     """Points are sorted by channel, then time.
 
     Where samples were dropped before a point, `longest` is the longest time between any two of
-    them, `counts` the number of those pauses, and `extras` what the kept points alone would not
-    tell: a level's integral, or what a counter lost by resets and wraps. All three are 0 elsewhere,
-    and empty if nothing was dropped.
+    them, `counts` the number of those pauses, `squares` the sum of their squares, and `extras` what
+    the kept points alone would not tell: a level's integral, or what a counter lost by resets and
+    wraps. All four are 0 elsewhere, and empty if nothing was dropped.
     """
 
     channels: list[Channel]
@@ -151,6 +152,7 @@ class Track:
     cuts: list[float] = field(default_factory=list)  # times around which samples were kept
     dropped: int = 0  # how many samples those columns stand for
     counts: Floats = field(default_factory=lambda: np.empty(0))
+    squares: Floats = field(default_factory=lambda: np.empty(0))
 
     def pack(self) -> bytes:
         index, times, values, extras, longest = (
@@ -161,8 +163,8 @@ class Track:
             ),
         )
         columns = index, times, values, extras, longest
-        counts = self.counts.astype("<f4").tobytes()
-        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped, counts))
+        counts, squares = self.counts.astype("<f4").tobytes(), self.squares.astype("<f8").tobytes()
+        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped, counts, squares))
 
     @staticmethod
     def unpack(data: bytes) -> "Track":
@@ -173,21 +175,31 @@ class Track:
         )
         index = np.frombuffer(found.index, "<i4")
         counts = np.frombuffer(found.counts, "<f4").astype(np.float64)
-        return Track(
-            found.channels, index, times, values, extras, longest, found.cuts, found.dropped, counts
-        )
+        columns = index, times, values, extras, longest
+        squares = np.frombuffer(found.squares, "<f8")
+        return Track(found.channels, *columns, found.cuts, found.dropped, counts, squares)
 
     def without(self, places: Sequence[int]) -> "Track":
         """Less the channels at those places."""
         is_kept = ~np.isin(np.arange(len(self.channels)), places)
         kept = is_kept[self.index]
         index = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.index[kept]]
-        columns = self.times, self.values, self.extras, self.longest, self.counts
-        times, values, extras, longest, counts = (one[kept] if len(one) else one for one in columns)
-        channels = [*compress(self.channels, is_kept.tolist())]
-        return Track(
-            channels, index, times, values, extras, longest, self.cuts, self.dropped, counts
+        times, values, extras, longest, counts, squares = (
+            one[kept] if len(one) else one
+            for one in (
+                self.times,
+                self.values,
+                self.extras,
+                self.longest,
+                self.counts,
+                self.squares,
+            )
         )
+        channels, columns = (
+            [*compress(self.channels, is_kept.tolist())],
+            (times, values, extras, longest),
+        )
+        return Track(channels, index, *columns, self.cuts, self.dropped, counts, squares)
 
     def points(self, channel: Channel) -> slice:
         if channel not in self.channels:

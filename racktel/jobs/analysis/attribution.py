@@ -46,7 +46,7 @@ def flagged(points: Points, stay: Stay) -> Stretches:
 
     A node's last report says whether the job ever had company, and so it speaks for no time.
     """
-    times, values, extras, longest, _ = points
+    times, values, extras, longest, *_ = points
     holds = values[:-1] > 0
     if extras is not None and longest is not None:
         holds |= (longest[1:] > 0) & (extras[1:] > 0)

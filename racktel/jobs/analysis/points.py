@@ -21,17 +21,18 @@ _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of
 
 
 class Points(NamedTuple):
-    """A track's columns, for one channel. The last three are None where nothing was dropped."""
+    """A track's columns, for one channel. The last four are None where nothing was dropped."""
 
     times: Floats
     values: Floats
     extras: Floats | None = None
     longest: Floats | None = None
     counts: Floats | None = None
+    squares: Floats | None = None
 
     @property
     def summaries(self) -> list[Floats]:
-        """The last three columns, with zeros for None."""
+        """The last four columns, with zeros for None."""
         return [np.zeros(len(self.times)) if column is None else column for column in self[2:]]
 
     def part(self, first: int, end: int) -> "Points":
@@ -55,7 +56,7 @@ class Points(NamedTuple):
         times, values = np.append(self.times, time), np.append(self.values, value)
         if self.longest is None and not longest:
             return Points(times, values)
-        return Points(times, values, *map(np.append, self.summaries, (extra, longest, 0.0)))
+        return Points(times, values, *map(np.append, self.summaries, (extra, longest, 0.0, 0.0)))
 
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
@@ -77,6 +78,8 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
         every = every._replace(extras=track.extras[inside], longest=track.longest[inside])
     if len(track.counts):
         every = every._replace(counts=track.counts[inside])
+    if len(track.squares):
+        every = every._replace(squares=track.squares[inside])
     bounds = track.index[inside].searchsorted(np.arange(len(track.channels) + 1)).tolist()
     return {
         channel: every.part(low, high)
@@ -181,7 +184,7 @@ def level_curve(
         points = points.after(stay.start, points.values[0])
     if holds and tail:
         points = points.before(stay.finish, points.values[-1])
-    times, values, extras, longest, _ = points
+    times, values, extras, longest, *_ = points
     areas = (values[1:] + values[:-1]) / 2 * (times[1:] - times[:-1])
     if extras is not None and longest is not None:
         areas = np.where(longest[1:] > 0, extras[1:], areas)
@@ -205,7 +208,7 @@ def counter_curve(
     is_own = QUANTITIES[channel.quantity].sampling is Sampling.OWN_COUNTER
     if is_own and whose(channel, stay) is Whose.OWN:
         points = _from_zero(points, min(max(channel.zero_at, stay.start), points.times[0]))
-    times, values, extras, longest, _ = points
+    times, values, extras, longest, *_ = points
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # reports. But the hooks of other jobs add samples in between.
 _UNEVEN, _UNEVEN_WITH_HOOKS = 1.5, 6
 _NEARLY = 0.75
+_LENGTH_BIAS = 4 / 3  # a moment is likelier to lie in a long pause than in a short one
+_EVEN = 1.25  # a step's longest pause over its mean
 _USUAL_SHARE = 0.25  # of the kept points, which must show the shipped interval
 _LIKELY_SHIPPED = 4  # with a mean pause of up to so many shipped intervals, a node keeps to that
 
@@ -35,15 +37,17 @@ class _Steps(NamedTuple):
     lengths: Floats
     longest: Floats  # pause
     counts: Floats  # of pauses
+    squares: Floats  # their sum
 
     @staticmethod
     def of(points: "Points") -> "_Steps":
         ends, lengths = points.times[1:], np.diff(points.times)
         if points.longest is None or points.counts is None:
-            return _Steps(ends, lengths, lengths, np.ones(len(ends)))
-        is_plain = points.longest[1:] == 0
-        longest = np.where(is_plain, lengths, points.longest[1:])
-        return _Steps(ends, lengths, longest, np.where(is_plain, 1, points.counts[1:]))
+            return _Steps(ends, lengths, lengths, np.ones(len(ends)), lengths**2)
+        _, longest, counts, squares = (column[1:] for column in points.summaries)
+        is_plain = longest == 0
+        counts = np.where(is_plain, 1, counts)
+        return _Steps(ends, lengths, np.where(is_plain, lengths, longest), counts, squares)
 
     def only(self, chosen: _Choice) -> "_Steps":
         return _Steps(*(column[chosen] for column in self))
@@ -58,10 +62,22 @@ class _Steps(NamedTuple):
         """Of thinned steps. It is the timer's interval, unless most hold several outages."""
         return float(np.median((self.lengths - self.longest) / (self.counts - 1)))
 
+    def steadiest_pause(self) -> float:
+        """The longest that three steps in a row keep to, and which is therefore a timer's."""
+        is_even = self.longest * self.counts <= _EVEN * self.lengths
+        goes_on = (
+            is_even[1:] & is_even[:-1] & np.isclose(self.longest[1:], self.longest[:-1], ALIKE)
+        )
+        return float(self.longest[1:-1][goes_on[1:] & goes_on[:-1]].max(initial=0))
+
     def missing(self, interval: float, limit: float) -> Floats:
         """Seconds, for steps with a gap. Their other gaps are taken to be about as long."""
         excess = self.lengths - self.counts * interval
-        seconds = np.minimum(excess * self.longest / (self.longest - interval), self.lengths)
+        by_count = excess * self.longest / (self.longest - interval)
+        # Where hooks add samples, the count tells too little, but long pauses weigh in the squares.
+        usual = np.minimum(_LENGTH_BIAS * self.lengths / self.counts, interval)
+        by_squares = (self.squares - usual * self.lengths) / (self.longest - usual)
+        seconds = np.minimum(np.maximum(by_count, by_squares), self.lengths)
         # Less than one more gap is only the timer's jitter.
         return np.where(seconds > self.longest + _NEARLY * limit, seconds, self.longest)
 
@@ -79,7 +95,7 @@ class _Steps(NamedTuple):
 class ThinnedGaps(NamedTuple):
     """A node's. Their lengths are true. Their places are known only to within two kept points."""
 
-    is_alone: bool = False  # no other job's hooks add samples
+    is_alone: bool = False  # no hooks add samples
     longest: Stretches = ()  # the one pause before each kept point
     whole: Stretches = ()  # that, and the others with it
     steps: _Steps | None = None  # that have those
@@ -111,6 +127,8 @@ def node_gaps(
     limit = max(MISSED * interval, uneven * mean, 2 * HANDOVER)
     if len((rest := thinned.only(thinned.longest <= limit)).ends):
         interval = max(interval, rest.mean_pause())  # these show how often reports do arrive
+    # The job's own steps add samples too.
+    is_alone &= thinned.ordinary_pause() >= (1 - 2 * ALIKE) * interval
     if not len((broken := steps.only(steps.longest > limit)).ends):
         return ThinnedGaps(is_alone)
     whole = broken.last(broken.missing(interval, limit))
@@ -131,6 +149,7 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
         mean, interval = thinned.mean_pause(), thinned.ordinary_pause() * node.correction
     else:
         mean = interval = steps.mean_pause()
+    interval = max(interval, steps.steadiest_pause())
     outages = node.steps or steps.only(np.zeros(len(steps.ends), np.bool_))
     touches = steps.touching(outages)
     uneven = np.where(node.is_alone | touches.any(axis=1), _UNEVEN, _UNEVEN_WITH_HOOKS)

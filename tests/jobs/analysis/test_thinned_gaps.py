@@ -73,3 +73,19 @@ def test_what_the_first_releases_store_dropped_is_no_gap_but_an_outage_shows(tmp
         job = long_job(store, sorted({*firsts.values(), LENGTH}), says_interval=False)
     assert job.coverage["cpu_efficiency"].sampled == pytest.approx(covered(heard, 10), abs=0.15)
     assert job.verdict == ("too_little_seen" if away else "healthy")
+
+
+def with_hooks(timed, every, until=LENGTH):
+    chance = random.Random(2)
+    return sorted({*timed, *(chance.uniform(1, until - 1) for _ in range(until // every))})
+
+
+def test_samples_that_hooks_add_for_a_while_make_no_gaps_of_a_slow_timers_pauses(store):
+    heard, polled = (with_hooks(moments(interval), 12, 17_000) for interval in (10, 120))
+    assert long_job(store, heard, polled).coverage["energy_kwh"].sampled == 1
+
+
+def test_samples_that_hooks_add_hide_no_outages(store):
+    heard = [at for at in with_hooks(moments(10), 10) if at == LENGTH or not 25 < at % 120 < 65]
+    job = long_job(store, heard)
+    assert job.coverage["cpu_efficiency"].sampled == pytest.approx(covered(heard, 10), abs=0.04)
