@@ -287,11 +287,8 @@ class Siding:
         if used >= _FOR_THE_CROWD * self._max_bytes and self._must_lose(party, unit):
             message.is_for_siding |= not is_next
             return _DROPPED if is_next else None
-        has_room = (
-            used + self._planned_bytes < self._max_bytes
-            and now > self._disk_retry_at
-            and not self.is_stuck
-        )
+        can_write = now > self._disk_retry_at and not self.is_stuck
+        has_room = can_write and used + self._planned_bytes < self._max_bytes
         if not (has_room and is_next):
             self._is_short_of_room |= not has_room
             message.is_for_siding |= has_room or bool(held_in)
@@ -311,6 +308,7 @@ class Siding:
         planned: dict[Author, int],
         party: Party | None,
     ) -> int:
+        """The line for what follows earlier data. Who is of no party need not stay in a crowd's."""
         number, writers = self.detours.last_of(held_in), {one.writer for one in unit}
         line = self.lines[number]
         is_a_crowds = self.crowding.has_marks and line.accounts.held

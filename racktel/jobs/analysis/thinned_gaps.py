@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Times the mean pause. A slow timer leaves even pauses, as does a tier that passes on only some
 # reports. But the hooks of other jobs add samples in between.
 _UNEVEN, _UNEVEN_WITH_HOOKS = 1.5, 6
-_NEARLY = 0.75
+_NEARLY = 0.75  # of the shortest gap
 _LENGTH_BIAS = 4 / 3  # a moment is likelier to lie in a long pause than in a short one
 _EVEN = 1.25  # a step's longest pause over its mean
 _USUAL_SHARE = 0.25  # of the kept points, which must show the shipped interval
@@ -37,7 +37,7 @@ class _Steps(NamedTuple):
     lengths: Floats
     longest: Floats  # pause
     counts: Floats  # of pauses
-    squares: Floats  # their sum
+    squares: Floats  # the sum of theirs
 
     @staticmethod
     def of(points: "Points") -> "_Steps":
@@ -65,9 +65,8 @@ class _Steps(NamedTuple):
     def steadiest_pause(self) -> float:
         """The longest that three steps in a row keep to, and which is therefore a timer's."""
         is_even = self.longest * self.counts <= _EVEN * self.lengths
-        goes_on = (
-            is_even[1:] & is_even[:-1] & np.isclose(self.longest[1:], self.longest[:-1], ALIKE)
-        )
+        are_alike = np.isclose(self.longest[1:], self.longest[:-1], ALIKE)
+        goes_on = is_even[1:] & is_even[:-1] & are_alike
         return float(self.longest[1:-1][goes_on[1:] & goes_on[:-1]].max(initial=0))
 
     def missing(self, interval: float, limit: float) -> Floats:
@@ -140,10 +139,7 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
     """By the series' own interval. `found` are those that stand out without a count of samples."""
     steps = _Steps.of(points)
     steps = steps.only(steps.counts > 0)
-    if (
-        not len(steps.ends)
-        or steps.longest.max() * steps.counts.sum() < _UNEVEN * steps.lengths.sum()
-    ):
+    if steps.longest.max(initial=0) * steps.counts.sum() <= _UNEVEN * steps.lengths.sum():
         return found
     if len((thinned := steps.thinned()).ends):
         mean, interval = thinned.mean_pause(), thinned.ordinary_pause() * node.correction
@@ -158,9 +154,8 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
     shared: Stretches = []
     if abs(interval - node.interval) <= 2 * ALIKE * interval:
         # Each series keeps other points, and would place the same outage a little differently.
-        is_shared = has_gap & (
-            touches & (steps.longest[:, None] <= outages.longest + interval)
-        ).any(1)
+        is_no_longer = steps.longest[:, None] <= outages.longest + interval
+        is_shared = has_gap & (touches & is_no_longer).any(axis=1)
         shared = [node.whole[n] for n in np.flatnonzero(touches[is_shared].any(axis=0)).tolist()]
         shared = common(united(shared), [(float(points.times[0]), float(points.times[-1]))])
         placed = set(steps.ends[is_shared].tolist())

@@ -43,13 +43,10 @@ class Unpacker:
             yield frame
             return
         series, columns, times = frame.layout.series, number_columns(frame), frame.times.tolist()
-        reading: dict[int, int] = {}
-        for _, moment in groupby(
-            sorted(range(frame.items), key=times.__getitem__), times.__getitem__
-        ):
-            points = {
-                firsts[place]: place for place in moment if series[place].metric.kind <= Kind.SUM
-            }
+        numbers = (place for place, one in enumerate(series) if one.metric.kind <= Kind.SUM)
+        reading: dict[int, int] = {}  # each point's place, by its series' first
+        for _, places in groupby(sorted(numbers, key=times.__getitem__), times.__getitem__):
+            points = {firsts[place]: place for place in places}
             if not reading.keys().isdisjoint(points):
                 yield self._frame(frame.layout, columns, reading)
                 reading = {}

@@ -53,12 +53,9 @@ class IdleGpus(FindingRule[Settings]):
         seen = run.usage.hosts.keys() - run.unseen_gpu_hosts
         if idle := {gpu: mean for gpu, mean in gpus.items() if mean < least and gpu[0] in seen}:
             hosts = [host for host, _ in idle]
-            covered = run.job.coverage.get("gpu_efficiency")
-            part = (
-                f" Samples cover {covered.sampled:.0%} of the job."
-                if covered and covered.is_thin
-                else ""
-            )
+            part = ""
+            if (covered := run.job.coverage.get("gpu_efficiency")) and covered.is_thin:
+                part = f" Samples cover {covered.sampled:.0%} of the job."
             yield Finding(
                 "idle_gpus",
                 Severity.CRITICAL,
