@@ -269,6 +269,12 @@ class HostCurves:
         return seconds
 
     @property
+    def unwatched_begin(self) -> float:
+        """A node that states its interval reports each begin at once, unless it is away."""
+        reports = self._reports if "job_interval" in self._points else None
+        return max(reports.times.item(0) - self.stay.start, 0.0) if reports else 0.0
+
+    @property
     def lone_reports(self) -> list[float]:
         """The times of those that have a gap on either side."""
         if not (reports := self._reports):

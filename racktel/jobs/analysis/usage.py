@@ -150,6 +150,9 @@ class Usage:
             if seconds := _guessed_seconds(found):
                 self.guessed.add("power")
                 self.sampled["power"] -= min(seconds, reduced[id(power)][3])
+        if (cpu := curves.get("cpu")) and (seconds := _held_at_the_begin(cpu, found)):
+            self.estimated.add("cpu")
+            self.sampled["cpu"] -= min(seconds, reduced[id(cpu)][3])
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
         self.cpu_doubt += doubt
         if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
@@ -323,6 +326,14 @@ def _guessed_seconds(found: HostCurves) -> float:
     unseen = stay.finish - (heard[-1][1] if heard else stay.start) if stay.overdue else 0.0
     unseen = max(unseen, found.unmetered_end)
     return unseen if unseen > _GUESSED_SHARE * (stay.finish - stay.start) else 0.0
+
+
+def _held_at_the_begin(cpu: Curve, found: HostCurves) -> float:
+    """With no counter, the node's first reading stands for the time in which it was away."""
+    stay, seconds = found.stay, found.unwatched_begin
+    is_held = not cpu.cumulative and cpu.times[0] <= stay.start
+    least = max(_GUESSED_SHARE * (stay.finish - stay.start), HANDOVER)
+    return seconds if is_held and seconds > least else 0.0
 
 
 def _inner_mean(gpu: Curve) -> float:

@@ -476,3 +476,12 @@ def test_only_what_was_measured_overrules_the_accounting_of_a_killed_run(store, 
     values = working(6, 8, more=lambda _: {"job.cpu.estimated_time": doubt})
     job = stored(store, reports("7", "n1", range(0, 601, 60), values, end=600))
     assert job.metrics["cpu_seconds"] == pytest.approx(shown)
+
+
+@pytest.mark.parametrize("late, source", [(0, "samples"), (8, "estimate")])
+def test_cpu_time_from_the_nodes_load_is_an_estimate_if_its_begin_was_missed(store, late, source):
+    said = {("job.info", ("shared", "false")): 1, "job.report.interval": 30, "job.cpu.count": 4}
+    said |= {("cpu_usage_user", ("cpu", "cpu-total")): 80, "system_n_cpus": 4}
+    job = stored(store, reports("7", "n1", [late, 15, 30], lambda _: said, 0, 30))
+    coverage = job.coverage["cpu_seconds"]
+    assert (coverage.source, coverage.sampled) == (source, pytest.approx(1 - late / 30, abs=0.001))
