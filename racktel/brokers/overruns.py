@@ -80,10 +80,12 @@ class Overruns:
         watch.seen_at, watch.newest_time = now, max(watch.newest_time, made)
         watch.size, watch.messages = watch.size + size, watch.messages + 1
         if now >= watch.began + _WATCH_SECONDS and watch.messages >= _LEAST_MESSAGES:
-            rate = watch.size / max(watch.newest_time - watch.first_time, 1e-3)
-            brought = max(held, watch.brought + watch.size) if self._outruns(rate) else 0
+            moved = max(watch.newest_time - watch.first_time, 1e-3)
+            # While the line gains on the present, all will be through without a loss.
+            is_too_fast = _CLEARLY * moved < now - watch.began and self._outruns(watch.size / moved)
+            brought = max(held, watch.brought + watch.size) if is_too_fast else 0
             if brought > self._backlog_bytes:  # less may be a burst that is over
-                self._found.put(key, (now + _LASTING_SECONDS, rate))
+                self._found.put(key, (now + _LASTING_SECONDS, watch.size / moved))
             self._watches.put(key, _Watch(now, made, now, made, brought or held))
 
     def _can_go_on(self, watch: _Watch, made: float, now: float) -> bool:
