@@ -55,9 +55,9 @@ class Floods:
         elif is_working and self._is_marked_whole(party, portions):
             self._backlogs.add(party, portions, len(envelope.body))
         is_its_own = self._is_all_of(party, portions) and not self._crowding.may_be_the_fleet(party)
-        arrived = envelope.arrived_ns / 1e9
         if is_its_own and self._is_full:
-            self.overruns.watch(party, portions, len(envelope.body), arrived)
+            self.overruns.watch(party, portions, len(envelope.body))
+        arrived = envelope.arrived_ns / 1e9
         is_live = time.time() - arrived <= _WORKING_SECONDS and all(
             one.is_live or self._paces.keeps_pace(party, arrived, one.time) for one in portions
         )

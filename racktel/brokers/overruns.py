@@ -20,6 +20,7 @@ _WATCH_SECONDS, _LEAST_MESSAGES = 15, 4
 _STALL_SECONDS = 10  # with nothing taken, the destination is at fault
 _HOLE_SECONDS = 60  # with none of its messages
 _DISORDER_SECONDS = 2
+_LAGGING_PACE = 0.6  # seconds of data in a second
 _CLEARLY, _DRAIN_MARKS = 1.1, 15
 _LASTING_SECONDS = 120  # after its last drop, since the line catches up while it is dropped
 _MOST_WATCHED = 1000
@@ -64,10 +65,9 @@ class Overruns:
         (since, before), (until, after) = self._drained[0], self._drained[-1]
         return rate * (until - since) > _CLEARLY * (after - before)
 
-    def watch(self, party: Party, portions: Sequence[Portion], size: int, arrived: float) -> None:
+    def watch(self, party: Party, portions: Sequence[Portion], size: int) -> None:
         """Of a message that is all the party's, while the siding is full."""
-        times = (arrived if one.is_live else one.time for one in portions)
-        made = max((one for one in times if one is not None), default=None)
+        made = max((one.time for one in portions if one.time is not None), default=None)
         if made is None or len({one.provenance for one in portions}) > 1:
             return
         key, now = (party, portions[0].provenance), time.monotonic()
@@ -81,8 +81,9 @@ class Overruns:
         watch.size, watch.messages = watch.size + size, watch.messages + 1
         if now >= watch.began + _WATCH_SECONDS and watch.messages >= _LEAST_MESSAGES:
             moved = max(watch.newest_time - watch.first_time, 1e-3)
-            # While the line gains on the present, all will be through without a loss.
-            is_too_fast = _CLEARLY * moved < now - watch.began and self._outruns(watch.size / moved)
+            # While the line about keeps up with the present, all may yet be through without a loss.
+            is_behind = moved < _LAGGING_PACE * (now - watch.began)
+            is_too_fast = is_behind and self._outruns(watch.size / moved)
             brought = max(held, watch.brought + watch.size) if is_too_fast else 0
             if brought > self._backlog_bytes:  # less may be a burst that is over
                 self._found.put(key, (now + _LASTING_SECONDS, watch.size / moved))

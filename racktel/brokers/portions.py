@@ -48,7 +48,8 @@ def surveying(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
                     portion = Portion(author, kin, entry.job, entry.user)
                     found[author, entry.user] = portion
                     portion.is_live = any(sign in entry.head for sign in signs)
-                    portion.time = None if portion.is_live else time_in_scope(signal, entry.head)
+                    if len(found) == 1 or not portion.is_live:  # one tells a live message's pace
+                        portion.time = time_in_scope(signal, entry.head)
                 portion.size += entry.end - entry.start
                 portion.spans.append((entry.start, entry.end))
                 spans += 1
@@ -82,8 +83,9 @@ def _surveying_lines(envelope: Envelope, limit: int) -> Steps[list[Portion]]:
     first, last = ((envelope.arrived_ns // 10**9 + seconds) // 10 for seconds in _LIVE_SECONDS)
     head = next(plain_pieces(body, limit), b"")[:HEAD_BYTES]
     is_live = any(b" %d" % tens in head for tens in range(first, last + 1))
+    time = time_in_lines(head)
     for portion in portions:
-        portion.is_live, portion.time = is_live, None if is_live else time_in_lines(head)
+        portion.is_live, portion.time = is_live, time
     return portions
 
 

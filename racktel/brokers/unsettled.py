@@ -63,7 +63,7 @@ class Portion:
     user: int | None = None
     size: int = 0
     is_live: bool = False  # it is of the last few seconds, and so no backlog
-    time: float | None = None  # of its first item, if it is not live
+    time: float | None = None  # of its first item; may be left unread if it is live
     spans: list[tuple[int, int]] = field(default_factory=list)  # in the unpacked message
     provenance: Provenance = Provenance()
     publisher: str = ""  # its topic or login

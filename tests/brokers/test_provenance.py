@@ -14,12 +14,14 @@ from racktel.brokers.backlogs import Backlogs
 from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.crowding import Breadth, Party
 from racktel.brokers.known_hosts import KnownHosts, save_hosts
+from racktel.brokers.portions import surveying
 from racktel.brokers.provenance import Provenance
-from racktel.brokers.unsettled import Portion
+from racktel.brokers.unsettled import Envelope, Portion
 from racktel.component.accounts import WITNESSES
 from racktel.component.budget import Claim
 from racktel.model.signal import Signal
 from racktel.processors.resourcedetection import ResourceDetectionProcessor
+from racktel.system.turns import finish
 from racktel.testing import build
 from tests.brokers.line import Line, Slow, good, make_quick, of, one, receiving
 from tests.brokers.servers import until
@@ -312,3 +314,10 @@ async def test_a_sender_that_was_in_the_crowds_line_leaves_it_in_order(
         await until(lambda: len(set(of(outlet, "mat"))) == sent, receiver)
         assert len(of(outlet, "bad")) < earlier + 1400
     assert [*dict.fromkeys(of(outlet, "mat"))] == list(range(sent))
+
+
+def test_a_live_message_has_its_own_time_and_not_that_of_its_arrival():
+    """A broker may hand over the last 20 s all at once, which would look like a flood's pace."""
+    envelope = Envelope(Signal.LOGS, "", time.time_ns(), one("n1", "text", age=15))
+    [portion] = finish(surveying(envelope, 2**20))
+    assert portion.is_live and portion.time == pytest.approx(time.time() - 15, abs=2)
