@@ -11,6 +11,7 @@ from racktel.component.accounts import is_real_job
 from racktel.component.growth import MOST_KEPT, NOBODY, Growth, Owner
 from racktel.component.known_names import FirstHeard, KnownNames
 from racktel.component.senders import printable
+from racktel.component.series_loans import SeriesLoans
 from racktel.errors import TooLarge, TryAgain
 from racktel.system import heap
 from racktel.system.memory import resident_bytes
@@ -45,7 +46,6 @@ _FOR_KNOWN_SENDERS, _FOR_KNOWN_SERIES = 6 / 8, 7 / 8
 _MODEST_SHARE = 1 / 16  # of a small request: room for a hundred series or so
 _MOST_KEPT_FREE = 1 / 3  # of the room
 _LENT_UP_TO = 3 / 4  # of what is kept free for unsized readers
-_SERIES_SECONDS = 300  # in which those that were let in on loan expire
 
 
 class Misfit(TryAgain):
@@ -99,7 +99,7 @@ class Headroom:
         self._next_relief = self._next_shrink = self._flood_ends = 0.0
         self._last_roomy = self._last_open = self._measured_at
         self._small = self._spike // 16
-        self._loans_repaid_at = 0.0
+        self._series_loans = SeriesLoans(self._small)
         # Since when, when last, and at what cost.
         self._refused: BoundedCache[str, tuple[float, float, int]] = BoundedCache(MOST_KEPT)
 
@@ -186,14 +186,8 @@ class Headroom:
         is_modest = added <= self._small * _MODEST_SHARE
         if not is_new or (owner is NOBODY and is_modest):  # nothing of it stays, so far
             return True
-        # New series do stay. They share an allowance, of which strangers may use half.
-        now = time.monotonic()
-        repaid_at = max(self._loans_repaid_at, now) + _SERIES_SECONDS * added / self._small
-        share = 1 if owner is not NOBODY and self._is_known(sender) else is_modest / 2
-        if repaid_at > now + share * _SERIES_SECONDS:
-            return False
-        self._loans_repaid_at = repaid_at
-        return True
+        is_known = owner is not NOBODY and self._is_known(sender)
+        return (is_known or is_modest) and self._series_loans.lend(added, sender, owner, is_known)
 
     def _has_filled_share(self, owner: Owner) -> bool:
         is_large = self._growth.by_owner[owner.name] > _OWNERS_SHARE * (self.soft_limit - self.idle)

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import weakref
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -469,8 +470,8 @@ def test_a_sender_that_took_little_is_not_named_when_its_large_request_just_miss
 def reporter(memory):
     """Beside a gRPC listener, so that known series are refused from 400 MiB on."""
 
-    def report(host, count=2, prefix=""):
-        batch = Batch.decode(Signal.METRICS, otlp.many_series(host, count, prefix))
+    def report(host, count=2, prefix="", **more):
+        batch = Batch.decode(Signal.METRICS, otlp.many_series(host, count, prefix, **more))
         with Claim("127.0.0.1") as claim:
             finish(slicing(batch, Needs(True, True, False), claim)).mark_compiled()
 
@@ -498,6 +499,21 @@ def test_memory_that_nobody_was_charged_for_does_not_shut_out_steady_senders(
     memory[0] = 460 * MIB
     with pytest.raises(TryAgain):
         reporter("steady", count, "kept.")
+
+
+def test_a_flood_and_a_known_sender_leave_some_of_the_allowance_to_a_new_job(memory, reporter):
+    for _ in range(2):
+        reporter("known", 2, "kept.")
+    memory[0] = 420 * MIB
+    refused = Counter()
+    for number in range(1000):
+        for host, prefix in (f"invented{number}", ""), ("known", f"{number}."):
+            try:
+                reporter(host, 20, prefix)
+            except TryAgain:
+                refused[host[:5]] += 1
+    assert refused.keys() == {"inven", "known"}
+    reporter("n1", job_id="7")
 
 
 def test_requests_in_flight_borrow_little_of_the_room_for_grpc(memory, reporter):
