@@ -90,6 +90,10 @@ class BoundedCache(Generic[K, V]):
         self.shrink(self.capacity)
         return value
 
+    def discard(self, key: K) -> None:
+        if key in self._entries:
+            self._push_out(key)
+
     def shrink(self, weight: int) -> None:
         """Evict the least recently used values until at most `weight` is left."""
         while self.weight > weight and self._entries:

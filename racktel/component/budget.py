@@ -115,6 +115,12 @@ class Budget:
         return self.headroom.largest_request if self.headroom else self.pool.capacity
 
     @property
+    def free_bytes(self) -> int:
+        """Until memory is short."""
+        headroom = self.headroom
+        return headroom.soft_limit - headroom.used if headroom else self.pool.capacity
+
+    @property
     def is_short(self) -> bool:
         return self.headroom is not None and self.headroom.used > self.headroom.soft_limit
 

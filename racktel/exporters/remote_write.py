@@ -257,8 +257,8 @@ class RemoteWriteExporter(HttpPushExporter[RemoteWriteSettings]):
     def _conclude(self, parts: list[tuple[Part, list[_Parcel]]]) -> Rejected | None:
         losses, taken = [], dict[int, bool]()
         for part, own in parts:
-            if len(self._begun) and self._begun.get(part):
-                self._begun.put(part, [], 1000 + 2 * part[1].size)
+            if len(self._begun):
+                self._begun.discard(part)  # the key alone would keep its layout in memory
             for parcel in own:
                 sender = parcel.target.lane
                 taken[sender] = taken.get(sender, True) and not parcel.was_refused

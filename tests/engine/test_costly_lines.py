@@ -7,7 +7,8 @@ from collections import defaultdict
 
 import pytest
 
-from racktel.engine.delivery import costly_senders, lane_set, line_choice, overtaking
+from racktel.component.budget import BUDGET
+from racktel.engine.delivery import costly_senders, lane, lane_set, line_choice, overtaking
 from racktel.engine.delivery.costly_senders import CostlySenders
 from racktel.engine.delivery.inspection import find_queues
 from racktel.errors import TryAgain
@@ -120,6 +121,8 @@ def test_the_saved_senders_are_at_least_those_with_data_and_never_a_stranger(see
 
 
 class ByHost(Distant):
+    orders_by_series = False  # its books take a host's scopes for one, as a store without them does
+
     def order_key(self, resource):
         return resource.attributes["host.name"]
 
@@ -161,3 +164,27 @@ async def test_in_any_mix_of_users_and_restarts_each_series_arrives_in_order(
     # What had passed the head of its line is repeated after a restart.
     assert {series: [*dict.fromkeys(own)] for series, own in got.items() if own} == sent
     assert not any(queue.summary()["items"] for queue in find_queues(tmp_path))
+
+
+class Counting(Distant):
+    most_items = 0
+
+    async def send(self, batch):
+        self.most_items = max(self.most_items, batch.items + sum(b.items for b in self.flying))
+        await super().send(batch)
+
+
+@pytest.mark.parametrize("consumers", [1, 4])
+async def test_a_backlog_of_new_series_is_compiled_a_little_at_a_time(
+    tmp_path, monkeypatch, consumers
+):
+    monkeypatch.setattr(lane, "WINDOW_BYTES", 2**23)
+    monkeypatch.setattr(BUDGET.pool, "capacity", 4 * 2**20)
+    async with sending(Counting, folder=tmp_path, num_consumers=consumers) as (router, to):
+        to.failure_rate = 1
+        for number in range(60):
+            await router.deliver(of_user(666, f"invented-{number}", 0), 60)
+        to.failure_rate = 0
+        await until(lambda: not to.sender.queue)
+    assert len(to.got) == 60 * len(MANY)
+    assert 800 * to.most_items <= 2**19  # a compiled series takes about 800 bytes

@@ -1,8 +1,10 @@
 """One sender's bad samples cost only that sender, and are counted as each store treats them."""
 
 import asyncio
+import gc
 import logging
 import random
+import sys
 import time
 import urllib.parse
 from collections import Counter
@@ -75,6 +77,18 @@ async def test_a_series_that_ends_at_the_time_of_its_last_value_still_ends(store
         await store.exporter().send(Batch.join([metrics(gauge("g", point(1, NOW))), ended])) is None
     )
     assert [s.samples[0].timestamp - NOW // 10**6 for s in store.series("g")] == [0, 1]
+
+
+async def test_a_batch_that_failed_half_way_is_not_kept_once_it_is_through(store):
+    exporter = store.exporter(max_batch_size_bytes=2000, max_batch_request_parallelism=1)
+    batch = Batch.join([readings(f"n{host}") for host in range(3)])
+    holders = [sys.getrefcount(part) for part in batch.parts]
+    store.replies = [*[(204, "")] * 8, (503, "busy")]
+    with pytest.raises(TryAgain):
+        await exporter.send(batch)
+    assert await exporter.send_again(batch) is None
+    gc.collect()
+    assert [sys.getrefcount(part) for part in batch.parts] == holders
 
 
 async def test_what_was_not_stored_is_no_repeat_when_it_comes_again(store):

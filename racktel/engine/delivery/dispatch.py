@@ -19,6 +19,7 @@ from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.flights import Flights
 from racktel.engine.delivery.hang_mark import HangMark
+from racktel.engine.delivery.held_layouts import most_flying_series
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.lines import CostlyTurns, SendingLine, SendingLines
 from racktel.engine.delivery.planning import Plan, Planner
@@ -327,7 +328,8 @@ class Dispatcher:
         line = self._lines[number]
         self._has_backlog = planned and self._exceeds_one_request(entries)
         is_limited = self._has_backlog or line.leaves_any_out or line.timely_bytes < math.inf
-        if held or (planned and (self._flights or is_limited)):
+        is_too_much = number and 0 < self._most_items(number) < sum(e.batch.items for e in entries)
+        if held or is_too_much or (planned and (self._flights or is_limited)):
             requests = self._attempts.requests_of(self._plan(entries, held))
         else:
             requests = [[*takewhile(attrgetter("is_inherited"), entries)] or entries]
@@ -340,13 +342,20 @@ class Dispatcher:
             self._gathering_since = None
         return bool(requests)
 
+    def _most_items(self, line: int) -> int:
+        """Of one request; 0 for any number. No sender is charged for the memory of sending."""
+        if not (line and self.signal is Signal.METRICS and self.exporter.reads_items):
+            return self._max_items
+        most = max(most_flying_series() // self._consumers, 1)
+        return min(most, self._max_items or most)
+
     def _plan(self, entries: list[Entry], held: Collection[int]) -> Plan:
         number, planner = entries[0].line, self._planner
         line, flying = self._lines[number], self._flights.entries(number)
         if not (width := min(self._width(), self._costly_width(number) if number else math.inf)):
             return Plan()
         planner.max_bytes = int(min(self._max_bytes, line.timely_bytes))
-        planner.max_items = self._max_items
+        planner.max_items = self._most_items(number)
         is_apart = held or line.leaves_any_out
         plan = planner.plan_apart(entries, flying, line, held) if is_apart else None
         return plan or planner.plan(entries, flying, int(width))

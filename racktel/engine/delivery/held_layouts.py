@@ -14,10 +14,17 @@ if TYPE_CHECKING:  # it loads NumPy
 
 _BYTES_PER_SERIES = 800  # with what is compiled for it
 _SHARE = 1 / 16  # of the memory budget
+_FLYING_SHARE, _LEAST_FLYING_SHARE = 1 / 8, 1 / 32  # of what is free; of the budget
 
 
 def bare(chunk: Chunk) -> Encoded:
     return Encoded(bytes(chunk.encode()), chunk.items)
+
+
+def most_flying_series() -> int:
+    """In one exporter's costly requests. What was kept bare is compiled again to be sent."""
+    room = max(BUDGET.free_bytes * _FLYING_SHARE, BUDGET.pool.capacity * _LEAST_FLYING_SHARE)
+    return int(room / _BYTES_PER_SERIES)
 
 
 class HeldLayouts:
