@@ -26,7 +26,7 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 13
+VERSION = 14
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"

@@ -1,13 +1,14 @@
 """Which pauses between a host's samples are gaps."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from racktel.jobs.analysis.first_release import bucket_width, late_buckets
 from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, series_gaps
+from racktel.jobs.analysis.timers import LEAST_IN_A_ROW, USUAL_SHARE, clock_step, in_a_row, timer_of
 from racktel.jobs.intervals import (
     ALIKE,
     CONVINCING,
@@ -19,17 +20,14 @@ from racktel.jobs.intervals import (
     SenderKind,
     is_proven,
 )
-from racktel.jobs.stretches import Floats, Stretches, overlaps, rows_of, united, where
+from racktel.jobs.stretches import Floats, Stretches, common, overlaps, rows_of, united, where
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import BUCKETS, Stay
+from racktel.jobs.tracks import Stay
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
 _FEW = 8  # intervals, from which the usual one can be told
-_LEAST_IN_A_ROW = 3
-_USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
-_PUNCTUAL_SHARE = 0.6  # by chance, under half are
 _REMEMBERED_POINTS = 1024
 _MOST_OF_IT = 0.75  # of a node's outage, for which a source must have paused to share it
 
@@ -45,6 +43,8 @@ class Reporting(NamedTuple):
     slowest: float = 0.0  # that is likely, unless the sender is seen to keep to its interval
     unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
     thinned: ThinnedGaps = ThinnedGaps()
+    late_buckets: Stretches | None = None  # see `first_release.py`; None for any other track
+    true_times_only: bool = False  # leave out the gaps that stand for a sum of outages
 
 
 UNSTATED = Reporting()
@@ -73,8 +73,11 @@ def likely_reporting(
 
     It samples also when other jobs make `changes`.
     """
-    if thinned := _of_the_first_release(reports, stated or kind.shipped):
-        return thinned
+    timer = stated or (kind is OLDER_NODE and clock_step(reports.times)) or kind.shipped
+    if reports.longest is None and (width := bucket_width(reports.times, timer)):
+        missed = _missed(reports.times, np.diff(reports.times), width)
+        away = late_buckets(reports.times, timer, width)
+        return Reporting(missed, width, width, late_buckets=away)
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
@@ -86,21 +89,22 @@ def likely_reporting(
     if reports.longest is not None:  # long pauses outlast thinning, and would seem common
         candidates = candidates[:0]
     recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
-    timed, surely_covered = np.diff(times[is_timed]), MISSED * (interval or kind.shipped)
-    fitful = {one for one in recurring if one[0] > surely_covered and _is_fitful(one[0], timed)}
-    for pause, repeats in sorted((*recurring, *_in_a_row(lengths))):
-        is_timers = not stated and (pause, repeats) not in fitful
+    timed = np.diff(times[is_timed])
+    fitful = {one for one in recurring if _is_fitful(one[0], timed)}
+    for pause, repeats in sorted((*recurring, *in_a_row(lengths))):
+        is_gap_so_far = pause > MISSED * max(interval or kind.shipped, OLDER_NODE.shipped)
+        is_timers = not (stated or (is_gap_so_far and (pause, repeats) in fitful))
         if is_timers and is_proven(pause, repeats, kind, interval):
             interval = max(interval or 0, pause)
         else:
             unproven = pause
     if not interval and reports.longest is None and len(whole) >= CONVINCING:
         # No pause is proven, as with much jitter. Outages make none shorter.
-        interval = max(float(np.quantile(whole, _USUAL_SHARE)), kind.shipped)
+        interval = max(float(np.quantile(whole, USUAL_SHARE)), kind.shipped)
     if interval:
         interval = max(interval, OLDER_NODE.shipped)
         late = rows_of(lengths > MISSED * interval)  # a slower timer may have much jitter
-        rows = (lengths[first:end] for first, end in late if end - first >= _LEAST_IN_A_ROW)
+        rows = (lengths[first:end] for first, end in late if end - first >= LEAST_IN_A_ROW)
         likely = (unproven, *(float(row.max()) for row in rows))
         unproven = max((one for one in likely if one <= kind.slowest * (1 + ALIKE)), default=0)
         is_kept = stated or _keeps_to(interval, lengths, whole, earlier)
@@ -113,22 +117,6 @@ def likely_reporting(
     doubtful = where(lengths > kind.shipped * (1 + ALIKE), times) if kind is TACC_STATS else ()
     missed = _missed(times, lengths, kind.shipped)
     return Reporting(missed, doubtful=doubtful, slowest=kind.slowest, unproven=unproven)
-
-
-def _of_the_first_release(reports: "Points", interval: float) -> Reporting | None:
-    """Its store kept the first report in each bucket of time, and no note of the others.
-
-    Where that one is late, the node was away. Such buckets are as common as its outages.
-    """
-    times = reports.times
-    if reports.longest is not None or len(times) < BUCKETS // 4:
-        return None
-    width = 2.0 ** round(math.log2(np.median(lengths := np.diff(times)) + 1))
-    delays = times[1:] % width
-    if width <= 2 * interval or (delays[:-1] <= interval * (1 + ALIKE)).mean() < _PUNCTUAL_SHARE:
-        return None
-    is_late = np.append(delays[:-1] > MISSED * interval, False)
-    return Reporting(_missed(times, lengths, width), width, width, where(is_late, times))
 
 
 def longest_kept(intervals: "Points") -> float:
@@ -146,7 +134,7 @@ def _recurring(lengths: Floats, every: Floats, expected: float) -> list[tuple[fl
     lows, highs = lengths * (1 - ALIKE), lengths * (1 + ALIKE)
     counts = every.searchsorted(highs, "right") - every.searchsorted(lows)
     counts += (lows <= expected) & (expected <= highs)
-    is_common = counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), _USUAL_SHARE * count)
+    is_common = counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), USUAL_SHARE * count)
     return [*zip(lengths[is_common].tolist(), counts[is_common].tolist(), strict=True)]
 
 
@@ -163,7 +151,7 @@ def _keeps_to(interval: float, lengths: Floats, whole: Floats, earlier: float | 
     others = (abs(whole - interval) > ALIKE * interval) & (whole <= MISSED * interval)
     if earlier and interval <= earlier and not others.any():
         return True
-    return alike >= max(_LEAST_IN_A_ROW, 2 * int(others.sum()))
+    return alike >= max(LEAST_IN_A_ROW, 2 * int(others.sum()))
 
 
 def _with_jitter(interval: float, whole: Floats, reports: "Points", kind: SenderKind) -> float:
@@ -171,13 +159,6 @@ def _with_jitter(interval: float, whole: Floats, reports: "Points", kind: Sender
     pauses = whole if reports.longest is None else reports.longest[reports.longest > 0]
     regular = pauses[pauses <= MISSED * interval]
     return min(float(regular.max()), kind.slowest) if len(regular) >= CONVINCING else kind.slowest
-
-
-def _in_a_row(lengths: Floats) -> list[tuple[float, int]]:
-    """Likewise those that follow each other, as when a timer was changed for a part of the run."""
-    are_alike = (abs(np.diff(lengths)) <= ALIKE * lengths[1:]) & (lengths[1:] > HANDOVER)
-    rows = ((float(lengths[first]), int(end - first) + 1) for first, end in rows_of(are_alike))
-    return [(pause, repeats) for pause, repeats in rows if repeats >= _LEAST_IN_A_ROW]
 
 
 def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
@@ -214,9 +195,20 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
             is_gap &= points.longest[1:] == 0
         gaps = united(gaps, where(is_gap, points.times))
         usual = min(usual, float(lengths[~is_gap].max(initial=0)))
+    if reporting.true_times_only:
+        return gaps, usual
     if points.longest is not None or reporting.thinned.longest:
         gaps = series_gaps(points, reporting.thinned, gaps)
+    if reporting.late_buckets is not None:
+        gaps = _by_late_buckets(points.times, gaps, reporting.late_buckets)
     return gaps, usual
+
+
+def _by_late_buckets(times: Floats, found: Stretches, of_the_node: Stretches) -> Stretches:
+    """Of a peak, the highest sample was kept and not the first. Then the node's stand in."""
+    if (step := clock_step(times)) and (width := bucket_width(times, step)):
+        return late_buckets(times, step, width)
+    return united(found, common(of_the_node, [(times.item(0), times.item(-1))]))
 
 
 @lru_cache(maxsize=16)
@@ -230,25 +222,31 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
     lengths = times[1:] - times[:-1]
     if longest is not None:
         lengths = np.where(longest[1:] > 0, longest[1:], lengths)
-    if len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
+    usual = timer_of(times) if longest is None else 0.0
+    if usual:
+        limit = MISSED * usual
+    elif len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
         return (), float(most)
+    else:
+        usual, limit = _usual_and_limit(lengths)
+    missing = lengths > limit
+    ends = times[1:][missing]
+    return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
+
+
+def _usual_and_limit(lengths: Floats) -> tuple[float, float]:
+    """Of pauses that show no timer."""
     # Further samples come whenever a job begins or ends, so most may be closer than the interval.
     regular = np.sort(lengths[lengths > HANDOVER])
     if len(regular) < _FEW and len(lengths) > 3 * _FEW:
         regular = np.sort(lengths)
     if len(regular) >= _FEW:
         usual = float(regular[len(regular) * 17 // 20 - 1])
-        limit = max(MISSED * usual, 2 * HANDOVER)
-    else:
-        is_steady = len(regular) > 2 and regular[-1] < MISSED * regular[len(regular) // 2]
-        limit = np.inf if is_steady else SLOWEST
-        if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
-            middle = regular[len(regular) // 2]
-            if np.count_nonzero(abs(regular - middle) <= ALIKE * middle) >= max(
-                len(regular) / 2, 3
-            ):
-                limit = min(limit, max(MISSED * middle, 2 * HANDOVER))
-        usual = float(regular[regular <= limit].max(initial=60.0))
-    missing = lengths > limit
-    ends = times[1:][missing]
-    return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
+        return usual, max(MISSED * usual, 2 * HANDOVER)
+    is_steady = len(regular) > 2 and regular[-1] < MISSED * regular[len(regular) // 2]
+    limit = np.inf if is_steady else SLOWEST
+    if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
+        middle = regular[len(regular) // 2]
+        if np.count_nonzero(abs(regular - middle) <= ALIKE * middle) >= max(len(regular) / 2, 3):
+            limit = min(limit, max(MISSED * middle, 2 * HANDOVER))
+    return float(regular[regular <= limit].max(initial=60.0)), limit

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -13,13 +12,7 @@ from racktel.jobs import devices
 from racktel.jobs.analysis import attribution
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
-from racktel.jobs.analysis.gaps import (
-    UNSTATED,
-    Reporting,
-    likely_reporting,
-    longest_kept,
-    reporting_of,
-)
+from racktel.jobs.analysis.hearing import Hearing, host_reporting
 from racktel.jobs.analysis.points import (
     Points,
     counter_curve,
@@ -28,10 +21,9 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
-from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, node_gaps
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
-from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
+from racktel.jobs.intervals import IntervalSettings
 from racktel.jobs.signals.compute import fills_its_node
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
@@ -51,12 +43,6 @@ from racktel.jobs.tracks import (
 
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
-_HEARTBEATS = ("job_company", "job_cpu", "cpu_user", "job_memory", "busy_share")
-_METERS = {
-    name
-    for name, quantity in QUANTITIES.items()
-    if quantity.whose is Whose.APPORTIONED and quantity.sampling is Sampling.COUNTER
-}
 _USED_GPU = 0.05
 _SAME_MEMORY = 0.02
 _CPU_SLACK = 1.05
@@ -97,8 +83,8 @@ class HostCurves:
         self._combined: dict[str, Curve | None] = {}
         facts = []
         next_job = min([stay.until, *(n.since for n in around.neighbours if n.until > stay.finish)])
-        self._reported, self._next_job = points_of(track, stay.start, stay.until), next_job
-        for channel, points in whole_sums(self._reported).items():
+        as_sent = points_of(track, stay.start, stay.until)
+        for channel, points in whole_sums(as_sent).items():
             kind = SAMPLING.get(channel.quantity, Sampling.MARK)
             if kind is Sampling.FACT:
                 facts.append((float(points.times[-1]), channel.member, float(points.times[0])))
@@ -116,11 +102,20 @@ class HostCurves:
         said_company = self._points.get(COMPANY.quantity, {}).get(COMPANY)
         if said_company and len(end_reports := track.values[track.points(END)]):
             said_company = attribution.as_of_the_moment(said_company, end_reports)
-        self.reporting = self._reporting_of(said_company, intervals)
+        self.reporting = host_reporting(self._points, said_company, stay, around, intervals)
         self.company: Stretches = attribution.company(
             said_company, united(hinted), stay, around.neighbours, self.reporting
         )
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
+        self.hearing = Hearing(
+            stay,
+            self._points,
+            as_sent,
+            track.marks(END),
+            next_job,
+            self.reporting,
+            not self.company,
+        )
         self.paused = self._pauses()
         if self.dividing:
             self._add_node_readings()
@@ -216,74 +211,6 @@ class HostCurves:
         return {name: found[name] for name in sorted(busiest[:count])}
 
     @cached_property
-    def heard(self) -> Stretches:
-        """When the node reported on the run at all."""
-        names = [self._heartbeat] if self._heartbeat else self.quantities
-        every = [points for name in names for points in self._points[name].values()]
-        is_by_the_host = self._points.keys().isdisjoint(_HEARTBEATS[:-1])
-        # A piece of a reading gives no figure, but shows that the node was there.
-        every += [
-            until_the_end(channel, points, self.stay, self._next_job)
-            for channel, points in self._reported.items()
-            if channel.terms and channel.quantity == "busy_share" and is_by_the_host
-        ]
-        found = (level_curve(points, self.stay, False, self.reporting) for points in every)
-        heard = united(*(curve.sampled for curve in found if curve))
-        # Between two steps a job may have no cgroup, and then there is nothing to report.
-        ends = self._track.marks(END)
-        between = [
-            (before[1], after[0])
-            for before, after in pairwise(heard)
-            if any(before[0] <= end <= before[1] + HANDOVER for end in ends)
-            if not self._was_away(before[1], after[0])
-        ]
-        return outside(united(heard, between), self._thinned_gaps.longest)
-
-    @cached_property
-    def reported(self) -> Stretches:
-        """`heard`, less the outages of which thinning has left only the sum."""
-        return outside(self.heard, self._thinned_gaps.whole)
-
-    @cached_property
-    def _thinned_gaps(self) -> ThinnedGaps:
-        name, is_alone = self._heartbeat, not self.company
-        every = [points for channel, points in self._reported.items() if channel.quantity == name]
-        is_tacc_stats = name == "cpu_user"
-        if len(every) != 1 and not is_tacc_stats:  # pieces of a sum have gaps of their own
-            return ThinnedGaps(is_alone)
-        fullest = max(every, key=lambda points: len(points.times))
-        if fullest.longest is None:
-            return ThinnedGaps(is_alone)
-        ends, interval = self._track.marks(END), self.reporting.interval
-        return node_gaps(fullest, self.stay, ends, interval, is_alone, is_tacc_stats)
-
-    @cached_property
-    def unmetered_end(self) -> float:
-        """The seconds before its end for which energy is shared out from a much later reading."""
-        end, seconds = self.stay.finish, 0.0
-        for channel, points in self._reported.items():
-            if channel.quantity in _METERS:
-                after = int(points.times.searchsorted(end - SHORTEST_INTERVAL))
-                if 0 < after < len(points.times) and points.times[after] > end + END_SLACK:
-                    seconds = max(seconds, end - float(points.times[after - 1]))
-        return seconds
-
-    @property
-    def unwatched_begin(self) -> float:
-        """A node that states its interval reports each begin at once, unless it is away."""
-        reports = self._reports if "job_interval" in self._points else None
-        return max(reports.times.item(0) - self.stay.start, 0.0) if reports else 0.0
-
-    @property
-    def lone_reports(self) -> list[float]:
-        """The times of those that have a gap on either side."""
-        if not (reports := self._reports):
-            return []
-        edges, times = np.ravel(self.heard), reports.times
-        is_lone = (edges.searchsorted(times) % 2 == 0) & ~np.isin(times, edges)
-        return [*map(float, times[is_lone])]
-
-    @cached_property
     def share(self) -> float | None:
         """Its mean part of the node."""
         if not self.dividing:
@@ -306,38 +233,6 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
-
-    def _reporting_of(self, said_company: Points | None, site: IntervalSettings) -> Reporting:
-        for intervals in self._points.get("job_interval", {}).values():
-            if "cpu_user" not in self._points or said_company:  # TACC Stats' is only a guess
-                return reporting_of(said_company, self.stay, intervals.values)
-        changes = [time for one in self._around.neighbours for time in (one.since, one.until)]
-        if not (reports := self._reports):
-            return UNSTATED
-        kind, stated = OLDER_NODE, site.older_nodes
-        if self._heartbeat == "cpu_user":
-            kind, stated = TACC_STATS, site.tacc_stats
-        earlier = max(
-            map(longest_kept, self._points.get("job_interval", {}).values()), default=None
-        )
-        return likely_reporting(reports, self.stay, kind, changes, stated, earlier)
-
-    @property
-    def _heartbeat(self) -> str:
-        """A quantity that is in each of the node's reports; empty if it has none."""
-        return next((name for name in _HEARTBEATS if name in self._points), "")
-
-    @property
-    def _reports(self) -> Points | None:
-        channels = self._points.get(self._heartbeat, {})
-        return max(channels.values(), key=lambda points: len(points.times), default=None)
-
-    def _was_away(self, since: float, until: float) -> bool:
-        """Whether the collector was, by its own count. A whole step may have run meanwhile."""
-        return any(
-            np.ptp(np.interp((since, until + SHORTEST_INTERVAL), times, values, left=0)) > 0
-            for times, values, *_ in self._points.get("job_unwatched_time", {}).values()
-        )
 
     def _drop_node_memory(self) -> None:
         """A job with no cgroup is reported with its node's, also after an end that went unseen."""
@@ -414,7 +309,7 @@ class HostCurves:
             names = {c: c.member.split("/")[1] for c in channels if "/" in c.member}
             stacked = _STACKED[quantity](names.values())
             channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
-        found, reporting = {}, self.reporting._replace(thinned=self._thinned_gaps)
+        found, reporting = {}, self.reporting._replace(thinned=self.hearing.thinned_gaps)
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
                 curve = level_curve(points, self.stay, kind is Sampling.LEVEL, reporting)
@@ -437,7 +332,7 @@ class HostCurves:
         """With no step there may be no cgroup to read. Its count shows that nothing was missed."""
         before, after = np.interp(gap, cpu.times, cpu.totals)
         is_still = after - before <= SHORTEST_INTERVAL * (self.cpus or 1)
-        return bool(is_still) and length(outside([gap], self.heard)) <= HANDOVER
+        return bool(is_still) and length(outside([gap], self.hearing.heard)) <= HANDOVER
 
     def _ends_in_a_guess(self, cpu: Curve) -> bool:
         """Where accounting cuts an absence short, what was guessed for it would be a spike."""

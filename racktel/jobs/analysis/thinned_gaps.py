@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from racktel.jobs.analysis.timers import USUAL_SHARE, clock_step, has_samples_of_hooks
 from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
 from racktel.jobs.stretches import Floats, Stretches, common, united
-from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, Stay
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _UNEVEN, _UNEVEN_WITH_HOOKS = 1.5, 6
 _NEARLY = 0.75  # of the shortest gap
 _LENGTH_BIAS = 4 / 3  # a moment is likelier to lie in a long pause than in a short one
 _EVEN = 1.25  # a step's longest pause over its mean
-_USUAL_SHARE = 0.25  # of the kept points, which must show the shipped interval
 _LIKELY_SHIPPED = 4  # with a mean pause of up to so many shipped intervals, a node keeps to that
 
 _Choice = NDArray[np.bool_]
@@ -62,6 +62,24 @@ class _Steps(NamedTuple):
         """Of thinned steps. It is the timer's interval, unless most hold several outages."""
         return float(np.median((self.lengths - self.longest) / (self.counts - 1)))
 
+    def shorter_pause(self) -> float:
+        """Likewise, however many outages a step holds, if those are about equal.
+
+        It is the mean of all pauses, each weighted by how much shorter it is than the longest.
+        """
+        uneven = self.only((self.longest * self.counts > _EVEN * self.lengths) & (self.squares > 0))
+        if 2 * len(uneven.ends) < len(self.ends):
+            return self.ordinary_pause()
+        _, lengths, longest, counts, squares = uneven
+        pauses = (longest * lengths - squares) / (longest * counts - lengths)
+        return min(max(float(np.median(pauses)), SHORTEST_INTERVAL), self.ordinary_pause())
+
+    def alternates(self) -> bool:
+        """Whether long pauses of one length come between short ones. Jitter's lengths vary."""
+        longest = float(np.median(self.longest))
+        is_equal = np.isclose(self.longest, longest, ALIKE).mean() >= _NEARLY
+        return bool(is_equal) and longest > MISSED * self.shorter_pause()
+
     def steadiest_pause(self) -> float:
         """The longest that three steps in a row keep to, and which is therefore a timer's."""
         is_even = self.longest * self.counts <= _EVEN * self.lengths
@@ -74,7 +92,9 @@ class _Steps(NamedTuple):
         excess = self.lengths - self.counts * interval
         by_count = excess * self.longest / (self.longest - interval)
         # Where hooks add samples, the count tells too little, but long pauses weigh in the squares.
-        usual = np.minimum(_LENGTH_BIAS * self.lengths / self.counts, interval)
+        usual = 0.0
+        if len((thinned := self.thinned()).ends):
+            usual = min(_LENGTH_BIAS * thinned.shorter_pause(), interval)
         by_squares = (self.squares - usual * self.lengths) / (self.longest - usual)
         seconds = np.minimum(np.maximum(by_count, by_squares), self.lengths)
         # Less than one more gap is only the timer's jitter.
@@ -100,6 +120,7 @@ class ThinnedGaps(NamedTuple):
     steps: _Steps | None = None  # that have those
     interval: float = 0.0
     correction: float = 1.0  # from an ordinary pause to the interval
+    is_one_timer: bool = False  # all series are sampled together, with its jitter
 
 
 def node_gaps(
@@ -119,8 +140,11 @@ def node_gaps(
     if not len((thinned := steps.thinned()).ends):
         return ThinnedGaps(is_alone)
     mean, shipped = thinned.mean_pause(), OLDER_NODE.shipped
-    if not interval and np.isclose(thinned.longest, shipped, ALIKE).mean() >= _USUAL_SHARE:
+    if not interval and np.isclose(thinned.longest, shipped, ALIKE).mean() >= USUAL_SHARE:
         interval = shipped
+    if not interval and is_tacc_stats and is_alone and thinned.alternates():
+        interval = thinned.shorter_pause()
+    interval = interval or clock_step(reports.times)
     uneven = _UNEVEN if interval or (is_alone and not is_tacc_stats) else _UNEVEN_WITH_HOOKS
     interval = interval or (shipped if mean <= _LIKELY_SHIPPED * shipped else mean)
     limit = max(MISSED * interval, uneven * mean, 2 * HANDOVER)
@@ -128,11 +152,13 @@ def node_gaps(
         interval = max(interval, rest.mean_pause())  # these show how often reports do arrive
     # The job's own steps add samples too.
     is_alone &= thinned.ordinary_pause() >= (1 - 2 * ALIKE) * interval
+    found = ThinnedGaps(is_alone, interval=interval, is_one_timer=is_tacc_stats)
     if not len((broken := steps.only(steps.longest > limit)).ends):
-        return ThinnedGaps(is_alone)
+        return found
     whole = broken.last(broken.missing(interval, limit))
     correction = min(interval / thinned.ordinary_pause(), 1.0)
-    return ThinnedGaps(is_alone, broken.last(broken.longest), whole, broken, interval, correction)
+    longest = broken.last(broken.longest)
+    return found._replace(longest=longest, whole=whole, steps=broken, correction=correction)
 
 
 def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretches:
@@ -145,10 +171,18 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
         mean, interval = thinned.mean_pause(), thinned.ordinary_pause() * node.correction
     else:
         mean = interval = steps.mean_pause()
-    interval = max(interval, steps.steadiest_pause())
+    steadiest, step = steps.steadiest_pause(), clock_step(points.times)
+    is_timed = bool(step) or node.is_alone or not has_samples_of_hooks(points.times)
+    if node.is_one_timer:
+        interval, is_timed = node.interval, node.is_alone
+    elif is_timed and len(thinned.ends):
+        interval = max(thinned.shorter_pause(), step)
+    interval = max(interval, steadiest)
     outages = node.steps or steps.only(np.zeros(len(steps.ends), np.bool_))
     touches = steps.touching(outages)
-    uneven = np.where(node.is_alone | touches.any(axis=1), _UNEVEN, _UNEVEN_WITH_HOOKS)
+    uneven = np.where(
+        bool(is_timed or steadiest) | touches.any(axis=1), _UNEVEN, _UNEVEN_WITH_HOOKS
+    )
     limit = max(MISSED * interval, 2 * HANDOVER)
     has_gap = steps.longest > np.maximum(limit, uneven * mean)
     shared: Stretches = []
@@ -161,5 +195,7 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
         placed = set(steps.ends[is_shared].tolist())
         found = [gap for gap in found if gap[1] not in placed]
         has_gap &= ~is_shared
+    if step:
+        found = [gap for gap in found if gap[1] - gap[0] > limit]
     own = steps.only(has_gap)
     return united(found, shared, own.last(own.missing(interval, limit)))

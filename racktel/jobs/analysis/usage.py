@@ -116,8 +116,8 @@ class Usage:
         self.hardware[host] = hardware_of(found)
         self.facts = found.facts | self.facts
         self.executables.update(found.highest_of_each("job_executable"))
-        self.sampled[REPORTS] += _covered(found.reported, found)
-        self.unbroken[REPORTS] += _is_unbroken(found.heard, found)
+        self.sampled[REPORTS] += _covered(found.hearing.reported, found)
+        self.unbroken[REPORTS] += _is_unbroken(found.hearing.heard, found)
         reduced: dict[int, tuple[float, float, float, float]] = {}  # one curve may have two names
         for name, curve in curves.items():
             if id(curve) not in reduced:
@@ -283,11 +283,11 @@ def _presence(found: HostCurves) -> Presence:
     stay = found.stay
     heard, shared, paused = (
         [(since - stay.skew, until - stay.skew) for since, until in stretches]
-        for stretches in (found.heard, found.company, found.paused)
+        for stretches in (found.hearing.heard, found.company, found.paused)
     )
     end = None if stay.end is None else stay.end - stay.skew
     endings = found.labels("job_ended")
-    start, lone = stay.start - stay.skew, [time - stay.skew for time in found.lone_reports]
+    start, lone = stay.start - stay.skew, [time - stay.skew for time in found.hearing.lone_reports]
     return Presence(
         start, end, stay.began, heard, shared, paused, found.share, endings, found.reporting, lone
     )
@@ -322,15 +322,15 @@ def _is_estimate(power: Curve, found: HostCurves) -> bool:
 
 def _guessed_seconds(found: HostCurves) -> float:
     """An end that was learnt later has no sample, so a meter's reading there is a guess."""
-    stay, heard = found.stay, found.heard
+    stay, heard = found.stay, found.hearing.heard
     unseen = stay.finish - (heard[-1][1] if heard else stay.start) if stay.overdue else 0.0
-    unseen = max(unseen, found.unmetered_end)
+    unseen = max(unseen, found.hearing.unmetered_end)
     return unseen if unseen > _GUESSED_SHARE * (stay.finish - stay.start) else 0.0
 
 
 def _held_at_the_begin(cpu: Curve, found: HostCurves) -> float:
     """With no counter, the node's first reading stands for the time in which it was away."""
-    stay, seconds = found.stay, found.unwatched_begin
+    stay, seconds = found.stay, found.hearing.unwatched_begin
     is_held = not cpu.cumulative and cpu.times[0] <= stay.start
     least = max(_GUESSED_SHARE * (stay.finish - stay.start), HANDOVER)
     return seconds if is_held and seconds > least else 0.0

@@ -367,6 +367,13 @@ def test_a_pause_that_is_too_long_for_any_likely_interval_is_a_silence(store):
     assert (finding.code, finding.since, finding.until) == ("silent", START + 200, START + 7400)
 
 
+@pytest.mark.parametrize("hours", [6, 168])
+def test_long_pauses_that_alternate_with_short_ones_are_not_covered(store, hours):
+    job = tacc_job(store, [at for at in range(0, hours * 3600 + 1, 60) if at % 600 <= 60])
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(0.1, abs=0.02)
+    assert job.verdict == "too_little_seen"
+
+
 def test_equal_outages_do_not_replace_the_interval_that_a_host_has_shown(store):
     job = tacc_job(store, [0, 60, 660, 1260, 1860, 1900], range(-360, 0, 60))
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(100 / 1900, abs=0.001)

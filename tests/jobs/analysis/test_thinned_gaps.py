@@ -64,15 +64,35 @@ def test_a_sources_own_recurring_outages_are_gaps(store, period, away):
     assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8 * share, rel=0.02)
 
 
+def kept_by_the_first_release(heard):
+    firsts = {(START + at) // 256: at for at in reversed(heard)}
+    return sorted({*firsts.values(), LENGTH})
+
+
 @pytest.mark.parametrize("rules", ["", "intervals: {older_nodes: 10s}"])
 @pytest.mark.parametrize("away", [0, 500])
 def test_what_the_first_releases_store_dropped_is_no_gap_but_an_outage_shows(tmp_path, rules, away):
     heard = moments(10, 1800, away)
-    firsts = {(START + at) // 256: at for at in reversed(heard)}  # all that it kept
+    kept = kept_by_the_first_release(heard)
     with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
-        job = long_job(store, sorted({*firsts.values(), LENGTH}), says_interval=False)
-    assert job.coverage["cpu_efficiency"].sampled == pytest.approx(covered(heard, 10), abs=0.15)
+        job = long_job(store, kept, kept, says_interval=False)
+        cpu = store.timelines(job)["cpu"]
+    share = covered(heard, 10)
+    blank = np.isnan(cpu.values[0]) @ np.diff(cpu.times, prepend=cpu.start)
+    assert blank / LENGTH == pytest.approx(1 - share, abs=0.1)  # whole steps
+    for figure in "cpu_efficiency", "energy_kwh":
+        assert job.coverage[figure].sampled == pytest.approx(share, abs=0.04)
+    assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8 * share, rel=0.06)
     assert job.verdict == ("too_little_seen" if away else "healthy")
+
+
+def test_in_the_first_releases_store_a_source_has_outages_of_its_own(store):
+    polled = moments(30, 1100, 300)
+    job = long_job(
+        store, kept_by_the_first_release(moments(10)), kept_by_the_first_release(polled), False
+    )
+    assert job.coverage["cpu_efficiency"].sampled == 1
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(polled, 30), abs=0.1)
 
 
 def with_hooks(timed, every, until=LENGTH):
@@ -89,3 +109,27 @@ def test_samples_that_hooks_add_hide_no_outages(store):
     heard = [at for at in with_hooks(moments(10), 10) if at == LENGTH or not 25 < at % 120 < 65]
     job = long_job(store, heard)
     assert job.coverage["cpu_efficiency"].sampled == pytest.approx(covered(heard, 10), abs=0.04)
+
+
+@pytest.mark.parametrize("interval", [30, 240], ids=["thinned", "whole"])
+@pytest.mark.parametrize("hooks_every", [20, 200])
+@pytest.mark.parametrize("turns, missed", [(9, 0), (9, 3), (8, 4), (15, 10)])
+def test_a_polled_sources_short_outages_show_among_the_samples_of_hooks(
+    store, interval, hooks_every, turns, missed
+):
+    hooks = with_hooks([], hooks_every * interval // 30)
+    polled = sorted({*moments(interval), *hooks, *(at + 0.13 for at in hooks)})
+    period, away = turns * interval + 7, missed * interval
+    polled = [at for at in polled if at == LENGTH or not 25 < at % period < 25 + away]
+    job = long_job(store, sorted({*moments(10), *hooks}), polled)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(polled, interval), abs=0.05)
+
+
+@pytest.mark.parametrize("interval", [30, 240], ids=["thinned", "whole"])
+@pytest.mark.parametrize("turns, missed", [(9, 0), (9, 3), (8, 4)])
+def test_so_do_those_of_a_sender_with_a_timer_of_its_own(store, interval, turns, missed):
+    noise = random.Random(3)
+    sent = moments(interval, turns * interval + 7, missed * interval)
+    sent = [at + noise.uniform(0, 0.3) for at in sent]
+    job = long_job(store, with_hooks(moments(10), 20), sent)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(sent, interval), abs=0.05)
