@@ -11,8 +11,9 @@ from .unsettled import Message
 class Inbox:
     """Of one connection, or one line of the siding. It is filled on the event loop."""
 
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: int, crowd: str = "") -> None:
         self.window = window  # how many the broker sends before any is settled
+        self.crowd = crowd  # if set, its senders take their turns on the loop as one, by this name
         self.messages: deque[Message] = deque()
         self.lost = ""
         self.changed = asyncio.Event()

@@ -44,6 +44,12 @@ def most_waiting_bytes() -> int:
     return min(BUDGET.pool.capacity // 8, _MOST_WAITING_BYTES)
 
 
+def _claim_of(peer: str, inbox: Inbox) -> Claim:
+    claim = Claim(peer)
+    claim.takes_turns_as = inbox.crowd or peer
+    return claim
+
+
 class BrokerReceiver(Receiver[S]):
     """Keeps a connection, and passes each sender's messages on in order.
 
@@ -270,7 +276,7 @@ class BrokerReceiver(Receiver[S]):
         """Returns a refusal that is this message's own, and waits out any other."""
         while True:
             try:
-                return await self._decode_once(message, Claim(peer))
+                return await self._decode_once(message, _claim_of(peer, inbox))
             except Misfit as error:
                 return error.with_traceback(None)
             except TryAgain as error:
@@ -349,7 +355,7 @@ class BrokerReceiver(Receiver[S]):
         backoff, began = Backoff(_RETRY), time.monotonic()
         while True:
             try:
-                with Claim(peer) as claim:
+                with _claim_of(peer, inbox) as claim:
                     claim.address = self.id
                     await self.context.outlet.deliver(batch, self.settings.ack_timeout)
                 self._last_taken = time.monotonic()

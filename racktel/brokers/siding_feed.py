@@ -51,7 +51,7 @@ class SidingFeed:
 
     async def _keep_feeding(self, line: SidingLine) -> None:
         while True:
-            self.inboxes.add(inbox := Inbox(_WINDOW))
+            self.inboxes.add(inbox := Inbox(_WINDOW, crowd=str(line.log.folder)))
             try:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._consume(inbox))

@@ -192,6 +192,7 @@ class Claim:
     def __init__(self, peer: str, stats: Stats | None = None) -> None:
         self._stats = stats
         self.peer = peer
+        self.takes_turns_as = peer
         self.address = peer  # where it came from, if its sender may choose `peer`
         self.ports: tuple[int, int] | None = None  # of its connection: the client's, and ours
         self.sender = peer  # a better name, once the request is decoded
@@ -322,7 +323,7 @@ class Claim:
     async def turn(self) -> None:
         """Call before each step of work on the loop."""
         if self.cost > TRIFLE and time.monotonic() >= self._turn_ends:
-            await take_turn(self.peer, self.cost)
+            await take_turn(self.takes_turns_as, self.cost)
             self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     async def run(self, steps: Steps[T]) -> T:

@@ -17,11 +17,13 @@ from racktel.brokers import (
     data_times,
     floods,
     siding,
+    unsettled,
 )
 from racktel.brokers.bystanders import Bystanders
 from racktel.brokers.line_accounts import LineAccounts
 from racktel.brokers.portions import packing, surveying
 from racktel.brokers.unsettled import Envelope, Portion
+from racktel.component import budget
 from racktel.errors import ConfigError, TryAgain
 from racktel.model.batch import Batch
 from racktel.model.signal import Signal
@@ -66,6 +68,23 @@ async def test_the_others_pass_a_flood_and_it_arrives_later(flood, kind, tmp_pat
         await until(lambda: len(outlet.texts) >= 1020, receiver)
         await until(lambda: not list(tmp_path.rglob("*.seg")), receiver)
     assert sorted(of(outlet, "bad")) == list(range(1000)) and not line.rejected
+
+
+async def test_a_crowd_of_many_names_gets_few_turns_on_the_loop(tmp_path, monkeypatch):
+    line, outlet, peers = Line(), Slow(0), set()
+    async with receiving(line, outlet, tmp_path) as receiver:
+        line.publish(*flooded(FLOODS["new names"]))
+        await until(lambda: line.is_empty, receiver)
+
+        async def take_turn(peer, _size):
+            peers.add(peer)
+
+        monkeypatch.setattr(budget, "take_turn", take_turn)
+        monkeypatch.setattr(budget, "TRIFLE", 0)
+        monkeypatch.setattr(unsettled.Unsettled, "may_decode", lambda *_: False)
+        outlet.allowance, outlet.seconds = 10**6, 0
+        await until(lambda: len(outlet.texts) >= 1020, receiver)
+    assert 0 < len(peers) <= 8  # the siding's lines
 
 
 async def test_a_neighbour_in_the_same_messages_passes_too(tmp_path):
