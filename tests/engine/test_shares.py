@@ -231,7 +231,7 @@ async def test_so_has_the_memory_in_front_of_a_slow_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(admission, "MAX_STAGED_BYTES", SIZE)
     async with queue_in(tmp_path) as (router, destination):
         stuck = threading.Event()
-        destination.sender.queue._call(stuck.wait, 60)
+        destination.sender.queue._writer.call(stuck.wait, 60)
         tasks = await crowd(router, [*(data("bad") for _ in range(80)), data("good")])
         stuck.set()
         *bad, good = await asyncio.gather(*tasks, return_exceptions=True)

@@ -16,6 +16,7 @@ from racktel.engine.delivery import (
     lane_set,
     overtaking,
     planning,
+    queue_writer,
     segments,
     side_moves,
     triage,
@@ -273,7 +274,7 @@ async def hanging(router, to):
 async def test_a_restart_repeats_nothing_that_has_passed_a_hanging_request(
     tmp_path, monkeypatch, end
 ):
-    monkeypatch.setattr(disk_queue, "_LEFTOVERS_SECONDS", 0)
+    monkeypatch.setattr(queue_writer, "_LEFTOVERS_SECONDS", 0)
     folder, copy = tmp_path / "queue", tmp_path / "copy"
     async with sending(Picky, folder=folder) as (router, to):
         await hanging(router, to)

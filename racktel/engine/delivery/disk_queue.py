@@ -1,21 +1,17 @@
 """The disk queue of one exporter and signal. A receipt resolves once its batch is synced."""
 
 import asyncio
-import contextlib
 import heapq
-import math
-import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from racktel.engine.delivery.admission import MAX_STAGED_BYTES, QueueAdmission
 from racktel.engine.delivery.costly_senders import MOST_NAMES
 from racktel.engine.delivery.exporter import Exporter, QueueSettings
-from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Staged, Stored
+from racktel.engine.delivery.lane import WINDOW_BYTES, Lane, Stored
 from racktel.engine.delivery.lane_set import LaneSet
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.overtaking import Overtaking
@@ -28,8 +24,8 @@ from racktel.engine.delivery.queue import (
     receipt_after,
 )
 from racktel.engine.delivery.queue_files import QueueChange, QueueFiles, queue_folder, segment_size
+from racktel.engine.delivery.queue_writer import DISK_RETRY_SECONDS, QueueWriter
 from racktel.engine.delivery.records import Mark
-from racktel.engine.delivery.segments import probe
 from racktel.engine.delivery.side_lines import SideLines
 from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import TryAgain, describe
@@ -37,46 +33,41 @@ from racktel.model.batch import MAX_SCOPES, Batch
 from racktel.model.signal import Signal
 from racktel.system.turns import in_turns
 
-T = TypeVar("T")
-
 # Polled data waits this long, or for this much, so that a tick's polls share a sync and a request.
 _GATHER_SECONDS, _GATHER_BYTES = 0.05, 2**20
 # A delivery is noted with the next write, or else after this long. Polled data has its next poll.
 _RELEASE_DELAY, _POLLED_RELEASE_DELAY = 0.05, 1.5
-_DISK_RETRY_SECONDS = 1.0
-_LEFTOVERS_SECONDS = 1.0  # between two savings, so a crash repeats about that much
 _MAX_READ_AHEAD = 48 * 2**20  # of a backlog, for parallel requests
-_FULL = "queue_full", "the queue is at its bound"
 
 
 class DiskQueue:
-    """One thread does all its I/O. What arrives during a sync shares the next one."""
-
     durable = True
 
     def __init__(self, exporter: Exporter[Any], signal: Signal, storage: QueueStorage[Any]) -> None:
         self._settings: QueueSettings = exporter.settings.sending_queue
-        self._name = exporter.id
+        self._exporter, self._name = exporter, exporter.id
         self._stats = exporter.stats
         self._log = exporter.log
         self._signal = signal
         self._storage = storage
         self._sets: tuple[LaneSet, ...] = ()  # empty until it is open
         self.side_lines = SideLines(())
-        self._closing = False
-        self._to_write = asyncio.Event()
         self._arrived = asyncio.Event()
-        self._write_timer: asyncio.TimerHandle | None = None
-        self._write_due = math.inf
         self.resting: set[int] = set()  # costly lines
-        self._disk_retry_at = 0.0
-        self.disk_error = ""
         self.is_unanswered = False  # a request is overdue, or was when the last run ended
         storage.configured.add((exporter.id, signal))
 
     @property
     def _lanes(self) -> tuple[Lane, ...]:
         return self._acknowledged.in_use + self._polled.in_use if self._sets else ()
+
+    @property
+    def _is_open(self) -> bool:
+        return bool(self._sets) and not self._writer.is_closing
+
+    @property
+    def disk_error(self) -> str:
+        return self._writer.error if self._sets else ""
 
     def __len__(self) -> int:
         return sum(lane.batches for lane in self._lanes)
@@ -128,50 +119,32 @@ class DiskQueue:
         self._overtaking = Overtaking(self._sets, self._admission.shares)
         self.side_lines = SideLines(self._sets, self._files.read_emptying())
         self.is_unanswered = self._files.is_unanswered
-        self._thread = ThreadPoolExecutor(1, f"queue-{self._signal}")
-        self._writer = asyncio.create_task(self._write_until_closed())
+        self._writer = QueueWriter(
+            self._exporter, self._signal, self._storage, self._sets, self._bound, self._arrived.set
+        )
         self._storage.open_queues[self._name, self._signal] = self
         if len(self):
             self._log.info("%s batches of %s wait in %s", f"{len(self):,}", self._signal, folder)
 
     def flush(self) -> None:
         """Stop waiting for the rest of a tick's polls."""
-        self._to_write.set()
+        self._writer.write_now()
 
     async def close(self) -> None:
-        self._closing = True
-        self._to_write.set()
-        await self._writer
-        for lane in self._lanes:
-            self._refuse_staged(lane, TryAgain("the collector is shutting down", 1))
-            lost = sum(entry.unsent_items for entry in lane.window if not entry.on_disk)
-            if lost := lost + lane.staged_extent.items:
-                self._stats.drop("shutdown", self._signal, lost, self.disk_error)
-            if lane.release_holdings() and lane.batches:
-                await self._call(lane.log.write_holders, lane.backlog.encode())
-            await self._save_leftovers(lane)
-            await self._call(lane.log.finish, lane.head)
-        await self._call(self._files.dead.finish, Mark())
-        self._thread.shutdown()
+        await self._writer.close()
+        await self._writer.call(self._files.dead.finish, Mark())
+        self._writer.thread.shutdown()
         del self._storage.open_queues[self._name, self._signal]
-        self._cancel_timer()
-
-    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def check_room(self, batches: list[Batch]) -> None:
-        if self._closing or not self._sets:
+        if not self._is_open:
             raise TryAgain("the collector is starting or shutting down", 1)
-        if self.disk_error and time.monotonic() < self._disk_retry_at:
-            raise self._disk_refusal()
+        self._writer.check_disk_works()
         self._admission.check(batches)
 
     def divide(self, batch: Batch) -> tuple[Batch, Batch]:
         """What there is room for, sender by sender, and the rest."""
         return self._admission.divide(batch)
-
-    def _disk_refusal(self) -> TryAgain:
-        return TryAgain(f"the queue of `{self._name}` cannot be written: {self.disk_error}", 1)
 
     def submit(self, batch: Batch) -> Receipt:
         """Cancelling the receipt takes the batch back, unless it is already being written."""
@@ -182,11 +155,11 @@ class DiskQueue:
             for one in leading:
                 self._admission.stage(lane, one, note, None)
             self._admission.stage(lane, last, note, receipts[-1])
-        self._to_write.set()
+        self._writer.write_now()
         return receipts[0] if len(receipts) == 1 else receipt_after(asyncio.gather(*receipts))
 
     def offer(self, batch: Batch) -> None:
-        if self._closing or not self._sets:
+        if not self._is_open:
             self._stats.drop("shutdown", self._signal, batch.items, "the queue is closed")
             return
         lanes = self._polled
@@ -196,139 +169,9 @@ class DiskQueue:
             for one in _decodable(own):
                 self._admission.stage_polled(lane, one, note)
         if lanes.staged_memory >= _GATHER_BYTES:
-            self._to_write.set()
+            self._writer.write_now()
         else:
-            self._write_soon(_GATHER_SECONDS)
-
-    async def _write_until_closed(self) -> None:
-        last = False
-        while not last:
-            await self._to_write.wait()
-            self._to_write.clear()
-            self._cancel_timer()
-            last = self._closing
-            for lane in self._lanes:
-                if lane.line and not (lane.staged or lane.log.head < lane.log.tail):
-                    if self._sets[lane.polled].retire(lane):
-                        await self._call(lane.log.finish, lane.head)
-                    continue
-                try:
-                    await self._make_room()
-                    await self._write(lane)
-                except Exception as error:
-                    self._disk_failed(lane, error)
-            self._arrived.set()
-            if self.disk_error and not last:
-                await self._check_disk()
-
-    async def _write(self, lane: Lane) -> None:
-        if is_freed := not lane.staged and lane.log.head < lane.head:
-            await self._call(lane.log.release, lane.head)
-        if (is_freed and lane.line) or lane.line in SIDE_LINES:
-            with contextlib.suppress(OSError):  # a full disk must drain
-                await self._save_senders(lane)
-        left = len(lane.staged)  # no more, or a busy lane would starve the others
-        while left > 0 and lane.staged:
-            taken = lane.unstage_group()
-            left -= len(taken)
-            if group := [one for one in taken if not (one.receipt and one.receipt.cancelled())]:
-                await self._commit(lane, group)
-        if lane.backlog.is_worth_saving:
-            await self._call(lane.log.write_holders, lane.backlog.encode())
-        if lane.window and lane.is_stuck and time.monotonic() >= lane.leftovers_due:
-            lane.leftovers_due = time.monotonic() + _LEFTOVERS_SECONDS
-            await self._save_leftovers(lane)
-
-    async def _save_leftovers(self, lane: Lane) -> None:
-        if leftovers := lane.leftovers():
-            await self._call(lane.log.write_leftovers, leftovers.encode())
-
-    async def _save_senders(self, lane: Lane) -> None:
-        lane.senders.forget_before(lane.head.offset)
-        while update := lane.senders.take_update():
-            try:
-                await self._call(lane.log.write_senders, *update)
-                return
-            except OSError:
-                lane.senders.note_unsaved()
-                if update.is_whole:
-                    raise
-
-    async def _check_disk(self) -> None:
-        """A balancer sends nothing to a tier that is not ready, so no write may end the fault."""
-        if time.monotonic() >= self._disk_retry_at:
-            with contextlib.suppress(OSError):
-                await self._call(self._storage.check_place)
-                await self._call(probe, self._storage.folder)
-                self._disk_works()
-        self._write_soon(_DISK_RETRY_SECONDS)
-
-    async def _commit(self, lane: Lane, group: list[Staged]) -> None:
-        payloads = [one.payload for one in group]
-        lane.writing(group)
-        try:
-            if lane.line:
-                await self._save_senders(lane)
-            records = await self._call(lane.log.append_and_release, payloads, lane.head)
-        except Exception:
-            later = [lane.unstage() for _ in range(len(lane.staged))]
-            for one in group + later:
-                lane.stage(one)
-            raise
-        finally:
-            lane.writing([])
-        for one, record in zip(group, records, strict=True):
-            lane.written(record, one)
-            if one.receipt and not one.receipt.done():
-                one.receipt.set_result(None)
-        self._disk_works()
-
-    def _disk_works(self) -> None:
-        if self.disk_error:
-            self._log.info("the queue of %s can be written again", self._signal)
-            self.disk_error = ""
-
-    def _disk_failed(self, lane: Lane, error: Exception) -> None:
-        self.disk_error = isinstance(error, OSError) and error.strerror or describe(error)
-        self._disk_retry_at = time.monotonic() + _DISK_RETRY_SECONDS
-        self._stats.error("disk_failed", f"cannot write in {lane.log.folder}: {self.disk_error}")
-        self._refuse_staged(lane, self._disk_refusal())
-        lane.bypass_disk()
-        self._write_soon(_DISK_RETRY_SECONDS)
-
-    def _refuse_staged(self, lane: Lane, refusal: TryAgain) -> None:
-        while lane.staged and not lane.polled:
-            receipt = lane.unstage().receipt
-            if receipt and not receipt.done():
-                receipt.set_exception(refusal)
-
-    def _excess(self) -> Mark:
-        return self._acknowledged.held.plus(self._polled.held).minus(self._bound)
-
-    async def _make_room(self) -> None:
-        """Past the bound the oldest polled data goes. Acknowledged data never does."""
-        if not self._polled.held.batches or max(self._excess()) <= 0:
-            return
-        lanes = sorted(self._polled.in_use, key=attrgetter("held"), reverse=True)
-        for lane in lanes:
-            if lane.head < lane.log.tail and max(excess := self._excess()) > 0:
-                floor = await self._call(lane.log.mark_after, lane.head, excess)
-                lane.give_up_before(floor, *_FULL)
-        if all(lane.head == lane.log.tail for lane in lanes):
-            keep = 0 if self._acknowledged.held.batches else 1
-            while sum(len(lane.staged) for lane in lanes) > keep and max(self._excess()) > 0:
-                self._polled.shed(_FULL[1])
-
-    def _write_soon(self, delay: float) -> None:
-        if (due := time.monotonic() + delay) < self._write_due:
-            self._cancel_timer()
-            self._write_due = due
-            self._write_timer = asyncio.get_running_loop().call_later(delay, self._to_write.set)
-
-    def _cancel_timer(self) -> None:
-        if self._write_timer:
-            self._write_timer.cancel()
-        self._write_timer, self._write_due = None, math.inf
+            self._writer.write_soon(_GATHER_SECONDS)
 
     async def oldest(self, max_bytes: int, max_items: int = 0) -> list[Entry]:
         """Wait for entries and return those that fit one request, or the first. They stay.
@@ -372,11 +215,11 @@ class DiskQueue:
     def note_unanswered(self, is_unanswered: bool) -> None:
         if is_unanswered != self.is_unanswered:
             self.is_unanswered = is_unanswered
-            self._thread.submit(self._files.mark_unanswered, is_unanswered)
+            self._writer.thread.submit(self._files.mark_unanswered, is_unanswered)
 
     async def begin_emptying(self, line: int) -> None:
         """Of a side line. Raises OSError."""
-        await self._call(self._files.write_emptying, line)
+        await self._writer.call(self._files.write_emptying, line)
         self.side_lines.emptying = line
 
     async def copy_aside(self, line: int, shares: Iterable[tuple[Entry, Batch]]) -> None:
@@ -389,7 +232,7 @@ class DiskQueue:
             self._admission.stage_moved(lane, batch, cast(Stored, entry).time_ns, receipt)
             keys = {resource.order_key for resource, _ in batch.parts}
             lane.senders.add(keys, lane.end, MOST_NAMES // len(SIDE_LINES))
-        self._to_write.set()
+        self._writer.write_now()
         await asyncio.gather(*receipts)
 
     def rest_costly(self, line: int, seconds: float) -> None:
@@ -408,13 +251,15 @@ class DiskQueue:
                 return
             step = min(wanted, WINDOW_BYTES // (8 if lane.line else 2))
             try:
-                records, reached = await self._call(lane.log.read, lane.read, step, ENTRY_OVERHEAD)
+                records, reached = await self._writer.call(
+                    lane.log.read, lane.read, step, ENTRY_OVERHEAD
+                )
             except OSError as error:
                 self._stats.error("disk_failed", f"cannot read the queue: {describe(error)}")
-                await asyncio.sleep(_DISK_RETRY_SECONDS)
+                await asyncio.sleep(DISK_RETRY_SECONDS)
             else:
                 lane.load(await in_turns(unpacking(self._signal, records)), reached)
-                self._write_soon(_RELEASE_DELAY)
+                self._writer.write_soon(_RELEASE_DELAY)
 
     async def forget_layouts(self) -> None:
         for lane in self._lanes if self._signal is Signal.METRICS else ():
@@ -423,7 +268,7 @@ class DiskQueue:
     def remove(self, entry: Entry) -> None:
         assert isinstance(entry, Stored)
         self._lane_of(entry).remove(entry)
-        self._write_soon(_POLLED_RELEASE_DELAY if entry.polled else _RELEASE_DELAY)
+        self._writer.write_soon(_POLLED_RELEASE_DELAY if entry.polled else _RELEASE_DELAY)
 
     def entries(self) -> list[Entry]:
         """Those that a shutdown would lose or refuse: none, since all stay on disk."""
@@ -432,7 +277,7 @@ class DiskQueue:
     async def bury(self, batch: Batch, reason: str) -> None:
         """Keep it as a dead letter. On a full disk it is lost, since the queue must drain."""
         try:
-            lost = await self._call(self._files.bury, pack(batch, reason))
+            lost = await self._writer.call(self._files.bury, pack(batch, reason))
         except OSError as error:
             self._stats.error("dead_letter_lost", f"cannot keep a dead letter: {describe(error)}")
             return
@@ -442,11 +287,11 @@ class DiskQueue:
 
     async def perform(self, action: str) -> QueueChange:
         """As QueueFiles.perform, while data flows."""
-        if self._closing or not self._sets:
+        if not self._is_open:
             raise TryAgain("the collector is starting or shutting down; try again")
         if action != "purge":
             try:
-                return await self._call(self._files.perform, action)
+                return await self._writer.call(self._files.perform, action)
             finally:
                 self._arrived.set()
         total, deletions = Mark(), []
@@ -454,7 +299,7 @@ class DiskQueue:
             tail = lane.log.tail
             total = total.plus(tail.minus(lane.head))
             lane.give_up_before(tail, "purged", "`racktel queue purge` was run")
-            deletions.append(self._call(lane.log.finish, tail))
+            deletions.append(self._writer.call(lane.log.finish, tail))
         await asyncio.gather(*deletions)
         return QueueChange(total.batches, total.items)
 
