@@ -14,7 +14,7 @@ NO_TIME = 0.0  # of data that has none; None is a time that could not be read
 
 _WATCH_SECONDS, _FORGOTTEN_SECONDS = 10, 60
 _CATCHING_UP = 1.25  # seconds of data in a second
-_DISORDER_SECONDS = 2
+DISORDER_SECONDS = 2
 _MOST_PARTIES = 1000
 _SURE_STREAK = 100
 _ITEM, _POINT = {wire.tag(2)}, {wire.tag(1)}
@@ -80,4 +80,4 @@ class DataPaces:
         elif arrived - marks[1][0] >= _WATCH_SECONDS:
             marks[:] = marks[1], (arrived, time)
         passed, moved = arrived - marks[0][0], time - marks[0][1]
-        return passed >= _WATCH_SECONDS and -_DISORDER_SECONDS <= moved <= _CATCHING_UP * passed
+        return passed >= _WATCH_SECONDS and -DISORDER_SECONDS <= moved <= _CATCHING_UP * passed

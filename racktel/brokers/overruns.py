@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from racktel.caching import BoundedCache
 
 from .crowding import Party
+from .data_times import DISORDER_SECONDS
 from .provenance import Provenance
 from .siding_line import SidingLine
 from .unsettled import Portion
@@ -19,7 +20,6 @@ from .unsettled import Portion
 _WATCH_SECONDS, _LEAST_MESSAGES = 15, 4
 _STALL_SECONDS = 10  # with nothing taken, the destination is at fault
 _HOLE_SECONDS = 60  # with none of its messages
-_DISORDER_SECONDS = 2
 _LAGGING_PACE = 0.6  # seconds of data in a second
 _CLEARLY, _DRAIN_MARKS = 1.1, 15
 _LASTING_SECONDS = 120  # after its last drop, since the line catches up while it is dropped
@@ -92,7 +92,7 @@ class Overruns:
     def _can_go_on(self, watch: _Watch, made: float, now: float) -> bool:
         has_worked = self._working_since <= watch.began and now < self._answered_at + _STALL_SECONDS
         # Times that step back are of another backlog, and tell nothing of a pace.
-        is_in_order = made >= watch.newest_time - _DISORDER_SECONDS
+        is_in_order = made >= watch.newest_time - DISORDER_SECONDS
         return has_worked and is_in_order and now < watch.seen_at + _HOLE_SECONDS
 
     def goes_on(self, party: Party, portions: Sequence[Portion]) -> bool:

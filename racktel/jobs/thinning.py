@@ -75,17 +75,10 @@ def joined(tracks: Sequence[Track]) -> Joined:
         # A summary of dropped samples holds only while the point before it is the same.
         since = np.concatenate([np.roll(one.times, 1) for one in tracks])[kept]
         holds = since == np.roll(track.times, 1)
-        extras = np.concatenate([_filled(one.extras, one) for one in tracks])
-        longest = np.concatenate([_filled(one.longest, one) for one in tracks])
-        track.extras, track.longest = extras[kept] * holds, longest[kept] * holds
-        track.counts = np.concatenate([_filled(one.counts, one) for one in tracks])[kept] * holds
-        track.squares = np.concatenate([_filled(one.squares, one) for one in tracks])[kept] * holds
+        columns = zip(*(one.summaries for one in tracks), strict=True)
+        track.summaries = [np.concatenate(column)[kept] * holds for column in columns]
         track.cuts, track.dropped = base.cuts, sum(one.dropped for one in tracks)
     return Joined(track, lost, is_late)
-
-
-def _filled(column: Floats, track: Track) -> Floats:
-    return column if len(column) else np.zeros(len(track.times))
 
 
 def _against(
@@ -131,7 +124,7 @@ def thinned(track: Track, accounted_ends: Sequence[float] = ()) -> Thinned:
     halvings = (len(kinds) // _FULL_DETAIL_CHANNELS).bit_length()
     limits = np.array([_limit(channel, halvings) for channel in track.channels])
     summarised = ((limits > _TOTAL_BUCKETS) & (kinds != Sampling.MARK))[index]
-    was_thinned = _filled(track.longest, track) > 0
+    was_thinned = track.longest > 0 if len(track.longest) else np.zeros(len(times), np.bool_)
     # A job that lingers after its end must not cost the run itself its detail.
     overdue = [end + END_SLACK for end in accounted_ends if end + 60 < times.max()]
     splits = sorted((*track.run_starts(accounted_ends), *overdue))
@@ -262,13 +255,11 @@ def _summarised(
         lengths = np.diff(times, prepend=0)
         areas = np.round((values + np.roll(values, 1)) / 2 * lengths / _AREA_STEP) * _AREA_STEP
         extras = np.where(kinds <= Sampling.OWN_COUNTER, _lost_counts(track), areas)
-        extras = np.where(was_thinned, _filled(track.extras, track), extras)
         # Whole seconds add up the same in any order, and compress well.
-        squares = np.where(was_thinned, _filled(track.squares, track), np.round(lengths) ** 2)
-        result.squares = np.where(is_thinned, np.add.reduceat(squares, after_kept), 0.0)
-        lengths = np.where(was_thinned, _filled(track.longest, track), lengths)
-        result.extras = np.where(is_thinned, np.add.reduceat(extras, after_kept), 0.0)
-        result.longest = np.where(is_thinned, np.maximum.reduceat(lengths, after_kept), 0.0)
-        counts = np.where(was_thinned, _filled(track.counts, track), 1.0)
-        result.counts = np.where(is_thinned, np.add.reduceat(counts, after_kept), 0.0)
+        fresh = extras, lengths, np.ones(len(times)), np.round(lengths) ** 2
+        ways = np.add, np.maximum, np.add, np.add
+        result.summaries = [
+            np.where(is_thinned, way.reduceat(np.where(was_thinned, old, new), after_kept), 0.0)
+            for way, old, new in zip(ways, track.summaries, fresh, strict=True)
+        ]
     return result

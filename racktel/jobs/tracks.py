@@ -154,6 +154,16 @@ class Track:
     counts: Floats = field(default_factory=lambda: np.empty(0))
     squares: Floats = field(default_factory=lambda: np.empty(0))
 
+    @property
+    def summaries(self) -> list[Floats]:
+        """Those four columns, with zeros for one that is empty."""
+        columns = self.extras, self.longest, self.counts, self.squares
+        return [column if len(column) else np.zeros(len(self.times)) for column in columns]
+
+    @summaries.setter
+    def summaries(self, columns: Sequence[Floats]) -> None:
+        self.extras, self.longest, self.counts, self.squares = columns
+
     def pack(self) -> bytes:
         index, times, values, extras, longest = (
             self.index.astype("<i4").tobytes(),
@@ -184,22 +194,12 @@ class Track:
         is_kept = ~np.isin(np.arange(len(self.channels)), places)
         kept = is_kept[self.index]
         index = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.index[kept]]
-        times, values, extras, longest, counts, squares = (
-            one[kept] if len(one) else one
-            for one in (
-                self.times,
-                self.values,
-                self.extras,
-                self.longest,
-                self.counts,
-                self.squares,
-            )
-        )
-        channels, columns = (
-            [*compress(self.channels, is_kept.tolist())],
-            (times, values, extras, longest),
-        )
-        return Track(channels, index, *columns, self.cuts, self.dropped, counts, squares)
+        channels = [*compress(self.channels, is_kept.tolist())]
+        rest = Track(channels, index, self.times[kept], self.values[kept])
+        rest.cuts, rest.dropped = self.cuts, self.dropped
+        if len(self.longest):
+            rest.summaries = [column[kept] for column in self.summaries]
+        return rest
 
     def points(self, channel: Channel) -> slice:
         if channel not in self.channels:

@@ -73,13 +73,8 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
             inside |= is_then
         else:  # a node's reading of that moment opens the next run too
             inside &= ~is_then | _of_the_node(track)
-    every = Points(track.times[inside], track.values[inside])
-    if len(track.longest):
-        every = every._replace(extras=track.extras[inside], longest=track.longest[inside])
-    if len(track.counts):
-        every = every._replace(counts=track.counts[inside])
-    if len(track.squares):
-        every = every._replace(squares=track.squares[inside])
+    summaries = track.summaries if len(track.longest) else ()
+    every = Points(*(column[inside] for column in (track.times, track.values, *summaries)))
     bounds = track.index[inside].searchsorted(np.arange(len(track.channels) + 1)).tolist()
     return {
         channel: every.part(low, high)
