@@ -66,9 +66,12 @@ class Bystanders:
             period.spared[party] += portion.size * self._is_one(party, portion)
 
     def may_pass(self, party: Party, portion: Portion) -> bool:
-        """It comes from elsewhere than the flood, and need not even wait with it."""
-        tallies, name = self._older.tallies.get(party), _origin(portion)
-        return bool(tallies and tallies[0].is_among_the_lightest(name, _PASSING_SHARE))
+        """It need not even wait with the flood: it comes from elsewhere, or else it is slight,
+        and has only some broad trait in common with that, such as a new name.
+        """
+        judged = _names(party, portion)[: 1 if party.is_narrow else 2]
+        pairs = zip(self._older.tallies.get(party, ()), judged, strict=False)
+        return any(tally.is_among_the_lightest(name, _PASSING_SHARE) for tally, name in pairs)
 
     def includes_any(
         self, party: Party, portions: Iterable[Portion], is_blocked: bool = False

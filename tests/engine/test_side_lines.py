@@ -387,7 +387,7 @@ async def test_a_full_disk_drains_though_nothing_can_be_moved_aside(tmp_path, mo
         to.failure_rate = 1
         await router.deliver(everybody(0), 60)
         monkeypatch.setattr(segments.SegmentLog, "append_and_release", full)
-        monkeypatch.setattr(disk_queue, "probe", full)
+        monkeypatch.setattr(queue_writer, "probe", full)
         to.trouble, to.failure_rate = FAILURES["503"], 0
         await until(lambda: to.sender.queue.disk_error)
         to.trouble = None
