@@ -67,6 +67,15 @@ class Party(NamedTuple):
         return is_one_program or self.breadth <= Breadth.PROGRAMS_NEW_NAMES_FROM_A_PLACE
 
 
+class _Sample(NamedTuple):
+    parties: list[Party]
+    portion: Portion
+
+    @property
+    def size(self) -> int:
+        return self.portion.size + _BYTES_PER_PORTION
+
+
 class Crowding:
     def __init__(self) -> None:
         self._names = KnownNames()
@@ -76,7 +85,7 @@ class Crowding:
         self._began = time.monotonic()
         self._crowded_since = self._calm_since = self._period_began = math.inf
         self._marked: dict[Party, float] = {}  # until when
-        self._samples: list[tuple[list[Party], int]] = []
+        self._samples: list[_Sample] = []
 
     def hear(self, senders: Iterable[Author], collector: str = "") -> None:
         if len(self._collectors) < 2:
@@ -97,14 +106,19 @@ class Crowding:
         else:
             self._calm_since = min(self._calm_since, now)
 
-    def judge(self) -> None:
-        """Marks who has crowded the line since the last time, if enough has been seen."""
-        now = time.monotonic()
+    def judge(self) -> list[tuple[Party, Portion]]:
+        """Marks who has crowded the line since the last time, if enough has been seen.
+
+        Returns what was seen of the parties that are marked only now.
+        """
+        now, samples, before = time.monotonic(), self._samples, self._marked
         is_plenty = not self._marked and len(self._samples) >= _PLENTY
         if is_plenty or now > self._period_began + _PERIOD_SECONDS:
             self._judge(now)
+        new = self._marked.keys() - before.keys()
         if self._marked:
             self._marked = {party: end for party, end in self._marked.items() if end > now}
+        return [(party, one.portion) for party in new for one in samples if party in one.parties]
 
     @property
     def is_crowded(self) -> bool:
@@ -118,7 +132,7 @@ class Crowding:
     def sample(self, portion: Portion) -> None:
         self._period_began = min(self._period_began, time.monotonic())
         if len(self._samples) < _MOST_SAMPLES:
-            self._samples.append((self._parties(portion), portion.size + _BYTES_PER_PORTION))
+            self._samples.append(_Sample(self._parties(portion), portion))
 
     def marked_party(self, portion: Portion) -> Party | None:
         parties = self._parties(portion) if self._marked else ()
@@ -167,13 +181,13 @@ class Crowding:
         self._samples, self._period_began = [], math.inf
         if len(samples) < _LEAST_PORTIONS:
             return
-        whole = sum(size for _, size in samples)
+        whole = sum(one.size for one in samples)
         if not self.is_crowded:  # marks are only kept up, or narrowed
-            samples = [one for one in samples if not self._marked.keys().isdisjoint(one[0])]
-        self._marked |= dict.fromkeys(_largest(samples, whole), now + _MARK_SECONDS)
+            samples = [one for one in samples if not self._marked.keys().isdisjoint(one.parties)]
+        self._marked = self._marked | dict.fromkeys(_largest(samples, whole), now + _MARK_SECONDS)
 
 
-def _largest(samples: list[tuple[list[Party], int]], whole: int) -> list[Party]:
+def _largest(samples: list[_Sample], whole: int) -> list[Party]:
     """What a narrow party explains does not count for a broad one."""
     found: set[Party] = set()
     for breadth in sorted({party.breadth for parties, _ in samples for party in parties}):
@@ -181,10 +195,10 @@ def _largest(samples: list[tuple[list[Party], int]], whole: int) -> list[Party]:
             break  # its other senders are then the neighbours
         least = whole * (_COLLECTORS_SHARE if breadth is Breadth.COLLECTOR else _SHARE)
         sizes, counts = Counter[Party](), Counter[Party]()
-        for parties, size in samples:
-            for party in parties if found.isdisjoint(parties) else ():
+        for one in samples:
+            for party in one.parties if found.isdisjoint(one.parties) else ():
                 if party.breadth == breadth:
-                    sizes[party] += size
+                    sizes[party] += one.size
                     counts[party] += 1
         found.update(p for p in sizes if sizes[p] >= least and counts[p] >= _LEAST_PORTIONS)
     return list(found)

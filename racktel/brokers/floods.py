@@ -32,6 +32,11 @@ class Floods:
             if party := self._crowding.marked_party(portion):
                 self._bystanders.note(party, portion)
 
+    def judge(self) -> None:
+        """A new party's bystanders must show at once, or their next messages would go with it."""
+        for party, portion in self._crowding.judge():
+            self._bystanders.note(party, portion)
+
     def note_neighbours(self, portions: Iterable[Portion], waiting_bytes: int) -> None:
         others = (one for one in portions if not self._has_brought_much(one))
         self._backlogs.note_neighbours(others, waiting_bytes / (self._room or 1))

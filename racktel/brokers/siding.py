@@ -239,7 +239,7 @@ class Siding:
             for message in unsettled:
                 for portion in message.portions or ():
                     self.crowding.sample(portion)
-        self.crowding.judge()
+        self._floods.judge()
         self._is_short_of_room, self._new_homes, self._planned_bytes = False, {}, 0
         for message in list(unsettled):
             if message.portions is None and not message.is_in_hand:

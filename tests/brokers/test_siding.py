@@ -430,15 +430,18 @@ async def test_another_user_of_a_floods_program_on_its_host_loses_nothing(names,
     assert line.rejected and of(outlet, "mate") == list(range(0, 4000, 100))
 
 
-def test_a_slight_sender_passes_a_flood_with_which_it_shares_only_a_new_name():
-    party, judge = crowding.Party(crowding.Breadth.NEW_NAMES, "new names"), Bystanders()
-
-    def passes(name, size):
-        judge.note(party, one := Portion((Signal.METRICS, (name, "")), (0, 0), size=size))
-        return judge.may_pass(party, one)
-
-    for number in range(100):
-        assert not passes(f"x{number}", 75_000) and passes("good", 200)
+def test_a_slight_sender_passes_a_flood_with_which_it_shares_only_a_new_name(monkeypatch):
+    monkeypatch.setattr(crowding.Crowding, "is_crowded", True)
+    judge = floods.Floods(crowding.Crowding(), {}, 2**30, 2**30)
+    slight = Portion((Signal.METRICS, ("good", "")), (0, 0), size=200)
+    unlike = [
+        Portion((Signal.METRICS, (f"x{n}", "")), (n, n), size=75_000 * 4 ** (n % 5))
+        for n in range(15)
+    ]
+    judge.note_new([slight, *unlike])
+    judge.judge()
+    assert judge.party_of(unlike[4:5]).breadth is crowding.Breadth.NEW_NAMES
+    assert judge.party_of([slight]) is None
 
 
 def test_a_jobs_first_message_stands_out_of_a_flood_of_new_names():
