@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from .backlogs import NEARLY_FULL, Backlogs
+from .backlogs import Backlogs
 from .bystanders import Bystanders
 from .crowding import Crowding, Party
 from .data_times import DataPaces
 from .overruns import Overruns
-from .siding_line import Arrival, SidingLine
+from .siding_line import Arrival, SidingLine, is_full
 from .unsettled import Envelope, Portion
 
 _GREEDY_SHARE = 1 / 8  # of the room; a party with less excess has nothing dropped
@@ -60,7 +60,7 @@ class Floods:
         elif is_working and self._is_marked_whole(party, portions):
             self._backlogs.add(party, portions, len(envelope.body))
         is_its_own = self._is_all_of(party, portions) and not self._crowding.may_be_the_fleet(party)
-        if is_its_own and self._is_full:
+        if is_its_own and is_full(self._lines, self._room):
             self.overruns.watch(party, portions, len(envelope.body))
         arrived = envelope.arrived_ns / 1e9
         is_live = time.time() - arrived <= _WORKING_SECONDS and all(
@@ -78,10 +78,6 @@ class Floods:
             return False
         is_overrun = self._holds_much(party, portions) and self.overruns.goes_on(party, portions)
         return is_overrun or self._is_too_fast(party)
-
-    @property
-    def _is_full(self) -> bool:
-        return sum(line.waiting.offset for line in self._lines.values()) >= NEARLY_FULL * self._room
 
     def _is_too_fast(self, party: Party) -> bool:
         label = party.label

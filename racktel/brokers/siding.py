@@ -22,7 +22,6 @@ from racktel.engine.delivery.storage import QueueStorage
 from racktel.errors import describe
 from racktel.system.turns import Steps
 
-from .backlogs import NEARLY_FULL
 from .crowding import Crowding, Party
 from .detours import Detours
 from .floods import Floods
@@ -30,7 +29,7 @@ from .known_hosts import KnownHosts, save_hosts
 from .portions import packing, packing_whole, surveying
 from .provenance import Provenance
 from .settings import ConsumerSettings
-from .siding_line import LINE_NUMBERS, Arrival, SidingLine, order_keys
+from .siding_line import LINE_NUMBERS, Arrival, SidingLine, is_full, order_keys, waiting_bytes
 from .unsettled import Author, Envelope, Message, Portion, Unsettled
 
 Run = Callable[[Steps[Any]], Awaitable[Any]]
@@ -98,7 +97,7 @@ class Siding:
             "capacity_bytes": self._max_bytes,
             "oldest_at": oldest_ns / 1e9 or None,
             "most_of": max(held, key=held.__getitem__, default="").rpartition(" ")[0],
-            "is_full": bool(lines) and self.waiting_bytes >= NEARLY_FULL * self._max_bytes > 0,
+            "is_full": bool(lines and self._max_bytes) and is_full(self.lines, self._max_bytes),
         }
 
     def _open_line(self, folder: Path) -> SidingLine:
@@ -115,7 +114,7 @@ class Siding:
 
     @property
     def waiting_bytes(self) -> int:
-        return sum(line.tail.offset - line.head.offset for line in self.lines.values())
+        return waiting_bytes(self.lines)
 
     @property
     def is_alert(self) -> bool:

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from racktel.errors import RacktelError
 from racktel.model.signal import Signal
 from racktel.system.state_files import make_folder, write_atomically
 
+from .backlogs import NEARLY_FULL
 from .line_accounts import LineAccounts
 from .unsettled import Author, Envelope
 
@@ -185,3 +186,11 @@ class SidingLine:
         if self.log.tail.offset:
             await self._call(self.log.write_holders, self.accounts.encode())
             await self._call(self.log.finish, self.head)
+
+
+def waiting_bytes(lines: Mapping[int, SidingLine]) -> int:
+    return sum(line.tail.offset - line.head.offset for line in lines.values())
+
+
+def is_full(lines: Mapping[int, SidingLine], room: int) -> bool:
+    return waiting_bytes(lines) >= NEARLY_FULL * room

@@ -145,22 +145,7 @@ class Usage:
             self.cpus[host] = found.cpus
         if "user" in curves and (slowdown := _slowdown(curves["user"])) is not None:
             self.slowdowns.append(slowdown)
-        if (power := curves.get("power")) and _is_estimate(power, found):
-            self.estimated.add("power")
-            if seconds := _guessed_seconds(found):
-                self.guessed.add("power")
-                self.sampled["power"] -= min(seconds, reduced[id(power)][3])
-        if (cpu := curves.get("cpu")) and (seconds := _held_at_the_begin(cpu, found)):
-            self.estimated.add("cpu")
-            self.sampled["cpu"] -= min(seconds, reduced[id(cpu)][3])
-        doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
-        self.cpu_doubt += doubt
-        if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
-            self.cpu_in_doubt.add(host)
-        if doubt > _NEGLIGIBLE * used:
-            self.estimated.add("cpu")
-            if "cpu" in curves:  # no sample tells that part of it
-                self.sampled["cpu"] -= reduced[id(curves["cpu"])][3] * doubt / max(used, doubt)
+        self._add_guesses(host, found, curves)
         self._add_gpus(host, found, edges)
         self._add_cycles(host, found, edges)
         self.skews[host] = stay.skew
@@ -249,6 +234,28 @@ class Usage:
     def imbalance(self) -> float | None:
         rows = self._rows.get("user")
         return _imbalance(np.array([*rows.values()])) if rows else None
+
+    def _add_guesses(self, host: str, found: HostCurves, curves: dict[str, Curve]) -> None:
+        """What was guessed is an estimate, and no sample covers it."""
+        stay, power, cpu = found.stay, curves.get("power"), curves.get("cpu")
+        if power and _is_estimate(power, found):
+            self.estimated.add("power")
+            self._take_off("power", min(_guessed_seconds(found), _sampled(power, found)))
+        if cpu and (seconds := _held_at_the_begin(cpu, found)):
+            self.estimated.add("cpu")
+            self._take_off("cpu", min(seconds, _sampled(cpu, found)))
+        doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
+        self.cpu_doubt += doubt
+        if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
+            self.cpu_in_doubt.add(host)
+        if doubt > _NEGLIGIBLE * used:
+            self.estimated.add("cpu")
+            self._take_off("cpu", _sampled(cpu, found) * doubt / max(used, doubt) if cpu else 0)
+
+    def _take_off(self, name: str, seconds: float) -> None:
+        if seconds:
+            self.guessed.add(name)
+            self.sampled[name] -= seconds
 
     def _add_gpus(self, host: str, found: HostCurves, edges: Floats) -> None:
         if found.gpus:
