@@ -5,29 +5,56 @@ the sender was away. Such buckets are as common as its outages.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from racktel.jobs.intervals import ALIKE
+from racktel.jobs.analysis.timers import USUAL_SHARE, clock_step, local_steps
+from racktel.jobs.intervals import ALIKE, MISSED
 from racktel.jobs.stretches import Floats, Stretches, united
 from racktel.jobs.tracks import BUCKETS
 
-_PUNCTUAL_SHARE = 0.6  # by chance, under half are
-_LATE = 1.5  # intervals after a bucket's start
+_PUNCTUAL_SHARE, _OVER_CHANCE = 0.6, 0.25  # of the samples; either shows that they are such
+_LATE = 1.2  # intervals after a bucket's start
 
 
-def bucket_width(times: Floats, interval: float) -> float:
-    """0 unless those are the first samples of such buckets, from a sender with that interval."""
-    if len(times) < BUCKETS // 4:
-        return 0.0
-    width = 2.0 ** round(math.log2(np.median(np.diff(times)) + 1))
-    is_punctual = times[1:-1] % width <= interval * (1 + ALIKE)
-    return width if width > 2 * interval and is_punctual.mean() >= _PUNCTUAL_SHARE else 0.0
+class LateBuckets(NamedTuple):
+    width: float
+    certain: Stretches  # from a bucket's start to its first sample
+    likely: Stretches  # as long as the buckets that begin in an outage, and near those
 
 
-def late_buckets(times: Floats, interval: float, width: float) -> Stretches:
-    """Each bucket that begins in an outage stands for its own length of outages."""
-    is_late = np.append(times[1:-1] % width > _LATE * interval, False)
-    begun_in_one = np.maximum(np.diff(times // width) - 1 + is_late, 0)
-    ends, seconds = times[1:], np.minimum(begun_in_one * width, np.diff(times))
-    return united(zip((ends - seconds).tolist(), ends.tolist(), strict=True))
+def late_buckets(times: Floats, interval: float = 0) -> LateBuckets | None:
+    """None unless those are the first samples of such buckets. `interval` is 0 if unknown."""
+    if len(times) < BUCKETS // 4 or not (width := _bucket_width(times[1:-1])):
+        return None
+    delays, lengths = times[1:] % width, np.diff(times)
+    delays[-1] = 0  # a run's last sample was kept as well
+    # With no other clue: a bucket begins anywhere between two samples.
+    interval = interval or clock_step(times) or np.quantile(delays, USUAL_SHARE) / USUAL_SHARE
+    punctual = interval * (1 + ALIKE)
+    least = min(punctual / width + _OVER_CHANCE, _PUNCTUAL_SHARE)
+    if width <= 2 * interval or (delays <= punctual).mean() < least:
+        return None
+    empty = np.maximum(np.diff(times // width) - 1, 0)
+    unheard, intervals = empty * width + delays, np.maximum(local_steps(times), interval)
+    is_gap = unheard > MISSED * intervals
+    # With no longer outage in sight, a late sample is a turn that was skipped.
+    is_late = (delays > _LATE * intervals) & is_gap.any()
+    likely: list[tuple[float, float]] = []
+    seconds, free_from = (empty * is_gap + is_late) * width, -math.inf
+    for place in np.flatnonzero(seconds).tolist():
+        begin = max(times.item(place + 1) - seconds.item(place), times.item(place), free_from)
+        free_from = min(begin + seconds.item(place), times.item(-1))
+        likely.append((begin, free_from))
+    ends = times[1:][is_gap]
+    certain = zip((ends - unheard[is_gap]).tolist(), ends.tolist(), strict=True)
+    return LateBuckets(width, united(certain), united(likely))
+
+
+def _bucket_width(times: Floats) -> float:
+    """The largest power of two for which no bucket has two samples; 0 if that is under 2 s."""
+    width = 2.0 ** math.ceil(math.log2(np.ptp(times) / len(times) + 1))
+    while width >= 2 and not np.diff(times // width).all():
+        width /= 2
+    return width * (width >= 2)

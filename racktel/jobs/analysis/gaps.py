@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from racktel.jobs.analysis.first_release import bucket_width, late_buckets
+from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
 from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, series_gaps
-from racktel.jobs.analysis.timers import LEAST_IN_A_ROW, USUAL_SHARE, clock_step, in_a_row, timer_of
+from racktel.jobs.analysis.timers import (
+    LEAST_IN_A_ROW,
+    USUAL_SHARE,
+    clock_step,
+    in_a_row,
+    timer_of,
+    without_slower_turns,
+)
 from racktel.jobs.intervals import (
     ALIKE,
     CONVINCING,
@@ -43,7 +50,7 @@ class Reporting(NamedTuple):
     slowest: float = 0.0  # that is likely, unless the sender is seen to keep to its interval
     unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
     thinned: ThinnedGaps = ThinnedGaps()
-    late_buckets: Stretches | None = None  # see `first_release.py`; None for any other track
+    late_buckets: LateBuckets | None = None
     true_times_only: bool = False  # leave out the gaps that stand for a sum of outages
 
 
@@ -74,10 +81,8 @@ def likely_reporting(
     It samples also when other jobs make `changes`.
     """
     timer = stated or (kind is OLDER_NODE and clock_step(reports.times)) or kind.shipped
-    if reports.longest is None and (width := bucket_width(reports.times, timer)):
-        missed = _missed(reports.times, np.diff(reports.times), width)
-        away = late_buckets(reports.times, timer, width)
-        return Reporting(missed, width, width, late_buckets=away)
+    if reports.longest is None and (late := late_buckets(reports.times, timer)):
+        return Reporting((), late.width, late.width, late_buckets=late)
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
@@ -90,10 +95,13 @@ def likely_reporting(
         candidates = candidates[:0]
     recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
     timed = np.diff(times[is_timed])
-    fitful = {one for one in recurring if _is_fitful(one[0], timed)}
+    between = {one: _between_outages(one[0], timed) for one in recurring}
     for pause, repeats in sorted((*recurring, *in_a_row(lengths))):
+        shorter = between.get((pause, repeats), 0)
+        if not interval and repeats >= CONVINCING and 0 < MISSED * shorter < pause:
+            interval = shorter  # its jitter hides that it recurs
         is_gap_so_far = pause > MISSED * max(interval or kind.shipped, OLDER_NODE.shipped)
-        is_timers = not (stated or (is_gap_so_far and (pause, repeats) in fitful))
+        is_timers = not (stated or (is_gap_so_far and shorter))
         if is_timers and is_proven(pause, repeats, kind, interval):
             interval = max(interval or 0, pause)
         else:
@@ -138,11 +146,12 @@ def _recurring(lengths: Floats, every: Floats, expected: float) -> list[tuple[fl
     return [*zip(lengths[is_common].tolist(), counts[is_common].tolist(), strict=True)]
 
 
-def _is_fitful(pause: float, timed: Floats) -> bool:
-    """A timer's long pause is followed by another. An outage is followed by a shorter one."""
+def _between_outages(pause: float, timed: Floats) -> float:
+    """The usual shorter pause that follows it. 0 if another as long does, as with a timer."""
     is_long = timed > pause / 2
-    following = is_long[1:][is_long[:-1]]
-    return len(following) > 1 and following.mean() < 0.5
+    following = timed[1:][is_long[:-1]]
+    is_fitful = len(following) > 1 and (following > pause / 2).mean() < 0.5
+    return float(np.median(following)) if is_fitful else 0.0
 
 
 def _keeps_to(interval: float, lengths: Floats, whole: Floats, earlier: float | None) -> bool:
@@ -195,20 +204,24 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
             is_gap &= points.longest[1:] == 0
         gaps = united(gaps, where(is_gap, points.times))
         usual = min(usual, float(lengths[~is_gap].max(initial=0)))
-    if reporting.true_times_only:
-        return gaps, usual
-    if points.longest is not None or reporting.thinned.longest:
-        gaps = series_gaps(points, reporting.thinned, gaps)
-    if reporting.late_buckets is not None:
-        gaps = _by_late_buckets(points.times, gaps, reporting.late_buckets)
+    if late := reporting.late_buckets:
+        return _by_late_buckets(points.times, gaps, late, reporting.true_times_only), usual
+    if not reporting.true_times_only and (points.longest is not None or reporting.thinned.longest):
+        gaps, interval = series_gaps(points, reporting.thinned, gaps)
+        usual = min(usual, interval)
     return gaps, usual
 
 
-def _by_late_buckets(times: Floats, found: Stretches, of_the_node: Stretches) -> Stretches:
+def _by_late_buckets(
+    times: Floats, found: Stretches, of_the_node: LateBuckets, true_times_only: bool
+) -> Stretches:
     """Of a peak, the highest sample was kept and not the first. Then the node's stand in."""
-    if (step := clock_step(times)) and (width := bucket_width(times, step)):
-        return late_buckets(times, step, width)
-    return united(found, common(of_the_node, [(times.item(0), times.item(-1))]))
+    if true_times_only:
+        return of_the_node.certain
+    if (own := late_buckets(times)) and own.width >= of_the_node.width / 2:
+        return own.likely
+    shared = common(of_the_node.likely, [(times.item(0), times.item(-1))])
+    return united(shared, (gap for gap in found if not common([gap], shared)))
 
 
 @lru_cache(maxsize=16)
@@ -224,14 +237,15 @@ def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
         lengths = np.where(longest[1:] > 0, longest[1:], lengths)
     usual = timer_of(times) if longest is None else 0.0
     if usual:
-        limit = MISSED * usual
+        limit = max(MISSED * usual, 2 * HANDOVER)
     elif len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
         return (), float(most)
     else:
         usual, limit = _usual_and_limit(lengths)
     missing = lengths > limit
     ends = times[1:][missing]
-    return [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)], usual
+    gaps = [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)]
+    return without_slower_turns(gaps, times), usual
 
 
 def _usual_and_limit(lengths: Floats) -> tuple[float, float]:

@@ -107,7 +107,8 @@ class Hearing:
     @cached_property
     def reported(self) -> Stretches:
         """`heard`, less the outages of which thinning has left only the sum."""
-        return outside(self.heard, self._reporting.late_buckets or self.thinned_gaps.whole)
+        late = self._reporting.late_buckets
+        return outside(self.heard, late.likely if late else self.thinned_gaps.whole)
 
     @cached_property
     def thinned_gaps(self) -> ThinnedGaps:

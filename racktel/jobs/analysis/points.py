@@ -10,13 +10,14 @@ from racktel.jobs.analysis.gaps import UNSTATED, Reporting, gaps_in
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import SLOWEST
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, length, where
+from racktel.jobs.stretches import Floats, Stretches, common, length, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, INSTEAD, Channel, Stay, Track
 
 _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
 _FASTER = 2.0  # than in any other interval, a counter is not believed to have risen from zero
 _SAME_MOMENT = 0.01
+_HELD_INTERVALS = 1.5  # for which a level's sample speaks at a stay's ends
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
 
 
@@ -173,8 +174,11 @@ def level_curve(
     if not len(points.times):
         return None
     gaps, usual = gaps_in(points, reporting)
+    # A shared node's readings from before and after the stay may lie with another job.
+    reach = _HELD_INTERVALS * usual
+    gaps = [(a, b) for a, b in gaps if not _is_at_the_edge(a, b, stay, reach)]
     lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
-    lead, tail = (float(edge) if 0 < edge <= 1.5 * usual else 0.0 for edge in (lead, tail))
+    lead, tail = (float(edge) if 0 < edge <= reach else 0.0 for edge in (lead, tail))
     if holds and lead:
         points = points.after(stay.start, points.values[0])
     if holds and tail:
@@ -187,9 +191,19 @@ def level_curve(
     areas.cumsum(out=totals[1:])
     margin = 0.0 if holds else lead + tail
     curve = Curve(times, values, totals, False, gaps, (), longest is not None, margin)
-    if holds and gaps and length(gaps) > _BRIDGED_SHARE * curve.span:
+    if holds and gaps and _are_much(gaps, common(curve.extent, [(stay.start, stay.finish)])):
         return curve.without(gaps) if curve.span - length(gaps) > HANDOVER else None
     return curve
+
+
+def _are_much(gaps: Stretches, within: Stretches) -> bool:
+    return length(common(gaps, within)) > _BRIDGED_SHARE * length(within)
+
+
+def _is_at_the_edge(since: float, until: float, stay: Stay, reach: float) -> bool:
+    """Whether a gap lies outside the stay, but for so many seconds."""
+    is_before = since < stay.start - HANDOVER and until <= stay.start + reach
+    return is_before or (until > stay.finish + END_SLACK and since >= stay.finish - reach)
 
 
 def counter_curve(

@@ -4,13 +4,14 @@ One outage shows as a pause that is longer than the others. Where they recur, mo
 one before them, or several, and only the number of samples tells how much is missing.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.jobs.analysis.timers import USUAL_SHARE, clock_step, has_samples_of_hooks
+from racktel.jobs.analysis.timers import USUAL_SHARE, clock_step, is_like_a_bucket, local_steps
 from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
 from racktel.jobs.stretches import Floats, Stretches, common, united
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
@@ -25,6 +26,7 @@ _UNEVEN, _UNEVEN_WITH_HOOKS = 1.5, 6
 _NEARLY = 0.75  # of the shortest gap
 _LENGTH_BIAS = 4 / 3  # a moment is likelier to lie in a long pause than in a short one
 _EVEN = 1.25  # a step's longest pause over its mean
+_WHOLE = 0.1  # by which a number of pauses that is worked out may be off
 _LIKELY_SHIPPED = 4  # with a mean pause of up to so many shipped intervals, a node keeps to that
 
 _Choice = NDArray[np.bool_]
@@ -63,16 +65,26 @@ class _Steps(NamedTuple):
         return float(np.median((self.lengths - self.longest) / (self.counts - 1)))
 
     def shorter_pause(self) -> float:
-        """Likewise, however many outages a step holds, if those are about equal.
-
-        It is the mean of all pauses, each weighted by how much shorter it is than the longest.
-        """
-        uneven = self.only((self.longest * self.counts > _EVEN * self.lengths) & (self.squares > 0))
-        if 2 * len(uneven.ends) < len(self.ends):
+        """Likewise, however many outages a step holds, if those are about equal."""
+        pauses, _ = self._as_two_lengths()
+        if 2 * len(pauses) < len(self.ends):
             return self.ordinary_pause()
-        _, lengths, longest, counts, squares = uneven
-        pauses = (longest * lengths - squares) / (longest * counts - lengths)
         return min(max(float(np.median(pauses)), SHORTEST_INTERVAL), self.ordinary_pause())
+
+    def has_two_lengths(self) -> bool:
+        """Whether the pauses are a timer's and equal outages. Else `shorter_pause` may be none."""
+        pauses, longer = self._as_two_lengths()
+        shorter, is_whole = self.shorter_pause(), abs(longer - longer.round()) < _WHOLE
+        fitting = np.sum(np.isclose(pauses, shorter, ALIKE) & is_whole)
+        return bool(2 * (fitting + np.isclose(self.longest, shorter, ALIKE).sum()) > len(self.ends))
+
+    def _as_two_lengths(self) -> tuple[Floats, Floats]:
+        """For each uneven step, if it had only those: the shorter one, and how many are longer."""
+        uneven = (self.longest.round() * self.counts > _EVEN * self.lengths) & (self.squares > 0)
+        _, lengths, longest, counts, squares = self.only(uneven)
+        longest = longest.round()  # as in the squares
+        pauses = (longest * lengths - squares) / (longest * counts - lengths)
+        return pauses, (lengths - counts * pauses) / np.maximum(longest - pauses, SHORTEST_INTERVAL)
 
     def alternates(self) -> bool:
         """Whether long pauses of one length come between short ones. Jitter's lengths vary."""
@@ -144,7 +156,8 @@ def node_gaps(
         interval = shipped
     if not interval and is_tacc_stats and is_alone and thinned.alternates():
         interval = thinned.shorter_pause()
-    interval = interval or clock_step(reports.times)
+    if not (interval or is_like_a_bucket(step := clock_step(reports.times))):
+        interval = step
     uneven = _UNEVEN if interval or (is_alone and not is_tacc_stats) else _UNEVEN_WITH_HOOKS
     interval = interval or (shipped if mean <= _LIKELY_SHIPPED * shipped else mean)
     limit = max(MISSED * interval, uneven * mean, 2 * HANDOVER)
@@ -161,22 +174,25 @@ def node_gaps(
     return found._replace(longest=longest, whole=whole, steps=broken, correction=correction)
 
 
-def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretches:
-    """By the series' own interval. `found` are those that stand out without a count of samples."""
+def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> tuple[Stretches, float]:
+    """By the series' own interval. `found` are those that stand out without a count of samples.
+
+    With them comes the usual pause, which is infinite if that is not known.
+    """
     steps = _Steps.of(points)
     steps = steps.only(steps.counts > 0)
     if steps.longest.max(initial=0) * steps.counts.sum() <= _UNEVEN * steps.lengths.sum():
-        return found
+        return found, math.inf
     if len((thinned := steps.thinned()).ends):
         mean, interval = thinned.mean_pause(), thinned.ordinary_pause() * node.correction
     else:
         mean = interval = steps.mean_pause()
     steadiest, step = steps.steadiest_pause(), clock_step(points.times)
-    is_timed = bool(step) or node.is_alone or not has_samples_of_hooks(points.times)
+    is_timed = node.is_alone
     if node.is_one_timer:
-        interval, is_timed = node.interval, node.is_alone
-    elif is_timed and len(thinned.ends):
-        interval = max(thinned.shorter_pause(), step)
+        interval = node.interval
+    elif len(thinned.ends) and (is_timed := bool(step) or thinned.has_two_lengths()):
+        interval = max(thinned.shorter_pause(), 0 if is_like_a_bucket(step) else step)
     interval = max(interval, steadiest)
     outages = node.steps or steps.only(np.zeros(len(steps.ends), np.bool_))
     touches = steps.touching(outages)
@@ -185,6 +201,11 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
     )
     limit = max(MISSED * interval, 2 * HANDOVER)
     has_gap = steps.longest > np.maximum(limit, uneven * mean)
+    usual = float(steps.longest[~has_gap].max(initial=0)) or math.inf
+    if step:
+        slower = local_steps(points.times)[points.times.searchsorted(steps.ends) - 1]
+        has_gap &= steps.longest > slower * (1 + ALIKE)
+        usual = max(interval, slower.item(0), slower.item(-1))
     shared: Stretches = []
     if abs(interval - node.interval) <= 2 * ALIKE * interval:
         # Each series keeps other points, and would place the same outage a little differently.
@@ -198,4 +219,4 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> Stretc
     if step:
         found = [gap for gap in found if gap[1] - gap[0] > limit]
     own = steps.only(has_gap)
-    return united(found, shared, own.last(own.missing(interval, limit)))
+    return united(found, shared, own.last(own.missing(interval, limit))), usual

@@ -1,15 +1,17 @@
 """The interval of the timer behind a series' samples, where outages and hooks disturb them."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from racktel.jobs.intervals import ALIKE, CONVINCING, MISSED
-from racktel.jobs.stretches import Floats, rows_of
-from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.stretches import Floats, Stretches, rows_of
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 
 LEAST_IN_A_ROW = 3
 USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _MICROSECONDS_PER_TICK = 100_000
+_LOCAL_TICKS = 6
 _INNER = slice(1, -2)  # the others may be a run's ends, and no samples
 
 
@@ -20,10 +22,41 @@ def clock_step(times: Floats) -> float:
     """
     ticks = _ticks(times)
     step = float(np.gcd.reduce(np.diff(ticks))) / 1e6 if len(ticks) > CONVINCING else 0.0
-    return step if step > 1 else 0.0  # many senders round to seconds
+    return step if step > 1 or _has_samples_of_hooks(times) else 0.0  # many round to seconds
 
 
-def has_samples_of_hooks(times: Floats) -> bool:
+def local_steps(times: Floats) -> Floats:
+    """For each pause, the step that the samples just before or after it keep to, or 0.
+
+    It is longer than `clock_step` where the interval was changed for a part of the run.
+    """
+    if len(ticks := _ticks(times)) < _LOCAL_TICKS:
+        return np.zeros(len(times) - 1)
+    steps = np.gcd.reduce(sliding_window_view(ticks, _LOCAL_TICKS), axis=1) / 1e6
+    steps[is_like_a_bucket(steps)] = 0
+    following = ticks.searchsorted(np.round(times[1:] * 1e6))
+    sides = (np.take(steps, at, mode="clip") for at in (following - _LOCAL_TICKS, following))
+    found: Floats = np.maximum(*sides)
+    return found
+
+
+def is_like_a_bucket(steps: Floats | float) -> NDArray[np.bool_]:
+    """Thinning keeps samples a power of two apart, if the interval divides that."""
+    found: NDArray[np.bool_] = np.frexp(steps)[0] == 1 / 2
+    return found
+
+
+def without_slower_turns(gaps: Stretches, times: Floats) -> Stretches:
+    """Less those that are only pauses of the timer at that time."""
+    if not gaps:
+        return gaps
+    steps = np.take(local_steps(times), times.searchsorted([b for _, b in gaps]) - 1, mode="clip")
+    return [
+        gap for gap, step in zip(gaps, steps, strict=True) if gap[1] - gap[0] > step * (1 + ALIKE)
+    ]
+
+
+def _has_samples_of_hooks(times: Floats) -> bool:
     """A sender with a timer of its own has no samples on the clock's ticks, or only such."""
     return 0 < len(_ticks(times)) < len(times[_INNER])
 
@@ -39,13 +72,14 @@ def timer_of(times: Floats) -> float:
     lengths = np.diff(times)
     if len(lengths) < CONVINCING or lengths.max() <= MISSED * lengths.min():
         return 0.0
-    if not len(regular := np.sort(lengths[lengths > 2 * HANDOVER])):
-        return 0.0
     if interval := clock_step(times):  # a slow target, or a tier on the way, may skip turns
-        interval = max(interval, float(regular[int(USUAL_SHARE * len(regular))]))
+        interval = max(interval, float(np.quantile(np.diff(_ticks(times)), USUAL_SHARE)) / 1e6)
     else:
+        regular = np.sort(lengths[lengths > SHORTEST_INTERVAL])
         alike = regular.searchsorted(regular * (1 + ALIKE), "right") - np.arange(len(regular))
-        if not len(common := regular[alike > max(USUAL_SHARE * len(regular), LEAST_IN_A_ROW)]):
+        # Short pauses may be those between the two samples of a hook.
+        least = np.where(regular > 2 * HANDOVER, USUAL_SHARE, 1 / 2) * len(regular)
+        if not len(common := regular[alike > np.maximum(least, LEAST_IN_A_ROW)]):
             return 0.0
         interval = float(common[0]) * (1 + ALIKE)
     return max([interval, *(pause for pause, _ in in_a_row(lengths))])

@@ -14,9 +14,7 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
         return
     ends = [min(job.latest_end or job.end or look.time, look.time) for job in jobs]
     spans = [max(end - max(since, job.start), 1e-3) for job, end in zip(jobs, ends, strict=True)]
-    room = [
-        (j.facts.cpus or j.cpus or look.cpus or 1) * s for j, s in zip(jobs, spans, strict=True)
-    ]
+    room = [_room(job, span, look) for job, span in zip(jobs, spans, strict=True)]
     was_away = look.time - since > LONG_UNSEEN_SECONDS  # jobs with no prolog may have come and gone
     if was_away:
         rest = min(rest, sum(room))
@@ -35,6 +33,12 @@ def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> 
             low, high = (max(rest - sum(room) + most, 0), min(most, rest)) if fits else (0, rest)
             low = 0 if was_away else low
             job.estimated_cpu += round(max(part - low, high - part, 0), 3)
+
+
+def _room(job: TrackedJob, seconds: float, look: Look) -> float:
+    """What its CPUs can have done, beyond what a cgroup that it has got since has counted."""
+    counted = job.cgroup_cpu if job.inode else 0.0
+    return max((job.facts.cpus or job.cpus or look.cpus or 1) * seconds - counted, 1e-3)
 
 
 def _divide(amount: float, weights: list[float], room: list[float]) -> list[float]:

@@ -133,3 +133,61 @@ def test_so_do_those_of_a_sender_with_a_timer_of_its_own(store, interval, turns,
     sent = [at + noise.uniform(0, 0.3) for at in sent]
     job = long_job(store, with_hooks(moments(10), 20), sent)
     assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(sent, interval), abs=0.05)
+
+
+@pytest.mark.parametrize("shortest, longest", [(20, 140), (5, 120), (1, 60)])
+def test_a_sender_with_uneven_pauses_has_no_gaps(store, shortest, longest):
+    chance = random.Random(4)
+    sent = np.cumsum([chance.uniform(shortest, longest) for _ in range(LENGTH // shortest)])
+    job = long_job(store, moments(10), sent[sent < LENGTH].tolist())
+    assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8, rel=0.005)
+
+
+@pytest.mark.parametrize("first, second", [(30, 120), (120, 30), (10, 60)])
+def test_a_changed_interval_makes_no_gaps_among_the_samples_of_hooks(store, first, second):
+    def timed(interval):
+        return [at - START % interval for at in moments(interval)[1:]]
+
+    hooks = with_hooks([], 60)
+    polled = [at for at in timed(first) if at < LENGTH / 2]
+    polled += [at for at in timed(second) if at >= LENGTH / 2]
+    job = long_job(store, sorted({*moments(10), *hooks}), sorted({*polled, *hooks}))
+    assert job.coverage["energy_kwh"].sampled > 0.995
+
+
+@pytest.mark.parametrize("interval", [1, 2, 5])
+@pytest.mark.parametrize("turns", [100, 600])
+def test_outages_show_at_short_intervals(store, interval, turns):
+    end = turns * interval
+    hooks = with_hooks([], 6 * interval, end)
+    polled = sorted({*range(0, end + 1, interval), *hooks})
+    polled = [at for at in polled if not 3 < at / interval % 20 < 10]
+    values = working(8, 8, more=lambda _: {"job.report.interval": 10})
+    batches = reports("7", "n1", sorted({*range(0, end + 1, 10), *hooks}), values, end=end)
+    batches += [batch({"host.name": "n1", "job.id": "7"}, START + at, {WATTS: 9}) for at in polled]
+    assert stored(store, batches).coverage["energy_kwh"].sampled == pytest.approx(0.65, abs=0.03)
+
+
+def test_in_the_first_releases_store_a_skipped_turn_is_no_outage(store):
+    chance = random.Random(5)
+    polled = [at for at in moments(30) if at % 60 == 0 or chance.random() < 0.5]
+    kept = map(kept_by_the_first_release, (moments(10), polled))
+    assert long_job(store, *kept, says_interval=False).coverage["energy_kwh"].sampled == 1
+
+
+@pytest.mark.parametrize("away", [0, 1], ids=["healthy", "down"])
+def test_a_short_jobs_energy_does_not_need_the_readings_that_lie_with_its_neighbour(store, away):
+    visits = [(at + 0.37, at + 114.81) for at in range(200, 2000, 300)]
+    values = working(8, 8, lambda _: True, lambda _: {"job.report.interval": 10})
+    batches = reports("1", "n1", range(0, 2401, 10), values, end=2400)
+    for number, (since, until) in enumerate(visits, 2):
+        heard = [since, *range(int(since) + 10, int(until), 10), until]
+        batches += reports(str(number), "n1", heard, values, since, until)
+    for at in range(0, 2401, 30):
+        is_shared = any(since < at < until for since, until in visits)
+        about = {"job.shared": "true", "job.ids": "1,2"} if is_shared else {"job.id": "1"}
+        if not (away and 1050 < at < 1200):
+            batches.append(batch({"host.name": "n1", **about}, START + at, {WATTS: 360}))
+    job = stored(store, batches, "5")
+    share = (visits[3][1] - 1200) / (visits[3][1] - visits[3][0]) if away else 1
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(share, abs=0.01)
