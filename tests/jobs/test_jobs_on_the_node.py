@@ -14,7 +14,9 @@ import pytest
 from racktel.engine.polling.source import Source, SourceSettings
 from racktel.jobs.node import notes as hooks
 from racktel.jobs.node.facts import facts_from
+from racktel.jobs.node.last_moments import share_out
 from racktel.jobs.node.notes import leave_note
+from racktel.jobs.node.tracked import TrackedJob
 from racktel.model.points import points
 from racktel.model.series import Metric
 from racktel.processors.job_labels import JobLabelsProcessor
@@ -360,3 +362,10 @@ def test_notes_are_pruned_but_a_long_jobs_begin_stays(tmp_path, monkeypatch):
     notes = [json.loads(path.read_text()) for path in sorted(tmp_path.iterdir())]
     assert [note["job"] for note in notes] == ["long", "2", "2", "3", "3"]
     assert notes[0]["facts"]["cpus"] == 3
+
+
+def test_a_job_that_began_unwatched_gets_no_guess_for_what_its_cgroup_has_counted():
+    ended, begun = TrackedJob("1", 0, end=20, cpus=1), TrackedJob("2", 29, cpus=1, inode=7)
+    begun.cgroup_cpu = begun.total_cpu = 6.0
+    share_out(15.0, [ended, begun], 0, SimpleNamespace(time=35, cpus=8))
+    assert (ended.total_cpu, begun.total_cpu) == pytest.approx((15, 6), abs=0.01)
