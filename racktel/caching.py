@@ -18,6 +18,7 @@ _SILENCE = 1.5
 _LITTLE_SHARE = 1 / 16
 _LARGE = 10_000  # a cache of less capacity holds too little to be worth shrinking
 _IDLE_SECONDS = 600
+_IN_USE_SECONDS = 2 * LASTING_SECONDS
 _SEVERAL_THREADS = -1
 
 
@@ -60,6 +61,7 @@ class BoundedCache(Generic[K, V]):
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
         self._owner: int | None = None  # the thread that puts values in
         self._share_to_keep = 1.0  # under 1, another thread has asked it to shrink
+        self._spares_steady = True
         if capacity >= _LARGE:
             with _large_lock:
                 _large.add(self)
@@ -99,22 +101,27 @@ class BoundedCache(Generic[K, V]):
         while self.weight > weight and self._entries:
             self._evict_oldest()
 
-    def ask_to_shrink(self, share: float, at_once: bool = True) -> None:
+    def ask_to_shrink(self, share: float, at_once: bool = True, spare_steady: bool = False) -> None:
         """From any thread. Unless that one owns it, it shrinks when it is next used."""
         if self._owner is not None:
             self._share_to_keep *= share
+            self._spares_steady &= spare_steady
         if at_once and self._owner == threading.get_ident():
             self._shrink_as_asked()
 
     def _shrink_as_asked(self) -> None:
         goal, self._share_to_keep = int(self.weight * self._share_to_keep), 1.0
+        spares_steady, self._spares_steady, now = self._spares_steady, True, time.monotonic()
         if not self._is_spared:
-            for key, _ in self._passed(time.monotonic()):
+            for key, _ in self._passed(now):
                 if self.weight <= goal:
                     break
                 self._push_out(key)
             while self.weight > goal:
-                self._push_out(next(iter(self._entries)))
+                key, oldest = next(iter(self._entries.items()))
+                if spares_steady and now - oldest.used_at < _IN_USE_SECONDS:
+                    break
+                self._push_out(key)
 
     def halving_passed(self) -> Generator[None, None, None]:
         """The older half of the values that have not lasted goes. It may be used at each pause."""
@@ -153,14 +160,15 @@ _large: "WeakSet[BoundedCache[Any, Any]]" = WeakSet()
 _large_lock = threading.Lock()
 
 
-def shrink_caches(share: float, seconds: float = math.inf) -> None:
+def shrink_caches(share: float, seconds: float = math.inf, spare_steady: bool = False) -> None:
     """Cut each large cache of the process to this share of what it holds.
 
     Those that are not reached within so many `seconds` of CPU shrink when they are next used.
+    With `spare_steady`, values that are in steady use stay, since they would only be made again.
     """
     deadline = time.thread_time() + seconds
     for cache in _large_caches():
-        cache.ask_to_shrink(share, at_once=time.thread_time() < deadline)
+        cache.ask_to_shrink(share, time.thread_time() < deadline, spare_steady)
 
 
 def forgetting_passed() -> Generator[None, None, None]:

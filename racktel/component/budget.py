@@ -197,6 +197,7 @@ class Claim:
         self.ports: tuple[int, int] | None = None  # of its connection: the client's, and ours
         self.sender = peer  # a better name, once the request is decoded
         self.owner = NOBODY  # that sender's, if it brings new series
+        self.is_settled = False  # all its resources have been sending the same series
         self.cost = 0
         self._promised = self._foreseen = self._first_cost = 0
         self.began = time.monotonic()
@@ -261,7 +262,14 @@ class Claim:
             retried_as = self._unnamed if is_unnamed else self.sender
             try:
                 if headroom.admit(
-                    self.sender, whole, size, others, has_new_series, retried_as, self.owner
+                    self.sender,
+                    whole,
+                    size,
+                    others,
+                    has_new_series,
+                    retried_as,
+                    self.owner,
+                    self.is_settled,
                 ):
                     self.hold(BUDGET.loans, size)
             except (TryAgain, InVain) as error:

@@ -144,9 +144,11 @@ class Headroom:
         is_new: bool,
         retried_as: str,
         owner: Owner = NOBODY,
+        is_settled: bool = False,
     ) -> bool:
         """A request now costs `cost`, which is `added` more. `is_new`: it has new series.
 
+        `is_settled`: all its resources have been sending the same series.
         `retried_as` is the name under which its retries are timed. Returns whether it is a loan.
         """
         self._refresh(added)
@@ -163,6 +165,10 @@ class Headroom:
                 raise self._owners_refusal(owner, cost, in_flight, retried_as)
         if self._fits(sender, cost, in_flight, is_new):
             return False
+        if is_settled and not is_new and self._fits_as_settled(cost):
+            if self._fits_as_settled(cost, in_flight):
+                return False
+            raise TryAgain("too much data is in flight", 1)
         if in_flight and self._fits(sender, cost, 0, is_new):
             raise TryAgain("too much data is in flight", 1)
         self._relieve()
@@ -343,6 +349,11 @@ class Headroom:
         held = self._growth.by_sender.get(sender, 0) + cost
         return wariness * in_flight <= left and held <= _GREED * left
 
+    def _fits_as_settled(self, cost: int, in_flight: int = 0) -> bool:
+        """A large job's series are paid for. Others' new ones must not take its room to report."""
+        is_modest = 2 * cost <= self._spike
+        return is_modest and self.used + cost + in_flight <= self._ceiling(_FOR_KNOWN_SENDERS)
+
     def _is_slight(self, sender: str, cost: int) -> bool:
         held = self._growth.by_sender.get(sender, 0) + cost
         return held <= self._small or (cost <= self._small and self._is_bystander(sender))
@@ -394,11 +405,12 @@ class Headroom:
             return
         heap.trim()
         self._measure()
-        if began < self._flood_ends and self.used <= self._ceiling(_FOR_KNOWN_SENDERS):
+        serves_known = self.used <= self._ceiling(_FOR_KNOWN_SENDERS)
+        if began < self._flood_ends and serves_known:
             self._forget_passed()  # the flood would only refill what steady senders gave up
         elif self.used > self.soft_limit or began >= self._next_shrink:
             self._next_shrink = began + _SHRINK_SECONDS
-            shrink_caches(0.5, _LONGEST_SHRINKING)
+            shrink_caches(0.5, _LONGEST_SHRINKING, spare_steady=serves_known)
             heap.trim()
             self._measure()
         if self.used > self.soft_limit:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from racktel.component import Component, Processor
-from racktel.component.budget import BUDGET, COPIES, Claim
+from racktel.component.budget import BUDGET, COPIES, TRIFLE, Claim
 from racktel.component.growth import NOBODY
 from racktel.component.known_names import FirstHeard
 from racktel.component.passing_names import kin_of
@@ -104,6 +104,8 @@ def slicing(batch: Batch, needs: Needs, claim: Claim) -> Steps[Slices]:
     for resource, chunk in batch.parts:
         size += len(resource.fields) + (COPIES * chunk.size if chunk.is_encoded else 0)
         is_encoded &= chunk.is_encoded
+    if size > TRIFLE and batch.signal is Signal.METRICS:
+        claim.is_settled = all(hash(resource) in _settled for resource, _ in batch.parts)
     claim.raise_to(size)
     if is_encoded and not needs.reads_items:
         return Slices(_grouped(batch, [(part, 0) for part in batch.parts]))

@@ -501,6 +501,21 @@ def test_memory_that_nobody_was_charged_for_does_not_shut_out_steady_senders(
         reporter("steady", count, "kept.")
 
 
+def test_a_large_job_goes_on_reporting_once_a_flood_has_filled_the_room(memory, reporter):
+    for _ in range(3):
+        reporter("large", 20_000, "kept.")
+    BUDGET.headroom._growth.by_sender["large"] = 50 * MIB
+    memory[0] = BUDGET.headroom.soft_limit + 25 * MIB
+    for number in range(3):
+        BUDGET.headroom._next_relief = 0
+        with pytest.raises(Misfit):
+            reporter("flood", 20_000, f"{number}.")
+        gc.collect()
+        reporter("large", 20_000, "kept.")
+    with pytest.raises(Misfit):
+        reporter("large", 20_000, "fresh.")
+
+
 def test_a_flood_and_a_known_sender_leave_some_of_the_allowance_to_a_new_job(memory, reporter):
     for _ in range(2):
         reporter("known", 2, "kept.")

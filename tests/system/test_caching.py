@@ -60,6 +60,18 @@ def test_what_has_not_lasted_goes_first_unless_it_may_yet_be_needed(monkeypatch)
     assert (len(derived), len(totals), totals.get("steady")) == (1, 2, 60)
 
 
+def test_what_is_in_steady_use_can_be_spared(monkeypatch):
+    now = 0
+    monkeypatch.setattr(caching.time, "monotonic", lambda: now)
+    cache = BoundedCache(10_000)
+    for now in range(0, 300, 10):
+        cache.put("steady", now, 5000)
+        cache.put("ended" if now < 100 else now, now, 100)
+    now = 295
+    caching.shrink_caches(0.1, spare_steady=True)
+    assert (len(cache), cache.get("steady")) == (1, 290)
+
+
 def test_a_cache_for_which_no_time_is_left_shrinks_when_it_is_next_used():
     cache = BoundedCache(10_000)
     for key in range(4):
