@@ -28,7 +28,7 @@ def late_buckets(times: Floats, interval: float = 0) -> LateBuckets | None:
     """None unless those are the first samples of such buckets. `interval` is 0 if unknown."""
     if len(times) < BUCKETS // 4 or not (width := _bucket_width(times[1:-1])):
         return None
-    delays, lengths = times[1:] % width, np.diff(times)
+    delays = times[1:] % width
     delays[-1] = 0  # a run's last sample was kept as well
     # With no other clue: a bucket begins anywhere between two samples.
     interval = interval or clock_step(times) or np.quantile(delays, USUAL_SHARE) / USUAL_SHARE
@@ -41,8 +41,10 @@ def late_buckets(times: Floats, interval: float = 0) -> LateBuckets | None:
     is_gap = unheard > MISSED * intervals
     # With no longer outage in sight, a late sample is a turn that was skipped.
     is_late = (delays > _LATE * intervals) & is_gap.any()
+    # One that begins just before an outage's end looks punctual, as often as one is just late.
+    counts_twice = is_late & (delays <= 2 * _LATE * intervals)
     likely: list[tuple[float, float]] = []
-    seconds, free_from = (empty * is_gap + is_late) * width, -math.inf
+    seconds, free_from = (empty * is_gap + is_late + counts_twice) * width, -math.inf
     for place in np.flatnonzero(seconds).tolist():
         begin = max(times.item(place + 1) - seconds.item(place), times.item(place), free_from)
         free_from = min(begin + seconds.item(place), times.item(-1))
