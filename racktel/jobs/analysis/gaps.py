@@ -81,8 +81,8 @@ def likely_reporting(
     It samples also when other jobs make `changes`.
     """
     timer = stated or (kind is OLDER_NODE and clock_step(reports.times)) or kind.shipped
-    if reports.longest is None and (late := late_buckets(reports.times, timer)):
-        return Reporting((), late.width, late.width, late_buckets=late)
+    if reports.longest is None and (buckets := late_buckets(reports.times, timer)):
+        return Reporting((), buckets.width, buckets.width, late_buckets=buckets)
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
