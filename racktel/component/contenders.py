@@ -35,6 +35,8 @@ class Circle(NamedTuple):
     def blame(self, what: str) -> str:
         is_host = self.account and "/" not in self.account
         whose = f"{self.user or 'a sender'} on {self.account}" if is_host else self.account
+        if not (whose or self.peer.endswith(f"({self.user})")):  # the peer only passes it on
+            whose = self.user
         peer = self.peer.partition(" (")[0] if is_host and self.user else self.peer
         who = " at ".join(filter(None, (whose, peer))) or "a sender on unknown hosts"
         return f"{who} has {what}" + (f", most with `{self.kin}`" if self.kin else "")

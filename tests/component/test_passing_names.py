@@ -10,6 +10,7 @@ import pytest
 from racktel.caching import BoundedCache
 from racktel.component import headroom
 from racktel.component.budget import BUDGET, Claim
+from racktel.component.contenders import Circle
 from racktel.component.headroom import MIB, Headroom
 from racktel.component.stats import Stats
 from racktel.formats.labels import Labeller, MappingSettings
@@ -231,3 +232,10 @@ def test_each_user_of_one_resource_is_passed_on_and_no_attribute_is_added(labels
             [(resource, _)] = labels.process(batch).parts
         assert resource.user == user and resource.author == ("", "app")
         assert resource.attributes == {"service.name": "app", "job.id": "7"}
+
+
+@pytest.mark.parametrize(
+    "user, who", [("uid 2001", "uid 2001 at n (uid 0)"), ("uid 0", "n (uid 0)")]
+)
+def test_the_user_behind_a_relay_is_named_for_invented_hosts(user, who):
+    assert Circle("n (uid 0)", user=user).blame("flooded") == f"{who} has flooded"
