@@ -22,7 +22,8 @@ def clock_step(times: Floats) -> float:
     """
     ticks = _ticks(times)
     step = float(np.gcd.reduce(np.diff(ticks))) / 1e6 if len(ticks) > CONVINCING else 0.0
-    return step if step > 1 or _has_samples_of_hooks(times) else 0.0  # many round to seconds
+    # Many senders round to seconds, and some of those that round to less hit ticks by chance.
+    return step if step > 1 or (step == 1 and len(ticks) < len(times[_INNER])) else 0.0
 
 
 def local_steps(times: Floats) -> Floats:
@@ -54,11 +55,6 @@ def without_slower_turns(gaps: Stretches, times: Floats) -> Stretches:
     return [
         gap for gap, step in zip(gaps, steps, strict=True) if gap[1] - gap[0] > step * (1 + ALIKE)
     ]
-
-
-def _has_samples_of_hooks(times: Floats) -> bool:
-    """A sender with a timer of its own has no samples on the clock's ticks, or only such."""
-    return 0 < len(_ticks(times)) < len(times[_INNER])
 
 
 def _ticks(times: Floats) -> NDArray[np.int64]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from racktel.jobs.analysis.rules_file import parse_rules
+from racktel.jobs.analysis.timers import clock_step
 from racktel.jobs.store import JobStore
 from tests.job_data import GIB, START, batch, reports, stored, working
 
@@ -191,3 +192,9 @@ def test_a_short_jobs_energy_does_not_need_the_readings_that_lie_with_its_neighb
     job = stored(store, batches, "5")
     share = (visits[3][1] - 1200) / (visits[3][1] - visits[3][0]) if away else 1
     assert job.coverage["energy_kwh"].sampled == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize("digits", [0, 1, 2, 3])
+def test_times_that_are_only_rounded_show_no_timer(digits):
+    times = START + np.cumsum(np.random.default_rng(1).uniform(30, 90, 2000))
+    assert clock_step(times.round(digits)) == 0
