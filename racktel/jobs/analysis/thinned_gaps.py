@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from racktel.jobs.analysis.timers import USUAL_SHARE, clock_step, is_like_a_bucket, local_steps
+from racktel.jobs.analysis.timers import (
+    USUAL_SHARE,
+    are_turns,
+    clock_step,
+    is_like_a_bucket,
+    local_steps,
+)
 from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
 from racktel.jobs.stretches import Floats, Stretches, common, united
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
@@ -202,10 +208,9 @@ def series_gaps(points: "Points", node: ThinnedGaps, found: Stretches) -> tuple[
     limit = max(MISSED * interval, 2 * HANDOVER)
     has_gap = steps.longest > np.maximum(limit, uneven * mean)
     usual = float(steps.longest[~has_gap].max(initial=0)) or math.inf
-    if step:
-        slower = local_steps(points.times)[points.times.searchsorted(steps.ends) - 1]
-        has_gap &= steps.longest > slower * (1 + ALIKE)
-        usual = max(interval, slower.item(0), slower.item(-1))
+    if step and not node.is_one_timer:
+        has_gap &= ~are_turns(steps.longest, steps.ends, points.times)
+        usual = max(interval, *local_steps(points.times)[[0, -1]].tolist())
     shared: Stretches = []
     if abs(interval - node.interval) <= 2 * ALIKE * interval:
         # Each series keeps other points, and would place the same outage a little differently.

@@ -1,5 +1,7 @@
 """The interval of the timer behind a series' samples, where outages and hooks disturb them."""
 
+from itertools import compress
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -51,10 +53,16 @@ def without_slower_turns(gaps: Stretches, times: Floats) -> Stretches:
     """Less those that are only pauses of the timer at that time."""
     if not gaps:
         return gaps
-    steps = np.take(local_steps(times), times.searchsorted([b for _, b in gaps]) - 1, mode="clip")
-    return [
-        gap for gap, step in zip(gaps, steps, strict=True) if gap[1] - gap[0] > step * (1 + ALIKE)
-    ]
+    since, until = np.array(gaps).T
+    return [*compress(gaps, ~are_turns(until - since, until, times))]
+
+
+def are_turns(pauses: Floats, ends: Floats, times: Floats) -> NDArray[np.bool_]:
+    """Which of those the timer at that time explains. Only a hook can cut one short."""
+    steps = np.take(local_steps(times), times.searchsorted(ends) - 1, mode="clip")
+    has_hooks = len(_ticks(times)) < len(times[_INNER])
+    found: NDArray[np.bool_] = (has_hooks & (pauses < steps)) | np.isclose(pauses, steps, ALIKE)
+    return found
 
 
 def _ticks(times: Floats) -> NDArray[np.int64]:

@@ -368,6 +368,7 @@ def test_a_pause_that_is_too_long_for_any_likely_interval_is_a_silence(store):
 
 
 @pytest.mark.parametrize("hours", [6, 168])
+@pytest.mark.usefixtures("fixed_start")
 def test_long_pauses_that_alternate_with_short_ones_are_not_covered(store, hours):
     job = tacc_job(store, [at for at in range(0, hours * 3600 + 1, 60) if at % 600 <= 60])
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(0.1, abs=0.02)
@@ -449,6 +450,7 @@ def share_seen(heard, interval):
 @pytest.mark.parametrize(
     "hours, period, outage", [(1, 180, 60), (1, 180, 120), (8, 1800, 600), (12, 360, 120)]
 )
+@pytest.mark.usefixtures("fixed_start")
 def test_recurring_outages_survive_thinning(store, says, hours, period, outage):
     heard = [at for at in range(0, hours * 3600 + 1, 10) if not 30 < at % period < 30 + outage]
     values = working(8, 8, more=lambda _: says)
@@ -458,6 +460,7 @@ def test_recurring_outages_survive_thinning(store, says, hours, period, outage):
 
 
 @pytest.mark.parametrize("hours, period", [(2, 360), (8, 1800), (24, 1800), (24, 7200)])
+@pytest.mark.usefixtures("fixed_start")
 def test_recurring_outages_stay_gaps_in_thinned_timelines(store, hours, period):
     def more(elapsed):
         return {"job.report.interval": 10, "job.memory.usage": GIB, WATTS: 360}
@@ -473,6 +476,7 @@ def test_recurring_outages_stay_gaps_in_thinned_timelines(store, hours, period):
         assert blank / heard[-1] == pytest.approx([1 / 3, 0], abs=0.1)  # whole steps
 
 
+@pytest.mark.usefixtures("fixed_start")
 def test_a_source_that_went_on_through_a_nodes_outages_keeps_its_thinned_timeline(store):
     def values(elapsed):
         is_away = 30 < elapsed % 1800 < 630
@@ -497,6 +501,7 @@ def test_a_timer_with_much_jitter_makes_no_silence(store, seed):
 
 
 @pytest.mark.parametrize("days, interval", [(14, 300), (2, 60)])
+@pytest.mark.usefixtures("fixed_start")
 def test_recurring_outages_of_tacc_stats_survive_thinning(store, days, interval):
     heard = [at for at in range(0, days * 86400 + 1, interval) if not 3600 < at % 7200 < 6000]
     job = tacc_job(store, heard, range(-10 * interval, 0, interval))
@@ -505,6 +510,7 @@ def test_recurring_outages_of_tacc_stats_survive_thinning(store, days, interval)
 
 
 @pytest.mark.parametrize("says", [{"job.report.interval": 10}, {}])
+@pytest.mark.usefixtures("fixed_start")
 def test_a_slow_steady_pace_with_reports_in_between_has_no_gaps_when_thinned(store, says):
     rng = random.Random(1)
     heard = sorted({*range(0, 43_201, 60), *(rng.randrange(43_200) for _ in range(100))})
@@ -532,6 +538,7 @@ def test_an_old_node_that_is_stopped_out_of_step_with_its_timer_is_not_covered(s
     "hours, interval, jitter, period",
     [(6, 600, 60, 86400), (6, 60, 10, 86400), (24, 60, 10, 86400), (24, 600, 300, 7200)],
 )
+@pytest.mark.usefixtures("fixed_start")
 def test_an_hours_outage_shows_though_the_timer_jitters(
     store, seed, hours, interval, jitter, period
 ):

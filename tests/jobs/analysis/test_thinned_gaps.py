@@ -14,6 +14,8 @@ from tests.job_data import GIB, START, batch, reports, stored, working
 WATTS = "redfish_power_powercontrol_power_consumed_watts"
 LENGTH = 28_800
 
+pytestmark = pytest.mark.usefixtures("fixed_start")
+
 
 def moments(interval, period=LENGTH, away=0):
     every = range(0, LENGTH + 1, interval)
@@ -73,7 +75,7 @@ def kept_by_the_first_release(heard):
 @pytest.mark.parametrize("rules", ["", "intervals: {older_nodes: 10s}"])
 @pytest.mark.parametrize("away", [0, 500])
 def test_what_the_first_releases_store_dropped_is_no_gap_but_an_outage_shows(tmp_path, rules, away):
-    heard = moments(10, 1800, away)
+    heard = moments(10, 1700, away)
     kept = kept_by_the_first_release(heard)
     with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
         job = long_job(store, kept, kept, says_interval=False)
