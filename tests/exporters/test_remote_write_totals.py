@@ -60,5 +60,5 @@ async def test_a_flood_of_names_resets_no_slow_neighbours_total(
     )
     totals = {one["metric"]["who"]: one["value"][1] for one in page["data"]["result"]}
     assert totals == dict.fromkeys(NEIGHBOURS, "30")
-    culprit = "uid 1000 on n1 has" if invented == "job.id" else "a sender on unknown hosts has"
+    culprit = "uid 1000 on n1 has" if invented == "job.id" else "uid 1000 has"
     assert culprit in exporter.stats.last_error and "`/work`" in exporter.stats.last_error

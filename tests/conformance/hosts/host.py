@@ -38,13 +38,16 @@ class Host:
     def docker(self, *arguments, **options):
         return run("docker", *map(str, arguments), env=self._environment, **options)
 
-    def _shell(self, script):
-        wheels = "-e", "PIP_NO_INDEX=1", "-e", "PIP_FIND_LINKS=/source/deploy/wheels"
-        return "exec", "-i", "-w", "/source", *wheels, self.name, "bash", "-ec", script
+    def _shell(self, script, input=""):
+        options = ["-e", "PIP_NO_INDEX=1", "-e", "PIP_FIND_LINKS=/source/deploy/wheels"]
+        if input:  # Docker can fail to pass on its end, and a reader would then wait for good
+            options.append("-i")
+            script = f"exec < <(head -c {len(input.encode())})\n{script}"
+        return "exec", "-w", "/source", *options, self.name, "bash", "-ec", script
 
     def sh(self, script, input=""):
         """Its output. Every command must succeed."""
-        return self.docker(*self._shell(script), input=input)
+        return self.docker(*self._shell(script, input), input=input)
 
     def attempt(self, script):
         """For a command that may fail."""
