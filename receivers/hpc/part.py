@@ -45,6 +45,7 @@ class HpcPart:
         self.denied = ""  # what is there but may not be read, and what it takes
         self.faults: list[str] = []  # since the source last looked
         self.changed = False  # set it to have discovery run before the next poll
+        self.held_a_number: set[str] = set()  # the files that did in their last discovery
 
     def discover(self) -> None:
         """Fill `readers`. It and `files` have been emptied."""
@@ -83,12 +84,13 @@ class Numbers:
         for path, column in files:
             try:
                 descriptor = part.files.keep(path)
-                int(read_once(path) if descriptor is None else os.pread(descriptor, 32, 0))
+                is_wanted = _holds_a_number(path, descriptor, part.held_a_number)
             except PermissionError:
                 part.denied = f"reading {path} needs {READING_EVERYTHING}"
-            except (OSError, ValueError):
-                pass  # missing, or "N/A (no PMA)": tried again at the next discovery
-            else:
+                continue
+            except OSError:
+                continue
+            if is_wanted:
                 if descriptor is None:
                     self._unkept.append(path)
                 else:
@@ -114,6 +116,20 @@ class Numbers:
         if values is None:
             return block_of(zip(self.columns, self.each(), strict=True))
         return self.columns, values
+
+
+def _holds_a_number(path: str, descriptor: int | None, known: set[str]) -> bool:
+    """Or did the last time. Else a moment's failure would cost all polls until the next look."""
+    was_known = path in known
+    known.discard(path)
+    try:
+        int(read_once(path) if descriptor is None else os.pread(descriptor, 32, 0))
+    except PermissionError:
+        raise
+    except (OSError, ValueError):  # such as "N/A (no PMA)"
+        return was_known
+    known.add(path)
+    return True
 
 
 class NamedLines:
