@@ -40,6 +40,8 @@ class Coverage:
     source: Basis
     # Samples miss a stretch of some node's stay. However short, it may hold much of a total.
     has_hole: bool = False
+    # The store of the release 61cba75 kept too little to tell `sampled` to within some points.
+    is_rough: bool = False
 
     @property
     def is_thin(self) -> bool:

@@ -6,12 +6,14 @@ them, which is why the store keeps dropped samples for a while.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
+from racktel.jobs.pauses import Pauses
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats
 from racktel.jobs.tracks import (
@@ -21,6 +23,7 @@ from racktel.jobs.tracks import (
     END_SLACK,
     RECENT_STEP,
     RECENT_STEPS,
+    STATED_INTERVAL,
     SUSPENDED,
     TENANTS,
     Channel,
@@ -35,6 +38,7 @@ _DETAILED_BUCKETS = 512
 _FULL_DETAIL_CHANNELS = 256
 _MARK_BUCKETS = 2**16
 _TOTAL_BUCKETS = 4
+_INTERVAL_BUCKETS = 32
 _MOST_TURNS = 128  # of company or suspension, around which samples are kept
 _MOST_DROPS = 16  # of a node's counter between two cuts, likewise
 _AREA_STEP = 2.0**-16  # sums of multiples of this come out the same in any order
@@ -77,6 +81,9 @@ def joined(tracks: Sequence[Track]) -> Joined:
         holds = since == np.roll(track.times, 1)
         columns = zip(*(one.summaries for one in tracks), strict=True)
         track.summaries = [np.concatenate(column)[kept] * holds for column in columns]
+        firsts = accumulate((len(one.times) for one in tracks), initial=0)
+        every = Pauses.together(one.pauses.shifted(next(firsts)) for one in tracks)
+        track.pauses = every.of_points(kept, holds)
         track.cuts, track.dropped = base.cuts, sum(one.dropped for one in tracks)
     return Joined(track, lost, is_late)
 
@@ -168,6 +175,8 @@ def _limit(channel: Channel, halvings: int) -> int:
         return _MARK_BUCKETS
     if kind is Sampling.FACT or "/" in channel.quantity:  # only their totals are shown
         return _TOTAL_BUCKETS
+    if channel.quantity == STATED_INTERVAL:
+        return _INTERVAL_BUCKETS
     if channel.detailed:
         return _DETAILED_BUCKETS
     return max(BUCKETS >> halvings, 8) if channel.quantity.startswith("daos_") else BUCKETS
@@ -255,11 +264,13 @@ def _summarised(
         lengths = np.diff(times, prepend=0)
         areas = np.round((values + np.roll(values, 1)) / 2 * lengths / _AREA_STEP) * _AREA_STEP
         extras = np.where(kinds <= Sampling.OWN_COUNTER, _lost_counts(track), areas)
-        # Whole seconds add up the same in any order, and compress well.
-        fresh = extras, lengths, np.ones(len(times)), np.round(lengths) ** 2
-        ways = np.add, np.maximum, np.add, np.add
+        fresh, ways = (extras, lengths), (np.add, np.maximum)
         result.summaries = [
             np.where(is_thinned, way.reduceat(np.where(was_thinned, old, new), after_kept), 0.0)
             for way, old, new in zip(ways, track.summaries, fresh, strict=True)
         ]
+        next_kept = kept.searchsorted(np.arange(len(times)))
+        news = np.flatnonzero(is_thinned[next_kept] & ~was_thinned)
+        every = Pauses.together((track.pauses, Pauses.single(news, lengths[news])))
+        result.pauses = every._replace(places=next_kept[every.places]).merged()
     return result

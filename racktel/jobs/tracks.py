@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.packing import pack, unpack
+from racktel.jobs.pauses import NO_PAUSES, Pauses
 from racktel.jobs.stretches import Floats
 
 BUCKETS = 128  # a channel keeps about this many samples of a run at most
@@ -53,6 +54,8 @@ END = Channel("end")  # its value is the time of the report that said so, or els
 COMPANY = Channel("job_company")  # 1 from each sample at which the node had another job
 SUSPENDED = Channel("job_suspended")  # likewise
 TENANTS = Channel("node_tenants")  # of a shared node: a number that changes when its jobs do
+# How often a source is polled. The members list the quantities that it gave, with spaces between.
+STATED_INTERVAL = "source_interval"
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
 _BY_ID_FILE, _LATEST_END = Channel("job_ended", "id_file"), Channel("job_latest_end")
@@ -129,8 +132,9 @@ class _Packed(msgspec.Struct, array_like=True):
     longest: bytes = b""
     cuts: list[float] = []
     dropped: int = 0
-    counts: bytes = b""
-    squares: bytes = b""
+    pause_counts: bytes = b""
+    pause_seconds: bytes = b""
+    pause_rows: bytes = b""  # how many of those each point has
 
 
 @dataclass
@@ -138,9 +142,9 @@ class Track:
     """Points are sorted by channel, then time.
 
     Where samples were dropped before a point, `longest` is the longest time between any two of
-    them, `counts` the number of those pauses, `squares` the sum of their squares, and `extras` what
-    the kept points alone would not tell: a level's integral, or what a counter lost by resets and
-    wraps. All four are 0 elsewhere, and empty if nothing was dropped.
+    them, `pauses` has all those times, and `extras` what the kept points alone would not tell: a
+    level's integral, or what a counter lost by resets and wraps. The two columns are 0 elsewhere,
+    and empty if nothing was dropped.
     """
 
     channels: list[Channel]
@@ -151,18 +155,17 @@ class Track:
     longest: Floats = field(default_factory=lambda: np.empty(0))
     cuts: list[float] = field(default_factory=list)  # times around which samples were kept
     dropped: int = 0  # how many samples those columns stand for
-    counts: Floats = field(default_factory=lambda: np.empty(0))
-    squares: Floats = field(default_factory=lambda: np.empty(0))
+    pauses: Pauses = NO_PAUSES
 
     @property
     def summaries(self) -> list[Floats]:
-        """Those four columns, with zeros for one that is empty."""
-        columns = self.extras, self.longest, self.counts, self.squares
+        """Those two columns, with zeros for one that is empty."""
+        columns = self.extras, self.longest
         return [column if len(column) else np.zeros(len(self.times)) for column in columns]
 
     @summaries.setter
     def summaries(self, columns: Sequence[Floats]) -> None:
-        self.extras, self.longest, self.counts, self.squares = columns
+        self.extras, self.longest = columns
 
     def pack(self) -> bytes:
         index, times, values, extras, longest = (
@@ -173,8 +176,10 @@ class Track:
             ),
         )
         columns = index, times, values, extras, longest
-        counts, squares = self.counts.astype("<f4").tobytes(), self.squares.astype("<f8").tobytes()
-        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped, counts, squares))
+        places, counts, seconds = self.pauses
+        pauses = counts.astype("<f4"), seconds.astype("<f8"), np.bincount(places).astype("u1")
+        as_bytes = (column.tobytes() for column in pauses)
+        return pack(_Packed(self.channels, *columns, self.cuts, self.dropped, *as_bytes))
 
     @staticmethod
     def unpack(data: bytes) -> "Track":
@@ -184,10 +189,12 @@ class Track:
             for column in (found.times, found.values, found.extras, found.longest)
         )
         index = np.frombuffer(found.index, "<i4")
-        counts = np.frombuffer(found.counts, "<f4").astype(np.float64)
+        rows = np.frombuffer(found.pause_rows, "u1")
+        places = np.repeat(np.arange(len(rows)), rows)
+        counts = np.frombuffer(found.pause_counts, "<f4", len(places)).astype(np.float64)
+        pauses = Pauses(places, counts, np.frombuffer(found.pause_seconds, "<f8", len(places)))
         columns = index, times, values, extras, longest
-        squares = np.frombuffer(found.squares, "<f8")
-        return Track(found.channels, *columns, found.cuts, found.dropped, counts, squares)
+        return Track(found.channels, *columns, found.cuts, found.dropped, pauses)
 
     def without(self, places: Sequence[int]) -> "Track":
         """Less the channels at those places."""
@@ -199,6 +206,7 @@ class Track:
         rest.cuts, rest.dropped = self.cuts, self.dropped
         if len(self.longest):
             rest.summaries = [column[kept] for column in self.summaries]
+            rest.pauses = self.pauses.of_points(np.flatnonzero(kept), rest.longest > 0)
         return rest
 
     def points(self, channel: Channel) -> slice:

@@ -98,6 +98,10 @@ class HostSource(Source[HostSettings]):
         self._slow_turn = time_ns // round(self.settings.slow_interval * 1e9)
         return self._slow_turn != last_turn
 
+    def interval_of(self, target: Target) -> float:
+        own = self.settings.slow_interval if target is self._slow else 0
+        return max(own or 0, self.settings.collection_interval)
+
 
 class SlowParts:
     """The parts that are costly or can block. Their series are on the source's own resource."""

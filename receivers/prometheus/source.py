@@ -177,6 +177,10 @@ class PrometheusSource(Source[ScrapeSettings]):
         last_turn, target.turn = target.turn, time_ns // target.interval_ns
         return target.turn != last_turn
 
+    def interval_of(self, target: Target) -> float:
+        assert isinstance(target, ScrapeTarget)
+        return target.interval_ns / 1e9
+
     async def _follow_files(self, first: asyncio.Task[None]) -> None:
         await first
         while True:

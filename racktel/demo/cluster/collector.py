@@ -75,7 +75,8 @@ class NodeCollector(Recorder):
             gpu = {"library": "libc.so.6", "processes": False}
             self._sources.append(_receiver("nvidia", common | gpu))
         if watts:
-            self._sources.append(bmc := build(SimulatedBmc, None, "redfish"))
+            polled = {"collection_interval": f"{interval}s"}
+            self._sources.append(bmc := build(SimulatedBmc, polled, "redfish"))
             bmc.watts = watts
         self._sources += more
         self.events = EventWatch(root, self) if has_events else None

@@ -24,6 +24,7 @@ UP = Metric.gauge(
     "racktel.source.up", "", "1 if the last poll succeeded, else 0", labels=_LABELS, integer=True
 )
 DURATION = Metric.gauge("racktel.source.duration", "s", "Time the last poll took", labels=_LABELS)
+INTERVAL = Metric.gauge("racktel.source.interval", "s", "How often it is polled", labels=_LABELS)
 ERRORS = Metric.counter("racktel.source.errors", "{error}", "Polls that failed", labels=_LABELS)
 PROBLEMS = Metric.counter(
     "racktel.source.problems",
@@ -31,7 +32,7 @@ PROBLEMS = Metric.counter(
     "Faults that cost only part of a poll",
     labels=f"{_LABELS}, reason",
 )
-HEALTH_METRICS = (UP, DURATION, ERRORS, PROBLEMS)
+HEALTH_METRICS = (UP, DURATION, INTERVAL, ERRORS, PROBLEMS)
 
 
 class Target(Protocol):
@@ -75,7 +76,7 @@ class Poller:
         self._last_time_ns = 0
         self._began = 0.0  # its last poll, on the monotonic clock
 
-    async def poll(self, time_ns: int, timeout: float) -> Batch:
+    async def poll(self, time_ns: int, timeout: float, interval: float | None = None) -> Batch:
         async with self.lock:
             # Holding on to the old times would stamp all polls alike until the clock caught up.
             set_back = max(time_ns, time.time_ns()) < self._last_time_ns - 10**9
@@ -83,7 +84,7 @@ class Poller:
             self._began = time.monotonic()
             parts = await self._collect(time_ns, timeout)
             if not self.absent:
-                parts += self._health(time_ns, time.monotonic() - self._began)
+                parts += self._health(time_ns, time.monotonic() - self._began, interval)
             if sum(frame.items for _, frame in parts) > _MOST_SERIES_ON_THE_LOOP:
                 ended = await asyncio.to_thread(self._history.advance, parts, time_ns, set_back)
             else:
@@ -147,12 +148,15 @@ class Poller:
         self._problems[reason] += 1
         self._stats.error(reason, self._named(detail))
 
-    def _health(self, time_ns: int, seconds: float) -> list[tuple[Resource, Frame]]:
+    def _health(
+        self, time_ns: int, seconds: float, interval: float | None
+    ) -> list[tuple[Resource, Frame]]:
         poll = Poll(self._scope, time_ns, self._problem, self._health_arrangements)
         readings = poll.readings(self._resource)
         labels = {"receiver": self._receiver, "target": self.target.name}
         readings.add(UP, int(not self.error), **labels)
         readings.add(DURATION, seconds, **labels)
+        readings.add(INTERVAL, interval, **labels)
         readings.add(ERRORS, self._failures, **labels)
         for reason, count in self._problems.items():
             readings.add(PROBLEMS, count, **labels, reason=reason)

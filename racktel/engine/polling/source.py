@@ -76,6 +76,10 @@ class Source(Receiver[S]):
         """Asked once at each tick. Override it for targets with a longer interval of their own."""
         return True
 
+    def interval_of(self, target: Target) -> float:
+        """Seconds between its polls, by which the job store tells gaps. It goes with `is_due`."""
+        return self.settings.collection_interval
+
     async def collect(self, readings: Readings) -> None:
         raise NotImplementedError
 
@@ -97,7 +101,10 @@ class Source(Receiver[S]):
     async def poll_now(self) -> Batch:
         """Poll every target once, outside the schedule. The caller hands the batch on."""
         now_ns = time.time_ns()
-        polls = (poller.poll(now_ns, self.poll_timeout) for poller in self._current_pollers(now_ns))
+        polls = (
+            poller.poll(now_ns, self.poll_timeout, self.interval_of(poller.target))
+            for poller in self._current_pollers(now_ns)
+        )
         batches = await asyncio.gather(*polls)
         return Batch(Signal.METRICS, (part for batch in batches for part in batch.parts))
 
@@ -128,7 +135,9 @@ class Source(Receiver[S]):
     async def _poll(self, poller: Poller, time_ns: int) -> None:
         try:
             if self.is_due(poller.target, time_ns):
-                batch = await poller.poll(time_ns, self.poll_timeout)
+                batch = await poller.poll(
+                    time_ns, self.poll_timeout, self.interval_of(poller.target)
+                )
                 poller.is_handing_on = True
                 await self.hand_on(poller.target, batch)
         except Exception as error:

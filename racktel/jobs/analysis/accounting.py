@@ -124,7 +124,8 @@ def with_best_figures(
 
     def take(name: str, value: float, source: Basis = Basis.ACCOUNTING) -> None:
         metrics[name] = value
-        coverage[name] = Coverage(coverage.get(name, _ACCOUNTED).sampled, source)
+        seen = coverage.get(name, _ACCOUNTED)
+        coverage[name] = Coverage(seen.sampled, source, is_rough=seen.is_rough)
 
     def is_covered(name: str) -> bool:
         return coverage.get(name, _ACCOUNTED).sampled >= WELL_COVERED

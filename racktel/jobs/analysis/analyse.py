@@ -21,12 +21,21 @@ from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, add_served
 from racktel.jobs.analysis.usage import Usage
 from racktel.jobs.catalog import COVERED_BY, TOTALS
 from racktel.jobs.identity import nodelist_of
-from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, Basis, Coverage, Job, Timeline
+from racktel.jobs.model import (
+    ENDED,
+    RUNNING,
+    UNKNOWN,
+    WHOLLY_COVERED,
+    Basis,
+    Coverage,
+    Job,
+    Timeline,
+)
 from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 14
+VERSION = 15
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -115,6 +124,7 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
         one.end is None and (not one.heard or one.heard[-1][1] < job.end - _ROUNDING)
         for one in usage.hosts.values()
     )
+    is_by_buckets = any(one.reporting.late_buckets for one in usage.hosts.values())
     coverage = {}
     for name in job.metrics:
         seconds = usage.seconds_sampled(name) / nodes
@@ -123,7 +133,9 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
         sampled = 1.0 if is_whole else seconds / (seconds + max(missed, 0) or 1)
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
         has_hole = name in TOTALS and (is_cut_short or usage.unbroken[COVERED_BY[name]] < nodes)
-        coverage[name] = Coverage(min(round(sampled, 4), 1 - 1e-4 * has_hole), source, has_hole)
+        sampled = min(round(sampled, 4), 1 - 1e-4 * has_hole)
+        is_rough = is_by_buckets and 0 < sampled < WHOLLY_COVERED
+        coverage[name] = Coverage(sampled, source, has_hole, is_rough)
     return coverage
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import UNSTATED, Reporting, gaps_in
+from racktel.jobs.analysis.gaps import gaps_in
 from racktel.jobs.analysis.points import Points
+from racktel.jobs.analysis.reporting import UNSTATED, Reporting
 from racktel.jobs.stretches import (
     Floats,
     Stretches,

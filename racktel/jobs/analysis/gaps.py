@@ -1,4 +1,4 @@
-"""Which pauses between a host's samples are gaps."""
+"""Which pauses between a series' samples are gaps."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,209 +7,116 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
-from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, series_gaps
-from racktel.jobs.analysis.timers import (
-    LEAST_IN_A_ROW,
-    USUAL_SHARE,
-    clock_step,
-    in_a_row,
-    timer_of,
-    without_slower_turns,
-)
-from racktel.jobs.intervals import (
-    ALIKE,
-    CONVINCING,
-    MISSED,
-    OLDER_NODE,
-    SHOWN_BY_TWO,
-    SLOWEST,
-    TACC_STATS,
-    SenderKind,
-    is_proven,
-)
-from racktel.jobs.stretches import Floats, Stretches, common, overlaps, rows_of, united, where
+from racktel.jobs.analysis.reporting import UNSTATED, Reporting
+from racktel.jobs.analysis.stated import Stated
+from racktel.jobs.analysis.steps import Outages, Steps, ThinnedGaps
+from racktel.jobs.analysis.timers import USUAL_SHARE, USUALLY, interval_of, local_steps
+from racktel.jobs.intervals import ALIKE, MISSED
+from racktel.jobs.pauses import NO_PAUSES
+from racktel.jobs.stretches import Floats, Stretches, common, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER
-from racktel.jobs.tracks import Stay
+from racktel.jobs.tracks import END_SLACK, Stay
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
-_FEW = 8  # intervals, from which the usual one can be told
+_SLOWEST_SHIPPED = 30.0  # a BMC's interval, which is assumed until samples show another
 _REMEMBERED_POINTS = 1024
 _MOST_OF_IT = 0.75  # of a node's outage, for which a source must have paused to share it
+_MOST_HELD = 1.5  # intervals, for which a sample speaks at a stay's ends
 
 
-class Reporting(NamedTuple):
-    """What follows from how often a node reports a job."""
-
-    missed: Stretches = ()  # pauses that are too long for that
-    former_interval: float = 0.0  # the longest, if it may have been changed during the run
-    interval: float = 0.0  # if it is known
-    # Without that, some pauses are gaps under one likely interval and not under another.
-    doubtful: Stretches = ()
-    slowest: float = 0.0  # that is likely, unless the sender is seen to keep to its interval
-    unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
-    thinned: ThinnedGaps = ThinnedGaps()
-    late_buckets: LateBuckets | None = None
-    true_times_only: bool = False  # leave out the gaps that stand for a sum of outages
-
-
-UNSTATED = Reporting()
-
-
-def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Reporting:
-    """`intervals` are those that it has stated."""
-    times, lengths = _pauses(reports, stay)
-    interval = usual = float(intervals.max())
-    # A tier on the way may pass on only some reports, which many of them show.
-    if len(regular := lengths[lengths > HANDOVER]) >= _FEW:
-        usual = max(interval, float(np.median(regular)))
-    former = interval * (intervals.min() < interval)
-    return Reporting(_missed(times, lengths, usual), former, interval)
-
-
-def likely_reporting(
-    reports: "Points",
-    stay: Stay,
-    kind: SenderKind,
-    changes: Sequence[float],
-    stated: float | None,
-    earlier: float | None,
-) -> Reporting:
-    """Of a sender that states no interval, though the site may, or its `earlier` records show it.
-
-    It samples also when other jobs make `changes`.
-    """
-    timer = stated or (kind is OLDER_NODE and clock_step(reports.times)) or kind.shipped
-    if reports.longest is None and (buckets := late_buckets(reports.times, timer)):
-        return Reporting((), buckets.width, buckets.width, late_buckets=buckets)
-    times, lengths = _pauses(reports, stay)
-    own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
-    moments = np.sort([*own, *changes])
-    is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
-    whole = lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)]
-    interval, unproven = stated or earlier, 0.0
-    # A daemon's timer may begin with the job, and then its first pause is a whole one too.
-    candidates = whole if len(whole) else lengths[1:2] * (kind is TACC_STATS)
-    if reports.longest is not None:  # long pauses outlast thinning, and would seem common
-        candidates = candidates[:0]
-    recurring = _recurring(candidates[candidates > HANDOVER], lengths, interval or kind.shipped)
-    timed = np.diff(times[is_timed])
-    between = {one: _between_outages(one[0], timed) for one in recurring}
-    for pause, repeats in sorted((*recurring, *in_a_row(lengths))):
-        shorter = between.get((pause, repeats), 0)
-        if not interval and repeats >= CONVINCING and 0 < MISSED * shorter < pause:
-            interval = shorter  # its jitter hides that it recurs
-        is_gap_so_far = pause > MISSED * max(interval or kind.shipped, OLDER_NODE.shipped)
-        is_timers = not (stated or (is_gap_so_far and shorter))
-        if is_timers and is_proven(pause, repeats, kind, interval):
-            interval = max(interval or 0, pause)
-        else:
-            unproven = pause
-    if not interval and reports.longest is None and len(whole) >= CONVINCING:
-        # No pause is proven, as with much jitter. Outages make none shorter.
-        interval = max(float(np.quantile(whole, USUAL_SHARE)), kind.shipped)
-    if interval:
-        interval = max(interval, OLDER_NODE.shipped)
-        late = rows_of(lengths > MISSED * interval)  # a slower timer may have much jitter
-        rows = (lengths[first:end] for first, end in late if end - first >= LEAST_IN_A_ROW)
-        likely = (unproven, *(float(row.max()) for row in rows))
-        unproven = max((one for one in likely if one <= kind.slowest * (1 + ALIKE)), default=0)
-        is_kept = stated or _keeps_to(interval, lengths, whole, earlier)
-        slowest = 0 if is_kept else _with_jitter(interval, whole, reports, kind)
-        missed = _missed(times, lengths, interval)
-        return Reporting(missed, interval, interval, slowest=slowest, unproven=unproven)
-    if not unproven and reports.longest is not None:
-        return UNSTATED  # its many samples show their gaps
-    # TACC Stats' intervals differ so much between sites that one cannot allow for a missed sample.
-    doubtful = where(lengths > kind.shipped * (1 + ALIKE), times) if kind is TACC_STATS else ()
-    missed = _missed(times, lengths, kind.shipped)
-    return Reporting(missed, doubtful=doubtful, slowest=kind.slowest, unproven=unproven)
-
-
-def longest_kept(intervals: "Points") -> float:
-    """Of those that a host's records showed. One from before the run may be outdated at once."""
-    for interval in np.unique(intervals.values)[::-1].tolist():
-        least = interval * (1 - ALIKE)
-        if np.ptp(intervals.times[intervals.values >= least]) >= least:
-            return float(interval)
-    return float(intervals.values[-1])
-
-
-def _recurring(lengths: Floats, every: Floats, expected: float) -> list[tuple[float, int]]:
-    """Those of `lengths` that are common among `every` pause, and how often each comes."""
-    count, lengths, every = len(lengths), np.unique(lengths.round(1)), np.sort(every)
-    lows, highs = lengths * (1 - ALIKE), lengths * (1 + ALIKE)
-    counts = every.searchsorted(highs, "right") - every.searchsorted(lows)
-    counts += (lows <= expected) & (expected <= highs)
-    is_common = counts >= np.maximum(2 + (lengths > SHOWN_BY_TWO), USUAL_SHARE * count)
-    return [*zip(lengths[is_common].tolist(), counts[is_common].tolist(), strict=True)]
-
-
-def _between_outages(pause: float, timed: Floats) -> float:
-    """The usual shorter pause that follows it. 0 if another as long does, as with a timer."""
-    is_long = timed > pause / 2
-    following = timed[1:][is_long[:-1]]
-    is_fitful = len(following) > 1 and (following > pause / 2).mean() < 0.5
-    return float(np.median(following)) if is_fitful else 0.0
-
-
-def _keeps_to(interval: float, lengths: Floats, whole: Floats, earlier: float | None) -> bool:
-    """Where a timer has much jitter, a few pauses are alike by chance."""
-    alike = int((abs(lengths - interval) <= ALIKE * interval).sum())
-    others = (abs(whole - interval) > ALIKE * interval) & (whole <= MISSED * interval)
-    if earlier and interval <= earlier and not others.any():
-        return True
-    return alike >= max(LEAST_IN_A_ROW, 2 * int(others.sum()))
-
-
-def _with_jitter(interval: float, whole: Floats, reports: "Points", kind: SenderKind) -> float:
-    """The longest pause that is likely of a timer which does not keep to its interval."""
-    pauses = whole if reports.longest is None else reports.longest[reports.longest > 0]
-    regular = pauses[pauses <= MISSED * interval]
-    return min(float(regular.max()), kind.slowest) if len(regular) >= CONVINCING else kind.slowest
-
-
-def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
-    """Their edges and lengths. Thinned reports show their gaps themselves, and have length 0."""
-    times = np.concatenate(((stay.start,), reports.times if reports else (), (stay.finish,)))
-    lengths = np.diff(times)
-    if reports and reports.longest is not None:
-        lengths[1:-1] *= reports.longest[1:] == 0
-    return times, lengths
-
-
-def _missed(times: Floats, lengths: Floats, interval: float) -> Stretches:
-    late = np.flatnonzero(lengths > max(MISSED * interval, 2 * HANDOVER))
-    return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]
+class _Found(NamedTuple):
+    outages: Outages
+    interval: float
+    reach: float
 
 
 def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretches, float]:
-    """And the usual interval between samples.
+    """And for how long a sample speaks at a stay's ends: until the next was due.
 
     A few samples cannot tell a gap from a slow source, but the node's `reporting` can.
     """
-    if points.longest is None and len(points.times) <= _REMEMBERED_POINTS:
-        gaps, usual = _gaps_between(points.times.tobytes())
+    node, times = reporting.thinned, points.times
+    assumed = max(reporting.interval, reporting.slowest, _SLOWEST_SHIPPED)
+    least = max(reporting.former_interval, node.interval * node.is_one_timer)
+    if points.longest is None and len(times) <= _REMEMBERED_POINTS:
+        outages, interval, reach = _among_times(times.tobytes(), reporting.stated, assumed, least)
     else:
-        gaps, usual = _gaps(points.times, points.longest)
-    if reporting.former_interval:
-        gaps = [one for one in gaps if one[1] - one[0] > MISSED * reporting.former_interval]
-    if (missed := reporting.missed) and len(points.times) > 1:
-        lengths = np.diff(points.times)
-        unseen = overlaps(missed, points.times)
+        steps = Steps.of(times, points.longest, points.pauses)
+        outages, interval, reach = _among(steps, reporting.stated, assumed, least)
+    if len(node.outages.ends) and abs(interval - node.interval) <= 2 * ALIKE * interval:
+        gaps = common(_placed_like(node, outages), [(times.item(0), times.item(-1))])
+    else:
+        gaps = outages.stretches(reporting.true_times_only)
+    if (missed := reporting.missed) and len(times) > 1:
+        unseen = overlaps(missed, times)
         # Most of a whole pause, with no sample in it: a source that went on has no gap there.
         is_gap = unseen > _MOST_OF_IT * min(until - since for since, until in missed)
         if points.longest is not None:
             is_gap &= points.longest[1:] == 0
-        gaps = united(gaps, where(is_gap, points.times))
-        usual = min(usual, float(lengths[~is_gap].max(initial=0)))
+        gaps = united(gaps, where(is_gap, times))
+        reach = min(reach, _MOST_HELD * float(np.diff(times)[~is_gap].max(initial=0)))
     if late := reporting.late_buckets:
-        return _by_late_buckets(points.times, gaps, late, reporting.true_times_only), usual
-    if not reporting.true_times_only and (points.longest is not None or reporting.thinned.longest):
-        gaps, interval = series_gaps(points, reporting.thinned, gaps)
-        usual = min(usual, interval)
-    return gaps, usual
+        return _by_late_buckets(times, gaps, late, reporting.true_times_only), reach
+    return gaps, reach
+
+
+def node_gaps(
+    reports: "Points", stay: Stay, step_ends: Sequence[float], interval: float, is_one_timer: bool
+) -> ThinnedGaps:
+    """Of thinned `reports`. `interval` is 0 if it is not known."""
+    times = reports.times
+    steps = Steps.of(times, reports.longest, reports.pauses)
+    lengths = steps.pauses.listed()
+    if interval:  # a tier on the way may pass on only some reports
+        interval = max(interval, float(lengths[int(len(lengths) * USUAL_SHARE)]))
+    else:
+        interval = interval_of(lengths, times, True, _SLOWEST_SHIPPED)
+    # Between two of its steps a job may not be reported, and the samples on both sides are kept.
+    is_between = np.diff((np.array(step_ends) + END_SLACK).searchsorted(times)) > 0
+    is_inside = (times[:-1] >= stay.start) & (times[1:] <= stay.finish + HANDOVER)
+    is_judged = is_inside & (steps.counts > is_between)
+    intervals = np.where(is_judged, steps.slower_turns(interval), np.inf)
+    return ThinnedGaps(steps.outages(intervals), interval, is_one_timer)
+
+
+@lru_cache(maxsize=16)
+def _among_times(times: bytes, stated: Stated | None, assumed: float, least: float) -> _Found:
+    """Most of a host's channels are sampled together."""
+    return _among(Steps.of(np.frombuffer(times), None, NO_PAUSES), stated, assumed, least)
+
+
+def _among(steps: Steps, stated: Stated | None, assumed: float, least: float) -> _Found:
+    lengths = steps.pauses.listed()
+    if not stated:
+        is_thinned = bool(steps.pauses.counts.sum() > len(steps.longest))
+        shown = max(interval_of(lengths, steps.times, is_thinned, assumed), least)
+        intervals = steps.slower_turns(shown)
+    else:
+        shown = stated.shortest
+        intervals = np.maximum(steps.slower_turns(shown, True), stated.between(steps.times))
+    slower = [intervals]
+    if not stated and steps.longest.max(initial=0) > MISSED * shown:
+        slower.append(local_steps(steps.times))
+    at_the_ends = max([shown, *(one.item(end) for one in slower if len(one) for end in (0, -1))])
+    # Jitter or a skipped turn delays the next sample, and one near a hook may go to another job.
+    ordinary = lengths[lengths <= MISSED * at_the_ends]
+    usual = ordinary.item(int(len(ordinary) * USUALLY)) if len(ordinary) else 0.0
+    reach = min(max(usual, at_the_ends) + HANDOVER, _MOST_HELD * at_the_ends)
+    return _Found(steps.outages(intervals, bool(stated)), shown, reach)
+
+
+def _placed_like(node: ThinnedGaps, own: Outages) -> Stretches:
+    """Each series keeps other points, and would place the same outage a little differently."""
+    touches = own.touching(node.outages)
+    is_no_longer = own.longest[:, None] <= node.outages.longest + node.interval
+    is_shared = (touches & is_no_longer).sum(axis=1) > 0
+    placed = node.outages.only(touches[is_shared].sum(axis=0) > 0)
+    # A source may have had short outages of its own among the node's.
+    if placed.seconds.sum() < (1 - ALIKE) * own.seconds[is_shared].sum():
+        return own.stretches()
+    return united(placed.stretches(), own.only(~is_shared).stretches())
 
 
 def _by_late_buckets(
@@ -222,45 +129,3 @@ def _by_late_buckets(
         return own.likely
     shared = common(of_the_node.likely, [(times.item(0), times.item(-1))])
     return united(shared, (gap for gap in found if not common([gap], shared)))
-
-
-@lru_cache(maxsize=16)
-def _gaps_between(times: bytes) -> tuple[Stretches, float]:
-    """Most of a host's channels are sampled together."""
-    gaps, usual = _gaps(np.frombuffer(times), None)
-    return tuple(gaps), usual
-
-
-def _gaps(times: Floats, longest: Floats | None) -> tuple[Stretches, float]:
-    lengths = times[1:] - times[:-1]
-    if longest is not None:
-        lengths = np.where(longest[1:] > 0, longest[1:], lengths)
-    usual = timer_of(times) if longest is None else 0.0
-    if usual:
-        limit = max(MISSED * usual, 2 * HANDOVER)
-    elif len(lengths) >= _FEW and (most := lengths.max()) * len(lengths) < 2 * lengths.sum():
-        return (), float(most)
-    else:
-        usual, limit = _usual_and_limit(lengths)
-    missing = lengths > limit
-    ends = times[1:][missing]
-    gaps = [*zip((ends - lengths[missing]).tolist(), ends.tolist(), strict=True)]
-    return without_slower_turns(gaps, times), usual
-
-
-def _usual_and_limit(lengths: Floats) -> tuple[float, float]:
-    """Of pauses that show no timer."""
-    # Further samples come whenever a job begins or ends, so most may be closer than the interval.
-    regular = np.sort(lengths[lengths > HANDOVER])
-    if len(regular) < _FEW and len(lengths) > 3 * _FEW:
-        regular = np.sort(lengths)
-    if len(regular) >= _FEW:
-        usual = float(regular[len(regular) * 17 // 20 - 1])
-        return usual, max(MISSED * usual, 2 * HANDOVER)
-    is_steady = len(regular) > 2 and regular[-1] < MISSED * regular[len(regular) // 2]
-    limit = np.inf if is_steady else SLOWEST
-    if len(regular) > 3:  # if three or more, and half, are alike, that is the interval
-        middle = regular[len(regular) // 2]
-        if np.count_nonzero(abs(regular - middle) <= ALIKE * middle) >= max(len(regular) / 2, 3):
-            limit = min(limit, max(MISSED * middle, 2 * HANDOVER))
-    return float(regular[regular <= limit].max(initial=60.0)), limit

@@ -7,15 +7,16 @@ from itertools import pairwise
 import numpy as np
 
 from racktel.jobs.analysis.attribution import Surroundings
-from racktel.jobs.analysis.gaps import (
+from racktel.jobs.analysis.gaps import node_gaps
+from racktel.jobs.analysis.points import Points, level_curve, until_the_end
+from racktel.jobs.analysis.reporting import (
     UNSTATED,
     Reporting,
     likely_reporting,
     longest_kept,
     reporting_of,
 )
-from racktel.jobs.analysis.points import Points, level_curve, until_the_end
-from racktel.jobs.analysis.thinned_gaps import ThinnedGaps, node_gaps
+from racktel.jobs.analysis.steps import ThinnedGaps
 from racktel.jobs.catalog import QUANTITIES
 from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
 from racktel.jobs.signals.declaration import Sampling, Whose
@@ -73,12 +74,11 @@ class Hearing:
         step_ends: list[float],
         next_job: float,
         reporting: Reporting,
-        is_alone: bool,
     ) -> None:
         """`points` are whole sums up to the stay's end. `as_sent` has their pieces, and more."""
         self._stay, self._points, self._as_sent = stay, points, as_sent
         self._step_ends, self._next_job = step_ends, next_job
-        self._reporting, self._is_alone = reporting, is_alone
+        self._reporting = reporting
 
     @cached_property
     def heard(self) -> Stretches:
@@ -102,26 +102,26 @@ class Hearing:
             if any(before[0] <= end <= before[1] + HANDOVER for end in self._step_ends)
             if not self._was_away(before[1], after[0])
         ]
-        return outside(united(heard, between), self.thinned_gaps.longest)
+        return outside(united(heard, between), self.thinned_gaps.outages.stretches(True))
 
     @cached_property
     def reported(self) -> Stretches:
         """`heard`, less the outages of which thinning has left only the sum."""
         late = self._reporting.late_buckets
-        return outside(self.heard, late.likely if late else self.thinned_gaps.whole)
+        return outside(self.heard, late.likely if late else self.thinned_gaps.outages.stretches())
 
     @cached_property
     def thinned_gaps(self) -> ThinnedGaps:
-        name, is_alone = _heartbeat(self._points), self._is_alone
+        name = _heartbeat(self._points)
         every = [points for channel, points in self._as_sent.items() if channel.quantity == name]
         is_tacc_stats = name == "cpu_user"
         if len(every) != 1 and not is_tacc_stats:  # pieces of a sum have gaps of their own
-            return ThinnedGaps(is_alone)
+            return ThinnedGaps()
         fullest = max(every, key=lambda points: len(points.times))
         if fullest.longest is None:
-            return ThinnedGaps(is_alone)
+            return ThinnedGaps()
         interval = self._reporting.interval
-        return node_gaps(fullest, self._stay, self._step_ends, interval, is_alone, is_tacc_stats)
+        return node_gaps(fullest, self._stay, self._step_ends, interval, is_tacc_stats)
 
     @cached_property
     def unmetered_end(self) -> float:

@@ -21,6 +21,7 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
+from racktel.jobs.analysis.stated import stated_intervals
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import IntervalSettings
@@ -84,6 +85,7 @@ class HostCurves:
         facts = []
         next_job = min([stay.until, *(n.since for n in around.neighbours if n.until > stay.finish)])
         as_sent = points_of(track, stay.start, stay.until)
+        self._stated = stated_intervals(as_sent)
         for channel, points in whole_sums(as_sent).items():
             kind = SAMPLING.get(channel.quantity, Sampling.MARK)
             if kind is Sampling.FACT:
@@ -107,15 +109,8 @@ class HostCurves:
             said_company, united(hinted), stay, around.neighbours, self.reporting
         )
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
-        self.hearing = Hearing(
-            stay,
-            self._points,
-            as_sent,
-            track.marks(END),
-            next_job,
-            self.reporting,
-            not self.company,
-        )
+        step_ends = track.marks(END)
+        self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)
         self.paused = self._pauses()
         if self.dividing:
             self._add_node_readings()
@@ -282,7 +277,9 @@ class HostCurves:
             return
         whole = joined([self._track, *tracks]).track
         since, until = self.stay.start - _REACH, self.stay.finish + _REACH
-        for channel, points in whole_sums(points_of(whole, since, until)).items():
+        as_sent = points_of(whole, since, until)
+        self._stated |= stated_intervals(as_sent)
+        for channel, points in whole_sums(as_sent).items():
             quantity = QUANTITIES.get(channel.quantity)
             if quantity and (
                 quantity.whose is Whose.APPORTIONED
@@ -309,7 +306,8 @@ class HostCurves:
             names = {c: c.member.split("/")[1] for c in channels if "/" in c.member}
             stacked = _STACKED[quantity](names.values())
             channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
-        found, reporting = {}, self.reporting._replace(thinned=self.hearing.thinned_gaps)
+        found, stated = {}, self._stated.get(quantity)
+        reporting = self.reporting._replace(thinned=self.hearing.thinned_gaps, stated=stated)
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
                 curve = level_curve(points, self.stay, kind is Sampling.LEVEL, reporting)

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import UNSTATED, Reporting, gaps_in
+from racktel.jobs.analysis.gaps import gaps_in
+from racktel.jobs.analysis.reporting import UNSTATED, Reporting
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import SLOWEST
+from racktel.jobs.pauses import NO_PAUSES, Pauses
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import Floats, Stretches, common, length, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
@@ -17,30 +19,32 @@ from racktel.jobs.tracks import END_SLACK, INSTEAD, Channel, Stay, Track
 _PROCESS_SLACK = 60.0  # a process that is older than the job by more did not count for it alone
 _FASTER = 2.0  # than in any other interval, a counter is not believed to have risen from zero
 _SAME_MOMENT = 0.01
-_HELD_INTERVALS = 1.5  # for which a level's sample speaks at a stay's ends
 _BRIDGED_SHARE = 0.1  # a level is drawn through its gaps if they are no more of its time
 
 
 class Points(NamedTuple):
-    """A track's columns, for one channel. The last four are None where nothing was dropped."""
+    """A track's columns, for one channel. Two of them are None where nothing was dropped."""
 
     times: Floats
     values: Floats
     extras: Floats | None = None
     longest: Floats | None = None
-    counts: Floats | None = None
-    squares: Floats | None = None
+    pauses: Pauses = NO_PAUSES
 
     @property
-    def summaries(self) -> list[Floats]:
-        """The last four columns, with zeros for None."""
-        return [np.zeros(len(self.times)) if column is None else column for column in self[2:]]
+    def summaries(self) -> tuple[Floats, Floats]:
+        """Those two, with zeros for None."""
+        if self.extras is None or self.longest is None:
+            return np.zeros(len(self.times)), np.zeros(len(self.times))
+        return self.extras, self.longest
 
     def part(self, first: int, end: int) -> "Points":
         times, values = self.times[first:end], self.values[first:end]
         if self.longest is None or not self.longest[first + 1 : end].any():
             return Points(times, values)
-        return Points(times, values, *(column[first:end] for column in self.summaries))
+        extras, longest = (column[first:end] for column in self.summaries)
+        pauses = self.pauses.between(first + 1, end).shifted(-first)
+        return Points(times, values, extras, longest, pauses)
 
     def after(self, time: float, value: float) -> "Points":
         """With a point put before them."""
@@ -50,14 +54,16 @@ class Points(NamedTuple):
         )
         if self.longest is None:
             return Points(times, values)
-        return Points(times, values, *(np.append((0.0, 0.0), c[1:]) for c in self.summaries))
+        extras, longest = (np.append((0.0, 0.0), column[1:]) for column in self.summaries)
+        return Points(times, values, extras, longest, self.pauses.shifted(1))
 
     def before(self, time: float, value: float, extra: float = 0, longest: float = 0) -> "Points":
         """With a point put after them. The last two tell of samples dropped on the way to it."""
         times, values = np.append(self.times, time), np.append(self.values, value)
         if self.longest is None and not longest:
             return Points(times, values)
-        return Points(times, values, *map(np.append, self.summaries, (extra, longest, 0.0, 0.0)))
+        extras, longests = map(np.append, self.summaries, (extra, longest))
+        return Points(times, values, extras, longests, self.pauses)
 
 
 def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]:
@@ -74,8 +80,11 @@ def points_of(track: Track, since: float, until: float) -> dict[Channel, Points]
             inside |= is_then
         else:  # a node's reading of that moment opens the next run too
             inside &= ~is_then | _of_the_node(track)
-    summaries = track.summaries if len(track.longest) else ()
-    every = Points(*(column[inside] for column in (track.times, track.values, *summaries)))
+    every = Points(track.times[inside], track.values[inside])
+    if len(track.longest):
+        extras, longest = (column[inside] for column in track.summaries)
+        pauses = track.pauses.of_points(np.flatnonzero(inside), longest > 0)
+        every = Points(every.times, every.values, extras, longest, pauses)
     bounds = track.index[inside].searchsorted(np.arange(len(track.channels) + 1)).tolist()
     return {
         channel: every.part(low, high)
@@ -173,9 +182,8 @@ def level_curve(
     """If it `holds`, its first and last samples also count for the time to the stay's ends."""
     if not len(points.times):
         return None
-    gaps, usual = gaps_in(points, reporting)
+    gaps, reach = gaps_in(points, reporting)
     # A shared node's readings from before and after the stay may lie with another job.
-    reach = _HELD_INTERVALS * usual
     gaps = [(a, b) for a, b in gaps if not _is_at_the_edge(a, b, stay, reach)]
     lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
     lead, tail = (float(edge) if 0 < edge <= reach else 0.0 for edge in (lead, tail))

@@ -1,19 +1,19 @@
 """The interval of the timer behind a series' samples, where outages and hooks disturb them."""
 
-from itertools import compress
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from racktel.jobs.intervals import ALIKE, CONVINCING, MISSED
-from racktel.jobs.stretches import Floats, Stretches, rows_of
+from racktel.jobs.stretches import Floats, rows_of
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 
 LEAST_IN_A_ROW = 3
 USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _MICROSECONDS_PER_TICK = 100_000
 _LOCAL_TICKS = 6
+USUALLY = 0.85  # of uneven pauses, the share that is no longer than their interval
+_NO_CHANCE = 1e4  # to one, against times in whole seconds all being multiples of one step
 _INNER = slice(1, -2)  # the others may be a run's ends, and no samples
 
 
@@ -49,14 +49,6 @@ def is_like_a_bucket(steps: Floats | float) -> NDArray[np.bool_]:
     return found
 
 
-def without_slower_turns(gaps: Stretches, times: Floats) -> Stretches:
-    """Less those that are only pauses of the timer at that time."""
-    if not gaps:
-        return gaps
-    since, until = np.array(gaps).T
-    return [*compress(gaps, ~are_turns(until - since, until, times))]
-
-
 def are_turns(pauses: Floats, ends: Floats, times: Floats) -> NDArray[np.bool_]:
     """Which of those the timer at that time explains. Only a hook can cut one short."""
     steps = np.take(local_steps(times), times.searchsorted(ends) - 1, mode="clip")
@@ -71,22 +63,59 @@ def _ticks(times: Floats) -> NDArray[np.int64]:
     return np.extract(microseconds % _MICROSECONDS_PER_TICK == 0, microseconds)
 
 
-def timer_of(times: Floats) -> float:
-    """Of samples that were not thinned. 0 if they do not show it."""
-    lengths = np.diff(times)
-    if len(lengths) < CONVINCING or lengths.max() <= MISSED * lengths.min():
-        return 0.0
-    if interval := clock_step(times):  # a slow target, or a tier on the way, may skip turns
-        interval = max(interval, float(np.quantile(np.diff(_ticks(times)), USUAL_SHARE)) / 1e6)
-    else:
-        regular = np.sort(lengths[lengths > SHORTEST_INTERVAL])
-        alike = regular.searchsorted(regular * (1 + ALIKE), "right") - np.arange(len(regular))
-        # Short pauses may be those between the two samples of a hook.
-        least = np.where(regular > 2 * HANDOVER, USUAL_SHARE, 1 / 2) * len(regular)
-        if not len(common := regular[alike > np.maximum(least, LEAST_IN_A_ROW)]):
-            return 0.0
-        interval = float(common[0]) * (1 + ALIKE)
-    return max([interval, *(pause for pause, _ in in_a_row(lengths))])
+def interval_of(lengths: Floats, times: Floats, is_thinned: bool, assumed: float) -> float:
+    """Of the samples at those `times`, whose pauses have those sorted `lengths`.
+
+    Where they leave doubt it is rather too short, which understates coverage. If they are too few
+    to show any, it is the `assumed` one.
+    """
+    if len(lengths) >= CONVINCING and (timer := _timer_of(lengths, times, is_thinned)):
+        return timer
+    # Further samples come whenever a job begins or ends, so most may be closer than the interval.
+    regular, brief = lengths[lengths > HANDOVER], lengths[lengths > SHORTEST_INTERVAL]
+    if len(brief) >= max(2 * len(regular), 2 * CONVINCING):  # too many for hooks alone
+        regular = brief
+    elif len(regular) < CONVINCING and len(lengths) > 3 * CONVINCING:
+        regular = lengths
+    if len(regular) >= CONVINCING:
+        return _usual_longest(regular)
+    return _shown_by_few(regular, times) or assumed
+
+
+def _timer_of(lengths: Floats, times: Floats, is_thinned: bool) -> float:
+    step = clock_step(times)
+    if step and not (is_thinned and is_like_a_bucket(step)):
+        # A slow target, or a tier on the way, may skip turns.
+        timed = lengths if is_thinned else np.diff(_ticks(times)) / 1e6
+        return max(step, float(np.quantile(timed, USUAL_SHARE, method="lower")))
+    regular = lengths[lengths > SHORTEST_INTERVAL]
+    return shortest_common(regular, max(USUAL_SHARE * len(regular), LEAST_IN_A_ROW))
+
+
+def shortest_common(lengths: Floats, more_than: float) -> float:
+    """Of sorted pauses, with its jitter. 0 if none comes that often."""
+    alike = lengths.searchsorted(lengths * (1 + ALIKE), "right") - np.arange(len(lengths))
+    return float(common[0]) * (1 + ALIKE) if len(common := lengths[alike > more_than]) else 0.0
+
+
+def _usual_longest(lengths: Floats) -> float:
+    """Of uneven pauses. It rises from the short ones, or frequent outages would set it."""
+    usual = float(lengths[int(len(lengths) * USUAL_SHARE)])
+    while True:
+        ordinary = int(lengths.searchsorted(MISSED * usual, "right"))
+        if (longer := float(lengths[int(ordinary * USUALLY)])) <= usual:
+            return usual
+        usual = longer
+
+
+def _shown_by_few(lengths: Floats, times: Floats) -> float:
+    """0 if they show none."""
+    seconds = times[np.round(times * 1e6) % 1e6 == 0].astype(np.int64)
+    if len(seconds) > 1 and float(np.gcd.reduce(seconds)) ** len(seconds) >= _NO_CHANCE:
+        return float(np.diff(seconds).min())
+    if len(lengths) >= LEAST_IN_A_ROW and lengths[-1] <= MISSED * lengths[0]:
+        return float(lengths[-1])
+    return shortest_common(lengths[lengths > 2 * HANDOVER], 1)
 
 
 def in_a_row(lengths: Floats) -> list[tuple[float, int]]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from racktel.jobs.analysis.contention.use import FileSystemUsage, FileSystemUse
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import UNSTATED, Reporting
 from racktel.jobs.analysis.host import HostCurves
+from racktel.jobs.analysis.reporting import UNSTATED, Reporting
 from racktel.jobs.catalog import (
     COVERED_BY,
     DECLARED,

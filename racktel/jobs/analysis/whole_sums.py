@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from racktel.jobs.analysis.points import Points
 from racktel.jobs.catalog import SAMPLING
+from racktel.jobs.pauses import Pauses
 from racktel.jobs.signals.declaration import Sampling
 from racktel.jobs.stretches import Floats
 from racktel.jobs.terms import families, lacks
@@ -65,6 +66,7 @@ def _together(parts: list[_Chosen]) -> Points:
     if len(parts) == 1 and parts[0][1] is None:
         return parts[0][0]
     tables: list[Floats] = []
+    pauses: list[Pauses] = []
     for points, chosen in sorted(parts, key=lambda part: -np.ptp(part[0].times)):
         times = points.times
         if chosen is None:
@@ -72,10 +74,14 @@ def _together(parts: list[_Chosen]) -> Points:
             for table in tables:
                 chosen &= (times < table[0, 0]) | (times > table[0, -1])
         if chosen.any():
+            own = points.pauses.of_points(np.flatnonzero(chosen), chosen[chosen])
+            pauses.append(own.shifted(sum(table.shape[1] for table in tables)))
             columns = times, points.values, np.roll(times, 1), *points.summaries
             tables.append(np.stack(columns)[:, chosen])
     table = np.hstack(tables)
-    times, values, since, *summaries = table[:, np.unique(table[0], return_index=True)[1]]
+    taken = np.unique(table[0], return_index=True)[1]
+    times, values, since, extras, longest = table[:, taken]
     # A summary of dropped samples holds only while the point before it is the same.
     holds = since == np.roll(times, 1)
-    return Points(times, values, *(column * holds for column in summaries)).part(0, len(times))
+    held = Pauses.together(pauses).of_points(taken, holds)
+    return Points(times, values, extras * holds, longest * holds, held).part(0, len(times))

@@ -33,6 +33,7 @@ from racktel.jobs.tracks import (
     NODE_PREFIX,
     PART_END,
     START,
+    STATED_INTERVAL,
     TENANTS,
     WITNESS,
     Channel,
@@ -50,6 +51,8 @@ from racktel.model.varying import steady_frame
 
 _MARKS = {"job.start_time": START, "job.end_time": END}
 _FACTS = ("user", "uid", "account", "queue", "name", "shared")
+_INTERVAL = "racktel.source.interval"
+_LEAST_INTERVAL, _MOST_INTERVAL = 0.01, 86400
 _HEAT = Channel("heat")
 _SIMULATED = info_channel({"simulated": "true"})
 # Series with these labels appear one by one, each from zero, so their sum does not jump.
@@ -97,10 +100,12 @@ class _Who(NamedTuple):
     is_server: bool  # it has what a Lustre server counted
 
 
-class _Report(NamedTuple):
+@dataclass(slots=True)
+class _Report:
     frame: Frame
     who: _Who
     samples: Samples  # to which its points are added
+    interval: float = 0.0  # that its source states
 
 
 class _Plan:
@@ -185,6 +190,11 @@ class _Plan:
                 of_scheduler, (i for _, i in self.marks), *bearing.values(), *deciding.values()
             )
         )
+        self.has_readings = bool(self.used)
+        self.intervals = [index for index, one in live if one.metric.name == _INTERVAL]
+        self.used = sorted((*self.used, *self.intervals))
+        given = sorted({one.quantity for one in self.channels if "/" not in one.quantity})
+        self.stated_interval = Channel(STATED_INTERVAL, " ".join(given))
         if firsts := first_places(layout):  # it is read only once it has been parted into readings
             wanted = {firsts[index] for index in self.used}
             self.used = [index for index, first in enumerate(firsts) if first in wanted]
@@ -304,18 +314,22 @@ class Extractor:
     def relevant(self, batch: Batch) -> tuple[Batch, dict[tuple[str, str], float]]:
         """The series that `extract` reads, and the hosts that it would find."""
         hosts: dict[tuple[str, str], float] = {}
-        parts = [
-            (resource, plan.used_part(frame))
-            for resource, _, frame, plan in self._about_jobs(batch, hosts)
-            if plan.used
-        ]
+        parts, read = [], set()
+        for resource, who, frame, plan in self._about_jobs(batch, hosts):
+            source = who.host, frame.layout.scope.name
+            if plan.has_readings:
+                read.add(source)
+            if plan.used and source in read:  # an interval alone is of no use
+                parts.append((resource, plan.used_part(frame)))
         return batch.with_parts([*parts, *lustre_servers.relevant(batch)]), hosts
 
     def extract(self, batch: Batch) -> Extracted:
         found = Extracted()
         by_place: dict[tuple[str, str, str], Samples] = {}
         alike: dict[_Plan, list[_Report]] = {}
+        unstated: dict[tuple[str, str], list[_Report]] = {}
         for _, who, frame, plan in self._about_jobs(batch, found.hosts):
+            source = who.host, frame.layout.scope.name
             if who.is_scheduler:
                 try:
                     found.capacities += scheduler_state.capacities_in(who.cluster, frame)
@@ -330,7 +344,12 @@ class Extractor:
                 raw_id = who.job or node_id(who.host, _seconds(frame.times[plan.timed_by])[0])
                 place = raw_id, who.cluster, who.host
                 samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
-                alike.setdefault(plan, []).append(_Report(frame, who, samples))
+                alike.setdefault(plan, []).append(report := _Report(frame, who, samples))
+                unstated.setdefault(source, []).append(report)
+            if plan.intervals and source in unstated:  # it follows the readings of its poll
+                seconds = frame.numbers().item(frame.layout.first_cell[plan.intervals[-1]])
+                for report in unstated.pop(source):
+                    report.interval = seconds
         with np.errstate(all="ignore"):
             found.unusable += sum(_take(plan, reports) for plan, reports in alike.items())
         found.samples = [*by_place.values(), *lustre_servers.samples_in(batch)]
@@ -373,6 +392,9 @@ def _take(plan: _Plan, reports: Sequence[_Report]) -> int:
         first_times.setdefault(place, at)
 
     unusable = _take_channels(plan, reports, times, numbers, first_times) if plan.channels else 0
+    for place, at in first_times.items():
+        if _LEAST_INTERVAL <= (interval := reports[place].interval) <= _MOST_INTERVAL:
+            reports[place].samples.add(plan.stated_interval, at, interval)
     if len(plan.sensors):
         readings, thresholds = (numbers[:, column] for column in plan.sensor_cells.T)
         overs = np.fmax.reduce(np.where(thresholds > 0, readings - thresholds, np.nan), axis=1)
@@ -410,7 +432,8 @@ def _take_channels(
     usable = (np.abs(values) < _LARGEST_VALUE) & (times > EARLIEST) & (times < LATEST)
     chosen = usable & ~(plan.sparse & (values == 0))
     table = zip(reports, chosen.all(axis=1).tolist(), times.tolist(), values.tolist(), strict=True)
-    for place, ((frame, who, samples), is_whole, own_times, own_values) in enumerate(table):
+    for place, (report, is_whole, own_times, own_values) in enumerate(table):
+        who, samples = report.who, report.samples
         channels = plan.channels_from(who.receiver)
         if not is_whole:
             kept = chosen[place].tolist()
@@ -418,7 +441,7 @@ def _take_channels(
             own_times, own_values = [*compress(own_times, kept)], [*compress(own_values, kept)]
         if plan.has_daos:
             # A rollup counts for the job alone; a process may be older than the job.
-            began = float(frame.starts.max()) / 1e9 if who.is_process else 0.0
+            began = float(report.frame.starts.max()) / 1e9 if who.is_process else 0.0
             channels = [
                 Channel(c.quantity, c.member + who.source, 0.0, began, False, c.terms)
                 if c.quantity[:5] == "daos_"

@@ -1,7 +1,16 @@
 """How far a figure or a verdict can be trusted, in words for the command and the portal."""
 
 from racktel.jobs.catalog import TOTALS
-from racktel.jobs.model import FAILURES, UNKNOWN, WELL_COVERED, YOUNG_SECONDS, Basis, Job, Verdict
+from racktel.jobs.model import (
+    FAILURES,
+    UNKNOWN,
+    WELL_COVERED,
+    YOUNG_SECONDS,
+    Basis,
+    Coverage,
+    Job,
+    Verdict,
+)
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
@@ -12,13 +21,17 @@ def _percent(share: float) -> str:
     return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def _seen(coverage: Coverage, at_most: float = 1.0) -> str:
+    return "about " * coverage.is_rough + _percent(min(coverage.sampled, at_most))
+
+
 def caveat(job: Job, figure: str) -> str:
     """Empty for a figure that was measured throughout."""
     if not (coverage := job.coverage.get(figure)):
         return ""
     if coverage.source is Basis.ACCOUNTING:
         return "from accounting"
-    seen = [f"covers {_percent(coverage.sampled)} of the job"] * _falls_short(job, figure)
+    seen = [f"covers {_seen(coverage)} of the job"] * _falls_short(job, figure)
     if coverage.source is Basis.ESTIMATE:
         return ", ".join(["an estimate", *seen])
     # A moment can hold much of a total, as when a job reads its input at once.
@@ -27,7 +40,7 @@ def caveat(job: Job, figure: str) -> str:
 
 def short_caveat(job: Job, figure: str) -> str:
     """For a table's cell."""
-    return f" ({_percent(job.coverage[figure].sampled)} seen)" if _falls_short(job, figure) else ""
+    return f" ({_seen(job.coverage[figure])} seen)" if _falls_short(job, figure) else ""
 
 
 def _falls_short(job: Job, figure: str) -> bool:
@@ -63,6 +76,6 @@ def _what_is_missing(job: Job) -> str:
         if not sampled and (what == "CPU" or job.gpus):
             return f"No samples cover its own {what} use."
         if 0 < sampled < WELL_COVERED:
-            share = _percent(min(sampled, WELL_COVERED - 0.01))  # not rounded up to enough
+            share = _seen(job.coverage[figure], WELL_COVERED - 0.01)  # not rounded up to enough
             return f"Samples of its {what} use cover {share} of its nodes' time."
     return "Its nodes stopped reporting, and its end is not known." * (job.state == UNKNOWN)

@@ -28,6 +28,8 @@ def as_json(job: Job, guidance: Guidance | None = None) -> dict[str, Any]:
     document |= asdict(guidance) if guidance else {}
     for coverage in document["coverage"].values():
         del coverage["has_hole"]  # `sampled` is then under 1
+        if coverage.pop("is_rough"):
+            coverage["rough"] = True
     for finding in document["findings"]:
         finding["severity"] = finding["severity"].name.lower()
     return document

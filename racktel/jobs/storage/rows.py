@@ -24,6 +24,7 @@ class _Details(NamedTuple):
     coverage: list[tuple[float, Basis, list[str]]]
     former_keys: tuple[int, ...]
     with_holes: tuple[str, ...] = ()
+    rough: tuple[str, ...] = ()
 
 
 class _Notes(NamedTuple):
@@ -66,7 +67,8 @@ def _pack_details(coverages: tuple[tuple[str, Coverage], ...], former: tuple[int
     for name, coverage in coverages:
         alike.setdefault(coverage, []).append(name)
     groups = [(one.sampled, one.source, names) for one, names in alike.items()]
-    return pack((groups, former, [name for name, one in coverages if one.has_hole]))
+    holes = [name for name, one in coverages if one.has_hole]
+    return pack((groups, former, holes, [name for name, one in coverages if one.is_rough]))
 
 
 def job_in(row: Mapping[Any, Any]) -> Job:
@@ -77,11 +79,11 @@ def job_in(row: Mapping[Any, Any]) -> Job:
     figures = {name: row[name] for name in COLUMN_FIGURES if row[name] is not None}
     # Those of a plugin that is not installed here have no title or unit to be shown with.
     figures |= {name: value for name, value in (row["figures"] or {}).items() if name in METRICS}
-    groups, former_keys, holes = (
-        unpack(row["details"], _Details) if row["details"] else ([], (), ())
+    groups, former_keys, holes, rough = (
+        unpack(row["details"], _Details) if row["details"] else ([], (), (), ())
     )
     covered = {
-        name: Coverage(share, source, name in holes)
+        name: Coverage(share, source, name in holes, name in rough)
         for share, source, names in groups
         for name in names
     }

@@ -8,6 +8,7 @@ import pytest
 
 from racktel.jobs.analysis.rules_file import parse_rules
 from racktel.jobs.analysis.timers import clock_step
+from racktel.jobs.reports.doubts import caveat
 from racktel.jobs.store import JobStore
 from tests.job_data import GIB, START, batch, reports, stored, working
 
@@ -87,6 +88,7 @@ def test_what_the_first_releases_store_dropped_is_no_gap_but_an_outage_shows(tmp
         assert job.coverage[figure].sampled == pytest.approx(share, abs=0.04)
     assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8 * share, rel=0.06)
     assert job.verdict == ("too_little_seen" if away else "healthy")
+    assert ("covers about" in caveat(job, "energy_kwh")) == bool(away)
 
 
 def test_in_the_first_releases_store_a_source_has_outages_of_its_own(store):
@@ -144,6 +146,56 @@ def test_a_sender_with_uneven_pauses_has_no_gaps(store, shortest, longest):
     sent = np.cumsum([chance.uniform(shortest, longest) for _ in range(LENGTH // shortest)])
     job = long_job(store, moments(10), sent[sent < LENGTH].tolist())
     assert job.metrics["energy_kwh"] == pytest.approx(0.36 * 8, rel=0.005)
+
+
+@pytest.mark.parametrize("interval", [30, 240], ids=["thinned", "whole"])
+@pytest.mark.parametrize("turns, missed", [(12, 5), (10, 5), (15, 11)])
+def test_much_jitter_hides_no_frequent_outages(store, interval, turns, missed):
+    noise = random.Random(6)
+    sent = moments(interval, turns * interval, missed * interval)
+    sent = [at + noise.uniform(0, 0.8 * interval) for at in sent[:-1]] + [LENGTH]
+    job = long_job(store, moments(10), sent)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(sent, interval), abs=0.02)
+
+
+@pytest.mark.parametrize("interval", [20, 60])
+@pytest.mark.parametrize("jitter", [0, 0.5], ids=["polled", "pushed"])
+def test_outages_of_many_lengths_in_one_step_add_up(store, interval, jitter):
+    chance, sent = random.Random(7), [0]
+    while sent[-1] < LENGTH - 12 * interval:
+        sent += [sent[-1] + interval, sent[-1] + chance.randint(5, 11) * interval]
+    sent = [at + chance.uniform(0, jitter) for at in sent] + [LENGTH]
+    job = long_job(store, moments(10), sent)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(sent, interval), abs=0.01)
+
+
+def test_a_slower_timer_for_a_while_hides_no_outages_at_other_times(store):
+    fast = [at + 0.017 for at in moments(30, 900, 150) if at < LENGTH / 2]
+    slow = [at + 0.017 for at in moments(120) if at >= LENGTH / 2]
+    job = long_job(store, moments(10), fast + slow)
+    assert job.coverage["energy_kwh"].sampled == pytest.approx(covered(fast, 30) + 0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "polled, seconds",
+    [
+        ([0, 30, 180, 210, 240], 90),
+        ([0.3, 30.1, 180.2, 210.4, 239.6], 90),
+        ([0, 30, 60, 90, 120, 150, 180, 204], 204),  # the poll at 210 s failed
+        ([0, 30, 60, 90, 120, 150, 180, 210], 240),
+        ([0, 120, 240], 240),
+        ([0.3, 120.1, 239.9], 240),
+        ([0.3, 239.9], 0),
+    ],
+)
+def test_a_short_jobs_few_readings_cover_only_the_time_that_their_timer_explains(
+    store, polled, seconds
+):
+    values = working(8, 8, more=lambda _: {"job.report.interval": 10})
+    batches = reports("7", "n1", range(0, 241, 10), values, end=240)
+    batches += [batch({"host.name": "n1", "job.id": "7"}, START + at, {WATTS: 9}) for at in polled]
+    coverage = stored(store, batches).coverage.get("energy_kwh")
+    assert (coverage.sampled if coverage else 0) == pytest.approx(seconds / 240, abs=0.01)
 
 
 @pytest.mark.parametrize("first, second", [(30, 120), (120, 30), (10, 60)])

@@ -1,0 +1,121 @@
+"""The steps from each of a series' points to the next, and how much of each is gap.
+
+A step is one pause, or all those between the samples that were thinned out there.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from racktel.jobs.analysis.timers import (
+    LEAST_IN_A_ROW,
+    USUAL_SHARE,
+    USUALLY,
+    are_turns,
+    shortest_common,
+)
+from racktel.jobs.intervals import CONVINCING, MISSED
+from racktel.jobs.pauses import Pauses
+from racktel.jobs.stretches import Floats, Stretches, rows_of
+from racktel.jobs.thinning import HANDOVER
+
+_JITTER = 1.75  # the most by which a timer's usual pauses differ, as a factor
+
+
+class Outages(NamedTuple):
+    """The steps that have gaps. Their lengths are true, and they are placed at a step's end."""
+
+    begins: Floats
+    ends: Floats
+    longest: Floats
+    seconds: Floats  # of all a step's gaps
+
+    def only(self, chosen: NDArray[np.bool_]) -> "Outages":
+        return Outages(*(column[chosen] for column in self))
+
+    def stretches(self, longest_only: bool = False) -> Stretches:
+        since = np.maximum(
+            self.ends - (self.longest if longest_only else self.seconds), self.begins
+        )
+        return [*zip(since.tolist(), self.ends.tolist(), strict=True)]
+
+    def touching(self, other: "Outages") -> NDArray[np.bool_]:
+        """A row for each of these, and a column for each of the others."""
+        touches = (self.begins[:, None] < other.ends) & (self.ends[:, None] > other.begins)
+        return np.asarray(touches)
+
+
+class ThinnedGaps(NamedTuple):
+    """A node's, whose reports were thinned."""
+
+    outages: Outages = Outages(*[np.empty(0)] * 4)
+    interval: float = 0.0
+    is_one_timer: bool = False  # all series are sampled together, with its jitter
+
+
+class Steps(NamedTuple):
+    times: Floats
+    longest: Floats  # pause of each
+    pauses: Pauses  # their places are those of the steps
+
+    @staticmethod
+    def of(times: Floats, longest: Floats | None, pauses: Pauses) -> "Steps":
+        """From the columns of those points."""
+        lengths = np.diff(times)
+        if longest is None:
+            return Steps(times, lengths, Pauses.single(np.arange(len(lengths)), lengths))
+        longest, counted = np.where(longest[1:] > 0, longest[1:], lengths), pauses.shifted(-1)
+        plain = np.flatnonzero(np.bincount(counted.places, minlength=len(lengths)) == 0)
+        every = Pauses.together((counted, Pauses.single(plain, longest[plain])))
+        return Steps(times, longest, every.only(every.places.argsort(kind="stable")))
+
+    @property
+    def counts(self) -> Floats:
+        return self._sums(self.pauses.counts)
+
+    def slower_turns(self, interval: float, is_stated: bool = False) -> Floats:
+        """For each step, that interval; or a longer one where all pauses keep to that for a while.
+
+        A timer may have been changed, or a tier on the way may pass on only some samples.
+        """
+        intervals, limit = np.full(len(self.longest), interval), _limits(interval)
+        if self.longest.max(initial=0) <= limit:
+            return intervals
+        counts = self.counts
+        least = max(LEAST_IN_A_ROW, min(counts.sum() / 2, CONVINCING) * is_stated)
+        for first, end in rows_of(self._sums(self.pauses.lengths <= limit) == 0):
+            if counts[first:end].sum() >= least and (
+                slower := _kept_to(self.pauses.between(first, end).listed())
+            ):
+                # It may have changed within the thinned steps on either side.
+                first -= bool(first and counts[first - 1] > 1)
+                end += bool(end < len(counts) and counts[end] > 1)
+                intervals[first:end] = slower
+        return intervals
+
+    def outages(self, intervals: Floats, are_stated: bool = False) -> Outages:
+        places, _, seconds = self.pauses
+        lengths = self.pauses.lengths
+        if (is_gap := lengths > _limits(intervals)[places]).any() and not are_stated:
+            is_gap &= ~are_turns(lengths, self.times[1:][places], self.times)
+        missing = self._sums(seconds * is_gap)
+        every = Outages(self.times[:-1], self.times[1:], self.longest, missing.clip(self.longest))
+        return every.only(missing > 0)
+
+    def _sums(self, weights: Floats | NDArray[np.bool_]) -> Floats:
+        """For each step, over its rows."""
+        return np.bincount(self.pauses.places, weights, len(self.longest)).astype(np.float64)
+
+
+def _limits(intervals: Floats | float) -> Floats:
+    """The longest pauses that are no gaps."""
+    return np.asarray(np.maximum(MISSED * intervals, 2 * HANDOVER))
+
+
+def _kept_to(lengths: Floats) -> float:
+    """The timer of long pauses in a row, sorted. 0 if they may be outages with a sample between."""
+    if len(lengths) >= CONVINCING:
+        usual = lengths.item(int(len(lengths) * USUAL_SHARE))
+        return usual * (lengths.item(int(len(lengths) * USUALLY)) <= _JITTER * usual)
+    return shortest_common(lengths, max(LEAST_IN_A_ROW, len(lengths) - 2) - 1)

@@ -1,0 +1,96 @@
+"""Gaps by the interval that a source states. The right answers come from the polls' moments."""
+
+import random
+import time
+from itertools import pairwise
+
+import pytest
+
+from racktel.api import Metric, Source, SourceSettings
+from racktel.jobs.ingest.live import Extractor
+from racktel.model.batch import Batch
+from racktel.model.points import points
+from racktel.testing import build, value
+from tests.job_data import START, batch, reports, stored, working
+
+WATTS, INTERVAL = "redfish_power_powercontrol_power_consumed_watts", "racktel.source.interval"
+ABOUT = {"host.name": "n1", "job.id": "7"}
+
+pytestmark = pytest.mark.usefixtures("fixed_start")
+
+
+def poll(at, interval, about=ABOUT):
+    return [batch(about, START + at, {WATTS: 360}), batch(about, START + at, {INTERVAL: interval})]
+
+
+def energy_coverage(store, polls, length):
+    values = working(8, 8, more=lambda _: {"job.report.interval": 10})
+    heard = reports("7", "n1", range(0, length + 1, 10), values, end=length)
+    queued, _ = Extractor().relevant(Batch.join(polls + heard))
+    coverage = stored(store, [queued]).coverage.get("energy_kwh")
+    return coverage.sampled if coverage else 0
+
+
+@pytest.mark.parametrize("interval, share", [(10, 0), (30, 0), (120, 1), (300, 1)])
+def test_two_readings_cover_a_job_only_if_no_more_were_due(store, interval, share):
+    assert energy_coverage(store, poll(0, interval) + poll(240, interval), 240) == share
+
+
+@pytest.mark.parametrize("interval", [2, 30])
+@pytest.mark.parametrize("turns", [40, 1000])
+@pytest.mark.parametrize("failing", [0.3, 0.6])
+def test_polls_that_fail_at_random_leave_their_true_gaps(store, interval, turns, failing):
+    chance, length = random.Random(1), turns * interval
+    due = range(interval, length, interval)
+    polled = [0, *(at for at in due if chance.random() > failing), length]
+    pauses = [after - before for before, after in pairwise(polled)]
+    share = sum(pause for pause in pauses if pause <= 2.5 * interval) / length
+    polls = [one for at in polled for one in poll(at, interval)]
+    assert energy_coverage(store, polls, length) == pytest.approx(share, abs=0.005)
+
+
+@pytest.mark.parametrize("length", [1200, 28_800])
+@pytest.mark.parametrize("away", [0, 120])
+def test_a_changed_interval_holds_from_its_change_on(store, length, away):
+    fast = [at for at in range(0, length * 3 // 4, 30) if not 60 < at < 60 + away]
+    polls = [one for at in fast for one in poll(at, 30)]
+    polls += [one for at in range(length * 3 // 4, length + 1, 300) for one in poll(at, 300)]
+    assert energy_coverage(store, polls, length) == pytest.approx(1 - away / length, abs=1e-3)
+
+
+def test_a_tier_that_passes_on_every_sixth_poll_makes_no_gaps(store):
+    polls = [one for at in range(0, 301, 60) for one in poll(at, 10)]
+    assert energy_coverage(store, polls, 300) == 1
+
+
+def test_a_slow_targets_interval_is_not_that_of_the_poll_beside_it(store):
+    polls = []
+    for at in 0, 10, 20, 230, 240:
+        polls += [*poll(at, 10), batch(ABOUT, START + at, {INTERVAL: 300})]
+    assert energy_coverage(store, polls, 240) == pytest.approx(30 / 240)
+
+
+@pytest.mark.parametrize("said", [0, -30, float("nan"), float("inf"), 1e12])
+def test_an_impossible_interval_is_passed_over(store, said):
+    polls = [one for at in (0, 30, 60, 210, 240) for one in poll(at, said)]
+    assert energy_coverage(store, polls, 240) == pytest.approx(90 / 240)
+
+
+def test_an_interval_with_no_readings_makes_no_job(store):
+    assert stored(store, [batch(ABOUT, time.time(), {INTERVAL: 10})]) is None
+
+
+async def test_a_source_states_its_interval_for_its_readings():
+    class Meter(Source[SourceSettings]):
+        attributes = ABOUT
+
+        async def collect(self, readings):
+            readings.add(Metric.gauge(WATTS), 360.0)
+
+    polled = await build(Meter, {"collection_interval": "45s"}).poll_now()
+    assert value([*points(polled)], INTERVAL) == 45
+    [samples] = Extractor().extract(polled).samples
+    assert [*zip((one[:2] for one in samples.channels), samples.values, strict=True)] == [
+        (("power", ""), 360),
+        (("source_interval", "power"), 45),
+    ]
