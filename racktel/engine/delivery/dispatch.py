@@ -19,11 +19,11 @@ from racktel.engine.delivery.disk_queue import DiskQueue
 from racktel.engine.delivery.exporter import Exporter, PushSettings
 from racktel.engine.delivery.flights import Flights
 from racktel.engine.delivery.hang_mark import HangMark
-from racktel.engine.delivery.held_layouts import most_flying_series
 from racktel.engine.delivery.line_choice import SIDE_LINES
 from racktel.engine.delivery.lines import CostlyTurns, SendingLine, SendingLines
 from racktel.engine.delivery.planning import Plan, Planner
 from racktel.engine.delivery.queue import Entry, MemoryQueue
+from racktel.engine.delivery.request_sizes import RequestSizes
 from racktel.engine.delivery.side_moves import SideMoves
 from racktel.errors import TryAgain, describe
 from racktel.model.batch import Batch
@@ -69,7 +69,6 @@ class Dispatcher:
         self._landed = asyncio.Event()
         self._round_trip = 0.0
         self._has_backlog, self._is_idle, self._last_was_costly = False, True, True
-        self._gathering_since: float | None = None
         self._company = 0  # senders that were waiting when the last request landed
         self._has_company = asyncio.Event()
         self._endpoints = exporter.all_endpoints
@@ -79,23 +78,11 @@ class Dispatcher:
         self._costly_turns = CostlyTurns()
         self._retry_at = self._failed_at = 0.0
         self._last_error = ""
-        self._max_items = 0
-        self._item_limits: dict[str, int] = {}
         self._hurry = asyncio.Event()
         self._awaited = asyncio.Event()  # there is more than polled data, so no jitter applies
         self._last_request_at = float("inf")
         self._task: asyncio.Task[None] | None = None
-        sizes = self._settings.sending_queue.batch
-        self._max_bytes: int = self._settings.max_request_bytes
-        if sizes and sizes.max_size and sizes.sizer == "bytes":
-            self._max_bytes = min(self._max_bytes, sizes.max_size)
-        elif sizes:
-            self.limit_items(sizes.max_size, "sending_queue.batch")
-
-    def limit_items(self, max_items: int, set_by: str = "") -> None:
-        """No request will hold more items; 0 lifts the limit of `set_by`. The smallest wins."""
-        self._item_limits[set_by] = max_items
-        self._max_items = min((n for n in self._item_limits.values() if n > 0), default=0)
+        self.sizes = RequestSizes(exporter, signal)
 
     def status(self) -> dict[str, Any]:
         return {
@@ -217,8 +204,8 @@ class Dispatcher:
             scale = _LOOK_AHEAD * self._consumers if is_planned else 1
             # What may go beside a request stands behind it, however small that had to be.
             ahead = math.inf if self._flights else self._ordinary.look_ahead_bytes
-            most_bytes = int(min(self._max_bytes * scale, ahead))
-            entries = await self.queue.oldest(most_bytes, self._max_items * scale)
+            most_bytes = int(min(self.sizes.max_bytes * scale, ahead))
+            entries = await self.queue.oldest(most_bytes, self.sizes.max_items * scale)
             is_all = len(entries) == len(self.queue)
             if queue := self._with_costly():
                 entries = [one for one in entries if not one.line and one.is_free]
@@ -238,7 +225,7 @@ class Dispatcher:
                 self._is_idle = False
                 continue
             if is_all and (early := max(next_at - time.monotonic(), self._gathering(entries))) > 0:
-                if not self._exceeds_one_request(entries):
+                if not self.sizes.exceed_one_request(entries):
                     await asyncio.sleep(early)
                     next_at = 0.0
                     continue
@@ -267,10 +254,10 @@ class Dispatcher:
         for line in sorted(lines, key=lambda number: self._lines[number].last_turn):
             if self._costly_width(line) <= 0:
                 continue
-            most = min(self._max_bytes * scale, self._lines[line].look_ahead_bytes)
+            most = min(self.sizes.max_bytes * scale, self._lines[line].look_ahead_bytes)
             if line in costly and self._consumers <= len(costly):
                 most = min(most, self._costly_turns.most_bytes(line, len(costly) == 1))
-            entries = queue.oldest_costly(line, int(most), self._max_items * scale)
+            entries = queue.oldest_costly(line, int(most), self.sizes.max_items * scale)
             if entries := [entry for entry in entries if entry.is_free]:
                 return entries
         return []
@@ -307,28 +294,17 @@ class Dispatcher:
             most = self._consumers if self._round_trip > _SLOW_SECONDS or self._flights else 1
         return self._flights.width(most, self._ordinary.triage.most_overdue)
 
-    def _exceeds_one_request(self, entries: list[Entry]) -> bool:
-        too_many = 0 < self._max_items < sum(entry.batch.items for entry in entries)
-        return too_many or sum(entry.batch.size for entry in entries) > self._max_bytes
-
     def _gathering(self, entries: list[Entry]) -> float:
-        """How long to wait before looking again whether `batch.min_size` is reached."""
-        sizes = self._settings.sending_queue.batch
-        if not (sizes and sizes.min_size and self._task):
-            return 0.0
-        batches = (entry.batch for entry in entries)
-        if sum(b.size if sizes.sizer == "bytes" else b.items for b in batches) >= sizes.min_size:
-            return 0.0
-        now = time.monotonic()
-        self._gathering_since = self._gathering_since or now
-        return min(self._gathering_since + sizes.flush_timeout - now, _SLOW_SECONDS)
+        """How long to wait before looking again whether there is enough for a request."""
+        return min(self.sizes.seconds_to_gather(entries), _SLOW_SECONDS) if self._task else 0.0
 
     def _launch(self, entries: list[Entry], planned: bool, held: Collection[int]) -> bool:
         number = entries[0].line
         line = self._lines[number]
-        self._has_backlog = planned and self._exceeds_one_request(entries)
+        self._has_backlog = planned and self.sizes.exceed_one_request(entries)
         is_limited = self._has_backlog or line.leaves_any_out or line.timely_bytes < math.inf
-        is_too_much = number and 0 < self._most_items(number) < sum(e.batch.items for e in entries)
+        most_items = self.sizes.most_items(number)
+        is_too_much = number and 0 < most_items < sum(entry.batch.items for entry in entries)
         if held or is_too_much or (planned and (self._flights or is_limited)):
             requests = self._attempts.requests_of(self._plan(entries, held))
         else:
@@ -339,23 +315,16 @@ class Dispatcher:
         for request in requests:
             task = asyncio.create_task(self._deliver(request))
             self._flights.add(task, request, number, patience)
-            self._gathering_since = None
+            self.sizes.note_sent()
         return bool(requests)
-
-    def _most_items(self, line: int) -> int:
-        """Of one request; 0 for any number. No sender is charged for the memory of sending."""
-        if not (line and self.signal is Signal.METRICS and self.exporter.reads_items):
-            return self._max_items
-        most = max(most_flying_series() // self._consumers, 1)
-        return min(most, self._max_items or most)
 
     def _plan(self, entries: list[Entry], held: Collection[int]) -> Plan:
         number, planner = entries[0].line, self._planner
         line, flying = self._lines[number], self._flights.entries(number)
         if not (width := min(self._width(), self._costly_width(number) if number else math.inf)):
             return Plan()
-        planner.max_bytes = int(min(self._max_bytes, line.timely_bytes))
-        planner.max_items = self._most_items(number)
+        planner.max_bytes = int(min(self.sizes.max_bytes, line.timely_bytes))
+        planner.max_items = self.sizes.most_items(number)
         is_apart = held or line.leaves_any_out
         plan = planner.plan_apart(entries, flying, line, held) if is_apart else None
         return plan or planner.plan(entries, flying, int(width))
@@ -370,7 +339,7 @@ class Dispatcher:
         recall = line.triage.recall_of(parts) if self._flights.may_overlap and not number else None
         try:
             try:
-                limits = RequestLimits(self._max_bytes, self._max_items, recall)
+                limits = RequestLimits(self.sizes.max_bytes, self.sizes.max_items, recall)
                 slow = line.triage.slow_seconds
                 with contextlib.nullcontext() if number else self._hang.set_after(slow):
                     failure = await self._attempts.send(entries, limits)

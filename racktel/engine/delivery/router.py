@@ -48,7 +48,7 @@ class Route:
             if processor.max_batch_items:
                 for sender in self.senders:
                     if not sender.exporter.needs_whole_scopes:
-                        sender.dispatcher.limit_items(processor.max_batch_items, processor.id)
+                        sender.dispatcher.sizes.limit_items(processor.max_batch_items, processor.id)
 
     def process(self, batch: Batch, told: list[Rejected] | None = None) -> Batch | None:
         """What processors want the sender to know is added to `told`."""
