@@ -111,11 +111,9 @@ class Crowding:
 
         Returns what was seen of the parties that are marked only now.
         """
-        now, samples, before = time.monotonic(), self._samples, self._marked
+        now, samples = time.monotonic(), self._samples
         is_plenty = not self._marked and len(self._samples) >= _PLENTY
-        if is_plenty or now > self._period_began + _PERIOD_SECONDS:
-            self._judge(now)
-        new = self._marked.keys() - before.keys()
+        new = self._judge(now) if is_plenty or now > self._period_began + _PERIOD_SECONDS else []
         if self._marked:
             self._marked = {party: end for party, end in self._marked.items() if end > now}
         return [(party, one.portion) for party in new for one in samples if party in one.parties]
@@ -174,17 +172,21 @@ class Crowding:
             parties.append(Party(Breadth.COLLECTOR, origin.collector, signal))
         return sorted(parties, key=attrgetter("breadth"))
 
-    def _judge(self, now: float) -> None:
+    def _judge(self, now: float) -> list[Party]:
+        """Returns those that had no mark before."""
         samples = self._samples
         if len(samples) < _LEAST_PORTIONS and self.is_crowded:
-            return
+            return []
         self._samples, self._period_began = [], math.inf
         if len(samples) < _LEAST_PORTIONS:
-            return
+            return []
         whole = sum(one.size for one in samples)
         if not self.is_crowded:  # marks are only kept up, or narrowed
             samples = [one for one in samples if not self._marked.keys().isdisjoint(one.parties)]
-        self._marked = self._marked | dict.fromkeys(_largest(samples, whole), now + _MARK_SECONDS)
+        largest = _largest(samples, whole)
+        new = [party for party in largest if party not in self._marked]
+        self._marked |= dict.fromkeys(largest, now + _MARK_SECONDS)
+        return new
 
 
 def _largest(samples: list[_Sample], whole: int) -> list[Party]:

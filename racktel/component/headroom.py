@@ -163,16 +163,12 @@ class Headroom:
             self._relieve()
             if self._is_over_owners_share(sender, owner, cost):
                 raise self._owners_refusal(owner, cost, in_flight, retried_as)
-        if self._fits(sender, cost, in_flight, is_new):
+        if self._fits(sender, cost, in_flight, is_new, is_settled):
             return False
-        if is_settled and not is_new and self._fits_as_settled(cost):
-            if self._fits_as_settled(cost, in_flight):
-                return False
-            raise TryAgain("too much data is in flight", 1)
-        if in_flight and self._fits(sender, cost, 0, is_new):
+        if in_flight and self._fits(sender, cost, 0, is_new, is_settled):
             raise TryAgain("too much data is in flight", 1)
         self._relieve()
-        if self._fits(sender, cost, in_flight, is_new):
+        if self._fits(sender, cost, in_flight, is_new, is_settled):
             return False
         if self._lends(sender, cost, added, is_new, owner):
             return True
@@ -336,7 +332,13 @@ class Headroom:
             "grown_by": growers,
         }
 
-    def _fits(self, sender: str, cost: int, in_flight: int, is_new: bool) -> bool:
+    def _fits(
+        self, sender: str, cost: int, in_flight: int, is_new: bool, is_settled: bool = False
+    ) -> bool:
+        # A large job's series are paid for. Others' new ones must not take its room to report.
+        if is_settled and not is_new and 2 * cost <= self._spike:
+            if self.used + cost + in_flight <= self._ceiling(_FOR_KNOWN_SENDERS):
+                return True
         if self._is_slight(sender, cost):
             if self.used + cost <= self._ceiling(_FOR_NEWCOMERS):  # the usual case, kept cheap
                 return True
@@ -348,11 +350,6 @@ class Headroom:
         wariness = min(max(cost / (2 * self._small), 1), _MOST_WARINESS)
         held = self._growth.by_sender.get(sender, 0) + cost
         return wariness * in_flight <= left and held <= _GREED * left
-
-    def _fits_as_settled(self, cost: int, in_flight: int = 0) -> bool:
-        """A large job's series are paid for. Others' new ones must not take its room to report."""
-        is_modest = 2 * cost <= self._spike
-        return is_modest and self.used + cost + in_flight <= self._ceiling(_FOR_KNOWN_SENDERS)
 
     def _is_slight(self, sender: str, cost: int) -> bool:
         held = self._growth.by_sender.get(sender, 0) + cost
