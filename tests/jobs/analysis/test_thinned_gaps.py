@@ -10,6 +10,8 @@ from racktel.jobs.analysis.rules_file import parse_rules
 from racktel.jobs.analysis.timers import clock_step
 from racktel.jobs.reports.doubts import caveat
 from racktel.jobs.store import JobStore
+from racktel.jobs.thinning import joined, thinned
+from racktel.jobs.tracks import Channel, Track
 from tests.job_data import GIB, START, batch, reports, stored, working
 
 WATTS = "redfish_power_powercontrol_power_consumed_watts"
@@ -252,3 +254,23 @@ def test_a_short_jobs_energy_does_not_need_the_readings_that_lie_with_its_neighb
 def test_times_that_are_only_rounded_show_no_timer(digits):
     times = START + np.cumsum(np.random.default_rng(1).uniform(30, 90, 2000))
     assert clock_step(times.round(digits)) == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_step_keeps_its_pauses_however_the_samples_arrive(seed):
+    chance = np.random.default_rng(seed)
+    times = START + chance.choice([0.2, 3, 10, 10, 10, 47, 900], 3000).cumsum()
+    index, values = chance.integers(0, 2, 3000, np.int32), chance.random(3000)
+
+    def added(track, part):
+        new = Track([Channel("power"), Channel("job_gpu")], index[part], times[part], values[part])
+        return Track.unpack(thinned(joined([*track, new]).track).track.pack())
+
+    whole, piecemeal = added([], slice(None)), []
+    for first in range(0, 3000, 170):
+        piecemeal = [added(piecemeal, slice(first, first + 170))]
+    for track in whole, *piecemeal:
+        places, counts, seconds = track.pauses
+        assert counts.sum() == track.dropped + len(set(places)) > 2000
+        steps = np.diff(track.times, prepend=0) * (track.longest > 0)
+        assert np.bincount(places, seconds, len(steps)) == pytest.approx(steps, abs=1)
