@@ -45,7 +45,7 @@ class HpcPart:
         self.denied = ""  # what is there but may not be read, and what it takes
         self.faults: list[str] = []  # since the source last looked
         self.changed = False  # set it to have discovery run before the next poll
-        self.held_a_number: set[str] = set()  # the files that did in their last discovery
+        self.held_a_number: set[str] = set()  # the files that have since the last discovery
 
     def discover(self) -> None:
         """Fill `readers`. It and `files` have been emptied."""
@@ -98,15 +98,20 @@ class Numbers:
                 self.paths.append(path)
                 columns.append(column)
         self.columns = tuple(columns)
+        self._held_a_number = part.held_a_number
+        self._doubted = [path for path in self.paths if path not in part.held_a_number]
 
     def values(self) -> list[int] | None:
         """None if any file fails; `each` then says which."""
         pread = os.pread
         try:
             values = [int(pread(descriptor, 32, 0)) for descriptor in self._descriptors]
-            return values + [int(read_once(path)) for path in self._unkept]
+            values += [int(read_once(path)) for path in self._unkept]
         except (OSError, ValueError):
             return None
+        while self._doubted:
+            self._held_a_number.add(self._doubted.pop())
+        return values
 
     def each(self) -> list[int | None]:
         return [number(path) for path in self.paths]
@@ -119,7 +124,7 @@ class Numbers:
 
 
 def _holds_a_number(path: str, descriptor: int | None, known: set[str]) -> bool:
-    """Or did the last time. Else a moment's failure would cost all polls until the next look."""
+    """Or has lately. Else a moment's failure would cost all polls until the next look."""
     was_known = path in known
     known.discard(path)
     try:

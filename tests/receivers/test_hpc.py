@@ -79,11 +79,12 @@ async def test_rapl_wraps_at_its_own_range(node):
 async def test_a_file_that_fails_just_in_a_discovery_is_read_again_at_the_next_poll(node):
     meter, joules = "sys/class/powercap/intel-rapl:1/energy_uj", "node_rapl_package_joules_total"
     await node.poll()
-    node.write(meter, "")
-    node.source._turns[0].discover_at = 0
-    assert sum(point.metric.name == joules for point in await node.poll()) == 1
-    node.write(meter, 262143328000)
-    assert value(await node.poll(), joules, index="1") == 262143.328
+    for _ in range(2):
+        node.write(meter, "")
+        node.source._turns[0].discover_at = 0
+        assert sum(point.metric.name == joules for point in await node.poll()) == 1
+        node.write(meter, 262143328000)
+        assert value(await node.poll(), joules, index="1") == 262143.328
 
 
 async def test_lnet_message_counts_wrap_but_a_reset_is_a_reset(node):
