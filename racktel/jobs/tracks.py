@@ -56,6 +56,8 @@ SUSPENDED = Channel("job_suspended")  # likewise
 TENANTS = Channel("node_tenants")  # of a shared node: a number that changes when its jobs do
 # How often a source is polled. The members list the quantities that it gave, with spaces between.
 STATED_INTERVAL = "source_interval"
+# Quantities that begin like this are in a job's own reports, which have their interval in them.
+OF_A_REPORT = "job_"
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
 _BY_ID_FILE, _LATEST_END = Channel("job_ended", "id_file"), Channel("job_latest_end")

@@ -29,6 +29,9 @@ EXIT_STATUS = _whole("job.exit.status", "", "Its exit status, as the epilog was 
 EXIT_SIGNAL = _whole("job.exit.signal", "", "The signal that ended it, or 0")
 NODE_SHARE = Metric.gauge(presence.NODE_SHARE, "1", "Its part of all active jobs' CPUs here")
 NODE_TIME = _seconds("job.node.time", "That part, summed over time")
+SHARED_TIME = _seconds(
+    "job.shared.time", "How long the node has had other jobs too, if it ever has"
+)
 SUSPENDED = _whole("job.suspended", "", "1 while it is suspended")
 SUSPENDED_TIME = _seconds("job.suspended.time", "How long it has been suspended")
 UNWATCHED_TIME = _seconds("job.unwatched.time", "How long the collector was away, if it ever was")
@@ -62,7 +65,7 @@ METRICS = (
     *(INFO, START, END, LATEST_END, INTERVAL, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
     *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO, UNWATCHED_TIME),
-    *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE),
+    *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE, SHARED_TIME),
 )
 
 
@@ -84,6 +87,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
     readings.add(NODE_SHARE, job.share)
     if job.ending != EndReason.REBOOT:  # or a counter could fall back to what was last saved
         readings.add(NODE_TIME, job.node_time)
+        readings.add(SHARED_TIME, job.shared_time or None)
         readings.add(UNWATCHED_TIME, job.unwatched_time or None)
         readings.add(OOM_KILLS, job.oom_kills)
         if job.cgroup:

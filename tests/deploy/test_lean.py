@@ -78,7 +78,11 @@ def test_a_node_has_at_most_600_series_and_every_one_that_is_queried(processes, 
         own = ("host", host)
         found = {(name, labels - {own}) for name, labels in found if own in labels}
         # On a busy machine either node can have a read that times out, or miss a look at its jobs.
-        chance = {"racktel_source_problems_total", "job_unwatched_time_seconds_total"}
+        chance = {
+            "racktel_source_problems_total",
+            "job_unwatched_time_seconds_total",
+            "job_shared_time_seconds_total",
+        }
         found = {one for one in found if one[0] not in chance}
         labelled = {name for name, labels in found if ("jobid", "7") in labels}
         assert {"cpu_usage_idle", "disk_used_percent", "lnet_errors_total"} <= labelled

@@ -169,7 +169,7 @@ async def test_v2_layouts_on_a_shared_node(node, scope):
     node.v2("system", 50, scope=scope)
     jobs = await node.jobs()
     assert jobs.keys() == {"1", "2"} and "memory.limit" not in jobs["2"]
-    del jobs["1"]["start_time"], jobs["1"]["node.time"]
+    del jobs["1"]["start_time"], jobs["1"]["node.time"], jobs["1"]["shared.time"]
     assert jobs["1"] == {
         "info": {"shared": "true"},
         "cpu.time": 12,

@@ -71,6 +71,26 @@ async def test_jobs_that_end_together_keep_their_own_cpu_time(node, paced):
     assert ("cpu.estimated_time" in jobs["1"]) == paced  # with every CPU busy there is no doubt
 
 
+async def test_the_time_with_company_is_counted_though_no_look_fell_in_it(node):
+    node.hook("begin", "1", CPUS_PER_NODE="7")
+    assert "shared.time" not in (await node.at(1))["1"]
+    for kind, at in ("begin", 10), ("end", 65):
+        node.clock.now = START + at
+        node.hook(kind, "2", CPUS_PER_NODE="1")
+    assert (await node.at(70))["1"]["shared.time"] == pytest.approx(55)
+
+
+@pytest.mark.parametrize("strangers_cpu, shared", [(0, None), (1, None), (40, 100)])
+async def test_with_no_prolog_the_cpu_time_of_an_absence_tells_of_company(
+    node, strangers_cpu, shared
+):
+    node.v2("job_1", 0), node.v2("", 1000)
+    await node.at(0)
+    node.v2("job_1", 90), node.v2("", 1090 + strangers_cpu)
+    job = (await node.at(100))["1"]
+    assert (job["cpu.time"], job.get("shared.time")) == (90, shared and pytest.approx(shared, 0.01))
+
+
 async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):
     node.hook("begin", "1", CPUS_PER_NODE="1")
     node.busy(108)

@@ -76,9 +76,9 @@ class Source(Receiver[S]):
         """Asked once at each tick. Override it for targets with a longer interval of their own."""
         return True
 
-    def interval_of(self, target: Target) -> float:
-        """Seconds between its polls, by which the job store tells gaps. It goes with `is_due`."""
-        return self.settings.collection_interval
+    def interval_of(self, target: Target) -> float | None:
+        """Seconds between its polls, by which gaps are told. Override it along with `is_due`."""
+        return self.settings.collection_interval if type(self).is_due is Source.is_due else None
 
     async def collect(self, readings: Readings) -> None:
         raise NotImplementedError

@@ -103,6 +103,31 @@ def company(
     return common(united(found), whole)
 
 
+def unheard_company(
+    said: Points,
+    counted: Points | None,
+    known: Stretches,
+    stay: Stay,
+    neighbours: Sequence[Tenancy],
+    reporting: Reporting,
+) -> Stretches:
+    """Where another job may have come and gone, of whose stay all reports were lost.
+
+    `counted` is the node's running total of the time with company.
+    """
+    if counted:
+        before = said.times[said.times < counted.times[0]].max(initial=stay.start)
+        times, rises = np.append(before, counted.times), np.diff(counted.values, prepend=0)
+        there = ((one.since, max(one.until, one.reported_until)) for one in neighbours)
+        explained = overlaps(united(known, flagged(said, stay), there), times)
+        found = where(rises > explained + HANDOVER, times)
+    elif said.values[-1] > 0 and not (reporting.stated or known or neighbours):
+        found = gaps_in(said, reporting)[0]  # a node of the first release says only that it had any
+    else:
+        return ()
+    return common(united(found), [(stay.start, stay.finish)])
+
+
 def fellow_tenants(shared: Stretches, stay: Stay, neighbours: Sequence[Tenancy]) -> Stretches:
     """When the node's power is divided. A job between two steps is no company, but has its part."""
     there = common([(stay.start, stay.finish)], united(one[:2] for one in neighbours))

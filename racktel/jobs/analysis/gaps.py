@@ -39,7 +39,7 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
     """
     node, times = reporting.thinned, points.times
     assumed = max(reporting.interval, reporting.slowest, _SLOWEST_SHIPPED)
-    least = max(reporting.former_interval, node.interval * node.is_one_timer)
+    least = max(reporting.least_interval, node.interval * node.is_one_timer)
     if points.longest is None and len(times) <= _REMEMBERED_POINTS:
         outages, interval, reach = _among_times(times.tobytes(), reporting.stated, assumed, least)
     else:
@@ -62,23 +62,40 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
     return gaps, reach
 
 
+def reaches(times: Floats, stay: Stay, reach: float, stated: Stated | None) -> tuple[float, float]:
+    """At the stay's start and at its finish, where different intervals may hold."""
+    if not (stated and stated.slower):
+        return reach, reach
+    first, end = times.searchsorted((stay.start, stay.finish)).tolist()
+    lead, tail = (stated.at(one) for one in times.take((first, end - 1), mode="clip").tolist())
+    return min(reach, _MOST_HELD * lead), min(reach, _MOST_HELD * tail)
+
+
 def node_gaps(
-    reports: "Points", stay: Stay, step_ends: Sequence[float], interval: float, is_one_timer: bool
+    reports: "Points",
+    stay: Stay,
+    step_ends: Sequence[float],
+    reporting: Reporting,
+    is_one_timer: bool,
 ) -> ThinnedGaps:
-    """Of thinned `reports`. `interval` is 0 if it is not known."""
+    """Of thinned `reports`."""
     times = reports.times
     steps = Steps.of(times, reports.longest, reports.pauses)
-    lengths = steps.pauses.listed()
-    if interval:  # a tier on the way may pass on only some reports
-        interval = max(interval, float(lengths[int(len(lengths) * USUAL_SHARE)]))
+    if stated := reporting.stated:
+        interval, intervals = stated.shortest, stated.between(times)
     else:
-        interval = interval_of(lengths, times, True, _SLOWEST_SHIPPED)
+        lengths = steps.pauses.listed()
+        if interval := reporting.interval:  # a tier on the way may pass on only some reports
+            interval = max(interval, lengths.item(int(len(lengths) * USUAL_SHARE)))
+        else:
+            interval = interval_of(lengths, times, True, _SLOWEST_SHIPPED)
+        intervals = steps.slower_turns(interval)
     # Between two of its steps a job may not be reported, and the samples on both sides are kept.
     is_between = np.diff((np.array(step_ends) + END_SLACK).searchsorted(times)) > 0
     is_inside = (times[:-1] >= stay.start) & (times[1:] <= stay.finish + HANDOVER)
     is_judged = is_inside & (steps.counts > is_between)
-    intervals = np.where(is_judged, steps.slower_turns(interval), np.inf)
-    return ThinnedGaps(steps.outages(intervals), interval, is_one_timer)
+    outages = steps.outages(np.where(is_judged, intervals, np.inf), bool(stated))
+    return ThinnedGaps(outages, interval, is_one_timer)
 
 
 @lru_cache(maxsize=16)
@@ -89,17 +106,14 @@ def _among_times(times: bytes, stated: Stated | None, assumed: float, least: flo
 
 def _among(steps: Steps, stated: Stated | None, assumed: float, least: float) -> _Found:
     lengths = steps.pauses.listed()
-    if not stated:
-        is_thinned = bool(steps.pauses.counts.sum() > len(steps.longest))
-        shown = max(interval_of(lengths, steps.times, is_thinned, assumed), least)
-        intervals = steps.slower_turns(shown)
+    if stated:
+        shown, intervals, at_the_ends = stated.shortest, stated.between(steps.times), stated.longest
     else:
-        shown = stated.shortest
-        intervals = np.maximum(steps.slower_turns(shown, True), stated.between(steps.times))
-    slower = [intervals]
-    if not stated and steps.longest.max(initial=0) > MISSED * shown:
-        slower.append(local_steps(steps.times))
-    at_the_ends = max([shown, *(one.item(end) for one in slower if len(one) for end in (0, -1))])
+        is_thinned = bool(steps.pauses.counts.sum() > len(steps.longest))
+        shown = at_the_ends = max(interval_of(lengths, steps.times, is_thinned, assumed), least)
+        intervals = steps.slower_turns(shown)
+        if steps.longest.max(initial=0) > MISSED * shown:
+            at_the_ends = float(np.maximum(intervals, local_steps(steps.times))[[0, -1]].max())
     # Jitter or a skipped turn delays the next sample, and one near a hook may go to another job.
     ordinary = lengths[lengths <= MISSED * at_the_ends]
     usual = ordinary.item(int(len(ordinary) * USUALLY)) if len(ordinary) else 0.0

@@ -44,7 +44,7 @@ def host_reporting(
     """By the interval that the host states, or else by the likely one."""
     for intervals in points.get("job_interval", {}).values():
         if "cpu_user" not in points or said_company:  # TACC Stats' is only a guess
-            return reporting_of(said_company, stay, intervals.values)
+            return reporting_of(said_company, stay, intervals)
     changes = [time for one in around.neighbours for time in (one.since, one.until)]
     if not (reports := _reports(points)):
         return UNSTATED
@@ -120,8 +120,7 @@ class Hearing:
         fullest = max(every, key=lambda points: len(points.times))
         if fullest.longest is None:
             return ThinnedGaps()
-        interval = self._reporting.interval
-        return node_gaps(fullest, self._stay, self._step_ends, interval, is_tacc_stats)
+        return node_gaps(fullest, self._stay, self._step_ends, self._reporting, is_tacc_stats)
 
     @cached_property
     def unmetered_end(self) -> float:

@@ -21,6 +21,7 @@ from racktel.jobs.analysis.points import (
     until_the_end,
     whose,
 )
+from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.stated import stated_intervals
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
@@ -34,6 +35,7 @@ from racktel.jobs.tracks import (
     END,
     END_SLACK,
     INSTEAD,
+    OF_A_REPORT,
     PART_END,
     START,
     SUSPENDED,
@@ -108,6 +110,12 @@ class HostCurves:
         self.company: Stretches = attribution.company(
             said_company, united(hinted), stay, around.neighbours, self.reporting
         )
+        if said_company:
+            counted = next(iter(self._points.get("job_company_time", {}).values()), None)
+            unheard = attribution.unheard_company(
+                said_company, counted, self.company, stay, around.neighbours, self.reporting
+            )
+            self.company = united(self.company, unheard)
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         step_ends = track.marks(END)
         self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)
@@ -306,8 +314,7 @@ class HostCurves:
             names = {c: c.member.split("/")[1] for c in channels if "/" in c.member}
             stacked = _STACKED[quantity](names.values())
             channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
-        found, stated = {}, self._stated.get(quantity)
-        reporting = self.reporting._replace(thinned=self.hearing.thinned_gaps, stated=stated)
+        found, reporting = {}, self._reporting_of(quantity)
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
                 curve = level_curve(points, self.stay, kind is Sampling.LEVEL, reporting)
@@ -325,6 +332,13 @@ class HostCurves:
                 name = f"{channel.member}@{channel.zero_at}" if channel.zero_at else channel.member
                 found[name] = curve
         yield from found.items()
+
+    def _reporting_of(self, quantity: str) -> Reporting:
+        stated = self.reporting.stated
+        if not quantity.startswith(OF_A_REPORT):
+            own = self._stated.get(quantity)
+            stated = own.at_least(self.reporting.least_interval) if own else None
+        return self.reporting._replace(thinned=self.hearing.thinned_gaps, stated=stated)
 
     def _had_no_step(self, cpu: Curve, gap: tuple[float, float]) -> bool:
         """With no step there may be no cgroup to read. Its count shows that nothing was missed."""

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import gaps_in
+from racktel.jobs.analysis.gaps import gaps_in, reaches
 from racktel.jobs.analysis.reporting import UNSTATED, Reporting
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import SLOWEST
@@ -183,10 +183,11 @@ def level_curve(
     if not len(points.times):
         return None
     gaps, reach = gaps_in(points, reporting)
+    ahead, behind = reaches(points.times, stay, reach, reporting.stated)
     # A shared node's readings from before and after the stay may lie with another job.
-    gaps = [(a, b) for a, b in gaps if not _is_at_the_edge(a, b, stay, reach)]
-    lead, tail = points.times[0] - stay.start, stay.finish - points.times[-1]
-    lead, tail = (float(edge) if 0 < edge <= reach else 0.0 for edge in (lead, tail))
+    gaps = [(a, b) for a, b in gaps if not _is_at_the_edge(a, b, stay, ahead, behind)]
+    edges = (points.times[0] - stay.start, ahead), (stay.finish - points.times[-1], behind)
+    lead, tail = (float(edge) if 0 < edge <= most else 0.0 for edge, most in edges)
     if holds and lead:
         points = points.after(stay.start, points.values[0])
     if holds and tail:
@@ -208,10 +209,10 @@ def _are_much(gaps: Stretches, within: Stretches) -> bool:
     return length(common(gaps, within)) > _BRIDGED_SHARE * length(within)
 
 
-def _is_at_the_edge(since: float, until: float, stay: Stay, reach: float) -> bool:
-    """Whether a gap lies outside the stay, but for so many seconds."""
-    is_before = since < stay.start - HANDOVER and until <= stay.start + reach
-    return is_before or (until > stay.finish + END_SLACK and since >= stay.finish - reach)
+def _is_at_the_edge(since: float, until: float, stay: Stay, ahead: float, behind: float) -> bool:
+    """Whether a gap lies outside the stay, but for so many seconds at its start or finish."""
+    is_before = since < stay.start - HANDOVER and until <= stay.start + ahead
+    return is_before or (until > stay.finish + END_SLACK and since >= stay.finish - behind)
 
 
 def counter_curve(

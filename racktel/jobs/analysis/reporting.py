@@ -7,7 +7,7 @@ import numpy as np
 
 from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
 from racktel.jobs.analysis.stated import Stated
-from racktel.jobs.analysis.steps import ThinnedGaps
+from racktel.jobs.analysis.steps import Steps, ThinnedGaps, longest_pauses
 from racktel.jobs.analysis.timers import LEAST_IN_A_ROW, USUAL_SHARE, clock_step, in_a_row
 from racktel.jobs.intervals import (
     ALIKE,
@@ -26,12 +26,15 @@ from racktel.jobs.tracks import Stay
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
+_STEADY_SHARE = 2 / 3
+_SLOWEST_PASSED_ON = OLDER_NODE.slowest * (1 + ALIKE)
+
 
 class Reporting(NamedTuple):
     """What follows from how often a node reports a job."""
 
     missed: Stretches = ()  # pauses that are too long for that
-    former_interval: float = 0.0  # the longest, if it may have been changed during the run
+    least_interval: float = 0.0  # of any of its series
     interval: float = 0.0  # if it is known
     # Without that, some pauses are gaps under one likely interval and not under another.
     doubtful: Stretches = ()
@@ -39,22 +42,34 @@ class Reporting(NamedTuple):
     unproven: float = 0.0  # a longer pause that recurs, and may be a timer's
     thinned: ThinnedGaps = ThinnedGaps()
     late_buckets: LateBuckets | None = None
-    stated: Stated | None = None  # by the source of the series at hand
+    stated: Stated | None = None  # by the node, or by the source of the series at hand
     true_times_only: bool = False  # leave out the gaps that stand for a sum of outages
 
 
 UNSTATED = Reporting()
 
 
-def reporting_of(reports: "Points | None", stay: Stay, intervals: Floats) -> Reporting:
+def reporting_of(reports: "Points | None", stay: Stay, intervals: "Points") -> Reporting:
     """`intervals` are those that it has stated."""
     times, lengths = _pauses(reports, stay)
-    interval = usual = float(intervals.max())
-    # A tier on the way may pass on only some reports, which many of them show.
-    if len(regular := lengths[lengths > HANDOVER]) >= CONVINCING:
-        usual = max(interval, float(np.median(regular)))
-    former = interval * (intervals.min() < interval)
-    return Reporting(_missed(times, lengths, usual), former, interval)
+    stated = Stated.of([intervals])
+    passed_on = _passed_on(reports, stated.longest) if reports else 0.0
+    interval, stated = stated.longest, stated.at_least(passed_on)
+    missed = _missed(times, lengths, stated.between(times))
+    return Reporting(missed, passed_on, interval, stated=stated)
+
+
+def _passed_on(reports: "Points", interval: float) -> float:
+    """A tier on the way may pass on only some reports, at a steady pace. 0 if none does.
+
+    That is as if the node had this interval, so it counts only if a node might.
+    """
+    lengths = Steps.of(reports.times, reports.longest, reports.pauses).pauses.listed()
+    if len(lengths := lengths[lengths > HANDOVER]) < LEAST_IN_A_ROW:
+        return 0.0
+    pace = lengths.item(len(lengths) // 2)
+    is_steady = np.isclose(lengths, pace, 2 * ALIKE).mean() >= _STEADY_SHARE
+    return pace * bool(is_steady and interval * (1 + ALIKE) < pace <= _SLOWEST_PASSED_ON)
 
 
 def likely_reporting(
@@ -168,6 +183,6 @@ def _pauses(reports: "Points | None", stay: Stay) -> tuple[Floats, Floats]:
     return times, lengths
 
 
-def _missed(times: Floats, lengths: Floats, interval: float) -> Stretches:
-    late = np.flatnonzero(lengths > max(MISSED * interval, 2 * HANDOVER))
+def _missed(times: Floats, lengths: Floats, intervals: Floats | float) -> Stretches:
+    late = np.flatnonzero(lengths > longest_pauses(intervals))
     return [*zip(times[late].tolist(), times[late + 1].tolist(), strict=True)]

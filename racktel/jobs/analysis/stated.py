@@ -1,12 +1,12 @@
 """The intervals that a host's sources state for their readings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from racktel.jobs.stretches import Floats, overlaps, where
-from racktel.jobs.tracks import STATED_INTERVAL, Channel
+from racktel.jobs.tracks import EARLIEST, LATEST, STATED_INTERVAL, Channel
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
@@ -16,6 +16,30 @@ class Stated(NamedTuple):
     shortest: float
     slower: tuple[tuple[float, float, float], ...] = ()  # since, until, and the interval then
 
+    @staticmethod
+    def of(statements: Sequence["Points"]) -> "Stated":
+        """A change lies somewhere between two of them, so the longer interval holds there."""
+        times = np.concatenate([one.times for one in statements])
+        order = times.argsort(kind="stable")
+        times, values = times[order], np.concatenate([one.values for one in statements])[order]
+        # The first and the last hold beyond themselves.
+        times, values = np.append(times, LATEST), np.append(values, values[-1])
+        times, values = np.append(EARLIEST, times), np.append(values[0], values)
+        shortest, longer = float(values.min()), np.maximum(values[1:], values[:-1])
+        slower = (
+            (since, until, interval)
+            for interval in np.unique(longer[longer > shortest]).tolist()
+            for since, until in where(longer == interval, times)
+        )
+        return Stated(shortest, tuple(slower))
+
+    @property
+    def longest(self) -> float:
+        return max([self.shortest, *(interval for *_, interval in self.slower)])
+
+    def at_least(self, interval: float) -> "Stated":
+        return self._replace(shortest=max(self.shortest, interval))
+
     def between(self, edges: Floats) -> Floats:
         """For each time between two edges, the longest that held in it."""
         found = np.full(len(edges) - 1, self.shortest)
@@ -23,26 +47,16 @@ class Stated(NamedTuple):
             found = np.maximum(found, interval * (overlaps([(since, until)], edges) > 0))
         return found
 
+    def at(self, time: float) -> float:
+        """That which held from that moment on."""
+        return self.between(np.array((time, time + 1e-3))).item()
+
 
 def stated_intervals(found: Mapping[Channel, "Points"]) -> dict[str, Stated]:
     """By quantity. Of two sources for one, the slower counts."""
-    by_quantity: dict[str, Stated] = {}
-    for channel, points in found.items():
-        if channel.quantity == STATED_INTERVAL:
-            own = _stated(points)
-            for name in channel.member.split():
-                other = by_quantity.get(name, Stated(0))
-                by_quantity[name] = Stated(max(own[0], other[0]), own.slower + other.slower)
-    return by_quantity
-
-
-def _stated(points: "Points") -> Stated:
-    """A change lies somewhere between two statements, so the longer one holds there."""
-    shortest = float(points.values.min())
-    longer = np.maximum(points.values[1:], points.values[:-1])
-    slower = (
-        (since, until, interval)
-        for interval in np.unique(longer[longer > shortest]).tolist()
-        for since, until in where(longer == interval, points.times)
-    )
-    return Stated(shortest, tuple(slower))
+    naming: dict[str, list[Channel]] = {}
+    for channel in found:
+        for name in channel.member.split() if channel.quantity == STATED_INTERVAL else ():
+            naming.setdefault(name, []).append(channel)
+    each = {own: Stated.of([found[one] for one in own]) for own in {*map(tuple, naming.values())}}
+    return {name: each[tuple(own)] for name, own in naming.items()}

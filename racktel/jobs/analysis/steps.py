@@ -74,18 +74,14 @@ class Steps(NamedTuple):
     def counts(self) -> Floats:
         return self._sums(self.pauses.counts)
 
-    def slower_turns(self, interval: float, is_stated: bool = False) -> Floats:
-        """For each step, that interval; or a longer one where all pauses keep to that for a while.
-
-        A timer may have been changed, or a tier on the way may pass on only some samples.
-        """
-        intervals, limit = np.full(len(self.longest), interval), _limits(interval)
+    def slower_turns(self, interval: float) -> Floats:
+        """For each step, that interval; or a longer one where the timer was changed for a while."""
+        intervals, limit = np.full(len(self.longest), interval), longest_pauses(interval)
         if self.longest.max(initial=0) <= limit:
             return intervals
         counts = self.counts
-        least = max(LEAST_IN_A_ROW, min(counts.sum() / 2, CONVINCING) * is_stated)
         for first, end in rows_of(self._sums(self.pauses.lengths <= limit) == 0):
-            if counts[first:end].sum() >= least and (
+            if counts[first:end].sum() >= LEAST_IN_A_ROW and (
                 slower := _kept_to(self.pauses.between(first, end).listed())
             ):
                 # It may have changed within the thinned steps on either side.
@@ -97,7 +93,7 @@ class Steps(NamedTuple):
     def outages(self, intervals: Floats, are_stated: bool = False) -> Outages:
         places, _, seconds = self.pauses
         lengths = self.pauses.lengths
-        if (is_gap := lengths > _limits(intervals)[places]).any() and not are_stated:
+        if (is_gap := lengths > longest_pauses(intervals)[places]).any() and not are_stated:
             is_gap &= ~are_turns(lengths, self.times[1:][places], self.times)
         missing = self._sums(seconds * is_gap)
         every = Outages(self.times[:-1], self.times[1:], self.longest, missing.clip(self.longest))
@@ -108,8 +104,8 @@ class Steps(NamedTuple):
         return np.bincount(self.pauses.places, weights, len(self.longest)).astype(np.float64)
 
 
-def _limits(intervals: Floats | float) -> Floats:
-    """The longest pauses that are no gaps."""
+def longest_pauses(intervals: Floats | float) -> Floats:
+    """That are no gaps."""
     return np.asarray(np.maximum(MISSED * intervals, 2 * HANDOVER))
 
 

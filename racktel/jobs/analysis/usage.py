@@ -386,8 +386,13 @@ def _slowdown(user: Curve) -> float | None:
     count = int(user.times.searchsorted(user.times[-1] - _EPILOG_SECONDS)) + 1
     if count < 5 or user.skipped:
         return None
-    times, totals = user.times[:count], user.totals[:count]
-    rates = np.diff(totals) / np.diff(times) if user.cumulative else user.values[1:count]
+    # The rate between two samples at a hook or a restart is noise, and would count for long.
+    lengths = np.diff(user.times[:count], prepend=-np.inf)
+    kept = np.flatnonzero(lengths >= min(HANDOVER, float(np.median(lengths)) / 4))
+    if (count := len(kept)) < 5:
+        return None
+    times, totals = user.times[kept], user.totals[kept]
+    rates = np.diff(totals) / np.diff(times) if user.cumulative else user.values[kept[1:]]
     middles = (times[1:] + times[:-1]) / 2
     areas = np.append(0.0, np.cumsum((rates[1:] + rates[:-1]) / 2 * np.diff(middles)))
     splits = np.arange(2, count - 2)

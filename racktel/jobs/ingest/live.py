@@ -149,7 +149,8 @@ class Extractor:
                 place = raw_id, who.cluster, who.host
                 samples = by_place.get(place) or by_place.setdefault(place, Samples(*place))
                 alike.setdefault(plan, []).append(report := _Report(frame, who, samples))
-                unstated.setdefault(source, []).append(report)
+                if plan.stated_interval.member:
+                    unstated.setdefault(source, []).append(report)
             if plan.intervals and source in unstated:  # it follows the readings of its poll
                 seconds = frame.numbers().item(frame.layout.first_cell[plan.intervals[-1]])
                 for report in unstated.pop(source):

@@ -20,6 +20,7 @@ from racktel.jobs.tracks import (
     COMPANY,
     END,
     INSTEAD,
+    OF_A_REPORT,
     PART_END,
     START,
     STATED_INTERVAL,
@@ -130,7 +131,7 @@ class ReadingPlan:
         self.has_readings = bool(self.used)
         self.intervals = [index for index, one in live if one.metric.name == _INTERVAL]
         self.used = sorted((*self.used, *self.intervals))
-        given = sorted({one.quantity for one in self.channels if "/" not in one.quantity})
+        given = sorted(filter(_keeps_to_its_polls, {one.quantity for one in self.channels}))
         self.stated_interval = Channel(STATED_INTERVAL, " ".join(given))
         if firsts := first_places(layout):  # it is read only once it has been parted into readings
             wanted = {firsts[index] for index in self.used}
@@ -168,6 +169,12 @@ def _terms(channel: Channel, layout: Layout, bearing: Collection[int]) -> bytes:
     if len(quantity.feeds) == len(series) == 1 and not series[0].attributes:
         return b""
     return terms_of(series)
+
+
+def _keeps_to_its_polls(quantity: str) -> bool:
+    """And has no other word on its interval. DAOS's counters may come at the pace of `rollup`."""
+    is_curve = SAMPLING[quantity] is not Sampling.FACT and "/" not in quantity
+    return is_curve and not quantity.startswith((OF_A_REPORT, "daos_"))
 
 
 def _is_read(series: Series) -> bool:

@@ -19,6 +19,8 @@ _PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happ
 _PACE_SECONDS = 1  # over less, a rate is noise
 _MISSED_LOOKS = 2.5
 _MAX_LAPSED = 256
+_SLURMS_OWN_CORES = 0.02  # at most, in the jobs' parent cgroup
+_READING_SECONDS = 0.1  # at most, between a job's cgroup and its parent
 _HOLDING_STEPS = {"batch", "extern", "interactive"}
 
 
@@ -96,6 +98,8 @@ class Ledger:
         sharing.mark_company(self.jobs)
         unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != EndReason.REBOOT]
         over = [job for job in gone if job.counted] + unseen
+        if (was_away or look.time - self.time > patience) and not (over or renewed):
+            self._note_strangers(look, counted)
         self._count_last_moments(look, over, renewed, counted)
         for job in self.jobs:
             self._fill_from_node(job, look)
@@ -282,15 +286,29 @@ class Ledger:
                 job.finish(EndReason.DISPLACED, min(self.time, later[0]), later[0])
                 job.node_cpu_start = None
 
+    def _note_strangers(self, look: Look, counted: float | None) -> None:
+        """With no prolog, a job that came and went while we were away leaves only its CPU time."""
+        noise = max(_SLURMS_OWN_CORES * (look.time - self.time), _READING_SECONDS * look.cpus, 1)
+        if (self._uncounted_cpu(look, counted) or 0) > noise:
+            for job in sharing.occupants(self.jobs):
+                if job.inode and not (job.hooked or job.owns_node):
+                    job.shared_time += look.time - max(self.time, job.start)
+
+    def _uncounted_cpu(self, look: Look, counted: float | None) -> float | None:
+        """What all jobs' parent cgroup has gained beyond those that are still there."""
+        before, now = self.all_jobs_cpu, look.all_jobs_cpu
+        if counted is not None and before and now and before[0] == now[0]:
+            return now[1] - before[1] - counted
+        return None
+
     def _count_last_moments(
         self, look: Look, jobs: list[TrackedJob], renewed: list[TrackedJob], counted: float | None
     ) -> None:
         """Slurm removes a cgroup before the epilog, and with it the time since our last reading."""
-        before, now = self.all_jobs_cpu, look.all_jobs_cpu
         if look.time - self.time > last_moments.LONG_UNSEEN_SECONDS:
             renewed = []  # that shows as a gap
-        if (jobs or renewed) and counted is not None and before and now and before[0] == now[0]:
-            last_moments.share_out(now[1] - before[1] - counted, jobs + renewed, self.time, look)
+        if (jobs or renewed) and (rest := self._uncounted_cpu(look, counted)) is not None:
+            last_moments.share_out(rest, jobs + renewed, self.time, look)
         else:
             for job in jobs:
                 last_moments.take_from_node(job, self.time, look)

@@ -40,6 +40,7 @@ def add_node_time(jobs: list[TrackedJob], away: set[int], since: float, now: flo
         there = [job for start, end, job in spans if start <= first and last <= end]
         for job, share in zip(there, _shares(there), strict=True):
             job.node_time += share * (last - first)
+            job.shared_time += (last - first) * (len(there) > 1)
     for job in jobs:
         job.share = 0.0
     present = occupants(jobs)

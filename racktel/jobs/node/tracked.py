@@ -44,6 +44,7 @@ class TrackedJob:
     owns_node: bool = False  # the node's memory and GPUs count as its own
     share: float = 0.0  # of the node, now
     node_time: float = 0.0  # that share, summed over time
+    shared_time: float = 0.0  # in which other jobs were at work there
     is_suspended: bool = False
     suspended_time: float = 0.0
     unwatched_time: float = 0.0  # for which the collector was away

@@ -168,6 +168,7 @@ LIFE = JobSignal(
     "",
     quantities=[
         own(level("job_company")),
+        own_counter("job_company_time", Feed("job.shared.time")),
         own(level("job_suspended", Feed("job.suspended"))),
         own_counter("job_suspended_time", Feed("job.suspended.time")),
         own_counter("job_unwatched_time", Feed("job.unwatched.time")),

@@ -63,6 +63,25 @@ def test_a_neighbours_storm_is_not_the_jobs_and_energy_is_divided_by_cpus(store,
     assert job.coverage["energy_kwh"].source == "estimate" and "max_mds" not in other.metrics
 
 
+@pytest.mark.parametrize("length", [1200, 24_000])
+@pytest.mark.parametrize("is_older, lost", [(False, 10), (False, 100), (True, 100)])
+def test_a_neighbour_whose_reports_were_all_lost_is_not_taken_for_the_job(
+    store, length, is_older, lost
+):
+    heard = [at for at in range(0, length + 1, 10) if not 600 < at <= 600 + lost]
+    stay = 0.8 * lost
+
+    def said(at):
+        counted = {"job.shared.time": stay} if at > 600 else {}
+        return {} if is_older else {"job.report.interval": 10, **counted}
+
+    quiet = reports("7", "n1", heard, working(12, 12, lambda at: at == length, said), end=length)
+    calls = node(heard, lambda at: {OPENS: 10 * at + 50_000 * stay * (at > 600)}, lambda _: ["7"])
+    job = stored(store, quiet + calls)
+    assert job.shared and not job.findings and job.metrics["max_mds"] == pytest.approx(10)
+    assert 0.9 < job.coverage["max_mds"].sampled <= 1 - lost / length + 1e-4
+
+
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
 def test_energy_is_the_same_whichever_sender_is_late(store, order):
     senders = visited(1200, 60)

@@ -485,3 +485,14 @@ def test_cpu_time_from_the_nodes_load_is_an_estimate_if_its_begin_was_missed(sto
     job = stored(store, reports("7", "n1", [late, 15, 30], lambda _: said, 0, 30))
     coverage = job.coverage["cpu_seconds"]
     assert (coverage.source, coverage.sampled) == (source, pytest.approx(1 - late / 30, abs=0.001))
+
+
+def test_the_close_reports_of_a_restarted_collector_make_no_slowdown(store):
+    heard = [*range(0, 100, 10), 196, 196.02, 196.6, *range(200, 331, 10)]
+    read_at = {196.02: 196.4}  # a report bears the time at which its poll began
+
+    def values(elapsed):
+        return working(1, 1)(read_at.get(elapsed, elapsed))
+
+    job = stored(store, reports("7", "n1", heard, values, end=330))
+    assert job.metrics["time_imbalance"] == pytest.approx(1.1, abs=0.1)

@@ -23,9 +23,9 @@ def poll(at, interval, about=ABOUT):
     return [batch(about, START + at, {WATTS: 360}), batch(about, START + at, {INTERVAL: interval})]
 
 
-def energy_coverage(store, polls, length):
+def energy_coverage(store, polls, length, passed_on=10):
     values = working(8, 8, more=lambda _: {"job.report.interval": 10})
-    heard = reports("7", "n1", range(0, length + 1, 10), values, end=length)
+    heard = reports("7", "n1", range(0, length + 1, passed_on), values, end=length)
     queued, _ = Extractor().relevant(Batch.join(polls + heard))
     coverage = stored(store, [queued]).coverage.get("energy_kwh")
     return coverage.sampled if coverage else 0
@@ -60,7 +60,40 @@ def test_a_changed_interval_holds_from_its_change_on(store, length, away):
 
 def test_a_tier_that_passes_on_every_sixth_poll_makes_no_gaps(store):
     polls = [one for at in range(0, 301, 60) for one in poll(at, 10)]
-    assert energy_coverage(store, polls, 300) == 1
+    assert energy_coverage(store, polls, 300, passed_on=60) == 1
+
+
+@pytest.mark.parametrize("every", [120, 3600])
+def test_polls_that_fail_at_a_steady_pace_are_no_slower_timer(store, every):
+    polls = [one for at in range(0, 14_401, every) for one in poll(at, 30)]
+    assert energy_coverage(store, polls, 14_400) == 0
+
+
+def test_a_report_every_half_hour_is_no_tiers_pace(store):
+    values = working(8, 8, more=lambda _: {"job.report.interval": 10})
+    job = stored(store, reports("7", "n1", range(0, 28_801, 1800), values, end=28_800))
+    assert job.coverage["cpu_seconds"].sampled == 0 and job.verdict != "healthy"
+
+
+@pytest.mark.parametrize("length", [1000, 30_000])
+def test_a_nodes_longer_interval_hides_no_losses_from_before_its_change(store, length):
+    change = length - 300
+    heard = [at for at in range(0, change + 1, 10) if not 100 < at % 300 < 200]
+    lost = sum(after - before for before, after in pairwise(heard) if after - before > 25)
+    values = working(8, 8, more=lambda at: {"job.report.interval": 10 if at <= change else 60})
+    heard += range(change + 60, length + 1, 60)
+    job = stored(store, reports("7", "n1", heard, values, end=length))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(1 - lost / length, abs=0.01)
+
+
+def test_a_former_interval_does_not_cover_a_later_jobs_begin(store):
+    values = working(8, 8, lambda _: True, lambda _: {"job.report.interval": 10})
+    batches = reports("1", "n1", range(0, 601, 10), values, end=600)
+    batches += reports("2", "n1", range(400, 461, 10), values, end=460)
+    shared = {"host.name": "n1", "job.shared": "true"}
+    batches += [one for at in (0, 60, 120) for one in poll(at, 60, shared)]
+    batches += [one for at in range(420, 461, 5) for one in poll(at, 5, shared)]
+    assert stored(store, batches, "2").coverage["energy_kwh"].sampled == pytest.approx(2 / 3, 1e-3)
 
 
 def test_a_slow_targets_interval_is_not_that_of_the_poll_beside_it(store):
