@@ -53,23 +53,24 @@ def reporting_of(reports: "Points | None", stay: Stay, intervals: "Points") -> R
     """`intervals` are those that it has stated."""
     times, lengths = _pauses(reports, stay)
     stated = Stated.of([intervals])
-    passed_on = _passed_on(reports, stated.longest) if reports else 0.0
+    passed_on = _passed_on(reports, stated) if reports else 0.0
     interval, stated = stated.longest, stated.at_least(passed_on)
     missed = _missed(times, lengths, stated.between(times))
     return Reporting(missed, passed_on, interval, stated=stated)
 
 
-def _passed_on(reports: "Points", interval: float) -> float:
+def _passed_on(reports: "Points", stated: Stated) -> float:
     """A tier on the way may pass on only some reports, at a steady pace. 0 if none does.
 
     That is as if the node had this interval, so it counts only if a node might.
     """
     lengths = Steps.of(reports.times, reports.longest, reports.pauses).pauses.listed()
-    if len(lengths := lengths[lengths > HANDOVER]) < LEAST_IN_A_ROW:
+    lengths = lengths[lengths > min(HANDOVER, stated.shortest / 2)]  # not those of hooks
+    if len(lengths) < LEAST_IN_A_ROW:
         return 0.0
     pace = lengths.item(len(lengths) // 2)
     is_steady = np.isclose(lengths, pace, 2 * ALIKE).mean() >= _STEADY_SHARE
-    return pace * bool(is_steady and interval * (1 + ALIKE) < pace <= _SLOWEST_PASSED_ON)
+    return pace * bool(is_steady and stated.longest * (1 + ALIKE) < pace <= _SLOWEST_PASSED_ON)
 
 
 def likely_reporting(

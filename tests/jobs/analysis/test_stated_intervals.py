@@ -69,6 +69,15 @@ def test_polls_that_fail_at_a_steady_pace_are_no_slower_timer(store, every):
     assert energy_coverage(store, polls, 14_400) == 0
 
 
+@pytest.mark.parametrize("interval", [1, 2, 10])
+@pytest.mark.parametrize("turns", [100, 2000])
+def test_equal_outages_of_a_node_are_no_tiers_pace(store, interval, turns):
+    heard = [turn * interval for turn in range(turns + 1) if not 5 < turn % 20 < 15]
+    values = working(8, 8, more=lambda _: {"job.report.interval": interval})
+    job = stored(store, reports("7", "n1", heard, values, end=turns * interval))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(0.5, abs=0.005)
+
+
 def test_a_report_every_half_hour_is_no_tiers_pace(store):
     values = working(8, 8, more=lambda _: {"job.report.interval": 10})
     job = stored(store, reports("7", "n1", range(0, 28_801, 1800), values, end=28_800))
