@@ -92,7 +92,7 @@ def company(
     if said:
         claimed = flagged(said, stay)
         ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
-        unsure = united(gaps_in(said, reporting)[0], ends, where(said.values[1:] > 0, said.times))
+        unsure = united(_with_gaps(said, reporting), ends, where(said.values[1:] > 0, said.times))
     else:
         claimed, unsure = hinted, whole
     there = united((one.since, one.until) for one in neighbours)
@@ -118,14 +118,24 @@ def unheard_company(
     if counted:
         before = said.times[said.times < counted.times[0]].max(initial=stay.start)
         times, rises = np.append(before, counted.times), np.diff(counted.values, prepend=0)
-        there = ((one.since, max(one.until, one.reported_until)) for one in neighbours)
-        explained = overlaps(united(known, flagged(said, stay), there), times)
-        found = where(rises > explained + HANDOVER, times)
-    elif said.values[-1] > 0 and not (reporting.stated or known or neighbours):
-        found = gaps_in(said, reporting)[0]  # a node of the first release says only that it had any
+        there = united((one.since, one.until) for one in neighbours)
+        ghosts = ((one.until, one.reported_until) for one in neighbours)
+        reported = united(known, flagged(said, stay))
+        unreported, unexplained = (
+            where(rises > overlaps(one, times) + HANDOVER, times)
+            for one in (reported, united(reported, there, ghosts))
+        )
+        found = united(common(unreported, there), unexplained)
+    elif said.values[-1] > 0 and not reporting.stated:
+        found = _with_gaps(said, reporting)  # an older node says only that the job had some
     else:
         return ()
-    return common(united(found), [(stay.start, stay.finish)])
+    return common(found, [(stay.start, stay.finish)])
+
+
+def _with_gaps(said: Points, reporting: Reporting) -> Stretches:
+    """The whole steps, since thinning has lost where in them a gap lay."""
+    return where(overlaps(united(gaps_in(said, reporting)[0]), said.times) > 0, said.times)
 
 
 def fellow_tenants(shared: Stretches, stay: Stay, neighbours: Sequence[Tenancy]) -> Stretches:

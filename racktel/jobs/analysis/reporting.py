@@ -8,7 +8,15 @@ import numpy as np
 from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
 from racktel.jobs.analysis.stated import Stated
 from racktel.jobs.analysis.steps import Steps, ThinnedGaps, longest_pauses
-from racktel.jobs.analysis.timers import LEAST_IN_A_ROW, USUAL_SHARE, clock_step, in_a_row
+from racktel.jobs.analysis.timers import (
+    LEAST_IN_A_ROW,
+    USUAL_SHARE,
+    clock_step,
+    in_a_row,
+    is_like_a_bucket,
+    is_on_multiples,
+    local_steps,
+)
 from racktel.jobs.intervals import (
     ALIKE,
     CONVINCING,
@@ -85,9 +93,13 @@ def likely_reporting(
 
     It samples also when other jobs make `changes`.
     """
-    timer = stated or (kind is OLDER_NODE and clock_step(reports.times)) or kind.shipped
+    step = clock_step(reports.times) if kind is OLDER_NODE and not stated else 0.0
+    timer = stated or step or kind.shipped
     if reports.longest is None and (buckets := late_buckets(reports.times, timer)):
         return Reporting((), buckets.width, buckets.width, late_buckets=buckets)
+    if step and is_on_multiples(reports.times, step):
+        if reports.longest is None or not is_like_a_bucket(step):
+            return _on_the_clock(reports, stay, step)
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
@@ -130,6 +142,14 @@ def likely_reporting(
     doubtful = where(lengths > kind.shipped * (1 + ALIKE), times) if kind is TACC_STATS else ()
     missed = _missed(times, lengths, kind.shipped)
     return Reporting(missed, doubtful=doubtful, slowest=kind.slowest, unproven=unproven)
+
+
+def _on_the_clock(reports: "Points", stay: Stay, step: float) -> Reporting:
+    """An older node's reports fall on multiples of its interval, however many are lost."""
+    times, lengths = _pauses(reports, stay)
+    turns = Steps.of(reports.times, reports.longest, reports.pauses).slower_turns(step)
+    intervals = np.pad(np.maximum(turns, local_steps(reports.times)), 1, "edge")
+    return Reporting(_missed(times, lengths, intervals), step, step)
 
 
 def longest_kept(intervals: "Points") -> float:

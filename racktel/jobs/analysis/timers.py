@@ -28,6 +28,11 @@ def clock_step(times: Floats) -> float:
     return step if step > 1 or (step == 1 and len(ticks) < len(times[_INNER])) else 0.0
 
 
+def is_on_multiples(times: Floats, step: float) -> bool:
+    """Whether their ticks are, as a poll's are. Others may only be that far apart."""
+    return not (_ticks(times) % round(step * 1e6)).any()
+
+
 def local_steps(times: Floats) -> Floats:
     """For each pause, the step that the samples just before or after it keep to, or 0.
 

@@ -65,8 +65,10 @@ def test_a_neighbours_storm_is_not_the_jobs_and_energy_is_divided_by_cpus(store,
 
 @pytest.mark.parametrize("length", [1200, 24_000])
 @pytest.mark.parametrize("is_older, lost", [(False, 10), (False, 100), (True, 100)])
+@pytest.mark.parametrize("is_accounted", [False, True])
+@pytest.mark.usefixtures("fixed_start")
 def test_a_neighbour_whose_reports_were_all_lost_is_not_taken_for_the_job(
-    store, length, is_older, lost
+    store, length, is_older, lost, is_accounted
 ):
     heard = [at for at in range(0, length + 1, 10) if not 600 < at <= 600 + lost]
     stay = 0.8 * lost
@@ -77,6 +79,8 @@ def test_a_neighbour_whose_reports_were_all_lost_is_not_taken_for_the_job(
 
     quiet = reports("7", "n1", heard, working(12, 12, lambda at: at == length, said), end=length)
     calls = node(heard, lambda at: {OPENS: 10 * at + 50_000 * stay * (at > 600)}, lambda _: ["7"])
+    if is_accounted:
+        store.add_records([record("8", 602, 602 + stay, cpus=4)])
     job = stored(store, quiet + calls)
     assert job.shared and not job.findings and job.metrics["max_mds"] == pytest.approx(10)
     assert 0.9 < job.coverage["max_mds"].sampled <= 1 - lost / length + 1e-4

@@ -78,6 +78,19 @@ def test_equal_outages_of_a_node_are_no_tiers_pace(store, interval, turns):
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(0.5, abs=0.005)
 
 
+@pytest.mark.parametrize("interval", [5, 30])
+@pytest.mark.parametrize("turns", [100, 1000])
+def test_the_clock_shows_an_older_nodes_interval_however_many_reports_are_lost(
+    store, interval, turns
+):
+    chance, length = random.Random(2), turns * interval
+    heard = [0, *(at for at in range(interval, length, interval) if chance.random() < 0.5), length]
+    pauses = [after - before for before, after in pairwise(heard)]
+    share = sum(pause for pause in pauses if pause <= 2.5 * interval) / length
+    job = stored(store, reports("7", "n1", heard, working(8, 8), end=length))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(share, abs=0.03)
+
+
 def test_a_report_every_half_hour_is_no_tiers_pace(store):
     values = working(8, 8, more=lambda _: {"job.report.interval": 10})
     job = stored(store, reports("7", "n1", range(0, 28_801, 1800), values, end=28_800))
