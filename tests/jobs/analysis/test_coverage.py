@@ -228,6 +228,7 @@ def test_a_few_samples_cover_no_pause_that_is_long_for_their_node(store, heard, 
         ([0, *(42 * n + at for n in range(10) for at in (4, 37))], 85 / 415),  # stopped for 33 s
     ],
 )
+@pytest.mark.usefixtures("fixed_start")
 def test_a_node_that_states_no_interval_is_believed_only_as_far_as_shown(store, heard, sampled):
     job = stored(store, reports("7", "n1", heard, working(4, 4), 0, heard[-1]))
     assert job.metrics["cpu_seconds"] == pytest.approx(4 * heard[-1])
