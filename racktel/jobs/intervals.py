@@ -31,10 +31,15 @@ class IntervalSettings(Settings):
     older_nodes: Duration | None = setting(
         "How often nodes report that do not send `job.report.interval`.", default=None
     )
+    passed_on: Duration | None = setting(
+        "How often a tier on the way passes readings on, if it leaves some out.", default=None
+    )
 
     def check(self) -> None:
-        for key, interval in ("tacc_stats", self.tacc_stats), ("older_nodes", self.older_nodes):
-            if interval is not None and not _SHORTEST <= interval <= _LONGEST:
+        for key in "tacc_stats", "older_nodes", "passed_on":
+            if (
+                interval := getattr(self, key)
+            ) is not None and not _SHORTEST <= interval <= _LONGEST:
                 raise ValueError(f"`{key}` must be from 1s to 24h, and is {interval:g}s")
 
 

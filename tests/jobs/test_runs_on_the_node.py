@@ -91,6 +91,14 @@ async def test_with_no_prolog_the_cpu_time_of_an_absence_tells_of_company(
     assert (job["cpu.time"], job.get("shared.time")) == (90, shared and pytest.approx(shared, 0.01))
 
 
+async def test_with_no_prolog_what_a_job_gets_for_an_absence_is_in_doubt(node):
+    node.v2("job_1", 10), node.v2("", 1000)
+    await node.at(0)
+    node.remove("job_1"), node.v2("", 1066)  # 33 s of that were a later job's
+    job = (await node.at(75))["1"]
+    assert abs(job["cpu.time"] - 43) <= job["cpu.estimated_time"]
+
+
 async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):
     node.hook("begin", "1", CPUS_PER_NODE="1")
     node.busy(108)

@@ -92,7 +92,7 @@ def company(
     if said:
         claimed = flagged(said, stay)
         ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
-        unsure = united(_with_gaps(said, reporting), ends, where(said.values[1:] > 0, said.times))
+        unsure = united(with_gaps(said, reporting), ends, where(said.values[1:] > 0, said.times))
     else:
         claimed, unsure = hinted, whole
     there = united((one.since, one.until) for one in neighbours)
@@ -115,25 +115,31 @@ def unheard_company(
 
     `counted` is the node's running total of the time with company.
     """
+    if not (counted or said.values[-1] > 0):
+        return ()
+    there = common([(stay.start, stay.finish)], united(one[:2] for one in neighbours))
+    reported = united(known, flagged(said, stay))
     if counted:
         before = said.times[said.times < counted.times[0]].max(initial=stay.start)
         times, rises = np.append(before, counted.times), np.diff(counted.values, prepend=0)
-        there = united((one.since, one.until) for one in neighbours)
         ghosts = ((one.until, one.reported_until) for one in neighbours)
-        reported = united(known, flagged(said, stay))
         unreported, unexplained = (
             where(rises > overlaps(one, times) + HANDOVER, times)
             for one in (reported, united(reported, there, ghosts))
         )
         found = united(common(unreported, there), unexplained)
-    elif said.values[-1] > 0 and not reporting.stated:
-        found = _with_gaps(said, reporting)  # an older node says only that the job had some
+    elif not reporting.stated:
+        # An older node says only that the job had some.
+        untold = (one for one in there if not common([one], reported))
+        found = united(with_gaps(said, reporting), (s for s in untold if s[1] - s[0] > HANDOVER))
+        if not (found or reported or neighbours):
+            found = [(stay.start, stay.finish)]
     else:
         return ()
     return common(found, [(stay.start, stay.finish)])
 
 
-def _with_gaps(said: Points, reporting: Reporting) -> Stretches:
+def with_gaps(said: Points, reporting: Reporting) -> Stretches:
     """The whole steps, since thinning has lost where in them a gap lay."""
     return where(overlaps(united(gaps_in(said, reporting)[0]), said.times) > 0, said.times)
 

@@ -44,7 +44,7 @@ def host_reporting(
     """By the interval that the host states, or else by the likely one."""
     for intervals in points.get("job_interval", {}).values():
         if "cpu_user" not in points or said_company:  # TACC Stats' is only a guess
-            return reporting_of(said_company, stay, intervals)
+            return reporting_of(said_company, stay, intervals, site.passed_on or 0.0)
     changes = [time for one in around.neighbours for time in (one.since, one.until)]
     if not (reports := _reports(points)):
         return UNSTATED

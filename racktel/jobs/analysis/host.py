@@ -116,6 +116,10 @@ class HostCurves:
                 said_company, counted, self.company, stay, around.neighbours, self.reporting
             )
             self.company = united(self.company, unheard)
+        # Another job may have come and gone unseen, on CPUs that this one was not given.
+        self._unwatched: Stretches = ()
+        if said_company and self._has_part_of_the_cpus():
+            self._unwatched = attribution.with_gaps(said_company, self.reporting)
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         step_ends = track.marks(END)
         self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)
@@ -326,12 +330,17 @@ class HostCurves:
                 curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
             if curve and quantity == "job_cpu" and self._ends_in_a_guess(curve):
                 curve.gaps = united(curve.gaps, [(curve.times.item(-2), curve.times.item(-1))])
-            if curve and (self.dividing or self.paused):
+            is_in_doubt = self._unwatched and whose(channel, self.stay) is Whose.NODE
+            if curve and (self.dividing or self.paused or is_in_doubt):
                 curve = self._own_part(channel, kind, curve)
             if curve:
                 name = f"{channel.member}@{channel.zero_at}" if channel.zero_at else channel.member
                 found[name] = curve
         yield from found.items()
+
+    def _has_part_of_the_cpus(self) -> bool:
+        own = self.given.cpus or self.last("job_cpus") or 0
+        return own < (self.last("node_cpus") or 0)
 
     def _reporting_of(self, quantity: str) -> Reporting:
         stated = self.reporting.stated
@@ -358,7 +367,8 @@ class HostCurves:
         if owner is Whose.NODE:
             there = united((one.since, one.until) for one in self._around.neighbours)
             # While it is suspended, the node is its successor's; or anyone's, if none is known.
-            foreign = united(self.company, *(common([one], there) or [one] for one in self.paused))
+            paused = (common([one], there) or [one] for one in self.paused)
+            foreign = united(self.company, self._unwatched, *paused)
             if len(curve.times) == 1:
                 return None if any(a <= curve.times[0] <= b for a, b in foreign) else curve
             if not (rest := curve.without(attribution.touched(curve, foreign))):

@@ -34,9 +34,6 @@ from racktel.jobs.tracks import Stay
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
 
-_STEADY_SHARE = 2 / 3
-_SLOWEST_PASSED_ON = OLDER_NODE.slowest * (1 + ALIKE)
-
 
 class Reporting(NamedTuple):
     """What follows from how often a node reports a job."""
@@ -57,28 +54,14 @@ class Reporting(NamedTuple):
 UNSTATED = Reporting()
 
 
-def reporting_of(reports: "Points | None", stay: Stay, intervals: "Points") -> Reporting:
-    """`intervals` are those that it has stated."""
+def reporting_of(
+    reports: "Points | None", stay: Stay, intervals: "Points", passed_on: float
+) -> Reporting:
+    """`intervals` are those that it has stated. `passed_on` is that of a tier on the way, or 0."""
     times, lengths = _pauses(reports, stay)
-    stated = Stated.of([intervals])
-    passed_on = _passed_on(reports, stated) if reports else 0.0
-    interval, stated = stated.longest, stated.at_least(passed_on)
+    stated = Stated.of([intervals]).at_least(passed_on)
     missed = _missed(times, lengths, stated.between(times))
-    return Reporting(missed, passed_on, interval, stated=stated)
-
-
-def _passed_on(reports: "Points", stated: Stated) -> float:
-    """A tier on the way may pass on only some reports, at a steady pace. 0 if none does.
-
-    That is as if the node had this interval, so it counts only if a node might.
-    """
-    lengths = Steps.of(reports.times, reports.longest, reports.pauses).pauses.listed()
-    lengths = lengths[lengths > min(HANDOVER, stated.shortest / 2)]  # not those of hooks
-    if len(lengths) < LEAST_IN_A_ROW:
-        return 0.0
-    pace = lengths.item(len(lengths) // 2)
-    is_steady = np.isclose(lengths, pace, 2 * ALIKE).mean() >= _STEADY_SHARE
-    return pace * bool(is_steady and stated.longest * (1 + ALIKE) < pace <= _SLOWEST_PASSED_ON)
+    return Reporting(missed, passed_on, stated.longest, stated=stated)
 
 
 def likely_reporting(

@@ -8,14 +8,19 @@ _LEAST_PACE = 0.01  # of its CPUs: a job that was idle may have woken to finish
 LONG_UNSEEN_SECONDS = 120
 
 
-def share_out(rest: float, jobs: list[TrackedJob], since: float, look: Look) -> None:
-    """`rest` is what the parent cgroup gained beyond all that its remaining children did."""
+def share_out(
+    rest: float, jobs: list[TrackedJob], since: float, look: Look, was_away: bool = False
+) -> None:
+    """`rest` is what the parent cgroup gained beyond all that its remaining children did.
+
+    If the collector `was_away`, jobs with no prolog may have come and gone.
+    """
     if rest <= _NOISE_SECONDS:
         return
     ends = [min(job.latest_end or job.end or look.time, look.time) for job in jobs]
     spans = [max(end - max(since, job.start), 1e-3) for job, end in zip(jobs, ends, strict=True)]
     room = [_room(job, span, look) for job, span in zip(jobs, spans, strict=True)]
-    was_away = look.time - since > LONG_UNSEEN_SECONDS  # jobs with no prolog may have come and gone
+    was_away |= look.time - since > LONG_UNSEEN_SECONDS
     if was_away:
         rest = min(rest, sum(room))
     weights = [

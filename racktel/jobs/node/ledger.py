@@ -98,9 +98,10 @@ class Ledger:
         sharing.mark_company(self.jobs)
         unseen = [j for j in self.jobs if j.end and not j.cgroup and j.ending != EndReason.REBOOT]
         over = [job for job in gone if job.counted] + unseen
-        if (was_away or look.time - self.time > patience) and not (over or renewed):
+        was_away |= look.time - self.time > patience
+        if was_away and not (over or renewed):
             self._note_strangers(look, counted)
-        self._count_last_moments(look, over, renewed, counted)
+        self._count_last_moments(look, over, renewed, counted, was_away)
         for job in self.jobs:
             self._fill_from_node(job, look)
         sharing.add_node_time(self.jobs, away, self.time, look.time)
@@ -302,13 +303,21 @@ class Ledger:
         return None
 
     def _count_last_moments(
-        self, look: Look, jobs: list[TrackedJob], renewed: list[TrackedJob], counted: float | None
+        self,
+        look: Look,
+        jobs: list[TrackedJob],
+        renewed: list[TrackedJob],
+        counted: float | None,
+        was_away: bool,
     ) -> None:
         """Slurm removes a cgroup before the epilog, and with it the time since our last reading."""
         if look.time - self.time > last_moments.LONG_UNSEEN_SECONDS:
             renewed = []  # that shows as a gap
         if (jobs or renewed) and (rest := self._uncounted_cpu(look, counted)) is not None:
-            last_moments.share_out(rest, jobs + renewed, self.time, look)
+            has_prologs = all(job.hooked for job in jobs + renewed)
+            last_moments.share_out(
+                rest, jobs + renewed, self.time, look, was_away and not has_prologs
+            )
         else:
             for job in jobs:
                 last_moments.take_from_node(job, self.time, look)

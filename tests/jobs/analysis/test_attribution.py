@@ -65,10 +65,10 @@ def test_a_neighbours_storm_is_not_the_jobs_and_energy_is_divided_by_cpus(store,
 
 @pytest.mark.parametrize("length", [1200, 24_000])
 @pytest.mark.parametrize("is_older, lost", [(False, 10), (False, 100), (True, 100)])
-@pytest.mark.parametrize("is_accounted", [False, True])
+@pytest.mark.parametrize("is_known", [False, True])
 @pytest.mark.usefixtures("fixed_start")
 def test_a_neighbour_whose_reports_were_all_lost_is_not_taken_for_the_job(
-    store, length, is_older, lost, is_accounted
+    store, length, is_older, lost, is_known
 ):
     heard = [at for at in range(0, length + 1, 10) if not 600 < at <= 600 + lost]
     stay = 0.8 * lost
@@ -79,11 +79,36 @@ def test_a_neighbour_whose_reports_were_all_lost_is_not_taken_for_the_job(
 
     quiet = reports("7", "n1", heard, working(12, 12, lambda at: at == length, said), end=length)
     calls = node(heard, lambda at: {OPENS: 10 * at + 50_000 * stay * (at > 600)}, lambda _: ["7"])
-    if is_accounted:
-        store.add_records([record("8", 602, 602 + stay, cpus=4)])
+    if is_known:
+        stored(store, reports("8", "n1", [602, 602 + stay], working(4, 4), end=602 + stay))
     job = stored(store, quiet + calls)
     assert job.shared and not job.findings and job.metrics["max_mds"] == pytest.approx(10)
     assert 0.9 < job.coverage["max_mds"].sampled <= 1 - lost / length + 1e-4
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_an_older_nodes_last_word_on_company_counts_though_no_report_is_missed(store, is_known):
+    heard = range(0, 1201, 60)
+    quiet = reports("7", "n1", heard, working(12, 12, lambda at: at == 1200), end=1200)
+    calls = node(heard, lambda at: {OPENS: 10 * at + 1_500_000 * (at > 600)}, lambda _: ["7"])
+    if is_known:
+        stored(store, reports("8", "n1", [610, 640], working(4, 4), end=640))
+    job = stored(store, quiet + calls)
+    assert job.shared and not job.findings
+    assert job.metrics.get("max_mds") == (pytest.approx(10) if is_known else None)
+
+
+@pytest.mark.parametrize("cpus, is_its_own", [(12, False), (16, True)])
+def test_the_nodes_counts_of_an_absence_are_only_a_whole_node_jobs(store, cpus, is_its_own):
+    heard = [at for at in range(0, 1201, 10) if not 600 < at < 700]
+    values = working(cpus, cpus, more=lambda _: {"job.report.interval": 10})
+
+    def counts(at):
+        return {OPENS: 10 * at + 5_000_000 * (at > 600), "system_n_cpus": 16}
+
+    calls = node(heard, counts, lambda _: ["7"])
+    job = stored(store, reports("7", "n1", heard, values, end=1200) + calls)
+    assert not job.shared and codes(job) == ["metadata_storm"] * is_its_own
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])

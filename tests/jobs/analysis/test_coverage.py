@@ -290,12 +290,6 @@ def test_the_time_between_two_steps_is_covered_if_no_cpu_time_went_unseen(store,
     assert job.coverage["cpu_seconds"].sampled == sampled
 
 
-def test_reports_that_are_evenly_passed_on_less_often_than_made_have_no_gaps(store):
-    values = working(8, 8, more=stating(lambda _: 10))
-    job = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200))
-    assert job.coverage["cpu_seconds"].sampled == 1
-
-
 def tacc_records(job, heard):
     lines = []
     for at in heard:
@@ -510,7 +504,7 @@ def test_recurring_outages_of_tacc_stats_survive_thinning(store, days, interval)
     assert "none for 40 min" in job.findings[0].evidence and "more such" in job.findings[0].evidence
 
 
-@pytest.mark.parametrize("says", [{"job.report.interval": 10}, {}])
+@pytest.mark.parametrize("says", [{"job.report.interval": 60}, {}])
 @pytest.mark.usefixtures("fixed_start")
 def test_a_slow_steady_pace_with_reports_in_between_has_no_gaps_when_thinned(store, says):
     rng = random.Random(1)

@@ -7,7 +7,9 @@ from itertools import pairwise
 import pytest
 
 from racktel.api import Metric, Source, SourceSettings
+from racktel.jobs.analysis.rules_file import parse_rules
 from racktel.jobs.ingest.live import Extractor
+from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
 from racktel.model.points import points
 from racktel.testing import build, value
@@ -58,9 +60,14 @@ def test_a_changed_interval_holds_from_its_change_on(store, length, away):
     assert energy_coverage(store, polls, length) == pytest.approx(1 - away / length, abs=1e-3)
 
 
-def test_a_tier_that_passes_on_every_sixth_poll_makes_no_gaps(store):
+@pytest.mark.parametrize("rules, share", [("", 0), ("intervals: {passed_on: 1m}", 1)])
+def test_a_tier_that_passes_on_every_sixth_poll_makes_gaps_unless_the_site_says_so(
+    tmp_path, rules, share
+):
     polls = [one for at in range(0, 301, 60) for one in poll(at, 10)]
-    assert energy_coverage(store, polls, 300, passed_on=60) == 1
+    with JobStore(str(tmp_path / "jobs.db"), rules=parse_rules(rules, "rules.yaml")) as store:
+        assert energy_coverage(store, polls, 300, passed_on=60) == share
+        assert store.job("7").coverage["cpu_seconds"].sampled == share
 
 
 @pytest.mark.parametrize("every", [120, 3600])
@@ -71,7 +78,7 @@ def test_polls_that_fail_at_a_steady_pace_are_no_slower_timer(store, every):
 
 @pytest.mark.parametrize("interval", [1, 2, 10])
 @pytest.mark.parametrize("turns", [100, 2000])
-def test_equal_outages_of_a_node_are_no_tiers_pace(store, interval, turns):
+def test_equal_outages_of_a_node_are_no_slower_timer(store, interval, turns):
     heard = [turn * interval for turn in range(turns + 1) if not 5 < turn % 20 < 15]
     values = working(8, 8, more=lambda _: {"job.report.interval": interval})
     job = stored(store, reports("7", "n1", heard, values, end=turns * interval))
@@ -91,9 +98,10 @@ def test_the_clock_shows_an_older_nodes_interval_however_many_reports_are_lost(
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(share, abs=0.03)
 
 
-def test_a_report_every_half_hour_is_no_tiers_pace(store):
+@pytest.mark.parametrize("every", [40, 1800])
+def test_nor_are_reports_that_get_through_at_a_steady_pace(store, every):
     values = working(8, 8, more=lambda _: {"job.report.interval": 10})
-    job = stored(store, reports("7", "n1", range(0, 28_801, 1800), values, end=28_800))
+    job = stored(store, reports("7", "n1", range(0, 28_801, every), values, end=28_800))
     assert job.coverage["cpu_seconds"].sampled == 0 and job.verdict != "healthy"
 
 
