@@ -339,8 +339,9 @@ class HostCurves:
         yield from found.items()
 
     def _has_part_of_the_cpus(self) -> bool:
-        own = self.given.cpus or self.last("job_cpus") or 0
-        return own < (self.last("node_cpus") or 0)
+        """Or may have. An older node that does not know a job's CPUs gives it all."""
+        said = self.last("job_cpus") if self.reporting.stated else None
+        return (self.given.cpus or said or 0) < (self.last("node_cpus") or 0)
 
     def _reporting_of(self, quantity: str) -> Reporting:
         stated = self.reporting.stated

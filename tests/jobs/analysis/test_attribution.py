@@ -98,10 +98,12 @@ def test_an_older_nodes_last_word_on_company_counts_though_no_report_is_missed(s
     assert job.metrics.get("max_mds") == (pytest.approx(10) if is_known else None)
 
 
-@pytest.mark.parametrize("cpus, is_its_own", [(12, False), (16, True)])
-def test_the_nodes_counts_of_an_absence_are_only_a_whole_node_jobs(store, cpus, is_its_own):
+@pytest.mark.parametrize("cpus, is_older, is_its_own", [(12, 0, 0), (16, 0, 1), (16, 1, 0)])
+def test_the_nodes_counts_of_an_absence_are_only_a_whole_node_jobs(
+    store, cpus, is_older, is_its_own
+):
     heard = [at for at in range(0, 1201, 10) if not 600 < at < 700]
-    values = working(cpus, cpus, more=lambda _: {"job.report.interval": 10})
+    values = working(cpus, cpus, more=lambda _: {} if is_older else {"job.report.interval": 10})
 
     def counts(at):
         return {OPENS: 10 * at + 5_000_000 * (at > 600), "system_n_cpus": 16}
