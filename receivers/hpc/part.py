@@ -45,7 +45,7 @@ class HpcPart:
         self.denied = ""  # what is there but may not be read, and what it takes
         self.faults: list[str] = []  # since the source last looked
         self.changed = False  # set it to have discovery run before the next poll
-        self.held_a_number: set[str] = set()  # the files that have since the last discovery
+        self.held_a_number: set[str] = set()  # files that were readable since the last discovery
 
     def discover(self) -> None:
         """Fill `readers`. It and `files` have been emptied."""
@@ -124,7 +124,7 @@ class Numbers:
 
 
 def _holds_a_number(path: str, descriptor: int | None, known: set[str]) -> bool:
-    """Or has lately. Else a moment's failure would cost all polls until the next look."""
+    """Or was readable lately: a moment's failure must not cost all polls until the next look."""
     was_known = path in known
     known.discard(path)
     try:

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from racktel.jobs.stretches import Floats, overlaps, where
+from racktel.jobs.stretches import Floats, overlaps
 from racktel.jobs.tracks import EARLIEST, LATEST, STATED_INTERVAL, Channel
 
 if TYPE_CHECKING:
     from racktel.jobs.analysis.points import Points
+
+_MOST_CHANGES = 256  # in one run; with more, the shortest interval holds throughout
 
 
 class Stated(NamedTuple):
@@ -26,11 +28,12 @@ class Stated(NamedTuple):
         times, values = np.append(times, LATEST), np.append(values, values[-1])
         times, values = np.append(EARLIEST, times), np.append(values[0], values)
         shortest, longer = float(values.min()), np.maximum(values[1:], values[:-1])
-        slower = (
-            (since, until, interval)
-            for interval in np.unique(longer[longer > shortest]).tolist()
-            for since, until in where(longer == interval, times)
-        )
+        firsts = np.flatnonzero(np.diff(longer, prepend=0))
+        if len(firsts) > _MOST_CHANGES:
+            return Stated(shortest)
+        edges = np.append(times[firsts], LATEST).tolist()
+        held = zip(edges, edges[1:], longer[firsts].tolist(), strict=False)
+        slower = (one for one in held if one[2] > shortest)
         return Stated(shortest, tuple(slower))
 
     @property

@@ -105,7 +105,7 @@ class Steps(NamedTuple):
 
 
 def longest_pauses(intervals: Floats | float) -> Floats:
-    """That are no gaps."""
+    """For those intervals, the longest pauses that are no gaps."""
     return np.asarray(np.maximum(MISSED * intervals, 2 * HANDOVER))
 
 

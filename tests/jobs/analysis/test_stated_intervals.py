@@ -4,10 +4,13 @@ import random
 import time
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from racktel.api import Metric, Source, SourceSettings
+from racktel.jobs.analysis.points import Points
 from racktel.jobs.analysis.rules_file import parse_rules
+from racktel.jobs.analysis.stated import Stated
 from racktel.jobs.ingest.live import Extractor
 from racktel.jobs.store import JobStore
 from racktel.model.batch import Batch
@@ -137,6 +140,11 @@ def test_a_slow_targets_interval_is_not_that_of_the_poll_beside_it(store):
 def test_an_impossible_interval_is_passed_over(store, said):
     polls = [one for at in (0, 30, 60, 210, 240) for one in poll(at, said)]
     assert energy_coverage(store, polls, 240) == pytest.approx(90 / 240)
+
+
+def test_of_an_interval_that_changes_with_each_poll_the_shortest_counts():
+    times = START + np.arange(0.0, 100_000, 10)
+    assert Stated.of([Points(times, times - START + 10)]) == Stated(10)
 
 
 def test_an_interval_with_no_readings_makes_no_job(store):
