@@ -37,9 +37,8 @@ class IntervalSettings(Settings):
 
     def check(self) -> None:
         for key in "tacc_stats", "older_nodes", "passed_on":
-            if (
-                interval := getattr(self, key)
-            ) is not None and not _SHORTEST <= interval <= _LONGEST:
+            interval = getattr(self, key)
+            if interval is not None and not _SHORTEST <= interval <= _LONGEST:
                 raise ValueError(f"`{key}` must be from 1s to 24h, and is {interval:g}s")
 
 

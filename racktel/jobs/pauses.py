@@ -54,7 +54,8 @@ class Pauses(NamedTuple):
             return self
         moved = np.full(max(self.places.max(), taken.max(initial=0)) + 1, -1)
         moved[taken[holds]] = np.flatnonzero(holds)
-        rest = self._replace(places=moved[self.places]).only(moved[self.places] >= 0)
+        places = moved[self.places]
+        rest = self._replace(places=places).only(places >= 0)
         return rest.only(rest.places.argsort(kind="stable"))
 
     def merged(self) -> "Pauses":

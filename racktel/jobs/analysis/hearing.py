@@ -102,7 +102,8 @@ class Hearing:
             if any(before[0] <= end <= before[1] + HANDOVER for end in self._step_ends)
             if not self._was_away(before[1], after[0])
         ]
-        return outside(united(heard, between), self.thinned_gaps.outages.stretches(True))
+        longest = self.thinned_gaps.outages.stretches(longest_only=True)
+        return outside(united(heard, between), longest)
 
     @cached_property
     def reported(self) -> Stretches:
