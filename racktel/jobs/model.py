@@ -40,7 +40,7 @@ class Coverage:
     source: Basis
     # Samples miss a stretch of some node's stay. However short, it may hold much of a total.
     has_hole: bool = False
-    # The store of the release 61cba75 kept too little to tell `sampled` to within some points.
+    # `sampled` is only likely: the sender shows no interval, or a store of 61cba75 kept too little.
     is_rough: bool = False
 
     @property

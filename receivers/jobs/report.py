@@ -34,7 +34,7 @@ SHARED_TIME = _seconds(
 )
 SUSPENDED = _whole("job.suspended", "", "1 while it is suspended")
 SUSPENDED_TIME = _seconds("job.suspended.time", "How long it has been suspended")
-UNWATCHED_TIME = _seconds("job.unwatched.time", "How long the collector was away, if it ever was")
+UNWATCHED_TIME = _seconds("job.unwatched.time", "How long other jobs could pass unseen, if ever")
 CPU_TIME = _seconds("job.cpu.time", "CPU time since it began")
 ESTIMATED_CPU = Metric.gauge(
     "job.cpu.estimated_time",

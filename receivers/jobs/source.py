@@ -29,7 +29,7 @@ from racktel.engine.polling.poller import Poller
 from racktel.jobs.identity import job_of_cgroup
 from racktel.jobs.node import gres, presence
 from racktel.jobs.node.amd_gpus import AnyGpus
-from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading
+from racktel.jobs.node.cgroups import FREEZER_FILES, CgroupReading, unread_cgroups
 from racktel.jobs.node.executables import Executables
 from racktel.jobs.node.gpu_owners import GpuOwners, GpuUse
 from racktel.jobs.node.ledger import FORMAT, Ledger
@@ -50,6 +50,7 @@ _SAMPLING_SECONDS = 2
 _GPU_SECONDS = 2
 _EXECUTABLES_SECONDS = 1
 _SAVE_SECONDS = 60
+_MISSED_LOOKS = 2.5
 _KEPT_RUNS = 256
 _MAX_STATE_BYTES = 64 * 2**20
 
@@ -113,6 +114,7 @@ class JobsSource(Source[JobsSettings]):
         self._reported: list[TrackedJob] = []
         self._ended_runs: deque[presence.LocalRun] = deque(maxlen=_KEPT_RUNS)
         self._watcher: Watcher | None = None
+        self._lacks_inotify = False
         self._woken, self._changed = asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -145,6 +147,7 @@ class JobsSource(Source[JobsSettings]):
         try:
             self._watcher = Watcher(matters, self._woken.set, self.step_ended)
         except OSError as error:
+            self._lacks_inotify = True
             self.log.warning("jobs are noticed only at each poll: inotify: %s", error.strerror)
         self._spawn(self._poll_when_woken())
         self._spawn(self._follow_changes())
@@ -183,8 +186,9 @@ class JobsSource(Source[JobsSettings]):
         self._ended_runs += map(_run_of, self._reported)
         self._reported = []
         patience = max(60, 2 * self.settings.collection_interval)
-        ledger.note_absence(look.time, self.settings.collection_interval)
+        last_look = ledger.time
         members = ledger.update(look, patience, was_away=not self._has_looked)
+        self._note_unwatched(look, last_look)
         if self._state_problem:
             look.problems.append(("state_file", self._state_problem))
             self._state_problem = ""
@@ -218,6 +222,18 @@ class JobsSource(Source[JobsSettings]):
     def job_runs(self) -> list[presence.LocalRun]:
         """The jobs that run here, after those that ended lately."""
         return [*self._ended_runs, *map(_run_of, self._ledger.jobs)]
+
+    def _note_unwatched(self, look: Look, since: float) -> None:
+        ledger, watcher = self._ledger, self._watcher
+        made = watcher.take_made() if watcher else set()
+        is_blind = watcher.is_blind if watcher else self._lacks_inotify
+        is_late = look.time - since > _MISSED_LOOKS * self.settings.collection_interval
+        if (since and is_late) or (self.is_running and not self._has_looked):
+            ledger.note_absence(since)
+        elif is_blind:
+            ledger.note_passers(since, None)
+        elif passers := unread_cgroups(made, look.cgroups):
+            ledger.note_passers(since, passers)
 
     def _react(self, look: Look) -> None:
         present = self._ledger.occupant_ids()

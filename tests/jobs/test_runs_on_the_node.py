@@ -1,5 +1,6 @@
 """How the node ends runs and divides itself between them, on simulated files and a set clock."""
 
+import errno
 import os
 import shutil
 import sys
@@ -89,6 +90,51 @@ async def test_with_no_prolog_the_cpu_time_of_an_absence_tells_of_company(
     node.v2("job_1", 90), node.v2("", 1090 + strangers_cpu)
     job = (await node.at(100))["1"]
     assert (job["cpu.time"], job.get("shared.time")) == (90, shared and pytest.approx(shared, 0.01))
+
+
+@pytest.mark.parametrize("is_wiped, unwatched", [(False, 12), (True, 32)])
+async def test_a_restart_is_counted_however_short(node, is_wiped, unwatched):
+    node.v2("job_1", 0)
+    node.source.is_running = True
+    await node.at(0)
+    assert "unwatched.time" not in (await node.at(20))["1"]
+    await node.source.stop()
+    if is_wiped:
+        (node.root / "state.json").unlink()
+    node.source = build(JobsSource, node.settings, "jobs")
+    node.source.is_running = True
+    for at in 32, 40:
+        assert (await node.at(at))["1"]["unwatched.time"] == pytest.approx(unwatched, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "passer, is_missed",
+    [("uid_1/job_2", True), ("uid_2/job_2", True), ("uid_1/job_1/step_0", False)],
+)
+async def test_a_cgroup_that_comes_and_goes_while_the_collector_hangs_is_noticed(
+    tmp_path, passer, is_missed
+):
+    node = FakeNode(tmp_path)
+    node.cgroup("cpuacct/slurm/uid_1/job_1", {"cpuacct.usage": 0})
+    await node.source.start()
+    await until(lambda: node.source.local_jobs)
+    before = (await node.jobs())["1"].get("unwatched.time")
+    node.cgroup(f"cpuacct/slurm/{passer}", {"cpuacct.usage": 0})
+    shutil.rmtree(tmp_path / "sys/fs/cgroup/cpuacct/slurm" / passer)
+    after = (await node.jobs())["1"].get("unwatched.time")
+    await node.source.stop()
+    assert (after != before) == is_missed
+
+
+async def test_with_no_inotify_no_time_between_two_looks_is_watched(node, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(f"{JobsSource.__module__}.Watcher", refuse)
+    node.v2("job_1", 0)
+    await node.source.start()
+    await node.at(0), await node.at(10)
+    assert (await node.at(20))["1"]["unwatched.time"] == pytest.approx(20, abs=0.1)
 
 
 async def test_with_no_prolog_what_a_job_gets_for_an_absence_is_in_doubt(node):

@@ -23,8 +23,8 @@ def given_on_a_host(record: Record, hosts: int, said_cpus: list[float | None]) -
     """An even part of the allocation. The nodes' own counts of CPUs stand if they fit the total."""
     nodes, memory = max(record.nodes or 0, hosts), memory_of(record)
     cpus = record.cpus / nodes if record.cpus else None
-    if record.cpus and all(said_cpus):
-        said = sum(filter(None, said_cpus))
+    said = sum(filter(None, said_cpus)) * all(said_cpus)
+    if record.cpus and said:
         if said == record.cpus or (hosts < nodes and said <= record.cpus - (nodes - hosts)):
             cpus = None
     is_uneven = len(set(said_cpus)) > 1
@@ -34,6 +34,7 @@ def given_on_a_host(record: Record, hosts: int, said_cpus: list[float | None]) -
         memory / nodes if memory and not is_uneven else None,
         record.suspended or 0.0,
         record.state == "SUSPENDED",
+        said == record.cpus,
     )
 
 

@@ -35,7 +35,7 @@ from racktel.jobs.records import Record
 from racktel.jobs.tracks import Track
 
 # Stored with each job. Raise it whenever the same input would give another result.
-VERSION = 15
+VERSION = 16
 SILENT_SECONDS = 2 * 3600  # then a job with no end and no accounting is no longer called running
 _ROUNDING = 2.0  # accounting's times are whole seconds, and hooks run a moment off them
 _OF_CPU_EFFICIENCY = "one_core", "low_cpu"
@@ -134,8 +134,8 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
         has_hole = name in TOTALS and (is_cut_short or usage.unbroken[COVERED_BY[name]] < nodes)
         sampled = min(round(sampled, 4), 1 - 1e-4 * has_hole)
-        is_rough = is_by_buckets and 0 < sampled < WHOLLY_COVERED
-        coverage[name] = Coverage(sampled, source, has_hole, is_rough)
+        is_rough = COVERED_BY[name] in usage.rough or (is_by_buckets and sampled < WHOLLY_COVERED)
+        coverage[name] = Coverage(sampled, source, has_hole, is_rough and sampled > 0)
     return coverage
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from racktel.jobs.analysis.curves import Curve
-from racktel.jobs.analysis.gaps import gaps_in
 from racktel.jobs.analysis.points import Points
-from racktel.jobs.analysis.reporting import UNSTATED, Reporting
+from racktel.jobs.analysis.unwatched import rises_of
 from racktel.jobs.stretches import (
     Floats,
     Stretches,
@@ -83,7 +82,7 @@ def company(
     hinted: Stretches,
     stay: Stay,
     neighbours: Sequence[Tenancy],
-    reporting: Reporting = UNSTATED,
+    gaps: Stretches = (),
 ) -> Stretches:
     """When the node had another job. `hinted` stands in where it does not say so at each sample."""
     if not (neighbours or hinted or (said and said.values.any())):
@@ -92,7 +91,7 @@ def company(
     if said:
         claimed = flagged(said, stay)
         ends = (stay.start, float(said.times[0])), (float(said.times[-1]), stay.finish)
-        unsure = united(with_gaps(said, reporting), ends, where(said.values[1:] > 0, said.times))
+        unsure = united(gaps, ends, where(said.values[1:] > 0, said.times))
     else:
         claimed, unsure = hinted, whole
     there = united((one.since, one.until) for one in neighbours)
@@ -109,7 +108,7 @@ def unheard_company(
     known: Stretches,
     stay: Stay,
     neighbours: Sequence[Tenancy],
-    reporting: Reporting,
+    older_nodes_gaps: Stretches | None,
 ) -> Stretches:
     """Where another job may have come and gone, of whose stay all reports were lost.
 
@@ -120,28 +119,22 @@ def unheard_company(
     there = common([(stay.start, stay.finish)], united(one[:2] for one in neighbours))
     reported = united(known, flagged(said, stay))
     if counted:
-        before = said.times[said.times < counted.times[0]].max(initial=stay.start)
-        times, rises = np.append(before, counted.times), np.diff(counted.values, prepend=0)
+        times, rises = rises_of(counted, said, stay)
         ghosts = ((one.until, one.reported_until) for one in neighbours)
         unreported, unexplained = (
             where(rises > overlaps(one, times) + HANDOVER, times)
             for one in (reported, united(reported, there, ghosts))
         )
         found = united(common(unreported, there), unexplained)
-    elif not reporting.stated:
+    elif older_nodes_gaps is not None:
         # An older node says only that the job had some.
         untold = (one for one in there if not common([one], reported))
-        found = united(with_gaps(said, reporting), (s for s in untold if s[1] - s[0] > HANDOVER))
+        found = united(older_nodes_gaps, (s for s in untold if s[1] - s[0] > HANDOVER))
         if not (found or reported or neighbours):
             found = [(stay.start, stay.finish)]
     else:
         return ()
     return common(found, [(stay.start, stay.finish)])
-
-
-def with_gaps(said: Points, reporting: Reporting) -> Stretches:
-    """The whole steps, since thinning has lost where in them a gap lay."""
-    return where(overlaps(united(gaps_in(said, reporting)[0]), said.times) > 0, said.times)
 
 
 def fellow_tenants(shared: Stretches, stay: Stay, neighbours: Sequence[Tenancy]) -> Stretches:

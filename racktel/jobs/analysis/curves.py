@@ -21,6 +21,7 @@ class Curve:
     skipped: Stretches = ()  # that do not count at all
     is_thinned: bool = False
     margin: float = 0.0  # seconds beyond its ends for which its samples still speak
+    is_rough: bool = False  # it may have more gaps, since its sender's interval is only likely
 
     @property
     def extent(self) -> Stretches:
@@ -98,7 +99,8 @@ class Curve:
         totals, extent = np.append(0.0, np.cumsum(steps)), [(float(since), float(until))]
         unknown = zip(times[:-1][np.isnan(own)], times[1:][np.isnan(own)], strict=True)
         skipped = common(united(self.skipped, ((float(a), float(b)) for a, b in unknown)), extent)
-        result = Curve(times, totals, totals, True, common(self.gaps, extent), skipped)
+        gaps = common(self.gaps, extent)
+        result = Curve(times, totals, totals, True, gaps, skipped, is_rough=self.is_rough)
         return result if result.span > 1e-3 else None
 
     def without(self, stretches: Stretches) -> "Curve | None":
@@ -156,6 +158,7 @@ def _levels(curves: Sequence[Curve], times: Floats) -> list[Floats]:
 
 def _together(parts: Sequence[Curve], whole: Curve) -> Curve:
     whole.is_thinned = any(part.is_thinned for part in parts)
+    whole.is_rough = any(part.is_rough for part in parts)
     whole.margin = min(part.margin for part in parts)
     if any(part.gaps or part.skipped for part in parts):
         counted = united(*(outside(part.extent, part.skipped) for part in parts))

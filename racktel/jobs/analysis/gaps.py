@@ -10,8 +10,14 @@ from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
 from racktel.jobs.analysis.reporting import UNSTATED, Reporting
 from racktel.jobs.analysis.stated import Stated
 from racktel.jobs.analysis.steps import Outages, Steps, ThinnedGaps
-from racktel.jobs.analysis.timers import USUAL_SHARE, USUALLY, interval_of, local_steps
-from racktel.jobs.intervals import ALIKE, MISSED
+from racktel.jobs.analysis.timers import (
+    USUALLY,
+    interval_of,
+    local_steps,
+    lower_quartile,
+    proven_interval,
+)
+from racktel.jobs.intervals import ALIKE, MISSED, OLDER_NODE
 from racktel.jobs.pauses import NO_PAUSES
 from racktel.jobs.stretches import Floats, Stretches, common, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER
@@ -24,27 +30,42 @@ _SLOWEST_SHIPPED = 30.0  # a BMC's interval, which is assumed until samples show
 _REMEMBERED_POINTS = 1024
 _MOST_OF_IT = 0.75  # of a node's outage, for which a source must have paused to share it
 _MOST_HELD = 1.5  # intervals, for which a sample speaks at a stay's ends
+_NEGLIGIBLE = 0.02  # of a series' time
+
+
+class Gaps(NamedTuple):
+    stretches: Stretches
+    reach: float  # for how long a sample speaks at a stay's ends: until the next was due
+    is_rough: bool  # they follow from an interval that is only likely
+
+
+class _Known(NamedTuple):
+    """Of a series' interval, apart from its own pauses."""
+
+    stated: Stated | None
+    assumed: float  # if they are too few to show any
+    least: float
+    trusted: float  # one that is no longer needs no proof
 
 
 class _Found(NamedTuple):
     outages: Outages
     interval: float
     reach: float
+    is_rough: bool
 
 
-def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretches, float]:
-    """And for how long a sample speaks at a stay's ends: until the next was due.
-
-    A few samples cannot tell a gap from a slow source, but the node's `reporting` can.
-    """
+def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> Gaps:
+    """A few samples cannot tell a gap from a slow source, but the node's `reporting` can."""
     node, times = reporting.thinned, points.times
     assumed = max(reporting.interval, reporting.slowest, _SLOWEST_SHIPPED)
     least = max(reporting.least_interval, node.interval * node.is_one_timer)
+    known = _Known(reporting.stated, assumed, least, max(reporting.trusted, OLDER_NODE.shipped))
     if points.longest is None and len(times) <= _REMEMBERED_POINTS:
-        outages, interval, reach = _among_times(times.tobytes(), reporting.stated, assumed, least)
+        found = _among_times(times.tobytes(), known)
     else:
-        steps = Steps.of(times, points.longest, points.pauses)
-        outages, interval, reach = _among(steps, reporting.stated, assumed, least)
+        found = _among(Steps.of(times, points.longest, points.pauses), known)
+    outages, interval, reach, is_rough = found
     if len(node.outages.ends) and abs(interval - node.interval) <= 2 * ALIKE * interval:
         gaps = common(_placed_like(node, outages), [(times.item(0), times.item(-1))])
     else:
@@ -58,8 +79,8 @@ def gaps_in(points: "Points", reporting: Reporting = UNSTATED) -> tuple[Stretche
         gaps = united(gaps, where(is_gap, times))
         reach = min(reach, _MOST_HELD * float(np.diff(times)[~is_gap].max(initial=0)))
     if late := reporting.late_buckets:
-        return _by_late_buckets(times, gaps, late, reporting.true_times_only), reach
-    return gaps, reach
+        return Gaps(_by_late_buckets(times, gaps, late, reporting.true_times_only), reach, False)
+    return Gaps(gaps, reach, is_rough)
 
 
 def reaches(times: Floats, stay: Stay, reach: float, stated: Stated | None) -> tuple[float, float]:
@@ -86,7 +107,7 @@ def node_gaps(
     else:
         lengths = steps.pauses.listed()
         if interval := reporting.interval:  # a tier on the way may pass on only some reports
-            interval = max(interval, lengths.item(int(len(lengths) * USUAL_SHARE)))
+            interval = max(interval, lower_quartile(lengths))
         else:
             interval = interval_of(lengths, times, True, _SLOWEST_SHIPPED)
         intervals = steps.slower_turns(interval)
@@ -99,26 +120,37 @@ def node_gaps(
 
 
 @lru_cache(maxsize=16)
-def _among_times(times: bytes, stated: Stated | None, assumed: float, least: float) -> _Found:
+def _among_times(times: bytes, known: _Known) -> _Found:
     """Most of a host's channels are sampled together."""
-    return _among(Steps.of(np.frombuffer(times), None, NO_PAUSES), stated, assumed, least)
+    return _among(Steps.of(np.frombuffer(times), None, NO_PAUSES), known)
 
 
-def _among(steps: Steps, stated: Stated | None, assumed: float, least: float) -> _Found:
+def _among(steps: Steps, known: _Known) -> _Found:
     lengths = steps.pauses.listed()
-    if stated:
-        shown, intervals, at_the_ends = stated.shortest, stated.between(steps.times), stated.longest
-    else:
-        is_thinned = bool(steps.pauses.counts.sum() > len(steps.longest))
-        shown = at_the_ends = max(interval_of(lengths, steps.times, is_thinned, assumed), least)
-        intervals = steps.slower_turns(shown)
-        if steps.longest.max(initial=0) > MISSED * shown:
-            at_the_ends = float(np.maximum(intervals, local_steps(steps.times))[[0, -1]].max())
-    # Jitter or a skipped turn delays the next sample, and one near a hook may go to another job.
-    ordinary = lengths[lengths <= MISSED * at_the_ends]
+    if stated := known.stated:
+        outages = steps.outages(stated.between(steps.times), True)
+        return _Found(outages, stated.shortest, _reach(lengths, stated.longest), False)
+    likely = interval_of(lengths, steps.times, steps.is_thinned, known.assumed)
+    shown = at_the_ends = max(likely, known.least)
+    intervals = steps.slower_turns(shown)
+    if steps.longest.max(initial=0) > MISSED * shown:
+        at_the_ends = float(np.maximum(intervals, local_steps(steps.times))[[0, -1]].max())
+    outages, reach = steps.outages(intervals), _reach(lengths, at_the_ends)
+    proven, missing = proven_interval(lengths), float(outages.seconds.sum())
+    sure = max(proven, known.trusted)
+    # Its gaps may be more than they seem, or pauses that count as covered may be gaps.
+    is_shown = proven or shown == known.trusted
+    in_doubt = max(0 if is_shown else missing, steps.seconds_over(sure) - missing)
+    if in_doubt > _NEGLIGIBLE * float(np.ptp(steps.times)):
+        return _Found(outages, shown, reach, True)
+    return _Found(outages, shown, min(reach, MISSED * sure), False)
+
+
+def _reach(lengths: Floats, interval: float) -> float:
+    """Jitter or a skipped turn delays the next sample, and one near a hook may be another job's."""
+    ordinary = lengths[lengths <= MISSED * interval]
     usual = ordinary.item(int(len(ordinary) * USUALLY)) if len(ordinary) else 0.0
-    reach = min(max(usual, at_the_ends) + HANDOVER, _MOST_HELD * at_the_ends)
-    return _Found(steps.outages(intervals, bool(stated)), shown, reach)
+    return min(max(usual, interval) + HANDOVER, _MOST_HELD * interval)
 
 
 def _placed_like(node: ThinnedGaps, own: Outages) -> Stretches:

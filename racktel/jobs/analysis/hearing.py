@@ -16,7 +16,7 @@ from racktel.jobs.analysis.reporting import (
     longest_kept,
     reporting_of,
 )
-from racktel.jobs.analysis.steps import ThinnedGaps
+from racktel.jobs.analysis.steps import ThinnedGaps, longest_pauses
 from racktel.jobs.catalog import QUANTITIES
 from racktel.jobs.intervals import OLDER_NODE, TACC_STATS, IntervalSettings
 from racktel.jobs.signals.declaration import Sampling, Whose
@@ -150,8 +150,9 @@ class Hearing:
         return [*map(float, times[is_lone])]
 
     def _was_away(self, since: float, until: float) -> bool:
-        """Whether the collector was, by its own count. A whole step may have run meanwhile."""
+        """Whether the collector was, by its own count, for long enough to make a gap."""
+        ends, least = (since, until + SHORTEST_INTERVAL), longest_pauses(self._reporting.interval)
         return any(
-            np.ptp(np.interp((since, until + SHORTEST_INTERVAL), times, values, left=0)) > 0
+            np.ptp(np.interp(ends, times, values, left=0)) > least
             for times, values, *_ in self._points.get("job_unwatched_time", {}).values()
         )

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from racktel.jobs import devices
-from racktel.jobs.analysis import attribution
+from racktel.jobs.analysis import attribution, unwatched
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
 from racktel.jobs.analysis.hearing import Hearing, host_reporting
@@ -63,6 +63,7 @@ class Given(NamedTuple):
     memory: float | None = None
     suspended: float = 0.0  # seconds
     is_suspended: bool = False
+    confirms_cpus: bool = False  # it agrees with the nodes' own counts, and so `cpus` is None
 
 
 _NOTHING_ELSE, _UNACCOUNTED, _UNSAID = Surroundings(), Given(), IntervalSettings()
@@ -107,19 +108,13 @@ class HostCurves:
         if said_company and len(end_reports := track.values[track.points(END)]):
             said_company = attribution.as_of_the_moment(said_company, end_reports)
         self.reporting = host_reporting(self._points, said_company, stay, around, intervals)
-        self.company: Stretches = attribution.company(
-            said_company, united(hinted), stay, around.neighbours, self.reporting
-        )
-        if said_company:
-            counted = next(iter(self._points.get("job_company_time", {}).values()), None)
-            unheard = attribution.unheard_company(
-                said_company, counted, self.company, stay, around.neighbours, self.reporting
-            )
-            self.company = united(self.company, unheard)
+        self.company: Stretches = ()
         # Another job may have come and gone unseen, on CPUs that this one was not given.
         self._unwatched: Stretches = ()
-        if said_company and self._has_part_of_the_cpus():
-            self._unwatched = attribution.with_gaps(said_company, self.reporting)
+        if said_company:
+            self._add_what_is_said(said_company)
+        else:
+            self.company = attribution.company(None, united(hinted), stay, around.neighbours)
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         step_ends = track.marks(END)
         self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)
@@ -241,6 +236,22 @@ class HostCurves:
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
 
+    def _add_what_is_said(self, said: Points) -> None:
+        """From a node that tells with each report whether the job has company."""
+        stay, neighbours = self.stay, self._around.neighbours
+        with_company, away = (
+            next(iter(self._points.get(name, {}).values()), None)
+            for name in ("job_company_time", "job_unwatched_time")
+        )
+        gaps = unwatched.with_gaps(said, self.reporting)
+        known = attribution.company(said, (), stay, neighbours, gaps)
+        unheard = attribution.unheard_company(
+            said, with_company, known, stay, neighbours, None if self.reporting.stated else gaps
+        )
+        self.company = united(known, unheard)
+        if self._has_part_of_the_cpus():
+            self._unwatched = united(gaps, unwatched.absences(said, away, stay, self.reporting))
+
     def _drop_node_memory(self) -> None:
         """A job with no cgroup is reported with its node's, also after an end that went unseen."""
         own, of_the_node = (
@@ -340,7 +351,7 @@ class HostCurves:
 
     def _has_part_of_the_cpus(self) -> bool:
         """Or may have. An older node that does not know a job's CPUs gives it all."""
-        said = self.last("job_cpus") if self.reporting.stated else None
+        said = self.last("job_cpus") if self.reporting.stated or self.given.confirms_cpus else None
         return (self.given.cpus or said or 0) < (self.last("node_cpus") or 0)
 
     def _reporting_of(self, quantity: str) -> Reporting:

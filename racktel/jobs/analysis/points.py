@@ -182,7 +182,7 @@ def level_curve(
     """If it `holds`, its first and last samples also count for the time to the stay's ends."""
     if not len(points.times):
         return None
-    gaps, reach = gaps_in(points, reporting)
+    gaps, reach, is_rough = gaps_in(points, reporting)
     ahead, behind = reaches(points.times, stay, reach, reporting.stated)
     # A shared node's readings from before and after the stay may lie with another job.
     gaps = [(a, b) for a, b in gaps if not _is_at_the_edge(a, b, stay, ahead, behind)]
@@ -199,7 +199,7 @@ def level_curve(
     totals = np.zeros(len(times))
     areas.cumsum(out=totals[1:])
     margin = 0.0 if holds else lead + tail
-    curve = Curve(times, values, totals, False, gaps, (), longest is not None, margin)
+    curve = Curve(times, values, totals, False, gaps, (), longest is not None, margin, is_rough)
     if holds and gaps and _are_much(gaps, common(curve.extent, [(stay.start, stay.finish)])):
         return curve.without(gaps) if curve.span - length(gaps) > HANDOVER else None
     return curve
@@ -230,7 +230,7 @@ def counter_curve(
     if len(times) < 2:
         return None
     steps = values[1:] - values[:-1]
-    counted, gaps = steps, gaps_in(points, reporting)[0]
+    counted, (gaps, _, is_rough) = steps, gaps_in(points, reporting)
     skipped: Stretches = ()
     if steps.min() < 0:
         after_drop = steps + channel.wraps_at if channel.wraps_at else values[1:]
@@ -249,7 +249,7 @@ def counter_curve(
         counted[restarted] = 0
     totals = np.zeros(len(times))
     counted.cumsum(out=totals[1:])
-    return Curve(times, totals, totals, True, gaps, skipped, longest is not None)
+    return Curve(times, totals, totals, True, gaps, skipped, longest is not None, 0.0, is_rough)
 
 
 def _untold(channel: Channel, points: Points) -> NDArray[np.bool_]:

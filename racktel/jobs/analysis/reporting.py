@@ -16,6 +16,7 @@ from racktel.jobs.analysis.timers import (
     is_like_a_bucket,
     is_on_multiples,
     local_steps,
+    step_among_hooks,
 )
 from racktel.jobs.intervals import (
     ALIKE,
@@ -49,6 +50,7 @@ class Reporting(NamedTuple):
     late_buckets: LateBuckets | None = None
     stated: Stated | None = None  # by the node, or by the source of the series at hand
     true_times_only: bool = False  # leave out the gaps that stand for a sum of outages
+    trusted: float = 0.0  # an interval that is stated, or is the default, and so needs no proof
 
 
 UNSTATED = Reporting()
@@ -61,7 +63,7 @@ def reporting_of(
     times, lengths = _pauses(reports, stay)
     stated = Stated.of([intervals]).at_least(passed_on)
     missed = _missed(times, lengths, stated.between(times))
-    return Reporting(missed, passed_on, stated.longest, stated=stated)
+    return Reporting(missed, passed_on, stated.longest, stated=stated, trusted=stated.longest)
 
 
 def likely_reporting(
@@ -83,6 +85,21 @@ def likely_reporting(
     if step and is_on_multiples(reports.times, step):
         if reports.longest is None or not is_like_a_bucket(step):
             return _on_the_clock(reports, stay, step)
+    if kind is OLDER_NODE and not stated and reports.longest is None:
+        if 0 < (step := step_among_hooks(reports.times, LEAST_IN_A_ROW)) <= kind.slowest:
+            return _on_the_clock(reports, stay, step)
+    by_pauses = _by_pauses(reports, stay, kind, changes, stated, earlier)
+    return by_pauses._replace(trusted=stated or earlier or kind.shipped)
+
+
+def _by_pauses(
+    reports: "Points",
+    stay: Stay,
+    kind: SenderKind,
+    changes: Sequence[float],
+    stated: float | None,
+    earlier: float | None,
+) -> Reporting:
     times, lengths = _pauses(reports, stay)
     own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
     moments = np.sort([*own, *changes])
@@ -132,7 +149,7 @@ def _on_the_clock(reports: "Points", stay: Stay, step: float) -> Reporting:
     times, lengths = _pauses(reports, stay)
     turns = Steps.of(reports.times, reports.longest, reports.pauses).slower_turns(step)
     intervals = np.pad(np.maximum(turns, local_steps(reports.times)), 1, "edge")
-    return Reporting(_missed(times, lengths, intervals), step, step)
+    return Reporting(_missed(times, lengths, intervals), step, step, trusted=step)
 
 
 def longest_kept(intervals: "Points") -> float:

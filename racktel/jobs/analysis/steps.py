@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from racktel.jobs.analysis.timers import (
     LEAST_IN_A_ROW,
-    USUAL_SHARE,
     USUALLY,
     are_turns,
+    lower_quartile,
     shortest_common,
 )
 from racktel.jobs.intervals import CONVINCING, MISSED
@@ -72,7 +72,15 @@ class Steps(NamedTuple):
 
     @property
     def counts(self) -> Floats:
-        return self._sums(self.pauses.counts)
+        return self.sums(self.pauses.counts)
+
+    @property
+    def is_thinned(self) -> bool:
+        return bool(self.pauses.counts.sum() > len(self.longest))
+
+    def seconds_over(self, interval: float) -> float:
+        """Of the pauses that would be gaps at that interval."""
+        return float(self.pauses.seconds[self.pauses.lengths > longest_pauses(interval)].sum())
 
     def slower_turns(self, interval: float) -> Floats:
         """For each step, that interval; or a longer one where the timer was changed for a while."""
@@ -80,7 +88,7 @@ class Steps(NamedTuple):
         if self.longest.max(initial=0) <= limit:
             return intervals
         counts = self.counts
-        for first, end in rows_of(self._sums(self.pauses.lengths <= limit) == 0):
+        for first, end in rows_of(self.sums(self.pauses.lengths <= limit) == 0):
             if counts[first:end].sum() >= LEAST_IN_A_ROW and (
                 slower := _kept_to(self.pauses.between(first, end).listed())
             ):
@@ -95,11 +103,11 @@ class Steps(NamedTuple):
         lengths = self.pauses.lengths
         if (is_gap := lengths > longest_pauses(intervals)[places]).any() and not are_stated:
             is_gap &= ~are_turns(lengths, self.times[1:][places], self.times)
-        missing = self._sums(seconds * is_gap)
+        missing = self.sums(seconds * is_gap)
         every = Outages(self.times[:-1], self.times[1:], self.longest, missing.clip(self.longest))
         return every.only(missing > 0)
 
-    def _sums(self, weights: Floats | NDArray[np.bool_]) -> Floats:
+    def sums(self, weights: Floats | NDArray[np.bool_]) -> Floats:
         """For each step, over its rows."""
         return np.bincount(self.pauses.places, weights, len(self.longest)).astype(np.float64)
 
@@ -112,6 +120,6 @@ def longest_pauses(intervals: Floats | float) -> Floats:
 def _kept_to(lengths: Floats) -> float:
     """The timer of long pauses in a row, sorted. 0 if they may be outages with a sample between."""
     if len(lengths) >= CONVINCING:
-        usual = lengths.item(int(len(lengths) * USUAL_SHARE))
+        usual = lower_quartile(lengths)
         return usual * (lengths.item(int(len(lengths) * USUALLY)) <= _JITTER * usual)
     return shortest_common(lengths, max(LEAST_IN_A_ROW, len(lengths) - 2) - 1)

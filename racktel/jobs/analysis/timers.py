@@ -12,7 +12,9 @@ LEAST_IN_A_ROW = 3
 USUAL_SHARE = 0.25  # of its pauses, which a sender's interval must be
 _MICROSECONDS_PER_TICK = 100_000
 _LOCAL_TICKS = 6
+_MANY = CONVINCING / USUAL_SHARE
 USUALLY = 0.85  # of uneven pauses, the share that is no longer than their interval
+_NEARLY_ALL, _BOUNDED = 0.98, 1.35  # so many are within that factor of it, unless some are losses
 _NO_CHANCE = 1e4  # to one, against times in whole seconds all being multiples of one step
 _INNER = slice(1, -2)  # the others may be a run's ends, and no samples
 
@@ -26,6 +28,16 @@ def clock_step(times: Floats) -> float:
     step = float(np.gcd.reduce(np.diff(ticks))) / 1e6 if len(ticks) > CONVINCING else 0.0
     # Many senders round to seconds, and some of those that round to less hit ticks by chance.
     return step if step > 1 or (step == 1 and len(ticks) < len(times[_INNER])) else 0.0
+
+
+def step_among_hooks(times: Floats, least_polls: int = 2) -> float:
+    """Beside a hook's odd moment, a few whole seconds are polls, and the interval divides them.
+
+    0 for any other sender.
+    """
+    seconds = _whole_seconds(times)
+    step = float(np.gcd.reduce(seconds)) if least_polls <= len(seconds) < len(times) else 0.0
+    return step * (step > 1)
 
 
 def is_on_multiples(times: Floats, step: float) -> bool:
@@ -68,6 +80,26 @@ def _ticks(times: Floats) -> NDArray[np.int64]:
     return np.extract(microseconds % _MICROSECONDS_PER_TICK == 0, microseconds)
 
 
+def _whole_seconds(times: Floats) -> NDArray[np.int64]:
+    return np.extract(np.round(times * 1e6) % 1e6 == 0, times).astype(np.int64)
+
+
+def lower_quartile(lengths: Floats) -> float:
+    """Of sorted pauses. Outages only lengthen them, so they change it little."""
+    return float(lengths[int(len(lengths) * USUAL_SHARE)])
+
+
+def proven_interval(lengths: Floats) -> float:
+    """The timer that sorted pauses leave no doubt of, or 0."""
+    regular = lengths[lengths > HANDOVER]
+    if len(regular) >= _MANY:
+        return _unless_in_bursts(shortest_common(regular, USUAL_SHARE * len(regular)), lengths)
+    timer = shortest_common(regular, max(LEAST_IN_A_ROW - 1, len(regular) / 2))
+    # A few may be equal by chance, as the same number of a faster timer's turns were lost.
+    is_a_multiple = np.isclose(timer / (1 + ALIKE), regular[:, None] * (2, 3), ALIKE / 2).any()
+    return 0.0 if is_a_multiple else _unless_in_bursts(timer, lengths)
+
+
 def interval_of(lengths: Floats, times: Floats, is_thinned: bool, assumed: float) -> float:
     """Of the samples at those `times`, whose pauses have those sorted `lengths`.
 
@@ -94,7 +126,15 @@ def _timer_of(lengths: Floats, times: Floats, is_thinned: bool) -> float:
         timed = lengths if is_thinned else np.diff(_ticks(times)) / 1e6
         return max(step, float(np.quantile(timed, USUAL_SHARE, method="lower")))
     regular = lengths[lengths > SHORTEST_INTERVAL]
-    return shortest_common(regular, max(USUAL_SHARE * len(regular), LEAST_IN_A_ROW))
+    timer = shortest_common(regular, max(USUAL_SHARE * len(regular), LEAST_IN_A_ROW))
+    return _unless_in_bursts(timer, lengths)
+
+
+def _unless_in_bursts(timer: float, lengths: Floats) -> float:
+    """0 if many pauses are far shorter: then those may be the timer's, and these equal outages."""
+    regular = lengths[lengths > SHORTEST_INTERVAL]
+    is_fitful = len(regular) >= CONVINCING and MISSED * lower_quartile(regular) < timer
+    return 0.0 if is_fitful else timer
 
 
 def shortest_common(lengths: Floats, more_than: float) -> float:
@@ -105,17 +145,20 @@ def shortest_common(lengths: Floats, more_than: float) -> float:
 
 def _usual_longest(lengths: Floats) -> float:
     """Of uneven pauses. It rises from the short ones, or frequent outages would set it."""
-    usual = float(lengths[int(len(lengths) * USUAL_SHARE)])
+    usual = quartile = lower_quartile(lengths)
     while True:
         ordinary = int(lengths.searchsorted(MISSED * usual, "right"))
         if (longer := float(lengths[int(ordinary * USUALLY)])) <= usual:
-            return usual
+            break
         usual = longer
+    # Jitter has a bound. Losses make ever fewer, ever longer pauses.
+    has_a_tail = lengths[int(ordinary * _NEARLY_ALL)] > _BOUNDED * usual
+    return quartile if has_a_tail else usual
 
 
 def _shown_by_few(lengths: Floats, times: Floats) -> float:
     """0 if they show none."""
-    seconds = times[np.round(times * 1e6) % 1e6 == 0].astype(np.int64)
+    seconds = _whole_seconds(times)
     if len(seconds) > 1 and float(np.gcd.reduce(seconds)) ** len(seconds) >= _NO_CHANCE:
         return float(np.diff(seconds).min())
     if len(lengths) >= LEAST_IN_A_ROW and lengths[-1] <= MISSED * lengths[0]:

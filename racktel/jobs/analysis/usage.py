@@ -87,6 +87,7 @@ class Usage:
         self.unbroken: Counter[str] = Counter()  # hosts whose samples cover all of their stay
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.guessed: set[str] = set()  # of those, the ones that lack seconds, however few
+        self.rough: set[str] = set()  # curves that may have more gaps than show
         self.cpu_doubt = 0.0  # seconds, over all hosts
         self.cpu_in_doubt: set[str] = set()  # hosts that may have counted much of others' time
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
@@ -133,6 +134,7 @@ class Usage:
                 self.unbroken[name] += _is_unbroken(curve.sampled, found)
             if name in SIGNALS or name == "user":
                 self._rows[name][host] = curve.on(edges, means=name not in _HIGH_WATER)
+        self.rough.update(name for name, curve in curves.items() if curve.is_rough)
         for name in _NO_CURVE.intersection(found.quantities):
             self.said[name][host] = found.last(name) or 0.0
         if peak := max(found.last("job_memory_peak") or 0, self.peaks["memory"].get(host, 0)):

@@ -161,6 +161,12 @@ class Cgroups:
         return None
 
 
+def unread_cgroups(folders: set[str], read: list[CgroupReading]) -> set[str]:
+    """The jobs among those folders' names that no reading is of. In v1 a user's stands for them."""
+    names = {job_of_cgroup(name) or name * name.startswith("uid_") for name in folders}
+    return names - {"", *(usage.name for usage in read), *(f"uid_{usage.uid}" for usage in read)}
+
+
 def _search(top: Path) -> list[Path]:
     bases, waiting = [], deque([(top, 1)])
     for _ in range(_SEARCH_FOLDERS):

@@ -17,7 +17,6 @@ _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
 _REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
 _PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happens
 _PACE_SECONDS = 1  # over less, a rate is noise
-_MISSED_LOOKS = 2.5
 _MAX_LAPSED = 256
 _SLURMS_OWN_CORES = 0.02  # at most, in the jobs' parent cgroup
 _READING_SECONDS = 0.1  # at most, between a job's cgroup and its parent
@@ -60,11 +59,18 @@ class Ledger:
         self.jobs = [job for job in self.jobs if id(job) not in over]
         del self.lapsed[:-_MAX_LAPSED]
 
-    def note_absence(self, now: float, interval: float) -> None:
-        """Call before `update`. A job between two steps is not reported, so no gap would show."""
-        if self.time and (pause := now - self.time) > _MISSED_LOOKS * interval:
-            for job in (*self.jobs, *self.lapsed):
-                job.unwatched_time += pause
+    def note_absence(self, since: float) -> None:
+        """Call after `update`. However short, it may hide another job's stay, or a job's step."""
+        self._add_unwatched([*self.jobs, *self.lapsed], since)
+
+    def note_passers(self, since: float, names: set[str] | None) -> None:
+        """For cgroups that came and went between two looks; None if that cannot be told."""
+        beside = [job for job in self.jobs if names is None or names - {job.id, job.cgroup}]
+        self._add_unwatched(beside, since)
+
+    def _add_unwatched(self, jobs: list[TrackedJob], since: float) -> None:
+        for job in jobs:
+            job.unwatched_time += max(self.time - max(since, job.start), 0)
 
     def update(
         self, look: Look, patience: float, was_away: bool = False

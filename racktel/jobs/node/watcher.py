@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import os
 import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-_DELETE = 0x200
-# With CLOSE_WRITE, MOVED_TO and CREATE.
-_EVENTS = 0x008 | 0x080 | 0x100 | _DELETE
+_CREATE, _DELETE = 0x100, 0x200
+# With CLOSE_WRITE and MOVED_TO.
+_EVENTS = 0x008 | 0x080 | _CREATE | _DELETE
+_MOST_NAMES = 1024
 _HEADER = struct.Struct("iIII")
 
 
@@ -31,6 +33,8 @@ class Watcher:
         self._wake = wake
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._watches: dict[int, Path] = {}
+        self._made: set[str] = set()
+        self.is_blind = False  # the kernel has no watches left for some folder
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -41,13 +45,14 @@ class Watcher:
 
         `passing` come and go too often for each new one to be worth a look.
         """
-        watches = {}
+        watches, self.is_blind = {}, False
         for folder in folders:
             for path in folder, *folder.parents:
                 watch = self._libc.inotify_add_watch(self._descriptor, bytes(path), _EVENTS)
                 if watch >= 0:
                     watches[watch] = path
                     break
+                self.is_blind |= ctypes.get_errno() == errno.ENOSPC
         if watches.keys() - self._watches:
             self._wake()  # something may have appeared there before the watch began
         for path in passing:
@@ -56,6 +61,12 @@ class Watcher:
         for watch in self._watches.keys() - watches:
             self._libc.inotify_rm_watch(self._descriptor, watch)
         self._watches = watches
+
+    def take_made(self) -> set[str]:
+        """The names that matter of what was made since the last call, though it may have gone."""
+        self._read()
+        made, self._made = self._made, set()
+        return made
 
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -67,6 +78,8 @@ class Watcher:
                 if name.startswith("step_") and kind & _DELETE and watch in self._watches:
                     self._step_ended(self._watches[watch])
                 elif self._matters(name):
+                    if kind & _CREATE and len(self._made) < _MOST_NAMES:
+                        self._made.add(name)
                     self._wake()
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from racktel.jobs.model import (
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
+_GAPS_MAY_HIDE = "from samples too few or uneven to show all gaps"
 _IF_THAT_IS_USUAL = "If its nodes sample that seldom, the site can say so under `intervals`."
 
 
@@ -32,6 +33,8 @@ def caveat(job: Job, figure: str) -> str:
     if coverage.source is Basis.ACCOUNTING:
         return "from accounting"
     seen = [f"covers {_seen(coverage)} of the job"] * _falls_short(job, figure)
+    if coverage.is_rough and not seen:
+        return "an estimate, " * (coverage.source is Basis.ESTIMATE) + _GAPS_MAY_HIDE
     if coverage.source is Basis.ESTIMATE:
         return ", ".join(["an estimate", *seen])
     # A moment can hold much of a total, as when a job reads its input at once.

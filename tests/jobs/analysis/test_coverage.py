@@ -259,7 +259,8 @@ def test_a_source_that_is_slower_than_the_jobs_receiver_has_no_gaps_for_that(sto
 
     job = stored(store, reports("7", "n1", range(0, 601, 10), working(4, 4, more=more), end=600))
     assert job.metrics["energy_kwh"] == pytest.approx(0.1)
-    assert job.coverage["energy_kwh"] == Coverage(1, "estimate")  # from only three readings
+    # Three readings may be all that got through.
+    assert job.coverage["energy_kwh"] == Coverage(1, "estimate", is_rough=True)
 
 
 def stating(interval):
