@@ -109,8 +109,9 @@ class HostCurves:
             said_company = attribution.as_of_the_moment(said_company, end_reports)
         self.reporting = host_reporting(self._points, said_company, stay, around, intervals)
         self.company: Stretches = ()
-        # Another job may have come and gone unseen, on CPUs that this one was not given.
+        # Another job may have come and gone unseen in these.
         self._unwatched: Stretches = ()
+        self.maybe_over_from = np.inf  # if nobody saw its end
         if said_company:
             self._add_what_is_said(said_company)
         else:
@@ -249,8 +250,13 @@ class HostCurves:
             said, with_company, known, stay, neighbours, None if self.reporting.stated else gaps
         )
         self.company = united(known, unheard)
-        if self._has_part_of_the_cpus():
-            self._unwatched = united(gaps, unwatched.absences(said, away, stay, self.reporting))
+        self._unwatched = united(gaps, unwatched.absences(said, away, stay, self.reporting))
+        at_the_end = []
+        if stay.end is not None and "epilog" not in self.labels("job_ended"):
+            at_the_end = [one for one in self._unwatched if one[1] >= stay.end - SHORTEST_INTERVAL]
+        self.maybe_over_from = at_the_end[0][0] if at_the_end else np.inf
+        if not self._has_part_of_the_cpus():  # then only a successor can have come
+            self._unwatched = at_the_end
 
     def _drop_node_memory(self) -> None:
         """A job with no cgroup is reported with its node's, also after an end that went unseen."""

@@ -145,7 +145,7 @@ class Usage:
             self.memory_limits[host] = found.memory_limit
         if found.cpus:
             self.cpus[host] = found.cpus
-        if "user" in curves and (slowdown := _slowdown(curves["user"])) is not None:
+        if (slowdown := _slowdown(curves.get("user"), found.maybe_over_from)) is not None:
             self.slowdowns.append(slowdown)
         self._add_guesses(host, found, curves)
         self._add_gpus(host, found, edges)
@@ -382,11 +382,13 @@ def _imbalance(rates: Floats) -> float:
     return float((np.nansum(behind, axis=1) / np.maximum(known, 1)).max())
 
 
-def _slowdown(user: Curve) -> float | None:
+def _slowdown(user: Curve | None, until: float) -> float | None:
     """TACC's time_imbalance, with its quirk: the earlier mean lacks one interval."""
+    if not user or user.skipped:
+        return None
     # A node samples several times between a job's exit and its epilog. The first ends the work.
-    count = int(user.times.searchsorted(user.times[-1] - _EPILOG_SECONDS)) + 1
-    if count < 5 or user.skipped:
+    count = int(user.times.searchsorted(min(user.times[-1] - _EPILOG_SECONDS, until))) + 1
+    if count < 5:
         return None
     # The rate between two samples at a hook or a restart is noise, and would count for long.
     lengths = np.diff(user.times[:count], prepend=-np.inf)

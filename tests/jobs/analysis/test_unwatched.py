@@ -69,3 +69,29 @@ def test_a_short_restart_between_two_steps_is_no_silence(store, away, found):
     steps = reports("7", "n1", range(0, 601, 10), values, end=600)
     steps += reports("7", "n1", range(1000, 3001, 10), values, 0, 3000)
     assert codes(stored(store, steps)) == found
+
+
+@pytest.mark.parametrize("back", [BACK, 650.31])
+@pytest.mark.parametrize("early", [0, 3], ids=["at the return", "before it"])
+@pytest.mark.parametrize("reason", ["cgroup_gone", "id_file", "epilog"])
+def test_a_whole_node_is_the_jobs_only_until_an_end_that_may_have_come_early(
+    store, back, early, reason
+):
+    def says(at):
+        ended = {("job.ended", ("reason", reason)): 1} if at > LEFT else {}
+        return counting(0, back - LEFT)(at) | ended
+
+    heard = [*range(0, LEFT + 1, 10), back]
+    batches = reports("7", "n1", heard, working(16, 16, more=says), end=back - early)
+    for at in heard:
+        counts = {OPENS: 10 * at + 900_000 * (at > LEFT), "system_n_cpus": 16}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    assert codes(stored(store, batches)) == ["metadata_storm"] * (reason == "epilog")
+
+
+def test_a_steady_job_did_not_slow_down_in_the_absence_in_which_it_ended(store):
+    def values(at):
+        return working(4, 4, more=counting(0, 17))(at) | {"job.cpu.time": 4 * min(at, LEFT + 1)}
+
+    job = stored(store, reports("7", "n1", [*range(0, LEFT + 1, 10), BACK], values, end=BACK))
+    assert job.metrics["time_imbalance"] == pytest.approx(1, abs=0.05)
