@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from racktel.jobs.stretches import Floats
 
-_GRAIN = 1 / 8  # sums of multiples of this come out the same in any order, and compress well
+GRAIN = 1 / 8  # sums of multiples of this come out the same in any order, and compress well
 # Lengths share a row within a fifth. Hooks make many that are too short for a gap, and those
 # share one within a factor of two.
 _BOUNDS = 2.0 ** np.concatenate((np.arange(-0.5, 2.5), np.arange(2.5, 32, 0.25)))
@@ -60,7 +60,7 @@ class Pauses(NamedTuple):
 
     def merged(self) -> "Pauses":
         """Sorted, with one row for each place and class of length."""
-        rounded = self._replace(seconds=np.round(self.seconds / _GRAIN) * _GRAIN)
+        rounded = self._replace(seconds=np.round(self.seconds / GRAIN) * GRAIN)
         keys = self.places * _CLASSES + _BOUNDS.searchsorted(rounded.lengths, "right")
         keys, rows = np.unique(keys, return_inverse=True)
         counts, seconds = (np.bincount(rows, column).astype(np.float64) for column in rounded[1:])

@@ -180,6 +180,7 @@ class JobsSource(Source[JobsSettings]):
 
     async def collect(self, readings: Readings) -> None:
         ledger = self._ledger
+        made = self._watcher.take_made() if self._watcher else set()
         look = await self._reading.run(self._node.look, ledger.seen_notes, ledger.has_bare_jobs())
         # Only now, so that a job's last report is made again if we die while making it.
         ledger.forget(self._reported)
@@ -188,7 +189,7 @@ class JobsSource(Source[JobsSettings]):
         patience = max(60, 2 * self.settings.collection_interval)
         last_look = ledger.time
         members = ledger.update(look, patience, was_away=not self._has_looked)
-        self._note_unwatched(look, last_look)
+        self._note_unwatched(look, last_look, made)
         if self._state_problem:
             look.problems.append(("state_file", self._state_problem))
             self._state_problem = ""
@@ -223,17 +224,18 @@ class JobsSource(Source[JobsSettings]):
         """The jobs that run here, after those that ended lately."""
         return [*self._ended_runs, *map(_run_of, self._ledger.jobs)]
 
-    def _note_unwatched(self, look: Look, since: float) -> None:
+    def _note_unwatched(self, look: Look, since: float, made: set[str]) -> None:
+        """`made` has the names of the folders that appeared between the last look and this."""
         ledger, watcher = self._ledger, self._watcher
-        made = watcher.take_made() if watcher else set()
         is_blind = watcher.is_blind if watcher else self._lacks_inotify
         is_late = look.time - since > _MISSED_LOOKS * self.settings.collection_interval
         if (since and is_late) or (self.is_running and not self._has_looked):
             ledger.note_absence(since)
-        elif is_blind:
-            ledger.note_passers(since, None)
-        elif passers := unread_cgroups(made, look.cgroups):
-            ledger.note_passers(since, passers)
+        elif since:
+            ledger.note_passers(since, unread_cgroups(made, look.cgroups), is_blind)
+        if watcher and is_blind:
+            why = "jobs are noticed only at each poll; raise fs.inotify.max_user_watches"
+            look.problems.append(("inotify", why))
 
     def _react(self, look: Look) -> None:
         present = self._ledger.occupant_ids()

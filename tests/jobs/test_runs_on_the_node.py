@@ -126,6 +126,26 @@ async def test_a_cgroup_that_comes_and_goes_while_the_collector_hangs_is_noticed
     assert (after != before) == is_missed
 
 
+@pytest.mark.parametrize("lag, is_late", [(0.3, False), (3, True)])
+async def test_a_successor_that_is_noticed_late_spoils_a_jobs_last_sample(node, lag, is_late):
+    node.hook("begin", "1")
+    await node.at(1), await node.at(10)
+    node.clock.now = START + 12
+    node.hook("end", "1"), node.hook("begin", "2")
+    jobs = await node.at(12 + lag)
+    assert ("unwatched.time" in jobs["1"], "unwatched.time" in jobs["2"]) == (is_late, False)
+
+
+async def test_a_look_at_a_cgroup_that_has_lost_its_files_loses_no_cpu_time(node):
+    node.v2("job_1", 76), node.v2("", 1076)
+    await node.at(0)
+    (node.root / "sys/fs/cgroup" / SCOPE / "job_1/cpu.stat").unlink()
+    node.v2("", 1114)
+    await node.at(10)
+    node.remove("job_1")
+    assert (await node.at(10.3))["1"]["cpu.time"] == pytest.approx(114)
+
+
 async def test_with_no_inotify_no_time_between_two_looks_is_watched(node, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EMFILE, "Too many open files")

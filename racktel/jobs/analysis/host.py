@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from racktel.jobs import devices
-from racktel.jobs.analysis import attribution, unwatched
+from racktel.jobs.analysis import attribution
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
 from racktel.jobs.analysis.hearing import Hearing, host_reporting
@@ -23,12 +23,22 @@ from racktel.jobs.analysis.points import (
 )
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.stated import stated_intervals
+from racktel.jobs.analysis.watch import Watch, watch_of
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import IntervalSettings
 from racktel.jobs.signals.compute import fills_its_node
 from racktel.jobs.signals.declaration import Sampling, Whose
-from racktel.jobs.stretches import Floats, Stretches, common, length, outside, united
+from racktel.jobs.stretches import (
+    Floats,
+    Stretches,
+    common,
+    length,
+    outside,
+    overlaps,
+    united,
+    where,
+)
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL, joined
 from racktel.jobs.tracks import (
     COMPANY,
@@ -108,14 +118,18 @@ class HostCurves:
         if said_company and len(end_reports := track.values[track.points(END)]):
             said_company = attribution.as_of_the_moment(said_company, end_reports)
         self.reporting = host_reporting(self._points, said_company, stay, around, intervals)
-        self.company: Stretches = ()
-        # Another job may have come and gone unseen in these.
-        self._unwatched: Stretches = ()
-        self.maybe_over_from = np.inf  # if nobody saw its end
         if said_company:
-            self._add_what_is_said(said_company)
+            self.watch = watch_of(
+                said_company,
+                self._points,
+                stay,
+                around.neighbours,
+                self.reporting,
+                self._cpu_counts(),
+            )
         else:
-            self.company = attribution.company(None, united(hinted), stay, around.neighbours)
+            self.watch = Watch(attribution.company(None, united(hinted), stay, around.neighbours))
+        self.company = self.watch.company
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         step_ends = track.marks(END)
         self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)
@@ -188,7 +202,8 @@ class HostCurves:
     def cpus(self) -> float | None:
         """What the scheduler gave. Without its word, a node's counters are about all its CPUs."""
         of_the_node = None if "job_cpu" in self._points else self.last("node_cpus")
-        return self.given.cpus or self.last("job_cpus") or of_the_node
+        said = None if self._is_given_all_for_want_of_better() else self.last("job_cpus")
+        return self.given.cpus or said or of_the_node
 
     @cached_property
     def memory_limit(self) -> float | None:
@@ -236,27 +251,6 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
-
-    def _add_what_is_said(self, said: Points) -> None:
-        """From a node that tells with each report whether the job has company."""
-        stay, neighbours = self.stay, self._around.neighbours
-        with_company, away = (
-            next(iter(self._points.get(name, {}).values()), None)
-            for name in ("job_company_time", "job_unwatched_time")
-        )
-        gaps = unwatched.with_gaps(said, self.reporting)
-        known = attribution.company(said, (), stay, neighbours, gaps)
-        unheard = attribution.unheard_company(
-            said, with_company, known, stay, neighbours, None if self.reporting.stated else gaps
-        )
-        self.company = united(known, unheard)
-        self._unwatched = united(gaps, unwatched.absences(said, away, stay, self.reporting))
-        at_the_end = []
-        if stay.end is not None and "epilog" not in self.labels("job_ended"):
-            at_the_end = [one for one in self._unwatched if one[1] >= stay.end - SHORTEST_INTERVAL]
-        self.maybe_over_from = at_the_end[0][0] if at_the_end else np.inf
-        if not self._has_part_of_the_cpus():  # then only a successor can have come
-            self._unwatched = at_the_end
 
     def _drop_node_memory(self) -> None:
         """A job with no cgroup is reported with its node's, also after an end that went unseen."""
@@ -336,6 +330,7 @@ class HostCurves:
             stacked = _STACKED[quantity](names.values())
             channels = {c: points for c, points in channels.items() if names.get(c) not in stacked}
         found, reporting = {}, self._reporting_of(quantity)
+        any_unwatched = self.watch.unheard or self.watch.absences
         for channel, points in channels.items():
             if kind >= Sampling.LEVEL:
                 curve = level_curve(points, self.stay, kind is Sampling.LEVEL, reporting)
@@ -347,7 +342,7 @@ class HostCurves:
                 curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
             if curve and quantity == "job_cpu" and self._ends_in_a_guess(curve):
                 curve.gaps = united(curve.gaps, [(curve.times.item(-2), curve.times.item(-1))])
-            is_in_doubt = self._unwatched and whose(channel, self.stay) is Whose.NODE
+            is_in_doubt = any_unwatched and whose(channel, self.stay) is Whose.NODE
             if curve and (self.dividing or self.paused or is_in_doubt):
                 curve = self._own_part(channel, kind, curve)
             if curve:
@@ -355,10 +350,17 @@ class HostCurves:
                 found[name] = curve
         yield from found.items()
 
-    def _has_part_of_the_cpus(self) -> bool:
-        """Or may have. An older node that does not know a job's CPUs gives it all."""
+    def _is_given_all_for_want_of_better(self) -> bool:
+        """An older node does that. A small part of the memory gives it away."""
+        own, every = self._cpu_counts()
+        limit, total = self.last("job_memory_limit"), self.last("node_memory_total")
+        is_small = bool(limit and total and limit < total / 2)
+        return is_small and not own and self.last("job_cpus") == every
+
+    def _cpu_counts(self) -> tuple[float, float]:
+        """The job's and all, or 0. An older node that does not know a job's CPUs gives it all."""
         said = self.last("job_cpus") if self.reporting.stated or self.given.confirms_cpus else None
-        return (self.given.cpus or said or 0) < (self.last("node_cpus") or 0)
+        return self.given.cpus or said or 0, self.last("node_cpus") or 0
 
     def _reporting_of(self, quantity: str) -> Reporting:
         stated = self.reporting.stated
@@ -386,10 +388,11 @@ class HostCurves:
             there = united((one.since, one.until) for one in self._around.neighbours)
             # While it is suspended, the node is its successor's; or anyone's, if none is known.
             paused = (common([one], there) or [one] for one in self.paused)
-            foreign = united(self.company, self._unwatched, *paused)
+            foreign = united(self.company, self.watch.unheard, *paused)
             if len(curve.times) == 1:
                 return None if any(a <= curve.times[0] <= b for a, b in foreign) else curve
-            if not (rest := curve.without(attribution.touched(curve, foreign))):
+            absent = where(overlaps(self.watch.absences, curve.times) > 0, curve.times)
+            if not (rest := curve.without(united(attribution.touched(curve, foreign), absent))):
                 return None
             curve = rest
         if owner is Whose.CONDITION or kind is Sampling.PEAK or not self.paused:

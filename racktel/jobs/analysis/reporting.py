@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from racktel.jobs.analysis.first_release import LateBuckets, late_buckets
 from racktel.jobs.analysis.stated import Stated
@@ -16,6 +17,7 @@ from racktel.jobs.analysis.timers import (
     is_like_a_bucket,
     is_on_multiples,
     local_steps,
+    lower_quartile,
     step_among_hooks,
 )
 from racktel.jobs.intervals import (
@@ -88,23 +90,32 @@ def likely_reporting(
     if kind is OLDER_NODE and not stated and reports.longest is None:
         if 0 < (step := step_among_hooks(reports.times, LEAST_IN_A_ROW)) <= kind.slowest:
             return _on_the_clock(reports, stay, step)
-    by_pauses = _by_pauses(reports, stay, kind, changes, stated, earlier)
-    return by_pauses._replace(trusted=stated or earlier or kind.shipped)
+    times, lengths = _pauses(reports, stay)
+    own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
+    moments = np.sort([*own, *changes])
+    is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
+    trusted = earlier or kind.shipped
+    if len(whole := np.sort(_whole(lengths, is_timed))) >= LEAST_IN_A_ROW:
+        trusted = min(trusted, lower_quartile(whole))  # its timer may be faster than is usual
+    by_pauses = _by_pauses(reports, stay, kind, is_timed, stated, earlier)
+    return by_pauses._replace(trusted=stated or trusted)
+
+
+def _whole(lengths: Floats, is_timed: NDArray[np.bool_]) -> Floats:
+    """The pauses between two samples of the timer."""
+    return lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)]
 
 
 def _by_pauses(
     reports: "Points",
     stay: Stay,
     kind: SenderKind,
-    changes: Sequence[float],
+    is_timed: NDArray[np.bool_],
     stated: float | None,
     earlier: float | None,
 ) -> Reporting:
     times, lengths = _pauses(reports, stay)
-    own = [stay.start] * stay.began + [stay.finish] * (stay.end is not None)
-    moments = np.sort([*own, *changes])
-    is_timed = moments.searchsorted(times - HANDOVER) == moments.searchsorted(times + HANDOVER)
-    whole = lengths[is_timed[1:] & is_timed[:-1] & (lengths > HANDOVER)]
+    whole = _whole(lengths, is_timed)
     interval, unproven = stated or earlier, 0.0
     # A daemon's timer may begin with the job, and then its first pause is a whole one too.
     candidates = whole if len(whole) else lengths[1:2] * (kind is TACC_STATS)

@@ -1,5 +1,7 @@
 """When a node was not watching, so that another job may have come and gone unseen."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from racktel.jobs.analysis.gaps import gaps_in
@@ -7,10 +9,14 @@ from racktel.jobs.analysis.points import Points
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.steps import Steps
 from racktel.jobs.analysis.timers import step_among_hooks
-from racktel.jobs.intervals import ALIKE
+from racktel.jobs.pauses import GRAIN
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
-from racktel.jobs.thinning import HANDOVER
+from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import Stay
+
+_PROMPT = 1.5  # seconds, within which a node that is watching notices a job's begin
+_LEAP, _STORMY = 10, 1000  # times the mean so far, and calls a second
+_SAME_POLL = 1e-3
 
 
 def with_gaps(reports: Points, reporting: Reporting) -> Stretches:
@@ -19,16 +25,10 @@ def with_gaps(reports: Points, reporting: Reporting) -> Stretches:
     return where(overlaps(gaps, reports.times) > 0, reports.times)
 
 
-def absences(
-    reports: Points, counted: Points | None, stay: Stay, reporting: Reporting
-) -> Stretches:
-    """Also those too short for a gap. `counted` is the node's running total of them."""
-    if counted:
-        times, rises = rises_of(counted, reports, stay)
-        return where(rises != 0, times)  # it falls if the collector has lost its state
-    if reporting.stated or reporting.late_buckets:
-        return ()
-    return _off_the_beat(reports)
+def counted_absences(counted: Points, reports: Points, stay: Stay) -> Stretches:
+    """From the node's running total of them, which falls if the collector has lost its state."""
+    times, rises = rises_of(counted, reports, stay)
+    return where(rises != 0, times)
 
 
 def rises_of(counted: Points, reports: Points, stay: Stay) -> tuple[Floats, Floats]:
@@ -37,22 +37,49 @@ def rises_of(counted: Points, reports: Points, stay: Stay) -> tuple[Floats, Floa
     return np.append(before, counted.times), np.diff(counted.values, prepend=0)
 
 
-def _off_the_beat(reports: Points) -> Stretches:
+def off_the_beat(reports: Points) -> Stretches:
     """An older node counts no absences, but it reports at once when it is back."""
-    if not (step := step_among_hooks(reports.times)):
+    times = reports.times
+    if not (step := step_among_hooks(times)):
         return ()
-    steps = Steps.of(reports.times, reports.longest, reports.pauses)
-    # Thinning may have kept only every so many turns.
-    step = min(step, float(np.median(steps.pauses.listed()))) if steps.is_thinned else step
-    lengths, due = steps.pauses.lengths, steps.slower_turns(step)[steps.pauses.places]
-    is_odd = (lengths > HANDOVER) & ~np.isclose(lengths, due, ALIKE)
-    too_short = steps.sums(steps.pauses.counts * (is_odd & (lengths < due)))
-    # The job's own begin and end each cut one pause short.
-    np.subtract.at(too_short, reports.times.searchsorted(_inner_ends(reports.times)) - 1, 1)
-    return where((too_short > 0) | (steps.sums(is_odd & (lengths > due)) > 0), reports.times)
+    steps = Steps.of(times, reports.longest, reports.pauses)
+    if steps.is_thinned:  # only every so many turns may have been kept
+        step = min(step, float(np.median(steps.pauses.listed())))
+    places, counts, _ = steps.pauses
+    lengths, due = steps.pauses.lengths, steps.slower_turns(step)[places]
+    is_odd = abs(lengths - due) > (GRAIN if steps.is_thinned else _SAME_POLL)
+    # The job's own begin and end each bring several reports, and cut one pause short.
+    ends = np.add(times[:-1] <= times[0] + HANDOVER, times[1:] >= times[-1] - HANDOVER, dtype=int)
+    is_odd &= (lengths > HANDOVER) | (ends[places] == 0)
+    is_late = steps.sums(is_odd & (lengths > due)) > 0
+    return where(is_late | (steps.sums(counts * is_odd) > ends), times)
 
 
-def _inner_ends(times: Floats) -> tuple[float, float]:
-    """Past the several reports that a begin or an end can bring."""
-    slack = min(HANDOVER, (times.item(-1) - times.item(0)) / 2)
-    return times.item(0) + slack, times.item(-1) - slack
+def unseen_handover(
+    reports: Points, stay: Stay, begins: Iterable[float], calls: Iterable[Points]
+) -> Stretches:
+    """An older node's last step, if it may hold a successor's work: its return looks like an end.
+
+    That shows in other jobs' `begins`, or in metadata `calls` that leap only there.
+    """
+    times = reports.times
+    place = int(times.searchsorted(stay.finish - SHORTEST_INTERVAL))
+    if stay.end is None or not 0 < place < len(times) or not step_among_hooks(times):
+        return ()
+    since, until = times.item(place - 1), times.item(place)
+    is_followed = any(since < begin < until - _PROMPT for begin in begins)
+    return [(since, until)] if is_followed or any(_leaps(one, since) for one in calls) else ()
+
+
+def with_polls_around(absences: Stretches) -> Stretches:
+    """A poll bears the time that it was due, though a hang may come between its sources' reads."""
+    return united((since - _SAME_POLL, until + _SAME_POLL) for since, until in absences)
+
+
+def _leaps(calls: Points, since: float) -> bool:
+    times, values = calls.times, calls.values
+    if not times[0] < since < times[-1]:
+        return False
+    before = float(np.interp(since, times, values))
+    usual = (before - values[0]) / (since - times[0])
+    return bool((values[-1] - before) / (times[-1] - since) > max(_LEAP * usual, _STORMY))

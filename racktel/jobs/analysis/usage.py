@@ -145,7 +145,7 @@ class Usage:
             self.memory_limits[host] = found.memory_limit
         if found.cpus:
             self.cpus[host] = found.cpus
-        if (slowdown := _slowdown(curves.get("user"), found.maybe_over_from)) is not None:
+        if (slowdown := _slowdown(curves.get("user"), found.watch.maybe_over_from)) is not None:
             self.slowdowns.append(slowdown)
         self._add_guesses(host, found, curves)
         self._add_gpus(host, found, edges)

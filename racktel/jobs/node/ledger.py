@@ -16,6 +16,7 @@ _EPILOG_SECONDS = 5  # how long after a cgroup's removal its job waits for the e
 _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
 _REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
 _PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happens
+_AT_ONCE_SECONDS = 1  # a job's begin that is seen later may have gone into another's last sample
 _PACE_SECONDS = 1  # over less, a rate is noise
 _MAX_LAPSED = 256
 _SLURMS_OWN_CORES = 0.02  # at most, in the jobs' parent cgroup
@@ -63,9 +64,14 @@ class Ledger:
         """Call after `update`. However short, it may hide another job's stay, or a job's step."""
         self._add_unwatched([*self.jobs, *self.lapsed], since)
 
-    def note_passers(self, since: float, names: set[str] | None) -> None:
-        """For cgroups that came and went between two looks; None if that cannot be told."""
-        beside = [job for job in self.jobs if names is None or names - {job.id, job.cgroup}]
+    def note_passers(self, since: float, unread: set[str], is_blind: bool) -> None:
+        """Or this, for jobs that began unnoticed and cgroups that came and went `unread`.
+
+        If the collector `is_blind` to those, only hooks would tell of one.
+        """
+        new = (job for job in self.jobs if job.start > since)
+        names = unread | {j.id for j in new if j.end or self.time - j.start > _AT_ONCE_SECONDS}
+        beside = [j for j in self.jobs if names - {j.id, j.cgroup} or (is_blind and not j.hooked)]
         self._add_unwatched(beside, since)
 
     def _add_unwatched(self, jobs: list[TrackedJob], since: float) -> None:
@@ -111,7 +117,11 @@ class Ledger:
         for job in self.jobs:
             self._fill_from_node(job, look)
         sharing.add_node_time(self.jobs, away, self.time, look.time)
+        rest = self._uncounted_cpu(look, counted)
         self.time, self.all_jobs_cpu = look.time, look.all_jobs_cpu
+        # A cgroup that is being removed has lost its files first. The next look gives out its rest.
+        if look.all_jobs_cpu and rest and not over and any(map(_is_unreadable, members)):
+            self.all_jobs_cpu = look.all_jobs_cpu[0], look.all_jobs_cpu[1] - rest
         return members
 
     def _rebooted(self, look: Look) -> None:
@@ -367,6 +377,11 @@ def _check_count(note: Note, look: Look) -> None:
         note.node_cpu = None
         why = "the hooks see another /proc/stat than `root_path` has; their CPU counts are not used"
         look.problems.append(("foreign_hook", why))
+
+
+def _is_unreadable(member: tuple[TrackedJob, CgroupReading]) -> bool:
+    job, usage = member
+    return job.counted and usage.cpu is None
 
 
 def _may_return(job: TrackedJob) -> bool:

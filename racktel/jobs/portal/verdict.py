@@ -54,10 +54,12 @@ def what_was_seen(
         return
     is_covered = True
     if job.coverage:
-        cpu = job.coverage.get("cpu_seconds")
-        share = cpu.sampled if cpu else max(one.sampled for one in job.coverage.values())
-        tone = "note" if (is_covered := share >= WELL_COVERED) else "warning"
-        yield Remark(tone, f"Samples cover {amount(100 * share, '%')} of the job")
+        best = max(job.coverage.values(), key=lambda one: one.sampled)
+        coverage = job.coverage.get("cpu_seconds", best)
+        tone = "note" if (is_covered := coverage.sampled >= WELL_COVERED) else "warning"
+        share = "about " * coverage.is_rough + amount(100 * coverage.sampled, "%")
+        yield Remark(tone, f"Samples cover {share} of the job")
+        is_covered &= not coverage.is_rough
     if timeline := next(iter(timelines.values()), None):
         heard = max(len(one.hosts) for one in timelines.values())
         if heard < (job.nodes or 0):

@@ -14,7 +14,7 @@ from racktel.jobs.model import (
 from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
-_GAPS_MAY_HIDE = "from samples too few or uneven to show all gaps"
+_GAPS_MAY_HIDE = "may hide gaps, as its sender states no interval and keeps to none"
 _IF_THAT_IS_USUAL = "If its nodes sample that seldom, the site can say so under `intervals`."
 
 
@@ -23,7 +23,8 @@ def _percent(share: float) -> str:
 
 
 def _seen(coverage: Coverage, at_most: float = 1.0) -> str:
-    return "about " * coverage.is_rough + _percent(min(coverage.sampled, at_most))
+    share = _percent(min(coverage.sampled, at_most))
+    return "about " * (coverage.is_rough and share[0].isdigit()) + share
 
 
 def caveat(job: Job, figure: str) -> str:
@@ -43,7 +44,14 @@ def caveat(job: Job, figure: str) -> str:
 
 def short_caveat(job: Job, figure: str) -> str:
     """For a table's cell."""
-    return f" ({_seen(job.coverage[figure])} seen)" if _falls_short(job, figure) else ""
+    if _falls_short(job, figure):
+        return f" ({_seen(job.coverage[figure])} seen)"
+    return " (gaps unknown)" * _is_rough(job, figure)
+
+
+def _is_rough(job: Job, figure: str) -> bool:
+    coverage = job.coverage.get(figure)
+    return bool(coverage and coverage.is_rough and coverage.source is not Basis.ACCOUNTING)
 
 
 def _falls_short(job: Job, figure: str) -> bool:

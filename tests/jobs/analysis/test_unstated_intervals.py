@@ -36,7 +36,7 @@ def test_coverage_that_is_too_high_is_marked_as_rough(store, jitter, failing):
 
 def test_a_figure_says_that_uneven_samples_may_hide_gaps(store):
     job = pushed(store, [5.1, 51.7, 112.2, 150.9, 221.4, 290.3], 300)
-    assert caveat(job, "energy_kwh").endswith("too few or uneven to show all gaps")
+    assert caveat(job, "energy_kwh").startswith("an estimate, may hide gaps")
     assert text.as_json(job)["coverage"]["energy_kwh"]["rough"] and not caveat(job, "cpu_seconds")
 
 

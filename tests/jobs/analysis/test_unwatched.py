@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.job_data import START, batch, codes, record, reports, stored, working
+from tests.job_data import GIB, START, batch, codes, record, reports, stored, working
 
 OPENS = "lustre.client.operations", ("operation", "open")
+LIMIT = "job.memory.limit"
 LEFT, BACK = 600, 617.31
 
 pytestmark = pytest.mark.usefixtures("fixed_start")
@@ -44,7 +45,7 @@ def test_it_is_not_given_to_a_job_with_a_part_of_the_node(store, length, says):
     job = run(store, length, 12, says)
     assert not job.findings and not job.shared
     assert job.metrics["max_mds"] == pytest.approx(10)
-    assert 0.96 < job.coverage["max_mds"].sampled < 1 and job.coverage["cpu_seconds"].sampled == 1
+    assert 0.95 < job.coverage["max_mds"].sampled < 1 and job.coverage["cpu_seconds"].sampled == 1
 
 
 @pytest.mark.parametrize("length", [1200, 24_000])
@@ -74,9 +75,7 @@ def test_a_short_restart_between_two_steps_is_no_silence(store, away, found):
 @pytest.mark.parametrize("back", [BACK, 650.31])
 @pytest.mark.parametrize("early", [0, 3], ids=["at the return", "before it"])
 @pytest.mark.parametrize("reason", ["cgroup_gone", "id_file", "epilog"])
-def test_a_whole_node_is_the_jobs_only_until_an_end_that_may_have_come_early(
-    store, back, early, reason
-):
+def test_a_job_that_ends_in_an_absence_gets_nothing_of_its_successors(store, back, early, reason):
     def says(at):
         ended = {("job.ended", ("reason", reason)): 1} if at > LEFT else {}
         return counting(0, back - LEFT)(at) | ended
@@ -86,7 +85,8 @@ def test_a_whole_node_is_the_jobs_only_until_an_end_that_may_have_come_early(
     for at in heard:
         counts = {OPENS: 10 * at + 900_000 * (at > LEFT), "system_n_cpus": 16}
         batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
-    assert codes(stored(store, batches)) == ["metadata_storm"] * (reason == "epilog")
+    job = stored(store, batches)
+    assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
 
 
 def test_a_steady_job_did_not_slow_down_in_the_absence_in_which_it_ended(store):
@@ -95,3 +95,59 @@ def test_a_steady_job_did_not_slow_down_in_the_absence_in_which_it_ended(store):
 
     job = stored(store, reports("7", "n1", [*range(0, LEFT + 1, 10), BACK], values, end=BACK))
     assert job.metrics["time_imbalance"] == pytest.approx(1, abs=0.05)
+
+
+def stormed(store, heard, read, storm_from, values, more=()):
+    """The node's counts are `read` at other moments than the job is `heard` of."""
+    batches = reports("7", "n1", heard, values, end=heard[-1])
+    for at in read:
+        counts = {OPENS: 10 * at + 500_000 * (at >= storm_from), **dict(more)}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    return stored(store, batches)
+
+
+@pytest.mark.parametrize("storm_from", [600, 610], ids=["read after it", "read before it"])
+@pytest.mark.parametrize("counted_at", [600, 600.97, None], ids=["due", "woken", "older"])
+def test_a_hang_in_the_middle_of_a_poll_spoils_the_steps_on_both_sides(
+    store, storm_from, counted_at
+):
+    def says(elapsed):
+        away = {"job.unwatched.time": 0.9} if elapsed + 4 > (counted_at or 0) + 0.7 else {}
+        return {"job.report.interval": 10, **away} if counted_at else {}
+
+    read = [3.217, *range(10, 1200, 10), 1199.467]
+    job = stormed(store, sorted([*read, 600.97]), read, storm_from, working(4, 4, more=says))
+    assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("has_prolog", [False, True])
+def test_only_hooks_rule_out_a_second_job_on_cpus_that_were_all_given(store, has_prolog):
+    def says(at):
+        ending = "epilog" if has_prolog else "cgroup_gone"
+        ended = {("job.ended", ("reason", ending)): 1} if at == 1200 else {}
+        return counting(0, 17)(at) | {"job.suspended": 0} | ended
+
+    heard = sorted({*range(0, 1201, 10), BACK} - {610})
+    job = stormed(store, heard, heard, BACK, working(16, 16, more=says), {"system_n_cpus": 16})
+    assert codes(job) == ["metadata_storm"] * has_prolog
+
+
+def test_an_older_nodes_return_looks_like_an_end_and_what_leaps_there_is_not_the_jobs(store):
+    heard = [3.217, *range(10, 601, 10), 606.94]
+    job = stormed(store, heard, heard, 601, working(4, 4))
+    assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("limit, cpus", [(8, None), (60, 16)])
+def test_an_older_nodes_word_that_a_job_with_little_memory_has_all_cpus_is_not_taken(
+    store, limit, cpus
+):
+    heard, values = range(0, 1201, 10), working(3.8, 16, more=lambda _: {LIMIT: limit * GIB})
+    job = stormed(store, heard, heard, 9999, values, {"system_n_cpus": 16, "mem_total": 64 * GIB})
+    assert (job.cpus, codes(job)) == (cpus, ["low_cpu"] * bool(cpus))
+
+
+def test_an_older_node_that_wakes_just_before_a_poll_may_have_read_the_last_one_late(store):
+    read = [3.217, *range(10, 1200, 10), 1199.467]
+    job = stormed(store, sorted([*read, 609.97]), read, 600, working(4, 4))
+    assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)

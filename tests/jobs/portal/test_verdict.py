@@ -35,6 +35,12 @@ def test_only_a_job_that_was_seen_to_do_well_is_green(store):
     assert about(store).headline[:2] == ("note", "It ended early: cancelled")
 
 
+def test_uneven_samples_are_not_said_to_have_no_gaps(store):
+    moments = [0, 47.3, 112.1, 150.6, 221.9, 270.2, 333.7, 391.4, 445.8, 513.3, 570.9]
+    stored(store, reports("7", "n1", moments, working(8, 8), end=moments[-1]))
+    assert seen(store) == {"Samples cover about 100% of the job": "note"}
+
+
 def test_a_failed_job_from_before_there_was_a_finding_for_that_is_red(store, monkeypatch):
     store.add_records([record(state="FAILED")])
     search = store.search

@@ -77,6 +77,9 @@ def accounted(slurm):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    # If an hour ends among the jobs, sreport counts less than sacct does.
+    if (left := 3600 - time.time() % 3600) < 150:
+        time.sleep(left + 5)
     folder, began = tmp_path_factory.mktemp("slurm"), time.time()
     with slurm_with_cgroups(folder) as slurm, JobStore(str(folder / "all.db")) as store:
         polled = run_jobs(slurm, store)
