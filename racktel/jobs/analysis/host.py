@@ -129,7 +129,7 @@ class HostCurves:
             )
         else:
             self.watch = Watch(attribution.company(None, united(hinted), stay, around.neighbours))
-        self.company = self.watch.company
+        self.company: Stretches = self.watch.company
         self.dividing = attribution.fellow_tenants(self.company, stay, around.neighbours)
         step_ends = track.marks(END)
         self.hearing = Hearing(stay, self._points, as_sent, step_ends, next_job, self.reporting)

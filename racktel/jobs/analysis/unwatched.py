@@ -14,7 +14,7 @@ from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import Stay
 
-_PROMPT = 1.5  # seconds, within which a node that is watching notices a job's begin
+_PROMPT = 1.5  # seconds, within which a node that is watching notices a begin or an end
 _LEAP, _STORMY = 10, 1000  # times the mean so far, and calls a second
 _SAME_POLL = 1e-3
 
@@ -60,15 +60,15 @@ def unseen_handover(
 ) -> Stretches:
     """An older node's last step, if it may hold a successor's work: its return looks like an end.
 
-    That shows in other jobs' `begins`, or in metadata `calls` that leap only there.
+    That shows in a late last report, in other jobs' `begins`, or in `calls` that leap only there.
     """
     times = reports.times
     place = int(times.searchsorted(stay.finish - SHORTEST_INTERVAL))
-    if stay.end is None or not 0 < place < len(times) or not step_among_hooks(times):
+    if stay.end is None or stay.overdue or not place or not step_among_hooks(times):
         return ()
-    since, until = times.item(place - 1), times.item(place)
-    is_followed = any(since < begin < until - _PROMPT for begin in begins)
-    return [(since, until)] if is_followed or any(_leaps(one, since) for one in calls) else ()
+    since, until = times.item(place - 1), times.item(place) if place < len(times) else stay.last
+    is_late = any(since < one < until - _PROMPT for one in (stay.end, *begins))
+    return [(since, until)] if is_late or any(_leaps(one, since) for one in calls) else ()
 
 
 def with_polls_around(absences: Stretches) -> Stretches:

@@ -72,7 +72,7 @@ class Neighbourhood:
                 one.raw_id
                 for host, changed in changes.items()
                 for one in others[host]
-                if common(changed, [(one.since, one.until)])
+                if common(changed, [(one.since, one.reported_until)])
             }
         ask_for_summaries(connection, asked)
 

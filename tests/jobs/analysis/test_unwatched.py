@@ -151,3 +151,13 @@ def test_an_older_node_that_wakes_just_before_a_poll_may_have_read_the_last_one_
     read = [3.217, *range(10, 1200, 10), 1199.467]
     job = stormed(store, sorted([*read, 609.97]), read, 600, working(4, 4))
     assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("back", [606.94, 608.42])
+def test_an_older_nodes_late_last_report_needs_no_known_successor_to_be_doubted(store, back):
+    heard = [3.217, *range(10, 601, 10), back]
+    batches = reports("7", "n1", heard, working(4, 4), end=603.28)
+    for at in heard:
+        counts = {OPENS: 10 * at + 900 * (at > 601)}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    assert stored(store, batches).metrics["max_mds"] == pytest.approx(10)
