@@ -24,9 +24,9 @@ def given_on_a_host(record: Record, hosts: int, said_cpus: list[float | None]) -
     nodes, memory = max(record.nodes or 0, hosts), memory_of(record)
     cpus = record.cpus / nodes if record.cpus else None
     said = sum(filter(None, said_cpus)) * all(said_cpus)
-    if record.cpus and said:
-        if said == record.cpus or (hosts < nodes and said <= record.cpus - (nodes - hosts)):
-            cpus = None
+    is_confirmed = said == record.cpus
+    if is_confirmed or (hosts < nodes and 0 < said <= (record.cpus or 0) - (nodes - hosts)):
+        cpus = None
     is_uneven = len(set(said_cpus)) > 1
     return Given(
         cpus,
@@ -34,7 +34,7 @@ def given_on_a_host(record: Record, hosts: int, said_cpus: list[float | None]) -
         memory / nodes if memory and not is_uneven else None,
         record.suspended or 0.0,
         record.state == "SUSPENDED",
-        said == record.cpus,
+        is_confirmed,
     )
 
 

@@ -45,7 +45,7 @@ class _Known(NamedTuple):
     stated: Stated | None
     assumed: float  # if they are too few to show any
     least: float
-    trusted: float  # one that is no longer needs no proof
+    trusted: float  # up to this, an interval needs no proof
 
 
 class _Found(NamedTuple):

@@ -65,6 +65,7 @@ class Presence(NamedTuple):
     endings: set[str]  # why the node says that it ended
     reporting: Reporting = UNSTATED  # its stretches are by the host's own clock
     lone_reports: Sequence[float] = ()  # outside `heard`
+    unwatched: Stretches = ()  # when the node may have had another job
 
 
 class Usage:
@@ -290,16 +291,14 @@ def _curves(found: HostCurves) -> dict[str, Curve]:
 
 def _presence(found: HostCurves) -> Presence:
     stay = found.stay
-    heard, shared, paused = (
+    heard, shared, paused, unwatched = (
         [(since - stay.skew, until - stay.skew) for since, until in stretches]
-        for stretches in (found.hearing.heard, found.company, found.paused)
+        for stretches in (found.hearing.heard, found.company, found.paused, found.watch.absences)
     )
     end = None if stay.end is None else stay.end - stay.skew
-    endings = found.labels("job_ended")
     start, lone = stay.start - stay.skew, [time - stay.skew for time in found.hearing.lone_reports]
-    return Presence(
-        start, end, stay.began, heard, shared, paused, found.share, endings, found.reporting, lone
-    )
+    rest = found.share, found.labels("job_ended"), found.reporting, lone, unwatched
+    return Presence(start, end, stay.began, heard, shared, paused, *rest)
 
 
 def _sampled(curve: Curve, found: HostCurves) -> float:

@@ -161,3 +161,12 @@ def test_an_older_nodes_late_last_report_needs_no_known_successor_to_be_doubted(
         counts = {OPENS: 10 * at + 900 * (at > 601)}
         batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
     assert stored(store, batches).metrics["max_mds"] == pytest.approx(10)
+
+
+def test_a_job_whose_traffic_was_all_unwatched_is_not_said_to_have_done_no_work(store):
+    def says(at):
+        return {"job.report.interval": 10, "job.unwatched.time": at}
+
+    heard = range(0, 1201, 10)
+    [finding] = stormed(store, heard, heard, 600, working(0.01, 4, more=says)).findings
+    assert (finding.title, finding.severity.name) == ("The job used almost no CPU time", "WARNING")

@@ -12,7 +12,7 @@ from racktel.jobs.analysis.contention.model import Involvement
 from racktel.jobs.events.model import Event
 from racktel.jobs.identity import host_order, nodelist_of
 from racktel.jobs.model import ENDED, YOUNG_SECONDS, Finding, Job, Timeline
-from racktel.jobs.stretches import Stretches, common, length, outside, overlaps
+from racktel.jobs.stretches import Stretches, common, length, outside, overlaps, united
 
 # Importing it loads plugins' signals, and a plugin may have a rule in the same module.
 if TYPE_CHECKING:
@@ -218,8 +218,9 @@ class Evidence:
         return bool(len(known) and known.mean() >= given / 2)
 
     def may_hide_io(self, hosts: Iterable[str], since: float, until: float) -> bool:
-        """Whether all those nodes had other jobs for most of that time, whose I/O is mixed in."""
-        shared = (common(self.usage.hosts[host].shared, [(since, until)]) for host in hosts)
+        """Whether all those nodes may have had other jobs, and their I/O, for most of that time."""
+        stays = (self.usage.hosts[host] for host in hosts)
+        shared = (common(united(one.shared, one.unwatched), [(since, until)]) for one in stays)
         return all(length(own) > (until - since) / 2 for own in shared)
 
     def _moved(self, host: str, signals: Iterable[str] = IO_SIGNALS) -> float:
