@@ -34,7 +34,7 @@ ANY_UID = "any"
 _REUSED_AFTER = 30 * 86400  # a start with no end before it is a new run only after this long
 _STRAY_SECONDS = 86400
 _SAME_MARK = 1e-3  # marks are rounded, and values are not
-_VANISHED_SECONDS = 900
+_VANISHED_SECONDS = 120
 
 
 class Channel(NamedTuple):

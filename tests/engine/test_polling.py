@@ -39,6 +39,21 @@ async def run(source, script):
     return list(points(await source.poll_now()))
 
 
+async def test_a_poll_that_a_hang_made_late_bears_its_true_time():
+    source = build(Scripted, {"collection_interval": "2s"})
+    source.targets = lambda: [Target("quick", 0)]
+    await source.start()
+    await asyncio.sleep(0.05)
+    time.sleep(2 - time.time() % 2 + 1.2)
+    woke, batches = time.time_ns(), source.context.outlet.batches
+    seen = len(batches)
+    while len(batches) == seen:
+        await asyncio.sleep(0.05)
+    await source.stop()
+    times = [p.time_ns for batch in batches for p in points(batch) if p.metric.name == "load"]
+    assert not [at for at in times if woke - 1.3e9 < at < woke - 1.1e9 and at % 10**9 == 0]
+
+
 async def test_polls_fall_on_the_wall_clock_and_a_hung_target_costs_only_itself():
     source = build(Scripted, {"collection_interval": "200ms", "timeout": "500ms"})
     targets = [Target("quick", 0), Target("hung", 1000)]

@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # these load NumPy, which a collector with no source may neve
     from racktel.engine.polling.poller import Poller, Target
     from racktel.engine.polling.readings import Readings
 
+_LATE_NS = 10**9
+
 
 class SourceSettings(Settings):
     collection_interval: Duration = setting(
@@ -128,8 +130,8 @@ class Source(Receiver[S]):
             woke_early = 0 < due_ns - now_ns < interval_ns
             due_ns = next_boundary(due_ns if woke_early else now_ns, interval_ns)
             await asyncio.sleep((due_ns - now_ns) / 1e9)
-            # After a suspend or a step of the clock, the boundary is no longer the time.
-            if abs(time.time_ns() - due_ns) > interval_ns:
+            # After a hang, a suspend or a step of the clock, the boundary is no longer the time.
+            if not -interval_ns <= time.time_ns() - due_ns <= min(interval_ns, _LATE_NS):
                 due_ns = time.time_ns()
 
     async def _poll(self, poller: Poller, time_ns: int) -> None:

@@ -31,10 +31,12 @@ def has_finished(job: Job) -> bool:
 def is_whole_node(job: Job, usual_cpus: int) -> bool | None:
     """Whether its memory came with its nodes. None: it has `usual_cpus` on each, and so may be."""
     cpus, demand = (job.cpus or 0) / (job.nodes or 1), job.demand or _NOTHING
+    if demand.node_cpus and cpus >= demand.node_cpus:  # even if it overlapped with the next job
+        return True
     if job.shared:
         return False
     if demand.node_cpus and cpus:
-        return cpus >= demand.node_cpus or demand.has_no_limit
+        return demand.has_no_limit
     if demand.was_rounded_up or demand.has_no_limit:
         return True
     return None if cpus >= usual_cpus or not cpus else False

@@ -23,6 +23,7 @@ from racktel.jobs.analysis.points import (
 )
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.stated import stated_intervals
+from racktel.jobs.analysis.unwatched import uncounted_end
 from racktel.jobs.analysis.watch import Watch, watch_of
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
@@ -108,6 +109,7 @@ class HostCurves:
                     self._points.setdefault(channel.quantity, {})[channel] = points
         self._drop_impossible_cpu()
         self._drop_node_memory()
+        self._drop_later_absences(as_sent)
         hinted = []
         for last, text, first in sorted(facts):
             said = msgspec.json.decode(text, type=dict[str, str])
@@ -252,6 +254,13 @@ class HostCurves:
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
 
+    def _drop_later_absences(self, as_sent: Mapping[Channel, Points]) -> None:
+        """A node that missed the end may begin to count them long after it."""
+        reports = as_sent[COMPANY].times if COMPANY in as_sent else np.empty(0)
+        for channel in self._points.get("job_unwatched_time", {}):
+            if ((reports > self.stay.finish) & (reports < as_sent[channel].times[0])).any():
+                del self._points["job_unwatched_time"]
+
     def _drop_node_memory(self) -> None:
         """A job with no cgroup is reported with its node's, also after an end that went unseen."""
         own, of_the_node = (
@@ -342,6 +351,8 @@ class HostCurves:
                 curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
             if curve and quantity == "job_cpu" and self._ends_in_a_guess(curve):
                 curve.gaps = united(curve.gaps, [(curve.times.item(-2), curve.times.item(-1))])
+            if curve and quantity == "job_cpu" and self.stay.end and not self.reporting.stated:
+                curve.gaps = united(curve.gaps, uncounted_end(curve))
             is_in_doubt = any_unwatched and whose(channel, self.stay) is Whose.NODE
             if curve and (self.dividing or self.paused or is_in_doubt):
                 curve = self._own_part(channel, kind, curve)

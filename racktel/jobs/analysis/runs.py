@@ -3,7 +3,7 @@ far each host's clock is off, and when the run ended.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from racktel.jobs.identity import hosts_of
@@ -176,7 +176,7 @@ def may_be(record: Record, run: Run) -> bool:
 
 def _homes(stays: list[Placed], records: Mapping[int, Record]) -> dict[int, int]:
     """By a stay's place, the key of its record. A record takes one stay on each of its hosts."""
-    candidates = []
+    candidates = [((-1.0, 0.0), *match) for match in _in_step(stays, records)]
     for key, record in records.items():
         listed = hosts_of(record.nodelist)
         for place, (cluster, host, stay) in enumerate(stays):
@@ -189,6 +189,32 @@ def _homes(stays: list[Placed], records: Mapping[int, Record]) -> dict[int, int]
             homes[place] = key
             taken.add((key, host))
     return homes
+
+
+def _in_step(stays: list[Placed], records: Mapping[int, Record]) -> Iterator[tuple[int, int, str]]:
+    """The place, key and host of stays that repeat a requeued job's runs, all by one offset.
+
+    A wrong clock may put one of them just at the time of another run.
+    """
+    ran = sorted((r.start, r.end, key) for key, r in records.items() if r.start and r.end)
+    if len(ran) < 2:
+        return
+    listed = {key: hosts_of(records[key].nodelist) for *_, key in ran}
+    places: dict[str, list[int]] = {}
+    for place, (_, host, _) in enumerate(stays):
+        places.setdefault(host, []).append(place)
+    for host, own in places.items():
+        runs = [run for run in ran if host in listed[run[2]]]
+        if len(own) != len(runs) or len(own) < 2:
+            continue
+        offset = stays[own[0]][2].start - runs[0][0]
+        if abs(offset) < _UNACCOUNTED_SKEW and all(
+            same_cluster(stays[place][0], records[key].cluster)
+            and abs(stays[place][2].start - start - offset) <= _SKEW
+            and _as_long(stays[place][2], end - start)
+            for place, (start, end, key) in zip(own, runs, strict=True)
+        ):
+            yield from ((place, run[2], host) for place, run in zip(own, runs, strict=True))
 
 
 def _pair(runs: list[Run], records: Mapping[int, Record]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from racktel.jobs.analysis.curves import Curve
 from racktel.jobs.analysis.gaps import gaps_in
 from racktel.jobs.analysis.points import Points
 from racktel.jobs.analysis.reporting import Reporting
@@ -12,7 +13,7 @@ from racktel.jobs.analysis.timers import step_among_hooks
 from racktel.jobs.pauses import GRAIN
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
-from racktel.jobs.tracks import Stay
+from racktel.jobs.tracks import END_SLACK, Stay
 
 _PROMPT = 1.5  # seconds, within which a node that is watching notices a begin or an end
 _LEAP, _STORMY = 10, 1000  # times the mean so far, and calls a second
@@ -64,11 +65,24 @@ def unseen_handover(
     """
     times = reports.times
     place = int(times.searchsorted(stay.finish - SHORTEST_INTERVAL))
-    if stay.end is None or stay.overdue or not place or not step_among_hooks(times):
+    if stay.end is None or not place or not step_among_hooks(times):
         return ()
     since, until = times.item(place - 1), times.item(place) if place < len(times) else stay.last
-    is_late = any(since < one < until - _PROMPT for one in (stay.end, *begins))
+    if stay.overdue:  # no report was due at that end
+        until = min(until, stay.end + END_SLACK)
+    is_late = any(
+        since < one < until - _PROMPT for one in (*[stay.end] * (not stay.overdue), *begins)
+    )
     return [(since, until)] if is_late or any(_leaps(one, since) for one in calls) else ()
+
+
+def uncounted_end(cpu: Curve) -> Stretches:
+    """An older node may lose what a job used after its last poll. Then the total stands still."""
+    rose = np.flatnonzero(np.diff(cpu.totals) > 0)
+    if not (len(rose) and (step := step_among_hooks(cpu.times))):
+        return ()
+    since, until = cpu.times.item(rose[-1] + 1), cpu.times.item(-1)
+    return [(since, until)] if since % step == 0 and 0 < until - since <= step + END_SLACK else ()
 
 
 def with_polls_around(absences: Stretches) -> Stretches:

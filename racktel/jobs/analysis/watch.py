@@ -40,7 +40,8 @@ def watch_of(
         None if reporting.stated else gaps,
     )
     lost = attribution.unheard_company(said, counted, known, stay, neighbours, older_nodes_gaps)
-    end = np.inf if stay.end is None else stay.end - SHORTEST_INTERVAL
+    # After a hang, the report of the end can bear the time of a poll that was due before it.
+    end = np.inf if stay.end is None else min(stay.end, said.times[-1]) - SHORTEST_INTERVAL
     last_gap, last_absence = ([s for s in own[-1:] if s[1] >= end] for own in (gaps, absences))
     has_epilog = any(channel.member == "epilog" for channel in points.get("job_ended", ()))
     own, every = cpus

@@ -496,3 +496,20 @@ def test_the_close_reports_of_a_restarted_collector_make_no_slowdown(store):
 
     job = stored(store, reports("7", "n1", heard, values, end=330))
     assert job.metrics["time_imbalance"] == pytest.approx(1.1, abs=0.1)
+
+
+def test_a_clock_that_is_ahead_by_the_time_between_two_runs_does_not_mix_them_up(store):
+    store.add_records([record(end=120, state="REQUEUED"), record(start=269, end=389)])
+    for start, cores in (269, 1), (538, 2):
+        moments = range(start, start + 121, 30)
+        stored(store, reports("7", "n1", moments, working(cores, 2), end=start + 120))
+    found = [(job.state, job.metrics["cpu_seconds"]) for job in store.runs("7")]
+    assert found == [("COMPLETED", 240), ("REQUEUED", 120)]
+
+
+def test_an_older_nodes_short_job_with_a_lost_epilog_has_not_stalled(store):
+    def values(at):
+        return working(2, 2)(min(at, 20)) | ({"job.memory.usage": GIB} if at <= 20 else {})
+
+    job = stored(store, reports("7", "n1", range(0, 361, 10), values))
+    assert (job.runtime, job.findings) == (30, ())

@@ -170,3 +170,48 @@ def test_a_job_whose_traffic_was_all_unwatched_is_not_said_to_have_done_no_work(
     heard = range(0, 1201, 10)
     [finding] = stormed(store, heard, heard, 600, working(0.01, 4, more=says)).findings
     assert (finding.title, finding.severity.name) == ("The job used almost no CPU time", "WARNING")
+
+
+def test_an_end_that_is_reported_with_an_earlier_polls_time_is_in_that_absence(store):
+    def says(at):
+        return counting(0, 15)(at + 2) | {("job.ended", ("reason", "epilog")): at // LEFT}
+
+    heard = range(0, LEFT + 1, 10)
+    batches = reports("7", "n1", heard, working(16, 16, more=says), end=LEFT + 1.9)
+    for at in heard:
+        counts = {OPENS: 10 * at + 900_000 * (at == LEFT), "system_n_cpus": 16}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    job = stored(store, batches)
+    assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_after_a_lost_epilog_only_an_absence_at_the_end_costs_the_last_interval(store, is_older):
+    def says(at):
+        return {} if is_older else {"job.report.interval": 10} | counting(0, 9)(at - 500)
+
+    heard = sorted([3.217, *range(10, 1201, 10), *[607.3] * is_older])
+    batches = reports("7", "n1", heard, working(4, 4, more=says))
+    for at in heard:
+        counts = {OPENS: 10 * min(at, 603) + 500_000 * (is_older and at > 603)}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    store.add_records([record(start=3, end=603, cpus=4)])
+    job = stored(store, batches)
+    assert not job.findings and (job.coverage["max_mds"].sampled == 1) != is_older
+
+
+@pytest.mark.parametrize("counted_until, is_whole", [(30, False), (38.05, True)])
+def test_cpu_time_that_an_older_node_lost_at_the_end_is_not_covered(store, counted_until, is_whole):
+    def values(elapsed):
+        return working(4, 4)(min(elapsed, counted_until - 2.02))
+
+    job = stored(store, reports("7", "n1", [2.02, 10, 20, 30, 38.05], values, end=38.05))
+    assert job.coverage["cpu_seconds"].sampled == pytest.approx(1 if is_whole else 0.777, abs=0.01)
+
+
+def test_a_final_total_that_bears_an_earlier_polls_time_holds_until_the_end(store):
+    def values(at):
+        return working(16, 16)(76 if at == 70 else at)
+
+    job = stored(store, reports("7", "n1", range(0, 71, 10), values, end=76))
+    assert job.metrics["cpu_efficiency"] == pytest.approx(100)
