@@ -117,6 +117,7 @@ class Stay(NamedTuple):
     by_id_file: bool = False  # that gave its end, which may be only the next job's begin
     latest_end: float | None = None  # set if `end` is only when it is last known to have run
     held_until: float = 0.0  # accounting's end, if the node was not heard or did not look so long
+    end_reported: float = 0.0  # the time on the report that gave the end, if that is known
 
     @property
     def finish(self) -> float:
@@ -251,6 +252,7 @@ class Track:
             end = max(own, default=None)
             if end is not None and self._goes_on(end, until):
                 end = None
+            reported = 0.0 if end is None else self._reported(end)
             cpus, latest_end = self._last(_OWN_CPUS, first, until), None
             if end is not None and (latest_end := self._latest_end(end, until)):
                 end = max(end, self._ran_until(first, min(latest_end, last), until, cpus))
@@ -258,7 +260,9 @@ class Track:
             stay = Stay(first, end, last, until, vanished, cpus, start > -np.inf)
             restarts, nodes = (self._last(one, first, until) or 0.0 for one in (_RESTARTS, _NODES))
             stay = stay._replace(
-                by_id_file=self._has(_BY_ID_FILE, first, until), latest_end=latest_end
+                by_id_file=self._has(_BY_ID_FILE, first, until),
+                latest_end=latest_end,
+                end_reported=reported,
             )
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays
@@ -301,12 +305,14 @@ class Track:
 
     def _goes_on(self, end: float, until: float) -> bool:
         """Slurm can remove a job's cgroup between two steps, which looks like an end at first."""
+        reported, heard = self._reported(end), self.times[self.points(COMPANY)]
+        return bool(reported and ((heard > reported + END_SLACK) & (heard < until)).any())
+
+    def _reported(self, end: float) -> float:
+        """The time on the last report of that end, or 0 if it was not kept."""
         ends = self.points(END)
-        reported = self.values[ends][self.times[ends] == end].max()
-        heard = self.times[self.points(COMPANY)]
-        return bool(
-            reported > EARLIEST and ((heard > reported + END_SLACK) & (heard < until)).any()
-        )
+        reported = float(self.values[ends][self.times[ends] == end].max())
+        return reported * (reported > EARLIEST)
 
     def _vanished(self, start: float, finish: float) -> float | None:
         """A node of the first release reports a job whose cgroup is gone, but with no memory."""

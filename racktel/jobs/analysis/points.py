@@ -125,7 +125,7 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
         latest = max(stay.last, stay.held_until) + END_SLACK
         is_later = stay.until > latest and _counts_for_the_node(channel)
         return points.part(0, int(points.times.searchsorted(latest))) if is_later else points
-    if is_own and points.times[-1] == stay.last < stay.end - SHORTEST_INTERVAL:
+    if is_own and points.times[-1] == stay.end_reported < stay.end - SHORTEST_INTERVAL:
         # After a hang, the final total can bear the time of a poll that was due before the end.
         return points._replace(times=np.append(points.times[:-1], stay.end))
     if points.times[-1] <= stay.end + slack:

@@ -37,6 +37,10 @@ def step_among_hooks(times: Floats, least_polls: int = 2) -> float:
     """
     seconds = _whole_seconds(times)
     step = float(np.gcd.reduce(seconds)) if least_polls <= len(seconds) < len(times) else 0.0
+    if len(seconds) > CONVINCING:
+        apart = float(np.gcd.reduce(np.diff(seconds)))
+        if apart != step and not is_like_a_bucket(apart):  # a timer that began at any second
+            return 0.0
     return step * (step > 1)
 
 

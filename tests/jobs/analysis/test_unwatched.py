@@ -209,6 +209,13 @@ def test_cpu_time_that_an_older_node_lost_at_the_end_is_not_covered(store, count
     assert job.coverage["cpu_seconds"].sampled == pytest.approx(1 if is_whole else 0.777, abs=0.01)
 
 
+@pytest.mark.parametrize("phase", range(10))
+def test_a_timer_that_began_at_any_second_shows_no_absence(store, phase):
+    heard = [phase + at for at in (*range(0, 601, 10), 600.123, 600.517)]
+    job = stormed(store, heard, heard, 10_000, working(4, 4))
+    assert job.coverage["max_mds"].sampled == pytest.approx(1, abs=0.002)
+
+
 def test_a_final_total_that_bears_an_earlier_polls_time_holds_until_the_end(store):
     def values(at):
         return working(16, 16)(76 if at == 70 else at)
