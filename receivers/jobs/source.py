@@ -188,6 +188,9 @@ class JobsSource(Source[JobsSettings]):
         self._reported = []
         patience = max(60, 2 * self.settings.collection_interval)
         last_look = ledger.time
+        look.is_blind = self._watcher.is_blind if self._watcher else self._lacks_inotify
+        if self._watcher:  # a hang may have come in the middle of the look
+            look.unread = unread_cgroups(made | self._watcher.made(), look.cgroups)
         members = ledger.update(look, patience, was_away=not self._has_looked)
         self._note_unwatched(look, last_look, made)
         if self._state_problem:
@@ -226,14 +229,13 @@ class JobsSource(Source[JobsSettings]):
 
     def _note_unwatched(self, look: Look, since: float, made: set[str]) -> None:
         """`made` has the names of the folders that appeared between the last look and this."""
-        ledger, watcher = self._ledger, self._watcher
-        is_blind = watcher.is_blind if watcher else self._lacks_inotify
+        ledger = self._ledger
         is_late = look.time - since > _MISSED_LOOKS * self.settings.collection_interval
         if (since and is_late) or (self.is_running and not self._has_looked):
             ledger.note_absence(since)
         elif since:
-            ledger.note_passers(since, unread_cgroups(made, look.cgroups), is_blind)
-        if watcher and is_blind:
+            ledger.note_passers(since, unread_cgroups(made, look.cgroups), look.is_blind)
+        if self._watcher and look.is_blind:
             why = "jobs are noticed only at each poll; raise fs.inotify.max_user_watches"
             look.problems.append(("inotify", why))
 

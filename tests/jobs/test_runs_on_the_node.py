@@ -1,5 +1,6 @@
 """How the node ends runs and divides itself between them, on simulated files and a set clock."""
 
+import asyncio
 import errno
 import os
 import shutil
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from racktel.demo.cluster.clock import wall_clock
+from racktel.jobs.node.cgroups import Cgroups
 from racktel.jobs.store import JobStore
 from racktel.model.resource import Resource
 from racktel.receivers.jobs.source import JobsSource
@@ -163,6 +165,54 @@ async def test_with_no_prolog_what_a_job_gets_for_an_absence_is_in_doubt(node):
     node.remove("job_1"), node.v2("", 1066)  # 33 s of that were a later job's
     job = (await node.at(75))["1"]
     assert abs(job["cpu.time"] - 43) <= job["cpu.estimated_time"]
+
+
+@pytest.mark.parametrize("has_prologs", [False, True], ids=["no prologs", "a slow epilog"])
+@pytest.mark.parametrize("has_successor", [False, True])
+async def test_a_successors_cpu_time_in_a_short_hang_is_not_passed_off_as_known(
+    node, monkeypatch, has_prologs, has_successor
+):
+    def hook(kind, job):
+        if has_prologs:
+            node.hook(kind, job, CPUS_PER_NODE="4")
+
+    hook("begin", "1"), node.v2("job_1", 10), node.v2("", 1000)
+    for timer in "_keep_time", "_poll_when_woken":  # it hangs
+        monkeypatch.setattr(node.source, timer, asyncio.Event().wait)
+    await node.source.start()
+    await node.at(0)
+    node.clock.now = START + 8
+    node.remove("job_1"), node.v2("", 1008), hook("end", "1")
+    if has_successor:
+        hook("begin", "2"), node.v2("job_2", 12), node.remove("job_2"), node.v2("", 1020)
+    job = (await node.at(15))["1"]
+    assert abs(job["cpu.time"] - 18) <= job.get("cpu.estimated_time", 0)
+    assert ("cpu.estimated_time" in job) == has_successor
+
+
+@pytest.mark.parametrize("successor_since, doubt", [(5, 15), (14.8, None)])
+async def test_the_nodes_cpu_time_is_in_doubt_if_a_successor_was_at_work_in_it(
+    node, successor_since, doubt
+):
+    node.v2("job_1", 10)
+    await node.at(0)
+    node.clock.now = START + successor_since
+    node.remove("job_1"), node.v2("job_2", 15 - successor_since), node.busy(115)
+    assert (await node.at(15))["1"].get("cpu.estimated_time") == doubt
+
+
+async def test_a_hang_between_a_jobs_cgroup_and_its_parent_loses_no_cpu_time(node, monkeypatch):
+    def hang(cgroups):
+        monkeypatch.undo()
+        node.clock.now = START + 19
+        node.remove("job_1"), node.v2("", 1018)
+        return cgroups.all_jobs_cpu()
+
+    node.v2("job_1", 10), node.v2("", 1000)
+    await node.at(0)
+    node.v2("job_1", 20), node.v2("", 1010)
+    monkeypatch.setattr(Cgroups, "all_jobs_cpu", hang)
+    assert (await node.at(10))["1"]["cpu.time"] == 28
 
 
 async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):

@@ -1,11 +1,23 @@
 """The CPU time that jobs used between the last reading of their cgroups and their removal."""
 
 from racktel.jobs.node.look import Look
-from racktel.jobs.node.tracked import TrackedJob
+from racktel.jobs.node.tracked import EndReason, TrackedJob
 
 _NOISE_SECONDS = 0.01
 _LEAST_PACE = 0.01  # of its CPUs: a job that was idle may have woken to finish
 LONG_UNSEEN_SECONDS = 120
+
+
+def may_hold_others(
+    jobs: list[TrackedJob], others: list[TrackedJob], look: Look, was_away: bool
+) -> bool:
+    """Whether a cgroup of none of those `jobs` may have come and gone since the last look."""
+    own = {name for job in jobs for name in (job.id, job.cgroup)}
+    if not (was_away or look.is_blind or look.unread - own):
+        return False
+    # Where there are prologs, it can only have been that of a job whose epilog is still to come.
+    bare = (job for job in others if job.ending in (None, EndReason.CGROUP_GONE) and not job.inode)
+    return not all(job.hooked for job in jobs) or any(bare)
 
 
 def share_out(
@@ -13,7 +25,7 @@ def share_out(
 ) -> None:
     """`rest` is what the parent cgroup gained beyond all that its remaining children did.
 
-    If the collector `was_away`, jobs with no prolog may have come and gone.
+    If the collector `was_away`, however briefly, a part may be that of jobs which it never saw.
     """
     if rest <= _NOISE_SECONDS:
         return
@@ -58,9 +70,12 @@ def _divide(amount: float, weights: list[float], room: list[float]) -> list[floa
     return parts
 
 
-def take_from_node(job: TrackedJob, since: float, look: Look) -> None:
+def take_from_node(job: TrackedJob, since: float, look: Look, is_mixed: bool = False) -> None:
     """With no parent cgroup to ask, the node's CPU time does for a job that was alone."""
     node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end
     if job.counted and job.node_cpu_mark is not None and node_cpu is not None:
         most = (job.cpus or look.cpus) * ((job.end or look.time) - since)
-        job.total_cpu += max(min(node_cpu - job.node_cpu_mark, most), 0)
+        part = max(min(node_cpu - job.node_cpu_mark, most), 0)
+        job.total_cpu += part
+        if is_mixed and job.node_cpu_end is None:  # no epilog has told its part from a successor's
+            job.estimated_cpu += round(part, 3)

@@ -329,14 +329,16 @@ class Ledger:
         """Slurm removes a cgroup before the epilog, and with it the time since our last reading."""
         if look.time - self.time > last_moments.LONG_UNSEEN_SECONDS:
             renewed = []  # that shows as a gap
-        if (jobs or renewed) and (rest := self._uncounted_cpu(look, counted)) is not None:
-            has_prologs = all(job.hooked for job in jobs + renewed)
-            last_moments.share_out(
-                rest, jobs + renewed, self.time, look, was_away and not has_prologs
-            )
+        if not (takers := jobs + renewed):
+            return
+        others = [j for j in (*self.jobs, *self.lapsed) if not any(j is one for one in takers)]
+        is_mixed = last_moments.may_hold_others(takers, others, look, was_away)
+        if (rest := self._uncounted_cpu(look, counted)) is not None:
+            last_moments.share_out(rest, takers, self.time, look, is_mixed)
         else:
+            is_mixed |= any(self.time < j.start < look.time - _AT_ONCE_SECONDS for j in others)
             for job in jobs:
-                last_moments.take_from_node(job, self.time, look)
+                last_moments.take_from_node(job, self.time, look, is_mixed)
 
     def _fill_from_node(self, job: TrackedJob, look: Look) -> None:
         node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end

@@ -24,6 +24,7 @@ _STEPD = re.compile(r"slurmstepd: \[(\d+)\.")
 _REWRITE_SECONDS = 0.3  # `echo id > file` leaves it empty for a moment
 _PROCESSES_ASKED = 32
 _GLANCE_SECONDS = 0.05
+_ONE_MOMENT_SECONDS = 0.5
 
 
 @dataclass
@@ -50,6 +51,9 @@ class Look:
     identities: dict[str, tuple[str, Facts]] = field(default_factory=dict)
     has_cgroups: bool = False
     has_scheduler: bool = False
+    # Cgroups that were made since the last look and are not among those read, as far as is known.
+    unread: set[str] = field(default_factory=set)
+    is_blind: bool = False  # no such cgroup would have been noticed
     again_soon: bool = False
     problems: list[tuple[str, str]] = field(default_factory=list)
 
@@ -84,6 +88,15 @@ class NodeReader:
 
     def look(self, seen_notes: set[str], has_bare_jobs: bool = False) -> Look:
         """`has_bare_jobs` says that a running job has no cgroup to show that it is still there."""
+        began = time.time()
+        look = self._look(seen_notes, has_bare_jobs)
+        if look.time - began > _ONE_MOMENT_SECONDS:  # a hang came between its readings
+            first, look = look, self._look(seen_notes, has_bare_jobs)
+            look.parting = first.parting | look.parting
+            look.has_scheduler |= first.has_scheduler
+        return look
+
+    def _look(self, seen_notes: set[str], has_bare_jobs: bool) -> Look:
         look = Look(time.time(), self._boot)
         self._read_notes(look, seen_notes)
         self._read_id_file(look)

@@ -62,10 +62,13 @@ class Watcher:
             self._libc.inotify_rm_watch(self._descriptor, watch)
         self._watches = watches
 
-    def take_made(self) -> set[str]:
-        """The names that matter of what was made since the last call, though it may have gone."""
+    def made(self) -> set[str]:
+        """The names that matter of what was made since `take_made`, though it may have gone."""
         self._read()
-        made, self._made = self._made, set()
+        return self._made
+
+    def take_made(self) -> set[str]:
+        made, self._made = self.made(), set()
         return made
 
     def _read(self) -> None:
