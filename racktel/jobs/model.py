@@ -15,6 +15,7 @@ from racktel.model.hostlist import expand_hosts
 RUNNING, ENDED, UNKNOWN = "RUNNING", "ENDED", "UNKNOWN"
 # States that say by themselves that something went wrong.
 FAILURES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL"})
+OUT_OF_MEMORY_SIGNAL = 125  # Slurm's own mark in an exit code, and no signal
 WELL_COVERED = 0.9  # a figure whose samples cover less of the run is shown as partial
 WHOLLY_COVERED = 0.98  # the same for a total, which lacks what was not covered
 YOUNG_SECONDS = 300.0  # until then a running job may only be starting up

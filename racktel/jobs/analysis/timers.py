@@ -44,6 +44,12 @@ def step_among_hooks(times: Floats, least_polls: int = 2) -> float:
     return step * (step > 1)
 
 
+def has_too_few_polls(times: Floats) -> bool:
+    """For `step_among_hooks`, as when a run is brief, or its node was away for most of it."""
+    polls, pauses = len(_whole_seconds(times)), int((np.diff(times) > HANDOVER).sum())
+    return polls < min(2, len(times)) and pauses <= LEAST_IN_A_ROW
+
+
 def is_on_multiples(times: Floats, step: float) -> bool:
     """Whether their ticks are, as a poll's are. Others may only be that far apart."""
     return not (_ticks(times) % round(step * 1e6)).any()

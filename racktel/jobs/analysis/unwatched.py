@@ -9,7 +9,8 @@ from racktel.jobs.analysis.gaps import gaps_in
 from racktel.jobs.analysis.points import Points
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.steps import Steps
-from racktel.jobs.analysis.timers import step_among_hooks
+from racktel.jobs.analysis.timers import has_too_few_polls, step_among_hooks
+from racktel.jobs.intervals import OLDER_NODE
 from racktel.jobs.pauses import GRAIN
 from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
@@ -38,11 +39,16 @@ def rises_of(counted: Points, reports: Points, stay: Stay) -> tuple[Floats, Floa
     return np.append(before, counted.times), np.diff(counted.values, prepend=0)
 
 
-def off_the_beat(reports: Points) -> Stretches:
+def beat_of(reports: Points, reporting: Reporting) -> float:
+    """An older node's interval, or its likely one. 0 for a sender that polls in another way."""
+    if has_too_few_polls(reports.times):
+        return reporting.interval or OLDER_NODE.shipped
+    return step_among_hooks(reports.times)
+
+
+def off_the_beat(reports: Points, step: float) -> Stretches:
     """An older node counts no absences, but it reports at once when it is back."""
     times = reports.times
-    if not (step := step_among_hooks(times)):
-        return ()
     steps = Steps.of(times, reports.longest, reports.pauses)
     if steps.is_thinned:  # only every so many turns may have been kept
         step = min(step, float(np.median(steps.pauses.listed())))
@@ -65,7 +71,7 @@ def unseen_handover(
     """
     times = reports.times
     place = int(times.searchsorted(stay.finish - SHORTEST_INTERVAL))
-    if stay.end is None or not place or not step_among_hooks(times):
+    if stay.end is None or not place:
         return ()
     since, until = times.item(place - 1), times.item(place) if place < len(times) else stay.last
     if stay.overdue:  # no report was due at that end
@@ -92,8 +98,8 @@ def with_polls_around(absences: Stretches) -> Stretches:
 
 def _leaps(calls: Points, since: float) -> bool:
     times, values = calls.times, calls.values
-    if not times[0] < since < times[-1]:
+    if (since := max(since, times[0])) >= times[-1]:
         return False
     before = float(np.interp(since, times, values))
-    usual = (before - values[0]) / (since - times[0])
+    usual = (before - values[0]) / max(since - times[0], SHORTEST_INTERVAL)
     return bool((values[-1] - before) / (times[-1] - since) > max(_LEAP * usual, _STORMY))

@@ -64,11 +64,15 @@ def _absences(
 ) -> Stretches:
     if counted := _only(points, "job_unwatched_time"):
         return unwatched.counted_absences(counted, said, stay)
-    if reporting.stated or reporting.late_buckets:
+    if (
+        reporting.stated
+        or reporting.late_buckets
+        or not (beat := unwatched.beat_of(said, reporting))
+    ):
         return ()
     begins, calls = (one.since for one in neighbours), points.get("lustre_metadata", {}).values()
     return united(
-        unwatched.off_the_beat(said), unwatched.unseen_handover(said, stay, begins, calls)
+        unwatched.off_the_beat(said, beat), unwatched.unseen_handover(said, stay, begins, calls)
     )
 
 

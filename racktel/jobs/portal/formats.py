@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from racktel.jobs import units
 from racktel.jobs.catalog import FIGURES, NUMBERS
-from racktel.jobs.model import FAILURES, RUNNING, Job
+from racktel.jobs.model import FAILURES, OUT_OF_MEMORY_SIGNAL, RUNNING, Job
 from racktel.jobs.signals.declaration import UNIT_SIZES, OfCurve
 
 UNKNOWN_VALUE = "–"
@@ -103,7 +103,7 @@ def exit_words(exit_code: str) -> str:
     if not (found := re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", exit_code)):
         return exit_code
     status, number = int(found[1]), int(found[2] or 0)
-    if number == 125:  # Slurm's own mark, and no signal
+    if number == OUT_OF_MEMORY_SIGNAL:
         return "Killed for lack of memory"
     if number:
         name = next((f" ({one.name})" for one in signal.Signals if one == number), "")

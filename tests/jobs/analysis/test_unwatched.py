@@ -138,6 +138,20 @@ def test_an_older_nodes_return_looks_like_an_end_and_what_leaps_there_is_not_the
     assert not job.findings and job.metrics["max_mds"] == pytest.approx(10)
 
 
+@pytest.mark.parametrize(
+    "heard", [[3.217, 9.1], [3.217, 24.6], [3.217, 10, 16.94], [8.4, 10, 31.2]]
+)
+def test_an_older_node_that_hangs_soon_after_a_begin_gives_the_job_no_storm(store, heard):
+    job = stormed(store, heard, heard, heard[-1], working(4, 4))
+    assert not job.findings and job.metrics.get("max_mds", 10) == pytest.approx(10)
+
+
+@pytest.mark.parametrize("heard", [[3.217, 9.1], [3.217, 10, 16.94]])
+def test_a_brief_job_on_an_older_node_keeps_its_ordinary_counts(store, heard):
+    job = stormed(store, heard, heard, 9999, working(4, 4))
+    assert (job.metrics["max_mds"], job.coverage["max_mds"].sampled) == pytest.approx((10, 1))
+
+
 @pytest.mark.parametrize("limit, cpus", [(8, None), (60, 16)])
 def test_an_older_nodes_word_that_a_job_with_little_memory_has_all_cpus_is_not_taken(
     store, limit, cpus

@@ -30,6 +30,12 @@ def test_an_epilog_tells_of_a_failure_without_accounting(store):
     assert (codes(job), job.exit_code) == (["failed"], "2:0")
 
 
+def test_slurms_mark_for_a_lack_of_memory_is_no_signal(store):
+    ended = {"job.exit.status": 0, "job.exit.signal": 125}
+    job = stored(store, job_batches(more=lambda _, t: ended if t == 1200 else {}))
+    assert codes(job) == ["out_of_memory"]
+
+
 def test_the_node_that_failed_is_named_and_the_others_are_not_blamed_for_waiting(store):
     store.add_records([record(state="NODE_FAIL", nodelist="n[1-3]")])
     waiting = job_batches(cores=lambda _, share: 16 * (share < 0.5))

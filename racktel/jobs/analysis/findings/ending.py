@@ -9,7 +9,7 @@ from racktel.jobs.analysis.findings.evidence import Evidence, first_hosts, named
 from racktel.jobs.analysis.findings.rule import FindingRule
 from racktel.jobs.identity import hosts_of
 from racktel.jobs.intervals import MISSED
-from racktel.jobs.model import ENDED, Finding, Job, Severity
+from racktel.jobs.model import ENDED, OUT_OF_MEMORY_SIGNAL, Finding, Job, Severity
 from racktel.jobs.stretches import Stretches, length, outside
 from racktel.jobs.units import counted, duration, moment, size
 
@@ -60,9 +60,10 @@ class Ending(FindingRule[Settings]):
             return
         unaccounted = job.state == ENDED
         killed = [host for host, kills in run.usage.said["job_oom_kills"].items() if kills]
+        shows_lack = killed or job.exit_code.endswith(f":{OUT_OF_MEMORY_SIGNAL}")
         if job.state in ("NODE_FAIL", "BOOT_FAIL") or (job.failed_node and job.end is not None):
             yield _node_failed(run)
-        elif job.state == "OUT_OF_MEMORY" or (killed and (unaccounted or job.state == "FAILED")):
+        elif job.state == "OUT_OF_MEMORY" or (shows_lack and job.state in (ENDED, "FAILED")):
             limit = f" of {size(job.memory)}" if job.memory else ""
             yield Finding(
                 "out_of_memory",
