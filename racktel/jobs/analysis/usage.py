@@ -319,6 +319,8 @@ def _is_unbroken(sampled: Stretches, found: HostCurves) -> bool:
         until = max(until, stay.held_until or stay.latest_end)
     holes = outside([(stay.start, until)], united(sampled, found.paused))
     longest = min(max(_HOLE_SHARE * (until - stay.start), SHORTEST_INTERVAL), HANDOVER)
+    if found.last("job_unwatched_time"):  # a job may read all its input in its first second
+        longest = SHORTEST_INTERVAL
     return all(until - since <= longest for since, until in holes)
 
 

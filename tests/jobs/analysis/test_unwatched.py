@@ -5,6 +5,7 @@ import pytest
 from tests.job_data import GIB, START, batch, codes, record, reports, stored, working
 
 OPENS = "lustre.client.operations", ("operation", "open")
+READ = "lustre.client.io", ("direction", "read")
 LIMIT = "job.memory.limit"
 LEFT, BACK = 600, 617.31
 
@@ -236,3 +237,12 @@ def test_a_final_total_that_bears_an_earlier_polls_time_holds_until_the_end(stor
 
     job = stored(store, reports("7", "n1", range(0, 71, 10), values, end=76))
     assert job.metrics["cpu_efficiency"] == pytest.approx(100)
+
+
+def test_a_total_is_a_lower_bound_if_the_collector_came_back_just_after_the_begin(store):
+    heard = [1.79, *range(10, 271, 10)]
+    batches = reports("7", "n1", heard, working(16, 16, more=counting(1.79, 1.79)), 0, 270)
+    for at in heard:
+        counts = {READ: 3e8 + 2e6 * at, "system_n_cpus": 16}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    assert stored(store, batches).coverage["lustre_read_bytes"].is_partial
