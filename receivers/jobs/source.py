@@ -50,7 +50,7 @@ _SAMPLING_SECONDS = 2
 _GPU_SECONDS = 2
 _EXECUTABLES_SECONDS = 1
 _SAVE_SECONDS = 60
-_MISSED_LOOKS = 2.5
+_LATE_LOOK, _MISSED_LOOKS = 1.2, 2.5  # intervals
 _KEPT_RUNS = 256
 _MAX_STATE_BYTES = 64 * 2**20
 
@@ -188,6 +188,7 @@ class JobsSource(Source[JobsSettings]):
         self._reported = []
         patience = max(60, 2 * self.settings.collection_interval)
         last_look = ledger.time
+        look.is_late = look.time - last_look > _LATE_LOOK * self.settings.collection_interval
         look.is_blind = self._watcher.is_blind if self._watcher else self._lacks_inotify
         if self._watcher:  # a hang may have come in the middle of the look
             look.unread = unread_cgroups(made | self._watcher.made(), look.cgroups)

@@ -190,15 +190,15 @@ async def test_a_successors_cpu_time_in_a_short_hang_is_not_passed_off_as_known(
     assert ("cpu.estimated_time" in job) == has_successor
 
 
-@pytest.mark.parametrize("successor_since, doubt", [(5, 15), (14.8, None)])
+@pytest.mark.parametrize("successor_since, doubt", [(5, 11), (10.8, None)])
 async def test_the_nodes_cpu_time_is_in_doubt_if_a_successor_was_at_work_in_it(
     node, successor_since, doubt
 ):
     node.v2("job_1", 10)
     await node.at(0)
     node.clock.now = START + successor_since
-    node.remove("job_1"), node.v2("job_2", 15 - successor_since), node.busy(115)
-    assert (await node.at(15))["1"].get("cpu.estimated_time") == doubt
+    node.remove("job_1"), node.v2("job_2", 11 - successor_since), node.busy(111)
+    assert (await node.at(11))["1"].get("cpu.estimated_time") == doubt
 
 
 async def test_a_hang_between_a_jobs_cgroup_and_its_parent_loses_no_cpu_time(node, monkeypatch):
@@ -213,6 +213,55 @@ async def test_a_hang_between_a_jobs_cgroup_and_its_parent_loses_no_cpu_time(nod
     node.v2("job_1", 20), node.v2("", 1010)
     monkeypatch.setattr(Cgroups, "all_jobs_cpu", hang)
     assert (await node.at(10))["1"]["cpu.time"] == 28
+
+
+async def test_a_successor_whose_prolog_is_lost_in_an_absence_is_not_ruled_out(node):
+    node.source.is_running = True
+    node.hook("begin", "1", CPUS_PER_NODE="4"), node.v2("job_1", 10), node.v2("", 1000)
+    await node.at(0)
+    node.clock.now = START + 4
+    node.remove("job_1"), node.hook("end", "1"), node.v2("", 1012), node.hook("end", "2")
+    await node.restart()
+    job = (await node.at(9))["1"]
+    assert abs(job["cpu.time"] - 14) <= job["cpu.estimated_time"]
+
+
+async def test_a_job_that_is_first_seen_in_its_epilog_has_only_an_estimate(node):
+    node.v2("", 1000)
+    await node.at(0)
+    node.clock.now = START + 1
+    node.hook("begin", "1", CPUS_PER_NODE="4"), node.busy(112), node.v2("", 1010)
+    job = (await node.at(8))["1"]
+    assert (job["cpu.time"], job["cpu.estimated_time"]) == (12, 12)
+
+
+@pytest.mark.parametrize("back, earliest", [(7, 7), (22, 0)])
+async def test_an_end_in_a_missed_poll_is_given_as_a_range(node, back, earliest):
+    node.v2("job_1", 10)
+    await node.at(0)
+    node.remove("job_1")
+    job = (await node.at(back))["1"]
+    ends = job["end_time"], job.get("latest_end_time", job["end_time"])
+    assert ends == (START + earliest, START + back)
+
+
+async def test_a_last_peak_counts_though_the_kernels_statistics_are_behind(node):
+    """As Linux shows it when a task exits within 2 s of their last update."""
+    node.memory(1, 0, 1, 1)
+    await node.at(0)
+    node.memory(0, 0, 8, 2)
+    with (node.root / "sys/fs/cgroup" / SCOPE / "job_1/memory.stat").open("a") as stat:
+        stat.write(f"anon {2 * GIB}\n")
+    assert (await node.at(10))["1"]["memory.peak"] == 8 * GIB
+
+
+@pytest.mark.parametrize("lag, is_late", [(0.1, False), (0.7, True)])
+async def test_an_end_that_is_noticed_late_leaves_the_last_interval_unwatched(node, lag, is_late):
+    node.hook("begin", "1"), node.v2("job_1", 0)
+    await node.at(0)
+    node.clock.now = START + 6
+    node.remove("job_1"), node.hook("end", "1")
+    assert ("unwatched.time" in (await node.at(6 + lag))["1"]) == is_late
 
 
 async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):

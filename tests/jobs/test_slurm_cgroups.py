@@ -33,7 +33,7 @@ JOBS = {
     "cache": (
         "-w node2 -c1",
         "held = b'x' * 2**25; file = open('big', 'wb', 0)\n"
-        "for _ in range(250): file.write(held[: 2**20])\n"
+        "for _ in range(250): file.write(memoryview(held)[: 2**20])\n"
         "time.sleep(3); done(); wait_for('go')",
     ),
     "paused": ("-w node2 -c2", "held = b'x' * 2**25; spin(1); done(); time.sleep(1000)"),

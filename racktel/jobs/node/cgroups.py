@@ -21,6 +21,7 @@ _SEARCH_FOLDERS = 5000
 _NO_LIMIT = 2**60
 _V2_CACHE = "active_file", "inactive_file", "slab_reclaimable"
 _STEPS_ASKED = 8
+_STAT_SLACK = 4 * 2**20
 
 
 @dataclass
@@ -42,6 +43,8 @@ class CgroupReading:
     io: tuple[int, int] | None = None
     faults: int | None = None
     huge_faults: int | None = None
+    anonymous: int = 0  # by memory.stat, which the kernel may bring up to date only every 2 s
+    is_stale: bool = False  # that is more than the cgroup holds, so `faults` is behind too
     limit_hits: int | None = None
     oom_kills: int | None = None
     steps: list[str] = field(default_factory=list)  # such as 0, batch and extern
@@ -201,7 +204,7 @@ def _read(usage: CgroupReading) -> bool:
         usage.memory = kernel_files.number(folder / "memory.usage_in_bytes")
         usage.peak = kernel_files.number(folder / "memory.max_usage_in_bytes")
         usage.limit = kernel_files.number(folder / "memory.limit_in_bytes")
-        usage.faults = table.get("total_pgfault")
+        usage.faults, usage.anonymous = table.get("total_pgfault"), table.get("total_rss", 0)
         usage.limit_hits = kernel_files.number(folder / "memory.failcnt")
         # v1 counts a kill only in the victim's cgroup, which soon goes, so 0 proves nothing.
         if usage.limit_hits:
@@ -213,6 +216,7 @@ def _read(usage: CgroupReading) -> bool:
             text or kernel_files.text(folder / "blkio.throttle.io_service_bytes"), "Read ", "Write "
         )
     if usage.memory is not None:
+        usage.is_stale = usage.anonymous > usage.memory + _STAT_SLACK
         usage.memory = max(usage.memory - usage.cache, 0)
     if usage.limit is not None and usage.limit >= _NO_LIMIT:
         usage.limit = None
@@ -231,6 +235,7 @@ def _read_v2(usage: CgroupReading, folder: Path) -> None:
     usage.is_confined = usage.cpus is not None
     usage.cache = sum(table.get(kind, 0) for kind in _V2_CACHE)
     usage.faults, usage.huge_faults = table.get("pgfault"), table.get("thp_fault_alloc")
+    usage.anonymous = table.get("anon", 0)
     events = _table(folder / "memory.events")
     usage.limit_hits, usage.oom_kills = events.get("max"), events.get("oom_kill")
     usage.memory = kernel_files.number(folder / "memory.current")

@@ -1,23 +1,20 @@
 """The CPU time that jobs used between the last reading of their cgroups and their removal."""
 
 from racktel.jobs.node.look import Look
-from racktel.jobs.node.tracked import EndReason, TrackedJob
+from racktel.jobs.node.tracked import TrackedJob
 
 _NOISE_SECONDS = 0.01
 _LEAST_PACE = 0.01  # of its CPUs: a job that was idle may have woken to finish
 LONG_UNSEEN_SECONDS = 120
 
 
-def may_hold_others(
-    jobs: list[TrackedJob], others: list[TrackedJob], look: Look, was_away: bool
-) -> bool:
-    """Whether a cgroup of none of those `jobs` may have come and gone since the last look."""
+def may_hold_others(jobs: list[TrackedJob], look: Look, was_away: bool) -> bool:
+    """Whether a cgroup of none of those `jobs` may have come and gone since the last look.
+
+    Prologs do not rule that out, since one can be lost.
+    """
     own = {name for job in jobs for name in (job.id, job.cgroup)}
-    if not (was_away or look.is_blind or look.unread - own):
-        return False
-    # Where there are prologs, it can only have been that of a job whose epilog is still to come.
-    bare = (job for job in others if job.ending in (None, EndReason.CGROUP_GONE) and not job.inode)
-    return not all(job.hooked for job in jobs) or any(bare)
+    return was_away or look.is_blind or bool(look.unread - own)
 
 
 def share_out(
@@ -79,3 +76,9 @@ def take_from_node(job: TrackedJob, since: float, look: Look, is_mixed: bool = F
         job.total_cpu += part
         if is_mixed and job.node_cpu_end is None:  # no epilog has told its part from a successor's
             job.estimated_cpu += round(part, 3)
+
+
+def doubt_the_nodes_count(job: TrackedJob, look: Look) -> None:
+    """For a job that is first seen long after its prolog: its cgroup may have come and gone."""
+    if not (job.counted or job.cgroup or job.node_cpu_start is None or look.cpu is None):
+        job.estimated_cpu += round(max(look.cpu - job.node_cpu_start, 0), 3)

@@ -17,6 +17,7 @@ _REPLAY_SECONDS = 3600  # with no saved state, older notes are history
 _REQUEUE_SECONDS = 120  # Slurm starts no job again sooner
 _PROMPT_SECONDS = 1.5  # within this, a change of the id file is seen as it happens
 _AT_ONCE_SECONDS = 1  # a job's begin that is seen later may have gone into another's last sample
+_WAKING_SECONDS = 0.3  # within which a collector that is at work looks, once a cgroup has gone
 _PACE_SECONDS = 1  # over less, a rate is noise
 _MAX_LAPSED = 256
 _SLURMS_OWN_CORES = 0.02  # at most, in the jobs' parent cgroup
@@ -71,8 +72,12 @@ class Ledger:
         """
         new = (job for job in self.jobs if job.start > since)
         names = unread | {j.id for j in new if j.end or self.time - j.start > _AT_ONCE_SECONDS}
-        beside = [j for j in self.jobs if names - {j.id, j.cgroup} or (is_blind and not j.hooked)]
-        self._add_unwatched(beside, since)
+        missed = [
+            job
+            for job in self.jobs
+            if names - {job.id, job.cgroup} or (is_blind and not job.hooked) or job.ended_unread
+        ]
+        self._add_unwatched(missed, since)
 
     def _add_unwatched(self, jobs: list[TrackedJob], since: float) -> None:
         for job in jobs:
@@ -104,6 +109,7 @@ class Ledger:
         gone = [job for job in self.jobs if job.inode and id(job) not in present]
         for job in gone:
             gained = self._lose_cgroup(job, look)
+            job.went_unseen = was_away or look.is_late or bool(look.unread - {job.cgroup})
             counted = None if counted is None else counted + gained
         self._end_the_missing(look, patience)
         self._end_the_displaced(look)
@@ -115,6 +121,8 @@ class Ledger:
             self._note_strangers(look, counted)
         self._count_last_moments(look, over, renewed, counted, was_away)
         for job in self.jobs:
+            if self.uses_cgroups and job.hooked and self._began_unseen(job, look):
+                last_moments.doubt_the_nodes_count(job, look)
             self._fill_from_node(job, look)
         sharing.add_node_time(self.jobs, away, self.time, look.time)
         rest = self._uncounted_cpu(look, counted)
@@ -278,6 +286,7 @@ class Ledger:
         elif job.is_suspended and look.time - self.time <= last_moments.LONG_UNSEEN_SECONDS:
             # After a longer absence of ours, it may as well have been resumed and have finished.
             job.suspended_time += max((job.end or look.time) - self.time, 0)
+        job.ended_unread = not last and (job.end or look.time) < look.time - _WAKING_SECONDS
         job.inode, job.memory, job.is_suspended = 0, None, False
         if job.end is None and job.id != self.file_job:
             job.missed = self.time, look.time
@@ -288,8 +297,8 @@ class Ledger:
             if job.end is None and job.missed:
                 there, missing = job.missed
                 if not job.hooked or look.time - missing >= _EPILOG_SECONDS:
-                    earliest = missing if missing - there <= patience else there
-                    job.finish(EndReason.CGROUP_GONE, earliest, missing)
+                    is_known = missing - there <= patience and not job.went_unseen
+                    job.finish(EndReason.CGROUP_GONE, missing if is_known else there, missing)
 
     def _end_the_displaced(self, look: Look) -> None:
         """A job with no trace but its prolog is over once others have been given its CPUs."""
@@ -331,14 +340,16 @@ class Ledger:
             renewed = []  # that shows as a gap
         if not (takers := jobs + renewed):
             return
-        others = [j for j in (*self.jobs, *self.lapsed) if not any(j is one for one in takers)]
-        is_mixed = last_moments.may_hold_others(takers, others, look, was_away)
+        is_mixed = last_moments.may_hold_others(takers, look, was_away)
         if (rest := self._uncounted_cpu(look, counted)) is not None:
             last_moments.share_out(rest, takers, self.time, look, is_mixed)
         else:
-            is_mixed |= any(self.time < j.start < look.time - _AT_ONCE_SECONDS for j in others)
+            is_mixed |= any(self._began_unseen(job, look) for job in self.jobs)
             for job in jobs:
                 last_moments.take_from_node(job, self.time, look, is_mixed)
+
+    def _began_unseen(self, job: TrackedJob, look: Look) -> bool:
+        return self.time < job.start < look.time - _AT_ONCE_SECONDS
 
     def _fill_from_node(self, job: TrackedJob, look: Look) -> None:
         node_cpu = look.cpu if job.node_cpu_end is None else job.node_cpu_end

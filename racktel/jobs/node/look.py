@@ -54,6 +54,7 @@ class Look:
     # Cgroups that were made since the last look and are not among those read, as far as is known.
     unread: set[str] = field(default_factory=set)
     is_blind: bool = False  # no such cgroup would have been noticed
+    is_late: bool = False  # a poll was missed since the last look
     again_soon: bool = False
     problems: list[tuple[str, str]] = field(default_factory=list)
 

@@ -35,7 +35,7 @@ def _spike(before: MemoryMark, now: MemoryMark, usage: CgroupReading) -> int:
     """The need at the highest point between two readings, or 0 if nothing speaks of one."""
     has_risen = now.peak > before.peak
     is_at_limit = usage.limit is not None and now.peak >= _AT_LIMIT * usage.limit
-    if usage.faults is None:
+    if usage.faults is None or (usage.is_stale and has_risen):
         # At the limit, need pushes cache out. Below it, the cache may have gone afterwards.
         cache = now.cache if is_at_limit else max(before.cache, now.cache)
         return now.peak - cache if has_risen else 0

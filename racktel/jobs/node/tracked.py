@@ -67,6 +67,8 @@ class TrackedJob:
     has_steps: bool = False
     is_held: bool = False  # a step keeps the cgroup for as long as the job lasts
     missed: tuple[float, float] | None = None  # when its cgroup was last there, and first not
+    went_unseen: bool = False  # the collector was away between those two
+    ended_unread: bool = False  # it was over, cgroup and all, before the collector could look
     counted: bool = False  # whether a cgroup has ever given its CPU time
     cgroup_cpu: float = 0.0
     cgroup_io: tuple[int, int] = (0, 0)
