@@ -72,6 +72,7 @@ COVERED_BY = {
 }
 # Figures that are too small by whatever was not seen, where a mean bears a few missing minutes.
 TOTALS = {name for name, figure in FIGURES.items() if figure.unit in ("s", "B", "kWh")}
+MEMORY_PEAKS = {"mem_hwm", "memory_efficiency"}
 
 # Timelines, in the order of a job's page.
 SIGNALS = {one.name: Measure(one.name, one.title, one.unit) for one in DECLARED if one.plotted}

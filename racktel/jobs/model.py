@@ -176,7 +176,7 @@ class Job:
         """Finding nothing proves health only if the nodes saw what the job did."""
         if self.findings:
             return Verdict.FINDINGS
-        needed = ["cpu_seconds", *(["gpu_efficiency"] if self.gpus else [])]
+        needed = ["cpu_seconds", "cpu_efficiency", *(["gpu_efficiency"] if self.gpus else [])]
         is_seen = all(
             name in self.coverage and self.coverage[name].sampled >= WELL_COVERED for name in needed
         )

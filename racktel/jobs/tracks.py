@@ -60,6 +60,7 @@ STATED_INTERVAL = "source_interval"
 OF_A_REPORT = "job_"
 _OWN_CPU, _OWN_CPUS, _OWN_MEMORY = Channel("job_cpu"), Channel("job_cpus"), Channel("job_memory")
 _RESTARTS, _NODES = Channel("job_restarts"), Channel("job_nodes")
+_OVERDUE_POLL = 1.0  # seconds
 _BY_ID_FILE, _LATEST_END = Channel("job_ended", "id_file"), Channel("job_latest_end")
 _CHANNELS = msgspec.msgpack.Decoder(list[Channel])
 _RECENT_LISTS = 4
@@ -118,6 +119,7 @@ class Stay(NamedTuple):
     latest_end: float | None = None  # set if `end` is only when it is last known to have run
     held_until: float = 0.0  # accounting's end, if the node was not heard or did not look so long
     end_reported: float = 0.0  # the time on the report that gave the end, if that is known
+    hung_at_the_end: bool = False  # that report bears the time of a poll that was long overdue
 
     @property
     def finish(self) -> float:
@@ -253,6 +255,7 @@ class Track:
             if end is not None and self._goes_on(end, until):
                 end = None
             reported = 0.0 if end is None else self._reported(end)
+            has_hung = 0 < reported < (end or 0) - _OVERDUE_POLL
             cpus, latest_end = self._last(_OWN_CPUS, first, until), None
             if end is not None and (latest_end := self._latest_end(end, until)):
                 end = max(end, self._ran_until(first, min(latest_end, last), until, cpus))
@@ -263,6 +266,7 @@ class Track:
                 by_id_file=self._has(_BY_ID_FILE, first, until),
                 latest_end=latest_end,
                 end_reported=reported,
+                hung_at_the_end=has_hung,
             )
             stays.append(stay._replace(restarts=restarts, nodes=int(nodes) * (0 < nodes < 1e6)))
         return stays

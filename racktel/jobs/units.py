@@ -34,6 +34,8 @@ def with_unit(value: float, unit: str) -> str:
         return duration(value)
     if unit == "B":
         return size(value)
+    if unit == "GiB" and 0 < value < 0.01:
+        return size(value * 2**30)
     return f"{number(value)} {unit.removeprefix('1')}".strip()
 
 

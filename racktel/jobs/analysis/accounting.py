@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from racktel.jobs.analysis.host import Given
+from racktel.jobs.catalog import MEMORY_PEAKS
 from racktel.jobs.model import ENDED, RUNNING, UNKNOWN, WELL_COVERED, Basis, Coverage, Job
 from racktel.jobs.records import Record
 
@@ -114,11 +115,13 @@ def with_best_figures(
     share: float | None = None,
     with_cache: float | None = None,
     cpu_doubt: float = 0.0,
+    has_one_cpu_count: bool = False,
 ) -> Job:
     """`job` has the nodes' figures. One with no coverage is from the first release.
 
     `share` is its mean part of its nodes, and `with_cache` the kernel's own peak of memory.
-    `cpu_doubt` is by how much the nodes say that their CPU time may be off.
+    `cpu_doubt` is by how much the nodes say that their CPU time may be off. If the job
+    `has_one_cpu_count`, its `avg_cpuusage` is not user time alone, and falls with that count.
     """
     metrics, coverage = dict(job.metrics), dict(job.coverage)
     accounted = _accounted_metrics(record, job)
@@ -126,7 +129,9 @@ def with_best_figures(
     def take(name: str, value: float, source: Basis = Basis.ACCOUNTING) -> None:
         metrics[name] = value
         seen = coverage.get(name, _ACCOUNTED)
-        coverage[name] = Coverage(seen.sampled, source, is_rough=seen.is_rough)
+        coverage[name] = replace(
+            seen, source=source, has_hole=seen.has_hole and name in MEMORY_PEAKS
+        )
 
     def is_covered(name: str) -> bool:
         return coverage.get(name, _ACCOUNTED).sampled >= WELL_COVERED
@@ -138,6 +143,14 @@ def with_best_figures(
     elif cpu and _cpu_is_better(job, cpu, is_covered("cpu_seconds"), cpu_doubt):
         for name, value in cpu.items():
             take(name, value)
+        follows = "avg_cpuusage" in coverage and coverage["avg_cpuusage"].source != Basis.SAMPLES
+        if (
+            (follows or has_one_cpu_count)
+            and "avg_cpuusage" in metrics
+            and job.runtime
+            and job.nodes
+        ):
+            take("avg_cpuusage", cpu["cpu_seconds"] / job.runtime / job.nodes)
     if "max_rss" in accounted:
         take("max_rss", accounted["max_rss"])
     # Slurm may count the page cache. A node that reports both peaks can tell it from need.

@@ -19,7 +19,7 @@ from racktel.jobs.analysis.peers import Comparison, compare
 from racktel.jobs.analysis.runs import Run
 from racktel.jobs.analysis.served import ServedCurve, WatchedTargets, add_served
 from racktel.jobs.analysis.usage import Usage
-from racktel.jobs.catalog import COVERED_BY, TOTALS
+from racktel.jobs.catalog import COVERED_BY, MEMORY_PEAKS, TOTALS
 from racktel.jobs.identity import nodelist_of
 from racktel.jobs.model import (
     ENDED,
@@ -79,7 +79,8 @@ def analyse_run(
         job = replace(job, coverage=_coverage(job, usage, record, is_silent))
         shares = [presence.share for presence in usage.hosts.values() if presence.share]
         with_cache = max(usage.said["job_memory_with_cache"].values(), default=None)
-        job = with_best_figures(job, record, min(shares, default=None), with_cache, usage.cpu_doubt)
+        share, has_one_count = min(shares, default=None), "cpu_user" not in usage.means
+        job = with_best_figures(job, record, share, with_cache, usage.cpu_doubt, has_one_count)
         demand = demand_of(job, record, sampled_demand(job, usage))
         job = replace(job, demand=demand, executables=busiest_first(usage.executables))
         uses = usage.file_system_uses()
@@ -133,6 +134,7 @@ def _coverage(job: Job, usage: Usage, record: Record, is_silent: bool) -> dict[s
         sampled = 1.0 if is_whole else seconds / (seconds + max(missed, 0) or 1)
         source = Basis.ESTIMATE if COVERED_BY[name] in usage.estimated else Basis.SAMPLES
         has_hole = name in TOTALS and (is_cut_short or usage.unbroken[COVERED_BY[name]] < nodes)
+        has_hole |= name in MEMORY_PEAKS and usage.may_lack_peak
         sampled = min(round(sampled, 4), 1 - 1e-4 * has_hole)
         is_rough = COVERED_BY[name] in usage.rough or (is_by_buckets and sampled < WHOLLY_COVERED)
         coverage[name] = Coverage(sampled, source, has_hole, is_rough and sampled > 0)

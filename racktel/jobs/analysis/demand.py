@@ -47,7 +47,8 @@ def sampled_demand(job: Job, usage: "Usage") -> Demand:
     memory = cores = nodes = gpus = None
     peaks = usage.peaks["memory_peak"]
     has_all_nodes = len(usage.hosts) >= (job.nodes or 0)
-    if has_all_nodes and is_well_sampled(job, "mem_hwm") and len(peaks) == len(usage.hosts):
+    has_all_peaks = len(peaks) == len(usage.hosts) and not usage.may_lack_peak
+    if has_all_nodes and is_well_sampled(job, "mem_hwm") and has_all_peaks:
         memory = job.metrics["mem_hwm"] * GIB
     if has_all_nodes and is_well_sampled(job, "gpu_efficiency"):
         used = Counter(host for (host, _), mean in usage.gpus.items() if mean >= _UNUSED_GPU)

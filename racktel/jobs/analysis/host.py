@@ -23,7 +23,7 @@ from racktel.jobs.analysis.points import (
 )
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.stated import stated_intervals
-from racktel.jobs.analysis.unwatched import uncounted_end
+from racktel.jobs.analysis.unwatched import slack_absences, uncounted_end
 from racktel.jobs.analysis.watch import Watch, watch_of
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
@@ -123,6 +123,7 @@ class HostCurves:
         if said_company:
             self.watch = watch_of(
                 said_company,
+                as_sent[COMPANY],
                 self._points,
                 stay,
                 around.neighbours,
@@ -241,6 +242,12 @@ class HostCurves:
             float(np.average(parts[np.isfinite(parts)], weights=seconds)) if len(seconds) else None
         )
 
+    @property
+    def may_lack_peak(self) -> bool:
+        """A cgroup that goes while the collector is away takes the kernel's peak along."""
+        lost_a_step = self.watch.away and "job_cpu_doubt" in self._points
+        return bool(self.stay.latest_end or self.watch.maybe_over_from < np.inf or lost_a_step)
+
     def tenancies(self) -> list[Tenancy]:
         """A process that only bears the job's id, as a DAOS client may, takes no part of a node."""
         stay = self.stay
@@ -267,6 +274,9 @@ class HostCurves:
             max(self.highest_of_each(name).values(), default=0)
             for name in ("job_memory", "node_memory")
         )
+        if not own and "job_cpu_doubt" in self._points and SUSPENDED.quantity not in self._points:
+            for name in "node_memory", "node_memory_total":  # it had a cgroup, which went unread
+                self._points.pop(name, None)
         # A node of the first release does not say whether there is a cgroup.
         is_alike = own and abs(own - of_the_node) <= _SAME_MEMORY * own
         if SUSPENDED.quantity not in self._points and ("job_interval" in self._points or is_alike):
@@ -347,12 +357,8 @@ class HostCurves:
                 curve = counter_curve(channel, points, self.stay, self._begins, reporting)
             if curve and channel.wraps_at and curve.peak > _IMPOSSIBLE_RATE:
                 return
-            if curve and curve.gaps and quantity == "job_cpu":
-                curve.gaps = [gap for gap in curve.gaps if not self._had_no_step(curve, gap)]
-            if curve and quantity == "job_cpu" and self._ends_in_a_guess(curve):
-                curve.gaps = united(curve.gaps, [(curve.times.item(-2), curve.times.item(-1))])
-            if curve and quantity == "job_cpu" and self.stay.end and not self.reporting.stated:
-                curve.gaps = united(curve.gaps, uncounted_end(curve))
+            if curve and quantity == "job_cpu":
+                curve.gaps = self._cpu_gaps(curve)
             is_in_doubt = any_unwatched and whose(channel, self.stay) is Whose.NODE
             if curve and (self.dividing or self.paused or is_in_doubt):
                 curve = self._own_part(channel, kind, curve)
@@ -379,6 +385,16 @@ class HostCurves:
             own = self._stated.get(quantity)
             stated = own.at_least(self.reporting.least_interval) if own else None
         return self.reporting._replace(thinned=self.hearing.thinned_gaps, stated=stated)
+
+    def _cpu_gaps(self, cpu: Curve) -> Stretches:
+        gaps: Stretches = [gap for gap in cpu.gaps if not self._had_no_step(cpu, gap)]
+        if self._ends_in_a_guess(cpu):
+            gaps = united(gaps, [(cpu.times.item(-2), cpu.times.item(-1))])
+        if self.stay.end and not self.reporting.stated:
+            gaps = united(gaps, uncounted_end(cpu))
+        if self.watch.away:
+            gaps = united(gaps, slack_absences(cpu, outside(self.watch.away, self.paused)))
+        return gaps
 
     def _had_no_step(self, cpu: Curve, gap: tuple[float, float]) -> bool:
         """With no step there may be no cgroup to read. Its count shows that nothing was missed."""

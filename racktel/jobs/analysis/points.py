@@ -118,6 +118,8 @@ def until_the_end(channel: Channel, points: Points, stay: Stay, next_job: float)
     if stay.end is not None and _counts_for_the_node(channel):
         # The first sample since the end closes the run. A later one is of an empty node.
         closing = int(points.times.searchsorted(stay.end - _SAME_MOMENT))
+        if stay.overdue and not closing:
+            return points.part(0, 0)
         if closing < len(points.times) and points.times[closing] <= stay.end + slack:
             return _closed_by(points, closing, stay.end, quantity.whose)
     if stay.end is None:

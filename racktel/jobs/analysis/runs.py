@@ -16,6 +16,7 @@ _UNACCOUNTED_SKEW = 3900.0  # without accounting, stays further apart than this 
 _TOLERATED_SKEW = 300.0  # with more, munge shuts a node out
 _REQUEUE_WAIT = 115.0  # two minutes, less what prologs differ by
 _CUT_SECOND = 1.5
+_CLEARING = 3.0  # seconds, in which a node is rid of a job whose tasks have all ended
 _LATE_JOIN = 86400.0  # a host may begin this long after the last sample of a run with no end
 _LAST_EPILOG = 120.0  # a host that goes on this long after another's end is still running
 _LINGERING = 30.0  # how long a node may take to clear a job away
@@ -267,10 +268,10 @@ def _correct(run: Run, record: Record | None) -> None:
             # Accounting's times are cut to whole seconds, which the host's own start tells.
             offset = early if 0 < early < _CUT_SECOND else stay.skew
             stay = stay._replace(end=max(finish + offset, stay.start), overdue=True)
-        elif is_finished and stay.by_id_file:
-            # No task outlives such a run, but the file keeps its id if the epilog is lost.
+        elif is_finished and (stay.by_id_file or (stay.began and abs(early) <= _SKEW)):
+            # No task outlives such a run, but an epilog may be slow or lost, or the collector away.
             end = finish + (early if abs(early) <= _SKEW else stay.skew)
-            if stay.finish > end + _CUT_SECOND:
+            if stay.finish > end + (_CUT_SECOND if stay.by_id_file else _CLEARING):
                 stay = stay._replace(end=max(end, stay.start), overdue=True)
         if is_accounted and (stay.end is None or stay.latest_end) and not stay.overdue:
             stay = stay._replace(held_until=min(finish + stay.skew, stay.latest_end or math.inf))

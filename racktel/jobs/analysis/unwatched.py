@@ -10,15 +10,16 @@ from racktel.jobs.analysis.points import Points
 from racktel.jobs.analysis.reporting import Reporting
 from racktel.jobs.analysis.steps import Steps
 from racktel.jobs.analysis.timers import has_too_few_polls, step_among_hooks
-from racktel.jobs.intervals import OLDER_NODE
+from racktel.jobs.intervals import ALIKE, OLDER_NODE
 from racktel.jobs.pauses import GRAIN
-from racktel.jobs.stretches import Floats, Stretches, overlaps, united, where
+from racktel.jobs.stretches import Floats, Stretches, common, length, overlaps, united, where
 from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL
 from racktel.jobs.tracks import END_SLACK, Stay
 
 _PROMPT = 1.5  # seconds, within which a node that is watching notices a begin or an end
 _LEAP, _STORMY = 10, 1000  # times the mean so far, and calls a second
 _SAME_POLL = 1e-3
+_SLACK, _NOTICEABLE = 0.8, 0.02  # of a job's usual pace, and of all its work
 
 
 def with_gaps(reports: Points, reporting: Reporting) -> Stretches:
@@ -54,7 +55,10 @@ def off_the_beat(reports: Points, step: float) -> Stretches:
         step = min(step, float(np.median(steps.pauses.listed())))
     places, counts, _ = steps.pauses
     lengths, due = steps.pauses.lengths, steps.slower_turns(step)[places]
-    is_odd = abs(lengths - due) > (GRAIN if steps.is_thinned else _SAME_POLL)
+    exact = GRAIN if steps.is_thinned else _SAME_POLL
+    if (due > step).any() and (abs(lengths - step) > exact).all():
+        return ()  # it keeps to another timer, which that step merely divides
+    is_odd = abs(lengths - due) > np.where(due > step, ALIKE * due + exact, exact)
     # The job's own begin and end each bring several reports, and cut one pause short.
     ends = np.add(times[:-1] <= times[0] + HANDOVER, times[1:] >= times[-1] - HANDOVER, dtype=int)
     is_odd &= (lengths > HANDOVER) | (ends[places] == 0)
@@ -82,6 +86,27 @@ def unseen_handover(
     return [(since, until)] if is_late or any(_leaps(one, since) for one in calls) else ()
 
 
+def hang_at_the_end(reports: Points, stay: Stay) -> Stretches:
+    """An older node that wakes gives its overdue poll the time that it was due."""
+    before = reports.times[reports.times < stay.end_reported - _SAME_POLL].max(initial=stay.start)
+    return [(float(before), stay.last)] if stay.hung_at_the_end else ()
+
+
+def slack_absences(cpu: Curve, absences: Stretches) -> Stretches:
+    """Those in which a job did so little that it may have been suspended, or already over."""
+    parts = common(absences, cpu.extent)
+    used = [float(np.ptp(np.interp(part, cpu.times, cpu.totals))) for part in parts]
+    if (watched := cpu.span - length(parts)) <= SHORTEST_INTERVAL:
+        return ()
+    pace = (cpu.total - sum(used)) / watched
+    return [
+        (since, until)
+        for (since, until), own in zip(parts, used, strict=True)
+        if own < _SLACK * pace * (until - since)
+        if pace * (until - since) - own > _NOTICEABLE * pace * cpu.span
+    ]
+
+
 def uncounted_end(cpu: Curve) -> Stretches:
     """An older node may lose what a job used after its last poll. Then the total stands still."""
     rose = np.flatnonzero(np.diff(cpu.totals) > 0)
@@ -98,8 +123,9 @@ def with_polls_around(absences: Stretches) -> Stretches:
 
 def _leaps(calls: Points, since: float) -> bool:
     times, values = calls.times, calls.values
-    if (since := max(since, times[0])) >= times[-1]:
+    last = max(int(times.searchsorted(since + SHORTEST_INTERVAL)) - 1, 0)
+    if last == len(times) - 1:
         return False
-    before = float(np.interp(since, times, values))
-    usual = (before - values[0]) / max(since - times[0], SHORTEST_INTERVAL)
-    return bool((values[-1] - before) / (times[-1] - since) > max(_LEAP * usual, _STORMY))
+    usual = (values[last] - values[0]) / max(times[last] - times[0], SHORTEST_INTERVAL)
+    rate = (values[-1] - values[last]) / (times[-1] - times[last])
+    return bool(rate > max(_LEAP * usual, _STORMY))

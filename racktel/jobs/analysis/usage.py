@@ -34,6 +34,7 @@ MIB, GIB = 2**20, 2**30
 
 _NEGLIGIBLE = 0.02  # of a job's CPU time
 _EPILOG_SECONDS = 5.0
+_HIDDEN_ABSENCE = 10.0  # seconds, between two polls
 _DOUBTFUL_SHARE = 0.1  # of the CPU time that a run was given on a host
 _GUESSED_SHARE = 0.025  # of a stay; even a wrong guess of its power then changes the energy little
 _FEW_READINGS = 60  # of watts, between which a dip or a burst can change the energy by some percent
@@ -89,6 +90,7 @@ class Usage:
         self.estimated: set[str] = set()  # curves that are not wholly measured
         self.guessed: set[str] = set()  # of those, the ones that lack seconds, however few
         self.rough: set[str] = set()  # curves that may have more gaps than show
+        self.may_lack_peak = False  # of its memory
         self.cpu_doubt = 0.0  # seconds, over all hosts
         self.cpu_in_doubt: set[str] = set()  # hosts that may have counted much of others' time
         self.said: dict[str, dict[str, float]] = defaultdict(dict)  # quantities with no curve
@@ -140,6 +142,7 @@ class Usage:
             self.said[name][host] = found.last(name) or 0.0
         if peak := max(found.last("job_memory_peak") or 0, self.peaks["memory"].get(host, 0)):
             self.peaks["memory_peak"][host] = peak
+        self.may_lack_peak |= found.may_lack_peak
         latest_end = found.last("job_latest_end") or stay.finish
         self.unseen_end = min(self.unseen_end, max(latest_end - stay.finish, 0.0))
         if found.memory_limit:
@@ -244,16 +247,23 @@ class Usage:
         if power and _is_estimate(power, found):
             self.estimated.add("power")
             self._take_off("power", min(_guessed_seconds(found), _sampled(power, found)))
-        if cpu and (seconds := _held_at_the_begin(cpu, found)):
-            self.estimated.add("cpu")
-            self._take_off("cpu", min(seconds, _sampled(cpu, found)))
+        guessed = _held_at_the_begin(cpu, found) if cpu else 0.0
         doubt, used = (found.last(name) or 0 for name in ("job_cpu_doubt", "job_cpu"))
+        if cpu and used and stay.end and not found.reporting.stated:
+            # An older node gives a job whatever ran in the absence in which it ended. One that is
+            # too short to show must at least not overrule accounting.
+            doubt = max(doubt, _used_since(cpu, found.watch.maybe_over_from))
+            self.cpu_doubt += max(_used_since(cpu, stay.finish - _HIDDEN_ABSENCE) - doubt, 0)
         self.cpu_doubt += doubt
         if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):
             self.cpu_in_doubt.add(host)
-        if doubt > _NEGLIGIBLE * used:
-            self.estimated.add("cpu")
-            self._take_off("cpu", _sampled(cpu, found) * doubt / max(used, doubt) if cpu else 0)
+        sampled, is_in_doubt = _sampled(cpu, found) if cpu else 0.0, doubt > _NEGLIGIBLE * used
+        if is_in_doubt:
+            guessed += sampled * doubt / max(used, doubt)
+        if guessed or is_in_doubt:
+            for name in ("cpu",) if "cpu_user" in curves else ("cpu", "user"):
+                self.estimated.add(name)
+                self._take_off(name, min(guessed, sampled))
 
     def _take_off(self, name: str, seconds: float) -> None:
         if seconds:
@@ -344,6 +354,10 @@ def _held_at_the_begin(cpu: Curve, found: HostCurves) -> float:
     is_held = not cpu.cumulative and cpu.times[0] <= stay.start
     least = max(_GUESSED_SHARE * (stay.finish - stay.start), HANDOVER)
     return seconds if is_held and seconds > least else 0.0
+
+
+def _used_since(cpu: Curve, moment: float) -> float:
+    return float(cpu.totals[-1] - np.interp(moment, cpu.times, cpu.totals))
 
 
 def _inner_mean(gpu: Curve) -> float:

@@ -21,19 +21,24 @@ class Watch(NamedTuple):
     unheard: Stretches = ()
     absences: Stretches = ()
     maybe_over_from: float = np.inf  # if it ended in an absence
+    away: Stretches = ()  # every absence, also where no other job can have passed
 
 
 def watch_of(
     said: Points,
+    as_sent: Points,
     points: ByQuantity,
     stay: Stay,
     neighbours: Sequence[Tenancy],
     reporting: Reporting,
     cpus: tuple[float, float],
 ) -> Watch:
-    """Each report has `said` if there is company. `cpus` are the job's and the node's, or 0."""
+    """Each report has `said` if there is company. `as_sent` has those after the run's end too.
+
+    `cpus` are the job's and the node's, or 0.
+    """
     gaps = unwatched.with_gaps(said, reporting)
-    absences = _absences(said, points, stay, neighbours, reporting)
+    absences = _absences(said, as_sent, points, stay, neighbours, reporting)
     known = attribution.company(said, (), stay, neighbours, united(gaps, absences))
     counted, older_nodes_gaps = (
         _only(points, "job_company_time"),
@@ -52,11 +57,13 @@ def watch_of(
         gaps if own < every else () if has_epilog else last_gap,
         unwatched.with_polls_around(last_absence if is_sole else absences),
         last_absence[0][0] if last_absence else np.inf,
+        absences,
     )
 
 
 def _absences(
     said: Points,
+    as_sent: Points,
     points: ByQuantity,
     stay: Stay,
     neighbours: Sequence[Tenancy],
@@ -64,16 +71,18 @@ def _absences(
 ) -> Stretches:
     if counted := _only(points, "job_unwatched_time"):
         return unwatched.counted_absences(counted, said, stay)
-    if (
-        reporting.stated
-        or reporting.late_buckets
-        or not (beat := unwatched.beat_of(said, reporting))
-    ):
+    reports = as_sent if stay.overdue else said
+    if reporting.stated or reporting.late_buckets:
+        return ()
+    if not (beat := unwatched.beat_of(reports, reporting)):
         return ()
     begins, calls = (one.since for one in neighbours), points.get("lustre_metadata", {}).values()
-    return united(
-        unwatched.off_the_beat(said, beat), unwatched.unseen_handover(said, stay, begins, calls)
+    found = united(
+        unwatched.off_the_beat(reports, beat),
+        unwatched.unseen_handover(said, stay, begins, calls),
+        unwatched.hang_at_the_end(reports, stay),
     )
+    return [(since, until) for since, until in found if since < stay.finish]
 
 
 def _only(points: ByQuantity, quantity: str) -> Points | None:

@@ -44,7 +44,7 @@ def headline(
         return Remark("note", title, reason)
     if job.state in _CUT_SHORT:
         return Remark("note", f"It ended early: {state_words(job.state)}", f"{title} until then.")
-    return Remark("well", title)
+    return Remark("well", title, reason)
 
 
 def what_was_seen(

@@ -15,6 +15,8 @@ from racktel.jobs.units import duration
 
 SHARING = "node-wide figures leave that time out, and energy is divided by CPUs"
 _GAPS_MAY_HIDE = "may hide gaps, as its sender states no interval and keeps to none"
+_IO_FIGURES = "max_mds", "avg_blockbw", "avg_ethbw", "daos_read_bytes", "daos_write_bytes"
+_IO_UNSEEN = "Too little of its own I/O was seen to judge that."
 _IF_THAT_IS_USUAL = "If its nodes sample that seldom, the site can say so under `intervals`."
 
 
@@ -39,7 +41,8 @@ def caveat(job: Job, figure: str) -> str:
     if coverage.source is Basis.ESTIMATE:
         return ", ".join(["an estimate", *seen])
     # A moment can hold much of a total, as when a job reads its input at once.
-    return ", ".join(seen + ["so it is a lower bound"] * (bool(seen) and figure in TOTALS))
+    is_bound = bool(seen) and (figure in TOTALS or coverage.has_hole)
+    return ", ".join(seen + ["so it is a lower bound"] * is_bound)
 
 
 def short_caveat(job: Job, figure: str) -> str:
@@ -57,14 +60,20 @@ def _is_rough(job: Job, figure: str) -> bool:
 def _falls_short(job: Job, figure: str) -> bool:
     if not (coverage := job.coverage.get(figure)):
         return False
-    return coverage.is_partial if figure in TOTALS else coverage.is_thin
+    return coverage.is_partial if figure in TOTALS or coverage.has_hole else coverage.is_thin
 
 
 def without_findings(job: Job) -> tuple[str, str]:
     """The verdict on a job that has none, and its reason."""
     if job.verdict is Verdict.HEALTHY:
-        return "Nothing looks wrong", ""
+        return "Nothing looks wrong", _IO_UNSEEN * _lacks_io(job)
     return "Too little seen to judge", _what_is_missing(job)
+
+
+def _lacks_io(job: Job) -> bool:
+    """A node's counters are a job's only while it is known to be alone there."""
+    seen = (job.coverage[name] for name in _IO_FIGURES if name in job.coverage)
+    return all(coverage.is_thin for coverage in seen)
 
 
 def _what_is_missing(job: Job) -> str:
@@ -89,4 +98,6 @@ def _what_is_missing(job: Job) -> str:
         if 0 < sampled < WELL_COVERED:
             share = _seen(job.coverage[figure], WELL_COVERED - 0.01)  # not rounded up to enough
             return f"Samples of its {what} use cover {share} of its nodes' time."
+    if "cpu_efficiency" not in job.metrics and job.state != UNKNOWN:
+        return "It is not known how many CPUs it was given."
     return "Its nodes stopped reporting, and its end is not known." * (job.state == UNKNOWN)

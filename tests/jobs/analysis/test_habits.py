@@ -105,7 +105,7 @@ def test_a_serial_ending_is_not_called_a_hang_outright(store):
 def test_a_finding_admits_that_a_shared_node_hides_the_jobs_io(store, worked, code, is_shared):
     values = working(0, 8, lambda _: is_shared, lambda t: {"job.cpu.time": 8 * min(t, worked)})
     (finding,) = stored(store, reports("7", "n1", range(0, 1201, 60), values, end=1200)).findings
-    assert finding.code == code and ("shared node" in finding.evidence) == is_shared
+    assert finding.code == code and ("node is shared" in finding.evidence) == is_shared
     assert finding.severity == (Severity.WARNING if is_shared else Severity.CRITICAL)
 
 

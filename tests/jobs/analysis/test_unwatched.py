@@ -2,6 +2,7 @@
 
 import pytest
 
+from racktel.jobs.reports.doubts import caveat, without_findings
 from tests.job_data import GIB, START, batch, codes, record, reports, stored, working
 
 OPENS = "lustre.client.operations", ("operation", "open")
@@ -246,3 +247,87 @@ def test_a_total_is_a_lower_bound_if_the_collector_came_back_just_after_the_begi
         counts = {READ: 3e8 + 2e6 * at, "system_n_cpus": 16}
         batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
     assert stored(store, batches).coverage["lustre_read_bytes"].is_partial
+
+
+def ends_unseen(more):
+    """It uses 1 of 4 cores. The collector is away from `LEFT` until `BACK`, which seems its end."""
+
+    def values(at):
+        said = counting(0, BACK - LEFT)(at) | (more if at > LEFT else {})
+        said |= {"job.suspended": 0, "job.memory.usage": GIB, "job.memory.peak": GIB}
+        return working(1, 4, more=lambda _: said)(min(at, LEFT + 2)) | said
+
+    return reports("7", "n1", [*range(0, LEFT + 1, 10), BACK], values, end=BACK)
+
+
+def test_a_peak_of_memory_that_may_have_gone_with_its_cgroup_is_a_lower_bound(store):
+    job = stored(store, ends_unseen({}))
+    assert caveat(job, "mem_hwm").endswith("lower bound") and job.demand.memory is None
+
+
+def test_cpu_in_use_is_no_surer_than_the_cpu_time_that_it_comes_from(store):
+    batches = ends_unseen({"job.cpu.time": 660, "job.cpu.estimated_time": 60})
+    assert caveat(stored(store, batches), "avg_cpuusage").startswith("an estimate")
+    store.add_records([record(start=0, end=602, cpus=4, cpu_seconds=602)])
+    job = stored(store, batches)
+    assert job.metrics["avg_cpuusage"] == 1 and caveat(job, "avg_cpuusage") == "from accounting"
+
+
+def test_readings_during_a_slow_epilog_cover_nothing_of_the_run(store):
+    heard = [6, 10, 20, 20.4]
+    said = counting(6, 6)(0) | {"job.cpu.time": 21, "job.cpu.estimated_time": 21}
+    batches = reports("7", "n1", heard, working(0, 4, more=lambda _: said), 0, 20.4)
+    batches += [batch({"host.name": "n1", "job.id": "7"}, START + at, {READ: 9e9}) for at in heard]
+    store.add_records([record(start=0, end=5, cpus=4, cpu_seconds=19)])
+    job = stored(store, batches)
+    assert "lustre_read_bytes" not in job.metrics and not job.findings
+    assert job.metrics["cpu_seconds"] == 19
+
+
+def test_an_absence_in_which_a_job_may_have_been_suspended_is_not_covered(store):
+    def values(at):
+        said = {"job.report.interval": 10} | ({"job.unwatched.time": 20} if at > 40 else {})
+        return working(4, 4, more=lambda _: said)(at - 15 * (at > 40))
+
+    job = stored(store, reports("7", "n1", [0, 10, 20, 30, 40, 60, 70, 80], values, end=80))
+    assert job.coverage["avg_cpuusage"].sampled == job.coverage["cpu_efficiency"].sampled == 0.75
+
+
+@pytest.mark.parametrize("is_accounted", [False, True])
+def test_an_older_nodes_overdue_poll_that_reports_the_end_is_not_the_jobs(store, is_accounted):
+    def values(elapsed):
+        return working(0.1, 4)(elapsed) | ({"job.cpu.time": 3} if elapsed > 10 else {})
+
+    batches = reports("7", "n1", [9.41, 9.69, 10, 20], values, end=24.57)
+    for at in 9.43, 10, 20, 24.57:
+        counts = {OPENS: 160_000 * (at > 10)}
+        batches.append(batch({"host.name": "n1", "job.id": "7"}, START + at, counts))
+    store.add_records([record(start=9, end=18, cpus=4, cpu_seconds=0.9)] * is_accounted)
+    job = stored(store, batches)
+    assert not job.metrics.get("max_mds")
+    assert caveat(job, "cpu_seconds").startswith(("an estimate", "from accounting")[is_accounted])
+
+
+def test_an_older_nodes_long_absence_over_accountings_end_is_not_the_jobs(store):
+    store.add_records([record(start=3, end=8, cpus=4, cpu_seconds=0.5)])
+    heard = [3.31, 3.57, 48.57]
+    job = stormed(store, heard, heard, 10, working(0.13, 4))
+    assert job.metrics.get("max_mds", 0) < 11 and job.metrics["cpu_seconds"] == 0.5
+
+
+def test_a_job_whose_cpus_are_unknown_is_not_called_healthy(store):
+    heard, values = range(0, 1201, 10), working(3.8, 16, more=lambda _: {LIMIT: 8 * GIB})
+    job = stormed(store, heard, heard, 9999, values, {"system_n_cpus": 16, "mem_total": 64 * GIB})
+    assert without_findings(job) == (
+        "Too little seen to judge",
+        "It is not known how many CPUs it was given.",
+    )
+
+
+@pytest.mark.parametrize("has_io", [False, True])
+def test_a_healthy_verdict_says_if_it_is_not_about_io(store, has_io):
+    heard = range(0, 1201, 10)
+    title, reason = without_findings(
+        stormed(store, heard, heard[: 999 * has_io], 9999, working(4, 4))
+    )
+    assert (title, "I/O" in reason) == ("Nothing looks wrong", not has_io)

@@ -27,8 +27,8 @@ _NAMED_HOSTS = 20
 _MUCH_OF_A_RUN = 0.2
 _NOISE = 0.03  # by which nodes that do the same I/O may differ
 HIDDEN_IO = (
-    " It may have been reading or writing files, which on a shared node cannot be told from the "
-    "other jobs' traffic."
+    " It may have been reading or writing files, which cannot be told from other jobs' traffic "
+    "while a node is shared or unwatched."
 )
 
 

@@ -14,6 +14,8 @@ from racktel.jobs.analysis.usage import GIB, MIB
 from racktel.jobs.model import Finding, Severity
 from racktel.jobs.units import duration, size
 
+_AT_THE_LIMIT = 0.98
+
 
 class MemoryLimitSettings(Settings):
     share: float = setting("Of the limit.", default=0.9)
@@ -29,13 +31,16 @@ class MemoryLimit(FindingRule[MemoryLimitSettings]):
         shares = {host: peak / limits[host] for host, peak in peaks.items() if host in limits}
         if near := sorted(host for host, share in shares.items() if share >= self.settings.share):
             worst = max(near, key=shares.__getitem__)
+            risk = "a little more would get the job killed"
+            if shares[worst] >= _AT_THE_LIMIT:
+                risk = "at the limit the kernel kills a task, and may have done so here"
             yield Finding(
                 "memory_limit",
                 Severity.WARNING,
                 "Memory came close to its limit",
                 f"{worst} reached {size(peaks[worst])} of {size(limits[worst])} "
                 f"({shares[worst]:.0%}).",
-                "Ask for more memory or use more nodes: a little more would get the job killed.",
+                f"Ask for more memory or use more nodes: {risk}.",
                 "memory",
                 first_hosts(near),
             )
