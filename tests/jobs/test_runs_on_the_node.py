@@ -473,6 +473,8 @@ def test_taccs_files_need_no_setting(tmp_path, name):
         pytest.param([(1, 11, 12, None), (1, 0, 12, None), (1, 0, 15, None)], 15, id="no faults"),
         pytest.param([(1, 15, 16, 1, 16, 5), (1, 1, 16, 15, 16, 9)], 15, id="spike evicts cache"),
         pytest.param([(1, 0, 1, 1), (1, 0, 13, 1)], 1, id="cache between polls"),
+        pytest.param([(1, 0, 1, 1), (1, 0, 13, 1), (1, 0, 13, 13)], 13, id="faults lag"),
+        pytest.param([(1, 0, 1, 1), *[(1, 0, 13, 1)] * 2, (1, 0, 13, 40)], 1, id="later faults"),
         pytest.param([(1, 0, 13, 1)], 1, id="cache before the first poll"),
         pytest.param([(1, 0, 1, 1), (1, 12, 13, 40)], 1, id="cache and many faults"),
         pytest.param([(1, 15, 16, 1, 16, 5), (1, 0, 16, 1, 16, 9)], 1, id="full cache deleted"),

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from racktel.jobs import devices
-from racktel.jobs.analysis import attribution
+from racktel.jobs.analysis import attribution, sifting
 from racktel.jobs.analysis.attribution import Surroundings, Tenancy
 from racktel.jobs.analysis.curves import Curve, highest, summed
 from racktel.jobs.analysis.hearing import Hearing, host_reporting
@@ -28,7 +28,6 @@ from racktel.jobs.analysis.watch import Watch, watch_of
 from racktel.jobs.analysis.whole_sums import whole_sums
 from racktel.jobs.catalog import QUANTITIES, SAMPLING
 from racktel.jobs.intervals import IntervalSettings
-from racktel.jobs.signals.compute import fills_its_node
 from racktel.jobs.signals.declaration import Sampling, Whose
 from racktel.jobs.stretches import (
     Floats,
@@ -44,7 +43,6 @@ from racktel.jobs.thinning import HANDOVER, SHORTEST_INTERVAL, joined
 from racktel.jobs.tracks import (
     COMPANY,
     END,
-    END_SLACK,
     INSTEAD,
     OF_A_REPORT,
     PART_END,
@@ -58,9 +56,6 @@ from racktel.jobs.tracks import (
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
 _USED_GPU = 0.05
-_SAME_MEMORY = 0.02
-_CPU_SLACK = 1.05
-_MOST_CPUS = 8192  # that Linux can run
 # TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
 # with bridges and VLANs in it.
 _STACKED = {"ethernet": devices.bonds, "disk": devices.stacked_disks}
@@ -107,9 +102,10 @@ class HostCurves:
             elif kind is not Sampling.MARK:
                 if len((points := until_the_end(channel, points, stay, next_job)).times):
                     self._points.setdefault(channel.quantity, {})[channel] = points
-        self._drop_impossible_cpu()
-        self._drop_node_memory()
-        self._drop_later_absences(as_sent)
+        sifting.drop_impossible_cpu(self._points, stay, given.cpus)
+        sifting.drop_node_memory(self._points, stay, given.memory)
+        sifting.drop_later_absences(self._points, stay, as_sent)
+        self.was_over_when_seen = sifting.was_over_when_seen(self._points, stay)
         hinted = []
         for last, text, first in sorted(facts):
             said = msgspec.json.decode(text, type=dict[str, str])
@@ -191,8 +187,7 @@ class HostCurves:
 
     def last(self, quantity: str) -> float | None:
         """Of something that does not vary, such as a limit. Of several members, the largest."""
-        members = self._points.get(quantity, {}).values()
-        return max((float(points.values[-1]) for points in members), default=None)
+        return sifting.last_of(self._points, quantity)
 
     def highest_of_each(self, quantity: str) -> dict[str, float]:
         members = self._points.get(quantity, {})
@@ -260,44 +255,6 @@ class HostCurves:
             Tenancy(since, until, self.cpus, reported_until if until == finish else until)
             for since, until in outside([(stay.start, finish)], self.paused)
         ]
-
-    def _drop_later_absences(self, as_sent: Mapping[Channel, Points]) -> None:
-        """A node that missed the end may begin to count them long after it."""
-        reports = as_sent[COMPANY].times if COMPANY in as_sent else np.empty(0)
-        for channel in self._points.get("job_unwatched_time", {}):
-            if ((reports > self.stay.finish) & (reports < as_sent[channel].times[0])).any():
-                del self._points["job_unwatched_time"]
-
-    def _drop_node_memory(self) -> None:
-        """A job with no cgroup is reported with its node's, also after an end that went unseen."""
-        own, of_the_node = (
-            max(self.highest_of_each(name).values(), default=0)
-            for name in ("job_memory", "node_memory")
-        )
-        if not own and "job_cpu_doubt" in self._points and SUSPENDED.quantity not in self._points:
-            for name in "node_memory", "node_memory_total":  # it had a cgroup, which went unread
-                self._points.pop(name, None)
-        # A node of the first release does not say whether there is a cgroup.
-        is_alike = own and abs(own - of_the_node) <= _SAME_MEMORY * own
-        if SUSPENDED.quantity not in self._points and ("job_interval" in self._points or is_alike):
-            total = self.last("node_memory_total") or self.last("job_memory_limit")
-            if not own or not fills_its_node(self.given.memory, total):
-                self._points.pop("job_memory", None)
-                self._points.pop("job_memory_peak", None)
-
-    def _drop_impossible_cpu(self) -> None:
-        """More than all the node's CPUs can do, as from a hook that read another /proc."""
-        stay, has_cgroup = self.stay, SUSPENDED.quantity in self._points
-        if stay.began and not has_cgroup and (used := self.last("job_cpu")):
-            # CPUs may go offline, and a container may show only some. A foreign count is one
-            # leap, so a pace that was seen twice is true.
-            times, values, *_ = next(iter(self._points["job_cpu"].values()))
-            paces = np.sort(np.diff(values) / np.maximum(np.diff(times), SHORTEST_INTERVAL))
-            cpus = max(self.highest_of_each("node_cpus").values(), default=0) or _MOST_CPUS
-            cpus = max(cpus, self.given.cpus or 0, self.last("job_cpus") or 0, *paces[-2:-1])
-            seconds = max(stay.finish, stay.last, self.last("job_latest_end") or 0) - stay.start
-            if used > _CPU_SLACK * cpus * (seconds + END_SLACK):
-                del self._points["job_cpu"]
 
     def _pauses(self) -> Stretches:
         said = self._points.get(SUSPENDED.quantity, {}).get(SUSPENDED)
@@ -404,7 +361,7 @@ class HostCurves:
 
     def _ends_in_a_guess(self, cpu: Curve) -> bool:
         """Where accounting cuts an absence short, what was guessed for it would be a spike."""
-        possible = (self.cpus or _MOST_CPUS) * (cpu.times[-1] - cpu.times[-2])
+        possible = (self.cpus or sifting.MOST_CPUS) * (cpu.times[-1] - cpu.times[-2])
         return self.stay.overdue and (self.last("job_cpu_doubt") or 0) > possible
 
     def _own_part(self, channel: Channel, kind: Sampling, curve: Curve) -> Curve | None:

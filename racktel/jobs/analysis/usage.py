@@ -252,7 +252,8 @@ class Usage:
         if cpu and used and stay.end and not found.reporting.stated:
             # An older node gives a job whatever ran in the absence in which it ended. One that is
             # too short to show must at least not overrule accounting.
-            doubt = max(doubt, _used_since(cpu, found.watch.maybe_over_from))
+            since = stay.start if found.was_over_when_seen else found.watch.maybe_over_from
+            doubt = max(doubt, _used_since(cpu, since))
             self.cpu_doubt += max(_used_since(cpu, stay.finish - _HIDDEN_ABSENCE) - doubt, 0)
         self.cpu_doubt += doubt
         if doubt > _DOUBTFUL_SHARE * (found.cpus or 1) * (stay.finish - stay.start):

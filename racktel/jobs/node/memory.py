@@ -1,6 +1,7 @@
 """The most memory that a job needed. The kernel's peak sees every spike, but counts cache too."""
 
 import os
+from dataclasses import replace
 
 from racktel.jobs.node.cgroups import CgroupReading
 from racktel.jobs.node.tracked import MemoryMark, TrackedJob
@@ -29,6 +30,9 @@ def add_memory(job: TrackedJob, usage: CgroupReading, node_huge_faults: int | No
         job.kernel_peak = max(job.kernel_peak or 0, usage.peak)
     if usage.peak is not None or usage.memory is not None:
         job.peak = max(job.peak or 0, now.need, _spike(before, now, usage))
+    if now.peak > before.peak and now.peak - now.cache > (job.peak or 0) and not before.is_held:
+        # The count of faults may lag, so the next reading gets to explain the rise too.
+        job.memory_mark = replace(before, cache=now.cache, oom_kills=now.oom_kills, is_held=True)
 
 
 def _spike(before: MemoryMark, now: MemoryMark, usage: CgroupReading) -> int:

@@ -28,6 +28,7 @@ class MemoryMark:
     huge_faults: int | None = None
     limit_hits: int = 0
     oom_kills: int = 0
+    is_held: bool = False  # over from the reading before, which left a rise of the peak unexplained
 
 
 @dataclass

@@ -331,3 +331,11 @@ def test_a_healthy_verdict_says_if_it_is_not_about_io(store, has_io):
         stormed(store, heard, heard[: 999 * has_io], 9999, working(4, 4))
     )
     assert (title, "I/O" in reason) == ("Nothing looks wrong", not has_io)
+
+
+def test_an_older_node_that_first_sees_a_job_in_its_epilog_has_only_an_estimate(store):
+    of_the_node = {"job.cpu.time": 5.7, "job.memory.usage": GIB, "mem_used": GIB}
+    values = working(0, 4, more=lambda _: of_the_node)
+    job = stored(store, reports("7", "n1", [16.3, 20, 28.4], values, 0.7, 28.4))
+    assert caveat(job, "cpu_efficiency").startswith("an estimate")
+    assert "mem_hwm" not in job.metrics and job.verdict == "too_little_seen"
