@@ -48,6 +48,11 @@ CACHE = _whole("job.memory.cache", "By", "Its cache, which the kernel takes back
 PEAK = _whole("job.memory.peak", "By", "The most that it has needed, less the cache")
 KERNEL_PEAK = _whole("job.memory.kernel_peak", "By", "The most that it has held, with the cache")
 LIMIT = _whole("job.memory.limit", "By", "The most that it may use")
+POSSIBLE_PEAK = _whole(
+    "job.memory.possible_peak",
+    "By",
+    "What it may have needed in its last moments, if more than its peak",
+)
 OOM_KILLS = Metric.counter("job.memory.oom_kills", "{process}", "Processes killed for memory")
 IO = Metric.counter("job.io", "By", "Traffic to local block devices", labels="direction")
 GPU_COUNT = _whole("job.gpu.count", "{gpu}", "GPUs or MIG slices that it was given or uses here")
@@ -65,6 +70,7 @@ METRICS = (
     *(INFO, START, END, LATEST_END, INTERVAL, ENDED, RESTARTS, EXIT_STATUS, EXIT_SIGNAL),
     *(NODE_SHARE, NODE_TIME, SUSPENDED, SUSPENDED_TIME, CPU_TIME, ESTIMATED_CPU, CPU_COUNT),
     *(NODE_COUNT, MEMORY, CACHE, PEAK, KERNEL_PEAK, LIMIT, OOM_KILLS, IO, UNWATCHED_TIME),
+    POSSIBLE_PEAK,
     *(GPU_COUNT, GPU_INFO, GPU_USE, GPU_MEMORY, EXECUTABLE, SHARED_TIME),
 )
 
@@ -108,6 +114,7 @@ def report(readings: Readings, job: TrackedJob, gpus: list[GpuUse] | None) -> No
 def _report_end(readings: Readings, job: TrackedJob) -> None:
     readings.add(END, job.end)
     readings.add(LATEST_END, job.latest_end)
+    readings.add(POSSIBLE_PEAK, job.possible_peak)
     if job.ending:
         readings.add(ENDED, 1, reason=job.ending.value)
     if job.facts.exit:

@@ -264,6 +264,18 @@ async def test_an_end_that_is_noticed_late_leaves_the_last_interval_unwatched(no
     assert ("unwatched.time" in (await node.at(6 + lag))["1"]) == is_late
 
 
+@pytest.mark.parametrize("faults, peak, is_lower_bound", [(1, 1, True), (8, 8, False)])
+async def test_a_last_rise_that_no_faults_explain_makes_the_peak_a_lower_bound(
+    node, faults, peak, is_lower_bound
+):
+    def script(second):
+        readings = {0: (1, 0, 1, 1), 10: (0, 0, 8, faults)}
+        node.memory(*readings[second]) if second in readings else node.remove("job_1")
+
+    job = await stored_after(node, script, 20)
+    assert (job.metrics["mem_hwm"], job.coverage["mem_hwm"].has_hole) == (peak, is_lower_bound)
+
+
 async def test_what_the_node_did_between_the_prolog_and_the_cgroup_is_not_the_jobs(node):
     node.hook("begin", "1", CPUS_PER_NODE="1")
     node.busy(108)

@@ -56,6 +56,7 @@ from racktel.jobs.tracks import (
 _IMPOSSIBLE_RATE = 1e12  # events a second, on one group of hardware counters
 _REACH = 900.0  # samples this far outside a stay help to tell the power at its ends
 _USED_GPU = 0.05
+_SAME_PEAK = 1.02
 # TACC Stats' devices are kept one by one, as members such as `net/bond0`. Its avg_ethbw is defined
 # with bridges and VLANs in it.
 _STACKED = {"ethernet": devices.bonds, "disk": devices.stacked_disks}
@@ -240,6 +241,11 @@ class HostCurves:
     @property
     def may_lack_peak(self) -> bool:
         """A cgroup that goes while the collector is away takes the kernel's peak along."""
+        possible, sure = (
+            self.last(f"job_memory_{name}") or 0 for name in ("possible_peak", "peak")
+        )
+        if possible > _SAME_PEAK * sure:  # a last spike, or a file that came and went
+            return True
         lost_a_step = self.watch.away and "job_cpu_doubt" in self._points
         return bool(self.stay.latest_end or self.watch.maybe_over_from < np.inf or lost_a_step)
 

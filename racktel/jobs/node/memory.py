@@ -30,7 +30,9 @@ def add_memory(job: TrackedJob, usage: CgroupReading, node_huge_faults: int | No
         job.kernel_peak = max(job.kernel_peak or 0, usage.peak)
     if usage.peak is not None or usage.memory is not None:
         job.peak = max(job.peak or 0, now.need, _spike(before, now, usage))
-    if now.peak > before.peak and now.peak - now.cache > (job.peak or 0) and not before.is_held:
+    is_unexplained = now.peak > before.peak and now.peak - now.cache > (job.peak or 0)
+    job.possible_peak = now.peak - now.cache if is_unexplained else None
+    if is_unexplained and not before.is_held:
         # The count of faults may lag, so the next reading gets to explain the rise too.
         job.memory_mark = replace(before, cache=now.cache, oom_kills=now.oom_kills, is_held=True)
 

@@ -55,6 +55,7 @@ class TrackedJob:
     memory: int | None = None
     peak: int | None = None
     kernel_peak: int | None = None
+    possible_peak: int | None = None  # if the last reading's faults do not explain that one
     oom_kills: int | None = None
     limit: int | None = None
     io: tuple[int, int] | None = None

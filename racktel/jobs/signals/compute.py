@@ -116,6 +116,7 @@ MEMORY = JobSignal(
         own(high_water("job_memory", Feed("job.memory.usage"))),
         last_word("job_memory_peak", Feed("job.memory.peak")),
         last_word("job_memory_with_cache", Feed("job.memory.kernel_peak")),
+        last_word("job_memory_possible_peak", Feed("job.memory.possible_peak")),
         last_word("job_memory_limit", Feed("job.memory.limit")),
         high_water("node_memory", Feed("mem_used")),
         last_word("node_memory_total", Feed("mem_total")),
