@@ -104,9 +104,9 @@ class HostCurves:
                 if len((points := until_the_end(channel, points, stay, next_job)).times):
                     self._points.setdefault(channel.quantity, {})[channel] = points
         sifting.drop_impossible_cpu(self._points, stay, given.cpus)
-        sifting.drop_node_memory(self._points, stay, given.memory)
-        sifting.drop_later_absences(self._points, stay, as_sent)
         self.was_over_when_seen = sifting.was_over_when_seen(self._points, stay)
+        sifting.drop_node_memory(self._points, given.memory, self.was_over_when_seen)
+        sifting.drop_later_absences(self._points, stay, as_sent)
         hinted = []
         for last, text, first in sorted(facts):
             said = msgspec.json.decode(text, type=dict[str, str])

@@ -40,10 +40,10 @@ def drop_later_absences(points: _Sifted, stay: Stay, as_sent: Mapping[Channel, P
             del points["job_unwatched_time"]
 
 
-def drop_node_memory(points: _Sifted, stay: Stay, given: float | None) -> None:
+def drop_node_memory(points: _Sifted, given: float | None, was_over: bool) -> None:
     """A job with no cgroup is reported with its node's, also after an end that went unseen."""
     own, of_the_node = _highest(points, "job_memory"), _highest(points, "node_memory")
-    has_cgroup, was_over = SUSPENDED.quantity in points, was_over_when_seen(points, stay)
+    has_cgroup = SUSPENDED.quantity in points
     if was_over or ("job_cpu_doubt" in points and not (own or has_cgroup)):
         for name in "node_memory", "node_memory_total":  # its cgroup may have gone unread
             points.pop(name, None)

@@ -58,7 +58,6 @@ class Ending(FindingRule[Settings]):
         job = run.job
         if job.state == "COMPLETED":
             return
-        unaccounted = job.state == ENDED
         killed = [host for host, kills in run.usage.said["job_oom_kills"].items() if kills]
         shows_lack = killed or job.exit_code.endswith(f":{OUT_OF_MEMORY_SIGNAL}")
         if job.state in ("NODE_FAIL", "BOOT_FAIL") or (job.failed_node and job.end is not None):
@@ -87,7 +86,7 @@ class Ending(FindingRule[Settings]):
                 since=job.end,
                 until=job.end,
             )
-        elif job.state == "FAILED" or (unaccounted and _exit_in_words(job.exit_code)):
+        elif job.state == "FAILED" or (job.state == ENDED and _exit_in_words(job.exit_code)):
             hosts = hosts_of(job.nodelist)
             how = _exit_in_words(job.exit_code) or "failed"
             yield Finding(
